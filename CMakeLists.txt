@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.22)
+project(Shardkeep VERSION 0.1.0 LANGUAGES C CXX)
+
+option(SHARDKEEP_BUILD_TESTS "Build the tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+# The build tree has the installed layout, since core finds its plugins from its own place.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(SHARDKEEP_PLUGIN_DIR lib/shardkeep/plugins)
+
+add_subdirectory(sdk)
+add_subdirectory(core)
+add_subdirectory(plugins)
+
+# What is installed, without the tests.
+add_custom_target(shardkeep_product)
+add_dependencies(shardkeep_product shardkeep shardkeep_cli ddp zero shard_grad_op full_shard)
+
+if(SHARDKEEP_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,43 @@
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(Boost 1.74 CONFIG REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(spdlog REQUIRED)
+pkg_check_modules(ZeroMQ REQUIRED IMPORTED_TARGET libzmq cppzmq)
+pkg_check_modules(HeaderOnly REQUIRED tomlplusplus libxxhash)
+
+# What the library, the CLI and the unit tests share. All libraries but ZeroMQ are compiled in.
+add_library(shardkeep_core STATIC)
+# Each directory is one translation unit, since most of the time goes into the JSON templates.
+set_target_properties(shardkeep_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(directory base config control keeper state store strategy)
+  file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cpp)
+  target_sources(shardkeep_core PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${directory})
+endforeach()
+target_include_directories(shardkeep_core PUBLIC .)
+target_include_directories(shardkeep_core SYSTEM PRIVATE ${HeaderOnly_INCLUDE_DIRS})
+target_compile_definitions(shardkeep_core
+  PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}"
+  PRIVATE SHARDKEEP_PLUGIN_DIR="${SHARDKEEP_PLUGIN_DIR}" BOOST_DLL_USE_STD_FS SPDLOG_FMT_EXTERNAL)
+# spdlog's own target would link the shared fmt.
+target_include_directories(shardkeep_core SYSTEM PRIVATE
+  $<TARGET_PROPERTY:spdlog::spdlog_header_only,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(shardkeep_core
+  PUBLIC Shardkeep::sdk fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE Boost::headers PkgConfig::ZeroMQ ${CMAKE_DL_LIBS})
+
+set(exports "${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map")
+add_library(shardkeep SHARED abi/trainer_api.cpp)
+target_link_libraries(shardkeep PRIVATE shardkeep_core INTERFACE Shardkeep::sdk)
+target_link_options(shardkeep PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
+set_target_properties(shardkeep PROPERTIES
+  LINK_DEPENDS "${exports}" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+
+add_executable(shardkeep_cli cli/commands.cpp cli/main.cpp)
+target_link_libraries(shardkeep_cli PRIVATE shardkeep_core CLI11::CLI11)
+set_target_properties(shardkeep_cli PROPERTIES OUTPUT_NAME shardkeep UNITY_BUILD ON)
+
+install(TARGETS shardkeep shardkeep_cli LIBRARY DESTINATION lib RUNTIME DESTINATION bin)

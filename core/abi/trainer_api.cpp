@@ -1,0 +1,216 @@
+// shardkeep/trainer.h: checks arguments, and turns exceptions into errors.
+#include <unistd.h>
+
+#include "keeper/keeper.h"
+#include "keeper/load.h"
+#include "shardkeep/abi.hpp"
+#include "shardkeep/trainer.h"
+#include "state/abi_state.h"
+
+namespace shardkeep {
+namespace {
+
+// A forked child has a copy of the memory but none of the threads, and its locks may be held for
+// ever, so there the value is neither used nor destroyed.
+template <typename T>
+class ProcessBound {
+ public:
+  explicit ProcessBound(std::unique_ptr<T> value) : value_(std::move(value)) {}
+  ~ProcessBound() {
+    if (is_forked()) static_cast<void>(value_.release());
+  }
+  ProcessBound(const ProcessBound&) = delete;
+  ProcessBound& operator=(const ProcessBound&) = delete;
+
+  bool is_forked() const { return ::getpid() != process_; }
+  const T& unchecked() const { return *value_; }
+
+  T* operator->() const {
+    if (is_forked()) {
+      throw Error(SK_ERROR_CALL, "the keeper belongs to the process that this one was forked from");
+    }
+    return value_.get();
+  }
+
+ private:
+  std::unique_ptr<T> value_;
+  const pid_t process_ = ::getpid();
+};
+
+template <typename T>
+T* required(T* pointer, const char* name) {
+  if (pointer == nullptr) throw Error(SK_ERROR_CALL, "the argument '{}' is NULL", name);
+  return pointer;
+}
+
+template <typename T>
+std::optional<T> unless_null(const char* text) {
+  return text != nullptr ? std::optional<T>(text) : std::nullopt;
+}
+
+Names to_names(const char* const* names, std::uint64_t count) {
+  Names all;
+  for (std::uint64_t i = 0; i < count; ++i) {
+    all.emplace_back(required(required(names, "names")[i], "a name"));
+  }
+  return all;
+}
+
+sk_receiver to_receiver(const sk_receiver* given) {
+  const sk_receiver receiver = read_sized(required(given, "receiver"));
+  required(receiver.prepare, "receiver.prepare");
+  return receiver;
+}
+
+Config read_config(const sk_config* given) {
+  const sk_config config = given != nullptr ? read_sized(given) : sk_config{};
+  if (config.path != nullptr && config.json != nullptr) {
+    throw Error(SK_ERROR_CALL, "sk_config has both a path and JSON");
+  }
+  if (config.json != nullptr) return read_config_json(config.json);
+  if (config.path != nullptr) return read_config_file(posix_file_system(), config.path);
+  return read_default_config(posix_file_system());
+}
+
+}  // namespace
+}  // namespace shardkeep
+
+using namespace shardkeep;
+
+struct sk_keeper : ProcessBound<Keeper> {
+  using ProcessBound::ProcessBound;
+};
+
+struct sk_saving : ProcessBound<Saving> {
+  using ProcessBound::ProcessBound;
+};
+
+const char* sk_version() { return SHARDKEEP_VERSION; }
+
+sk_error* sk_error_create(uint32_t code, const char* message) {
+  return create_error(code, message);
+}
+
+uint32_t sk_error_code(const sk_error* error) { return error->code; }
+
+const char* sk_error_message(const sk_error* error) { return error->message.c_str(); }
+
+void sk_error_destroy(sk_error* error) { destroy_error(error); }
+
+sk_error* sk_state_add(sk_state* state, const sk_object* object) {
+  return catch_errors([&] {
+    required(state, "state")->objects.push_back(object_from_abi(required(object, "object")));
+  });
+}
+
+sk_error* sk_counts_add(sk_counts* counts, const char* group, uint64_t collectives) {
+  return catch_errors([&] {
+    required(counts, "counts")->counts[required(group, "group")] =
+        static_cast<std::int64_t>(collectives);
+  });
+}
+
+sk_error* sk_keeper_create(const sk_config* config, const sk_trainer* trainer, sk_keeper** keeper) {
+  return catch_errors([&] {
+    required(keeper, "keeper");
+    *keeper = new sk_keeper(std::make_unique<Keeper>(
+        posix_file_system(), [&] { return read_config(config); },
+        Trainer(required(trainer, "trainer"))));
+  });
+}
+
+sk_error* sk_keeper_track(sk_keeper* keeper, const char* const* objects, uint64_t count) {
+  return catch_errors([&] { (*required(keeper, "keeper"))->track(to_names(objects, count)); });
+}
+
+sk_error* sk_keeper_fence(sk_keeper* keeper, const char* optimizer) {
+  return catch_errors(
+      [&] { (*required(keeper, "keeper"))->fence(unless_null<std::string>(optimizer)); });
+}
+
+sk_error* sk_keeper_end_step(sk_keeper* keeper, const char* optimizer) {
+  return catch_errors(
+      [&] { (*required(keeper, "keeper"))->end_step(required(optimizer, "optimizer")); });
+}
+
+sk_error* sk_keeper_mark(sk_keeper* keeper) {
+  return catch_errors([&] { (*required(keeper, "keeper"))->mark(); });
+}
+
+sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step) {
+  return catch_errors([&] { *required(step, "step") = (*required(keeper, "keeper"))->step(); });
+}
+
+sk_error* sk_keeper_save(sk_keeper* keeper, const char* path, sk_saving** saving) {
+  return catch_errors([&] {
+    auto started =
+        std::make_unique<Saving>((*required(keeper, "keeper"))->save(unless_null<Path>(path)));
+    if (saving != nullptr) *saving = new sk_saving(std::move(started));
+  });
+}
+
+sk_error* sk_keeper_gather(sk_keeper* keeper, const sk_selection* selection,
+                           const sk_receiver* receiver) {
+  return catch_errors([&] {
+    const sk_selection chosen = read_sized(required(selection, "selection"));
+    (*required(keeper, "keeper"))
+        ->gather(required(chosen.object, "selection.object"),
+                 to_names(chosen.patterns, chosen.pattern_count), to_receiver(receiver));
+  });
+}
+
+sk_error* sk_keeper_export(sk_keeper* keeper, const sk_selection* selection, const char* directory,
+                           const char* config_json) {
+  return catch_errors([&] {
+    const sk_selection chosen = read_sized(required(selection, "selection"));
+    (*required(keeper, "keeper"))
+        ->export_to(required(chosen.object, "selection.object"),
+                    to_names(chosen.patterns, chosen.pattern_count),
+                    required(directory, "directory"), config_json != nullptr ? config_json : "");
+  });
+}
+
+sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const char* const* only,
+                         uint64_t only_count, const sk_receiver* receiver) {
+  return catch_errors([&] {
+    std::optional<Names> names;
+    if (only != nullptr) names = to_names(only, only_count);
+    (*required(keeper, "keeper"))->load(unless_null<Path>(path), names, to_receiver(receiver));
+  });
+}
+
+sk_error* sk_keeper_begin_close(sk_keeper* keeper) {
+  return catch_errors([&] {
+    if (!required(keeper, "keeper")->is_forked()) (*keeper)->begin_close();
+  });
+}
+
+sk_error* sk_keeper_close(sk_keeper* keeper, const char* failure) {
+  return catch_errors([&] {
+    if (required(keeper, "keeper")->is_forked()) return;
+    (*keeper)->close(unless_null<std::string>(failure));
+  });
+}
+
+void sk_keeper_destroy(sk_keeper* keeper) { delete keeper; }
+
+const char* sk_saving_path(const sk_saving* saving) { return saving->unchecked().path().c_str(); }
+
+uint32_t sk_saving_done(const sk_saving* saving) {
+  return !saving->is_forked() && saving->unchecked().done() ? 1 : 0;
+}
+
+sk_error* sk_saving_wait(sk_saving* saving) {
+  return catch_errors([&] { (*required(saving, "saving"))->wait(); });
+}
+
+void sk_saving_destroy(sk_saving* saving) { delete saving; }
+
+sk_error* sk_read(const char* path, int64_t rank, const sk_receiver* receiver) {
+  return catch_errors([&] {
+    std::optional<int> own;
+    if (rank >= 0) own = static_cast<int>(std::min<int64_t>(rank, INT32_MAX));
+    read_checkpoint(posix_file_system(), absolute_path(required(path, "path")), own,
+                    to_receiver(receiver));
+  });
+}

@@ -1,0 +1,26 @@
+#include "base/checksum.h"
+
+#include <fmt/format.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace shardkeep {
+
+struct Checksum::State {
+  XXH3_state_t xxh3;
+};
+
+Checksum::Checksum() : state_(std::make_unique<State>()) { XXH3_64bits_reset(&state_->xxh3); }
+
+Checksum::~Checksum() = default;
+
+void Checksum::add(const void* data, std::size_t bytes) {
+  XXH3_64bits_update(&state_->xxh3, data, bytes);
+}
+
+std::uint64_t Checksum::value() const { return XXH3_64bits_digest(&state_->xxh3); }
+
+std::string Checksum::text() const { return fmt::format("xxh3:{:016x}", value()); }
+
+}  // namespace shardkeep

@@ -1,0 +1,67 @@
+#include "base/text.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+namespace shardkeep {
+namespace {
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j < row.size(); ++j) {
+      const std::size_t replaced = diagonal + (letter == to[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string list_names(const Names& names, std::size_t most) {
+  if (names.empty()) return "none";
+  const std::size_t shown = std::min(most, names.size());
+  std::string text = fmt::format("{}", fmt::join(names.data(), names.data() + shown, ", "));
+  if (shown < names.size()) text += fmt::format(" and {} more", names.size() - shown);
+  return text;
+}
+
+std::string list_ranks(const std::vector<int>& ranks) {
+  Names names;
+  for (const int rank : ranks) names.push_back(std::to_string(rank));
+  return (ranks.size() == 1 ? "rank " : "ranks ") + list_names(names);
+}
+
+std::string show_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+
+std::string fold_name(std::string_view name) {
+  std::string folded(name);
+  for (char& letter : folded) {
+    if (letter == '-') letter = '_';
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return folded;
+}
+
+std::string nearest(std::string_view word, const Names& candidates) {
+  const std::string folded = fold_name(word);
+  return *std::min_element(candidates.begin(), candidates.end(), [&](const auto& a, const auto& b) {
+    return edit_distance(folded, a) < edit_distance(folded, b);
+  });
+}
+
+std::string random_token(std::size_t digits) {
+  std::random_device source;
+  std::string token;
+  while (token.size() < digits) token += fmt::format("{:08x}", source());
+  return token.substr(0, digits);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,33 @@
+// Wording that several messages share.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardkeep/box.hpp"
+
+namespace shardkeep {
+
+using Names = std::vector<std::string>;
+
+// "a, b, c and 12 more", or "none".
+std::string list_names(const Names& names, std::size_t most = 8);
+
+// "rank 2", or "ranks 0, 2".
+std::string list_ranks(const std::vector<int>& ranks);
+
+// "[3, 4]".
+std::string show_shape(const Shape& shape);
+
+// In lower case, with '_' for '-': the form in which names that users type are compared.
+std::string fold_name(std::string_view name);
+
+// The candidate that takes the fewest edits to reach from `word`. There is at least one.
+std::string nearest(std::string_view word, const Names& candidates);
+
+// As hex digits.
+std::string random_token(std::size_t digits);
+
+}  // namespace shardkeep

@@ -1,0 +1,154 @@
+#include "cli/commands.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/json.h"
+#include "config/config.h"
+#include "store/catalog.h"
+#include "store/checkpoint.h"
+#include "strategy/registry.h"
+
+namespace shardkeep {
+namespace {
+
+Config read_config(const Invocation& invocation) {
+  return invocation.config ? read_config_file(posix_file_system(), *invocation.config)
+                           : read_default_config(posix_file_system());
+}
+
+Path chosen_path(const Invocation& invocation) {
+  return invocation.path ? absolute_path(*invocation.path) : read_config(invocation).checkpoint_dir;
+}
+
+void print_json(const Json& report) {
+  fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+// A row may be shorter than the first; its last cell then runs on.
+void print_table(const std::vector<Names>& rows) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (const Names& row : rows) {
+    for (std::size_t i = 0; i + 1 < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  for (const Names& row : rows) {
+    for (std::size_t i = 0; i + 1 < row.size(); ++i) fmt::print("{:{}}  ", row[i], widths[i]);
+    fmt::print("{}\n", row.back());
+  }
+}
+
+std::string show_bytes(std::uint64_t bytes) {
+  constexpr std::array kUnits{"B", "kB", "MB", "GB", "TB"};
+  auto amount = static_cast<double>(bytes);
+  std::size_t unit = 0;
+  for (; amount >= 1000 && unit + 1 < kUnits.size(); ++unit) amount /= 1000;
+  return fmt::format("{:.{}f} {}", amount, unit == 0 ? 0 : 1, kUnits.at(unit));
+}
+
+Names find_problems(const Listing& listing) {
+  try {
+    return Checkpoint(posix_file_system(), listing.path).verify();
+  } catch (const Error& error) {
+    return {error.what()};
+  }
+}
+
+}  // namespace
+
+int list_plugins(const Invocation& invocation) {
+  const Registry registry =
+      Registry::scan(posix_file_system(), read_config(invocation).plugin_dirs);
+  Json report = {
+      {"plugins", Json::array()}, {"problems", registry.problems}, {"searched", Names()}};
+  for (const Path& directory : registry.searched) report["searched"].push_back(directory.string());
+  for (const LoadedPlugin& plugin : registry.plugins) {
+    report["plugins"].push_back(
+        {{"name", plugin.name},
+         {"summary", plugin.summary},
+         {"distributed_types", plugin.distributed_types},
+         {"abi", fmt::format("{}.{}", SK_ABI_MAJOR, plugin.hooks.abi_minor)},
+         {"file", plugin.file.string()}});
+    if (invocation.json) continue;
+    fmt::print("{}: {}\n  serves {}\n  {}\n", plugin.name, plugin.summary,
+               fmt::join(plugin.distributed_types, ", "), plugin.file.string());
+  }
+  if (invocation.json) {
+    print_json(report);
+  } else {
+    for (const std::string& problem : registry.problems) fmt::print(stderr, "{}\n", problem);
+  }
+  return registry.problems.empty() ? kExitGood : kExitBad;
+}
+
+int list_checkpoints(const Invocation& invocation) {
+  const Path path = chosen_path(invocation);
+  Catalog catalog(posix_file_system());
+  const std::optional<FileStatus> status = posix_file_system().status(path);
+  if (!status || !status->is_directory) {
+    throw Error(SK_ERROR_CALL, "{} {}", path.string(),
+                status ? "is no directory" : "does not exist");
+  }
+  const std::optional<Listing> itself = catalog.look_at(path);
+  std::vector<Listing> listings = itself ? std::vector{*itself} : catalog.list(path);
+  std::reverse(listings.begin(), listings.end());
+
+  bool good = true;
+  Json report = Json::array();
+  std::vector<Names> rows{{"NAME", "STEP", "RANKS", "STRATEGY", "SIZE", "SAVED"}};
+  for (const Listing& listing : listings) {
+    const std::string name = listing.path.filename();
+    Json& entry = report.emplace_back(Json{{"name", name}, {"path", listing.path.string()}});
+    if (listing.problem) {
+      good = false;
+      entry["problem"] = listing.problem->what();
+      rows.push_back({name, listing.problem->what()});
+      continue;
+    }
+    entry.update({{"step", listing.step},
+                  {"sequence", listing.sequence},
+                  {"ranks", listing.ranks},
+                  {"strategies", listing.strategies},
+                  {"bytes", listing.bytes},
+                  {"created", listing.created}});
+    rows.push_back({name, std::to_string(listing.step), std::to_string(listing.ranks),
+                    list_names(listing.strategies), show_bytes(listing.bytes), listing.created});
+  }
+  if (invocation.json) {
+    print_json({{"checkpoints", report}});
+  } else if (listings.empty()) {
+    fmt::print("no checkpoints in {}\n", path.string());
+  } else {
+    print_table(rows);
+  }
+  return good ? kExitGood : kExitBad;
+}
+
+int verify_checkpoints(const Invocation& invocation) {
+  std::vector<Listing> listings = Catalog(posix_file_system()).resolve(chosen_path(invocation));
+  if (!invocation.all) {
+    // One whose manifest cannot be read comes first, since it may be the newest.
+    const auto newest = std::find_if(listings.begin(), listings.end(),
+                                     [](const Listing& listing) { return !listing.problem; });
+    if (newest != listings.end()) listings.erase(newest + 1, listings.end());
+  }
+  bool good = true;
+  Json report = Json::array();
+  for (const Listing& listing : listings) {
+    const Names problems = find_problems(listing);
+    good = good && problems.empty();
+    report.push_back(
+        {{"path", listing.path.string()}, {"whole", problems.empty()}, {"problems", problems}});
+    if (invocation.json) continue;
+    if (problems.empty()) {
+      fmt::print("{} is whole: step {}, {}\n", listing.path.string(), listing.step,
+                 show_bytes(listing.bytes));
+    } else {
+      fmt::print("{} cannot be loaded:\n  {}\n", listing.path.string(),
+                 fmt::join(problems, "\n  "));
+    }
+  }
+  if (invocation.json) print_json({{"checkpoints", report}});
+  return good ? kExitGood : kExitBad;
+}
+
+}  // namespace shardkeep

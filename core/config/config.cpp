@@ -1,0 +1,255 @@
+#include "config/config.h"
+
+#include <toml++/toml.h>
+
+#include <cstdlib>
+#include <functional>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "shardkeep/plugin.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::uint64_t kMaxFileBytes = 1 << 20;
+constexpr std::int64_t kMinPoolMib = 4;
+constexpr std::int64_t kMaxPoolMib = std::int64_t{1} << 30;
+constexpr double kMaxTimeoutSeconds = 1e9;
+
+// One key's value, with what is needed to complain about it.
+class Setting {
+ public:
+  Setting(const toml::node& node, std::string key, std::string place, const Path& base)
+      : node_(node), key_(std::move(key)), place_(std::move(place)), base_(base) {}
+
+  const toml::node& node() const { return node_; }
+
+  [[noreturn]] void refuse(std::string_view expected) const {
+    std::ostringstream given;
+    node_.visit([&](const auto& value) { given << value; });
+    throw Error(SK_ERROR_CONFIG, "{}: {} must be {}, not {}", place_, key_, expected,
+                node_.is_table() ? "a table" : given.str());
+  }
+
+  std::string text() const {
+    if (!node_.is_string() || node_.as_string()->get().empty()) refuse("a string with some text");
+    return node_.as_string()->get();
+  }
+
+  std::int64_t integer(std::int64_t least, std::int64_t most, std::string_view expected) const {
+    const auto value = node_.is_number() ? node_.value<std::int64_t>() : std::nullopt;
+    if (!value || *value < least || *value > most) refuse(expected);
+    return *value;
+  }
+
+  Path path() const {
+    std::string given = text();
+    // "runs\new" has a line break in it, which nobody means.
+    if (std::any_of(given.begin(), given.end(), [](unsigned char c) { return c < ' '; })) {
+      refuse("a path without control characters (separate folders with /)");
+    }
+    const char* home = std::getenv("HOME");
+    if (home != nullptr && (given == "~" || given.starts_with("~/"))) given.replace(0, 1, home);
+    return absolute_path(base_ / given);
+  }
+
+  std::vector<Path> paths() const {
+    if (node_.is_string()) return {path()};
+    if (!node_.is_array()) refuse("a list of paths");
+    std::vector<Path> all;
+    for (const toml::node& item : *node_.as_array()) {
+      all.push_back(Setting(item, "each of " + key_, place_, base_).path());
+    }
+    return all;
+  }
+
+ private:
+  const toml::node& node_;
+  std::string key_;
+  std::string place_;
+  const Path& base_;
+};
+
+Option read_option(std::string_view key, const toml::node& node) {
+  std::ostringstream json;
+  json << toml::json_formatter(node);
+  Option option{.key = std::string(key), .type = SK_OPTION_JSON, .text = json.str()};
+  if (const auto* boolean = node.as_boolean()) {
+    option.type = SK_OPTION_BOOLEAN;
+    option.integer = boolean->get() ? 1 : 0;
+  } else if (const auto* integer = node.as_integer()) {
+    option.type = SK_OPTION_INTEGER;
+    option.integer = integer->get();
+  } else if (const auto* real = node.as_floating_point()) {
+    option.type = SK_OPTION_REAL;
+    option.real = real->get();
+  } else if (const auto* text = node.as_string()) {
+    option.type = SK_OPTION_STRING;
+    option.text = text->get();
+  }
+  return option;
+}
+
+struct Key {
+  std::string_view table;
+  std::string_view name;
+  void (*read)(const Setting&, Config&);
+};
+
+constexpr std::array kKeys{
+    Key{"strategy", "name", [](const Setting& s, Config& c) { c.strategy = fold_name(s.text()); }},
+    Key{"strategy", "plugin_dirs", [](const Setting& s, Config& c) { c.plugin_dirs = s.paths(); }},
+    Key{"strategy", "options",
+        [](const Setting& s, Config& c) {
+          if (!s.node().is_table()) s.refuse("a table");
+          for (const auto& [key, node] : *s.node().as_table()) {
+            c.options.push_back(read_option(key.str(), node));
+          }
+        }},
+    Key{"checkpoint", "dir", [](const Setting& s, Config& c) { c.checkpoint_dir = s.path(); }},
+    Key{"checkpoint", "keep",
+        [](const Setting& s, Config& c) {
+          c.keep = s.integer(1, INT64_MAX, "a whole number from 1 (leave it out to keep all)");
+        }},
+    Key{"checkpoint", "snapshot",
+        [](const Setting& s, Config& c) {
+          const std::string mode = fold_name(s.node().value_or(std::string()));
+          if (mode != "copy" && mode != "lazy") s.refuse(R"("copy" or "lazy")");
+          c.lazy = mode == "lazy";
+        }},
+    Key{"checkpoint", "pool_mib",
+        [](const Setting& s, Config& c) {
+          c.pool_mib = s.integer(kMinPoolMib, kMaxPoolMib, "a whole number of MiB from 4 to 2^30");
+        }},
+    Key{"control", "timeout",
+        [](const Setting& s, Config& c) {
+          const double seconds = s.node().is_number() ? s.node().value_or(0.0) : 0.0;
+          if (!(seconds > 0)) s.refuse("a number of seconds above 0");
+          c.timeout_seconds = std::min(seconds, kMaxTimeoutSeconds);
+        }},
+};
+
+// What to write instead of `name`, found in `table` ("" at the top).
+std::string suggest(std::string_view table, std::string_view name) {
+  Names candidates;
+  for (const Key& key : kKeys) {
+    if (key.table == table) candidates.emplace_back(key.name);
+    if (table.empty()) candidates.emplace_back(key.table);
+  }
+  for (const Key& key : kKeys) candidates.emplace_back(key.name);
+  const std::string best = nearest(name, candidates);
+  for (const Key& key : kKeys) {
+    if (key.name != best) continue;
+    return key.table == table ? fmt::format("'{}'", best)
+                              : fmt::format("'{}' under [{}]", best, key.table);
+  }
+  return fmt::format("[{}]", best);
+}
+
+Config read_tables(const toml::table& root, const std::string& source, const Path& base) {
+  const auto place_of = [&](const toml::key& key) {
+    const auto line = key.source().begin.line;
+    return line > 0 ? fmt::format("{}, line {}", source, line) : source;
+  };
+  Config config;
+  config.source = source;
+  for (const auto& entry : root) {
+    const std::string_view table = entry.first.str();
+    if (std::none_of(kKeys.begin(), kKeys.end(), [&](const Key& k) { return k.table == table; })) {
+      throw Error(SK_ERROR_CONFIG, "{}: unknown key '{}'; did you mean {}?", place_of(entry.first),
+                  table, suggest("", table));
+    }
+    if (!entry.second.is_table()) {
+      Setting(entry.second, std::string(table), place_of(entry.first), base)
+          .refuse(fmt::format("a table, written [{}]", table));
+    }
+    for (const auto& [given, node] : *entry.second.as_table()) {
+      const std::string_view name = given.str();
+      const auto* key = std::find_if(kKeys.begin(), kKeys.end(), [&](const Key& known) {
+        return known.table == table && known.name == name;
+      });
+      if (key == kKeys.end()) {
+        throw Error(SK_ERROR_CONFIG, "{}: unknown key '{}' in [{}]; did you mean {}?",
+                    place_of(given), name, table, suggest(table, name));
+      }
+      key->read(Setting(node, fmt::format("{}.{}", table, name), place_of(given), base), config);
+    }
+  }
+  if (config.strategy == kAutoStrategy && !config.options.empty()) {
+    throw Error(SK_ERROR_CONFIG,
+                "{}: [strategy.options] sets '{}', but no strategy is named to take it; set name "
+                "under [strategy]",
+                source, config.options.front().key);
+  }
+  return config;
+}
+
+// Hands `add` the TOML node for a JSON value. Null, which TOML lacks, stands for a key left out.
+void convert(const Json& json, const std::function<void(toml::node&&)>& add) {
+  if (json.is_object()) {
+    toml::table table;
+    for (const auto& item : json.items()) {
+      convert(item.value(), [&](toml::node&& node) { table.insert(item.key(), std::move(node)); });
+    }
+    add(std::move(table));
+  } else if (json.is_array()) {
+    toml::array array;
+    for (const Json& item : json) {
+      convert(item, [&](toml::node&& node) { array.push_back(std::move(node)); });
+    }
+    add(std::move(array));
+  } else if (json.is_string()) {
+    add(toml::value<std::string>(json.get<std::string>()));
+  } else if (json.is_boolean()) {
+    add(toml::value<bool>(json.get<bool>()));
+  } else if (json.is_number_integer()) {
+    add(toml::value<std::int64_t>(json.get<std::int64_t>()));
+  } else if (json.is_number_float()) {
+    add(toml::value<double>(json.get<double>()));
+  }
+}
+
+}  // namespace
+
+Config read_config_file(FileSystem& files, const Path& path) {
+  std::string text;
+  try {
+    text = read_whole_file(files, path, kMaxFileBytes);
+  } catch (const Error& error) {
+    throw Error(SK_ERROR_CONFIG, "cannot read the configuration: {}", error.what());
+  }
+  try {
+    return read_tables(toml::parse(text), path.string(),
+                       std::filesystem::absolute(path).parent_path());
+  } catch (const toml::parse_error& error) {
+    throw Error(SK_ERROR_CONFIG, "{}, line {}: not valid TOML in UTF-8: {}", path.string(),
+                error.source().begin.line, error.description());
+  }
+}
+
+Config read_config_json(std::string_view json) {
+  Config config;
+  convert(parse_json(json, SK_ERROR_CONFIG), [&](toml::node&& root) {
+    if (!root.is_table()) throw Error(SK_ERROR_CONFIG, "{} must be a table", config.source);
+    config = read_tables(*root.as_table(), config.source, std::filesystem::current_path());
+  });
+  return config;
+}
+
+Config read_default_config(FileSystem& files) {
+  const char* named = std::getenv("SHARDKEEP_CONFIG");
+  if (named != nullptr && *named != '\0') {
+    try {
+      return read_config_file(files, named);
+    } catch (const Error& error) {
+      throw error.within("$SHARDKEEP_CONFIG");
+    }
+  }
+  const Path usual = "shardkeep.toml";
+  return files.status(usual) ? read_config_file(files, usual) : Config{};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,225 @@
+#include "control/coordinator.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "shardkeep/types.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr double kFirstNoticeSeconds = 10;
+constexpr double kLongestNoticeSeconds = 600;
+
+}  // namespace
+
+Coordinator::Coordinator(int ranks, double timeout_seconds, Send send)
+    : timeout_seconds_(timeout_seconds), send_(std::move(send)), peers_(ranks) {}
+
+void Coordinator::receive(int rank, const Message& message) {
+  Peer& peer = peers_.at(rank);
+  peer.heard_at = now_;
+  peer.connected = true;
+  // The first heartbeat that ranks get tells them that all of them can be reached.
+  if (!std::exchange(peer.greeted, true) && ++greeted_ == std::ssize(peers_)) broadcast({});
+
+  switch (message.type) {
+    case MessageType::kHeartbeat:
+      peer.step = message.fields.at("step");
+      peer.activity = message.fields.at("activity");
+      peer.busy = message.fields.at("busy");
+      return;
+    case MessageType::kOpen:
+      return open(message.fields);
+    case MessageType::kClosing:
+      peer.closing = true;
+      return watch_closing();
+    case MessageType::kLeave:
+      peer.left = message.fields.at("failure");
+      fail_requests_of_lost_ranks();
+      watch_closing();
+      // The others would otherwise learn only from the silence that the coordinator is gone.
+      if (rank == 0) broadcast({MessageType::kLeave, 0, {{"failure", why_lost(0).value_or("")}}});
+      return;
+    default:
+      // A request that has ended may still have messages on their way.
+      const auto request = requests_.find(message.request);
+      if (request != requests_.end()) handle(rank, message, request->second);
+  }
+}
+
+void Coordinator::tick(double elapsed_seconds) {
+  now_ += elapsed_seconds;
+  if (greeted_ < std::ssize(peers_)) return;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) peers_[rank].connected = send_(rank, {});
+  fail_requests_of_lost_ranks();
+  for (auto next = requests_.begin(); next != requests_.end();) {
+    auto& [id, request] = *next++;
+    watch_request(id, request, elapsed_seconds);
+  }
+  watch_closing();
+}
+
+void Coordinator::open(const Json& fields) {
+  // The rank has yet to see a request that may be the one it wants. It asks again if not.
+  if (fields.at("seen") != last_request_) return;
+  requests_[++last_request_] = {.goal = fields.at("goal"),
+                                .round_began_at = now_,
+                                .next_notice_at = now_ + notice_delay(0),
+                                .reports = std::vector<int>(peers_.size()),
+                                .done = std::vector<bool>(peers_.size())};
+  broadcast({MessageType::kAnnounce, last_request_, {{"spec", fields.at("spec")}}});
+  fail_requests_of_lost_ranks();
+}
+
+void Coordinator::handle(int rank, const Message& message, Request& request) {
+  const Json& fields = message.fields;
+  switch (message.type) {
+    case MessageType::kArmed:
+      if (++request.armed == std::ssize(peers_)) broadcast(message);
+      return;
+    case MessageType::kReport:
+      ++request.reports[rank];
+      request.done[rank] = fields.at("last").get<bool>();
+      if (fields.contains("counts")) lower_floor(message.request, request, fields.at("counts"));
+      send_(0, {MessageType::kReport, message.request, {{"rank", rank}}, message.payload});
+      return;
+    case MessageType::kDecision:
+      ++request.rounds_decided;
+      request.round_began_at = now_;
+      request.next_notice_at = now_ + notice_delay(0);
+      broadcast(message);
+      if (fields.at("last").get<bool>()) requests_.erase(message.request);
+      return;
+    case MessageType::kData:
+      for (const int receiver : fields.at("to")) send_(receiver, message);
+      return;
+    case MessageType::kFail:
+      // After its last report a rank has no say: rank 0 may be committing.
+      if (rank != 0 && request.done[rank]) return;
+      broadcast(message);
+      requests_.erase(message.request);
+      return;
+    default:
+      return;
+  }
+}
+
+void Coordinator::lower_floor(std::uint64_t id, Request& request, const Counts& counts) {
+  bool lowered = false;
+  for (const auto& [group, count] : counts) {
+    const auto [floor, added] = request.floor.emplace(group, count);
+    lowered = lowered || added || count < floor->second;
+    floor->second = std::min(floor->second, count);
+  }
+  if (!lowered) return;
+  const Message message{MessageType::kFloor, id, {{"counts", request.floor}}};
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (request.reports[rank] == 0) send_(rank, message);
+  }
+}
+
+void Coordinator::fail(std::uint64_t id, const std::string& message) {
+  broadcast({MessageType::kFail, id, {{"code", SK_ERROR_RANKS}, {"message", message}}});
+  requests_.erase(id);
+}
+
+void Coordinator::fail_requests_of_lost_ranks() {
+  for (int rank = 0; rank < std::ssize(peers_) && !requests_.empty(); ++rank) {
+    const std::optional<std::string> why = why_lost(rank);
+    if (!why) continue;
+    for (auto next = requests_.begin(); next != requests_.end();) {
+      const auto& [id, request] = *next++;
+      if (rank == 0 || !request.done[rank]) fail(id, *why);
+    }
+  }
+}
+
+void Coordinator::watch_request(std::uint64_t id, Request& request, double elapsed_seconds) {
+  std::vector<int> awaited;
+  std::vector<int> late;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (request.reports[rank] > request.rounds_decided) continue;
+    awaited.push_back(rank);
+    if (request.rounds_decided == 0 && !peers_[rank].busy) late.push_back(rank);
+  }
+  // Only the arrival has a deadline. After it, the ranks do work that ends.
+  if (!late.empty()) request.late_seconds += elapsed_seconds;
+  if (!late.empty() && request.late_seconds > timeout_seconds_) {
+    return fail(id, fmt::format("{} did not {} within {} s. If that is only slow, raise "
+                                "control.timeout",
+                                describe(late), request.goal, timeout_seconds_));
+  }
+  if (now_ < request.next_notice_at) return;
+  const double waited = now_ - request.round_began_at;
+  request.next_notice_at = now_ + notice_delay(waited);
+  if (awaited.empty()) awaited.push_back(0);
+  broadcast({MessageType::kNotice,
+             id,
+             {{"text", fmt::format("has waited {:.0f} s for {}", waited, describe(awaited))}}});
+}
+
+void Coordinator::watch_closing() {
+  std::vector<int> closing;
+  std::vector<int> working;
+  bool broken = false;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (why_lost(rank)) {
+      broken = true;
+    } else {
+      (peers_[rank].closing ? closing : working).push_back(rank);
+    }
+  }
+  if (closing.empty()) return;
+  // With a rank gone no request can succeed, so there is nothing left to stay for.
+  if (working.empty() || broken) {
+    for (const int rank : closing) {
+      if (!std::exchange(peers_[rank].dismissed, true)) send_(rank, {MessageType::kFinish});
+    }
+    return;
+  }
+  if (!closing_began_at_) {
+    closing_began_at_ = now_;
+    next_closing_notice_at_ = now_ + notice_delay(0);
+  }
+  if (now_ < next_closing_notice_at_) return;
+  const double waited = now_ - *closing_began_at_;
+  next_closing_notice_at_ = now_ + notice_delay(waited);
+  const Json text = fmt::format("has waited {:.0f} s for {}", waited, describe(working));
+  for (const int rank : closing) send_(rank, {MessageType::kNotice, 0, {{"text", text}}});
+}
+
+void Coordinator::broadcast(const Message& message) {
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) send_(rank, message);
+}
+
+std::optional<std::string> Coordinator::why_lost(int rank) const {
+  const Peer& peer = peers_[rank];
+  if (peer.left) {
+    return peer.left->empty() ? fmt::format("rank {} has closed its keeper", rank)
+                              : fmt::format("rank {} left on an error ({})", rank, *peer.left);
+  }
+  const double silent = now_ - peer.heard_at;
+  if (peer.connected && silent < kSilenceSeconds) return std::nullopt;
+  return fmt::format("rank {} stopped answering {:.0f} s ago (last seen at step {}, {})", rank,
+                     silent, peer.step, peer.activity);
+}
+
+std::string Coordinator::describe(const std::vector<int>& ranks) const {
+  Names described;
+  for (const int rank : ranks) {
+    described.push_back(
+        fmt::format("rank {} (at step {}, {})", rank, peers_[rank].step, peers_[rank].activity));
+  }
+  return list_names(described, 4);
+}
+
+// Doubles, so that an hour's wait takes a dozen lines.
+double Coordinator::notice_delay(double waited_seconds) const {
+  return std::clamp(waited_seconds, std::min(kFirstNoticeSeconds, timeout_seconds_ / 2),
+                    kLongestNoticeSeconds);
+}
+
+}  // namespace shardkeep

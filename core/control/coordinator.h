@@ -1,0 +1,77 @@
+// The hub of the control channel. It puts requests in one order, relays their rounds, and knows
+// who is alive, late or closing. It knows nothing of tensors, sockets or clocks.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "control/message.h"
+
+namespace shardkeep {
+
+// For one thread.
+class Coordinator {
+ public:
+  // Returns false if the rank is not connected.
+  using Send = std::function<bool(int rank, const Message&)>;
+
+  Coordinator(int ranks, double timeout_seconds, Send send);
+
+  void receive(int rank, const Message& message);
+
+  // Call about every kHeartbeatSeconds, after receiving all that has come.
+  void tick(double elapsed_seconds);
+
+ private:
+  struct Peer {
+    bool greeted = false;
+    bool connected = true;
+    bool closing = false;
+    bool dismissed = false;
+    std::optional<std::string> left;  // why; empty after a normal close
+    double heard_at = 0;
+    std::int64_t step = 0;
+    std::string activity = "starting";
+    bool busy = false;  // in a keeper call, so what it waits for has a deadline of its own
+  };
+
+  struct Request {
+    std::string goal;  // what a rank must do to be ready, for messages
+    double round_began_at = 0;
+    double next_notice_at = 0;
+    double late_seconds = 0;
+    int rounds_decided = 0;
+    int armed = 0;
+    std::vector<int> reports;  // by rank
+    std::vector<bool> done;    // has made its last report
+    Counts floor;
+  };
+
+  void open(const Json& fields);
+  void handle(int rank, const Message& message, Request& request);
+  void lower_floor(std::uint64_t id, Request& request, const Counts& counts);
+  void fail(std::uint64_t id, const std::string& message);
+  void fail_requests_of_lost_ranks();
+  void watch_request(std::uint64_t id, Request& request, double elapsed_seconds);
+  void watch_closing();
+  void broadcast(const Message& message);
+  std::optional<std::string> why_lost(int rank) const;
+  std::string describe(const std::vector<int>& ranks) const;
+  double notice_delay(double waited_seconds) const;
+
+  const double timeout_seconds_;
+  const Send send_;
+  double now_ = 0;
+  std::vector<Peer> peers_;
+  int greeted_ = 0;
+  std::uint64_t last_request_ = 0;
+  std::map<std::uint64_t, Request> requests_;
+  std::optional<double> closing_began_at_;
+  double next_closing_notice_at_ = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,52 @@
+// What ranks and the coordinator say to each other. docs/architecture.md has the protocol.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "base/json.h"
+
+namespace shardkeep {
+
+enum class MessageType : std::uint8_t {
+  // Both ways.
+  kHeartbeat,  // from a rank: {step, activity, busy}
+  kArmed,      // this rank knows of a lazy request; from the coordinator: all ranks do
+  kDecision,   // rank 0's answer to a round, in the payload: {last}
+  kData,       // pieces of tensors, in the payload: {to, pieces}
+  kFail,       // ends a request: {code, message}
+  kLeave,      // this rank's keeper is gone; from the coordinator: rank 0's is: {failure}
+  // From a rank.
+  kOpen,     // {seen, goal, spec}
+  kReport,   // this rank's part of a round, in the payload: {last, counts}; rank 0 gets {rank}
+  kClosing,  // this rank will open no more requests
+  // From the coordinator.
+  kAnnounce,  // a new request: {spec}
+  kFloor,     // per group, the fewest collectives that a ready rank has entered: {counts}
+  kNotice,    // whom a request, or with request 0 the closing, waits for: {text}
+  kFinish,    // closing ranks need wait no longer
+};
+
+// Collectives entered, by group.
+using Counts = std::map<std::string, std::int64_t>;
+
+struct Message {
+  MessageType type = MessageType::kHeartbeat;
+  std::uint64_t request = 0;
+  Json fields = Json::object();
+  // Opaque to the coordinator, and shared among the copies that it sends on.
+  std::shared_ptr<const std::string> payload;
+};
+
+inline std::shared_ptr<const std::string> make_payload(std::string bytes) {
+  return std::make_shared<const std::string>(std::move(bytes));
+}
+
+// Liveness. Both sides count only time in which they ran themselves, so that a job that is
+// suspended as a whole does not wake to find all of its ranks dead.
+inline constexpr double kHeartbeatSeconds = 0.25;
+inline constexpr double kSilenceSeconds = 8;
+
+}  // namespace shardkeep

@@ -1,0 +1,67 @@
+// A thread that owns one ZeroMQ socket.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "control/message.h"
+
+namespace shardkeep {
+
+// Where a job's coordinator listens, and the secret that its ranks prove themselves with.
+struct Address {
+  std::string endpoint;
+  std::string token;
+
+  // A socket in Linux's abstract namespace: reachable from this host only, and leaves no file.
+  static Address make_local();
+};
+
+class SocketLoop {
+ public:
+  // Both run on the loop's thread, and must not wait for the trainer: it may hold Python's lock
+  // for long, and the heartbeats would stop. On a rank's socket, the rank is always 0.
+  struct Handlers {
+    std::function<void(int rank, const Message&)> on_message;
+    std::function<void(double elapsed_seconds)> on_tick;
+  };
+
+  static std::unique_ptr<SocketLoop> listen(const Address& address, int ranks);
+  static std::unique_ptr<SocketLoop> connect(const Address& address, int rank);
+
+  // Stops the thread after it has sent what was posted, waiting briefly for that to leave.
+  ~SocketLoop();
+
+  void start(const char* thread_name, Handlers handlers);
+
+  // From any thread, on a rank's socket. Never blocks.
+  void post(Message message);
+
+  // Spares the destructor its wait, when nothing that is unsent matters.
+  void abandon_unsent();
+
+  // From a handler. False if the rank is not connected.
+  bool send(int rank, const Message& message);
+
+ private:
+  struct Socket;
+  explicit SocketLoop(std::unique_ptr<Socket> socket);
+  void run(const Handlers& handlers);
+  void receive_all(const Handlers& handlers);
+  // Returns whether to go on.
+  bool send_posted();
+  void wake() const;
+
+  const std::unique_ptr<Socket> socket_;
+  std::mutex mutex_;
+  std::deque<Message> posted_;
+  bool stopping_ = false;
+  bool abandon_unsent_ = false;
+  std::thread thread_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,117 @@
+// One rank's end of the control channel: where the trainer's thread, the socket's thread and the
+// requests' threads meet.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "control/socket_loop.h"
+#include "keeper/board.h"
+
+namespace shardkeep {
+
+class Agent {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+  // Plays this rank's part in a request, on a thread of its own.
+  using Serve = std::function<void(const RequestPointer&)>;
+
+  explicit Agent(const Trainer& trainer) : trainer_(trainer), board_(trainer.rank()) {}
+
+  // Returns once the coordinator has heard from every rank.
+  void connect(const Address& address, double timeout_seconds, Serve serve);
+
+  const Trainer& trainer() const { return trainer_; }
+
+  // Runs `action(board)` under the lock, then lets everyone see the change.
+  template <typename Action>
+  auto change(const Action& action) {
+    const Lock lock(mutex_);
+    const Settle settle{*this};
+    return action(board_);
+  }
+
+  template <typename Action>
+  auto inspect(const Action& action) {
+    const Lock lock(mutex_);
+    return action(std::as_const(board_));
+  }
+
+  // Waits, at most for `patience`, until `condition(board)` holds, and says whether it does.
+  template <typename Condition>
+  bool wait_for(std::chrono::microseconds patience, const Condition& condition) {
+    Lock lock(mutex_);
+    return changed_.wait_for(lock, patience, [&] { return condition(std::as_const(board_)); });
+  }
+
+  // The trainer's wait, which its interrupt ends with an Error.
+  void wait(const std::function<bool(const Board&)>& condition);
+
+  void post(Message message);
+
+  // Makes this rank a caller of the request that `spec` asks for, opening one if there is none.
+  RequestPointer call(const Spec& spec, const std::shared_ptr<Call>& call);
+
+  // Ends a request on every rank, unless it has failed already.
+  void fail(Request& request, const Error& error);
+
+  // For a trainer that stops waiting: fails the requests that may still read this rank, and waits
+  // until they do not.
+  void stop_reading(const Error& cause);
+  // Likewise for its own request too, and waits until that is finished.
+  void give_up(Request& own, const Error& cause);
+
+  // Joins the threads of requests that are over.
+  void reap();
+
+  // Serves the others until they close too, or one is lost, and all requests are over.
+  void wait_to_close();
+
+  // Fails the pending requests and disconnects. `failure` is empty after wait_to_close.
+  void leave(const std::string& failure);
+
+ private:
+  struct Settle {
+    Agent& agent;
+    ~Settle() {
+      agent.board_.update();
+      agent.changed_.notify_all();
+    }
+  };
+  struct PendingCall {
+    const Spec& spec;
+    const std::shared_ptr<Call>& call;
+    RequestPointer joined;
+  };
+
+  void on_message(const Message& message);
+  void on_announce(const Message& message);
+  void on_tick(double elapsed_seconds);
+  void lose_coordinator(const std::string& why);
+  void post_locked(Message message);
+  std::string activity() const;
+
+  const Trainer trainer_;
+  Serve serve_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Board board_;
+  PendingCall* pending_call_ = nullptr;
+  bool greeted_ = false;
+  double silent_seconds_ = 0;
+  bool coordinator_left_ = false;
+  std::optional<std::string> coordinator_lost_;  // why; cleared if a silent one speaks again
+  bool dismissed_ = false;
+  bool leaving_ = false;
+  bool has_failed_a_request_ = false;
+  Names closing_notices_;
+  std::unique_ptr<SocketLoop> loop_;
+};
+
+}  // namespace shardkeep

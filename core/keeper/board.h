@@ -1,0 +1,65 @@
+// One rank's requests, and the rules for when it may be read for each.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "keeper/progress.h"
+#include "keeper/request.h"
+
+namespace shardkeep {
+
+// What the trainer's thread is doing, as far as it decides readiness.
+struct Presence {
+  bool at_fence = false;
+  bool closing = false;
+  // In a call that waits for other ranks' trainers. That call's request, once it has one.
+  bool blocked = false;
+  RequestPointer own;
+};
+
+// Plain state with no thread, lock or socket, guarded by the agent's mutex. Call `update` after
+// any change.
+class Board {
+ public:
+  explicit Board(int rank) : rank_(rank) {}
+
+  Progress progress;
+  Presence presence;
+
+  const std::vector<RequestPointer>& requests() const { return requests_; }
+  std::uint64_t last_id() const { return last_id_; }
+  // Null if it is forgotten.
+  RequestPointer find(std::uint64_t id) const;
+
+  RequestPointer add(std::uint64_t id, Spec spec);
+
+  // Joins the first request that `spec` asks for and this rank has not called, or returns null.
+  RequestPointer join(const Spec& spec, const std::shared_ptr<Call>& call);
+
+  // Makes requests ready, and fails those that this rank can never serve.
+  void update();
+
+  // Whether only this rank's collectives can tell if it has passed the save point.
+  bool depends_on_collectives(const Request& request) const;
+  // `counts` were read after `mark` was the latest.
+  void consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts);
+
+  // Whether a request may still read this rank's state.
+  bool is_being_read() const;
+
+  // Forgets, and returns, the finished requests that no call can join any more.
+  std::vector<RequestPointer> take_spent();
+
+ private:
+  bool has_passed(const Request& request) const;
+  void make_ready(Request& request) const;
+
+  const int rank_;
+  std::uint64_t last_id_ = 0;
+  std::vector<RequestPointer> requests_;
+};
+
+}  // namespace shardkeep

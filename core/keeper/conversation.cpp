@@ -1,0 +1,218 @@
+#include "keeper/conversation.h"
+
+#include <algorithm>
+
+namespace shardkeep {
+namespace {
+
+using std::chrono::microseconds;
+
+constexpr microseconds kCheckInterval{50'000};
+// A collective wakes nobody, so the counts are polled: eagerly at first, since a peer is usually
+// close behind.
+constexpr microseconds kFirstPoll{100};
+constexpr microseconds kSlowestPoll{5'000};
+
+std::vector<Message> take_all(std::deque<Message>& inbox, MessageType type) {
+  const auto taken = std::stable_partition(
+      inbox.begin(), inbox.end(), [&](const Message& message) { return message.type != type; });
+  std::vector<Message> messages(taken, inbox.end());
+  inbox.erase(taken, inbox.end());
+  return messages;
+}
+
+Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
+  std::vector<int> callers;
+  std::vector<int> others;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    (reports[rank].get<bool>() ? callers : others).push_back(rank);
+  }
+  if (callers.empty()) throw Error(SK_ERROR_RANKS, "its caller gave up");
+  if (spec.kind == RequestKind::kLoad && !others.empty()) {
+    throw Error(SK_ERROR_RANKS, "{} called load, but {} went on without it. Call load on all ranks",
+                list_ranks(callers), list_ranks(others));
+  }
+  return callers;
+}
+
+}  // namespace
+
+Conversation::Conversation(Agent& agent, RequestPointer request, bool interruptible)
+    : agent_(agent), request_(std::move(request)), interruptible_(interruptible) {}
+
+void Conversation::arrive() {
+  wait_until_ready();
+  const bool level = agent_.inspect([&](const Board& board) {
+    call_ = request_->call;
+    mark_ = request_->mark;
+    return board.progress.standing(spec().position) == Standing::kLevel;
+  });
+  // This rank is past the save point, and so is any that enters a collective which it has not.
+  Counts counts;
+  if (level && mark_) {
+    counts = call_ ? call_->counts : mark_->since_baseline(trainer().count_collectives());
+  }
+  const Json callers = round(call_ != nullptr, {{"last", false}, {"counts", counts}},
+                             [&](const auto& reports) { return judge_arrival(spec(), reports); });
+  callers_ = callers.get<std::vector<int>>();
+}
+
+void Conversation::wait_until_ready() {
+  const auto is_ready = [&](const Board&) { return request_->ready; };
+  const auto needs_attention = [&](const Board& board) {
+    return request_->ready || request_->failure ||
+           (trainer().counts_collectives() && board.depends_on_collectives(*request_));
+  };
+  for (microseconds pause = kFirstPoll;; pause = std::min(2 * pause, kSlowestPoll)) {
+    wait(needs_attention);
+    check();
+    if (agent_.inspect(is_ready)) return;
+    const MarkPointer mark =
+        agent_.inspect([](const Board& board) { return board.progress.latest_mark(); });
+    const Counts counts = trainer().count_collectives();
+    agent_.change([&](Board& board) { board.consider_collectives(*request_, mark, counts); });
+    agent_.wait_for(pause, is_ready);
+  }
+}
+
+Description Conversation::own_state(const Names& objects) const {
+  if (call_) return call_->state;
+  return trainer().describe(SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING, mark_->kept, objects,
+                            spec().sharded_objects);
+}
+
+Json Conversation::decide(const Json& report, const Judge& judge) {
+  return round(report, {{"last", false}}, judge);
+}
+
+Json Conversation::conclude(const Json& report, const Judge& judge) {
+  return round(report, {{"last", true}}, judge);
+}
+
+Json Conversation::round(const Json& report, Json fields, const Judge& judge) {
+  check();
+  const Json last = {{"last", fields.at("last")}};
+  agent_.post({MessageType::kReport, request_->id, std::move(fields), make_payload(pack(report))});
+  if (rank() != 0) return unpack(*receive(MessageType::kDecision).payload);
+
+  std::vector<Json> reports(ranks());
+  for (int count = 0; count < ranks(); ++count) {
+    const Message message = receive(MessageType::kReport);
+    reports.at(message.fields.at("rank")) = unpack(*message.payload);
+  }
+  check();
+  Json decision;
+  try {
+    decision = judge(reports);
+  } catch (...) {
+    fail_for_all(current_error());
+  }
+  agent_.post({MessageType::kDecision, request_->id, last, make_payload(pack(decision))});
+  // The echo comes after all data of this round. Nothing can undo the last decision.
+  if (!last.at("last").get<bool>()) receive(MessageType::kDecision);
+  return decision;
+}
+
+void Conversation::send_data(const std::vector<int>& to, Json pieces, std::string bytes) {
+  agent_.post({MessageType::kData,
+               request_->id,
+               {{"to", to}, {"pieces", std::move(pieces)}},
+               make_payload(std::move(bytes))});
+}
+
+std::vector<Message> Conversation::take_data() {
+  return agent_.change([&](Board&) { return take_all(request_->inbox, MessageType::kData); });
+}
+
+Message Conversation::receive(MessageType type) {
+  std::deque<Message>& inbox = request_->inbox;
+  std::optional<Message> received;
+  wait([&](const Board&) {
+    const auto found = std::find_if(inbox.begin(), inbox.end(),
+                                    [&](const Message& message) { return message.type == type; });
+    if (found == inbox.end()) return false;
+    received = std::move(*found);
+    inbox.erase(found);
+    return true;
+  });
+  return std::move(received).value();
+}
+
+void Conversation::wait_for_others(const std::function<bool(const Request&)>& matters) {
+  wait([&](const Board& board) {
+    return std::none_of(board.requests().begin(), board.requests().end(), [&](const auto& other) {
+      return other != request_ && !other->finished && matters(*other);
+    });
+  });
+}
+
+// The condition goes first, so a last decision counts even if rank 0 left right after it.
+void Conversation::wait(const std::function<bool(const Board&)>& condition) {
+  while (true) {
+    bool holds = false;
+    std::optional<Error> failure;
+    agent_.wait_for(kCheckInterval, [&](const Board& board) {
+      holds = condition(board);
+      failure = request_->failure;
+      return holds || failure;
+    });
+    if (holds) return;
+    if (failure) throw Error(*failure);
+    attend();
+  }
+}
+
+void Conversation::check() {
+  if (auto failure = agent_.inspect([&](const Board&) { return request_->failure; })) {
+    throw Error(*failure);
+  }
+  attend();
+}
+
+void Conversation::attend() {
+  const std::vector<Message> notices = agent_.inspect([&](const Board&) {
+    std::vector<Message> all = take_all(request_->inbox, MessageType::kNotice);
+    return request_->called ? all : std::vector<Message>();
+  });
+  for (const Message& notice : notices) {
+    const std::string text = notice.fields.at("text");
+    trainer().log(SK_LOG_WARNING, fmt::format("{} {}", spec().title(), text));
+  }
+  if (interruptible_) trainer().check_interrupt();
+}
+
+void Conversation::set(bool Request::*flag) {
+  agent_.change([&](Board&) { (*request_).*flag = true; });
+}
+
+void Conversation::release() {
+  // Dropped outside the lock, and before the trainer goes on.
+  agent_.inspect([&](const Board&) {
+    call_ = std::move(request_->call);
+    mark_ = std::move(request_->mark);
+  });
+  call_.reset();
+  mark_.reset();
+  set(&Request::released);
+}
+
+Error Conversation::fail(const Error& error) {
+  agent_.fail(*request_, ranks() > 1 ? error.within(fmt::format("on rank {}", rank())) : error);
+  return agent_.inspect([&](const Board&) { return request_->failure.value_or(error); });
+}
+
+void Conversation::fail_for_all(const Error& error) {
+  agent_.fail(*request_, error);
+  throw Error(error);
+}
+
+void Conversation::finish(const std::optional<Error>& outcome) {
+  release();
+  agent_.change([&](Board&) {
+    request_->outcome = outcome;
+    request_->inbox.clear();
+    request_->finished = true;
+  });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,46 @@
+// What all of one keeper's requests share.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "config/config.h"
+#include "store/catalog.h"
+#include "store/pool.h"
+#include "store/writer.h"
+#include "strategy/dispatcher.h"
+
+namespace shardkeep {
+
+// Thread-safe once the keeper is made.
+class Job {
+ public:
+  Job(FileSystem& files, Config settings, int rank, int ranks)
+      : files(files),
+        config(std::move(settings)),
+        dispatcher(files, config, rank, ranks),
+        catalog(files),
+        pool(static_cast<std::size_t>(config.pool_mib) << 20) {}
+
+  FileSystem& files;
+  Config config;
+  Dispatcher dispatcher;
+  Catalog catalog;
+  Pool pool;
+
+  // The checkpoint that this job last saved or loaded.
+  std::optional<FileSet> latest() const {
+    const std::lock_guard lock(mutex_);
+    return latest_;
+  }
+  void set_latest(FileSet latest) {
+    const std::lock_guard lock(mutex_);
+    latest_ = std::move(latest);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::optional<FileSet> latest_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,66 @@
+// One rank's handle on the library. sdk/include/shardkeep/trainer.h documents each call.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "control/hub.h"
+#include "keeper/agent.h"
+#include "keeper/job.h"
+#include "keeper/saving.h"
+
+namespace shardkeep {
+
+// For the trainer's thread.
+class Keeper {
+ public:
+  // The configuration is read in here, so that a mistake on one rank reaches all.
+  Keeper(FileSystem& files, const std::function<Config()>& read_config, const Trainer& trainer);
+  ~Keeper();
+  Keeper(const Keeper&) = delete;
+  Keeper& operator=(const Keeper&) = delete;
+
+  void track(const Names& objects);
+  void fence(const std::optional<std::string>& optimizer);
+  void end_step(const std::string& optimizer);
+  void mark();
+  std::int64_t step() const;
+
+  Saving save(const std::optional<Path>& path);
+  void gather(const std::string& object, const Names& patterns, const sk_receiver& receiver);
+  void export_to(const std::string& object, const Names& patterns, const Path& directory,
+                 const std::string& config_json);
+  void load(const std::optional<Path>& path, const std::optional<Names>& only,
+            const sk_receiver& receiver);
+
+  void begin_close();
+  void close(const std::optional<std::string>& failure);
+
+ private:
+  class Entered;
+
+  const Trainer& trainer() const { return agent_->trainer(); }
+  Names tracked_names() const;
+  void check_tracked(const std::string& object) const;
+  Mark make_mark(Names objects) const;
+  void wait_until_unread();
+  std::shared_ptr<Call> prepare_call(Spec& spec, const Names& objects);
+  RequestPointer make_call(const Spec& spec, std::shared_ptr<Call> call, bool Request::*awaited);
+  void throw_unseen_failure(std::size_t count);
+  void leave(const std::string& failure);
+
+  std::unique_ptr<Job> job_;
+  std::unique_ptr<Hub> hub_;  // on rank 0
+  const std::shared_ptr<Agent> agent_;
+
+  std::atomic<bool> entered_ = false;
+  bool closed_ = false;
+  State tracked_;  // without tensors or values
+  std::vector<RequestPointer> own_saves_;
+};
+
+}  // namespace shardkeep

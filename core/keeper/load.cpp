@@ -1,0 +1,131 @@
+#include "keeper/load.h"
+
+#include <algorithm>
+
+#include "keeper/choice.h"
+#include "keeper/match.h"
+#include "state/abi_state.h"
+
+namespace shardkeep {
+namespace {
+
+Json no_objection(const std::vector<Json>& /*reports*/) { return {}; }
+
+}  // namespace
+
+Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only) {
+  talk_.wait_for_others([](const Request&) { return true; });
+  Result result;
+  if (const std::unique_ptr<Checkpoint> checkpoint = choose_checkpoint(job_, talk_, path)) {
+    const std::vector<ObjectInfo> objects = choose_objects(*checkpoint, only);
+    restore(*checkpoint, objects);
+    warn_of_other_ranks(*checkpoint, objects);
+    if (!only) result.step = checkpoint->manifest().step;
+    for (const ObjectInfo& object : objects) {
+      if (object.kind == SK_KIND_OPTIMIZER) result.steps[object.name] = object.steps;
+    }
+    job_.set_latest({checkpoint->path(), checkpoint->manifest().id});
+  }
+  talk_.conclude({}, no_objection);
+  return result;
+}
+
+std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
+                                             const std::optional<Names>& only) const {
+  std::vector<ObjectInfo> chosen;
+  for (const Object& object : tracked_) {
+    if (only && std::count(only->begin(), only->end(), object.name) == 0) continue;
+    const ObjectInfo* saved = checkpoint.manifest().find_object(object.name);
+    if (saved != nullptr && saved->kind == object.kind) {
+      chosen.push_back(*saved);
+    } else if (saved != nullptr) {
+      throw Error(SK_ERROR_MISMATCH, "'{}' is another kind of object in {}", object.name,
+                  checkpoint.path().string());
+    } else if (!object.name.starts_with('@')) {
+      Names names;
+      for (const ObjectInfo& info : checkpoint.manifest().objects) {
+        if (!info.name.starts_with('@')) names.push_back(info.name);
+      }
+      throw Error(SK_ERROR_MISMATCH,
+                  "'{}' is tracked but is not in {}, which has {}. To load only some objects, name "
+                  "them with load(only=[...])",
+                  object.name, checkpoint.path().string(), list_names(names));
+    }
+  }
+  return chosen;
+}
+
+void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects) {
+  const Manifest& manifest = checkpoint.manifest();
+  const State destinations =
+      ask_for_destinations(receiver_, checkpoint.index(), objects,
+                           {manifest.step, manifest.ranks, talk_.rank() % manifest.ranks});
+  std::vector<HeldPiece> pieces;
+  for (const Object& object : destinations) {
+    check_layout(checkpoint, object, talk_.ranks());
+    check_match(checkpoint, object);
+    const std::vector<HeldPiece> planned = job_.dispatcher.choose(object).plan_load(object);
+    pieces.insert(pieces.end(), planned.begin(), planned.end());
+  }
+  talk_.decide({}, no_objection);
+
+  overwritten_ = true;
+  for (const HeldPiece& piece : pieces) {
+    talk_.check();
+    checkpoint.read(*checkpoint.find(piece.tensor->info.name), piece.view);
+  }
+  const auto is_optimizer = [](const auto& object) { return object.kind == SK_KIND_OPTIMIZER; };
+  const bool weights_only = std::count_if(objects.begin(), objects.end(), is_optimizer) <
+                            std::count_if(tracked_.begin(), tracked_.end(), is_optimizer);
+  for (const Object& object : destinations) {
+    const std::uint32_t repairs = job_.dispatcher.choose(object).after_load(object, weights_only);
+    if (receiver_.finish == nullptr) continue;
+    throw_if_failed(receiver_.finish(receiver_.context, object.name.c_str(), repairs));
+  }
+}
+
+void Load::warn_of_other_ranks(const Checkpoint& checkpoint,
+                               const std::vector<ObjectInfo>& objects) {
+  Names per_rank;
+  for (const ObjectInfo& object : objects) {
+    if (object.per_rank) per_rank.push_back(fmt::format("'{}'", object.name));
+  }
+  const int saved_by = checkpoint.manifest().ranks;
+  if (saved_by == talk_.ranks() || per_rank.empty() || talk_.rank() != 0) return;
+  talk_.trainer().log(
+      SK_LOG_WARNING,
+      fmt::format("{} was saved on {} ranks and is loaded on {}. Weights and optimizer state are "
+                  "exact, but what each rank had for itself ({}) cannot go on as it would have",
+                  checkpoint.path().filename().string(), saved_by, talk_.ranks(),
+                  list_names(per_rank)));
+}
+
+void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
+                     const sk_receiver& receiver) {
+  const Path newest = Catalog(files).resolve(path).front().path;
+  try {
+    Checkpoint checkpoint(files, newest);
+    const Manifest& manifest = checkpoint.manifest();
+    if (rank && *rank >= manifest.ranks) {
+      throw Error(SK_ERROR_CALL, "there is no rank {} among its {}", *rank, manifest.ranks);
+    }
+    const Names damage = checkpoint.check_files(0, 1, [] {});
+    if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
+    checkpoint.open(rank, true);
+    const Origin origin{manifest.step, manifest.ranks, rank.value_or(0)};
+    for (const Object& object :
+         ask_for_destinations(receiver, checkpoint.index(), manifest.objects, origin)) {
+      for (const Tensor& tensor : object.tensors) {
+        const TensorInfo* stored = checkpoint.find(tensor.info.name);
+        check_destination(stored, tensor.info);
+        for (const View& view : tensor.views) checkpoint.read(*stored, view);
+      }
+    }
+  } catch (const Error& error) {
+    throw error.within(
+        fmt::format("{} {}", newest.string(),
+                    error.code() == SK_ERROR_DAMAGED ? "is damaged" : "cannot be read"));
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,47 @@
+// One rank's part in a load, after all ranks have arrived. Runs on the trainer's thread.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "keeper/conversation.h"
+#include "keeper/job.h"
+#include "store/checkpoint.h"
+
+namespace shardkeep {
+
+class Load {
+ public:
+  struct Result {
+    std::optional<std::int64_t> step;           // if the whole job was loaded
+    std::map<std::string, std::int64_t> steps;  // of the optimizers that were
+  };
+
+  // Only the names and kinds of `tracked` are read.
+  Load(Job& job, Conversation& talk, const State& tracked, const sk_receiver& receiver)
+      : job_(job), talk_(talk), tracked_(tracked), receiver_(receiver) {}
+
+  // Nothing is overwritten until the files are verified and every rank's objects match.
+  Result run(const std::optional<Path>& path, const std::optional<Names>& only);
+
+  bool has_overwritten() const { return overwritten_; }
+
+ private:
+  std::vector<ObjectInfo> choose_objects(const Checkpoint& checkpoint,
+                                         const std::optional<Names>& only) const;
+  void restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
+  void warn_of_other_ranks(const Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
+
+  Job& job_;
+  Conversation& talk_;
+  const State& tracked_;
+  const sk_receiver& receiver_;
+  bool overwritten_ = false;
+};
+
+// Reads a checkpoint, or the newest in a run's directory, with no keeper.
+void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
+                     const sk_receiver& receiver);
+
+}  // namespace shardkeep

@@ -1,0 +1,71 @@
+#include "keeper/request.h"
+
+#include "store/file_system.h"
+
+namespace shardkeep {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(RequestKind, {{RequestKind::kSave, "save"},
+                                           {RequestKind::kGather, "gather"},
+                                           {RequestKind::kExport, "export"},
+                                           {RequestKind::kLoad, "load"}})
+
+bool Spec::joins(const Spec& other) const {
+  if (kind != other.kind) return false;
+  // Loads always join, so that ranks that ask for different things hear of it.
+  if (kind == RequestKind::kLoad) return true;
+  return path == other.path && object == other.object && patterns == other.patterns &&
+         step == other.step && position.loads == other.position.loads &&
+         std::all_of(position.steps.begin(), position.steps.end(), [&](const auto& mine) {
+           const auto theirs = other.position.steps.find(mine.first);
+           return theirs == other.position.steps.end() || theirs->second == mine.second;
+         });
+}
+
+std::string Spec::title() const {
+  switch (kind) {
+    case RequestKind::kSave:
+      return Path(path).filename();
+    case RequestKind::kGather:
+      return fmt::format("state_dict('{}')", object);
+    case RequestKind::kExport:
+      return fmt::format("the export of '{}'", object);
+    default:
+      return "the load";
+  }
+}
+
+std::string Spec::goal() const {
+  if (kind == RequestKind::kLoad) return "call load, as all ranks must,";
+  return fmt::format(
+      "pass the save point at step {} (by a collective, a step, mark() or a call of its own)",
+      step);
+}
+
+void to_json(Json& json, const Spec& spec) {
+  json = {{"kind", spec.kind},
+          {"path", spec.path},
+          {"object", spec.object},
+          {"patterns", spec.patterns},
+          {"loads", spec.position.loads},
+          {"steps", spec.position.steps},
+          {"step", spec.step},
+          {"mark_index", spec.mark_index},
+          {"at_explicit_mark", spec.at_explicit_mark},
+          {"sharded_objects", spec.sharded_objects},
+          {"lazy", spec.lazy}};
+}
+
+void from_json(const Json& json, Spec& spec) {
+  spec = {json.at("kind"),
+          json.at("path"),
+          json.at("object"),
+          json.at("patterns"),
+          {json.at("loads"), json.at("steps")},
+          json.at("step"),
+          json.at("mark_index"),
+          json.at("at_explicit_mark"),
+          json.at("sharded_objects"),
+          json.at("lazy")};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,53 @@
+// Deciding whose view of each object a checkpoint has.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "base/text.h"
+#include "state/index.h"
+
+namespace shardkeep {
+
+// What one rank says of one of its objects.
+struct Summary {
+  ObjectInfo info;
+  bool moved = false;  // a caller's moving state is no longer the mark's
+  std::uint64_t replicated_digest = 0;
+  std::uint64_t local_digest = 0;
+};
+
+struct Role {
+  ObjectInfo info;
+  int lead = 0;                   // the lowest caller, whose view is saved
+  std::vector<int> writers;       // callers that agree with it, and share the replicated tensors
+  std::vector<int> own_replicas;  // callers that do not, and get their own back
+  std::vector<int> own_locals;    // ranks whose local state differs from the lead's
+};
+
+struct Roles {
+  std::vector<Role> objects;
+  Names warnings;  // why a resume might not be exact
+};
+
+// `summaries` has an entry for each rank.
+Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
+                   const std::vector<int>& callers);
+
+// One rank's share of an object: what it offers for the tensors of all ranks, and its own state.
+struct Share {
+  Object shared;
+  Object own;
+};
+Share take_share(const Object& object, const Role& role, int rank);
+
+// The name of the value in a rank's own state that holds an object's layout.
+std::string layout_value_name(const std::string& object);
+
+void to_json(Json& json, const Summary& summary);
+void from_json(const Json& json, Summary& summary);
+void to_json(Json& json, const Role& role);
+void from_json(const Json& json, Role& role);
+
+}  // namespace shardkeep

@@ -1,0 +1,157 @@
+#include "keeper/save.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "keeper/plans.h"
+#include "store/commit.h"
+
+namespace shardkeep {
+namespace {
+
+Json encode(const FileSet& set) { return Json::array({set.directory.string(), set.id}); }
+
+FileSet decode(const Json& json) { return {json.at(0).get<std::string>(), json.at(1)}; }
+
+void add_outgoing(const PlannedObject& planned, std::vector<OutgoingPiece>& outgoing) {
+  for (const HeldPiece& piece : planned.pieces) {
+    const Tensor& tensor = *piece.tensor;
+    outgoing.push_back({tensor.info.name, tensor.info.dtype, piece.view, tensor.frozen});
+  }
+  // No plan has a piece of an empty tensor, but other readers learn of it only from a file.
+  for (const Tensor& tensor : planned.object->tensors) {
+    if (tensor.info.bytes() > 0 || tensor.replica != 0) continue;
+    outgoing.push_back({tensor.info.name, tensor.info.dtype, whole_view(tensor), tensor.frozen});
+  }
+}
+
+}  // namespace
+
+void Save::run() {
+  // One save at a time bounds the memory, orders the commits, and gives this one the last to link
+  // from.
+  talk_.wait_for_others([&](const Request& other) {
+    return other.spec.kind == RequestKind::kSave && other.id < talk_.id();
+  });
+  FileSet target;
+  Json changes;
+  {
+    const Description state = talk_.own_state(talk_.mark().objects);
+    const Json setup =
+        talk_.decide(summarize(state.objects), [&](const auto& all) { return stage(all); });
+    for (const std::string warning : setup.at("warnings")) {
+      if (talk_.call() == nullptr) break;
+      talk_.trainer().log(SK_LOG_WARNING, fmt::format("{}: {}", talk_.spec().title(), warning));
+    }
+    target = decode(setup.at("staging"));
+    if (!job_.files.status(target.directory)) {
+      throw Error(SK_ERROR_IO, "cannot see {}, which rank 0 made; all ranks must share it",
+                  target.directory.string());
+    }
+    std::optional<FileSet> earlier;
+    if (setup.contains("earlier")) earlier = decode(setup.at("earlier"));
+
+    std::vector<DataFile> files = plan(state.objects, setup.at("roles"));
+    talk_.set(&Request::writing);
+    writer_.emplace(job_.files, job_.pool, std::move(files), talk_.rank(), target, earlier);
+    writer_->copy([&] { talk_.check(); });
+    changes = report_changes(talk_.mark().samples, state.objects);
+  }
+  talk_.release();
+  talk_.decide(changes, [](const auto& all) {
+    check_changes(all);
+    return Json();
+  });
+  talk_.set(&Request::copied);
+
+  talk_.conclude(writer_->finish([&] { talk_.check(); }),
+                 [&](const auto& all) { return commit_checkpoint(all); });
+  job_.set_latest({talk_.spec().path, target.id});
+}
+
+Json Save::summarize(const State& state) const {
+  const Call* call = talk_.call();
+  const auto& steps = talk_.spec().position.steps;
+  std::vector<Summary> summaries;
+  for (const Object& object : state) {
+    Summary& summary = summaries.emplace_back();
+    summary.info = {object.name,
+                    object.kind,
+                    object.distributed_type,
+                    job_.dispatcher.choose(object).name(),
+                    steps.contains(object.name) ? steps.at(object.name) : 0,
+                    object.has(SK_OBJECT_PER_RANK),
+                    object.has(SK_OBJECT_BOUND_TO_LAYOUT)};
+    if (talk_.ranks() > 1) summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
+    if (call == nullptr) continue;
+    summary.moved = std::count(call->moved.begin(), call->moved.end(), object.name) > 0;
+    if (talk_.callers().size() > 1) {
+      summary.replicated_digest = digest(object.only({SK_SPREAD_REPLICATED}));
+    }
+  }
+  return summaries;
+}
+
+Json Save::stage(const std::vector<Json>& summaries) {
+  std::vector<std::vector<Summary>> decoded;
+  decoded.reserve(summaries.size());
+  for (const Json& rank : summaries) decoded.push_back(rank);
+  const Roles roles = assign_roles(decoded, talk_.callers());
+  manifest_.step = talk_.spec().step;
+  manifest_.ranks = talk_.ranks();
+  for (const Role& role : roles.objects) manifest_.objects.push_back(role.info);
+
+  const Staging& staging = staging_.emplace(job_.files, talk_.spec().path);
+  Json setup = {{"roles", roles.objects},
+                {"warnings", roles.warnings},
+                {"staging", encode({staging.path(), staging.id()})}};
+  if (const std::optional<FileSet> latest = job_.latest()) setup["earlier"] = encode(*latest);
+  return setup;
+}
+
+std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& roles) {
+  std::deque<Object> shared;
+  State own;
+  std::vector<PlannedObject> plan;
+  std::vector<OutgoingPiece> outgoing;
+  for (const Object& object : state) {
+    const auto role = std::find_if(roles.begin(), roles.end(),
+                                   [&](const Role& one) { return one.info.name == object.name; });
+    if (role == roles.end()) continue;
+    Share share = take_share(object, *role, talk_.rank());
+    own.push_back(std::move(share.own));
+    shared.push_back(std::move(share.shared));
+    const Strategy& strategy = job_.dispatcher.choose(object);
+    plan.push_back({&shared.back(), strategy.name(), strategy.plan_save(shared.back())});
+    add_outgoing(plan.back(), outgoing);
+  }
+  talk_.decide(report_plan(plan), [&](const auto& all) {
+    manifest_.index = merge_plans(all);
+    return Json();
+  });
+
+  std::vector<DataFile> files = lay_out_shared(outgoing);
+  for (DataFile& file : lay_out_own(own, talk_.rank())) files.push_back(std::move(file));
+  return files;
+}
+
+Json Save::commit_checkpoint(const std::vector<Json>& written) {
+  for (const Json& rank : written) {
+    for (const Json& file : rank) manifest_.files.push_back(file);
+  }
+  const Path target = talk_.spec().path;
+  commit(job_.files, job_.catalog, staging_.value(), manifest_);
+  try {
+    remove_superseded_files(job_.files, target, manifest_);
+    staging_.reset();
+    if (job_.config.keep) prune(job_.files, job_.catalog, target, *job_.config.keep);
+  } catch (const Error& error) {
+    talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
+                                                    talk_.spec().title(), error.what()));
+  }
+  talk_.trainer().log(SK_LOG_INFO, fmt::format("saved {} (step {}, {} bytes)", target.string(),
+                                               manifest_.step, manifest_.bytes()));
+  return {};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,58 @@
+// The trainer's callbacks, with core's types. Never call one with a lock held: in Python each
+// waits for the interpreter's lock.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/text.h"
+#include "control/message.h"
+#include "shardkeep/trainer.h"
+#include "state/state.h"
+
+struct sk_counts {
+  shardkeep::Counts counts;
+};
+
+namespace shardkeep {
+
+// One of the trainer's tokens, or null. Dropping the last copy calls the trainer back.
+using Token = std::shared_ptr<const std::uint64_t>;
+
+struct Description {
+  State objects;
+  Token memory;  // keeps the tensors alive
+};
+
+// Thread-safe if the callbacks are.
+class Trainer {
+ public:
+  explicit Trainer(const sk_trainer* table);
+
+  int rank() const { return static_cast<int>(table_.rank); }
+  int ranks() const { return static_cast<int>(table_.ranks); }
+
+  // All ranks pass as many bytes.
+  std::vector<std::string> all_gather(const std::string& mine) const;
+
+  Token keep() const;
+  Description describe(std::uint32_t parts, const Token& kept, const Names& objects,
+                       const Names& sharded_objects = {}) const;
+
+  bool counts_collectives() const { return table_.count_collectives != nullptr; }
+  Counts count_collectives() const;
+
+  // Throws an Error with SK_ERROR_INTERRUPTED if the trainer wants its wait to end.
+  void check_interrupt() const;
+
+  void log(std::uint32_t level, const std::string& message) const;
+
+ private:
+  Token own(std::uint64_t token) const;
+
+  const sk_trainer table_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,194 @@
+#include "state/abi_state.h"
+
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "shardkeep/abi.hpp"
+
+namespace shardkeep {
+namespace {
+
+std::string checked_name(const char* name, const std::string& object) {
+  if (name == nullptr || object_of(name) != object) {
+    throw Error(SK_ERROR_CALL, "the name '{}' does not start with that of its object, '{}'",
+                name != nullptr ? name : "", object);
+  }
+  return name;
+}
+
+std::uint32_t checked_spread(std::uint32_t spread, const char* name) {
+  if (spread > SK_SPREAD_PRIVATE) throw Error(SK_ERROR_CALL, "{} has an unknown spread", name);
+  return spread;
+}
+
+std::vector<View> flat_views(const sk_tensor& source, const TensorInfo& info) {
+  const std::int64_t elements = element_count(info.shape);
+  if (!contains(Box::whole({elements}), {{source.flat_begin}, {source.flat_count}})) {
+    throw Error(SK_ERROR_CALL, "the flat range held of {} lies outside it", info.name);
+  }
+  std::vector<View> views;
+  auto* data = static_cast<std::byte*>(source.data);
+  for (Box& box : cut_flat_range(Box::whole(info.shape), source.flat_begin, source.flat_count)) {
+    views.push_back(View::packed(data, std::move(box), info.dtype.bytes));
+    data += views.back().bytes();
+  }
+  return views;
+}
+
+std::vector<View> box_views(const sk_tensor& source, const TensorInfo& info) {
+  Box box = Box::whole(info.shape);
+  if (source.sizes != nullptr && source.offsets != nullptr) {
+    box.offsets.assign(source.offsets, source.offsets + source.ndim);
+    box.sizes.assign(source.sizes, source.sizes + source.ndim);
+  }
+  if (std::find(box.sizes.begin(), box.sizes.end(), 0) != box.sizes.end()) return {};
+  if (!contains(Box::whole(info.shape), box)) {
+    throw Error(SK_ERROR_CALL, "the box held of {} lies outside it", info.name);
+  }
+  View view = View::packed(static_cast<std::byte*>(source.data), std::move(box), info.dtype.bytes);
+  if (source.strides != nullptr) view.strides.assign(source.strides, source.strides + source.ndim);
+  return {view};
+}
+
+Tensor tensor_from_abi(const sk_tensor& source, std::string name) {
+  if (source.dtype == nullptr || (source.ndim > 0 && source.shape == nullptr)) {
+    throw Error(SK_ERROR_CALL, "{} has no dtype or no shape", name);
+  }
+  Tensor tensor;
+  tensor.info = make_tensor_info(std::move(name), source.dtype,
+                                 Shape(source.shape, source.shape + source.ndim), SK_ERROR_CALL);
+  tensor.spread = checked_spread(source.spread, source.name);
+  tensor.frozen = (source.flags & SK_TENSOR_FROZEN) != 0;
+  tensor.replica = source.replica;
+  tensor.replicas = std::max(source.replicas, 1U);
+  if ((source.flags & SK_TENSOR_FLAT) != 0) tensor.flat = {source.flat_begin, source.flat_count};
+  tensor.views = tensor.flat ? flat_views(source, tensor.info) : box_views(source, tensor.info);
+
+  std::int64_t held = 0;
+  for (const View& view : tensor.views) held += view.bytes();
+  if (held > 0 && source.data == nullptr) throw Error(SK_ERROR_CALL, "{} has no data", source.name);
+  if (held != tensor.info.bytes() && tensor.spread != SK_SPREAD_SHARDED) {
+    throw Error(SK_ERROR_CALL, "{} is held in part but is not said to be sharded", source.name);
+  }
+  return tensor;
+}
+
+sk_tensor info_to_abi(const TensorInfo& info) {
+  auto tensor = make_sized<sk_tensor>();
+  tensor.name = info.name.c_str();
+  tensor.dtype = info.dtype.name.data();
+  tensor.ndim = static_cast<std::uint32_t>(info.shape.size());
+  tensor.shape = info.shape.data();
+  return tensor;
+}
+
+}  // namespace
+
+Object object_from_abi(const sk_object* source) {
+  const sk_object given = read_sized(source);
+  if (given.name == nullptr || *given.name == '\0' || object_of(given.name) != given.name) {
+    throw Error(SK_ERROR_CALL, "an object needs a name without a slash, not '{}'",
+                given.name != nullptr ? given.name : "");
+  }
+  if (given.kind > SK_KIND_OPTIMIZER) {
+    throw Error(SK_ERROR_CALL, "'{}' is of an unknown kind", given.name);
+  }
+  Object object{.name = given.name, .kind = given.kind, .flags = given.flags};
+  if (given.distributed_type != nullptr) object.distributed_type = given.distributed_type;
+  if (given.layout != nullptr) object.layout = given.layout;
+
+  std::set<std::string_view> seen;
+  for (const sk_tensor& tensor : read_sized_array(given.tensors, given.tensor_count)) {
+    std::string name = checked_name(tensor.name, object.name);
+    if (!seen.insert(tensor.name).second) throw Error(SK_ERROR_CALL, "two tensors are {}", name);
+    if (tensor.alias_of != nullptr) {
+      object.aliases.push_back({std::move(name), checked_name(tensor.alias_of, object.name)});
+    } else {
+      object.tensors.push_back(tensor_from_abi(tensor, std::move(name)));
+      if (tensor.spread == SK_SPREAD_SHARDED) object.flags |= SK_OBJECT_SHARDED;
+    }
+  }
+  for (const sk_value& value : read_sized_array(given.values, given.value_count)) {
+    object.values.push_back({checked_name(value.name, object.name),
+                             value.json != nullptr ? value.json : "null",
+                             checked_spread(value.spread, value.name)});
+  }
+  for (std::uint64_t i = 0; i < given.span_count; ++i) {
+    if (given.span_bytes[i] == 0) continue;
+    object.spans.push_back(
+        {static_cast<const std::byte*>(given.span_addresses[i]), given.span_bytes[i]});
+  }
+  object.version = given.version;
+  return object;
+}
+
+sk_tensor tensor_to_abi(const Tensor& tensor) {
+  sk_tensor result = info_to_abi(tensor.info);
+  result.spread = tensor.spread;
+  result.flags = tensor.frozen ? SK_TENSOR_FROZEN : 0;
+  result.replica = tensor.replica;
+  result.replicas = tensor.replicas;
+  if (tensor.flat) {
+    result.flags |= SK_TENSOR_FLAT;
+    result.flat_begin = tensor.flat->begin;
+    result.flat_count = tensor.flat->count;
+  } else {
+    static constexpr std::array<std::int64_t, kMaxDimensions> kZeros{};
+    const bool empty = tensor.views.empty();
+    result.offsets = empty ? kZeros.data() : tensor.views[0].box.offsets.data();
+    result.sizes = empty ? kZeros.data() : tensor.views[0].box.sizes.data();
+  }
+  return result;
+}
+
+State ask_for_destinations(const sk_receiver& receiver, const Index& index,
+                           const std::vector<ObjectInfo>& objects, const Origin& origin) {
+  std::map<std::string_view, std::vector<sk_tensor>> tensors;
+  std::map<std::string_view, std::vector<sk_value>> values;
+  for (const TensorInfo& info : index.tensors) {
+    tensors[object_of(info.name)].push_back(info_to_abi(info));
+  }
+  for (const Alias& alias : index.aliases) {
+    sk_tensor& tensor = tensors[object_of(alias.name)].emplace_back(make_sized<sk_tensor>());
+    tensor.name = alias.name.c_str();
+    tensor.alias_of = alias.target.c_str();
+  }
+  for (const Value& source : index.values) {
+    sk_value& value = values[object_of(source.name)].emplace_back(make_sized<sk_value>());
+    value.name = source.name.c_str();
+    value.json = source.json.c_str();
+  }
+
+  std::vector<sk_object> offered;
+  for (const ObjectInfo& info : objects) {
+    sk_object& object = offered.emplace_back(make_sized<sk_object>());
+    object.name = info.name.c_str();
+    object.kind = info.kind;
+    object.distributed_type = info.distributed_type.c_str();
+    object.flags = (info.per_rank ? SK_OBJECT_PER_RANK : 0) |
+                   (info.bound_to_layout ? SK_OBJECT_BOUND_TO_LAYOUT : 0);
+    object.tensors = tensors[info.name].data();
+    object.tensor_count = tensors[info.name].size();
+    object.values = values[info.name].data();
+    object.value_count = values[info.name].size();
+  }
+  auto contents = make_sized<sk_contents>();
+  contents.step = origin.step;
+  contents.ranks = static_cast<std::uint32_t>(origin.ranks);
+  contents.source_rank = static_cast<std::uint32_t>(origin.source_rank);
+  contents.objects = offered.data();
+  contents.object_count = static_cast<std::uint32_t>(offered.size());
+
+  sk_state destinations;
+  throw_if_failed(receiver.prepare(receiver.context, &contents, &destinations));
+  return std::move(destinations.objects);
+}
+
+void check_destination(const TensorInfo* offered, const TensorInfo& wanted) {
+  if (offered == nullptr || offered->dtype != wanted.dtype || offered->shape != wanted.shape) {
+    throw Error(SK_ERROR_CALL, "the receiver's {} is not among the tensors offered", wanted.name);
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,20 @@
+// Telling whether state differs between ranks, or has changed since a mark.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "state/state.h"
+
+namespace shardkeep {
+
+// Of every name, shape and byte in the object, whatever its strides.
+std::uint64_t digest(const Object& object);
+
+// For each object with spans: a digest of its version and of a few bytes of each span. Cheap enough
+// for every step, it catches a rewrite, but not a sparse edit that moves no version.
+using Samples = std::map<std::string, std::uint64_t>;
+Samples take_samples(const State& state);
+
+}  // namespace shardkeep

@@ -1,0 +1,190 @@
+#include "store/checkpoint.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "state/copy.h"
+#include "state/coverage.h"
+#include "store/data_files.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
+constexpr std::size_t kMaxOpenFiles = 64;
+
+Index decode_own_index(const std::string& text) {
+  try {
+    return parse_json(text, SK_ERROR_DAMAGED).get<Index>();
+  } catch (const Json::exception& error) {
+    throw Error(SK_ERROR_DAMAGED, "its {} is malformed ({})", kOwnIndexKey, error.what());
+  }
+}
+
+// How far into `outer`, in row-major order, the element at `position` lies.
+std::int64_t flat_position(const Box& outer, const Shape& position) {
+  std::int64_t flat = 0;
+  for (std::size_t d = 0; d < position.size(); ++d) {
+    flat = flat * outer.sizes[d] + position[d] - outer.offsets[d];
+  }
+  return flat;
+}
+
+Shape last_element(const Box& box) {
+  Shape last = box.offsets;
+  for (std::size_t d = 0; d < last.size(); ++d) last[d] += box.sizes[d] - 1;
+  return last;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(FileSystem& files, Path path)
+    : files_(files), path_(std::move(path)), manifest_(read_manifest(files, path_)) {}
+
+Names Checkpoint::check_files(int share, int shares,
+                              const std::function<void()>& between_chunks) const {
+  std::vector<const FileRecord*> by_size;
+  for (const FileRecord& file : manifest_.files) by_size.push_back(&file);
+  std::stable_sort(by_size.begin(), by_size.end(),
+                   [](const auto* a, const auto* b) { return a->bytes > b->bytes; });
+  Names problems;
+  std::vector<std::uint64_t> loads(static_cast<std::size_t>(shares));
+  for (const FileRecord* file : by_size) {
+    const auto lightest = std::min_element(loads.begin(), loads.end());
+    *lightest += file->bytes;
+    if (lightest - loads.begin() != share) continue;
+    if (auto problem = check_file(*file, between_chunks)) problems.push_back(std::move(*problem));
+  }
+  return problems;
+}
+
+std::optional<std::string> Checkpoint::check_file(
+    const FileRecord& file, const std::function<void()>& between_chunks) const {
+  if (!files_.status(path_ / file.name)) return fmt::format("{} is missing", file.name);
+  const auto input = files_.open(path_ / file.name);
+  if (input->size() != file.bytes) {
+    return fmt::format("{} is too {}: it has {} bytes of {}", file.name,
+                       input->size() < file.bytes ? "short" : "long", input->size(), file.bytes);
+  }
+  Checksum sum;
+  std::vector<std::byte> chunk(std::min<std::uint64_t>(kChunkBytes, file.bytes));
+  for (std::uint64_t done = 0; done < file.bytes; done += chunk.size()) {
+    between_chunks();
+    chunk.resize(std::min<std::uint64_t>(chunk.size(), file.bytes - done));
+    input->read(done, chunk.data(), chunk.size());
+    sum.add(chunk.data(), chunk.size());
+  }
+  if (sum.text() == file.checksum) return std::nullopt;
+  return fmt::format("{} was altered: its checksum does not match", file.name);
+}
+
+Names Checkpoint::verify() {
+  Names problems = check_files(0, 1, [] {});
+  if (!problems.empty()) return problems;
+  std::set<std::optional<int>> parts{std::nullopt};
+  for (const FileRecord& file : manifest_.files) parts.insert(file.rank);
+  for (const std::optional<int>& rank : parts) {
+    try {
+      read_part(rank);
+    } catch (const Error& error) {
+      if (error.code() != SK_ERROR_DAMAGED) throw;
+      problems.emplace_back(error.what());
+    }
+  }
+  return problems;
+}
+
+Checkpoint::Part Checkpoint::read_part(std::optional<int> rank) const {
+  Part part;
+  if (!rank) part.index = manifest_.index;
+  const std::string prefix = rank ? own_prefix(*rank) : "";
+  for (const FileRecord& file : manifest_.files) {
+    if (file.rank != rank) continue;
+    try {
+      Header header = read_header(*files_.open(path_ / file.name));
+      if (rank && header.metadata.contains(kOwnIndexKey)) {
+        part.index = decode_own_index(header.metadata[kOwnIndexKey]);
+      }
+      for (StoredPiece& piece : header.pieces) {
+        if (piece.name.starts_with(prefix)) piece.name.erase(0, prefix.size());
+        part.pieces[piece.name].push_back({&file, piece});
+      }
+    } catch (const Error& error) {
+      throw error.within(file.name);
+    }
+  }
+
+  const TensorsByName declared(part.index, SK_ERROR_DAMAGED);
+  for (const auto& [name, pieces] : part.pieces) {
+    const TensorInfo* tensor = declared.find(name);
+    for (const Located& located : pieces) {
+      if (tensor != nullptr && tensor->name == name && tensor->dtype == located.piece.dtype)
+        continue;
+      throw Error(SK_ERROR_DAMAGED, "{} has {} as {}, which is not declared", located.file->name,
+                  name, located.piece.dtype.name);
+    }
+  }
+  for (const TensorInfo& tensor : part.index.tensors) {
+    std::vector<OwnedBox> boxes;
+    for (const Located& located : part.pieces[tensor.name]) {
+      boxes.push_back({located.piece.box, located.file->name});
+    }
+    if (auto fault = find_coverage_fault(tensor.shape, element_count(tensor.shape), boxes)) {
+      throw Error(SK_ERROR_DAMAGED, "for {}, {}", tensor.name, *fault);
+    }
+  }
+  return part;
+}
+
+void Checkpoint::open(std::optional<int> rank, bool prefer_own) {
+  Part whole = read_part(std::nullopt);
+  if (rank) {
+    Part own = read_part(rank);
+    whole.index.merge(own.index, prefer_own);
+    if (prefer_own) std::swap(whole.pieces, own.pieces);
+    whole.pieces.merge(own.pieces);
+  }
+  index_ = std::move(whole.index);
+  pieces_ = std::move(whole.pieces);
+  by_name_.emplace(index_, SK_ERROR_DAMAGED);
+}
+
+void Checkpoint::read(const TensorInfo& tensor, const View& destination) {
+  for (const Located& source : pieces_.at(tensor.name)) {
+    const Box shared = intersect(source.piece.box, destination.box);
+    if (shared.volume() > 0) read_piece(source, destination.part(shared));
+  }
+}
+
+InputFile& Checkpoint::input(const FileRecord& file) {
+  if (!inputs_.contains(&file)) {
+    if (inputs_.size() >= kMaxOpenFiles) inputs_.clear();
+    inputs_.emplace(&file, files_.open(path_ / file.name));
+  }
+  return *inputs_.at(&file);
+}
+
+// The destination lies within the piece.
+void Checkpoint::read_piece(const Located& source, const View& destination) {
+  const Box& stored = source.piece.box;
+  const std::int64_t width = destination.element_bytes;
+  const std::int64_t begin = flat_position(stored, destination.box.offsets);
+  const std::int64_t end = flat_position(stored, last_element(destination.box)) + 1;
+  const auto read_range = [&](std::int64_t from, std::int64_t count, std::byte* to) {
+    input(*source.file).read(source.piece.offset + from * width, to, count * width);
+  };
+  if (end - begin == destination.box.volume() && destination.is_packed()) {
+    return read_range(begin, end - begin, destination.data);
+  }
+  scratch_.resize(kChunkBytes);
+  const std::int64_t per_chunk = static_cast<std::int64_t>(kChunkBytes) / width;
+  for (std::int64_t from = begin; from < end; from += per_chunk) {
+    const std::int64_t count = std::min(per_chunk, end - from);
+    read_range(from, count, scratch_.data());
+    write_elements(scratch_.data(), stored, from, count, destination);
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,74 @@
+// Reading a committed checkpoint.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/text.h"
+#include "state/index.h"
+#include "store/file_system.h"
+#include "store/manifest.h"
+#include "store/safetensors.h"
+
+namespace shardkeep {
+
+// Damage throws an Error with SK_ERROR_DAMAGED that names the file.
+class Checkpoint {
+ public:
+  // Reads the manifest only.
+  Checkpoint(FileSystem& files, Path path);
+
+  const Path& path() const { return path_; }
+  const Manifest& manifest() const { return manifest_; }
+
+  // Checks the sizes and checksums of one of `shares` equal shares of the files, calling
+  // `between_chunks` as it goes. Returns what is wrong with each bad file.
+  Names check_files(int share, int shares, const std::function<void()>& between_chunks) const;
+
+  // Checks every byte, and that the pieces cover every tensor. Returns what is wrong.
+  Names verify();
+
+  // Reads the headers and checks the coverage. With a rank, its own state is added to the index:
+  // in place of shared state of the same names if `prefer_own`.
+  void open(std::optional<int> rank, bool prefer_own);
+
+  // The rest is for an open checkpoint.
+  const Index& index() const { return index_; }
+  // Looks through aliases. Null if there is none.
+  const TensorInfo* find(const std::string& name) const { return by_name_->find(name); }
+  // Fills a box of a tensor that `find` gave.
+  void read(const TensorInfo& tensor, const View& destination);
+
+ private:
+  struct Located {
+    const FileRecord* file;
+    StoredPiece piece;
+  };
+  struct Part {
+    Index index;
+    std::map<std::string, std::vector<Located>> pieces;
+  };
+
+  std::optional<std::string> check_file(const FileRecord& file,
+                                        const std::function<void()>& between_chunks) const;
+  Part read_part(std::optional<int> rank) const;
+  InputFile& input(const FileRecord& file);
+  void read_piece(const Located& source, const View& destination);
+
+  FileSystem& files_;
+  const Path path_;
+  const Manifest manifest_;
+
+  Index index_;
+  std::optional<TensorsByName> by_name_;
+  std::map<std::string, std::vector<Located>> pieces_;
+  std::map<const FileRecord*, std::unique_ptr<InputFile>> inputs_;
+  std::vector<std::byte> scratch_;
+};
+
+}  // namespace shardkeep

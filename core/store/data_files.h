@@ -1,0 +1,49 @@
+// Laying one rank's pieces out in data files.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "state/index.h"
+#include "state/state.h"
+
+namespace shardkeep {
+
+// A file is closed once it passes this size, so that many ranks can share the verifying of what
+// few wrote, and one changed tensor does not make a large file unlinkable.
+inline constexpr std::uint64_t kTargetFileBytes = std::uint64_t{512} << 20;
+
+// Borrows the tensor's memory.
+struct OutgoingPiece {
+  std::string name;
+  DType dtype;
+  View view;
+  bool frozen = false;
+};
+
+struct DataFile {
+  std::string part;  // tells it from the rank's other files, the same way in every save
+  bool own = false;
+  std::string header;
+  std::vector<View> views;
+  std::uint64_t bytes = 0;
+};
+
+// For pieces of the tensors that all ranks share.
+std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces);
+
+// For the state that only `rank` gets back. Nothing if the objects are empty.
+std::vector<DataFile> lay_out_own(const State& objects, int rank);
+
+// The metadata key under which a rank's first own file describes all of its own state.
+inline constexpr const char* kOwnIndexKey = "shardkeep.own";
+
+// Keeps a rank's own tensors from being taken for pieces of the shared ones of the same names.
+std::string own_prefix(int rank);
+
+// The whole of a tensor that is not sharded. One without elements still gets a view, so that a
+// file has its name.
+View whole_view(const Tensor& tensor);
+
+}  // namespace shardkeep

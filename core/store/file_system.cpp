@@ -1,0 +1,44 @@
+#include "store/file_system.h"
+
+#include "base/error.h"
+
+namespace shardkeep {
+
+Path absolute_path(const Path& path) {
+  if (path.empty()) throw Error(SK_ERROR_CALL, "the path is empty");
+  try {
+    const Path full = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+    return full.has_filename() ? full : full.parent_path();
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw Error(SK_ERROR_IO, "cannot reach {}: {}", path.string(), error.code().message());
+  }
+}
+
+std::string read_whole_file(FileSystem& files, const Path& path, std::uint64_t max_bytes) {
+  const auto input = files.open(path);
+  if (input->size() > max_bytes) {
+    throw Error(SK_ERROR_DAMAGED, "{} has {} bytes; the limit is {}", path.string(), input->size(),
+                max_bytes);
+  }
+  std::string content(input->size(), '\0');
+  input->read(0, content.data(), content.size());
+  return content;
+}
+
+void write_whole_file(FileSystem& files, const Path& path, std::string_view content) {
+  const auto output = files.create(path);
+  output->write(0, content.data(), content.size());
+  output->finish();
+}
+
+void create_directories(FileSystem& files, const Path& path) {
+  if (const auto status = files.status(path)) {
+    if (!status->is_directory) throw Error(SK_ERROR_IO, "{} is not a directory", path.string());
+    return;
+  }
+  create_directories(files, path.parent_path());
+  files.create_directory(path);
+  files.sync_directory(path.parent_path());
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,91 @@
+// All of core's file I/O goes through this interface, so that a test can fail any operation.
+// A failure throws an Error with SK_ERROR_IO that names the path and the cause.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardkeep {
+
+using Path = std::filesystem::path;
+
+struct FileStatus {
+  bool is_directory = false;  // after following links
+  bool is_link = false;
+  std::uint64_t size = 0;
+  std::uint64_t inode = 0;
+  std::int64_t changed_ns = 0;
+
+  bool operator==(const FileStatus&) const = default;
+};
+
+class InputFile {
+ public:
+  virtual ~InputFile() = default;
+  virtual std::uint64_t size() const = 0;
+  // Reads all of the bytes, or throws.
+  virtual void read(std::uint64_t offset, void* data, std::size_t bytes) = 0;
+  // Gives this very file a second name. False if it is gone, or the file system will not.
+  virtual bool link(const Path& name) = 0;
+};
+
+class OutputFile {
+ public:
+  virtual ~OutputFile() = default;
+  virtual void write(std::uint64_t offset, const void* data, std::size_t bytes) = 0;
+  // Makes the content durable, but not the name, and closes the file.
+  virtual void finish() = 0;
+};
+
+// Held until it is destroyed or its process dies.
+class FileLock {
+ public:
+  virtual ~FileLock() = default;
+};
+
+// Thread-safe.
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  // Nothing if there is no such file.
+  virtual std::optional<FileStatus> status(const Path& path) = 0;
+  // Sorted. Empty if there is no such directory.
+  virtual std::vector<std::string> list(const Path& directory) = 0;
+
+  virtual std::unique_ptr<InputFile> open(const Path& path) = 0;
+  // The file must be new.
+  virtual std::unique_ptr<OutputFile> create(const Path& path) = 0;
+  // It may exist already; its parent must.
+  virtual void create_directory(const Path& path) = 0;
+  // Atomic. Replaces a file.
+  virtual void rename(const Path& from, const Path& to) = 0;
+  // A file, a link or a whole tree. It need not exist.
+  virtual void remove(const Path& path) = 0;
+  // Makes the directory's names durable.
+  virtual void sync_directory(const Path& path) = 0;
+
+  // Creates a lock file and holds it, or only creates it on a file system without locks.
+  virtual std::unique_ptr<FileLock> create_lock(const Path& path) = 0;
+  // Null unless the file exists and it is certain that nobody holds it.
+  virtual std::unique_ptr<FileLock> take_abandoned_lock(const Path& path) = 0;
+};
+
+FileSystem& posix_file_system();
+
+// The one spelling of a path: absolute, with links resolved and no slash at the end.
+Path absolute_path(const Path& path);
+
+std::string read_whole_file(FileSystem& files, const Path& path, std::uint64_t max_bytes);
+void write_whole_file(FileSystem& files, const Path& path, std::string_view content);
+
+// With its parents, all durable.
+void create_directories(FileSystem& files, const Path& path);
+
+}  // namespace shardkeep

@@ -1,0 +1,41 @@
+// The memory that snapshots are copied into.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+namespace shardkeep {
+
+// Grows up to its limit as blocks are asked for, and keeps them, so that only the first save pays
+// for page faults. Thread-safe. Outlives its blocks.
+class Pool {
+ public:
+  static constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
+
+  // Goes back to the pool when destroyed.
+  using Block = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+  explicit Pool(std::size_t limit_bytes) : limit_blocks_(limit_bytes / kBlockBytes) {}
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  // Null if none came free within `patience`.
+  Block take(std::chrono::milliseconds patience);
+
+ private:
+  void give_back(std::byte* block);
+
+  const std::size_t limit_blocks_;
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  std::vector<std::byte*> free_;
+  std::size_t allocated_ = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,135 @@
+#include "store/writer.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/thread.h"
+#include "state/copy.h"
+#include "store/linking_output.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::chrono::milliseconds kCheckInterval{50};
+
+View view_of_bytes(const std::string& bytes) {
+  return View::packed(reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data())),
+                      Box::whole({static_cast<std::int64_t>(bytes.size())}), 1);
+}
+
+}  // namespace
+
+Writer::Writer(FileSystem& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
+               std::optional<FileSet> earlier)
+    : files_(files),
+      pool_(pool),
+      data_(std::move(data)),
+      rank_(rank),
+      target_(std::move(target)),
+      earlier_(std::move(earlier)),
+      thread_(start_thread("shardkeep-write", [this] { run(); })) {}
+
+Writer::~Writer() {
+  {
+    const std::lock_guard lock(mutex_);
+    abandoned_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void Writer::copy(const Check& check) {
+  for (const DataFile& file : data_) {
+    Chunk chunk;
+    copy_view(view_of_bytes(file.header), chunk, check);
+    for (const View& view : file.views) copy_view(view, chunk, check);
+    if (chunk.block) push(chunk);
+  }
+}
+
+std::vector<FileRecord> Writer::finish(const Check& check) {
+  while (true) {
+    check();
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kCheckInterval, [&] { return written_ || failure_; });
+    if (failure_) std::rethrow_exception(failure_);
+    if (written_) return *written_;
+  }
+}
+
+// A file's layout aligns every element, so none straddles two blocks.
+void Writer::copy_view(const View& view, Chunk& chunk, const Check& check) {
+  const std::int64_t volume = view.box.volume();
+  for (std::int64_t done = 0; done < volume;) {
+    if (!chunk.block) chunk = {take_block(check), 0};
+    const auto room = static_cast<std::int64_t>(Pool::kBlockBytes - chunk.bytes);
+    const std::int64_t count = std::min(volume - done, room / view.element_bytes);
+    read_elements(view, done, count, chunk.block.get() + chunk.bytes);
+    chunk.bytes += static_cast<std::size_t>(count * view.element_bytes);
+    done += count;
+    if (chunk.bytes == Pool::kBlockBytes) push(chunk);
+  }
+}
+
+Pool::Block Writer::take_block(const Check& check) {
+  while (true) {
+    check();
+    if (Pool::Block block = pool_.take(kCheckInterval)) return block;
+    const std::lock_guard lock(mutex_);
+    if (failure_) std::rethrow_exception(failure_);
+  }
+}
+
+void Writer::push(Chunk& chunk) {
+  const std::lock_guard lock(mutex_);
+  queue_.push_back(std::exchange(chunk, {}));
+  changed_.notify_all();
+}
+
+Writer::Chunk Writer::pop() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return abandoned_ || !queue_.empty(); });
+  if (abandoned_) throw Error(SK_ERROR_INTERRUPTED, "the save was abandoned");
+  Chunk chunk = std::move(queue_.front());
+  queue_.pop_front();
+  return chunk;
+}
+
+FileRecord Writer::write_file(const DataFile& file) {
+  FileRecord record{.name = data_file_name(target_.id, rank_, file.part), .bytes = file.bytes};
+  std::optional<Path> earlier;
+  if (file.own) {
+    // Not linked: it is small, and damage to a shared one would cost both checkpoints.
+    record.rank = rank_;
+  } else if (earlier_) {
+    earlier = earlier_->directory / data_file_name(earlier_->id, rank_, file.part);
+  }
+  LinkingOutput output(files_, target_.directory / record.name, file.bytes, earlier);
+  Checksum sum;
+  for (std::uint64_t done = 0; done < file.bytes;) {
+    const Chunk chunk = pop();
+    sum.add(chunk.block.get(), chunk.bytes);
+    output.append(chunk.block.get(), chunk.bytes);
+    done += chunk.bytes;
+  }
+  output.finish();
+  record.checksum = sum.text();
+  return record;
+}
+
+void Writer::run() {
+  std::vector<FileRecord> records;
+  std::exception_ptr failure;
+  try {
+    for (const DataFile& file : data_) records.push_back(write_file(file));
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  const std::lock_guard lock(mutex_);
+  failure_ = failure;
+  written_ = std::move(records);
+  changed_.notify_all();
+}
+
+}  // namespace shardkeep

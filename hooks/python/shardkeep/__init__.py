@@ -1,0 +1,28 @@
+"""Checkpoints that any rank can save and any layout can resume."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardkeep._error import Error
+
+if TYPE_CHECKING:
+    from shardkeep._keeper import Keeper
+    from shardkeep._read import read
+    from shardkeep._saving import Saving
+    from shardkeep._tracked.stateful import per_rank
+
+__all__ = ["Error", "Keeper", "Saving", "per_rank", "read"]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "Keeper": "_keeper",
+    "Saving": "_saving",
+    "per_rank": "_tracked.stateful",
+    "read": "_read",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shardkeep.{_HOMES[name]}"), name)

@@ -1,0 +1,236 @@
+"""shardkeep/trainer.h, for ctypes."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int64, c_uint32, c_uint64, c_void_p
+from enum import IntEnum, IntFlag
+from importlib.metadata import version
+from typing import Any
+
+from shardkeep._error import Error
+from shardkeep._native import native_file
+
+ERROR_INTERRUPTED = 8
+ERROR_TRAINER = 9
+TENSOR_FROZEN = 1
+
+
+class Kind(IntEnum):
+    OTHER = 0
+    MODEL = 1
+    OPTIMIZER = 2
+
+
+class Spread(IntEnum):
+    REPLICATED = 0
+    SHARDED = 1
+    LOCAL = 2
+    PRIVATE = 3
+
+
+class Flag(IntFlag):
+    ACCUMULATING = 1
+    SHARDED = 2
+    PER_RANK = 4
+    BOUND_TO_LAYOUT = 8
+    UNWRAPPED = 16
+
+
+class Part(IntFlag):
+    WATCH = 1
+    STEADY = 2
+    REPLICATED = 4
+    MOVING = 8
+
+
+class Repair(IntFlag):
+    DROP_GATHERED = 1
+    COPY_TO_MASTERS = 2
+
+
+class Sized(ctypes.Structure):
+    _fields_ = (("struct_size", c_uint32),)
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(ctypes.sizeof(self), **fields)
+
+
+class Tensor(Sized):
+    _fields_ = (
+        ("flags", c_uint32),
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("alias_of", c_char_p),
+        ("spread", c_uint32),
+        ("ndim", c_uint32),
+        ("shape", POINTER(c_int64)),
+        ("offsets", POINTER(c_int64)),
+        ("sizes", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("flat_begin", c_int64),
+        ("flat_count", c_int64),
+        ("replica", c_uint32),
+        ("replicas", c_uint32),
+        ("data", c_void_p),
+    )
+
+
+class Value(Sized):
+    _fields_ = (("spread", c_uint32), ("name", c_char_p), ("json", c_char_p))
+
+
+class Object(Sized):
+    _fields_ = (
+        ("kind", c_uint32),
+        ("name", c_char_p),
+        ("distributed_type", c_char_p),
+        ("layout", c_char_p),
+        ("flags", c_uint32),
+        ("reserved", c_uint32),
+        ("tensors", POINTER(Tensor)),
+        ("tensor_count", c_uint64),
+        ("values", POINTER(Value)),
+        ("value_count", c_uint64),
+        ("span_addresses", c_void_p),
+        ("span_bytes", c_void_p),
+        ("span_count", c_uint64),
+        ("version", c_uint64),
+    )
+
+
+class Query(Sized):
+    _fields_ = (
+        ("parts", c_uint32),
+        ("kept", c_uint64),
+        ("objects", POINTER(c_char_p)),
+        ("object_count", c_uint64),
+        ("sharded_objects", POINTER(c_char_p)),
+        ("sharded_object_count", c_uint64),
+    )
+
+
+class Contents(Sized):
+    _fields_ = (
+        ("ranks", c_uint32),
+        ("step", c_int64),
+        ("source_rank", c_uint32),
+        ("object_count", c_uint32),
+        ("objects", POINTER(Object)),
+    )
+
+
+_ERROR = _CONTEXT = _HANDLE = c_void_p
+
+AllGather = CFUNCTYPE(_ERROR, _CONTEXT, c_void_p, c_uint64, c_void_p)
+Keep = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(c_uint64))
+Describe = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(Query), _HANDLE, POINTER(c_uint64))
+Release = CFUNCTYPE(None, _CONTEXT, c_uint64)
+CountCollectives = CFUNCTYPE(_ERROR, _CONTEXT, _HANDLE)
+Interrupted = CFUNCTYPE(c_uint32, _CONTEXT)
+Log = CFUNCTYPE(None, _CONTEXT, c_uint32, c_char_p)
+Prepare = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(Contents), _HANDLE)
+Finish = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, c_uint32)
+
+
+class Trainer(Sized):
+    _fields_ = (
+        ("rank", c_uint32),
+        ("ranks", c_uint32),
+        ("reserved", c_uint32),
+        ("context", _CONTEXT),
+        ("all_gather", AllGather),
+        ("keep", Keep),
+        ("describe", Describe),
+        ("release", Release),
+        ("count_collectives", CountCollectives),
+        ("interrupted", Interrupted),
+        ("log", Log),
+    )
+
+
+class Receiver(Sized):
+    _fields_ = (
+        ("reserved", c_uint32),
+        ("context", _CONTEXT),
+        ("prepare", Prepare),
+        ("finish", Finish),
+    )
+
+
+class Config(Sized):
+    _fields_ = (("reserved", c_uint32), ("path", c_char_p), ("json", c_char_p))
+
+
+class Selection(Sized):
+    _fields_ = (("pattern_count", c_uint32), ("object", c_char_p), ("patterns", POINTER(c_char_p)))
+
+
+_NAMES = POINTER(c_char_p)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "sk_version": (c_char_p,),
+    "sk_error_create": (_ERROR, c_uint32, c_char_p),
+    "sk_error_code": (c_uint32, _ERROR),
+    "sk_error_message": (c_char_p, _ERROR),
+    "sk_error_destroy": (None, _ERROR),
+    "sk_state_add": (_ERROR, _HANDLE, POINTER(Object)),
+    "sk_counts_add": (_ERROR, _HANDLE, c_char_p, c_uint64),
+    "sk_keeper_create": (_ERROR, POINTER(Config), POINTER(Trainer), POINTER(_HANDLE)),
+    "sk_keeper_track": (_ERROR, _HANDLE, _NAMES, c_uint64),
+    "sk_keeper_fence": (_ERROR, _HANDLE, c_char_p),
+    "sk_keeper_end_step": (_ERROR, _HANDLE, c_char_p),
+    "sk_keeper_mark": (_ERROR, _HANDLE),
+    "sk_keeper_step": (_ERROR, _HANDLE, POINTER(c_int64)),
+    "sk_keeper_save": (_ERROR, _HANDLE, c_char_p, POINTER(_HANDLE)),
+    "sk_keeper_gather": (_ERROR, _HANDLE, POINTER(Selection), POINTER(Receiver)),
+    "sk_keeper_export": (_ERROR, _HANDLE, POINTER(Selection), c_char_p, c_char_p),
+    "sk_keeper_load": (_ERROR, _HANDLE, c_char_p, _NAMES, c_uint64, POINTER(Receiver)),
+    "sk_keeper_begin_close": (_ERROR, _HANDLE),
+    "sk_keeper_close": (_ERROR, _HANDLE, c_char_p),
+    "sk_keeper_destroy": (None, _HANDLE),
+    "sk_saving_path": (c_char_p, _HANDLE),
+    "sk_saving_done": (c_uint32, _HANDLE),
+    "sk_saving_wait": (_ERROR, _HANDLE),
+    "sk_saving_destroy": (None, _HANDLE),
+    "sk_read": (_ERROR, c_char_p, c_int64, POINTER(Receiver)),
+}
+
+
+def _load_library() -> ctypes.CDLL:
+    path = native_file("lib/libshardkeep.so")
+    library = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    built, wanted = library.sk_version().decode(), version("shardkeep")
+    if built != wanted:
+        raise Error(f"{path} is version {built} but the package is {wanted}; install it again")
+    return library
+
+
+lib = _load_library()
+
+
+def to_c(text: str | os.PathLike[str]) -> bytes:
+    """A name or a path as a C string, which would silently end at a NUL."""
+    if not isinstance(text, str | os.PathLike):
+        raise Error(f"expected a string or a path, not {text!r}")
+    encoded = os.fsencode(text) if isinstance(text, os.PathLike) else text.encode(errors=_ESCAPE)
+    if b"\0" in encoded:
+        raise Error(f"{text!r} has a NUL character in it")
+    return encoded
+
+
+def from_c(text: bytes) -> str:
+    return text.decode(errors=_ESCAPE)
+
+
+def array_of(item_type: Any, items: Sequence[Any]) -> Any:
+    return (item_type * len(items))(*items)
+
+
+def names_to_c(names: Sequence[str]) -> Any:
+    return array_of(c_char_p, [to_c(name) for name in names])
+
+
+_ESCAPE = "surrogateescape"

@@ -1,0 +1,27 @@
+"""ZeroRedundancyOptimizer, in which each parameter's state is whole on one rank."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardkeep._error import Error
+
+
+def inner_optimizer(name: str, optimizer: Any) -> torch.optim.Optimizer | None:
+    """The optimizer of the parameters that this rank owns. None for any other engine."""
+    # Importing that module is slow and warns, and a script that uses it has done so.
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    if module is None or not isinstance(optimizer, module.ZeroRedundancyOptimizer):
+        return None
+    if optimizer._overlap_with_ddp:
+        raise Error(f"'{name}' steps inside backward (overlap_with_ddp), which is not supported")
+    if optimizer.world_size != dist.get_world_size():
+        raise Error(f"'{name}' is sharded over only some ranks, which is not supported")
+    inner: torch.optim.Optimizer = optimizer.optim
+    return inner
+
+
+def pass_on_settings(optimizer: Any) -> None:
+    optimizer._sync_param_groups(optimizer.param_groups, optimizer.optim.param_groups)

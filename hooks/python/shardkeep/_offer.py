@@ -1,0 +1,98 @@
+"""What core offers of one object, in a load, a gather or a read."""
+
+import json
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardkeep import _abi, _dtypes
+from shardkeep._abi import Flag, Kind, Repair, from_c
+from shardkeep._calls import callback
+from shardkeep._description import Description
+from shardkeep._error import Error
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def fits(self, tensor: object) -> bool:
+        return (
+            isinstance(tensor, torch.Tensor)
+            and (tensor.dtype, tensor.shape) == (self.dtype, self.shape)
+            and tensor.layout == torch.strided
+        )
+
+    def allocate(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+
+
+class Offer:
+    def __init__(self, source: _abi.Object, source_rank: int) -> None:
+        self.name = from_c(source.name)
+        self.kind = Kind(source.kind)
+        self.flags = Flag(source.flags)
+        self.source_rank = source_rank
+        self.tensors: dict[str, Stored] = {}
+        self.aliases: dict[str, str] = {}
+        for tensor in source.tensors[: source.tensor_count]:
+            if tensor.alias_of is None:
+                shape = tuple(tensor.shape[: tensor.ndim])
+                self.tensors[from_c(tensor.name)] = Stored(_dtypes.DTYPES[tensor.dtype], shape)
+            else:
+                self.aliases[from_c(tensor.name)] = from_c(tensor.alias_of)
+        self.values: dict[str, Any] = {
+            from_c(value.name): json.loads(value.json)
+            for value in source.values[: source.value_count]
+        }
+
+    def find(self, name: str) -> Stored | None:
+        return self.tensors.get(self.aliases.get(name, name))
+
+    def tensor(self, name: str) -> Stored:
+        stored = self.find(name)
+        if stored is None:
+            raise Error(f"the checkpoint has no tensor {name} for this rank")
+        return stored
+
+    def value(self, name: str) -> Any:
+        if name not in self.values:
+            raise Error(f"the checkpoint has no state {name} for this rank")
+        return self.values[name]
+
+    def allocate_whole(self) -> tuple[Description, dict[str, torch.Tensor]]:
+        """New tensors for all that is on offer. Tied names get the same tensor."""
+        destination = Description(self.name, self.kind)
+        tensors = {name: stored.allocate() for name, stored in self.tensors.items()}
+        for name, tensor in tensors.items():
+            destination.add_tensor(name, tensor)
+        return destination, tensors | {a: tensors[b] for a, b in self.aliases.items()}
+
+
+def make_receiver(
+    prepare: Callable[[list[Offer]], list[Description]],
+    finish: Callable[[str, Repair], None] = lambda name, repairs: None,
+) -> _abi.Receiver:
+    """The destinations that `prepare` returns live as long as the receiver."""
+    destinations: list[Description] = []
+
+    def on_prepare(pointer: Any, state: int) -> None:
+        contents = pointer.contents
+        objects = contents.objects[: contents.object_count]
+        destinations.extend(prepare([Offer(one, contents.source_rank) for one in objects]))
+        for destination in destinations:
+            destination.send(state)
+
+    def on_finish(name: bytes, repairs: int) -> None:
+        finish(from_c(name), Repair(repairs))
+
+    receiver = _abi.Receiver(
+        prepare=_abi.Prepare(callback(on_prepare)), finish=_abi.Finish(callback(on_finish))
+    )
+    # A callback is a reference cycle, which would hold the tensors until the next collection.
+    weakref.finalize(receiver, destinations.clear)
+    return receiver

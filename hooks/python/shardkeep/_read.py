@@ -1,0 +1,32 @@
+import os
+
+import torch
+
+from shardkeep._abi import lib, to_c
+from shardkeep._calls import check
+from shardkeep._description import Description
+from shardkeep._error import Error
+from shardkeep._offer import Offer, make_receiver
+
+
+def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, torch.Tensor]:
+    """Verifies a checkpoint and returns its tensors, whole, with no process group.
+
+    Names are like "model/head.weight" and "optimizer/head.weight/exp_avg". A run's directory
+    stands for its newest checkpoint. With `rank`, the tensors that it had for itself are there too.
+    """
+    if rank is not None and rank < 0:
+        raise Error(f"there is no rank {rank}")
+    tensors: dict[str, torch.Tensor] = {}
+
+    def prepare(offers: list[Offer]) -> list[Description]:
+        destinations = []
+        for offer in offers:
+            if not offer.name.startswith("@"):
+                destination, whole = offer.allocate_whole()
+                destinations.append(destination)
+                tensors.update(whole)
+        return destinations
+
+    check(lib.sk_read(to_c(path), -1 if rank is None else rank, make_receiver(prepare)))
+    return tensors

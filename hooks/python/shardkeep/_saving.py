@@ -1,0 +1,32 @@
+import os
+import weakref
+from ctypes import c_void_p
+from pathlib import Path
+
+from shardkeep._abi import lib
+from shardkeep._calls import check
+
+
+class Saving:
+    """A save that is under way or over. `Keeper.save` makes it."""
+
+    path: Path
+    """Where the checkpoint is, once it is committed."""
+
+    def __init__(self, handle: c_void_p) -> None:
+        self._handle = handle
+        self.path = Path(os.fsdecode(lib.sk_saving_path(handle)))
+        # Not at exit: a script's own exit handler may still wait for it.
+        weakref.finalize(self, lib.sk_saving_destroy, handle).atexit = False
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return bool(lib.sk_saving_done(self._handle))
+
+    def wait(self) -> Path:
+        """Returns the path once the checkpoint is committed, or raises why it never will be."""
+        check(lib.sk_saving_wait(self._handle))
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"<Saving {self.path}>"

@@ -1,0 +1,88 @@
+"""Infers an optimizer's fences and marks."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardkeep._patching import patch
+
+_watchers: weakref.WeakSet["StepWatcher"] = weakref.WeakSet()
+
+
+class StepWatcher:
+    """Calls `fence(True)` before each attempted step, and `end_step()` after it."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        fence: Callable[[bool], None],
+        end_step: Callable[[], None],
+    ) -> None:
+        _install_patches()
+        self.optimizer = optimizer
+        self._fence = fence
+        self._end_step = end_step
+        self._owes_fence = False
+        self._steps_seen = 0
+        self._hooks = [
+            optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
+            optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
+        ]
+        _watchers.add(self)
+
+    def detach(self) -> None:
+        _watchers.discard(self)
+        for hook in self._hooks:
+            hook.remove()
+
+    def attempt(self, step: Callable[[], Any]) -> Any:
+        """Runs a step that may be skipped, in which case no hook fires."""
+        seen = self._steps_seen
+        result = step()
+        if self._steps_seen == seen:
+            self._fence(True)
+            self._end_step()
+        return result
+
+    def _before_step(self, _optimizer: Any, args: Any, kwargs: Any) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self._owes_fence = callable(closure)
+        self._fence(not self._owes_fence)
+        if not self._owes_fence:
+            return None
+
+        # Until its closure has run, a peer waits for the caller's gradients with nothing changed.
+        def fenced_closure() -> Any:
+            loss = closure()
+            self._pay_fence()
+            return loss
+
+        if len(args) > 1:
+            return (args[0], fenced_closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": fenced_closure}
+
+    def _after_step(self, *_: Any) -> None:
+        self._pay_fence()
+        self._steps_seen += 1
+        self._end_step()
+
+    def _pay_fence(self) -> None:
+        if self._owes_fence:
+            self._owes_fence = False
+            self._fence(True)
+
+
+def _around_scaler_step(original: Any, scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
+    step = functools.partial(original, scaler, optimizer, *args, **kw)
+    for watcher in list(_watchers):
+        if watcher.optimizer is optimizer:
+            step = functools.partial(watcher.attempt, step)
+    return step()
+
+
+@functools.cache
+def _install_patches() -> None:
+    patch(torch.amp.GradScaler, "step", _around_scaler_step)

@@ -1,0 +1,86 @@
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardkeep import _tree
+from shardkeep._abi import Part, Repair, Spread
+from shardkeep._description import Description
+from shardkeep._offer import Offer, Stored
+
+
+@dataclass
+class Restoration:
+    """Where a load puts an object's tensors, and what completes it once they are there."""
+
+    destination: Description
+    finish: Callable[[Repair], None]
+
+
+class Tracked(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def keep(self) -> Any:
+        """A copy of what moves on between steps. Runs at every mark."""
+        return None
+
+    @abstractmethod
+    def describe(self, parts: Part, kept: Any) -> Description:
+        """Without Part.REPLICATED, this may run beside the trainer's forward or backward."""
+
+    @abstractmethod
+    def prepare_load(self, offer: Offer) -> Restoration:
+        """Changes nothing."""
+
+    @abstractmethod
+    def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> Any:
+        """What `Keeper.state_dict` returns."""
+
+    def note_sharded(self) -> None:  # noqa: B027
+        """Another rank has found sharded tensors in this object."""
+
+    def config_json(self) -> str | None:
+        """The config.json of an export."""
+        return None
+
+
+def add_tree(description: Description, name: str, value: Any, spread: Spread) -> None:
+    def sink(tensor_name: str, tensor: torch.Tensor) -> None:
+        description.add_tensor(tensor_name, tensor, spread)
+
+    description.add_value(name, _tree.encode(value, name, sink), spread)
+
+
+def whole_tree(node: Any, tensors: dict[str, torch.Tensor], live: Any = None) -> Any:
+    return _tree.decode(node, lambda tensor, _: tensors[tensor["$tensor"]], live)
+
+
+def prepare_tree(
+    offer: Offer,
+    destination: Description,
+    name: str,
+    live: Any,
+    place: Callable[[str, dict[str, Any], Stored, Any], torch.Tensor] | None = None,
+) -> Callable[[], Any]:
+    """Adds a stored value's tensors to `destination`. The result gives the value after the read.
+
+    `place` takes a tensor's name, node, stored form and live counterpart, and adds it itself.
+    """
+    node = offer.value(name)
+    tensors: dict[str, torch.Tensor] = {}
+
+    def source(tensor_node: dict[str, Any], live_tensor: Any) -> torch.Tensor:
+        tensor_name = tensor_node["$tensor"]
+        stored = offer.tensor(tensor_name)
+        if place is None:
+            tensors[tensor_name] = stored.allocate()
+            destination.add_tensor(tensor_name, tensors[tensor_name])
+        else:
+            tensors[tensor_name] = place(tensor_name, tensor_node, stored, live_tensor)
+        return tensors[tensor_name]
+
+    _tree.decode(node, source, live)
+    return lambda: whole_tree(node, tensors, live)

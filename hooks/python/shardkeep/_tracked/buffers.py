@@ -1,0 +1,53 @@
+"""Copies of a model's buffers for its marks, since a peer's next forward moves them."""
+
+import ctypes
+
+import torch
+
+from shardkeep._engines.dtensor import local_of
+from shardkeep._tracked.anatomy import Getter
+
+# Below this, a copy costs less than finding out whether one is needed.
+_ALWAYS_COPIED_BYTES = 64 * 1024
+_SAMPLE_BYTES = 32
+
+
+class BufferCopies:
+    """Large buffers, such as attention masks, are copied again only when they have changed."""
+
+    def __init__(self) -> None:
+        self._large: dict[str, tuple[object, torch.Tensor]] = {}
+
+    def take(self, buffers: dict[str, Getter]) -> dict[str, torch.Tensor]:
+        """A buffer under two keys gives one copy."""
+        by_identity: dict[int, torch.Tensor] = {}
+        copies = {}
+        for key, get in buffers.items():
+            buffer = get()
+            if buffer is not None:
+                if id(buffer) not in by_identity:
+                    by_identity[id(buffer)] = self._copy(key, local_of(buffer))
+                copies[key] = by_identity[id(buffer)]
+        return copies
+
+    def forget(self) -> None:
+        self._large.clear()
+
+    def _copy(self, key: str, buffer: torch.Tensor) -> torch.Tensor:
+        if not buffer.is_cpu or buffer.layout != torch.strided:
+            return buffer  # refused when it is described
+        if buffer.nbytes <= _ALWAYS_COPIED_BYTES or buffer.is_inference():
+            return buffer.detach().clone()
+        signature = _signature(buffer)
+        if key not in self._large or self._large[key][0] != signature:
+            self._large[key] = signature, buffer.detach().clone()
+        return self._large[key][1]
+
+
+def _signature(buffer: torch.Tensor) -> object:
+    # A write through .data moves no version, so a few bytes are compared too.
+    storage = buffer.untyped_storage()
+    size = min(_SAMPLE_BYTES, storage.nbytes())
+    last = storage.nbytes() - size
+    samples = [ctypes.string_at(storage.data_ptr() + at, size) for at in (0, last // 2, last)]
+    return buffer.data_ptr(), buffer._version, buffer.shape, buffer.dtype, samples

@@ -1,0 +1,34 @@
+"""Telling a save between steps from one in mid-accumulation."""
+
+import weakref
+from collections.abc import Iterator
+
+import torch
+
+from shardkeep._engines.dtensor import local_of
+
+
+class UsedGradients:
+    """The gradients as a step left them. Many loops clear theirs only before the next backward."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self.note()
+
+    def note(self) -> None:
+        self._used = {id(grad): (weakref.ref(grad), grad._version) for grad in self._gradients()}
+
+    def has_unused(self) -> bool:
+        for grad in self._gradients():
+            reference, version = self._used.get(id(grad), (None, None))
+            is_used = reference is not None and reference() is grad and version == grad._version
+            if not is_used and (grad._values() if grad.is_sparse else grad).any():
+                return True
+        return False
+
+    def _gradients(self) -> Iterator[torch.Tensor]:
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                grad = parameter.grad
+                if grad is not None:
+                    yield local_of(grad)

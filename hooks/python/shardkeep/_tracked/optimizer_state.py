@@ -1,0 +1,107 @@
+"""How one parameter's optimizer state is spread over the ranks."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardkeep import _tree
+from shardkeep._abi import Flag, Spread
+from shardkeep._description import Description
+from shardkeep._engines import dtensor
+from shardkeep._error import Error
+from shardkeep._offer import Offer, Stored
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def is_elementwise(states: Iterable[tuple[torch.Tensor, Any]]) -> bool:
+    """Whether each plain tensor beside a sharded parameter has a number for each of its elements.
+
+    Narrow ones are quantized, and mean nothing without scales that are by block or by shard.
+    """
+    return all(
+        tensor.shape == dtensor.local_of(parameter).shape
+        and tensor.is_floating_point()
+        and tensor.element_size() >= 2
+        for parameter, state in states
+        if dtensor.is_sharded(parameter)
+        for tensor in tensors_in(state)
+        if tensor.dim() > 0 and not isinstance(tensor, DTensor)
+    )
+
+
+def add_beside_shard(
+    description: Description, name: str, parameter: torch.Tensor, state: Any
+) -> None:
+    """Scalars are local: most count steps, but one may be of this shard alone."""
+
+    def sink(tensor_name: str, tensor: torch.Tensor) -> dict[str, Any] | None:
+        if isinstance(tensor, DTensor):
+            description.add_tensor(tensor_name, tensor, Spread.LOCAL)
+            return {"sharded_dims": dtensor.sharded_dims(tensor)}
+        if tensor.dim() == 0:
+            description.add_tensor(tensor_name, tensor, Spread.LOCAL)
+            return None
+        if description.flags & Flag.BOUND_TO_LAYOUT:
+            description.add_tensor(tensor_name, tensor, Spread.PRIVATE)
+            return None
+        description.add_tensor(tensor_name, tensor, shard=dtensor.shard_of(name, parameter))
+        return {"plain_shard": True}
+
+    description.add_value(name, _tree.encode(state, name, sink), Spread.LOCAL)
+
+
+class Placer:
+    """Finds the memory for a parameter's stored state, reusing what the optimizer has."""
+
+    def __init__(self, offer: Offer, destination: Description, parameter: torch.Tensor) -> None:
+        self._offer = offer
+        self._destination = destination
+        self._parameter = parameter
+
+    def __call__(self, name: str, node: dict[str, Any], stored: Stored, live: Any) -> torch.Tensor:
+        parameter = self._parameter.detach()
+        follows_parameter = stored.shape == parameter.shape and len(stored.shape) > 0
+        shard = None
+        if not isinstance(parameter, DTensor):
+            like = parameter if follows_parameter else None
+        elif "sharded_dims" not in node and (
+            not stored.shape or Flag.BOUND_TO_LAYOUT in self._offer.flags
+        ):
+            like = None
+        elif not follows_parameter:
+            like = self._other_dtensor(name, node, stored, parameter)
+        elif node.get("plain_shard") or type(live) is torch.Tensor:
+            like, shard = dtensor.local_of(parameter), dtensor.shard_of(name, parameter)
+        else:
+            like = parameter
+
+        if like is None:
+            tensor = live if stored.fits(live) and type(live) is torch.Tensor else stored.allocate()
+        elif Stored(stored.dtype, tuple(like.shape)).fits(live) and type(live) is type(like):
+            tensor = live
+        else:
+            tensor = torch.empty_like(like, dtype=stored.dtype)
+        self._destination.add_tensor(name, tensor, shard=shard)
+        return tensor
+
+    @staticmethod
+    def _other_dtensor(
+        name: str, node: dict[str, Any], stored: Stored, parameter: DTensor
+    ) -> torch.Tensor:
+        dims = node.get("sharded_dims")
+        if dims is None or len(dims) != parameter.device_mesh.ndim:
+            raise Error(
+                f"{name} is {list(stored.shape)} and its parameter {list(parameter.shape)}: state "
+                "that is not elementwise cannot be cut into this layout's shards. Resume on the "
+                "layout that saved it, or leave the optimizer out with load(only=[...])"
+            )
+        return dtensor.empty_on_mesh_of(parameter, stored.shape, stored.dtype, dims)

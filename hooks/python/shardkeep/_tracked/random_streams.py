@@ -1,0 +1,68 @@
+"""Random number generators, which each rank has for itself."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardkeep._abi import Kind
+from shardkeep._description import Description
+from shardkeep._offer import Offer
+from shardkeep._tracked.base import Restoration
+from shardkeep._tracked.stateful import TrackedPerRank
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+class _Streams:
+    """Gives generators the state_dict() protocol."""
+
+    def __init__(self, generators: dict[str, Any]) -> None:
+        self._generators = generators
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: _get_state(generator) for key, generator in self._generators.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key, generator in self._generators.items():
+            _set_state(generator, state[key])
+
+
+class TrackedStreams(TrackedPerRank):
+    def __init__(self, name: str, generators: dict[str, Any], rank: int) -> None:
+        super().__init__(name, _Streams(generators))
+        self._rank = rank
+
+    @classmethod
+    def process_wide(cls, rank: int) -> "TrackedStreams":
+        streams = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+        return cls("@random", streams, rank)
+
+    def keep(self) -> Any:
+        return self._stateful.state_dict()  # copies already
+
+    def prepare_load(self, offer: Offer) -> Restoration:
+        # A rank that the saving job did not have keeps its own seed, not another's draws.
+        if offer.source_rank != self._rank:
+            return Restoration(Description(self.name, Kind.OTHER), lambda _: None)
+        return super().prepare_load(offer)
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return generator.get_state(legacy=False)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

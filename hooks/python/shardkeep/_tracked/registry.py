@@ -1,0 +1,135 @@
+"""A keeper's tracked objects, and what concerns several of them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from shardkeep import _process_group
+from shardkeep._abi import Repair
+from shardkeep._error import Error
+from shardkeep._offer import Offer
+from shardkeep._tracked import masters, random_streams
+from shardkeep._tracked.base import Restoration, Tracked
+from shardkeep._tracked.buckets import BucketOrders
+from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.optimizer import TrackedOptimizer
+from shardkeep._tracked.random_streams import TrackedStreams
+from shardkeep._tracked.stateful import PerRank, TrackedPerRank, TrackedStateful
+
+# These have a position in the data, which moves on as soon as a peer fetches its next batch.
+_DATA_SOURCES = (data.DataLoader, data.Sampler, data.Dataset)
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._rank = _process_group.rank_and_ranks()[0]
+        # Replaced, never changed, since other threads read it.
+        self.objects: dict[str, Tracked] = {}
+        self.buckets = BucketOrders()
+
+    @contextlib.contextmanager
+    def adding(self, objects: dict[str, Any]) -> Iterator[list[str]]:
+        """Gives the new names, and takes the objects back if the block raises."""
+        if not objects:
+            raise Error("track() needs objects by name, as in track(model=model)")
+        added = {name: self._wrap(name, one) for name, one in objects.items()}
+        streams = TrackedStreams.process_wide(self._rank)
+        added[streams.name] = streams
+        before = self.objects
+        try:
+            self._set(before | added)
+            if self.buckets:
+                added[BucketOrders.NAME] = TrackedStateful(BucketOrders.NAME, self.buckets)
+                self.objects = before | added
+            yield list(added)
+        except BaseException:
+            self._set(before)
+            raise
+
+    def clear(self) -> None:
+        self._set({})
+
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {tracked.name: tracked.optimizer for tracked in self._optimizers()}
+
+    def after_step(self) -> None:
+        self.buckets.after_step()
+        # For all optimizers: a GAN's generator step leaves gradients in the discriminator.
+        for optimizer in self._optimizers():
+            optimizer.gradients.note()
+
+    def is_accumulating(self) -> bool:
+        return any(optimizer.gradients.has_unused() for optimizer in self._optimizers()) or any(
+            model.anatomy.units.has_unreduced_gradients() for model in self._models()
+        )
+
+    def prepare_load(self, offers: list[Offer]) -> dict[str, Restoration]:
+        restorations = {o.name: self.objects[o.name].prepare_load(o) for o in offers}
+        left_out = [one for one in self._optimizers() if one.name not in restorations]
+        for model in self._models():
+            if model.name in restorations:
+                pairs = [pair for one in left_out for pair in masters.find_masters(model, one)]
+                restorations[model.name] = _with_masters(restorations[model.name], pairs)
+        return restorations
+
+    def _models(self) -> list[TrackedModel]:
+        return [one for one in self.objects.values() if isinstance(one, TrackedModel)]
+
+    def _optimizers(self) -> list[TrackedOptimizer]:
+        return [one for one in self.objects.values() if isinstance(one, TrackedOptimizer)]
+
+    def _set(self, objects: dict[str, Tracked]) -> None:
+        self.objects = objects
+        under_zero = {p for one in self._optimizers() if one.is_zero for p in one.parameters()}
+        for model in self._models():
+            weights = model.look().weights.values()
+            model.has_zero_optimizer = any(get() in under_zero for get in weights)
+        self.buckets.watch(
+            {
+                f"{model.name}/{prefix}": wrapper
+                for model in self._models()
+                for prefix, wrapper in model.anatomy.ddp_wrappers.items()
+            }
+        )
+
+    def _wrap(self, name: str, given: Any) -> Tracked:
+        if not name or "/" in name or name.startswith("@"):
+            raise Error(f"{name!r} is no name for a tracked object: use no '/' and no leading '@'")
+        declared = isinstance(given, PerRank)
+        one = given.wrapped if declared else given
+        is_optimizer = isinstance(one, torch.optim.Optimizer)
+        if isinstance(self.objects.get(name), TrackedOptimizer) and not is_optimizer:
+            raise Error(f"'{name}' is tracked as an optimizer, so only another can replace it")
+        if is_optimizer:
+            if declared:
+                raise Error(f"'{name}' is an optimizer, which cannot be per-rank")
+            if not hasattr(one, "_optimizer_step_pre_hooks"):
+                raise Error(f"'{name}' wraps another optimizer; track the one that it wraps")
+            return TrackedOptimizer(name, one, self._models)
+        if isinstance(one, random_streams.GENERATORS):
+            return TrackedStreams(name, {"generator": one}, self._rank)
+        if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
+            hint = (
+                "; use torchdata's StatefulDataLoader" if isinstance(one, data.DataLoader) else ""
+            )
+            raise Error(
+                f"'{name}' is a {type(one).__qualname__}, which lacks state_dict() or "
+                f"load_state_dict(){hint}"
+            )
+        if declared or isinstance(one, _DATA_SOURCES):
+            return TrackedPerRank(name, one)
+        if isinstance(one, torch.nn.Module):
+            return TrackedModel(name, one)
+        return TrackedStateful(name, one)
+
+
+def _with_masters(restoration: Restoration, pairs: list[masters.Pair]) -> Restoration:
+    def finish(repairs: Repair) -> None:
+        restoration.finish(repairs)
+        if Repair.COPY_TO_MASTERS in repairs:
+            masters.copy_to_masters(pairs)
+
+    return Restoration(restoration.destination, finish)

@@ -1,0 +1,103 @@
+"""Any object with state_dict() and load_state_dict()."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardkeep import _process_group
+from shardkeep._abi import Flag, Kind, Part, Repair, Spread
+from shardkeep._description import Description
+from shardkeep._engines import fsdp2
+from shardkeep._engines.dtensor import DTensor, is_sharded
+from shardkeep._error import Error
+from shardkeep._offer import Offer, Stored
+from shardkeep._tracked.anatomy import Anatomy
+from shardkeep._tracked.base import Restoration, Tracked, add_tree, prepare_tree, whole_tree
+from shardkeep._tracked.optimizer_state import tensors_in
+
+
+@dataclass(frozen=True)
+class PerRank:
+    wrapped: Any
+
+
+def per_rank(stateful: Any) -> PerRank:
+    """Declares, for `Keeper.track`, an object of which each rank has its own.
+
+    Its state is copied at every mark, so that it can be saved when another rank calls.
+    """
+    return PerRank(stateful)
+
+
+class TrackedStateful(Tracked):
+    """Taken from the caller, apart from any DTensors in it."""
+
+    def __init__(self, name: str, stateful: Any) -> None:
+        super().__init__(name)
+        self._stateful = stateful
+        self._sharded = False
+        before = _process_group.count_collectives()
+        self._read()
+        if _process_group.count_collectives() != before:
+            raise Error(
+                f"state_dict() of '{name}' issues a collective, which would hang when one rank "
+                "saves; have it return its DTensors as they are"
+            )
+
+    def note_sharded(self) -> None:
+        self._sharded = True
+
+    def describe(self, parts: Part, kept: Any) -> Description:
+        description = Description(self.name, Kind.OTHER)
+        if Part.REPLICATED in parts or (self._sharded and parts & (Part.WATCH | Part.STEADY)):
+            state = self._read()
+            if Part.STEADY in parts:
+                add_tree(description, self.name, state, Spread.REPLICATED)
+                self._sharded |= bool(description.flags & Flag.SHARDED)
+            if Part.REPLICATED not in parts:
+                description.keep_only((Spread.SHARDED,))
+            description.watch(filter(is_sharded, tensors_in(state)))
+        if self._sharded:
+            description.distributed_type = "dtensor"
+        return description
+
+    def prepare_load(self, offer: Offer) -> Restoration:
+        destination = Description(self.name, Kind.OTHER)
+
+        def place(name: str, _: object, stored: Stored, live: Any) -> torch.Tensor:
+            if not isinstance(live, DTensor):
+                tensor = stored.allocate()
+            else:
+                tensor = live if stored.fits(live) else torch.empty_like(live, dtype=stored.dtype)
+                destination.distributed_type = "dtensor"
+            destination.add_tensor(name, tensor)
+            return tensor
+
+        state = prepare_tree(offer, destination, self.name, self._read(), place)
+
+        def finish(_: Repair) -> None:
+            self._stateful.load_state_dict(state())
+
+        return Restoration(destination, finish)
+
+    def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> Any:
+        return whole_tree(offer.value(self.name), tensors, self._read())
+
+    def _read(self) -> Any:
+        with fsdp2.state_dict_without_resharding(lambda m: Anatomy(self.name, m).state_dict()):
+            return self._stateful.state_dict()
+
+
+class TrackedPerRank(TrackedStateful):
+    def keep(self) -> Any:
+        return copy.deepcopy(self._read())
+
+    def describe(self, parts: Part, kept: Any) -> Description:
+        description = Description(self.name, Kind.OTHER, flags=Flag.PER_RANK)
+        if Part.MOVING in parts:
+            add_tree(description, self.name, kept, Spread.PRIVATE)
+            if description.flags & Flag.SHARDED:
+                raise Error(f"'{self.name}' has DTensors, so it is not per-rank; track it as it is")
+        return description

@@ -1,0 +1,74 @@
+"""The callbacks that a keeper's core calls, on any thread."""
+
+import ctypes
+import itertools
+import logging
+from typing import Any
+
+from shardkeep import _abi, _process_group
+from shardkeep._abi import Part, from_c, lib
+from shardkeep._calls import callback, check, interrupt_poll
+from shardkeep._tracked.registry import Registry
+
+logger = logging.getLogger("shardkeep")
+
+_LEVELS = {1: logging.INFO, 2: logging.WARNING, 3: logging.ERROR}
+
+
+class Trainer:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._tokens = itertools.count(1)
+        self._held: dict[int, Any] = {}
+        rank, ranks = _process_group.rank_and_ranks()
+        self.table = _abi.Trainer(
+            rank=rank,
+            ranks=ranks,
+            all_gather=_abi.AllGather(callback(_all_gather)),
+            keep=_abi.Keep(callback(self._keep)),
+            describe=_abi.Describe(callback(self._describe)),
+            release=_abi.Release(self._release),
+            count_collectives=_abi.CountCollectives(callback(_count_collectives)),
+            interrupted=_abi.Interrupted(interrupt_poll()),
+            log=_abi.Log(_log),
+        )
+
+    def _hold(self, thing: object) -> int:
+        token = next(self._tokens)
+        self._held[token] = thing
+        return token
+
+    def _release(self, _context: object, token: int) -> None:
+        del self._held[token]
+
+    def _keep(self, token: Any) -> None:
+        # With the objects, in case the script replaces one while a save still reads this mark.
+        objects = self._registry.objects
+        token[0] = self._hold((objects, {name: one.keep() for name, one in objects.items()}))
+
+    def _describe(self, pointer: Any, state: int, token: Any) -> None:
+        query = pointer.contents
+        parts = Part(query.parts)
+        objects, kept = self._held.get(query.kept, (self._registry.objects, {}))
+        for name in query.sharded_objects[: query.sharded_object_count]:
+            if from_c(name) in objects:
+                objects[from_c(name)].note_sharded()
+        descriptions = []
+        for name in map(from_c, query.objects[: query.object_count]):
+            descriptions.append(objects[name].describe(parts, kept.get(name)))
+            descriptions[-1].send(state)
+        token[0] = self._hold(descriptions)
+
+
+def _all_gather(mine: int, size: int, everyone: int) -> None:
+    gathered = _process_group.all_gather(ctypes.string_at(mine, size))
+    ctypes.memmove(everyone, gathered, len(gathered))
+
+
+def _count_collectives(counts: int) -> None:
+    for group, count in _process_group.count_collectives().items():
+        check(lib.sk_counts_add(counts, group.encode(), count))
+
+
+def _log(_context: object, level: int, message: bytes) -> None:
+    logger.log(_LEVELS[level], "%s", message.decode(errors="backslashreplace"))

@@ -1,0 +1,25 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test_plugins")
+shardkeep_add_strategy(row_by_row plugins/row_by_row.c)
+target_compile_options(row_by_row PRIVATE -pedantic-errors)
+
+function(add_impostor target entry)
+  add_library(${target} MODULE plugins/impostor.c)
+  target_link_libraries(${target} PRIVATE Shardkeep::sdk)
+  target_compile_definitions(${target} PRIVATE ENTRY=${entry})
+  set_target_properties(${target} PROPERTIES PREFIX "")
+endfunction()
+add_impostor(no_entry something_else)
+add_impostor(later_major shardkeep_plugin_v2)
+add_impostor(no_table shardkeep_plugin_v1)
+
+file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp)
+add_executable(shardkeep_tests ${sources})
+set_target_properties(shardkeep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+# Their time goes into compiling, not running.
+target_compile_options(shardkeep_tests PRIVATE -O0)
+target_link_libraries(shardkeep_tests PRIVATE shardkeep_core shardkeep GTest::gmock_main)
+add_dependencies(shardkeep_tests shardkeep_product)
+gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)

@@ -1,0 +1,143 @@
+#include "base/checksum.h"
+#include "store/export.h"
+#include "store/manifest.h"
+#include "store/safetensors.h"
+#include "support.h"
+
+namespace shardkeep {
+namespace {
+
+Manifest small_manifest() {
+  Manifest manifest{.id = "0123456789abcdef", .sequence = 2, .step = 400, .ranks = 2};
+  manifest.objects.push_back({"model", SK_KIND_MODEL, "ddp", "ddp"});
+  manifest.index.tensors.push_back(make_tensor_info("model/w", "BF16", {2, 3}, SK_ERROR_CALL));
+  manifest.index.values.push_back({"model/extra", R"({"b":1.0,"a":[null]})"});
+  manifest.files.push_back({data_file_name(manifest.id, 1, "own0"), 5, "xxh3:0", 1});
+  return manifest;
+}
+
+std::string resealed(std::string text, const std::string& from, const std::string& to) {
+  text = text.substr(text.find('\n') + 1);
+  text.replace(text.find(from), from.size(), to);
+  Checksum sum;
+  sum.add(text);
+  return R"({"checksum": ")" + sum.text() + "\",\n" + text;
+}
+
+TEST(Checksum, IsXxh3) { EXPECT_EQ(Checksum().text(), "xxh3:2d06800538d394c2"); }
+
+TEST(Manifest, ComesBackAsItWasWritten) {
+  const std::string text = encode_manifest(small_manifest());
+  EXPECT_EQ(encode_manifest(decode_manifest(text)), text);
+  EXPECT_EQ(decode_manifest(text).index.values.at(0).json, R"({"b":1.0,"a":[null]})");
+}
+
+TEST(Manifest, AnyFlippedOrCutByteIsDamage) {
+  const std::string text = encode_manifest(small_manifest());
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    std::string flipped = text;
+    flipped[at] ^= 2;
+    for (const std::string& bad : {flipped, text.substr(0, at)}) {
+      const std::unique_ptr<sk_error> error(catch_errors([&] { decode_manifest(bad); }));
+      ASSERT_TRUE(error && error->code == SK_ERROR_DAMAGED) << at;
+    }
+  }
+}
+
+TEST(Manifest, ALaterFormatIsNotDamage) {
+  const std::string later =
+      resealed(encode_manifest(small_manifest()), R"("version": 1)", R"("version": 2)");
+  const std::unique_ptr<sk_error> error(catch_errors([&] { decode_manifest(later); }));
+  ASSERT_TRUE(error);
+  EXPECT_EQ(error->code, SK_ERROR_MISMATCH);
+  EXPECT_THAT(error->message, HasSubstr("upgrade Shardkeep"));
+}
+
+TEST(Manifest, RefusesWhatNoSaveWrites) {
+  const auto refusal = [](const std::string& from, const std::string& to) {
+    return message_of(
+        [&] { decode_manifest(resealed(encode_manifest(small_manifest()), from, to)); });
+  };
+  EXPECT_THAT(refusal("own0", "/../../x"), HasSubstr("impossible file"));
+  EXPECT_THAT(refusal(R"("rank":1)", R"("rank":2)"), HasSubstr("impossible file"));
+  EXPECT_THAT(refusal(R"("ranks": 2)", R"("ranks": 0)"), HasSubstr("out of range"));
+  EXPECT_THAT(refusal("[2,3]", "[4294967296,4294967296]"), HasSubstr("impossible shape"));
+  EXPECT_THAT(refusal("BF16", "F128"), HasSubstr("unknown dtype"));
+  EXPECT_THAT(refusal("[null]", std::string(100000, '[')), HasSubstr("nested more than"));
+  EXPECT_THAT(refusal(R"("step")", R"("stop")"), HasSubstr("malformed"));
+}
+
+class Safetensors : public InDirectory {
+ protected:
+  std::string refusal(const std::string& json, std::size_t data_bytes) {
+    const std::uint64_t length = json.size();
+    files.remove(root / "f");
+    write_whole_file(files, root / "f",
+                     std::string(reinterpret_cast<const char*>(&length), sizeof length) + json +
+                         std::string(data_bytes, '\0'));
+    return message_of([&] { read_header(*files.open(root / "f")); });
+  }
+
+  static std::string entry(const char* name, const char* shape, const char* offsets) {
+    return fmt::format(R"("{}":{{"dtype":"U8","shape":{},"data_offsets":{}}})", name, shape,
+                       offsets);
+  }
+};
+
+TEST_F(Safetensors, BytesMustFitTheShape) {
+  EXPECT_THAT(refusal("{" + entry("a", "[3]", "[0,2]") + "}", 2), HasSubstr("do not fit"));
+}
+
+TEST_F(Safetensors, BytesMustLieInTheFile) {
+  EXPECT_THAT(refusal("{" + entry("a", "[3]", "[0,3]") + "}", 2), HasSubstr("out of place"));
+}
+
+TEST_F(Safetensors, TensorsMustNotShareBytes) {
+  EXPECT_THAT(refusal("{" + entry("a", "[2]", "[0,2]") + "," + entry("b", "[2]", "[1,3]") + "}", 3),
+              HasSubstr("out of place"));
+}
+
+TEST_F(Safetensors, EveryByteMustBelongToATensor) {
+  EXPECT_THAT(refusal("{" + entry("a", "[1]", "[0,1]") + "}", 2), HasSubstr("belong to no tensor"));
+}
+
+TEST_F(Safetensors, TheHeaderMustBeAnObjectOfEntries) {
+  EXPECT_THAT(refusal("[]", 0), HasSubstr("no JSON object"));
+  EXPECT_THAT(refusal(R"({"a":1})", 0), HasSubstr("malformed"));
+}
+
+using Exporting = InDirectory;
+
+TEST_F(Exporting, SplitsLargeModelsAndLeavesNoEarlierWeights) {
+  Index index;
+  for (const char* name : {"model/a", "model/b"}) {
+    index.tensors.push_back(make_tensor_info(name, "I64", {2, 4}, SK_ERROR_CALL));
+  }
+  const auto write = [&](std::uint64_t max_file_bytes) {
+    Export output(files, root / "out", index, max_file_bytes);
+    std::vector<std::int64_t> numbers = counting(0, 8);
+    std::vector<std::int64_t> right{2, 3, 6, 7};
+    output.put("model/a", view_of(numbers, Box::whole({2, 4})));
+    output.put("model/b", view_of(numbers, Box::whole({2, 4})).part({{0, 0}, {2, 2}}));
+    output.put("model/b", view_of(right, {{0, 2}, {2, 2}}));
+    output.publish("{}");
+  };
+  write(1000);
+  write(100);
+  EXPECT_THAT(files.list(root / "out"),
+              ElementsAre("config.json", "model-00001-of-00002.safetensors",
+                          "model-00002-of-00002.safetensors", "model.safetensors.index.json"));
+  EXPECT_THAT(read_whole_file(files, root / "out/model.safetensors.index.json", 1000),
+              AllOf(HasSubstr(R"("b": "model-00002-of-00002.safetensors")"),
+                    HasSubstr(R"("total_size": 128)")));
+  const auto second = files.open(root / "out/model-00002-of-00002.safetensors");
+  std::vector<std::int64_t> stored(8);
+  second->read(read_header(*second).pieces.at(0).offset, stored.data(), 64);
+  EXPECT_EQ(stored, counting(0, 8));
+
+  write(1000);
+  EXPECT_THAT(files.list(root / "out"), ElementsAre("config.json", "model.safetensors"));
+}
+
+}  // namespace
+}  // namespace shardkeep

@@ -1,0 +1,164 @@
+"""Runs a function as real processes over Gloo. They are forked, so that torch is imported once."""
+
+import contextlib
+import datetime
+import faulthandler
+import logging
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch.distributed as dist
+
+import shardkeep
+
+DEADLINE = 60
+BUILD = Path(__file__).parents[2] / "build"
+
+_fork = multiprocessing.get_context("fork")
+_ = shardkeep.Keeper  # imported before the forks
+
+# What Shardkeep has logged on this rank.
+logged = []
+
+
+@dataclass
+class Outcome:
+    value: object = None
+    error: str | None = None
+    logs: list[str] = field(default_factory=list)
+    exit_code: int | None = None
+
+
+class Signal:
+    """Forces an order between ranks, without a collective. Make it before the ranks."""
+
+    def __init__(self):
+        self._flag = _fork.RawValue("b", 0)
+
+    def set(self):
+        self._flag.value = 1
+
+    def is_set(self):
+        return bool(self._flag.value)
+
+    def wait(self):
+        wait_until(self.is_set)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE / 2
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)
+
+
+def wait_for_request():
+    """Returns once this rank's agent has heard of a request and started a thread for it."""
+
+    def has_thread():
+        names = []
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):
+                names.append((task / "comm").read_text())
+        return "shardkeep-serve\n" in names
+
+    wait_until(has_thread)
+
+
+def dawdle():
+    """Gives a keeper that would act too early the time to. No test needs it in order to pass."""
+    time.sleep(0.15)
+
+
+class _Collector(logging.Handler):
+    def emit(self, record):
+        logged.append(record.getMessage())
+
+
+def _rank_main(function, rank, count, folder):
+    faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
+    logging.getLogger("shardkeep").addHandler(_Collector(logging.WARNING))
+    dist.init_process_group(
+        "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=count,
+        timeout=datetime.timedelta(seconds=DEADLINE),
+    )
+    outcome = Outcome(logs=logged)
+    try:
+        outcome.value = function(rank)
+    except BaseException:
+        outcome.error = traceback.format_exc()
+    Path(folder, f"{rank}.part").write_bytes(pickle.dumps(outcome))
+    Path(folder, f"{rank}.part").rename(Path(folder, str(rank)))
+    if outcome.error:
+        Path(folder, "error").touch()
+
+
+def launch(count, function, stop_at_error=False):
+    """Every rank's outcome, good or bad."""
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            _fork.Process(target=_rank_main, args=(function, rank, count, folder))
+            for rank in range(count)
+        ]
+        deadline = time.monotonic() + DEADLINE
+        try:
+            for process in processes:
+                process.start()
+            while hung := [rank for rank, process in enumerate(processes) if process.is_alive()]:
+                if stop_at_error and Path(folder, "error").exists():
+                    hung = []
+                if not hung or time.monotonic() > deadline:
+                    break
+                time.sleep(0.01)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        outcomes = []
+        for rank, process in enumerate(processes):
+            result = Path(folder, str(rank))
+            outcomes.append(pickle.loads(result.read_bytes()) if result.exists() else Outcome())
+            outcomes[-1].exit_code = process.exitcode
+    assert not hung, f"ranks {hung} hung; errors: {[outcome.error for outcome in outcomes]}"
+    return outcomes
+
+
+def run(count, function):
+    """Every rank's return value. All must succeed."""
+    outcomes = launch(count, function, stop_at_error=True)
+    failures = [
+        f"rank {rank} (exit code {outcome.exit_code}): {outcome.error}"
+        for rank, outcome in enumerate(outcomes)
+        if outcome.error or outcome.exit_code
+    ]
+    assert not failures, "\n".join(failures)
+    return [outcome.value for outcome in outcomes]
+
+
+def error_of(call, *args, **kwargs):
+    """The message of the shardkeep.Error that the call must raise."""
+    try:
+        call(*args, **kwargs)
+    except shardkeep.Error as error:
+        return str(error)
+    raise AssertionError("no error was raised")
+
+
+def cli(*arguments):
+    command = [Path(sys.executable).with_name("shardkeep"), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=False)
+
+
+def names_in(directory="checkpoints"):
+    return sorted(os.listdir(directory))
