@@ -1,6 +1,7 @@
 #include "keeper/load.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "keeper/choice.h"
 #include "keeper/match.h"
@@ -57,15 +58,21 @@ std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
 
 void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects) {
   const Manifest& manifest = checkpoint.manifest();
-  const State destinations =
-      ask_for_destinations(receiver_, checkpoint.index(), objects,
-                           {manifest.step, manifest.ranks, talk_.rank() % manifest.ranks});
+  const Origin origin{manifest.step, manifest.ranks, talk_.rank() % manifest.ranks};
+  std::deque<Object> destinations;
   std::vector<HeldPiece> pieces;
-  for (const Object& object : destinations) {
-    check_layout(checkpoint, object, talk_.ranks());
-    check_match(checkpoint, object);
-    const std::vector<HeldPiece> planned = job_.dispatcher.choose(object).plan_load(object);
-    pieces.insert(pieces.end(), planned.begin(), planned.end());
+  // Models go first: where one does not match, its optimizer's complaint would say less.
+  for (const bool models : {true, false}) {
+    std::vector<ObjectInfo> offered = objects;
+    std::erase_if(offered,
+                  [&](const auto& info) { return (info.kind == SK_KIND_MODEL) != models; });
+    for (Object& given : ask_for_destinations(receiver_, checkpoint.index(), offered, origin)) {
+      const Object& object = destinations.emplace_back(std::move(given));
+      check_layout(checkpoint, object, talk_.ranks());
+      check_match(checkpoint, object);
+      const std::vector<HeldPiece> planned = job_.dispatcher.choose(object).plan_load(object);
+      pieces.insert(pieces.end(), planned.begin(), planned.end());
+    }
   }
   talk_.decide({}, no_objection);
 

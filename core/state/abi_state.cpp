@@ -144,6 +144,7 @@ sk_tensor tensor_to_abi(const Tensor& tensor) {
 
 State ask_for_destinations(const sk_receiver& receiver, const Index& index,
                            const std::vector<ObjectInfo>& objects, const Origin& origin) {
+  if (objects.empty()) return {};
   std::map<std::string_view, std::vector<sk_tensor>> tensors;
   std::map<std::string_view, std::vector<sk_value>> values;
   for (const TensorInfo& info : index.tensors) {

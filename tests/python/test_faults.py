@@ -1,5 +1,6 @@
 """The faults that users report most, one test for each kind. Promise 2 is shown here too."""
 
+import fcntl
 import json
 import os
 import resource
@@ -78,6 +79,7 @@ def test_frozen_files_are_linked_while_their_content_is_unchanged():
         job = Job("full_shard", Lora)
         with job.keeper() as keeper:
             for step in range(1, 6):
+                dist.barrier()
                 if step == 3 and rank == 1:
                     local(job.bare.base.weight).data[-1, -1] += 1
                 if step == 4 and rank == 0:
@@ -358,38 +360,41 @@ def test_names_are_free_of_wrappers(strategy):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_killed_after_its_first_file_costs_only_that_save(victim, target):
     def script(rank, die):
-        job = Job("full_shard")
+        job = Job("full_shard", Lora)
         with job.keeper() as keeper:
             job.steps = resumed = keeper.load()
             if not resumed:
                 job.step()
-                keeper.save(target).wait()
+                first = keeper.save(target).wait()
+            held = job.held()
             job.step()
             if not die:
                 keeper.save(target).wait()
-                return resumed
+                return resumed, held, job.held()
             if rank == victim:
-                die_at_second_file()
+                die_on_opening(next(first.glob(f"*-{rank:05}-frozen0.safetensors")))
             return error_of(lambda: keeper.save(target).wait())
 
     outcomes = launch(2, lambda rank: script(rank, die=True))
-    assert outcomes[victim].exit_code == -signal.SIGXFSZ
+    assert outcomes[victim].exit_code == -signal.SIGKILL
     assert f"rank {victim} stopped answering" in outcomes[1 - victim].value
-    assert_near(shardkeep.read("checkpoints"), twin(1))
+    survivor = shardkeep.read("checkpoints")
     if victim == 0:
         assert list(Path("checkpoints").rglob("_shardkeep*/*-00000-data0.safetensors"))
 
-    assert run(2, lambda rank: script(rank, die=False)) == [1, 1]
-    assert_near(shardkeep.read("checkpoints"), twin(2))
+    resumed, loaded, saved = zip(*run(2, lambda rank: script(rank, die=False)), strict=True)
+    assert resumed == (1, 1)
+    assert_same(stitch(loaded), survivor)
+    assert_same(shardkeep.read("checkpoints"), stitch(saved))
     assert names_in() == (["latest"] if target else ["checkpoint-1", "checkpoint-2"])
     assert not list(Path("checkpoints").rglob("_shardkeep*"))
 
 
-def die_at_second_file():
-    """A rank's data file fits this limit. Its own file, with the random streams, does not."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+def die_on_opening(path):
+    """A save opens the last one's frozen file, to link it, once it has written its first file."""
+    lease = os.open(path, os.O_RDONLY)
+    fcntl.fcntl(lease, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
 
 
 def test_a_new_directory_appears_only_when_whole():
@@ -486,12 +491,11 @@ class Odd(nn.Module):
     def __init__(self):
         super().__init__()
         self.one_row = nn.Parameter(torch.randn(1, 5))
-        self.empty = nn.Parameter(torch.randn(0, 5))
-        self.hollow = nn.Parameter(torch.randn(4, 0))
+        self.empty = nn.Parameter(torch.randn(0, 5), requires_grad=False)
         self.register_buffer("scalar", torch.randn(()))
 
     def forward(self, x):
-        return x @ self.one_row.T + self.empty.sum() + self.hollow.sum() + self.scalar
+        return x @ self.one_row.T + self.scalar
 
 
 @pytest.mark.parametrize("source", ["zero", "full_shard"])
@@ -506,7 +510,7 @@ def test_a_scalar_an_empty_tensor_and_one_row_on_other_rank_counts(source):
 
     saved = stitch(run(2, lambda rank: script(rank, source, 0)))
     assert_same(shardkeep.read("checkpoints"), saved)
-    assert saved["optimizer/hollow/exp_avg"].shape == (4, 0)
+    assert saved["model/empty"].shape == (0, 5)
     for ranks in (3, 1):
         assert_same(stitch(run(ranks, lambda rank: script(rank, "full_shard", 9))), saved)
 

@@ -360,6 +360,7 @@ def test_sharded_state_that_changed_on_one_rank_is_an_error(changer, write):
         job = Job("full_shard", lambda: torch.nn.Sequential(torch.nn.Linear(5, 64)))
         with job.keeper() as keeper:
             job.step()
+            job.optimizer.zero_grad()
             weight = job.bare[0].weight
             if rank == changer:
                 with torch.no_grad():

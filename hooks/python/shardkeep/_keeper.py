@@ -99,14 +99,15 @@ class Keeper:
         Without a path it takes the newest whole checkpoint, or nothing if there is none at all.
         `only` names the objects to restore.
         """
+        chosen = None if only is None else _as_list(only)
         restorations: dict[str, Restoration] = {}
 
-        def prepare(offers: list[Offer]) -> list[Description]:
-            restorations.update(self._registry.prepare_load(offers))
-            return [restoration.destination for restoration in restorations.values()]
+        def prepare(offer: Offer) -> Description:
+            restorations[offer.name] = self._registry.prepare_load(offer, chosen)
+            return restorations[offer.name].destination
 
         receiver = make_receiver(prepare, lambda name, repairs: restorations[name].finish(repairs))
-        names = None if only is None else names_to_c(_as_list(only))
+        names = None if chosen is None else names_to_c(chosen)
         source = None if path is None else to_c(path)
         try:
             check(lib.sk_keeper_load(self._handle, source, names, len(names or ()), receiver))
@@ -123,10 +124,10 @@ class Keeper:
         """
         received: list[tuple[Offer, dict[str, torch.Tensor]]] = []
 
-        def prepare(offers: list[Offer]) -> list[Description]:
-            destination, tensors = offers[0].allocate_whole()
-            received.append((offers[0], tensors))
-            return [destination]
+        def prepare(offer: Offer) -> Description:
+            destination, tensors = offer.allocate_whole()
+            received.append((offer, tensors))
+            return destination
 
         check(lib.sk_keeper_gather(self._handle, _select(name, keys), make_receiver(prepare)))
         offer, tensors = received.pop()

@@ -74,7 +74,7 @@ class Offer:
 
 
 def make_receiver(
-    prepare: Callable[[list[Offer]], list[Description]],
+    prepare: Callable[[Offer], Description | None],
     finish: Callable[[str, Repair], None] = lambda name, repairs: None,
 ) -> _abi.Receiver:
     """The destinations that `prepare` returns live as long as the receiver."""
@@ -82,10 +82,10 @@ def make_receiver(
 
     def on_prepare(pointer: Any, state: int) -> None:
         contents = pointer.contents
-        objects = contents.objects[: contents.object_count]
-        destinations.extend(prepare([Offer(one, contents.source_rank) for one in objects]))
-        for destination in destinations:
-            destination.send(state)
+        for source in contents.objects[: contents.object_count]:
+            if destination := prepare(Offer(source, contents.source_rank)):
+                destinations.append(destination)
+                destination.send(state)
 
     def on_finish(name: bytes, repairs: int) -> None:
         finish(from_c(name), Repair(repairs))

@@ -19,14 +19,12 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
         raise Error(f"there is no rank {rank}")
     tensors: dict[str, torch.Tensor] = {}
 
-    def prepare(offers: list[Offer]) -> list[Description]:
-        destinations = []
-        for offer in offers:
-            if not offer.name.startswith("@"):
-                destination, whole = offer.allocate_whole()
-                destinations.append(destination)
-                tensors.update(whole)
-        return destinations
+    def prepare(offer: Offer) -> Description | None:
+        if offer.name.startswith("@"):
+            return None
+        destination, whole = offer.allocate_whole()
+        tensors.update(whole)
+        return destination
 
     check(lib.sk_read(to_c(path), -1 if rank is None else rank, make_receiver(prepare)))
     return tensors

@@ -136,7 +136,7 @@ typedef struct sk_receiver {
   uint32_t reserved;
   void* context;
   /* Adds objects whose tensors say where to put what; changes no state. The memory stays valid
-   * until the call that took this receiver returns. */
+   * until the call that took this receiver returns. A load may offer its objects in parts. */
   sk_error* (*prepare)(void* context, const sk_contents* contents, sk_state* destinations);
   /* Optional, for loads: the tensors are in place, so apply the values and SK_REPAIR_*. */
   sk_error* (*finish)(void* context, const char* object, uint32_t repairs);

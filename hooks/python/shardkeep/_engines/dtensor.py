@@ -32,7 +32,8 @@ def shard_of(name: str, tensor: torch.Tensor) -> Shard | None:
         return None
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
-    if coordinate is None or mesh.size() != dist.get_world_size():
+    # A rank serves the others after its process group is destroyed, too.
+    if coordinate is None or (dist.is_initialized() and mesh.size() != dist.get_world_size()):
         raise Error(f"{name} is on a mesh of only some ranks, which is not supported")
 
     offsets, sizes = [0] * tensor.dim(), list(tensor.shape)

@@ -66,14 +66,14 @@ class Registry:
             model.anatomy.units.has_unreduced_gradients() for model in self._models()
         )
 
-    def prepare_load(self, offers: list[Offer]) -> dict[str, Restoration]:
-        restorations = {o.name: self.objects[o.name].prepare_load(o) for o in offers}
-        left_out = [one for one in self._optimizers() if one.name not in restorations]
-        for model in self._models():
-            if model.name in restorations:
-                pairs = [pair for one in left_out for pair in masters.find_masters(model, one)]
-                restorations[model.name] = _with_masters(restorations[model.name], pairs)
-        return restorations
+    def prepare_load(self, offer: Offer, only: list[str] | None) -> Restoration:
+        tracked = self.objects[offer.name]
+        restoration = tracked.prepare_load(offer)
+        if only is None or not isinstance(tracked, TrackedModel):
+            return restoration
+        left_out = [one for one in self._optimizers() if one.name not in only]
+        pairs = [pair for one in left_out for pair in masters.find_masters(tracked, one)]
+        return _with_masters(restoration, pairs)
 
     def _models(self) -> list[TrackedModel]:
         return [one for one in self.objects.values() if isinstance(one, TrackedModel)]
