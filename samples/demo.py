@@ -52,7 +52,7 @@ def recorded(label: str) -> dict[str, torch.Tensor]:
 def die_during_the_next_save() -> None:
     """Has the kernel kill this rank between two of its files.
 
-    After writing its first, the rank opens its last frozen file to link it, which breaks this lease.
+    After its first, the rank opens its last frozen file to link it, which breaks this lease.
     """
     last = Path(f"checkpoints/checkpoint-{SAVED_STEP}")
     lease = os.open(next(last.glob(f"*-{dist.get_rank():05}-frozen0.safetensors")), os.O_RDONLY)

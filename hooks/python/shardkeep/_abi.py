@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int64, c_uint32, c_uint64, c_void_p
 from enum import IntEnum, IntFlag
 from importlib.metadata import version
-from typing import Any
+from typing import Any, ClassVar
 
 from shardkeep._error import Error
 from shardkeep._native import native_file
@@ -50,7 +50,7 @@ class Repair(IntFlag):
 
 
 class Sized(ctypes.Structure):
-    _fields_ = (("struct_size", c_uint32),)
+    _fields_: ClassVar[Sequence[Any]] = (("struct_size", c_uint32),)
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(ctypes.sizeof(self), **fields)

@@ -57,7 +57,7 @@ class GradientOrder:
         return None
 
     def replay(self, order: list[int]) -> None:
-        """All ranks. Runs a backward of zeros in that order, and leaves the gradients as they were."""
+        """All ranks. Runs a backward of zeros in that order, and leaves the gradients alone."""
         wrapper: Any = self._wrapper
         fits = sorted(order) == list(range(len(self._parameters)))
         able = torch.tensor(int(fits and self.order() is None and self.obstacle() is None))

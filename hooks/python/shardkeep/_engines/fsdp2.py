@@ -84,7 +84,7 @@ def _install_patch() -> None:
     def state_dict(module: Any, *args: Any, **kwargs: Any) -> Any:
         read = getattr(_reading, "read", None)
         if read is None or args:
-            return super(FSDPModule, module).state_dict(*args, **kwargs)  # type: ignore[misc]
+            return super(FSDPModule, module).state_dict(*args, **kwargs)
         destination = kwargs.get("destination")
         destination = {} if destination is None else destination
         prefix = kwargs.get("prefix", "")
