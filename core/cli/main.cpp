@@ -56,6 +56,7 @@ int report(const Error& error, bool json) {
 }  // namespace
 }  // namespace shardkeep
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only printing the error can throw
 int main(int argc, char** argv) {
   shardkeep::Invocation invocation;
   try {

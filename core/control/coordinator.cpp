@@ -35,6 +35,12 @@ void Coordinator::receive(int rank, const Message& message) {
       return open(message.fields);
     case MessageType::kClosing:
       peer.closing = true;
+      if (lower_floor(closing_floor_, message.fields.at("counts"))) {
+        broadcast({MessageType::kFloor, 0, {{"counts", closing_floor_}}});
+      }
+      return watch_closing();
+    case MessageType::kStuck:
+      stuck_ = rank;
       return watch_closing();
     case MessageType::kLeave:
       peer.left = message.fields.at("failure");
@@ -83,7 +89,7 @@ void Coordinator::handle(int rank, const Message& message, Request& request) {
     case MessageType::kReport:
       ++request.reports[rank];
       request.done[rank] = fields.at("last").get<bool>();
-      if (fields.contains("counts")) lower_floor(message.request, request, fields.at("counts"));
+      if (fields.contains("counts")) share_floor(message.request, request, fields.at("counts"));
       send_(0, {MessageType::kReport, message.request, {{"rank", rank}}, message.payload});
       return;
     case MessageType::kDecision:
@@ -107,14 +113,8 @@ void Coordinator::handle(int rank, const Message& message, Request& request) {
   }
 }
 
-void Coordinator::lower_floor(std::uint64_t id, Request& request, const Counts& counts) {
-  bool lowered = false;
-  for (const auto& [group, count] : counts) {
-    const auto [floor, added] = request.floor.emplace(group, count);
-    lowered = lowered || added || count < floor->second;
-    floor->second = std::min(floor->second, count);
-  }
-  if (!lowered) return;
+void Coordinator::share_floor(std::uint64_t id, Request& request, const Counts& counts) {
+  if (!lower_floor(request.floor, counts)) return;
   const Message message{MessageType::kFloor, id, {{"counts", request.floor}}};
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (request.reports[rank] == 0) send_(rank, message);
@@ -174,9 +174,15 @@ void Coordinator::watch_closing() {
   }
   if (closing.empty()) return;
   // With a rank gone no request can succeed, so there is nothing left to stay for.
-  if (working.empty() || broken) {
+  if (working.empty() || broken || stuck_) {
+    Message finish{MessageType::kFinish};
+    if (stuck_) {
+      finish.fields["warning"] =
+          fmt::format("waits no longer: {} is in a collective that a closing rank never entered",
+                      describe({*stuck_}));
+    }
     for (const int rank : closing) {
-      if (!std::exchange(peers_[rank].dismissed, true)) send_(rank, {MessageType::kFinish});
+      if (!std::exchange(peers_[rank].dismissed, true)) send_(rank, finish);
     }
     return;
   }

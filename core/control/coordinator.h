@@ -53,7 +53,7 @@ class Coordinator {
 
   void open(const Json& fields);
   void handle(int rank, const Message& message, Request& request);
-  void lower_floor(std::uint64_t id, Request& request, const Counts& counts);
+  void share_floor(std::uint64_t id, Request& request, const Counts& counts);
   void fail(std::uint64_t id, const std::string& message);
   void fail_requests_of_lost_ranks();
   void watch_request(std::uint64_t id, Request& request, double elapsed_seconds);
@@ -70,6 +70,8 @@ class Coordinator {
   int greeted_ = 0;
   std::uint64_t last_request_ = 0;
   std::map<std::uint64_t, Request> requests_;
+  Counts closing_floor_;
+  std::optional<int> stuck_;
   std::optional<double> closing_began_at_;
   double next_closing_notice_at_ = 0;
 };

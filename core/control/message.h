@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <string>
 
 #include "base/json.h"
+#include "control/counts.h"
 
 namespace shardkeep {
 
@@ -21,16 +21,14 @@ enum class MessageType : std::uint8_t {
   // From a rank.
   kOpen,     // {seen, goal, spec}
   kReport,   // this rank's part of a round, in the payload: {last, counts}; rank 0 gets {rank}
-  kClosing,  // this rank will open no more requests
+  kClosing,  // this rank will open no more requests: {counts}
+  kStuck,    // this rank is in a collective that a closing rank has not entered
   // From the coordinator.
   kAnnounce,  // a new request: {spec}
-  kFloor,     // per group, the fewest collectives that a ready rank has entered: {counts}
+  kFloor,     // the fewest collectives of any ready rank, or with request 0 closing one: {counts}
   kNotice,    // whom a request, or with request 0 the closing, waits for: {text}
-  kFinish,    // closing ranks need wait no longer
+  kFinish,    // closing ranks need wait no longer: {warning}
 };
-
-// Collectives entered, by group.
-using Counts = std::map<std::string, std::int64_t>;
 
 struct Message {
   MessageType type = MessageType::kHeartbeat;

@@ -8,6 +8,7 @@ namespace shardkeep {
 namespace {
 
 constexpr std::chrono::milliseconds kInterruptInterval{50};
+constexpr std::chrono::milliseconds kWatchInterval{250};
 
 bool all_finished(const Board& board) {
   return std::all_of(board.requests().begin(), board.requests().end(),
@@ -24,6 +25,8 @@ void fail_unfinished(const Board& board, const Error& error) {
 
 void Agent::connect(const Address& address, double timeout_seconds, Serve serve) {
   serve_ = std::move(serve);
+  first_counts_ = trainer_.count_collectives();
+  board_.progress.restart_marks({.baseline = first_counts_});
   loop_ = SocketLoop::connect(address, trainer_.rank());
   loop_->start("shardkeep-agent", {[this](int, const Message& message) { on_message(message); },
                                    [this](double elapsed) { on_tick(elapsed); }});
@@ -94,7 +97,7 @@ void Agent::fail(Request& request, const Error& error) {
 void Agent::stop_reading(const Error& cause) {
   const Error error = cause.within(fmt::format("on rank {}", trainer_.rank()));
   change([&](Board& board) {
-    board.presence = {};
+    board.presence.leave_call();
     for (const RequestPointer& request : board.requests()) {
       if (request->ready && !request->released && !request->failure) request->failure = error;
     }
@@ -112,15 +115,14 @@ void Agent::give_up(Request& own, const Error& cause) {
 }
 
 void Agent::reap() {
-  for (const RequestPointer& request : change([](Board& board) { return board.take_spent(); })) {
-    if (request->thread.joinable()) request->thread.join();
-  }
+  for (std::thread& thread : change([](Board& board) { return board.take_spent(); })) thread.join();
 }
 
 void Agent::wait_to_close() {
+  const Counts counts = counts_since(first_counts_, trainer_.count_collectives());
   change([&](Board& board) {
-    board.presence.closing = true;
-    post_locked({MessageType::kClosing});
+    board.presence.done_training = board.presence.closing = true;
+    post_locked({MessageType::kClosing, 0, {{"counts", counts}}});
   });
   bool over = false;
   while (!over) {
@@ -132,22 +134,25 @@ void Agent::wait_to_close() {
     });
     for (const std::string& notice : notices) {
       trainer_.log(SK_LOG_WARNING,
-                   fmt::format("rank {} is closing, and {}, which may still need its state",
-                               trainer_.rank(), notice));
+                   fmt::format("rank {} is closing, and {}", trainer_.rank(), notice));
     }
   }
 }
 
 void Agent::leave(const std::string& failure) {
-  const std::vector<RequestPointer> requests = change([&](Board& board) {
+  std::vector<std::thread> threads;
+  change([&](Board& board) {
     leaving_ = true;
     fail_unfinished(
         board, Error(SK_ERROR_RANKS, "rank {} left on an error ({})", trainer_.rank(), failure));
-    return board.requests();
+    for (const RequestPointer& request : board.requests()) {
+      threads.push_back(std::move(request->thread));
+    }
+    threads.push_back(std::move(closers_watch_));
   });
   // Before the farewell, so that a commit that is under way is reported as what it is.
-  for (const RequestPointer& request : requests) {
-    if (request->thread.joinable()) request->thread.join();
+  for (std::thread& thread : threads) {
+    if (thread.joinable()) thread.join();
   }
   std::unique_ptr<SocketLoop> loop;
   const Progress::Dropped marks = change([&](Board& board) {
@@ -170,6 +175,8 @@ void Agent::on_message(const Message& message) {
         return on_announce(message);
       case MessageType::kFinish:
         dismissed_ = true;
+        if (message.fields.contains("warning"))
+          closing_notices_.push_back(message.fields.at("warning"));
         return;
       case MessageType::kLeave:
         coordinator_left_ = true;
@@ -178,7 +185,14 @@ void Agent::on_message(const Message& message) {
         break;
     }
     if (message.type == MessageType::kNotice && message.request == 0) {
-      return closing_notices_.push_back(message.fields.at("text"));
+      return closing_notices_.push_back(message.fields.at("text").get<std::string>() +
+                                        ", which may still need its state");
+    }
+    if (message.type == MessageType::kFloor && message.request == 0) {
+      closers_floor_ = message.fields.at("counts");
+      if (closers_watch_.joinable() || !trainer_.counts_collectives()) return;
+      closers_watch_ = start_thread("shardkeep-watch", [this] { watch_closers(); });
+      return;
     }
     const RequestPointer request = board.find(message.request);
     if (!request || request->finished) return;
@@ -216,7 +230,23 @@ void Agent::on_announce(const Message& message) {
   }
 }
 
+// A rank that leaves its loop early would wait for one that waits for it in a collective.
+void Agent::watch_closers() {
+  const auto is_over = [&](const Board& board) { return leaving_ || board.presence.closing; };
+  try {
+    while (!wait_for(kWatchInterval, is_over)) {
+      const Counts counts = counts_since(first_counts_, trainer_.count_collectives());
+      if (inspect([&](const Board&) { return goes_beyond(counts, closers_floor_); })) {
+        return post({MessageType::kStuck});
+      }
+    }
+  } catch (...) {
+    trainer_.log(SK_LOG_WARNING, current_error().within("cannot count collectives").what());
+  }
+}
+
 void Agent::on_tick(double elapsed_seconds) {
+  reap();
   change([&](Board& board) {
     if (coordinator_left_) return;
     if (greeted_) silent_seconds_ += elapsed_seconds;
@@ -239,7 +269,7 @@ std::string Agent::activity() const {
   for (const RequestPointer& request : board_.requests()) {
     if (request->writing && !request->finished) return "writing";
   }
-  if (board_.presence.closing) return "closing";
+  if (board_.presence.done_training) return "closing";
   if (board_.presence.blocked) return "in a keeper call";
   return board_.progress.is_stepping() ? "in an optimizer step" : "running its script";
 }

@@ -66,9 +66,6 @@ class Agent {
   // Likewise for its own request too, and waits until that is finished.
   void give_up(Request& own, const Error& cause);
 
-  // Joins the threads of requests that are over.
-  void reap();
-
   // Serves the others until they close too, or one is lost, and all requests are over.
   void wait_to_close();
 
@@ -89,8 +86,10 @@ class Agent {
     RequestPointer joined;
   };
 
+  void reap();
   void on_message(const Message& message);
   void on_announce(const Message& message);
+  void watch_closers();
   void on_tick(double elapsed_seconds);
   void lose_coordinator(const std::string& why);
   void post_locked(Message message);
@@ -98,6 +97,7 @@ class Agent {
 
   const Trainer trainer_;
   Serve serve_;
+  Counts first_counts_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -111,6 +111,8 @@ class Agent {
   bool leaving_ = false;
   bool has_failed_a_request_ = false;
   Names closing_notices_;
+  Counts closers_floor_;
+  std::thread closers_watch_;
   std::unique_ptr<SocketLoop> loop_;
 };
 

@@ -5,6 +5,9 @@
 namespace shardkeep {
 namespace {
 
+// Enough for any rank that is merely late, in a job that never steps.
+constexpr std::uint64_t kRequestsRemembered = 64;
+
 bool is_waiting(const Request& request) { return !request.ready && !request.failure; }
 
 // A late caller can share a result that is on disk, but not tensors that were sent to others.
@@ -33,13 +36,27 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
       request->call = call;
       request->mark = progress.latest_mark();
       request->ready = true;
-    } else if (!takes_late_callers(*request)) {
-      continue;
     }
     request->called = true;
-    return request;
+    if (request->call == call || can_share(*request, spec, *call)) return request;
   }
   return nullptr;
+}
+
+bool Board::can_share(const Request& request, const Spec& spec, Call& call) const {
+  const Spec& first = request.spec;
+  if (!takes_late_callers(request) || request.failure || spec.mark_index > first.mark_index ||
+      !call.moved.empty() || !agree(call.samples, request.served)) {
+    return false;
+  }
+  if (agree(spec.replicated, first.replicated)) return true;
+  // After a collective this is a later place in the program, where all ranks may have new weights.
+  if (goes_beyond(spec.counts, first.counts)) return false;
+  call.warning = fmt::format(
+      "rank {} called after it had been read for rank {}'s call, and their replicated state "
+      "differs; rank {}'s is saved",
+      rank_, first.opener, std::min(rank_, first.opener));
+  return rank_ > first.opener;
 }
 
 void Board::update() {
@@ -57,9 +74,9 @@ void Board::update() {
       request.failure = Error(
           SK_ERROR_RANKS,
           "rank {} has begun an optimizer step that the caller, at step {}, has not, so its state "
-          "is gone. Call after the last optimizer's step, or on all ranks",
+          "is gone. Call after the last optimizer's step, and have all ranks make as many steps",
           rank_, spec.step);
-    } else if (presence.closing) {
+    } else if (presence.done_training) {
       request.failure = Error(SK_ERROR_RANKS, "rank {} ended at step {}, before the caller's {}",
                               rank_, progress.step(), spec.step);
     }
@@ -69,6 +86,7 @@ void Board::update() {
 bool Board::has_passed(const Request& request) const {
   if (presence.at_fence || presence.closing) return true;
   if (request.spec.kind == RequestKind::kLoad) return false;
+  if (presence.done_training) return true;
   if (request.spec.at_explicit_mark && progress.latest_mark()->index >= request.spec.mark_index) {
     return true;
   }
@@ -96,10 +114,7 @@ bool Board::depends_on_collectives(const Request& request) const {
 
 void Board::consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts) {
   if (!depends_on_collectives(request) || mark != progress.latest_mark()) return;
-  for (const auto& [group, count] : mark->since_baseline(counts)) {
-    const auto floor = request.floor.find(group);
-    if (floor != request.floor.end() && count > floor->second) return make_ready(request);
-  }
+  if (goes_beyond(counts_since(mark->baseline, counts), request.floor)) make_ready(request);
 }
 
 bool Board::is_being_read() const {
@@ -108,15 +123,18 @@ bool Board::is_being_read() const {
   });
 }
 
-std::vector<RequestPointer> Board::take_spent() {
-  const auto is_kept = [&](const RequestPointer& request) {
-    return !request->finished || (!request->called && takes_late_callers(*request) &&
-                                  progress.standing(request->spec.position) != Standing::kAhead);
-  };
-  const auto spent = std::stable_partition(requests_.begin(), requests_.end(), is_kept);
-  std::vector<RequestPointer> taken(spent, requests_.end());
-  requests_.erase(spent, requests_.end());
-  return taken;
+std::vector<std::thread> Board::take_spent() {
+  std::vector<std::thread> threads;
+  for (const RequestPointer& request : requests_) {
+    if (request->finished && request->thread.joinable())
+      threads.push_back(std::move(request->thread));
+  }
+  std::erase_if(requests_, [&](const RequestPointer& request) {
+    return request->finished && (request->called || !takes_late_callers(*request) ||
+                                 request->id + kRequestsRemembered < last_id_ ||
+                                 progress.standing(request->spec.position) == Standing::kAhead);
+  });
+  return threads;
 }
 
 }  // namespace shardkeep

@@ -14,10 +14,13 @@ namespace shardkeep {
 // What the trainer's thread is doing, as far as it decides readiness.
 struct Presence {
   bool at_fence = false;
+  bool done_training = false;  // its process group is being destroyed, or it is closing
   bool closing = false;
   // In a call that waits for other ranks' trainers. That call's request, once it has one.
   bool blocked = false;
   RequestPointer own;
+
+  void leave_call() { *this = {.done_training = done_training, .closing = closing}; }
 };
 
 // Plain state with no thread, lock or socket, guarded by the agent's mutex. Call `update` after
@@ -36,7 +39,8 @@ class Board {
 
   RequestPointer add(std::uint64_t id, Spec spec);
 
-  // Joins the first request that `spec` asks for and this rank has not called, or returns null.
+  // Joins the first request that `spec` asks for and this rank has not called, or returns null. One
+  // for which it has been read already counts only if reading it now would give the same.
   RequestPointer join(const Spec& spec, const std::shared_ptr<Call>& call);
 
   // Makes requests ready, and fails those that this rank can never serve.
@@ -50,11 +54,12 @@ class Board {
   // Whether a request may still read this rank's state.
   bool is_being_read() const;
 
-  // Forgets, and returns, the finished requests that no call can join any more.
-  std::vector<RequestPointer> take_spent();
+  // Returns the threads of finished requests, and forgets those that no call can join any more.
+  std::vector<std::thread> take_spent();
 
  private:
   bool has_passed(const Request& request) const;
+  bool can_share(const Request& request, const Spec& spec, Call& call) const;
   void make_ready(Request& request) const;
 
   const int rank_;

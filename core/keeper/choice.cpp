@@ -101,6 +101,7 @@ std::unique_ptr<Checkpoint> choose_checkpoint(Job& job, Conversation& talk,
                             ? candidate.at("damage")
                             : verify_together(job, talk, candidate, checkpoint);
     if (!damage.is_null()) {
+      if (candidate.contains("id")) job.catalog.note_damaged(candidate.at("id"));
       damaged.push_back(fmt::format("{} is damaged ({})", candidate.at("path").get<std::string>(),
                                     damage.get<std::string>()));
       continue;

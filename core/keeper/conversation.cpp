@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "keeper/plans.h"
+
 namespace shardkeep {
 namespace {
 
@@ -50,7 +52,7 @@ void Conversation::arrive() {
   // This rank is past the save point, and so is any that enters a collective which it has not.
   Counts counts;
   if (level && mark_) {
-    counts = call_ ? call_->counts : mark_->since_baseline(trainer().count_collectives());
+    counts = call_ ? call_->counts : counts_since(mark_->baseline, trainer().count_collectives());
   }
   const Json callers = round(call_ != nullptr, {{"last", false}, {"counts", counts}},
                              [&](const auto& reports) { return judge_arrival(spec(), reports); });
@@ -75,10 +77,18 @@ void Conversation::wait_until_ready() {
   }
 }
 
-Description Conversation::own_state(const Names& objects) const {
-  if (call_) return call_->state;
-  return trainer().describe(SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING, mark_->kept, objects,
-                            spec().sharded_objects);
+Description Conversation::own_state(const Names& objects) {
+  constexpr std::uint32_t kPeersParts = SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING;
+  Description state =
+      call_ ? call_->state
+            : trainer().describe(kPeersParts, mark_->kept, objects, spec().sharded_objects);
+  served_ = call_ ? call_->samples : take_samples(state.objects);
+  agent_.change([&](Board&) { request_->served = served_; });
+  return state;
+}
+
+Json Conversation::report_changes(const State& copied) const {
+  return shardkeep::report_changes(*mark_, served_, copied);
 }
 
 Json Conversation::decide(const Json& report, const Judge& judge) {

@@ -34,7 +34,9 @@ class Conversation {
 
   // What this rank gives of the objects: a caller what it brought, a peer its mark's moving state
   // and all that only changes in a step.
-  Description own_state(const Names& objects) const;
+  Description own_state(const Names& objects);
+  // Once that is copied: this rank's report for `check_changes`.
+  Json report_changes(const State& copied) const;
 
   Json decide(const Json& report, const Judge& judge);
   // The last round. From its report on, only rank 0 can fail the request.
@@ -75,6 +77,7 @@ class Conversation {
   std::vector<int> callers_;
   std::shared_ptr<Call> call_;
   MarkPointer mark_;
+  Samples served_;
 };
 
 }  // namespace shardkeep

@@ -123,7 +123,7 @@ void Gather::run() {
       for (const HeldPiece& piece : pieces) put(piece.tensor->info.name, piece.view);
     }
     exchange(other_receivers_.empty() ? std::vector<HeldPiece>() : pieces);
-    changes = report_changes(talk_.mark().samples, state.objects);
+    changes = talk_.report_changes(state.objects);
   }
   const std::string config_json = export_ ? talk_.call()->config_json : "";
   talk_.release();

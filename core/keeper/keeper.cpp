@@ -7,24 +7,6 @@
 #include "keeper/serve.h"
 
 namespace shardkeep {
-namespace {
-
-constexpr std::uint32_t kEveryPart =
-    SK_PART_WATCH | SK_PART_STEADY | SK_PART_REPLICATED | SK_PART_MOVING;
-
-// The objects whose moving state differs between two things that the trainer kept.
-Names find_moved(const Trainer& trainer, const Token& before, const Token& now,
-                 const Names& names) {
-  const Description old_state = trainer.describe(SK_PART_MOVING, before, names);
-  const Description new_state = trainer.describe(SK_PART_MOVING, now, names);
-  Names moved;
-  for (std::size_t i = 0; i < names.size(); ++i) {
-    if (digest(old_state.objects[i]) != digest(new_state.objects[i])) moved.push_back(names[i]);
-  }
-  return moved;
-}
-
-}  // namespace
 
 // Spans one call by the trainer.
 class Keeper::Entered {
@@ -40,9 +22,7 @@ class Keeper::Entered {
     throw Error(SK_ERROR_CALL, "the keeper is closed");
   }
   ~Entered() {
-    keeper_.agent_->change(
-        [](Board& board) { board.presence = {.closing = board.presence.closing}; });
-    keeper_.agent_->reap();
+    keeper_.agent_->change([](Board& board) { board.presence.leave_call(); });
     keeper_.entered_ = false;
   }
   Entered(const Entered&) = delete;
@@ -71,8 +51,6 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
   const Terms terms = agree_on_terms(trainer, config, address, failure);
   job_->config.checkpoint_dir = terms.checkpoint_dir;
 
-  Mark first{.baseline = trainer.count_collectives()};
-  agent_->change([&](Board& board) { return board.progress.restart_marks(std::move(first)); });
   try {
     agent_->connect(terms.address, config.timeout_seconds,
                     [this](const RequestPointer& request) { serve(*job_, *agent_, request); });
@@ -105,6 +83,12 @@ void Keeper::track(const Names& objects) {
     tracked.push_back(object.only({}));
     if (object.kind == SK_KIND_OPTIMIZER) optimizers.push_back(object.name);
   }
+  for (const std::string& name : objects) {
+    if (std::erase(not_loaded_, name) == 0) continue;
+    trainer().log(
+        SK_LOG_WARNING,
+        fmt::format("'{}' is tracked only now, so the last load left out its saved state", name));
+  }
   Mark mark = make_mark(names);
   tracked_ = std::move(tracked);
   agent_->change([&](Board& board) { return board.progress.track(optimizers, std::move(mark)); });
@@ -133,6 +117,7 @@ void Keeper::end_step(const std::string& optimizer) {
 void Keeper::mark() {
   const Entered entered(*this);
   Mark mark = make_mark(tracked_names());
+  mark.counts = trainer().count_collectives();
   agent_->change([&](Board& board) { return board.progress.add_explicit_mark(std::move(mark)); });
 }
 
@@ -146,6 +131,7 @@ Saving Keeper::save(const std::optional<Path>& path) {
       path ? *path : job_->config.checkpoint_dir / fmt::format("checkpoint-{}", step());
   Spec spec{.kind = RequestKind::kSave, .path = absolute_path(target), .lazy = job_->config.lazy};
   std::shared_ptr<Call> call = prepare_call(spec, tracked_names());
+  if (!path) warn_if_step_is_stuck(spec, *call);
   const RequestPointer request =
       make_call(spec, std::move(call), spec.lazy ? &Request::armed : &Request::copied);
   // A failure after the copy is for whoever waits, however soon it comes.
@@ -198,17 +184,18 @@ void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& o
     throw cause.within("the load failed midway, so the tracked objects are partly overwritten");
   }
   talk.finish(std::nullopt);
+  not_loaded_ = result.untracked;
   Mark mark = make_mark(tracked_names());
   mark.baseline = trainer().count_collectives();
   agent_->change([&](Board& board) {
-    board.presence = {};
+    board.presence.leave_call();
     const std::int64_t step = result.step.value_or(board.progress.step());
     return board.progress.loaded(result.steps, step, std::move(mark));
   });
 }
 
 void Keeper::begin_close() {
-  agent_->change([](Board& board) { board.presence.closing = true; });
+  agent_->change([](Board& board) { board.presence.done_training = true; });
 }
 
 void Keeper::close(const std::optional<std::string>& failure) {
@@ -240,7 +227,9 @@ void Keeper::check_tracked(const std::string& object) const {
 
 Mark Keeper::make_mark(Names objects) const {
   Mark mark{.objects = std::move(objects), .kept = trainer().keep()};
-  mark.samples = take_samples(trainer().describe(SK_PART_WATCH, nullptr, mark.objects).objects);
+  const Description watched = trainer().describe(SK_PART_WATCH, nullptr, mark.objects);
+  mark.samples = take_samples(watched.objects);
+  mark.writes = count_writes(watched.objects);
   return mark;
 }
 
@@ -253,7 +242,7 @@ void Keeper::wait_until_unread() {
   }
 }
 
-// Completes the spec with where this rank is, and describes the objects as they are now.
+// Completes the spec with where this rank is.
 std::shared_ptr<Call> Keeper::prepare_call(Spec& spec, const Names& objects) {
   bool stepping = false;
   const MarkPointer mark = agent_->inspect([&](const Board& board) {
@@ -262,38 +251,35 @@ std::shared_ptr<Call> Keeper::prepare_call(Spec& spec, const Names& objects) {
     stepping = board.progress.is_stepping();
     return board.progress.latest_mark();
   });
-  spec.mark_index = mark->index;
-  auto call = std::make_shared<Call>();
-  call->counts = mark->since_baseline(trainer().count_collectives());
   try {
     if (tracked_.empty()) throw Error(SK_ERROR_CALL, "nothing is tracked; call track first");
-    if (spec.kind == RequestKind::kLoad) return call;
-    if (stepping) {
+    if (stepping && spec.kind != RequestKind::kLoad) {
       throw Error(SK_ERROR_CALL,
                   "an optimizer step has begun and not ended, so the state may be half updated");
     }
-    const Token now = trainer().keep();
-    call->state = trainer().describe(kEveryPart, now, objects);
-    call->moved = find_moved(trainer(), mark->kept, now, objects);
-    for (const Object& object : call->state.objects) {
-      if (object.has(SK_OBJECT_SHARDED)) spec.sharded_objects.push_back(object.name);
-      if (!object.has(SK_OBJECT_ACCUMULATING) || spec.kind != RequestKind::kSave) continue;
-      throw Error(SK_ERROR_CALL,
-                  "'{}' is in mid-accumulation: it has gradients that no step has used, and a "
-                  "resume would lose them. Save after the optimizer's step, or clear the gradients",
-                  object.name);
-    }
+    return take_call(trainer(), *mark, objects, spec);
   } catch (const Error& error) {
     throw explain_failure(*job_, spec, error);
   }
-  // If this rank has done more since its explicit mark, a peer at that mark has not yet. Without
-  // counts of collectives, though, the mark is all that there is to go by.
-  const Samples samples = take_samples(call->state.objects);
-  const bool still =
-      call->moved.empty() &&
-      std::includes(mark->samples.begin(), mark->samples.end(), samples.begin(), samples.end());
-  spec.at_explicit_mark = mark->is_explicit && (still || !trainer().counts_collectives());
-  return call;
+}
+
+// New weights under the same step mean that some optimizer steps without being tracked.
+void Keeper::warn_if_step_is_stuck(const Spec& spec, const Call& call) {
+  Samples weights;
+  for (const Object& object : call.state.objects) {
+    if (object.kind != SK_KIND_MODEL) continue;
+    const auto sharded = call.samples.find(object.name);
+    weights[object.name] =
+        spec.replicated.at(object.name) ^ (sharded != call.samples.end() ? sharded->second : 0);
+  }
+  const auto before = std::exchange(last_unnamed_, {{spec.position.loads, spec.step}, weights});
+  if (before.first != last_unnamed_.first || agree(before.second, weights)) return;
+  trainer().log(
+      SK_LOG_WARNING,
+      fmt::format("{} is saved over, with other weights: the step has not advanced, "
+                  "since only step() of the first tracked optimizer counts. Track the one "
+                  "that steps under that name, or give save a path",
+                  spec.title()));
 }
 
 // Returns once the request has the `awaited` flag or is finished.
@@ -302,6 +288,9 @@ RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call,
   RequestPointer request;
   try {
     request = agent_->call(spec, call);
+    if (!call->warning.empty()) {
+      trainer().log(SK_LOG_WARNING, fmt::format("{}: {}", spec.title(), call->warning));
+    }
     call.reset();
     agent_->wait([&](const Board& board) {
       const bool there =

@@ -50,6 +50,7 @@ class Keeper {
   void wait_until_unread();
   std::shared_ptr<Call> prepare_call(Spec& spec, const Names& objects);
   RequestPointer make_call(const Spec& spec, std::shared_ptr<Call> call, bool Request::*awaited);
+  void warn_if_step_is_stuck(const Spec& spec, const Call& call);
   void throw_unseen_failure(std::size_t count);
   void leave(const std::string& failure);
 
@@ -60,7 +61,10 @@ class Keeper {
   std::atomic<bool> entered_ = false;
   bool closed_ = false;
   State tracked_;  // without tensors or values
+  Names not_loaded_;
   std::vector<RequestPointer> own_saves_;
+  // Loads and step, and samples of the models.
+  std::pair<std::pair<std::int64_t, std::int64_t>, Samples> last_unnamed_;
 };
 
 }  // namespace shardkeep

@@ -25,6 +25,12 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     for (const ObjectInfo& object : objects) {
       if (object.kind == SK_KIND_OPTIMIZER) result.steps[object.name] = object.steps;
     }
+    for (const ObjectInfo& saved : checkpoint->manifest().objects) {
+      const auto is_it = [&](const ObjectInfo& object) { return object.name == saved.name; };
+      if (only || saved.name.starts_with('@') || std::any_of(objects.begin(), objects.end(), is_it))
+        continue;
+      result.untracked.push_back(saved.name);
+    }
     job_.set_latest({checkpoint->path(), checkpoint->manifest().id});
   }
   talk_.conclude({}, no_objection);

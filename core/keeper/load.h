@@ -16,6 +16,7 @@ class Load {
   struct Result {
     std::optional<std::int64_t> step;           // if the whole job was loaded
     std::map<std::string, std::int64_t> steps;  // of the optimizers that were
+    Names untracked;                            // what a load of the whole job had no object for
   };
 
   // Only the names and kinds of `tracked` are read.

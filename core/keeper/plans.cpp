@@ -92,34 +92,41 @@ Index merge_plans(const std::vector<Json>& reports) {
   return std::move(merger).finish();
 }
 
-Json report_changes(const Samples& at_mark, const State& now) {
+Json report_changes(const Mark& mark, const Samples& before_copy, const State& copied) {
+  const Writes writes = count_writes(copied);
   Json report = Json::object();
-  for (const auto& [object, sample] : take_samples(now)) {
-    const auto before = at_mark.find(object);
-    if (before != at_mark.end()) report[object] = before->second != sample;
+  for (const auto& [object, sample] : take_samples(copied)) {
+    if (sample != before_copy.at(object)) {
+      throw Error(SK_ERROR_RANKS,
+                  "the sharded state of '{}' changed while it was being copied. Leave it alone on "
+                  "all ranks until a barrier after the call, or with lazy snapshots the next step",
+                  object);
+    }
+    const auto at_mark = mark.samples.find(object);
+    if (at_mark == mark.samples.end()) continue;
+    const auto added = static_cast<std::int64_t>(writes.at(object) - mark.writes.at(object));
+    report[object] = std::pair(at_mark->second != sample, added);
   }
   return report;
 }
 
 void check_changes(const std::vector<Json>& reports) {
-  struct Sides {
-    std::vector<int> changed;
-    std::vector<int> unchanged;
-  };
-  std::map<std::string, Sides> objects;
+  using Change = std::pair<bool, std::int64_t>;
+  std::map<std::string, std::map<Change, std::vector<int>>> objects;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
     for (const auto& item : reports[rank].items()) {
-      Sides& sides = objects[item.key()];
-      (item.value().get<bool>() ? sides.changed : sides.unchanged).push_back(rank);
+      objects[item.key()][item.value().get<Change>()].push_back(rank);
     }
   }
-  for (const auto& [object, sides] : objects) {
-    if (sides.changed.empty() || sides.unchanged.empty()) continue;
+  for (const auto& [object, changes] : objects) {
+    if (changes.size() == 1) continue;
+    const auto& [least, behind] = *changes.begin();
     throw Error(SK_ERROR_RANKS,
-                "the sharded state of '{}' has changed since the last step on {} but not on {}, so "
-                "its pieces would be a mixture. Make the change on all ranks, with a barrier after "
-                "the call if it comes next; if all ranks did make it, call mark() on all after it",
-                object, list_ranks(sides.changed), list_ranks(sides.unchanged));
+                "the sharded state of '{}' has changed since the last step on {} {} on {}, so its "
+                "pieces would be a mixture. Make the change on all ranks, with a barrier after the "
+                "call if it comes next; if all ranks did make it, call mark() on all after it",
+                object, list_ranks(changes.rbegin()->second),
+                least.first ? "more often than" : "but not", list_ranks(behind));
   }
 }
 

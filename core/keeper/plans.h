@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "state/digest.h"
+#include "keeper/progress.h"
 #include "state/index.h"
 #include "strategy/strategy.h"
 
@@ -22,10 +22,11 @@ Json report_plan(const std::vector<PlannedObject>& plan);
 // Throws unless the ranks agree on each tensor's dtype and shape, and their pieces cover it once.
 Index merge_plans(const std::vector<Json>& reports);
 
-// For each object that this rank can tell of, whether its sharded state differs from the mark's.
-Json report_changes(const Samples& at_mark, const State& now);
+// For each object that this rank can tell of, how its sharded state has changed since the mark.
+// `before_copy` was sampled from `copied`, whose memory is sampled again now; a difference throws.
+Json report_changes(const Mark& mark, const Samples& before_copy, const State& copied);
 
-// Throws if an object changed on some ranks and not on others: its pieces would be a mixture.
+// Throws if an object changed on some ranks more than on others: its pieces would be a mixture.
 void check_changes(const std::vector<Json>& reports);
 
 }  // namespace shardkeep

@@ -12,14 +12,6 @@ constexpr std::size_t kMarksKept = 4;
 
 }  // namespace
 
-Counts Mark::since_baseline(Counts counts) const {
-  for (auto& [group, count] : counts) {
-    const auto before = baseline.find(group);
-    if (before != baseline.end()) count -= before->second;
-  }
-  return counts;
-}
-
 std::int64_t Progress::step() const {
   return first_optimizer_.empty() ? step_without_optimizer_ : position_.steps.at(first_optimizer_);
 }
@@ -46,7 +38,7 @@ MarkPointer Progress::mark_for(std::int64_t index) const {
   return nullptr;
 }
 
-Progress::Dropped Progress::track(const Names& optimizers, Mark mark) {
+Progress::Dropped Progress::track(const Names& optimizers, Mark&& mark) {
   for (const std::string& optimizer : optimizers) {
     position_.steps.emplace(optimizer, first_optimizer_.empty() ? step_without_optimizer_ : 0);
     if (first_optimizer_.empty()) first_optimizer_ = optimizer;
@@ -61,22 +53,23 @@ void Progress::begin_step(const std::string& optimizer) {
   stepping_.insert(optimizer);
 }
 
-Progress::Dropped Progress::end_step(const std::string& optimizer, Mark mark) {
+Progress::Dropped Progress::end_step(const std::string& optimizer, Mark&& mark) {
   check_tracked(optimizer);
   if (stepping_.erase(optimizer) > 0) ++position_.steps[optimizer];
   return restart_marks(std::move(mark));
 }
 
-Progress::Dropped Progress::add_explicit_mark(Mark mark) {
+Progress::Dropped Progress::add_explicit_mark(Mark&& mark) {
   mark.baseline = latest_mark()->baseline;
   mark.index = latest_mark()->index + 1;
   mark.is_explicit = true;
+  mark.counts = counts_since(mark.baseline, std::move(mark.counts));
   if (marks_.size() < kMarksKept) marks_.emplace_back();
   return {std::exchange(marks_.back(), std::make_shared<Mark>(std::move(mark)))};
 }
 
 Progress::Dropped Progress::loaded(const std::map<std::string, std::int64_t>& steps,
-                                   std::int64_t step, Mark mark) {
+                                   std::int64_t step, Mark&& mark) {
   ++position_.loads;
   for (const auto& [optimizer, count] : steps) {
     position_.steps.at(optimizer) = count;
@@ -86,7 +79,7 @@ Progress::Dropped Progress::loaded(const std::map<std::string, std::int64_t>& st
   return restart_marks(std::move(mark));
 }
 
-Progress::Dropped Progress::restart_marks(Mark mark) {
+Progress::Dropped Progress::restart_marks(Mark&& mark) {
   return std::exchange(marks_, {std::make_shared<Mark>(std::move(mark))});
 }
 

@@ -28,13 +28,13 @@ struct Mark {
   Names objects;  // that were tracked
   Token kept;
   Samples samples;
+  Writes writes;
   // The counts at the last step or load. Every rank passes those at the same place, which is not
   // so for `track` and explicit marks.
   Counts baseline;
   std::int64_t index = 0;  // explicit marks since then
   bool is_explicit = false;
-
-  Counts since_baseline(Counts counts) const;
+  Counts counts;  // of an explicit mark, since the baseline
 };
 
 using MarkPointer = std::shared_ptr<const Mark>;
@@ -59,14 +59,15 @@ class Progress {
   // The last mark that is not past the caller's. Null if it is no longer kept.
   MarkPointer mark_for(std::int64_t index) const;
 
-  Dropped track(const Names& optimizers, Mark mark);
+  Dropped track(const Names& optimizers, Mark&& mark);
   void begin_step(const std::string& optimizer);
   // Counts only a step that has begun, so that nested hooks count one.
-  Dropped end_step(const std::string& optimizer, Mark mark);
-  Dropped add_explicit_mark(Mark mark);
+  Dropped end_step(const std::string& optimizer, Mark&& mark);
+  // Takes the mark's counts as the trainer gave them.
+  Dropped add_explicit_mark(Mark&& mark);
   // `step` is the job's, for as long as no optimizer is tracked.
-  Dropped loaded(const std::map<std::string, std::int64_t>& steps, std::int64_t step, Mark mark);
-  Dropped restart_marks(Mark mark);
+  Dropped loaded(const std::map<std::string, std::int64_t>& steps, std::int64_t step, Mark&& mark);
+  Dropped restart_marks(Mark&& mark);
 
  private:
   void check_tracked(const std::string& optimizer) const;

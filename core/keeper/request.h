@@ -10,46 +10,9 @@
 
 #include "base/error.h"
 #include "control/message.h"
-#include "keeper/progress.h"
+#include "keeper/call.h"
 
 namespace shardkeep {
-
-enum class RequestKind { kSave, kGather, kExport, kLoad };
-
-// What the first caller tells all ranks.
-struct Spec {
-  RequestKind kind = RequestKind::kSave;
-  std::string path;
-  std::string object;
-  Names patterns;
-
-  Position position;
-  std::int64_t step = 0;
-  std::int64_t mark_index = 0;
-  // The save point is an explicit mark, so a peer at that mark is ready.
-  bool at_explicit_mark = false;
-  Names sharded_objects;
-  bool lazy = false;
-
-  // Whether two ranks' calls ask for the same thing.
-  bool joins(const Spec& other) const;
-  // "checkpoint-400", "state_dict('model')", ...
-  std::string title() const;
-  // What a late rank has not done: "reach the save point at step 400".
-  std::string goal() const;
-};
-
-void to_json(Json& json, const Spec& spec);
-void from_json(const Json& json, Spec& spec);
-
-// What a calling rank brings, taken on the trainer's thread.
-struct Call {
-  Description state;
-  Counts counts;  // since the baseline
-  Names moved;    // objects whose moving state is no longer the mark's
-  sk_receiver receiver{};
-  std::string config_json;
-};
 
 // Guarded by the agent's mutex, apart from the constants.
 struct Request {
@@ -62,6 +25,7 @@ struct Request {
   bool called = false;
   std::shared_ptr<Call> call;
   MarkPointer mark;
+  Samples served;  // of the sharded state that this rank gave
 
   bool ready = false;     // this rank is at or past the save point, and may not step
   bool released = false;  // this rank's state is no longer needed

@@ -14,7 +14,9 @@ bool has(const std::vector<int>& ranks, int rank) {
   return std::binary_search(ranks.begin(), ranks.end(), rank);
 }
 
-void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& callers) {
+// Adds to `stale` an object that has moved on a caller, but that a peer gives as it was at the
+// mark.
+void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& callers, Names& stale) {
   auto lead = std::find_if(trackers.begin(), trackers.end(),
                            [&](const auto& tracker) { return has(callers, tracker.first); });
   if (lead == trackers.end()) {
@@ -25,13 +27,25 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
     }
   }
   Role role{.info = lead->second->info, .lead = lead->first};
+  bool has_moved = false;
+  bool has_stale_peer = false;
   for (const auto& [rank, summary] : trackers) {
     role.info.bound_to_layout = role.info.bound_to_layout || summary->info.bound_to_layout;
-    if (summary->local_digest != lead->second->local_digest) role.own_locals.push_back(rank);
-    if (!has(callers, rank)) continue;
+    const bool is_caller = has(callers, rank);
+    // A peer whose buffers were the lead's at the mark has moved them the same way since, as
+    // AveragedModel does its count.
+    const bool follows = !is_caller && !role.info.per_rank && lead->second->moved &&
+                         summary->local_digest == lead->second->local_digest_at_mark;
+    if (!follows && summary->local_digest != lead->second->local_digest) {
+      role.own_locals.push_back(rank);
+    }
+    has_stale_peer = has_stale_peer || (!is_caller && !follows);
+    if (!is_caller) continue;
+    has_moved = has_moved || summary->moved;
     const bool agrees = summary->replicated_digest == lead->second->replicated_digest;
     (agrees ? role.writers : role.own_replicas).push_back(rank);
   }
+  if (has_moved && has_stale_peer) stale.push_back(fmt::format("'{}'", role.info.name));
   // A second copy of a model or an optimizer is too much to keep unasked.
   if (role.info.kind != SK_KIND_OTHER && !role.own_replicas.empty()) {
     roles.warnings.push_back(fmt::format("'{}' is saved as rank {} has it; on {} it differs",
@@ -53,15 +67,11 @@ Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
       const std::string& name = summary.info.name;
       if (!trackers.contains(name)) order.push_back(name);
       trackers[name][rank] = &summary;
-      const std::string quoted = fmt::format("'{}'", name);
-      if (summary.moved && std::count(moved.begin(), moved.end(), quoted) == 0) {
-        moved.push_back(quoted);
-      }
     }
   }
   Roles roles;
-  for (const std::string& name : order) assign(roles, trackers[name], callers);
-  if (!moved.empty() && callers.size() < summaries.size()) {
+  for (const std::string& name : order) assign(roles, trackers[name], callers, moved);
+  if (!moved.empty()) {
     roles.warnings.push_back(fmt::format(
         "only {} called, and there {} moved on after the last mark; the other ranks' random (RNG) "
         "streams, buffers and per-rank state are those of the mark, so a resume may not be exact. "
@@ -100,12 +110,12 @@ Share take_share(const Object& object, const Role& role, int rank) {
 std::string layout_value_name(const std::string& object) { return "@layout/" + object; }
 
 void to_json(Json& json, const Summary& summary) {
-  json =
-      Json::array({summary.info, summary.moved, summary.replicated_digest, summary.local_digest});
+  json = Json::array({summary.info, summary.moved, summary.replicated_digest, summary.local_digest,
+                      summary.local_digest_at_mark});
 }
 
 void from_json(const Json& json, Summary& summary) {
-  summary = {json.at(0), json.at(1), json.at(2), json.at(3)};
+  summary = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4)};
 }
 
 void to_json(Json& json, const Role& role) {

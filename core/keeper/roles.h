@@ -16,6 +16,7 @@ struct Summary {
   bool moved = false;  // a caller's moving state is no longer the mark's
   std::uint64_t replicated_digest = 0;
   std::uint64_t local_digest = 0;
+  std::uint64_t local_digest_at_mark = 0;  // if it has moved
 };
 
 struct Role {

@@ -55,7 +55,7 @@ void Save::run() {
     talk_.set(&Request::writing);
     writer_.emplace(job_.files, job_.pool, std::move(files), talk_.rank(), target, earlier);
     writer_->copy([&] { talk_.check(); });
-    changes = report_changes(talk_.mark().samples, state.objects);
+    changes = talk_.report_changes(state.objects);
   }
   talk_.release();
   talk_.decide(changes, [](const auto& all) {
@@ -84,7 +84,8 @@ Json Save::summarize(const State& state) const {
                     object.has(SK_OBJECT_BOUND_TO_LAYOUT)};
     if (talk_.ranks() > 1) summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
     if (call == nullptr) continue;
-    summary.moved = std::count(call->moved.begin(), call->moved.end(), object.name) > 0;
+    summary.moved = call->moved.contains(object.name);
+    if (summary.moved) summary.local_digest_at_mark = call->moved.at(object.name);
     if (talk_.callers().size() > 1) {
       summary.replicated_digest = digest(object.only({SK_SPREAD_REPLICATED}));
     }
@@ -142,7 +143,7 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
   const Path target = talk_.spec().path;
   commit(job_.files, job_.catalog, staging_.value(), manifest_);
   try {
-    remove_superseded_files(job_.files, target, manifest_);
+    if (staging_->is_merged()) remove_superseded_files(job_.files, target, manifest_);
     staging_.reset();
     if (job_.config.keep) prune(job_.files, job_.catalog, target, *job_.config.keep);
   } catch (const Error& error) {

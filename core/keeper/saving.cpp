@@ -16,7 +16,10 @@ void Saving::wait() const {
   Presence before;
   agent_->change([&](Board& board) {
     before = board.presence;
-    if (!request_->finished) board.presence = {false, before.closing, true, request_};
+    if (!request_->finished) {
+      board.presence.blocked = true;
+      board.presence.own = request_;
+    }
   });
   const auto restore = [&](Board& board) { board.presence = before; };
   try {

@@ -120,6 +120,7 @@ Object object_from_abi(const sk_object* source) {
         {static_cast<const std::byte*>(given.span_addresses[i]), given.span_bytes[i]});
   }
   object.version = given.version;
+  object.writes = given.writes;
   return object;
 }
 

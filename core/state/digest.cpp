@@ -1,6 +1,7 @@
 #include "state/digest.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "base/checksum.h"
@@ -30,9 +31,17 @@ void add_elements(Checksum& sum, const View& view) {
   }
 }
 
-}  // namespace
+void add_some_elements(Checksum& sum, const View& view) {
+  std::array<std::byte, kSampleBytes> sample{};
+  const std::int64_t count = std::min(view.box.volume(), std::ssize(sample) / view.element_bytes);
+  const std::int64_t last = view.box.volume() - count;
+  for (const std::int64_t at : {std::int64_t{0}, last / 2, last}) {
+    read_elements(view, at, count, sample.data());
+    sum.add(sample.data(), sample.size());
+  }
+}
 
-std::uint64_t digest(const Object& object) {
+std::uint64_t digest_with(const Object& object, void (*add_view)(Checksum&, const View&)) {
   Checksum sum;
   for (const Tensor& tensor : object.tensors) {
     add_field(sum, tensor.info.name);
@@ -40,7 +49,7 @@ std::uint64_t digest(const Object& object) {
     add_field(sum, show_shape(tensor.info.shape));
     // Ranks that differ in this would cut their shares differently.
     add_field(sum, tensor.frozen ? "frozen" : "");
-    for (const View& view : tensor.views) add_elements(sum, view);
+    for (const View& view : tensor.views) add_view(sum, view);
   }
   for (const Alias& alias : object.aliases) {
     add_field(sum, alias.name);
@@ -52,6 +61,10 @@ std::uint64_t digest(const Object& object) {
   }
   return sum.value();
 }
+
+}  // namespace
+
+std::uint64_t digest(const Object& object) { return digest_with(object, add_elements); }
 
 Samples take_samples(const State& state) {
   Samples samples;
@@ -69,6 +82,27 @@ Samples take_samples(const State& state) {
     samples[object.name] = sum.value();
   }
   return samples;
+}
+
+Samples sample_replicated(const State& state) {
+  Samples samples;
+  for (const Object& object : state) {
+    samples[object.name] = digest_with(object.only({SK_SPREAD_REPLICATED}), add_some_elements);
+  }
+  return samples;
+}
+
+bool agree(const Samples& a, const Samples& b) {
+  return std::all_of(a.begin(), a.end(), [&](const auto& sample) {
+    const auto other = b.find(sample.first);
+    return other == b.end() || other->second == sample.second;
+  });
+}
+
+Writes count_writes(const State& state) {
+  Writes writes;
+  for (const Object& object : state) writes[object.name] = object.writes;
+  return writes;
 }
 
 }  // namespace shardkeep

@@ -17,4 +17,14 @@ std::uint64_t digest(const Object& object);
 using Samples = std::map<std::string, std::uint64_t>;
 Samples take_samples(const State& state);
 
+// The like for each object's replicated tensors and values.
+Samples sample_replicated(const State& state);
+
+// Whether they are equal for every object that both have.
+bool agree(const Samples& a, const Samples& b);
+
+// Each object's sk_object.writes.
+using Writes = std::map<std::string, std::uint64_t>;
+Writes count_writes(const State& state);
+
 }  // namespace shardkeep

@@ -85,6 +85,16 @@ std::vector<Listing> Catalog::list(const Path& directory) {
   return listings;
 }
 
+void Catalog::note_damaged(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  damaged_.insert(id);
+}
+
+bool Catalog::is_known_damaged(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  return damaged_.contains(id);
+}
+
 std::vector<Listing> Catalog::resolve(const Path& path) {
   const std::optional<FileStatus> status = files_.status(path);
   if (!status) throw Error(SK_ERROR_CALL, "{} does not exist", path.string());

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -45,10 +46,15 @@ class Catalog {
   // The checkpoint at a path that a user gave, or those of the run there. Throws if there is none.
   std::vector<Listing> resolve(const Path& path);
 
+  // What a load found by reading the data files.
+  void note_damaged(const std::string& id);
+  bool is_known_damaged(const std::string& id);
+
  private:
   FileSystem& files_;
   std::mutex mutex_;
   std::map<Path, std::pair<FileStatus, Listing>> known_;
+  std::set<std::string> damaged_;
 };
 
 }  // namespace shardkeep

@@ -44,7 +44,12 @@ void prune(FileSystem& files, Catalog& catalog, const Path& saved, std::int64_t 
     const std::string name = listing.path.filename();
     if (listing.problem || listing.path == saved || !is_numbered_name(name)) continue;
     const std::optional<FileStatus> status = files.status(listing.path);
-    if (!status || status->is_link || kept++ < keep) continue;
+    if (!status || status->is_link) continue;
+    if (kept < keep) {
+      // A damaged one must not take the place of a whole one.
+      if (!catalog.is_known_damaged(listing.id)) ++kept;
+      continue;
+    }
     // Moved away first, so that no script ever sees half of a checkpoint under its name.
     const Scratch trash(files, directory);
     files.rename(listing.path, trash.path() / name);

@@ -14,7 +14,8 @@ namespace shardkeep {
 void commit(FileSystem& files, Catalog& catalog, Staging& staging, Manifest& manifest);
 
 // Removes the data files in a checkpoint's directory that its manifest does not list: those of a
-// checkpoint that it replaced, or of a save that died there.
+// checkpoint that it replaced, or of a save that died there. Call it while a merged staging
+// keeps other jobs out.
 void remove_superseded_files(FileSystem& files, const Path& checkpoint, const Manifest& manifest);
 
 // Removes all but the newest `keep` numbered checkpoints beside `saved`, if that is one itself.

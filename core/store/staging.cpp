@@ -7,6 +7,7 @@ namespace shardkeep {
 namespace {
 
 constexpr std::string_view kPrefix = "_shardkeep-";
+constexpr const char* kTargetLock = "_shardkeep-commit";
 constexpr const char* kLockSuffix = ".lock";
 
 Path with_suffix(Path path, const char* suffix) { return path += suffix; }
@@ -61,6 +62,10 @@ Scratch::~Scratch() { remove_scratch(files_, path_); }
 Staging::Staging(FileSystem& files, Path target)
     : files_(files), target_(std::move(target)), scratch_(files, staging_parent(files, target_)) {}
 
+Staging::~Staging() {
+  if (target_lock_) remove_scratch(files_, target_ / kTargetLock);
+}
+
 void Staging::publish(const Names& others, const std::string& record) {
   if (!files_.status(target_)) {
     files_.sync_directory(path());
@@ -71,12 +76,14 @@ void Staging::publish(const Names& others, const std::string& record) {
       if (!files_.status(target_)) throw;
       return move_into_target(others, record);
     }
-    return files_.sync_directory(target_.parent_path());
+    return make_durable(target_.parent_path());
   }
   move_into_target(others, record);
 }
 
 void Staging::move_into_target(const Names& others, const std::string& record) {
+  // Left behind by a crash, its file also tells that data files here were never committed.
+  target_lock_ = files_.create_lock(with_suffix(target_ / kTargetLock, kLockSuffix));
   Names added;
   try {
     for (const std::string& name : others) {
@@ -92,9 +99,17 @@ void Staging::move_into_target(const Names& others, const std::string& record) {
     }
     throw;
   }
-  files_.sync_directory(target_);
+  make_durable(target_);
   // Whoever made the target may not have made its name durable.
-  files_.sync_directory(target_.parent_path());
+  make_durable(target_.parent_path());
+}
+
+void Staging::make_durable(const Path& directory) {
+  try {
+    files_.sync_directory(directory);
+  } catch (const Error& error) {
+    throw error.within("its files are in place, but may not outlast a crash");
+  }
 }
 
 }  // namespace shardkeep

@@ -36,6 +36,9 @@ class Staging {
  public:
   // Stages inside the target if it exists, since it may be a mount point, and else beside it.
   Staging(FileSystem& files, Path target);
+  ~Staging();
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
 
   const std::string& id() const { return scratch_.id(); }
   const Path& path() const { return scratch_.path(); }
@@ -45,12 +48,18 @@ class Staging {
   // `others`. After a failure or a crash the target has the old record or the new one.
   void publish(const Names& others, const std::string& record);
 
+  // Whether `publish` went into an existing directory. If so, no other job publishes there until
+  // this is destroyed.
+  bool is_merged() const { return target_lock_ != nullptr; }
+
  private:
+  void make_durable(const Path& directory);
   void move_into_target(const Names& others, const std::string& record);
 
   FileSystem& files_;
   const Path target_;
   Scratch scratch_;
+  std::unique_ptr<FileLock> target_lock_;
 };
 
 }  // namespace shardkeep

@@ -115,11 +115,11 @@ TEST_F(Coordinating, ARankThatLeavesAfterItsLastReportDoesNotFailTheCommit) {
 }
 
 TEST_F(Coordinating, ClosingEndsWhenAllCloseAndNotBefore) {
-  coordinator.receive(1, {MessageType::kClosing});
-  coordinator.receive(2, {MessageType::kClosing});
+  coordinator.receive(1, {MessageType::kClosing, 0, {{"counts", Counts()}}});
+  coordinator.receive(2, {MessageType::kClosing, 0, {{"counts", Counts()}}});
   pass(3600);
   EXPECT_THAT(sent(1, MessageType::kFinish), IsEmpty());
-  coordinator.receive(0, {MessageType::kClosing});
+  coordinator.receive(0, {MessageType::kClosing, 0, {{"counts", Counts()}}});
   for (int rank = 0; rank < kRanks; ++rank) EXPECT_EQ(sent(rank, MessageType::kFinish).size(), 1);
 }
 

@@ -28,8 +28,8 @@ class Store : public InDirectory {
       writer.copy([] {});
       manifest.files = writer.finish([] {});
       commit(through, catalog, staging, manifest);
+      if (staging.is_merged()) remove_superseded_files(through, target, manifest);
     }
-    remove_superseded_files(through, target, manifest);
     prune(through, catalog, target, 1);
   }
 
@@ -48,7 +48,8 @@ class Store : public InDirectory {
   bool save_with_failure(const Path& run, const char* name, int failing, bool dies) {
     save(files, run / "checkpoint-1", 1);
     FailingFileSystem faulty(failing, dies);
-    const bool reported = message_of([&] { save(faulty, run / name, 2); }) != "injected";
+    const bool reported =
+        message_of([&] { save(faulty, run / name, 2); }).find("injected") == std::string::npos;
 
     const std::int64_t newest = whole_step(Catalog(files).resolve(run).front().path);
     EXPECT_TRUE(newest == 2 || (newest == 1 && !reported));
@@ -83,6 +84,16 @@ TEST_F(Store, AFirstSaveThatDiesInAnExistingDirectoryIsAbsentOrWhole) {
     FailingFileSystem faulty(failing, true);
     message_of([&] { save(faulty, run / "checkpoint-1", 1); });
     for (const Listing& listing : Catalog(files).list(run)) EXPECT_EQ(whole_step(listing.path), 1);
+  }
+}
+
+TEST_F(Store, TwoJobsThatSaveToOneDirectoryLeaveOneWholeCheckpoint) {
+  for (int round = 0; round < 30; ++round) {
+    std::thread other([&] { save(files, root / "out", 1); });
+    save(files, root / "out", 2);
+    other.join();
+    whole_step(root / "out");
+    ASSERT_EQ(files.list(root / "out").size(), 3);
   }
 }
 

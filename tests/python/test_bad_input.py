@@ -165,6 +165,30 @@ def test_all_ranks_pass_over_a_checkpoint_whose_damage_one_rank_finds():
     assert run(3, script) == [1, 1, 1]
 
 
+def test_a_damaged_checkpoint_does_not_count_as_one_that_is_kept():
+    save_steps(2)
+    damage(2, "missing")
+    job = Job("local")
+    with job.keeper({"checkpoint": {"keep": 2}}) as keeper:
+        job.steps = keeper.load()
+        job.train(2)
+        keeper.save().wait()
+        assert names_in() == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+        job.step()
+        keeper.save().wait()
+        assert names_in() == ["checkpoint-3", "checkpoint-4"]
+
+
+def test_an_object_that_is_tracked_after_the_load_is_warned_of(caplog):
+    save_steps(1)
+    job = Job("local")
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=job.model)
+        keeper.load()
+        keeper.track(optimizer=job.optimizer)
+    assert "'optimizer' is tracked only now" in caplog.text
+
+
 def test_no_checkpoint_at_all_is_step_zero(caplog):
     with Job("local").keeper() as keeper:
         assert keeper.load() == 0
@@ -251,6 +275,7 @@ def test_weights_in_another_dtype_are_cast_with_a_warning(caplog):
         (lambda: 3, "lacks state_dict()"),
         (lambda: torch.utils.data.DataLoader([1]), "StatefulDataLoader"),
         (lambda: Box(a=[object()]), "thing/a/0 is a object, which cannot be saved without pickle"),
+        (lambda: Box(a=nn.ReLU()), "thing/a is a ReLU, which cannot be saved"),
         (lambda: Box(a=torch.ones(1, dtype=torch.complex128)), "thing/a is torch.complex128"),
         (lambda: nn.Linear(1, 1, device="meta"), "thing/weight is on the meta device"),
         (lambda: nn.LazyLinear(1), "thing/weight has no shape yet"),

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from safetensors import safe_open
 
 import shardkeep
-from ranks import Signal, dawdle, logged, names_in, run, wait_for_request
+from ranks import Signal, dawdle, error_of, logged, names_in, run, wait_for_request, wait_until
 from training import Box, Job, assert_near, assert_same, stitch, twin, under
 
 
@@ -186,3 +186,82 @@ def test_an_object_that_only_rank_zero_tracks():
     assert_same(restored, {"weight": torch.ones(3)})
     assert untouched is None
     assert warnings == ["by-1: 'ema' is left out, since no rank that called tracks it"]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_among_callers_that_differ_the_lowest_counts_though_it_was_read_before_it_called(late):
+    over = Signal()
+
+    def script(rank):
+        job = Job("ddp")
+        with job.keeper() as keeper:
+            job.step()
+            keeper.mark()
+            job.bare.head.bias.data.fill_(rank)
+            if rank == late:
+                over.wait()
+            keeper.save().wait()
+            over.set()
+        return logged
+
+    assert "replicated state differs; rank 0's is saved" in run(2, script)[late][0]
+    assert shardkeep.read("checkpoints")["model/head.bias"] == 0
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "full_shard"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_later_call_on_new_weights_at_the_same_step_is_a_new_save(first, strategy):
+    def script(rank):
+        job = Job(strategy)
+        with job.keeper() as keeper:
+            if rank == first:
+                keeper.save("final").wait()
+            dist.barrier()
+            job.bare.first.bias.data.fill_(7)
+            if rank != first:
+                keeper.save("final").wait()
+            dist.barrier()
+
+    run(2, script)
+    assert shardkeep.read("final")["model/first.bias"].tolist() == [7] * 7
+
+
+def test_a_retry_on_all_ranks_does_not_inherit_the_failure():
+    def script(rank):
+        job = Job("full_shard")
+        with job.keeper() as keeper:
+            if rank == 0:
+                assert "not a directory" in error_of(keeper.save, "out")
+                Path("out").unlink()
+            dist.barrier()
+            keeper.save("out").wait()
+
+    Path("out").touch()
+    run(2, script)
+    assert_same(shardkeep.read("out"), twin(0))
+
+
+def test_a_peer_that_only_serves_keeps_no_threads():
+    def script(rank):
+        with Job("full_shard").keeper() as keeper:
+            mappings = Path("/proc/self/maps")
+            before = len(mappings.read_text().splitlines())
+            for _ in range(300 if rank == 0 else 0):
+                keeper.state_dict("model")
+            dist.barrier()
+            wait_until(lambda: len(mappings.read_text().splitlines()) < before + 100)
+
+    run(2, script)
+
+
+def test_new_weights_under_a_step_that_is_stuck_are_warned_of(caplog):
+    job = Job("local")
+    with job.keeper() as keeper:
+        keeper.save()
+        keeper.save()
+        assert caplog.text == ""
+        job.optimizer = torch.optim.SGD(job.model.parameters())
+        job.step()
+        job.optimizer.zero_grad()
+        keeper.save()
+    assert "checkpoint-0 is saved over, with other weights" in caplog.text

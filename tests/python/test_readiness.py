@@ -473,3 +473,89 @@ def test_after_a_copying_save_the_caller_may_do_anything():
 
     helds = run(2, script)
     assert_same(shardkeep.read("checkpoints"), stitch(helds))
+
+
+@pytest.mark.parametrize("barrier", [False, True])
+def test_weights_that_a_peer_has_swapped_in_and_out_again_are_not_mixed_in(barrier):
+    swapped_back = Signal()
+
+    @torch.no_grad()
+    def script(rank):
+        job = Job("full_shard")
+        with job.keeper() as keeper:
+            weights = list(job.model.parameters())
+            originals = [weight.clone() for weight in weights]
+            for weight in weights:
+                weight.fill_(7)
+            message = None
+            if rank == 0 and barrier:
+                keeper.save()
+            elif rank == 0:
+                swapped_back.wait()
+                message = error_of(keeper.save)
+            if barrier:
+                dist.barrier()
+            for weight, original in zip(weights, originals, strict=True):
+                weight.copy_(original)
+            swapped_back.set()
+        return message
+
+    message = run(2, script)[0]
+    if barrier:
+        assert all((tensor == 7).all() for tensor in shardkeep.read("checkpoints").values())
+    else:
+        assert "on rank 1 more often than on rank 0" in message
+        assert names_in() == []
+
+
+def test_a_lazy_caller_that_does_not_leave_its_shards_alone_is_told():
+    changed = Signal()
+
+    def script(rank):
+        job = Job("full_shard")
+        with job.keeper(LAZY) as keeper:
+            if rank == 1:
+                changed.wait()
+            saving = keeper.save()
+            for parameter in job.model.parameters():
+                local(parameter).data.zero_()
+            changed.set()
+            return error_of(saving.wait)
+
+    assert all("changed while it was being copied" in text for text in run(2, script))
+
+
+def test_a_peers_buffers_that_were_the_callers_at_the_mark_follow_it():
+    def script(rank):
+        job = Job("ddp")
+        average = torch.optim.swa_utils.AveragedModel(job.bare)
+        with job.keeper(average=average) as keeper:
+            for _ in range(keeper.load(), 5):
+                job.steps = keeper.step
+                job.step()
+                average.update_parameters(job.bare)
+                if rank == 0 and keeper.step == 3:
+                    keeper.save()
+        assert logged == []
+        return average.state_dict()
+
+    unbroken = run(2, script)
+    for resumed in run(2, script):
+        assert_same(resumed, unbroken[0])
+
+
+def test_a_gather_after_collectives_does_not_read_a_peer_at_its_old_explicit_mark():
+    def script(rank):
+        job = Job("full_shard")
+        with job.keeper() as keeper:
+            keeper.mark()
+            job.backward()
+            if rank == 1:
+                wait_for_request()
+                dawdle()
+            whole = keeper.state_dict("model")
+            job.optimizer.step()
+        return whole
+
+    for whole in run(2, script):
+        assert_same(whole, under("model", twin(0)))

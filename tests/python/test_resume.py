@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardkeep
@@ -102,6 +103,122 @@ def test_training_continues_bit_for_bit(strategy, ranks, caller):
     for (losses, _, buffers), (all_losses, _, all_buffers) in zip(resumed, unbroken, strict=True):
         assert losses == all_losses[3:]
         assert_same(buffers, all_buffers)
+
+
+def test_a_model_that_is_tracked_without_its_ddp_wrapper_continues_bit_for_bit():
+    def script(rank):
+        job = Job("ddp")
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=job.bare, optimizer=job.optimizer)
+            job.steps = keeper.load()
+            while job.steps < 6:
+                job.step()
+                if rank == 0 and job.steps == 3:
+                    keeper.save()
+        return job.held()
+
+    unbroken = stitch(run(3, script))
+    assert_same(stitch(run(3, script)), unbroken)
+
+
+def test_where_ddps_buckets_cannot_be_restored_the_save_warns():
+    def script(rank):
+        job = Job("ddp")
+        job.model.register_comm_hook(None, default_hooks.allreduce_hook)
+        with job.keeper() as keeper:
+            job.step()
+            keeper.save()
+            keeper.save()
+        return logged
+
+    (warning,) = run(3, script)[0]
+    assert "may differ in their last bit" in warning
+
+
+class Overriding(Net):
+    calls = 0
+
+    def state_dict(self, *args, **kwargs):
+        return super().state_dict(*args, **kwargs) | {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state.pop("calls")
+        return super().load_state_dict(state)
+
+
+class Hooked(Net):
+    """Also saves its head in a narrower type, which a checkpoint must not."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+        def on_save(module, state, prefix, _):
+            state[prefix + "calls"] = torch.tensor(module.calls)
+
+        def on_load(module, state, prefix, *_):
+            module.calls = state.pop(prefix + "calls").item()
+
+        def narrow(module, state, prefix, _):
+            state[prefix + "weight"] = state[prefix + "weight"].half()
+
+        self.register_state_dict_post_hook(on_save)
+        self.register_load_state_dict_pre_hook(on_load)
+        self.head.register_state_dict_post_hook(narrow)
+
+
+@pytest.mark.parametrize("make", [Overriding, Hooked])
+@pytest.mark.parametrize("strategy", ["ddp", "shard_grad_op"])
+def test_a_models_own_state_dict_code_is_honoured(strategy, make):
+    def script(rank):
+        job, fresh = Job(strategy, make), Job(strategy, make, seed=9)
+        with job.keeper() as keeper:
+            job.step()
+            held, job.bare.calls = job.held(), 5
+            with torch.no_grad():
+                job.loss()
+            if rank == 0:
+                keeper.save()
+            job.step()
+        with fresh.keeper() as keeper:
+            keeper.load()
+        assert fresh.bare.calls == 5
+        return held, fresh.held()
+
+    saved, loaded = map(stitch, zip(*run(2, script), strict=True))
+    assert_same(loaded, saved)
+
+
+def test_a_buffer_that_its_module_sizes_on_loading():
+    class Observer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(1))
+
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.scale.resize_(state[prefix + "scale"].shape)
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    trained, fresh = Observer(), Observer()
+    trained.scale = torch.arange(7.0)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=trained)
+        keeper.save()
+        keeper.track(model=fresh)
+        keeper.load()
+    assert torch.equal(fresh.scale, trained.scale)
+
+
+def test_an_optimizers_own_state_dict_hooks_are_honoured():
+    job, budget = Job("local"), {"left": 3}
+    job.optimizer.register_state_dict_post_hook(lambda _, state: state | {"budget": dict(budget)})
+    job.optimizer.register_load_state_dict_pre_hook(lambda _, state: budget.update(state["budget"]))
+    with job.keeper() as keeper:
+        keeper.save()
+        budget["left"] = 0
+        with torch.inference_mode():
+            keeper.load()
+    assert budget == {"left": 3}
 
 
 ELEMENTWISE = [

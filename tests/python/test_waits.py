@@ -15,6 +15,7 @@ import shardkeep
 from ranks import (
     DEADLINE,
     Signal,
+    dawdle,
     error_of,
     launch,
     logged,
@@ -155,6 +156,38 @@ def test_a_rank_that_leaves_on_an_exception_fails_the_save_and_nobody_lingers(le
     message = run(3, script)[1 - leaver]
     assert f"rank {leaver} left on an error (ValueError: bad batch)" in message
     assert names_in(".") == []
+
+
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_closing_does_not_wait_for_a_rank_that_waits_for_it_in_a_collective(leaver):
+    """As after sys.exit(), or close() in a `finally`."""
+
+    def script(rank):
+        job = Job("ddp")
+        with job.keeper() as keeper:
+            job.step()
+            if rank == leaver:
+                keeper.save()
+            else:
+                with pytest.raises(RuntimeError):
+                    job.step()
+        return logged
+
+    warning = run(2, script)[leaver][0]
+    assert f"waits no longer: rank {1 - leaver} " in warning
+    assert_near(shardkeep.read("checkpoints"), twin(1))
+
+
+def test_all_ranks_can_load_after_the_process_group_is_destroyed():
+    def script(rank):
+        with Job("full_shard").keeper() as keeper:
+            keeper.save().wait()
+            dist.destroy_process_group()
+            if rank == 1:
+                dawdle()
+            return keeper.load()
+
+    assert run(2, script) == [0, 0]
 
 
 def test_a_rank_that_ended_a_step_early_is_named():

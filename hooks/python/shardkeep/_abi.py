@@ -96,6 +96,7 @@ class Object(Sized):
         ("span_bytes", c_void_p),
         ("span_count", c_uint64),
         ("version", c_uint64),
+        ("writes", c_uint64),
     )
 
 

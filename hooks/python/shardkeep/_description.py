@@ -57,6 +57,7 @@ class Description:
     values: list[tuple[str, str, Spread]] = field(default_factory=list)
     watched: list[torch.Tensor] = field(default_factory=list)
     version: int = 0
+    writes: int = 0
 
     def add_tensor(
         self,
@@ -89,7 +90,10 @@ class Description:
             self.watched.append(local)
             # A write through a DTensor moves its own version and not its shard's.
             if not local.is_inference():
-                self.version += tensor._version + local._version
+                version = tensor._version
+                self.version += version + local._version
+                if local is not tensor:
+                    self.writes += version
 
     def keep_only(self, spreads: Collection[Spread]) -> None:
         self.tensors = [held for held in self.tensors if held.spread in spreads]
@@ -110,6 +114,7 @@ class Description:
             span_bytes=sizes.buffer_info()[0],
             span_count=len(addresses),
             version=self.version,
+            writes=self.writes,
         )
         if self.tensors or self.aliases:
             tensors = [held.to_c() for held in self.tensors]

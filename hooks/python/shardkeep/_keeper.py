@@ -110,7 +110,9 @@ class Keeper:
         names = None if chosen is None else names_to_c(chosen)
         source = None if path is None else to_c(path)
         try:
-            check(lib.sk_keeper_load(self._handle, source, names, len(names or ()), receiver))
+            # Tensors that are made in inference mode could not be trained on.
+            with torch.inference_mode(False):
+                check(lib.sk_keeper_load(self._handle, source, names, len(names or ()), receiver))
         finally:
             restorations.clear()
         self._registry.buckets.restore()

@@ -4,6 +4,7 @@ import base64
 import collections
 import math
 import pathlib
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,6 +35,7 @@ _MAPPINGS: dict[str, type] = {
     "$counter": collections.Counter,
 }
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, staticmethod, type)
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 
 # Values that one text or one short list stands for: tag, type, there and back.
@@ -106,7 +108,7 @@ class _Encoder:
             return {"$deque": items(value), "maxlen": value.maxlen}
         if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
             return {"$defaultdict": pairs(), "factory": value.default_factory.__name__}
-        if callable(value) and not hasattr(value, "state_dict"):
+        if isinstance(value, _CODE) or (callable(value) and getattr(value, "__dict__", 0) == {}):
             return {"$code": None}
         raise Error(
             f"{name} is a {kind.__qualname__}, which cannot be saved without pickle; have "

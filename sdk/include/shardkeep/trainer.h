@@ -67,6 +67,8 @@ typedef struct sk_object {
   const uint64_t* span_bytes;
   uint64_t span_count;
   uint64_t version;
+  /* Optional: a count of such writes that moves equally on all ranks that run the same code. */
+  uint64_t writes;
 } sk_object;
 
 /* Copies the description, not the tensors. */

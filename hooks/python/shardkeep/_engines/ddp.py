@@ -14,10 +14,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 
+def rounding_depends_on_buckets(group: dist.ProcessGroup | None = None) -> bool:
+    """Two values add up to the same in either order."""
+    return dist.is_initialized() and dist.get_world_size(group) > 2
+
+
 def rebuilds_buckets(wrapper: DistributedDataParallel) -> bool:
-    """In a way that matters: two values add up to the same in either order."""
+    """In a way that matters."""
     rebuilds = wrapper.static_graph or not wrapper.find_unused_parameters
-    return rebuilds and wrapper.process_group.size() > 2
+    return rebuilds and rounding_depends_on_buckets(wrapper.process_group)
 
 
 class GradientOrder:

@@ -3,14 +3,18 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from shardkeep._error import Error
+from shardkeep._patching import patch
+
+Getter = Callable[[], torch.Tensor]
 
 _reading = threading.local()
 
@@ -47,7 +51,7 @@ class Units:
     def __bool__(self) -> bool:
         return bool(self._managed)
 
-    def getter(self, module: nn.Module, name: str) -> Callable[[], torch.Tensor] | None:
+    def getter(self, module: nn.Module, name: str) -> Getter | None:
         """A function that gives a parameter's shard at any time, if FSDP2 manages it."""
         managed = self._managed.get((id(module), name))
         return managed and functools.partial(getattr, managed, "sharded_param")
@@ -65,30 +69,34 @@ class Units:
 
 
 @contextlib.contextmanager
-def state_dict_without_resharding(read: Callable[[nn.Module], dict[str, Any]]) -> Iterator[None]:
-    """On this thread, has an FSDP2 module's state_dict() be `read(module)`.
+def reading_shards(weights_of: Callable[[nn.Module], Mapping[str, Getter]]) -> Iterator[None]:
+    """On this thread, has an FSDP2 module's state_dict() give its shards without resharding.
 
-    The real one reshards. On one rank alone that unpairs the next all-gather, and beside a forward
-    it frees weights that are in use.
+    On one rank alone resharding unpairs the next all-gather, and beside a forward it frees weights
+    that are in use.
     """
-    _install_patch()
-    _reading.read = read
+    _install_patches()
+    _reading.weights_of = weights_of
     try:
         yield
     finally:
-        del _reading.read
+        del _reading.weights_of
 
 
 @functools.cache
-def _install_patch() -> None:
-    def state_dict(module: Any, *args: Any, **kwargs: Any) -> Any:
-        read = getattr(_reading, "read", None)
-        if read is None or args:
-            return super(FSDPModule, module).state_dict(*args, **kwargs)
-        destination = kwargs.get("destination")
-        destination = {} if destination is None else destination
-        prefix = kwargs.get("prefix", "")
-        destination.update({prefix + key: value for key, value in read(module).items()})
-        return destination
+def _install_patches() -> None:
+    def to_sharded(original: Any, group: Any) -> None:
+        if not hasattr(_reading, "weights_of"):
+            original(group)
 
+    def state_dict(unit: Any, *args: Any, **kwargs: Any) -> Any:
+        state = super(FSDPModule, unit).state_dict(*args, **kwargs)
+        if hasattr(_reading, "weights_of"):
+            prefix = kwargs.get("prefix", "")
+            for key, get in _reading.weights_of(unit).items():
+                if prefix + key in state:
+                    state[prefix + key] = get().detach()
+        return state
+
+    patch(FSDPParamGroup, "_to_sharded", to_sharded)
     FSDPModule.state_dict = state_dict  # type: ignore[attr-defined]

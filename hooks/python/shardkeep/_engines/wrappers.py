@@ -1,5 +1,7 @@
 """Seeing through the modules that only wrap another, and refusing those that cannot be read."""
 
+import gc
+
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
@@ -22,6 +24,26 @@ def layers(module: nn.Module) -> list[nn.Module]:
         if isinstance(module, wrapper):
             return [module, *layers(getattr(module, attribute))]
     return [module]
+
+
+def bare_key(key: str) -> str:
+    """A key of a state_dict, as it is without torch.compile."""
+    return key.replace("_orig_mod.", "")
+
+
+def find_ddp_around(module: nn.Module) -> nn.parallel.DistributedDataParallel | None:
+    """Scripts often hand over `ddp.module`, which has no way back to its wrapper."""
+
+    def search() -> list[nn.parallel.DistributedDataParallel]:
+        kind = nn.parallel.DistributedDataParallel
+        wrappers = (one for one in gc.get_objects() if issubclass(type(one), kind))
+        return [one for one in wrappers if "module" in one._modules and module in layers(one)]
+
+    if not search():
+        return None
+    gc.collect()  # a dead wrapper may linger on some ranks and not on others
+    found = search()
+    return found[0] if len(found) == 1 else None
 
 
 def refuse_unsupported(name: str, module: nn.Module, weights: list[torch.Tensor]) -> None:

@@ -1,7 +1,7 @@
 """A model's parameters and buffers under their bare names."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardkeep._engines import fsdp2, wrappers
 from shardkeep._engines.dtensor import is_sharded
+from shardkeep._engines.fsdp2 import Getter
 
-Getter = Callable[[], torch.Tensor]
+_PLAIN_LOAD = nn.Module._load_from_state_dict
 
 
 class Anatomy:
@@ -23,12 +24,13 @@ class Anatomy:
     def __init__(self, name: str, root: nn.Module) -> None:
         self.ddp_wrappers: dict[str, DistributedDataParallel] = {}  # by prefix
         modules = list(self._walk(root, ""))
+        self.modules = [module for _, module in modules]  # the bare root first
         self.units = fsdp2.Units(list(root.modules()))
         self.weights: dict[str, Getter] = {}
         self.buffers: dict[str, Getter] = {}
         self.keys: list[str] = []  # of both, in the order of a state_dict
-        # Modules that save more than their parameters and buffers, by prefix.
-        self.custom: dict[str, nn.Module] = {}
+        # Buffers that their module sizes when it loads, as quantization's observers do.
+        self.placeholders: set[str] = set()
         for prefix, module in modules:
             self._add(name, prefix, module)
         self.sharded = [get for get in self.weights.values() if is_sharded(get())]
@@ -55,37 +57,6 @@ class Anatomy:
                 own = functools.partial(module._buffers.get, key)
                 (self.weights if is_sharded(buffer) else self.buffers)[prefix + key] = own
                 self.keys.append(prefix + key)
-        kind = type(module)
-        if (
-            kind.get_extra_state is not nn.Module.get_extra_state
-            or kind._save_to_state_dict is not nn.Module._save_to_state_dict
-        ):
-            self.custom[prefix] = module
-
-    def extras(self) -> dict[str, Any]:
-        """What the custom modules save besides."""
-        return {
-            prefix + key: value
-            for prefix, module in self.custom.items()
-            for key, value in _own_state(module).items()
-            if prefix + key not in self.weights and prefix + key not in self.buffers
-        }
-
-    def load_extras(self, extras: dict[str, Any]) -> None:
-        for prefix, module in self.custom.items():
-            state = {k: extras.get(prefix + k, value) for k, value in _own_state(module).items()}
-            problems: list[str] = []
-            metadata = {"version": module._version}
-            module._load_from_state_dict(state, "", metadata, False, [], [], problems)
-            if problems:
-                raise RuntimeError("; ".join(problems))
-
-    def state_dict(self) -> dict[str, Any]:
-        getters = self.weights | self.buffers
-        return {key: getters[key]().detach() for key in self.keys} | self.extras()
-
-
-def _own_state(module: nn.Module) -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    module._save_to_state_dict(state, "", False)
-    return state
+                loads_itself = type(module)._load_from_state_dict is not _PLAIN_LOAD
+                if loads_itself and not torch.nn.parameter.is_lazy(buffer) and buffer.numel() <= 1:
+                    self.placeholders.add(prefix + key)

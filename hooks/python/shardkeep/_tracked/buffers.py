@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from shardkeep._engines.dtensor import local_of
-from shardkeep._tracked.anatomy import Getter
+from shardkeep._engines.fsdp2 import Getter
 
 # Below this, a copy costs less than finding out whether one is needed.
 _ALWAYS_COPIED_BYTES = 64 * 1024

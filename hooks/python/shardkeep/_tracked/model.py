@@ -7,12 +7,13 @@ from torch import nn
 
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._description import Description
-from shardkeep._engines import wrappers
+from shardkeep._engines import ddp, wrappers
 from shardkeep._engines.dtensor import is_sharded, local_of, shard_of
 from shardkeep._offer import Offer
 from shardkeep._tracked.anatomy import Anatomy
 from shardkeep._tracked.base import Restoration, Tracked, add_tree, prepare_tree, whole_tree
 from shardkeep._tracked.buffers import BufferCopies
+from shardkeep._tracked.extras import Extras
 
 logger = logging.getLogger("shardkeep")
 
@@ -24,6 +25,11 @@ class TrackedModel(Tracked):
         # Marks use the last one that was found; all else looks afresh.
         self.anatomy = Anatomy(name, module)
         self.has_zero_optimizer = False
+        self.ddp_wrappers = dict(self.anatomy.ddp_wrappers)  # by prefix
+        trains = any(weight.requires_grad for weight in module.parameters())
+        if trains and self.distributed_type == "local" and ddp.rounding_depends_on_buckets():
+            around = wrappers.find_ddp_around(module)
+            self.ddp_wrappers = {} if around is None else {"": around}
         self._buffer_copies = BufferCopies()
 
     def look(self) -> Anatomy:
@@ -54,7 +60,7 @@ class TrackedModel(Tracked):
                 frozen = key in anatomy.weights and not tensor.requires_grad
                 description.add_tensor(f"{self.name}/{key}", tensor, spread, frozen=frozen)
         if Part.REPLICATED in parts:
-            for key, value in anatomy.extras().items():
+            for key, value in Extras(self.name, anatomy).read().items():
                 add_tree(description, f"{self.name}/{key}", value, Spread.REPLICATED)
             if anatomy.units.has_unreduced_gradients():
                 description.flags |= Flag.ACCUMULATING
@@ -64,19 +70,24 @@ class TrackedModel(Tracked):
         anatomy = self.look()
         destination = self._start(anatomy)
         casts: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        grown: list[tuple[torch.Tensor, torch.Tensor]] = []
         first_names: dict[int, str] = {}
         for key, get in (anatomy.weights | anatomy.buffers).items():
             name, tensor = f"{self.name}/{key}", get()
             if not self._is_first(destination, first_names, key, tensor):
                 continue
             local, stored = local_of(tensor), offer.find(name)
-            if stored and stored.dtype != local.dtype and _is_castable(stored.dtype, local.dtype):
+            if stored and key in anatomy.placeholders and stored.shape != local.shape:
+                local = stored.allocate()
+                grown.append((tensor, local))
+            elif stored and stored.dtype != local.dtype and _is_castable(stored.dtype, local.dtype):
                 casts[key] = local, torch.empty_like(local, dtype=stored.dtype)
                 local = casts[key][1]
             destination.add_tensor(name, local, shard=shard_of(name, tensor))
 
+        custom = Extras(self.name, anatomy)
         extras: dict[str, Callable[[], Any]] = {}
-        for key, live in anatomy.extras().items():
+        for key, live in custom.read().items():
             name = f"{self.name}/{key}"
             destination.add_value(name, None)
             if name in offer.values:
@@ -84,9 +95,11 @@ class TrackedModel(Tracked):
 
         def finish(repairs: Repair) -> None:
             self._cast(casts)
+            for buffer, content in grown:
+                buffer.data = content
             if Repair.DROP_GATHERED in repairs:
                 anatomy.units.reshard()
-            anatomy.load_extras({key: value() for key, value in extras.items()})
+            custom.load({key: value() for key, value in extras.items()})
             self._buffer_copies.forget()
 
         return Restoration(destination, finish)

@@ -168,7 +168,8 @@ class TrackedOptimizer(Tracked):
         state = self.stateful.state
         if other := {key: state[key] for key in state if not isinstance(key, torch.Tensor)}:
             settings["state"] = other
-        if type(self.stateful).state_dict is not torch.optim.Optimizer.state_dict:
+        overrides = type(self.stateful).state_dict is not torch.optim.Optimizer.state_dict
+        if overrides or self.stateful._optimizer_state_dict_post_hooks:
             own = self.stateful.state_dict()
             settings["extra"] = {k: own[k] for k in own if k not in ("state", "param_groups")}
         return settings
@@ -192,7 +193,8 @@ class TrackedOptimizer(Tracked):
     def _check_groups(self, stored: list[Any], live: list[Any]) -> None:
         if len(stored) != len(live):
             raise Error(
-                f"'{self.name}' has {len(live)} parameter groups and the checkpoint {len(stored)}"
+                f"'{self.name}' has {len(live)} parameter groups and the checkpoint {len(stored)}; "
+                "before the load, add the groups that the saving job had added"
             )
         for number, (there, here) in enumerate(zip(stored, live, strict=True)):
             missing = sorted(set(here["params"]) - set(there["params"]))

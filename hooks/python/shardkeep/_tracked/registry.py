@@ -91,7 +91,7 @@ class Registry:
             {
                 f"{model.name}/{prefix}": wrapper
                 for model in self._models()
-                for prefix, wrapper in model.anatomy.ddp_wrappers.items()
+                for prefix, wrapper in model.ddp_wrappers.items()
             }
         )
 

@@ -9,12 +9,11 @@ import torch
 from shardkeep import _process_group
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._description import Description
-from shardkeep._engines import fsdp2
 from shardkeep._engines.dtensor import DTensor, is_sharded
 from shardkeep._error import Error
 from shardkeep._offer import Offer, Stored
-from shardkeep._tracked.anatomy import Anatomy
 from shardkeep._tracked.base import Restoration, Tracked, add_tree, prepare_tree, whole_tree
+from shardkeep._tracked.extras import read_state_dict
 from shardkeep._tracked.optimizer_state import tensors_in
 
 
@@ -86,8 +85,7 @@ class TrackedStateful(Tracked):
         return whole_tree(offer.value(self.name), tensors, self._read())
 
     def _read(self) -> Any:
-        with fsdp2.state_dict_without_resharding(lambda m: Anatomy(self.name, m).state_dict()):
-            return self._stateful.state_dict()
+        return read_state_dict(self.name, self._stateful)
 
 
 class TrackedPerRank(TrackedStateful):

@@ -1,4 +1,6 @@
-#include "keeper/request.h"
+#include "keeper/spec.h"
+
+#include <fmt/format.h>
 
 #include "store/file_system.h"
 
@@ -46,12 +48,15 @@ void to_json(Json& json, const Spec& spec) {
           {"path", spec.path},
           {"object", spec.object},
           {"patterns", spec.patterns},
+          {"opener", spec.opener},
           {"loads", spec.position.loads},
           {"steps", spec.position.steps},
           {"step", spec.step},
           {"mark_index", spec.mark_index},
           {"at_explicit_mark", spec.at_explicit_mark},
+          {"counts", spec.counts},
           {"sharded_objects", spec.sharded_objects},
+          {"replicated", spec.replicated},
           {"lazy", spec.lazy}};
 }
 
@@ -60,11 +65,14 @@ void from_json(const Json& json, Spec& spec) {
           json.at("path"),
           json.at("object"),
           json.at("patterns"),
+          json.at("opener"),
           {json.at("loads"), json.at("steps")},
           json.at("step"),
           json.at("mark_index"),
           json.at("at_explicit_mark"),
+          json.at("counts"),
           json.at("sharded_objects"),
+          json.at("replicated"),
           json.at("lazy")};
 }
 

@@ -1,0 +1,61 @@
+#include "keeper/call.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace shardkeep {
+namespace {
+
+std::map<std::string, std::uint64_t> find_moved(const Trainer& trainer, const Token& before,
+                                                const Token& now, const Names& names) {
+  const Description old_state = trainer.describe(SK_PART_MOVING, before, names);
+  const Description new_state = trainer.describe(SK_PART_MOVING, now, names);
+  std::map<std::string, std::uint64_t> moved;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const Object& old_object = old_state.objects[i];
+    if (digest(old_object) == digest(new_state.objects[i])) continue;
+    moved[names[i]] = digest(old_object.only({SK_SPREAD_LOCAL}));
+  }
+  return moved;
+}
+
+// If this rank has done more since its explicit mark, a peer at that mark has not yet.
+bool is_still_at(const Mark& mark, const Call& call, RequestKind kind) {
+  // A peer that is read early cannot join a gather later, and by then this rank may have stepped.
+  if (kind == RequestKind::kGather && goes_beyond(call.counts, mark.counts)) return false;
+  return call.moved.empty() && agree(call.samples, mark.samples);
+}
+
+}  // namespace
+
+std::shared_ptr<Call> take_call(const Trainer& trainer, const Mark& mark, const Names& objects,
+                                Spec& spec) {
+  auto call = std::make_shared<Call>();
+  call->counts = counts_since(mark.baseline, trainer.count_collectives());
+  spec.opener = trainer.rank();
+  spec.counts = call->counts;
+  spec.mark_index = mark.index;
+  if (spec.kind == RequestKind::kLoad) return call;
+
+  const Token now = trainer.keep();
+  call->state = trainer.describe(kEveryPart, now, objects);
+  call->samples = take_samples(call->state.objects);
+  call->moved = find_moved(trainer, mark.kept, now, objects);
+  for (const Object& object : call->state.objects) {
+    if (object.has(SK_OBJECT_SHARDED)) spec.sharded_objects.push_back(object.name);
+    if (!object.has(SK_OBJECT_ACCUMULATING) || spec.kind != RequestKind::kSave) continue;
+    throw Error(SK_ERROR_CALL,
+                "'{}' is in mid-accumulation: it has gradients that no step has used, and a "
+                "resume would lose them. Save after its step, clear the gradients, or track the "
+                "optimizer that has replaced it",
+                object.name);
+  }
+  spec.replicated = sample_replicated(call->state.objects);
+  // Without counts of collectives, the mark is all that there is to go by.
+  spec.at_explicit_mark =
+      mark.is_explicit && (!trainer.counts_collectives() || is_still_at(mark, *call, spec.kind));
+  return call;
+}
+
+}  // namespace shardkeep

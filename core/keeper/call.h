@@ -1,0 +1,33 @@
+// What a rank that calls brings to a request.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "keeper/progress.h"
+#include "keeper/spec.h"
+
+namespace shardkeep {
+
+inline constexpr std::uint32_t kEveryPart =
+    SK_PART_WATCH | SK_PART_STEADY | SK_PART_REPLICATED | SK_PART_MOVING;
+
+struct Call {
+  Description state;
+  Samples samples;
+  Counts counts;  // since the baseline
+  // The objects whose moving state is no longer the mark's, each with the digest that its local
+  // state had there.
+  std::map<std::string, std::uint64_t> moved;
+  sk_receiver receiver{};
+  std::string config_json;
+  std::string warning;  // about how the call was joined
+};
+
+// On the trainer's thread, with `mark` its latest. Describes the objects as they are now, and adds
+// to the spec what peers must know of that. Throws if a save would be in mid-accumulation.
+std::shared_ptr<Call> take_call(const Trainer& trainer, const Mark& mark, const Names& objects,
+                                Spec& spec);
+
+}  // namespace shardkeep

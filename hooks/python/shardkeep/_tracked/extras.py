@@ -1,0 +1,84 @@
+"""What a model's own state_dict() has besides parameters and buffers."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from shardkeep._engines import fsdp2, wrappers
+from shardkeep._engines.dtensor import local_of
+from shardkeep._tracked.anatomy import Anatomy
+
+_METHODS = {"state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state"}
+_HOOKS = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+
+
+def read_state_dict(name: str, stateful: Any) -> Any:
+    """Any object's state_dict(), in a way that is safe on one rank and beside a forward."""
+    with fsdp2.reading_shards(lambda unit: Anatomy(name, unit).weights):
+        return stateful.state_dict()
+
+
+class Extras:
+    """Empty, and free, for a model that leaves its state_dict to torch."""
+
+    def __init__(self, name: str, anatomy: Anatomy) -> None:
+        self._name = name
+        self._anatomy = anatomy
+        self._is_custom = any(map(_is_custom, anatomy.modules))
+
+    def read(self) -> dict[str, Any]:
+        if not self._is_custom:
+            return {}
+        state, known = self._state_dict(), set(self._anatomy.keys)
+        keys = {key: wrappers.bare_key(key) for key in self._others(state)}
+        return {bare: state[key] for key, bare in keys.items() if bare not in known}
+
+    def load(self, extras: dict[str, Any]) -> None:
+        """Runs the model's own loading code, on the weights that are in place already."""
+        if not self._is_custom:
+            return
+        state, options = self._state_dict(), {}
+        for key in self._others(state):
+            if wrappers.bare_key(key) in extras:
+                state[key] = extras[wrappers.bare_key(key)]
+            else:
+                # A weight that the model converts when it saves. Loading that could lose bits.
+                del state[key]
+                options["strict"] = False
+        self._anatomy.modules[0].load_state_dict(state, **options)
+
+    def _state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = read_state_dict(self._name, self._anatomy.modules[0])
+        return state
+
+    def _others(self, state: dict[str, Any]) -> list[str]:
+        """The keys whose values are not the model's own tensors, under whatever name."""
+        getters = self._anatomy.weights | self._anatomy.buffers
+        own = {local_of(get()).data_ptr() for get in getters.values()}
+        return [
+            key
+            for key, value in state.items()
+            if not isinstance(value, torch.Tensor)
+            or value.is_sparse
+            or local_of(value).data_ptr() not in own
+            or (value.numel() == 0 and wrappers.bare_key(key) not in getters)
+        ]
+
+
+def _is_custom(module: nn.Module) -> bool:
+    classes = (kind for kind in type(module).__mro__ if kind not in (nn.Module, FSDPModule))
+    if any(not _METHODS.isdisjoint(vars(kind)) for kind in classes):
+        return True
+    # torch's own hooks are for its wrappers, and for files of older versions.
+    return any(
+        not str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith("torch.")
+        for attribute in _HOOKS
+        for hook in getattr(module, attribute).values()
+    )
