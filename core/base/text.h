@@ -1,6 +1,8 @@
 // Wording that several messages share.
 #pragma once
 
+#include <fmt/ranges.h>
+
 #include <cstddef>
 #include <string>
 #include <string_view>

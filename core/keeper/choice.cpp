@@ -74,7 +74,7 @@ Json verify_together(Job& job, Conversation& talk, const Json& candidate,
   Json report;
   if (job.files.status(path / kManifestName)) {
     checkpoint = std::make_unique<Checkpoint>(job.files, path);
-    if (checkpoint->manifest().id == candidate.at("id")) {
+    if (checkpoint->manifest().id == candidate.at("id").get<std::string>()) {
       report = checkpoint->check_files(talk.rank(), talk.ranks(), [&] { talk.check(); });
     }
   }

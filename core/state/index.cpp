@@ -86,7 +86,8 @@ void to_json(Json& json, const ObjectInfo& info) {
 
 void from_json(const Json& json, ObjectInfo& info) {
   info.name = json.at("name");
-  const auto* kind = std::find(kKindNames.begin(), kKindNames.end(), json.at("kind"));
+  const auto* kind =
+      std::find(kKindNames.begin(), kKindNames.end(), json.at("kind").get<std::string>());
   if (kind == kKindNames.end())
     throw Error(SK_ERROR_DAMAGED, "'{}' is of no known kind", info.name);
   info.kind = static_cast<std::uint32_t>(kind - kKindNames.begin());

@@ -13,6 +13,7 @@
 namespace shardkeep {
 namespace {
 
+constexpr int kRemovalPasses = 8;
 constexpr mode_t kFileMode = 0666;
 constexpr mode_t kDirectoryMode = 0777;
 
@@ -165,7 +166,11 @@ class PosixFileSystem final : public FileSystem {
 
   void remove(const Path& path) override {
     std::error_code error;
-    std::filesystem::remove_all(path, error);
+    // A file that another rank had begun to create can land in the tree while it is being emptied.
+    for (int pass = 0; pass < kRemovalPasses; ++pass) {
+      std::filesystem::remove_all(path, error);
+      if (error != std::errc::directory_not_empty) break;
+    }
     if (error) fail("remove", path, error.value());
   }
 
