@@ -1,17 +1,10 @@
-"""The faults that users report most, one test for each kind. Promise 2 is shown here too."""
+"""The faults that users report most, one test for each kind."""
 
-import fcntl
-import json
 import os
-import resource
-import shutil
-import signal
-import threading
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file, load_model
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -19,11 +12,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.data import DataLoader, Sampler
 
 import shardkeep
-from ranks import Signal, cli, error_of, launch, logged, names_in, run, wait_until
+from ranks import Signal, error_of, logged, names_in, run
 from training import (
     STRATEGIES,
     Box,
     Job,
+    Lora,
     Net,
     assert_near,
     assert_same,
@@ -35,17 +29,6 @@ from training import (
     under,
     wrap,
 )
-
-
-class Lora(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.base = nn.Linear(5, 400).requires_grad_(False)
-        self.lora_a = nn.Linear(5, 3, bias=False)
-        self.lora_b = nn.Linear(3, 400, bias=False)
-
-    def forward(self, x):
-        return self.base(x) + self.lora_b(self.lora_a(x))
 
 
 def test_every_slice_of_an_adapter_comes_back_and_an_empty_filter_is_an_error():
@@ -68,48 +51,6 @@ def test_every_slice_of_an_adapter_comes_back_and_an_empty_filter_is_an_error():
     assert adapter["lora_b.weight"].tolist() == [[0] * 3] * 134 + [[1] * 3] * 134 + [[2] * 3] * 132
     assert_same(load_file("adapter/model.safetensors"), adapter)
     assert names_in(".") == ["adapter"]
-
-
-def test_frozen_files_are_linked_while_their_content_is_unchanged():
-    def frozen_inodes(step):
-        files = sorted(Path(f"checkpoints/checkpoint-{step}").glob("*frozen*"))
-        return [file.stat().st_ino for file in files]
-
-    def script(rank):
-        job = Job("full_shard", Lora)
-        with job.keeper() as keeper:
-            for step in range(1, 6):
-                dist.barrier()
-                if step == 3 and rank == 1:
-                    local(job.bare.base.weight).data[-1, -1] += 1
-                if step == 4 and rank == 0:
-                    with next(Path("checkpoints/checkpoint-3").glob("*00001-frozen*")).open(
-                        "r+b"
-                    ) as f:
-                        f.seek(-1, os.SEEK_END)
-                        f.write(b"!")
-                job.step()
-                if rank == 0:
-                    keeper.save().wait()
-        return job.held()
-
-    held = stitch(run(2, script))
-    inodes = {step: frozen_inodes(step) for step in range(1, 6)}
-    assert inodes[1] == inodes[2]
-    assert [a == b for a, b in zip(inodes[2], inodes[3], strict=True)] == [True, False]
-    assert [a == b for a, b in zip(inodes[3], inodes[4], strict=True)] == [True, False]
-    assert inodes[4] == inodes[5]
-    for step in range(1, 5):
-        shutil.rmtree(f"checkpoints/checkpoint-{step}")
-    assert_same(shardkeep.read("checkpoints"), held)
-
-
-def test_a_link_source_that_the_script_removed_is_written_again():
-    job = Job("local", Lora)
-    with job.keeper() as keeper:
-        shutil.rmtree(keeper.save().wait())
-        job.step()
-        assert_same(shardkeep.read(keeper.save().wait()), stitch([job.held()]))
 
 
 @pytest.mark.parametrize("others", ["train", "close", "wait"])
@@ -356,137 +297,6 @@ def test_names_are_free_of_wrappers(strategy):
     assert_same(stitch([job.held()]), shardkeep.read("checkpoints"))
 
 
-@pytest.mark.parametrize("target", [None, "checkpoints/latest"])
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_killed_after_its_first_file_costs_only_that_save(victim, target):
-    def script(rank, die):
-        job = Job("full_shard", Lora)
-        with job.keeper() as keeper:
-            job.steps = resumed = keeper.load()
-            if not resumed:
-                job.step()
-                first = keeper.save(target).wait()
-            held = job.held()
-            job.step()
-            if not die:
-                keeper.save(target).wait()
-                return resumed, held, job.held()
-            if rank == victim:
-                die_on_opening(next(first.glob(f"*-{rank:05}-frozen0.safetensors")))
-            return error_of(lambda: keeper.save(target).wait())
-
-    outcomes = launch(2, lambda rank: script(rank, die=True))
-    assert outcomes[victim].exit_code == -signal.SIGKILL
-    assert f"rank {victim} stopped answering" in outcomes[1 - victim].value
-    survivor = shardkeep.read("checkpoints")
-    if victim == 0:
-        assert list(Path("checkpoints").rglob("_shardkeep*/*-00000-data0.safetensors"))
-
-    resumed, loaded, saved = zip(*run(2, lambda rank: script(rank, die=False)), strict=True)
-    assert resumed == (1, 1)
-    assert_same(stitch(loaded), survivor)
-    assert_same(shardkeep.read("checkpoints"), stitch(saved))
-    assert names_in() == (["latest"] if target else ["checkpoint-1", "checkpoint-2"])
-    assert not list(Path("checkpoints").rglob("_shardkeep*"))
-
-
-def die_on_opening(path):
-    """A save opens the last one's frozen file, to link it, once it has written its first file."""
-    lease = os.open(path, os.O_RDONLY)
-    fcntl.fcntl(lease, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-
-
-def test_a_new_directory_appears_only_when_whole():
-    stop, seen = threading.Event(), {}
-
-    def watch():
-        while not stop.is_set():
-            for path in Path("checkpoints").glob("checkpoint*"):
-                seen.setdefault(path.name, sorted(os.listdir(path)))
-
-    job = Job("local", lambda: nn.Linear(5, 100_000))
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        with job.keeper() as keeper:
-            for _ in range(10):
-                job.step()
-                keeper.save()
-        wait_until(lambda: len(seen) == 10)
-    finally:
-        stop.set()
-        watcher.join()
-    assert seen == {name: names_in(f"checkpoints/{name}") for name in names_in()}
-
-
-def test_a_save_over_a_checkpoint_leaves_the_files_of_others_alone():
-    Path("out/notes").mkdir(parents=True)
-    foreign = ["model.safetensors", "notes/a.txt", "shardkeep-mine.safetensors"]
-    for name in foreign:
-        Path("out", name).write_text(name)
-    job = Job("local")
-    with job.keeper() as keeper:
-        for _ in range(2):
-            job.step()
-            keeper.save("out")
-    assert_same(shardkeep.read("out"), twin(2))
-    assert all(Path("out", name).read_text() == name for name in foreign)
-    listed = [file["name"] for file in json.loads(Path("out/shardkeep.json").read_text())["files"]]
-    assert names_in("out") == sorted([*listed, *foreign[::2], "notes", "shardkeep.json"])
-
-
-def test_retention_goes_by_commit_and_spares_other_names():
-    Path("checkpoints/checkpoint-5").mkdir(parents=True)
-    Path("checkpoints/checkpoint-5/pytorch_model.bin").touch()
-    names = ["best", "checkpoint-2000", "checkpoint_800", "checkpoint-900", "checkpoint-1000"]
-    for name in names:
-        job = Job("local")
-        with job.keeper({"checkpoint": {"keep": 2}}) as keeper:
-            job.train(names.index(name))
-            keeper.save(f"checkpoints/{name}")
-        for path in Path("checkpoints").rglob("*"):
-            os.utime(path, (1, 1))
-    assert names_in() == ["best", "checkpoint-1000", "checkpoint-5", "checkpoint-900"]
-    with Job("local").keeper() as keeper:
-        assert keeper.load() == 4
-
-
-def peak_growth(action):
-    """How far the resident set rose above its size at the start, in MiB."""
-
-    def kibibytes(field):
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return int(next(line for line in lines if line.startswith(field)).split()[1])
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kibibytes("VmRSS")
-    action()
-    return (kibibytes("VmHWM") - before) / 1024
-
-
-def test_a_rank_needs_its_own_shard_and_a_bounded_buffer():
-    """The state is 576 MiB, or 288 on each rank."""
-
-    def script(rank):
-        model = wrap(nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(3))), "full_shard")
-        optimizer = torch.optim.AdamW(model.parameters())
-        for parameter in model.parameters():
-            parameter.grad = torch.ones_like(parameter)
-        optimizer.step()
-        with shardkeep.Keeper({"checkpoint": {"pool_mib": 8}}) as keeper:
-            keeper.track(model=model, optimizer=optimizer)
-            before = local(model[2].weight).sum()
-            growth = [peak_growth(lambda: keeper.save().wait())]
-            local(model[2].weight).data.zero_()
-            growth.append(peak_growth(keeper.load))
-            assert local(model[2].weight).sum() == before
-        return growth
-
-    for growth in run(2, script):
-        assert max(growth) < 48
-
-
 class Odd(nn.Module):
     def __init__(self):
         super().__init__()
@@ -585,49 +395,6 @@ def test_the_next_rates_and_scale_match_after_a_stop_inside_warm_up():
     assert run(2, script) == [seen[3:] for seen in unbroken]
 
 
-def test_no_space_on_one_rank_reaches_all_callers_and_spares_older_checkpoints():
-    def script(rank):
-        job = Job("full_shard")
-        with job.keeper({"checkpoint": {"keep": 1}}) as keeper:
-            job.step()
-            keeper.save().wait()
-            job.step()
-            limit = resource.getrlimit(resource.RLIMIT_FSIZE)
-            if rank == 1:
-                resource.setrlimit(resource.RLIMIT_FSIZE, (100, limit[1]))
-            messages = [error_of(lambda: keeper.save(path).wait()) for path in paths]  # noqa: B023
-            resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-        return messages
-
-    paths = [None, "checkpoints/checkpoint-1"]
-    for messages in run(3, script):
-        assert all(
-            "on rank 1: cannot write" in text and "File too large" in text for text in messages
-        )
-    assert names_in() == ["checkpoint-1"]
-    assert len(names_in("checkpoints/checkpoint-1")) == 7
-    assert_near(shardkeep.read("checkpoints"), twin(1))
-
-
-@pytest.mark.parametrize("then", ["save", "close"])
-def test_a_failure_that_nobody_waited_for_is_raised_later(then):
-    def script(rank):
-        job = Job("local")
-        keeper = job.keeper()
-        limit = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limit[1]))
-        wait_until(keeper.save().done)
-        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-        job.step()
-        message = error_of(getattr(keeper, then))
-        keeper.close()
-        return message, logged
-
-    message, errors = run(1, script)[0]
-    assert message == f"an earlier save failed: {errors[0]}"
-    assert names_in() == (["checkpoint-1"] if then == "save" else [])
-
-
 @pytest.mark.parametrize("synced", [True, False])
 @pytest.mark.parametrize("strategy", ["ddp", "full_shard"])
 def test_a_save_in_mid_accumulation_is_refused(strategy, synced):
@@ -656,58 +423,3 @@ def test_a_save_in_mid_accumulation_is_refused(strategy, synced):
     run(2, script)
     assert names_in() == ["checkpoint-2"]
     assert_near(shardkeep.read("checkpoints"), twin(2))
-
-
-@pytest.mark.parametrize("snapshot", ["copy", "lazy"])
-def test_a_save_at_every_step_through_a_pool_smaller_than_the_state(snapshot):
-    def script(rank):
-        job = Job("full_shard", lambda: nn.Linear(5, 200_000))
-        helds = []
-        with job.keeper({"checkpoint": {"pool_mib": 4, "snapshot": snapshot}}) as keeper:
-            for _ in range(8):
-                job.step()
-                helds.append(job.held())
-                if rank == 0:
-                    keeper.save()
-        return helds
-
-    for step, helds in enumerate(zip(*run(2, script), strict=True), start=1):
-        assert_same(shardkeep.read(f"checkpoints/checkpoint-{step}"), stitch(helds))
-    assert cli("verify", "--all").returncode == 0
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_data_loader_workers_that_fork_do_no_harm(persistent):
-    class Data:
-        def __init__(self, keeper):
-            self.keeper = keeper
-
-        def __len__(self):
-            return 3
-
-        def __getitem__(self, index):
-            return error_of(self.keeper.save)
-
-    def script(rank):
-        job = Job("full_shard")
-        with job.keeper() as keeper:
-            loader = DataLoader(Data(keeper), num_workers=2, persistent_workers=persistent)
-            for _ in range(2):
-                for (message,) in loader:
-                    assert "forked" in message
-                    job.step()
-                    # Still being written when the next epoch's workers fork.
-                    saving = keeper.save() if rank == 0 else None
-            if (child := os.fork()) == 0:
-                del saving
-                keeper.close()
-                os._exit(0)
-            assert os.waitpid(child, 0)[1] == 0
-            job.step()
-            keeper.save()
-            dist.barrier()
-
-    run(2, script)
-    assert len(names_in()) == 7
-    for step in range(1, 8):
-        assert_near(shardkeep.read(f"checkpoints/checkpoint-{step}"), twin(step))

@@ -193,3 +193,14 @@ class Ema:
 
     def load_state_dict(self, state):
         self.shadow = dict(state)
+
+
+class Lora(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(5, 400).requires_grad_(False)
+        self.lora_a = nn.Linear(5, 3, bias=False)
+        self.lora_b = nn.Linear(3, 400, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.lora_b(self.lora_a(x))
