@@ -47,7 +47,7 @@ void Coordinator::receive(int rank, const Message& message) {
       fail_requests_of_lost_ranks();
       watch_closing();
       // The others would otherwise learn only from the silence that the coordinator is gone.
-      if (rank == 0) broadcast({MessageType::kLeave, 0, {{"failure", why_lost(0).value_or("")}}});
+      if (rank == 0) broadcast({MessageType::kLeave, 0, {{"failure", root_cause(0)}}});
       return;
     default:
       // A request that has ended may still have messages on their way.
@@ -128,11 +128,10 @@ void Coordinator::fail(std::uint64_t id, const std::string& message) {
 
 void Coordinator::fail_requests_of_lost_ranks() {
   for (int rank = 0; rank < std::ssize(peers_) && !requests_.empty(); ++rank) {
-    const std::optional<std::string> why = why_lost(rank);
-    if (!why) continue;
+    if (!why_lost(rank)) continue;
     for (auto next = requests_.begin(); next != requests_.end();) {
       const auto& [id, request] = *next++;
-      if (rank == 0 || !request.done[rank]) fail(id, *why);
+      if (rank == 0 || !request.done[rank]) fail(id, root_cause(rank));
     }
   }
 }
@@ -211,6 +210,15 @@ std::optional<std::string> Coordinator::why_lost(int rank) const {
   if (peer.connected && silent < kSilenceSeconds) return std::nullopt;
   return fmt::format("rank {} stopped answering {:.0f} s ago (last seen at step {}, {})", rank,
                      silent, peer.step, peer.activity);
+}
+
+// A rank that was closing has most likely gone because another was lost.
+std::string Coordinator::root_cause(int lost) const {
+  for (int rank = 0; rank < std::ssize(peers_) && peers_[lost].closing; ++rank) {
+    const std::optional<std::string> why = why_lost(rank);
+    if (why && !peers_[rank].closing) return *why;
+  }
+  return why_lost(lost).value_or("");
 }
 
 std::string Coordinator::describe(const std::vector<int>& ranks) const {

@@ -60,6 +60,7 @@ class Coordinator {
   void watch_closing();
   void broadcast(const Message& message);
   std::optional<std::string> why_lost(int rank) const;
+  std::string root_cause(int lost) const;
   std::string describe(const std::vector<int>& ranks) const;
   double notice_delay(double waited_seconds) const;
 

@@ -118,11 +118,20 @@ void Agent::reap() {
   for (std::thread& thread : change([](Board& board) { return board.take_spent(); })) thread.join();
 }
 
-void Agent::wait_to_close() {
-  const Counts counts = counts_since(first_counts_, trainer_.count_collectives());
+void Agent::end_training() {
+  Counts counts = counts_since(first_counts_, trainer_.count_collectives());
   change([&](Board& board) {
-    board.presence.done_training = board.presence.closing = true;
-    post_locked({MessageType::kClosing, 0, {{"counts", counts}}});
+    board.presence.done_training = true;
+    counts.merge(last_counts_);  // of groups that have been destroyed since
+    last_counts_ = std::move(counts);
+  });
+}
+
+void Agent::wait_to_close() {
+  end_training();
+  change([&](Board& board) {
+    board.presence.closing = true;
+    post_locked({MessageType::kClosing, 0, {{"counts", last_counts_}}});
   });
   bool over = false;
   while (!over) {

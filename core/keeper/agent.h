@@ -66,6 +66,9 @@ class Agent {
   // Likewise for its own request too, and waits until that is finished.
   void give_up(Request& own, const Error& cause);
 
+  // From now until its next fence, this rank counts as past any save point.
+  void end_training();
+
   // Serves the others until they close too, or one is lost, and all requests are over.
   void wait_to_close();
 
@@ -111,6 +114,7 @@ class Agent {
   bool leaving_ = false;
   bool has_failed_a_request_ = false;
   Names closing_notices_;
+  Counts last_counts_;
   Counts closers_floor_;
   std::thread closers_watch_;
   std::unique_ptr<SocketLoop> loop_;

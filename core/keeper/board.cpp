@@ -38,7 +38,8 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
       request->ready = true;
     }
     request->called = true;
-    if (request->call == call || can_share(*request, spec, *call)) return request;
+    call->is_late = request->call != call;
+    if (!call->is_late || can_share(*request, spec, *call)) return request;
   }
   return nullptr;
 }
@@ -46,17 +47,20 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
 bool Board::can_share(const Request& request, const Spec& spec, Call& call) const {
   const Spec& first = request.spec;
   if (!takes_late_callers(request) || request.failure || spec.mark_index > first.mark_index ||
-      !call.moved.empty() || !agree(call.samples, request.served)) {
+      !agree(call.samples, request.served)) {
     return false;
   }
-  if (agree(spec.replicated, first.replicated)) return true;
+  const bool is_same =
+      call.moved.empty() && std::includes(first.replicated.begin(), first.replicated.end(),
+                                          spec.replicated.begin(), spec.replicated.end());
+  if (is_same) return true;
   // After a collective this is a later place in the program, where all ranks may have new weights.
   if (goes_beyond(spec.counts, first.counts)) return false;
   call.warning = fmt::format(
-      "rank {} called after it had been read for rank {}'s call, and their replicated state "
-      "differs; rank {}'s is saved",
-      rank_, first.opener, std::min(rank_, first.opener));
-  return rank_ > first.opener;
+      "rank {} was read for rank {}'s call before it made its own, and has other state now; the "
+      "view of rank {} is saved, so a resume may not be exact",
+      rank_, request.lowest_caller, std::min(rank_, request.lowest_caller));
+  return rank_ > request.lowest_caller;
 }
 
 void Board::update() {

@@ -22,7 +22,10 @@ struct Call {
   std::map<std::string, std::uint64_t> moved;
   sk_receiver receiver{};
   std::string config_json;
-  std::string warning;  // about how the call was joined
+
+  // How it was joined. A late call only shares the result.
+  bool is_late = false;
+  std::string warning;
 };
 
 // On the trainer's thread, with `mark` its latest. Describes the objects as they are now, and adds

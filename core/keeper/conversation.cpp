@@ -57,6 +57,7 @@ void Conversation::arrive() {
   const Json callers = round(call_ != nullptr, {{"last", false}, {"counts", counts}},
                              [&](const auto& reports) { return judge_arrival(spec(), reports); });
   callers_ = callers.get<std::vector<int>>();
+  agent_.change([&](Board&) { request_->lowest_caller = callers_.front(); });
 }
 
 void Conversation::wait_until_ready() {

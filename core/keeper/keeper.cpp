@@ -194,9 +194,7 @@ void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& o
   });
 }
 
-void Keeper::begin_close() {
-  agent_->change([](Board& board) { board.presence.done_training = true; });
-}
+void Keeper::begin_close() { agent_->end_training(); }
 
 void Keeper::close(const std::optional<std::string>& failure) {
   if (closed_) return;
@@ -289,9 +287,10 @@ RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call,
   try {
     request = agent_->call(spec, call);
     if (!call->warning.empty()) {
-      trainer().log(SK_LOG_WARNING, fmt::format("{}: {}", spec.title(), call->warning));
+      trainer().log(SK_LOG_WARNING,
+                    fmt::format("{}: {}", spec.title(), std::exchange(call->warning, "")));
     }
-    call.reset();
+    if (!call->is_late) call.reset();
     agent_->wait([&](const Board& board) {
       const bool there =
           (*request).*awaited || request->finished || (spec.lazy && request->all_ready);
@@ -303,7 +302,10 @@ RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call,
     if (request) agent_->give_up(*request, cause);
     throw explain_failure(*job_, spec, cause);
   }
-  return request;
+  // The failure of a request that it had no part in is no answer to a late call, which may be a
+  // retry that came before the news.
+  const bool failed = agent_->inspect([&](const Board&) { return request->outcome.has_value(); });
+  return call && failed ? make_call(spec, std::move(call), awaited) : request;
 }
 
 // Looks at the first `count` of this rank's saves.

@@ -23,6 +23,7 @@ struct Request {
 
   // This rank has made the call. If that was after it was ready, it shares the result only.
   bool called = false;
+  int lowest_caller = spec.opener;  // as far as is known
   std::shared_ptr<Call> call;
   MarkPointer mark;
   Samples served;  // of the sharded state that this rank gave

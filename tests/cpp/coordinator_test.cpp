@@ -114,6 +114,14 @@ TEST_F(Coordinating, ARankThatLeavesAfterItsLastReportDoesNotFailTheCommit) {
   EXPECT_EQ(failure(), "");
 }
 
+TEST_F(Coordinating, RankZeroLeavesWithTheNameOfTheRankThatWasLost) {
+  silent = {2};
+  pass(8);
+  coordinator.receive(0, {MessageType::kClosing, 0, {{"counts", Counts()}}});
+  coordinator.receive(0, {MessageType::kLeave, 0, {{"failure", ""}}});
+  EXPECT_THAT(sent(1, MessageType::kLeave).at(0).dump(), HasSubstr("rank 2 stopped answering"));
+}
+
 TEST_F(Coordinating, ClosingEndsWhenAllCloseAndNotBefore) {
   coordinator.receive(1, {MessageType::kClosing, 0, {{"counts", Counts()}}});
   coordinator.receive(2, {MessageType::kClosing, 0, {{"counts", Counts()}}});

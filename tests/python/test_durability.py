@@ -1,4 +1,4 @@
-"""Promise 2: a checkpoint is whole or absent, through kills, full disks, overwriting and pruning."""
+"""Promise 2: whole or absent, through kills, full disks, overwriting and pruning."""
 
 import fcntl
 import json

@@ -55,16 +55,17 @@ def test_every_slice_of_an_adapter_comes_back_and_an_empty_filter_is_an_error():
 
 @pytest.mark.parametrize("others", ["train", "close", "wait"])
 def test_a_load_on_only_some_ranks_names_them(others):
-    failed = Signal()
+    failed = [Signal(), Signal()]
 
     def script(rank):
         job = Job("ddp")
         with job.keeper({"control": {"timeout": 1 if others == "wait" else 60}}) as keeper:
             message = error_of(keeper.load) if rank < 2 else None
             if rank < 2:
-                failed.set()
+                failed[rank].set()
             if others == "wait":
-                failed.wait()
+                for one in failed:
+                    one.wait()
             if others == "train":
                 job.step()
         return message

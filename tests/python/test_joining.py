@@ -199,12 +199,13 @@ def test_among_callers_that_differ_the_lowest_counts_though_it_was_read_before_i
             keeper.mark()
             job.bare.head.bias.data.fill_(rank)
             if rank == late:
+                torch.rand(1)
                 over.wait()
             keeper.save().wait()
             over.set()
         return logged
 
-    assert "replicated state differs; rank 0's is saved" in run(2, script)[late][0]
+    assert "the view of rank 0 is saved" in run(2, script)[late][0]
     assert shardkeep.read("checkpoints")["model/head.bias"] == 0
 
 
@@ -224,6 +225,22 @@ def test_a_later_call_on_new_weights_at_the_same_step_is_a_new_save(first, strat
 
     run(2, script)
     assert shardkeep.read("final")["model/first.bias"].tolist() == [7] * 7
+
+
+def test_a_late_rank_zero_does_not_share_a_save_that_lacks_its_own_object():
+    over = Signal()
+
+    def script(rank):
+        job, own = Job("ddp"), {"ema": Box(weight=torch.ones(3))} if rank == 0 else {}
+        with job.keeper(**own) as keeper:
+            keeper.mark()
+            if rank == 0:
+                over.wait()
+            keeper.save().wait()
+            over.set()
+
+    run(2, script)
+    assert "ema/weight" in shardkeep.read("checkpoints")
 
 
 def test_a_retry_on_all_ranks_does_not_inherit_the_failure():

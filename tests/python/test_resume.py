@@ -167,7 +167,26 @@ class Hooked(Net):
         self.head.register_state_dict_post_hook(narrow)
 
 
-@pytest.mark.parametrize("make", [Overriding, Hooked])
+class Converting(Net):
+    """Saves a bias in a lossy form under another name, and leaves a weight out."""
+
+    calls = 5
+
+    def __init__(self):
+        super().__init__()
+
+        def on_save(module, state, prefix, _):
+            del state["first.weight"]
+            state["scale"] = local(state.pop("second.bias")).sum().half()
+
+        def on_load(module, state, prefix, *_):
+            state["second.bias"] = torch.full_like(module.second.bias, state.pop("scale").item())
+
+        self.register_state_dict_post_hook(on_save)
+        self.register_load_state_dict_pre_hook(on_load)
+
+
+@pytest.mark.parametrize("make", [Overriding, Hooked, Converting])
 @pytest.mark.parametrize("strategy", ["ddp", "shard_grad_op"])
 def test_a_models_own_state_dict_code_is_honoured(strategy, make):
     def script(rank):

@@ -42,12 +42,14 @@ def test_a_live_rank_that_does_not_arrive_is_named_and_the_job_goes_on():
                 failed.set()
             failed.wait()
             job.step()
+            keeper.mark()
+            dist.barrier()
             if rank == 0:
                 keeper.save()
         return message, logged
 
     (message, warnings), (_, peers_log), _ = run(3, script)
-    assert message.startswith("checkpoint-1 was not saved: rank 1 (at step 1, running its script)")
+    assert message.startswith("checkpoint-1 was not saved: rank 1 (at step ")
     assert "within 1 s" in message
     assert "control.timeout" in message
     assert "checkpoint-1 has waited" in warnings[0]
@@ -91,7 +93,7 @@ def test_closing_outlasts_the_timeout_and_says_for_whom():
                 threading.Thread(target=watch).start()
         return logged
 
-    assert "for rank 0 (at step 1, running its script)" in run(2, script)[1][0]
+    assert "for rank 0 (at step 1, running its script)" in run(2, script)[1][2]
     assert_near(shardkeep.read("checkpoints"), twin(1))
 
 
@@ -158,8 +160,8 @@ def test_a_rank_that_leaves_on_an_exception_fails_the_save_and_nobody_lingers(le
     assert names_in(".") == []
 
 
-@pytest.mark.parametrize("leaver", [0, 1])
-def test_closing_does_not_wait_for_a_rank_that_waits_for_it_in_a_collective(leaver):
+@pytest.mark.parametrize(("leaver", "destroys"), [(0, False), (1, False), (1, True)])
+def test_closing_does_not_wait_for_a_rank_that_waits_for_it_in_a_collective(leaver, destroys):
     """As after sys.exit(), or close() in a `finally`."""
 
     def script(rank):
@@ -168,6 +170,8 @@ def test_closing_does_not_wait_for_a_rank_that_waits_for_it_in_a_collective(leav
             job.step()
             if rank == leaver:
                 keeper.save()
+                if destroys:
+                    dist.destroy_process_group()
             else:
                 with pytest.raises(RuntimeError):
                     job.step()

@@ -1,5 +1,6 @@
 """What a model's own state_dict() has besides parameters and buffers."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -44,15 +45,21 @@ class Extras:
         """Runs the model's own loading code, on the weights that are in place already."""
         if not self._is_custom:
             return
-        state, options = self._state_dict(), {}
-        for key in self._others(state):
-            if wrappers.bare_key(key) in extras:
-                state[key] = extras[wrappers.bare_key(key)]
-            else:
-                # A weight that the model converts when it saves. Loading that could lose bits.
-                del state[key]
-                options["strict"] = False
-        self._anatomy.modules[0].load_state_dict(state, **options)
+        state = self._state_dict()
+        others = self._others(state)
+        # A tensor that is not the model's own may be a weight that it narrows when it saves, and
+        # loading that would lose bits.
+        converts = any(isinstance(state[key], torch.Tensor) for key in others)
+        weights = [local_of(get()).detach() for get in self._anatomy.weights.values() if converts]
+        exact = [weight.clone() for weight in weights]
+
+        state.update({key: extras.get(wrappers.bare_key(key), state[key]) for key in others})
+        load = self._anatomy.modules[0].load_state_dict
+        # The keys are matched already, and a model may leave some out, as adapters do.
+        takes_strict = {"strict", "kwargs"} & inspect.signature(load).parameters.keys()
+        load(state, **({"strict": False} if takes_strict else {}))
+        for weight, bits in zip(weights, exact, strict=True):
+            weight.copy_(bits)
 
     def _state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = read_state_dict(self._name, self._anatomy.modules[0])
