@@ -62,6 +62,38 @@ sk_receiver to_receiver(const sk_receiver* given) {
   return receiver;
 }
 
+Selection to_selection(const sk_selection* given) {
+  const sk_selection selection = read_sized(required(given, "selection"));
+  return {required(selection.object, "selection.object"),
+          to_names(selection.patterns, selection.pattern_count), selection.max_file_bytes};
+}
+
+sk_callers to_abi(const std::vector<int>& ranks) {
+  auto callers = make_sized<sk_callers>();
+  callers.count = static_cast<std::uint32_t>(ranks.size());
+  callers.lowest = static_cast<std::uint32_t>(ranks.front());
+  return callers;
+}
+
+SaveOptions to_save_options(const sk_save_options* source) {
+  const sk_save_options given = read_sized(required(source, "options"));
+  if (given.least_number < 0 || given.keep < 0) {
+    throw Error(SK_ERROR_CALL,
+                "neither a checkpoint's number nor how many to keep can be negative");
+  }
+  SaveOptions options{.path = unless_null<Path>(given.path),
+                      .keep = given.keep,
+                      .spared = unless_null<Path>(given.spared),
+                      .awaited = (given.flags & SK_SAVE_AWAITED) != 0};
+  if ((given.flags & SK_SAVE_NUMBERED) != 0) options.least_number = given.least_number;
+  options.attach = [given](const Path& directory, const std::vector<int>& ranks) {
+    const sk_callers callers = to_abi(ranks);
+    if (given.attach == nullptr) return;
+    throw_if_failed(given.attach(given.context, directory.c_str(), &callers));
+  };
+  return options;
+}
+
 Config read_config(const sk_config* given) {
   const sk_config config = given != nullptr ? read_sized(given) : sk_config{};
   if (config.path != nullptr && config.json != nullptr) {
@@ -144,29 +176,43 @@ sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step) {
 sk_error* sk_keeper_save(sk_keeper* keeper, const char* path, sk_saving** saving) {
   return catch_errors([&] {
     auto started =
-        std::make_unique<Saving>((*required(keeper, "keeper"))->save(unless_null<Path>(path)));
+        std::make_unique<Saving>((*required(keeper, "keeper"))->save({unless_null<Path>(path)}));
     if (saving != nullptr) *saving = new sk_saving(std::move(started));
+  });
+}
+
+sk_error* sk_keeper_save_with(sk_keeper* keeper, const sk_save_options* options,
+                              sk_saving** saving) {
+  return catch_errors([&] {
+    auto started =
+        std::make_unique<Saving>((*required(keeper, "keeper"))->save(to_save_options(options)));
+    if (saving != nullptr) *saving = new sk_saving(std::move(started));
+  });
+}
+
+sk_error* sk_keeper_call_roll(sk_keeper* keeper, const char* topic, sk_callers* callers) {
+  return catch_errors([&] {
+    required(callers, "callers");
+    const sk_callers found =
+        to_abi((*required(keeper, "keeper"))->call_roll(required(topic, "topic")));
+    callers->count = found.count;
+    callers->lowest = found.lowest;
   });
 }
 
 sk_error* sk_keeper_gather(sk_keeper* keeper, const sk_selection* selection,
                            const sk_receiver* receiver) {
   return catch_errors([&] {
-    const sk_selection chosen = read_sized(required(selection, "selection"));
-    (*required(keeper, "keeper"))
-        ->gather(required(chosen.object, "selection.object"),
-                 to_names(chosen.patterns, chosen.pattern_count), to_receiver(receiver));
+    (*required(keeper, "keeper"))->gather(to_selection(selection), to_receiver(receiver));
   });
 }
 
 sk_error* sk_keeper_export(sk_keeper* keeper, const sk_selection* selection, const char* directory,
                            const char* config_json) {
   return catch_errors([&] {
-    const sk_selection chosen = read_sized(required(selection, "selection"));
     (*required(keeper, "keeper"))
-        ->export_to(required(chosen.object, "selection.object"),
-                    to_names(chosen.patterns, chosen.pattern_count),
-                    required(directory, "directory"), config_json != nullptr ? config_json : "");
+        ->export_to(to_selection(selection), required(directory, "directory"),
+                    config_json != nullptr ? config_json : "");
   });
 }
 
@@ -176,6 +222,13 @@ sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const char* const*
     std::optional<Names> names;
     if (only != nullptr) names = to_names(only, only_count);
     (*required(keeper, "keeper"))->load(unless_null<Path>(path), names, to_receiver(receiver));
+  });
+}
+
+sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char** found) {
+  return catch_errors([&] {
+    required(found, "found");
+    *found = (*required(keeper, "keeper"))->find(unless_null<Path>(path)).c_str();
   });
 }
 

@@ -120,6 +120,11 @@ constexpr std::array kKeys{
           if (mode != "copy" && mode != "lazy") s.refuse(R"("copy" or "lazy")");
           c.lazy = mode == "lazy";
         }},
+    Key{"checkpoint", "asynchronous",
+        [](const Setting& s, Config& c) {
+          if (!s.node().is_boolean()) s.refuse("true or false, without quotes");
+          c.asynchronous = s.node().value_or(false);
+        }},
     Key{"checkpoint", "pool_mib",
         [](const Setting& s, Config& c) {
           c.pool_mib = s.integer(kMinPoolMib, kMaxPoolMib, "a whole number of MiB from 4 to 2^30");

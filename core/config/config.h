@@ -33,6 +33,7 @@ struct Config {
   Path checkpoint_dir = absolute_path("checkpoints");
   std::optional<std::int64_t> keep;
   bool lazy = false;
+  bool asynchronous = false;
   std::int64_t pool_mib = 4096;
 
   double timeout_seconds = 120;

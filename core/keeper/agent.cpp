@@ -62,6 +62,7 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
     pending.joined = board.join(spec, call);
     board.presence.own = pending.joined;
     board.presence.blocked = !spec.lazy;
+    board.presence.precedence = precedence_of(spec);
     pending_call_ = &pending;
   });
   // The coordinator answers at once or is soon given up, so this needs no interrupt.
@@ -72,9 +73,11 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
       return true;
     }
     if (std::exchange(asked_after, board.last_id()) != board.last_id()) {
+      Spec opened = spec;
+      opened.repeats = call->repeats;
       post_locked({MessageType::kOpen,
                    0,
-                   {{"seen", board.last_id()}, {"goal", spec.goal()}, {"spec", spec}}});
+                   {{"seen", board.last_id()}, {"goal", spec.goal()}, {"spec", opened}}});
     }
     return false;
   };
@@ -278,6 +281,7 @@ std::string Agent::activity() const {
   for (const RequestPointer& request : board_.requests()) {
     if (request->writing && !request->finished) return "writing";
   }
+  if (board_.is_drafting()) return "running its save hooks";
   if (board_.presence.done_training) return "closing";
   if (board_.presence.blocked) return "in a keeper call";
   return board_.progress.is_stepping() ? "in an optimizer step" : "running its script";

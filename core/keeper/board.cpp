@@ -15,7 +15,20 @@ bool takes_late_callers(const Request& request) {
   return request.spec.kind == RequestKind::kSave || request.spec.kind == RequestKind::kExport;
 }
 
+bool awaits_own_attachments(const Request& request) {
+  return request.staged && !request.attached && !request.released;
+}
+
+bool awaits_others_attachments(const RequestPointer& request) {
+  return request->attached && !request->all_attached && !request->failure;
+}
+
 }  // namespace
+
+int precedence_of(const Spec& spec) {
+  if (spec.kind == RequestKind::kRollCall || spec.kind == RequestKind::kLoad) return 2;
+  return spec.kind == RequestKind::kSave ? 1 : 0;
+}
 
 RequestPointer Board::find(std::uint64_t id) const {
   for (const RequestPointer& request : requests_) {
@@ -40,14 +53,15 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
     request->called = true;
     call->is_late = request->call != call;
     if (!call->is_late || can_share(*request, spec, *call)) return request;
+    if (!goes_beyond(spec.counts, request->spec.counts)) call->repeats = request->id;
   }
   return nullptr;
 }
 
 bool Board::can_share(const Request& request, const Spec& spec, Call& call) const {
   const Spec& first = request.spec;
-  if (!takes_late_callers(request) || request.failure || spec.mark_index > first.mark_index ||
-      !agree(call.samples, request.served)) {
+  if (!takes_late_callers(request) || first.drafts || request.failure ||
+      spec.mark_index > first.mark_index || !agree(call.samples, request.served)) {
     return false;
   }
   const bool is_same =
@@ -56,11 +70,12 @@ bool Board::can_share(const Request& request, const Spec& spec, Call& call) cons
   if (is_same) return true;
   // After a collective this is a later place in the program, where all ranks may have new weights.
   if (goes_beyond(spec.counts, first.counts)) return false;
+  const int lowest = request.callers.front();
   call.warning = fmt::format(
       "rank {} was read for rank {}'s call before it made its own, and has other state now; the "
       "view of rank {} is saved, so a resume may not be exact",
-      rank_, request.lowest_caller, std::min(rank_, request.lowest_caller));
-  return rank_ > request.lowest_caller;
+      rank_, lowest, std::min(rank_, lowest));
+  return rank_ > lowest;
 }
 
 void Board::update() {
@@ -95,6 +110,13 @@ bool Board::has_passed(const Request& request) const {
     return true;
   }
   if (!presence.blocked) return false;
+  // The hooks that hold this rank up may make calls of their own.
+  if (request.spec.from_hook &&
+      std::any_of(requests_.begin(), requests_.end(), awaits_others_attachments)) {
+    return true;
+  }
+  const bool can_wait = request.spec.drafts || request.spec.kind == RequestKind::kRollCall;
+  if (can_wait && precedence_of(request.spec) > presence.precedence) return false;
   // Serving keeps calls from waiting on each other. But once this call needs nothing more from
   // other trainers, a later request is likely one that this rank is about to make itself.
   const RequestPointer& own = presence.own;
@@ -122,8 +144,16 @@ void Board::consider_collectives(Request& request, const MarkPointer& mark, cons
 }
 
 bool Board::is_being_read() const {
+  const bool saves_wait = is_drafting();
+  return std::any_of(requests_.begin(), requests_.end(), [&](const RequestPointer& request) {
+    const bool waits = saves_wait && request->spec.kind == RequestKind::kSave;
+    return request->ready && !request->released && !waits;
+  });
+}
+
+bool Board::is_drafting() const {
   return std::any_of(requests_.begin(), requests_.end(), [](const RequestPointer& request) {
-    return request->ready && !request->released;
+    return awaits_own_attachments(*request);
   });
 }
 

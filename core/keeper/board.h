@@ -11,6 +11,10 @@
 
 namespace shardkeep {
 
+// A rank that waits in a call serves the requests of its precedence or lower. For a higher one it
+// matters who calls, and the rank may be about to.
+int precedence_of(const Spec& spec);
+
 // What the trainer's thread is doing, as far as it decides readiness.
 struct Presence {
   bool at_fence = false;
@@ -19,6 +23,7 @@ struct Presence {
   // In a call that waits for other ranks' trainers. That call's request, once it has one.
   bool blocked = false;
   RequestPointer own;
+  int precedence = 0;
 
   void leave_call() { *this = {.done_training = done_training, .closing = closing}; }
 };
@@ -51,8 +56,9 @@ class Board {
   // `counts` were read after `mark` was the latest.
   void consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts);
 
-  // Whether a request may still read this rank's state.
+  // Whether a request may still read this rank's state. While it is drafting, no save does yet.
   bool is_being_read() const;
+  bool is_drafting() const;
 
   // Returns the threads of finished requests, and forgets those that no call can join any more.
   std::vector<std::thread> take_spent();

@@ -22,6 +22,7 @@ std::map<std::string, std::uint64_t> find_moved(const Trainer& trainer, const To
 
 // If this rank has done more since its explicit mark, a peer at that mark has not yet.
 bool is_still_at(const Mark& mark, const Call& call, RequestKind kind) {
+  if (kind == RequestKind::kRollCall) return false;
   // A peer that is read early cannot join a gather later, and by then this rank may have stepped.
   if (kind == RequestKind::kGather && goes_beyond(call.counts, mark.counts)) return false;
   return call.moved.empty() && agree(call.samples, mark.samples);

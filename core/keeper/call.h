@@ -22,10 +22,12 @@ struct Call {
   std::map<std::string, std::uint64_t> moved;
   sk_receiver receiver{};
   std::string config_json;
+  std::uint64_t max_file_bytes = 0;
 
   // How it was joined. A late call only shares the result.
   bool is_late = false;
   std::string warning;
+  std::uint64_t repeats = 0;  // for the spec, if it opens a request
 };
 
 // On the trainer's thread, with `mark` its latest. Describes the objects as they are now, and adds

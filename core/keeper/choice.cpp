@@ -1,5 +1,7 @@
 #include "keeper/choice.h"
 
+#include "store/commit.h"
+
 namespace shardkeep {
 namespace {
 
@@ -21,6 +23,7 @@ Json list_candidates(Job& job, const std::optional<Path>& path) {
        path ? job.catalog.resolve(*path) : job.catalog.list(job.config.checkpoint_dir)) {
     Json& candidate = candidates.emplace_back(Json{{"path", listing.path.string()}});
     if (!listing.problem) {
+      complete_commit(job.files, listing);
       candidate["id"] = listing.id;
     } else if (listing.problem->code() == SK_ERROR_DAMAGED) {
       candidate["damage"] = listing.problem->what();
@@ -75,7 +78,9 @@ Json verify_together(Job& job, Conversation& talk, const Json& candidate,
   if (job.files.status(path / kManifestName)) {
     checkpoint = std::make_unique<Checkpoint>(job.files, path);
     if (checkpoint->manifest().id == candidate.at("id").get<std::string>()) {
-      report = checkpoint->check_files(talk.rank(), talk.ranks(), [&] { talk.check(); });
+      report = checkpoint->manifest().id == job.verified
+                   ? Names()
+                   : checkpoint->check_files(talk.rank(), talk.ranks(), [&] { talk.check(); });
     }
   }
   return talk.decide(report, [&](const auto& all) { return judge_candidate(path, all); });

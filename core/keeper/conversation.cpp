@@ -57,7 +57,7 @@ void Conversation::arrive() {
   const Json callers = round(call_ != nullptr, {{"last", false}, {"counts", counts}},
                              [&](const auto& reports) { return judge_arrival(spec(), reports); });
   callers_ = callers.get<std::vector<int>>();
-  agent_.change([&](Board&) { request_->lowest_caller = callers_.front(); });
+  agent_.change([&](Board&) { request_->callers = callers_; });
 }
 
 void Conversation::wait_until_ready() {
@@ -76,6 +76,19 @@ void Conversation::wait_until_ready() {
     agent_.change([&](Board& board) { board.consider_collectives(*request_, mark, counts); });
     agent_.wait_for(pause, is_ready);
   }
+}
+
+void Conversation::await_attachments(const std::string& path, const std::string& draft) {
+  agent_.change([&](Board&) {
+    request_->path = path;
+    request_->draft = draft;
+    request_->staged = true;
+    request_->attached = call_ == nullptr;
+  });
+  wait([&](const Board&) { return request_->attached; });
+  call_ = agent_.inspect([&](const Board&) { return request_->call; });
+  decide({}, [](const auto&) { return Json(); });
+  set(&Request::all_attached);
 }
 
 Description Conversation::own_state(const Names& objects) {

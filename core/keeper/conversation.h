@@ -32,6 +32,10 @@ class Conversation {
   const Call* call() const { return call_.get(); }
   const Mark& mark() const { return *mark_; }
 
+  // Lets the callers' trainers write in the draft, and waits until all have. The call is then a new
+  // one.
+  void await_attachments(const std::string& path, const std::string& draft);
+
   // What this rank gives of the objects: a caller what it brought, a peer its mark's moving state
   // and all that only changes in a step.
   Description own_state(const Names& objects);

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <set>
 
 #include "keeper/plans.h"
 #include "state/abi_state.h"
@@ -22,8 +23,13 @@ bool matches(const std::string& pattern, const std::string& name) {
 
 Object select(Object object, const Names& patterns) {
   if (patterns.empty()) return object;
+  // There may be as many plain keys as tensors.
+  const std::set<std::string_view> keys(patterns.begin(), patterns.end());
+  Names wild = patterns;
+  std::erase_if(wild, [](const auto& one) { return one.find_first_of("*?[\\") == one.npos; });
   const auto is_wanted = [&](const std::string& name) {
-    return std::any_of(patterns.begin(), patterns.end(),
+    return keys.contains(key_of(name)) ||
+           std::any_of(wild.begin(), wild.end(),
                        [&](const std::string& pattern) { return matches(pattern, name); });
   };
   // A tensor that is wanted only under an alias takes that name.
@@ -47,7 +53,10 @@ Object select(Object object, const Names& patterns) {
 }
 
 void check_all_match(const Spec& spec, const Index& index) {
+  std::set<std::string_view> keys;
+  for (const TensorInfo& info : index.tensors) keys.insert(key_of(info.name));
   for (const std::string& pattern : spec.patterns) {
+    if (keys.contains(pattern)) continue;
     const auto is_match = [&](const auto& entry) { return matches(pattern, entry.name); };
     if (std::none_of(index.tensors.begin(), index.tensors.end(), is_match) &&
         std::none_of(index.aliases.begin(), index.aliases.end(), is_match)) {
@@ -149,7 +158,8 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
 
   if (talk_.spec().kind == RequestKind::kExport) {
     if (index.tensors.empty()) throw Error(SK_ERROR_CALL, "'{}' has no tensors", mine.name);
-    export_.emplace(job_.files, talk_.spec().path, index);
+    const std::uint64_t limit = talk_.call()->max_file_bytes;
+    export_.emplace(job_.files, talk_.spec().path, index, limit > 0 ? limit : kMaxExportFileBytes);
   } else {
     const TensorsByName offered(index, SK_ERROR_CALL);
     const Origin origin{talk_.spec().step, talk_.ranks(), talk_.rank()};

@@ -38,6 +38,11 @@ class Job {
     latest_ = std::move(latest);
   }
 
+  // For the one save that runs at a time, on rank 0: the last request that drafted, and its target.
+  std::pair<std::uint64_t, Path> last_drafted;
+  // For the trainer's thread: the id of the checkpoint that `find` has just verified.
+  std::string verified;
+
  private:
   mutable std::mutex mutex_;
   std::optional<FileSet> latest_;

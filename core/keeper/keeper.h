@@ -1,4 +1,5 @@
 // One rank's handle on the library. sdk/include/shardkeep/trainer.h documents each call.
+// keeper.cpp has its life and its steps, and keeper_calls.cpp the calls that make requests.
 #pragma once
 
 #include <atomic>
@@ -11,9 +12,26 @@
 #include "control/hub.h"
 #include "keeper/agent.h"
 #include "keeper/job.h"
+#include "keeper/load.h"
 #include "keeper/saving.h"
 
 namespace shardkeep {
+
+struct Selection {
+  std::string object;
+  Names patterns;
+  std::uint64_t max_file_bytes = 0;
+};
+
+struct SaveOptions {
+  std::optional<Path> path;
+  std::int64_t least_number = -1;  // as in Spec
+  std::int64_t keep = 0;
+  std::optional<Path> spared;
+  bool awaited = false;
+  // Needed for a numbered save.
+  std::function<void(const Path& draft, const std::vector<int>& callers)> attach;
+};
 
 // For the trainer's thread.
 class Keeper {
@@ -30,10 +48,11 @@ class Keeper {
   void mark();
   std::int64_t step() const;
 
-  Saving save(const std::optional<Path>& path);
-  void gather(const std::string& object, const Names& patterns, const sk_receiver& receiver);
-  void export_to(const std::string& object, const Names& patterns, const Path& directory,
-                 const std::string& config_json);
+  Saving save(const SaveOptions& options);
+  void gather(const Selection& selection, const sk_receiver& receiver);
+  void export_to(const Selection& selection, const Path& directory, const std::string& config_json);
+  std::vector<int> call_roll(const std::string& topic);
+  const Path& find(const std::optional<Path>& path);
   void load(const std::optional<Path>& path, const std::optional<Names>& only,
             const sk_receiver& receiver);
 
@@ -41,7 +60,17 @@ class Keeper {
   void close(const std::optional<std::string>& failure);
 
  private:
-  class Entered;
+  // Spans one call by the trainer. Only one that `only_reads` may be made in a save's hook.
+  class Entered {
+   public:
+    explicit Entered(Keeper& keeper, bool only_reads = false);
+    ~Entered();
+    Entered(const Entered&) = delete;
+    Entered& operator=(const Entered&) = delete;
+
+   private:
+    Keeper& keeper_;
+  };
 
   const Trainer& trainer() const { return agent_->trainer(); }
   Names tracked_names() const;
@@ -50,6 +79,10 @@ class Keeper {
   void wait_until_unread();
   std::shared_ptr<Call> prepare_call(Spec& spec, const Names& objects);
   RequestPointer make_call(const Spec& spec, std::shared_ptr<Call> call, bool Request::*awaited);
+  void await(const Spec& spec, Request& request, bool Request::*awaited);
+  void attach(const SaveOptions& options, const Spec& spec, const RequestPointer& request,
+              const Call& first);
+  void converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver);
   void warn_if_step_is_stuck(const Spec& spec, const Call& call);
   void throw_unseen_failure(std::size_t count);
   void leave(const std::string& failure);
@@ -59,7 +92,9 @@ class Keeper {
   const std::shared_ptr<Agent> agent_;
 
   std::atomic<bool> entered_ = false;
+  std::atomic<bool> attaching_ = false;
   bool closed_ = false;
+  Path found_;
   State tracked_;  // without tensors or values
   Names not_loaded_;
   std::vector<RequestPointer> own_saves_;

@@ -18,6 +18,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   talk_.wait_for_others([](const Request&) { return true; });
   Result result;
   if (const std::unique_ptr<Checkpoint> checkpoint = choose_checkpoint(job_, talk_, path)) {
+    job_.verified.clear();
     const std::vector<ObjectInfo> objects = choose_objects(*checkpoint, only);
     restore(*checkpoint, objects);
     warn_of_other_ranks(*checkpoint, objects);
@@ -35,6 +36,15 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   }
   talk_.conclude({}, no_objection);
   return result;
+}
+
+Path Load::find(const Path& path) {
+  talk_.wait_for_others([](const Request&) { return true; });
+  job_.verified.clear();
+  const std::unique_ptr<Checkpoint> checkpoint = choose_checkpoint(job_, talk_, path);
+  talk_.conclude({}, no_objection);
+  job_.verified = checkpoint->manifest().id;
+  return checkpoint->path();
 }
 
 std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,

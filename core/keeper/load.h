@@ -26,6 +26,9 @@ class Load {
   // Nothing is overwritten until the files are verified and every rank's objects match.
   Result run(const std::optional<Path>& path, const std::optional<Names>& only);
 
+  // Only chooses and verifies.
+  Path find(const Path& path);
+
   bool has_overwritten() const { return overwritten_; }
 
  private:

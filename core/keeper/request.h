@@ -1,4 +1,5 @@
-// One save, gather, export or load, as one rank sees it. Every rank takes part in every request.
+// One save, gather, export, load or roll call, as one rank sees it. Every rank takes part in every
+// request.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "base/error.h"
 #include "control/message.h"
@@ -16,14 +18,17 @@ namespace shardkeep {
 
 // Guarded by the agent's mutex, apart from the constants.
 struct Request {
-  Request(std::uint64_t id, Spec spec) : id(id), spec(std::move(spec)) {}
+  Request(std::uint64_t id, Spec asked) : id(id), spec(std::move(asked)), path(spec.path) {}
 
   const std::uint64_t id;
   const Spec spec;
+  // For a save that drafts, these two are constant once it is `staged`.
+  std::string path;
+  std::string draft;
 
   // This rank has made the call. If that was after it was ready, it shares the result only.
   bool called = false;
-  int lowest_caller = spec.opener;  // as far as is known
+  std::vector<int> callers{spec.opener};  // as far as is known
   std::shared_ptr<Call> call;
   MarkPointer mark;
   Samples served;  // of the sharded state that this rank gave
@@ -32,6 +37,9 @@ struct Request {
   bool released = false;  // this rank's state is no longer needed
   bool armed = false;     // every rank knows of the request
   bool all_ready = false;
+  bool staged = false;    // its callers may write in the draft
+  bool attached = false;  // this rank has done so, or is a peer
+  bool all_attached = false;
   bool copied = false;  // every rank's state is copied
   bool writing = false;
   bool handed_over = false;  // a load, to the trainer's thread

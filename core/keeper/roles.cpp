@@ -21,11 +21,12 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
                            [&](const auto& tracker) { return has(callers, tracker.first); });
   if (lead == trackers.end()) {
     lead = trackers.begin();
-    if (!lead->second->info.per_rank) {
+    if (!lead->second->info.per_rank && !lead->second->left_out) {
       return roles.warnings.push_back(fmt::format(
           "'{}' is left out, since no rank that called tracks it", lead->second->info.name));
     }
   }
+  if (lead->second->left_out) return;
   Role role{.info = lead->second->info, .lead = lead->first};
   bool has_moved = false;
   bool has_stale_peer = false;
@@ -53,6 +54,12 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
     role.own_replicas.clear();
   }
   roles.objects.push_back(std::move(role));
+}
+
+// Its aliases go when the spreads are chosen.
+Object without_frozen(Object object) {
+  std::erase_if(object.tensors, [](const Tensor& tensor) { return tensor.frozen; });
+  return object;
 }
 
 }  // namespace
@@ -88,7 +95,8 @@ Share take_share(const Object& object, const Role& role, int rank) {
   if (has(role.own_replicas, rank)) own.insert(SK_SPREAD_REPLICATED);
   if (role.lead == rank) shared.insert(SK_SPREAD_LOCAL);
   if (has(role.own_locals, rank)) own.insert(SK_SPREAD_LOCAL);
-  Share share{object.only(shared), object.only(own)};
+  const Object saved = role.info.without_frozen ? without_frozen(object) : object;
+  Share share{saved.only(shared), saved.only(own)};
 
   const auto place = std::lower_bound(role.writers.begin(), role.writers.end(), rank);
   for (Tensor& tensor : share.shared.tensors) {
@@ -111,11 +119,11 @@ std::string layout_value_name(const std::string& object) { return "@layout/" + o
 
 void to_json(Json& json, const Summary& summary) {
   json = Json::array({summary.info, summary.moved, summary.replicated_digest, summary.local_digest,
-                      summary.local_digest_at_mark});
+                      summary.local_digest_at_mark, summary.left_out});
 }
 
 void from_json(const Json& json, Summary& summary) {
-  summary = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4)};
+  summary = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4), json.at(5)};
 }
 
 void to_json(Json& json, const Role& role) {

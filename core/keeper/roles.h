@@ -17,6 +17,7 @@ struct Summary {
   std::uint64_t replicated_digest = 0;
   std::uint64_t local_digest = 0;
   std::uint64_t local_digest_at_mark = 0;  // if it has moved
+  bool left_out = false;
 };
 
 struct Role {

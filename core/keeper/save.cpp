@@ -25,6 +25,12 @@ void add_outgoing(const PlannedObject& planned, std::vector<OutgoingPiece>& outg
   }
 }
 
+void check_visible(FileSystem& files, const Path& directory) {
+  if (files.status(directory)) return;
+  throw Error(SK_ERROR_IO, "cannot see {}, which rank 0 made; all ranks must share it",
+              directory.string());
+}
+
 }  // namespace
 
 void Save::run() {
@@ -33,6 +39,7 @@ void Save::run() {
   talk_.wait_for_others([&](const Request& other) {
     return other.spec.kind == RequestKind::kSave && other.id < talk_.id();
   });
+  if (talk_.spec().drafts) draft();
   FileSet target;
   Json changes;
   {
@@ -41,13 +48,11 @@ void Save::run() {
         talk_.decide(summarize(state.objects), [&](const auto& all) { return stage(all); });
     for (const std::string warning : setup.at("warnings")) {
       if (talk_.call() == nullptr) break;
-      talk_.trainer().log(SK_LOG_WARNING, fmt::format("{}: {}", talk_.spec().title(), warning));
+      talk_.trainer().log(SK_LOG_WARNING,
+                          fmt::format("{}: {}", target_.filename().string(), warning));
     }
     target = decode(setup.at("staging"));
-    if (!job_.files.status(target.directory)) {
-      throw Error(SK_ERROR_IO, "cannot see {}, which rank 0 made; all ranks must share it",
-                  target.directory.string());
-    }
+    check_visible(job_.files, target.directory);
     std::optional<FileSet> earlier;
     if (setup.contains("earlier")) earlier = decode(setup.at("earlier"));
 
@@ -66,7 +71,34 @@ void Save::run() {
 
   talk_.conclude(writer_->finish([&] { talk_.check(); }),
                  [&](const auto& all) { return commit_checkpoint(all); });
-  job_.set_latest({talk_.spec().path, target.id});
+  job_.set_latest({target_, target.id});
+}
+
+void Save::draft() {
+  const Json paths = talk_.decide({}, [&](const auto&) {
+    const Staging& staging = staging_.emplace(job_.files, choose_target());
+    create_directories(job_.files, staging.draft());
+    return Json::array({staging.target().string(), staging.draft().string()});
+  });
+  target_ = paths.at(0).get<std::string>();
+  const std::string draft = paths.at(1);
+  check_visible(job_.files, draft);
+  talk_.await_attachments(target_, draft);
+}
+
+Path Save::choose_target() {
+  const Spec& spec = talk_.spec();
+  auto& [last_id, target] = job_.last_drafted;
+  is_repeat_ = spec.repeats != 0 && spec.repeats == last_id;
+  if (!spec.is_numbered()) {
+    target = spec.path;
+  } else if (!is_repeat_) {
+    const std::int64_t number =
+        std::max(spec.least_number, next_checkpoint_number(job_.files, spec.path));
+    target = Path(spec.path) / fmt::format("checkpoint_{}", number);
+  }
+  last_id = talk_.id();
+  return target;
 }
 
 Json Save::summarize(const State& state) const {
@@ -81,7 +113,9 @@ Json Save::summarize(const State& state) const {
                     job_.dispatcher.choose(object).name(),
                     steps.contains(object.name) ? steps.at(object.name) : 0,
                     object.has(SK_OBJECT_PER_RANK),
-                    object.has(SK_OBJECT_BOUND_TO_LAYOUT)};
+                    object.has(SK_OBJECT_BOUND_TO_LAYOUT),
+                    object.has(SK_OBJECT_WITHOUT_FROZEN)};
+    summary.left_out = object.has(SK_OBJECT_LEFT_OUT);
     if (talk_.ranks() > 1) summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
     if (call == nullptr) continue;
     summary.moved = call->moved.contains(object.name);
@@ -102,7 +136,7 @@ Json Save::stage(const std::vector<Json>& summaries) {
   manifest_.ranks = talk_.ranks();
   for (const Role& role : roles.objects) manifest_.objects.push_back(role.info);
 
-  const Staging& staging = staging_.emplace(job_.files, talk_.spec().path);
+  const Staging& staging = staging_ ? *staging_ : staging_.emplace(job_.files, target_);
   Json setup = {{"roles", roles.objects},
                 {"warnings", roles.warnings},
                 {"staging", encode({staging.path(), staging.id()})}};
@@ -140,17 +174,19 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
   for (const Json& rank : written) {
     for (const Json& file : rank) manifest_.files.push_back(file);
   }
-  const Path target = talk_.spec().path;
-  commit(job_.files, job_.catalog, staging_.value(), manifest_);
+  const Spec& spec = talk_.spec();
+  commit(job_.files, job_.catalog, staging_.value(), manifest_, is_repeat_);
   try {
-    if (staging_->is_merged()) remove_superseded_files(job_.files, target, manifest_);
+    if (staging_->is_merged()) remove_superseded_files(job_.files, target_, manifest_);
     staging_.reset();
-    if (job_.config.keep) prune(job_.files, job_.catalog, target, *job_.config.keep);
+    if (const std::int64_t keep = spec.keep > 0 ? spec.keep : job_.config.keep.value_or(0)) {
+      prune(job_.files, job_.catalog, target_, keep, spec.spared);
+    }
   } catch (const Error& error) {
     talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
-                                                    talk_.spec().title(), error.what()));
+                                                    target_.filename().string(), error.what()));
   }
-  talk_.trainer().log(SK_LOG_INFO, fmt::format("saved {} (step {}, {} bytes)", target.string(),
+  talk_.trainer().log(SK_LOG_INFO, fmt::format("saved {} (step {}, {} bytes)", target_.string(),
                                                manifest_.step, manifest_.bytes()));
   return {};
 }

@@ -19,6 +19,8 @@ class Save {
   void run();
 
  private:
+  void draft();
+  Path choose_target();
   Json summarize(const State& state) const;
   Json stage(const std::vector<Json>& summaries);
   std::vector<DataFile> plan(const State& state, const std::vector<Role>& roles);
@@ -26,8 +28,10 @@ class Save {
 
   Job& job_;
   Conversation& talk_;
+  Path target_ = talk_.spec().path;
   std::optional<Staging> staging_;  // on rank 0
   Manifest manifest_;               // on rank 0
+  bool is_repeat_ = false;          // on rank 0: for a caller that came too late for the last save
   std::optional<Writer> writer_;
 };
 

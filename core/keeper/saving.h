@@ -15,7 +15,7 @@ class Saving {
   Saving(std::shared_ptr<Agent> agent, RequestPointer request)
       : agent_(std::move(agent)), request_(std::move(request)) {}
 
-  const std::string& path() const { return request_->spec.path; }
+  const std::string& path() const { return request_->path; }
   bool done() const;
   void wait() const;
 

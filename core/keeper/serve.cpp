@@ -21,7 +21,12 @@ void serve(Job& job, Agent& agent, const RequestPointer& request) noexcept {
         talk.release();
         return talk.set(&Request::handed_over);
       }
-      spec.kind == RequestKind::kSave ? save.run() : gather.run();
+      if (spec.kind == RequestKind::kRollCall) {
+        talk.release();
+        talk.conclude({}, [](const auto&) { return Json(); });
+      } else {
+        spec.kind == RequestKind::kSave ? save.run() : gather.run();
+      }
     } catch (...) {
       outcome = explain_failure(job, spec, talk.fail(current_error()));
       talk.release();

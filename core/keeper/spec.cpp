@@ -9,14 +9,16 @@ namespace shardkeep {
 NLOHMANN_JSON_SERIALIZE_ENUM(RequestKind, {{RequestKind::kSave, "save"},
                                            {RequestKind::kGather, "gather"},
                                            {RequestKind::kExport, "export"},
-                                           {RequestKind::kLoad, "load"}})
+                                           {RequestKind::kLoad, "load"},
+                                           {RequestKind::kRollCall, "roll call"}})
 
 bool Spec::joins(const Spec& other) const {
   if (kind != other.kind) return false;
   // Loads always join, so that ranks that ask for different things hear of it.
   if (kind == RequestKind::kLoad) return true;
   return path == other.path && object == other.object && patterns == other.patterns &&
-         step == other.step && position.loads == other.position.loads &&
+         drafts == other.drafts && is_numbered() == other.is_numbered() && step == other.step &&
+         position.loads == other.position.loads &&
          std::all_of(position.steps.begin(), position.steps.end(), [&](const auto& mine) {
            const auto theirs = other.position.steps.find(mine.first);
            return theirs == other.position.steps.end() || theirs->second == mine.second;
@@ -26,11 +28,13 @@ bool Spec::joins(const Spec& other) const {
 std::string Spec::title() const {
   switch (kind) {
     case RequestKind::kSave:
-      return Path(path).filename();
+      return is_numbered() ? "the next checkpoint in " + path : Path(path).filename().string();
     case RequestKind::kGather:
       return fmt::format("state_dict('{}')", object);
     case RequestKind::kExport:
       return fmt::format("the export of '{}'", object);
+    case RequestKind::kRollCall:
+      return object;
     default:
       return "the load";
   }
@@ -48,6 +52,8 @@ void to_json(Json& json, const Spec& spec) {
           {"path", spec.path},
           {"object", spec.object},
           {"patterns", spec.patterns},
+          {"drafts", spec.drafts},
+          {"least_number", spec.least_number},
           {"opener", spec.opener},
           {"loads", spec.position.loads},
           {"steps", spec.position.steps},
@@ -57,7 +63,11 @@ void to_json(Json& json, const Spec& spec) {
           {"counts", spec.counts},
           {"sharded_objects", spec.sharded_objects},
           {"replicated", spec.replicated},
-          {"lazy", spec.lazy}};
+          {"lazy", spec.lazy},
+          {"keep", spec.keep},
+          {"spared", spec.spared},
+          {"from_hook", spec.from_hook},
+          {"repeats", spec.repeats}};
 }
 
 void from_json(const Json& json, Spec& spec) {
@@ -65,6 +75,8 @@ void from_json(const Json& json, Spec& spec) {
           json.at("path"),
           json.at("object"),
           json.at("patterns"),
+          json.at("drafts"),
+          json.at("least_number"),
           json.at("opener"),
           {json.at("loads"), json.at("steps")},
           json.at("step"),
@@ -73,7 +85,11 @@ void from_json(const Json& json, Spec& spec) {
           json.at("counts"),
           json.at("sharded_objects"),
           json.at("replicated"),
-          json.at("lazy")};
+          json.at("lazy"),
+          json.at("keep"),
+          json.at("spared"),
+          json.at("from_hook"),
+          json.at("repeats")};
 }
 
 }  // namespace shardkeep

@@ -8,14 +8,18 @@
 
 namespace shardkeep {
 
-enum class RequestKind { kSave, kGather, kExport, kLoad };
+enum class RequestKind { kSave, kGather, kExport, kLoad, kRollCall };
 
 // What the first caller tells all ranks.
 struct Spec {
   RequestKind kind = RequestKind::kSave;
   std::string path;
-  std::string object;
+  std::string object;  // or a roll call's topic
   Names patterns;
+  // A save whose callers write files of their own in it first.
+  bool drafts = false;
+  // If not negative, the path is the directory of a numbered save.
+  std::int64_t least_number = -1;
 
   int opener = 0;
   Position position;
@@ -27,6 +31,13 @@ struct Spec {
   Names sharded_objects;
   Samples replicated;  // the opener's view
   bool lazy = false;
+  std::int64_t keep = 0;
+  std::string spared;
+  bool from_hook = false;
+  // The request that the opener was read for before it came to this same call.
+  std::uint64_t repeats = 0;
+
+  bool is_numbered() const { return least_number >= 0; }
 
   // Whether two ranks' calls ask for the same thing.
   bool joins(const Spec& other) const;

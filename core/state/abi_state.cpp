@@ -169,7 +169,8 @@ State ask_for_destinations(const sk_receiver& receiver, const Index& index,
     object.kind = info.kind;
     object.distributed_type = info.distributed_type.c_str();
     object.flags = (info.per_rank ? SK_OBJECT_PER_RANK : 0) |
-                   (info.bound_to_layout ? SK_OBJECT_BOUND_TO_LAYOUT : 0);
+                   (info.bound_to_layout ? SK_OBJECT_BOUND_TO_LAYOUT : 0) |
+                   (info.without_frozen ? SK_OBJECT_WITHOUT_FROZEN : 0);
     object.tensors = tensors[info.name].data();
     object.tensor_count = tensors[info.name].size();
     object.values = values[info.name].data();

@@ -82,6 +82,7 @@ void to_json(Json& json, const ObjectInfo& info) {
   if (info.kind == SK_KIND_OPTIMIZER) json["steps"] = info.steps;
   if (info.per_rank) json["per_rank"] = true;
   if (info.bound_to_layout) json["bound_to_layout"] = true;
+  if (info.without_frozen) json["without_frozen"] = true;
 }
 
 void from_json(const Json& json, ObjectInfo& info) {
@@ -96,6 +97,7 @@ void from_json(const Json& json, ObjectInfo& info) {
   info.steps = json.value("steps", std::int64_t{0});
   info.per_rank = json.value("per_rank", false);
   info.bound_to_layout = json.value("bound_to_layout", false);
+  info.without_frozen = json.value("without_frozen", false);
 }
 
 void to_json(Json& json, const Index& index) {

@@ -25,6 +25,7 @@ struct ObjectInfo {
   std::int64_t steps = 0;  // of an optimizer
   bool per_rank = false;
   bool bound_to_layout = false;
+  bool without_frozen = false;
 };
 
 struct Index {

@@ -9,6 +9,9 @@
 namespace shardkeep {
 namespace {
 
+constexpr std::size_t kDigitsAt = std::string_view("checkpoint-").size();
+constexpr std::size_t kMostDigits = 18;
+
 Listing read_listing(FileSystem& files, const Path& checkpoint) {
   try {
     const Manifest manifest = read_manifest(files, checkpoint);
@@ -37,10 +40,20 @@ bool has_lost_its_manifest(const Names& names) {
 }  // namespace
 
 bool is_numbered_name(std::string_view name) {
-  constexpr std::size_t kDigitsAt = std::string_view("checkpoint-").size();
   return (name.starts_with("checkpoint-") || name.starts_with("checkpoint_")) &&
          name.size() > kDigitsAt &&
          name.find_first_not_of("0123456789", kDigitsAt) == std::string_view::npos;
+}
+
+std::int64_t next_checkpoint_number(FileSystem& files, const Path& directory) {
+  std::int64_t next = 0;
+  for (const std::string& name : files.list(directory)) {
+    if (is_numbered_name(name) && name.starts_with("checkpoint_") &&
+        name.size() <= kDigitsAt + kMostDigits) {
+      next = std::max<std::int64_t>(next, std::stoll(name.substr(kDigitsAt)) + 1);
+    }
+  }
+  return next;
 }
 
 std::optional<Listing> Catalog::look_at(const Path& checkpoint) {

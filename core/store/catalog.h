@@ -31,6 +31,9 @@ struct Listing {
 // "checkpoint-400" or "checkpoint_400".
 bool is_numbered_name(std::string_view name);
 
+// One more than the highest N of any checkpoint_N in the directory, whoever wrote it.
+std::int64_t next_checkpoint_number(FileSystem& files, const Path& directory);
+
 // Remembers the manifests that it has read, so a long run does not read them all at every save.
 // Thread-safe.
 class Catalog {

@@ -68,6 +68,8 @@ class FileSystem {
   virtual void rename(const Path& from, const Path& to) = 0;
   // A file, a link or a whole tree. It need not exist.
   virtual void remove(const Path& path) = 0;
+  // Makes durable what others have written to a file.
+  virtual void sync_file(const Path& path) = 0;
   // Makes the directory's names durable.
   virtual void sync_directory(const Path& path) = 0;
 

@@ -57,6 +57,7 @@ Manifest from_members(const Json& json) {
   }
   Manifest manifest{json.at("id"),      json.at("sequence"), json.at("step"),   json.at("ranks"),
                     json.at("created"), json.at("objects"),  json.get<Index>(), json.at("files")};
+  manifest.attached = json.value("attached", Names());
   check_rules(manifest);
   return manifest;
 }
@@ -93,6 +94,7 @@ std::string encode_manifest(const Manifest& manifest) {
                   {"created", manifest.created}, {"objects", manifest.objects}};
   to_json(members, manifest.index);
   members["files"] = manifest.files;
+  if (!manifest.attached.empty()) members["attached"] = manifest.attached;
   const std::string rest = print_members(members);
   if (rest.size() >= kMaxManifestBytes) {
     throw Error(SK_ERROR_CALL,

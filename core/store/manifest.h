@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.h"
 #include "state/index.h"
 #include "store/file_system.h"
 
@@ -35,6 +36,7 @@ struct Manifest {
   std::vector<ObjectInfo> objects;
   Index index;
   std::vector<FileRecord> files;
+  Names attached;  // relative paths
 
   std::uint64_t bytes() const;
   // Null if there is none.

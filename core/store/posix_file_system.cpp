@@ -174,6 +174,12 @@ class PosixFileSystem final : public FileSystem {
     if (error) fail("remove", path, error.value());
   }
 
+  void sync_file(const Path& path) override {
+    // Opening a named pipe would otherwise wait for a writer.
+    const Descriptor file(path, O_RDONLY | O_NONBLOCK);
+    if (!file.is_open() || ::fsync(file.number()) != 0) fail("sync", path);
+  }
+
   void sync_directory(const Path& path) override {
     const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
     // EINVAL: a network or FUSE file system whose directories need no sync.

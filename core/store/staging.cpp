@@ -1,6 +1,7 @@
 #include "store/staging.h"
 
 #include "base/error.h"
+#include "store/attachments.h"
 #include "store/manifest.h"
 
 namespace shardkeep {
@@ -8,6 +9,7 @@ namespace {
 
 constexpr std::string_view kPrefix = "_shardkeep-";
 constexpr const char* kTargetLock = "_shardkeep-commit";
+constexpr const char* kDraftParent = "_shardkeep-draft";
 constexpr const char* kLockSuffix = ".lock";
 
 Path with_suffix(Path path, const char* suffix) { return path += suffix; }
@@ -59,31 +61,48 @@ Scratch::Scratch(FileSystem& files, const Path& parent)
 
 Scratch::~Scratch() { remove_scratch(files_, path_); }
 
+// Left behind by a crash, its file also tells that data files here were never committed.
+CommitLock::CommitLock(FileSystem& files, const Path& directory)
+    : files_(files),
+      path_(directory / kTargetLock),
+      lock_(files.create_lock(with_suffix(path_, kLockSuffix))) {}
+
+CommitLock::~CommitLock() { remove_scratch(files_, path_); }
+
 Staging::Staging(FileSystem& files, Path target)
     : files_(files), target_(std::move(target)), scratch_(files, staging_parent(files, target_)) {}
 
-Staging::~Staging() {
-  if (target_lock_) remove_scratch(files_, target_ / kTargetLock);
-}
+Path Staging::draft() const { return path() / kDraftParent / target_.filename(); }
 
 void Staging::publish(const Names& others, const std::string& record) {
-  if (!files_.status(target_)) {
-    files_.sync_directory(path());
-    try {
-      files_.rename(path(), target_);  // the commit point
-    } catch (const Error&) {
-      // The script may have made the directory, for files of its own, just now.
-      if (!files_.status(target_)) throw;
-      return move_into_target(others, record);
-    }
-    return make_durable(target_.parent_path());
-  }
-  move_into_target(others, record);
+  if (files_.status(target_) || !rename_to_target()) move_into_target(others, record);
 }
 
-void Staging::move_into_target(const Names& others, const std::string& record) {
-  // Left behind by a crash, its file also tells that data files here were never committed.
-  target_lock_ = files_.create_lock(with_suffix(target_ / kTargetLock, kLockSuffix));
+// False if the script has made the directory, for files of its own, just now.
+bool Staging::rename_to_target() {
+  const Names attached = files_.list(draft());
+  for (const std::string& name : attached) files_.rename(draft() / name, path() / name);
+  files_.remove(path() / kDraftParent);
+  files_.sync_directory(path());
+  try {
+    files_.rename(path(), target_);  // the commit point
+  } catch (const Error&) {
+    if (!files_.status(target_)) throw;
+    if (!attached.empty()) create_directories(files_, draft());
+    for (const std::string& name : attached) files_.rename(path() / name, draft() / name);
+    if (!attached.empty()) files_.sync_directory(draft());
+    return false;
+  }
+  make_durable(target_.parent_path());
+  return true;
+}
+
+void Staging::move_into_target(Names others, const std::string& record) {
+  target_lock_.emplace(files_, target_);
+  if (!files_.list(draft()).empty()) {
+    others.push_back(pending_name(id()));
+    files_.rename(draft(), path() / others.back());
+  }
   Names added;
   try {
     for (const std::string& name : others) {

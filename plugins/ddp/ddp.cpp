@@ -7,7 +7,8 @@ namespace {
 struct Ddp {
   static constexpr const char* kName = "ddp";
   static constexpr const char* kSummary = "weights and optimizer state whole on every rank";
-  static constexpr std::array kDistributedTypes{"local", "ddp"};
+  static constexpr std::array kDistributedTypes{"local", "ddp", "fsdp1_no_shard",
+                                                "deepspeed_zero0"};
 
   static std::vector<Piece> plan_save(const Holdings& holdings) {
     if (const sk_tensor* sharded = holdings.first_sharded()) {

@@ -8,7 +8,7 @@ namespace {
 struct FullShard {
   static constexpr const char* kName = "full_shard";
   static constexpr const char* kSummary = "all state sharded; weights freed after each forward";
-  static constexpr std::array kDistributedTypes{"fsdp2_full_shard", "dtensor"};
+  static constexpr std::array kDistributedTypes{"fsdp1_full_shard", "fsdp2_full_shard", "dtensor"};
 
   static std::vector<Piece> plan_save(const Holdings& holdings) {
     return share_of_replicas(holdings);

@@ -7,7 +7,7 @@ namespace {
 struct ShardGradOp {
   static constexpr const char* kName = "shard_grad_op";
   static constexpr const char* kSummary = "all state sharded; weights stay gathered until backward";
-  static constexpr std::array kDistributedTypes{"fsdp2_shard_grad_op"};
+  static constexpr std::array kDistributedTypes{"fsdp1_shard_grad_op", "fsdp2_shard_grad_op"};
 
   static std::vector<Piece> plan_save(const Holdings& holdings) {
     return share_of_replicas(holdings);

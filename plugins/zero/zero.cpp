@@ -8,18 +8,15 @@ class Zero {
  public:
   static constexpr const char* kName = "zero";
   static constexpr const char* kSummary = "optimizer state divided among the ranks";
-  static constexpr std::array kDistributedTypes{"zero_redundancy"};
+  static constexpr std::array kDistributedTypes{"zero_redundancy", "deepspeed_zero1",
+                                                "deepspeed_zero2", "deepspeed_zero3"};
 
   explicit Zero(Options& options) : stage_(options.take_integer("stage", 1, kShardsWeights)) {}
 
   std::vector<Piece> plan_save(const Holdings& holdings) const {
-    if (stage_ && holdings.kind == SK_KIND_MODEL) {
-      const bool sharded = holdings.first_sharded() != nullptr;
-      if (sharded != (*stage_ == kShardsWeights) && !holdings.tensors.empty()) {
-        throw std::invalid_argument(
-            "option stage = " + std::to_string(*stage_) + " contradicts the engine, which " +
-            (sharded ? "shards the weights" : "keeps the weights whole on every rank"));
-      }
+    if (stage_ && !fits(*stage_, holdings.distributed_type)) {
+      throw std::invalid_argument("option stage = " + std::to_string(*stage_) +
+                                  " contradicts the engine, which is " + holdings.distributed_type);
     }
     return share_of_replicas(holdings);
   }
@@ -28,10 +25,18 @@ class Zero {
     return everything_held(holdings);
   }
 
-  static std::uint32_t after_load(const sk_loaded& loaded) { return master_repairs(loaded); }
+  // Stage 3 keeps small weights gathered between steps.
+  static std::uint32_t after_load(const sk_loaded& loaded) {
+    return master_repairs(loaded) | SK_REPAIR_DROP_GATHERED;
+  }
 
  private:
   static constexpr std::int64_t kShardsWeights = 3;
+
+  static bool fits(std::int64_t stage, const std::string& type) {
+    if (type == "zero_redundancy") return stage != kShardsWeights;
+    return type == "deepspeed_zero" + std::to_string(stage);
+  }
 
   std::optional<std::int64_t> stage_;  // unset: whatever the engine does
 };

@@ -25,6 +25,7 @@ class FailingFileSystem final : public FileSystem {
   void create_directory(const Path& path) override { change().create_directory(path); }
   void rename(const Path& from, const Path& to) override { change().rename(from, to); }
   void remove(const Path& path) override { change().remove(path); }
+  void sync_file(const Path& path) override { change().sync_file(path); }
   void sync_directory(const Path& path) override { change().sync_directory(path); }
   std::unique_ptr<FileLock> create_lock(const Path& path) override {
     return change().create_lock(path);

@@ -1,4 +1,5 @@
 #include "failing_file_system.h"
+#include "store/attachments.h"
 #include "store/checkpoint.h"
 #include "store/commit.h"
 #include "store/linking_output.h"
@@ -11,7 +12,8 @@ namespace {
 class Store : public InDirectory {
  protected:
   // Saves one tensor that counts up from `step`, in two files, as rank 0 of a job would.
-  static void save(FileSystem& through, const Path& target, std::int64_t step) {
+  static void save(FileSystem& through, const Path& target, std::int64_t step,
+                   bool attaches = false) {
     std::vector<std::int64_t> numbers = counting(step, 6);
     const View whole = view_of(numbers, Box::whole({6}));
     Manifest manifest{.step = step};
@@ -27,6 +29,11 @@ class Store : public InDirectory {
                     0, {staging.path(), staging.id()}, std::nullopt);
       writer.copy([] {});
       manifest.files = writer.finish([] {});
+      if (attaches) {
+        create_directories(through, staging.draft() / "unet");
+        write_whole_file(through, staging.draft() / "state", std::to_string(step));
+        write_whole_file(through, staging.draft() / "unet" / "weights", std::to_string(step));
+      }
       commit(through, catalog, staging, manifest);
       if (staging.is_merged()) remove_superseded_files(through, target, manifest);
     }
@@ -75,6 +82,48 @@ TEST_F(Store, WhicheverOperationFailsTheOldOrTheNewCheckpointIsWhole) {
       EXPECT_GT(failing, 15);
     }
   }
+}
+
+TEST_F(Store, WhicheverOperationFailsAHooksFilesAreThoseOfTheCheckpointThatLoads) {
+  for (const char* name : {"checkpoint-2", "checkpoint-1"}) {
+    for (const bool dies : {false, true}) {
+      for (int failing = 0, reached = 1; reached != 0; ++failing) {
+        const Path run = root / fmt::format("{}-{}-{}", name, dies, failing);
+        save(files, run / "checkpoint-1", 1, true);
+        FailingFileSystem faulty(failing, dies);
+        message_of([&] { save(faulty, run / name, 2, true); });
+        reached = static_cast<int>(faulty.has_failed());
+        for (const Listing& listing : Catalog(files).list(run)) {
+          complete_commit(files, listing);
+          const std::string step = std::to_string(whole_step(listing.path));
+          ASSERT_EQ(read_whole_file(files, listing.path / "state", 9), step) << run;
+          ASSERT_EQ(read_whole_file(files, listing.path / "unet" / "weights", 9), step) << run;
+        }
+        save(files, run / name, 3, true);
+        ASSERT_EQ(files.list(run / name).size(), 5) << run;
+      }
+    }
+  }
+}
+
+TEST_F(Store, TheListOfAHooksFilesRemovesNothingOutsideItsCheckpoint) {
+  create_directories(files, root / "out");
+  write_whole_file(files, root / "outside", "");
+  std::filesystem::create_directory_symlink(root, root / "out" / "link");
+  remove_attachments(files, root / "out", {"../outside", "link/outside", root / "outside"});
+  EXPECT_THAT(files.list(root), ElementsAre("out", "outside"));
+}
+
+TEST_F(Store, ASparedCheckpointCountsAsKeptButNeverTakesTheNewestsPlace) {
+  Catalog catalog(files);
+  for (const int number : {1, 2, 3, 4}) {
+    save(files, root / "other", number);
+    files.rename(root / "other", root / fmt::format("checkpoint-{}", number));
+  }
+  prune(files, catalog, root / "checkpoint-4", 3, root / "checkpoint-1");
+  EXPECT_THAT(files.list(root), ElementsAre("checkpoint-1", "checkpoint-3", "checkpoint-4"));
+  prune(files, catalog, root / "checkpoint-4", 1, root / "checkpoint-1");
+  EXPECT_THAT(files.list(root), ElementsAre("checkpoint-1", "checkpoint-4"));
 }
 
 TEST_F(Store, AFirstSaveThatDiesInAnExistingDirectoryIsAbsentOrWhole) {

@@ -162,6 +162,33 @@ TEST_F(TrainerAbi, FlatRangesSavedFromAnyRankLoadOnAnyNumberOfRanks) {
   }
 }
 
+TEST_F(TrainerAbi, NumberedSavesTakeTheCallersFilesAndGoOnFromWhatIsThere) {
+  create_directories(files, root / "checkpoint_7");
+  on_ranks(3, {4}, [&](FlatTrainer& trainer, int rank) {
+    auto options = make_sized<sk_save_options>();
+    options.flags = SK_SAVE_NUMBERED | SK_SAVE_AWAITED;
+    options.context = &rank;
+    options.attach = [](void* context, const char* directory, const sk_callers* callers) {
+      write_whole_file(posix_file_system(),
+                       Path(directory) / std::to_string(*static_cast<int*>(context)),
+                       fmt::format("{} from {}", callers->count, callers->lowest));
+      return static_cast<sk_error*>(nullptr);
+    };
+    EXPECT_EQ(text_of(sk_keeper_save_with(trainer.keeper, &options, nullptr)), "");
+    const char* found = nullptr;
+    EXPECT_EQ(text_of(sk_keeper_find(trainer.keeper, nullptr, &found)), "");
+    EXPECT_EQ(found, root / "checkpoint_8");
+
+    auto callers = make_sized<sk_callers>();
+    if (rank == 0) return;
+    EXPECT_EQ(text_of(sk_keeper_call_roll(trainer.keeper, "a topic", &callers)), "");
+    EXPECT_EQ(std::pair(callers.count, callers.lowest), std::pair(2U, 1U));
+  });
+  for (const char* name : {"0", "1", "2"}) {
+    EXPECT_EQ(read_whole_file(files, root / "checkpoint_8" / name, 99), "3 from 0");
+  }
+}
+
 TEST_F(TrainerAbi, ASavingOutlivesItsKeeper) {
   sk_saving* saving = nullptr;
   on_ranks(1, {4}, [&](FlatTrainer& trainer, int) {

@@ -45,7 +45,11 @@ enum {
   /* Its private state is of use only on as many ranks, each with the same `layout`. */
   SK_OBJECT_BOUND_TO_LAYOUT = 8,
   /* No engine has wrapped it, so the strategy named in the configuration need not serve it. */
-  SK_OBJECT_UNWRAPPED = 16
+  SK_OBJECT_UNWRAPPED = 16,
+  /* The lowest caller's word on these two counts for all ranks. A save leaves the object out, or
+   * its frozen tensors; a load is then offered it with the second flag. */
+  SK_OBJECT_LEFT_OUT = 32,
+  SK_OBJECT_WITHOUT_FROZEN = 64
 };
 
 typedef struct sk_object {
@@ -179,6 +183,42 @@ SK_EXPORT sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step);
  * Also fails, with this save under way, if an earlier one failed and nobody waited for it. */
 SK_EXPORT sk_error* sk_keeper_save(sk_keeper* keeper, const char* path, sk_saving** saving);
 
+/* The ranks that made one call together. */
+typedef struct sk_callers {
+  uint32_t struct_size;
+  uint32_t count;
+  uint32_t lowest;
+  uint32_t reserved;
+} sk_callers;
+
+enum {
+  /* The path is a directory, and the save becomes checkpoint_N in it, with N above any there. */
+  SK_SAVE_NUMBERED = 1,
+  /* Returns once the checkpoint is committed, unless checkpoint.asynchronous is set. */
+  SK_SAVE_AWAITED = 2
+};
+
+typedef struct sk_save_options {
+  uint32_t struct_size;
+  uint32_t flags;       /* SK_SAVE_* */
+  const char* path;     /* as for sk_keeper_save */
+  int64_t least_number; /* for SK_SAVE_NUMBERED */
+  int64_t keep;         /* if not 0, stands for checkpoint.keep */
+  const char* spared;   /* optional: a checkpoint that counts as kept, whatever its age */
+  void* context;
+  /* Optional. Runs on each caller's thread, before the state is taken. What it writes in
+   * `directory`, which the callers share, commits with the checkpoint; if it fails, nothing does.
+   * It may gather, export and call the roll. */
+  sk_error* (*attach)(void* context, const char* directory, const sk_callers* callers);
+} sk_save_options;
+
+/* Like sk_keeper_save, for a framework's own save. Calls join only others of this function. */
+SK_EXPORT sk_error* sk_keeper_save_with(sk_keeper* keeper, const sk_save_options* options,
+                                        sk_saving** saving);
+
+/* Any rank or all: tells which ranks make this call, with this topic, at this place. */
+SK_EXPORT sk_error* sk_keeper_call_roll(sk_keeper* keeper, const char* topic, sk_callers* callers);
+
 /* Which state of one object to take. */
 typedef struct sk_selection {
   uint32_t struct_size;
@@ -186,6 +226,7 @@ typedef struct sk_selection {
   const char* object;
   /* Shell patterns for tensor names, less the object's. None selects everything. */
   const char* const* patterns;
+  uint64_t max_file_bytes; /* of an export; 0 means 5 GB */
 } sk_selection;
 
 /* Any rank or all: hands the receiver whole tensors. */
@@ -201,6 +242,10 @@ SK_EXPORT sk_error* sk_keeper_export(sk_keeper* keeper, const sk_selection* sele
  * checkpoint at all. A NULL `only` means every tracked object. */
 SK_EXPORT sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const char* const* only,
                                    uint64_t only_count, const sk_receiver* receiver);
+
+/* All ranks: chooses and verifies a checkpoint as a load would, or fails if there is none. A load
+ * of it that comes next does not verify it again. `found` is valid until the keeper's next call. */
+SK_EXPORT sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char** found);
 
 /* Says that this rank trains no more, so others may read it. Does not wait. Call it before the
  * process group is destroyed, unless the keeper is closed by then. */

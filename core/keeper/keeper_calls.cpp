@@ -1,0 +1,229 @@
+#include "keeper/keeper.h"
+#include "keeper/serve.h"
+
+namespace shardkeep {
+
+Saving Keeper::save(const SaveOptions& options) {
+  const Entered entered(*this);
+  const Config& config = job_->config;
+  Spec spec{.kind = RequestKind::kSave,
+            .drafts = options.attach != nullptr,
+            .least_number = options.least_number,
+            .lazy = config.lazy && !options.attach,
+            .keep = options.keep};
+  if (options.spared) spec.spared = absolute_path(*options.spared);
+  const Path unnamed = spec.is_numbered()
+                           ? config.checkpoint_dir
+                           : config.checkpoint_dir / fmt::format("checkpoint-{}", step());
+  spec.path = absolute_path(options.path.value_or(unnamed));
+  std::shared_ptr<Call> call = prepare_call(spec, tracked_names());
+  if (!options.path && !spec.is_numbered()) warn_if_step_is_stuck(spec, *call);
+
+  RequestPointer request;
+  if (spec.drafts) {
+    const Call first{.moved = call->moved};
+    request = make_call(spec, std::move(call), &Request::staged);
+    attach(options, spec, request, first);
+    await(spec, *request, config.lazy ? &Request::all_attached : &Request::copied);
+  } else {
+    request = make_call(spec, std::move(call), spec.lazy ? &Request::armed : &Request::copied);
+  }
+  // A failure after the copy is for whoever waits, however soon it comes.
+  if (!spec.lazy && !agent_->inspect([&](const Board&) { return request->copied; })) {
+    throw_if_it_failed(*agent_, *request);
+  }
+  own_saves_.push_back(request);
+  Saving saving(agent_, request);
+  if (options.awaited && !config.asynchronous) saving.wait();
+  throw_unseen_failure(own_saves_.size() - 1);
+  return saving;
+}
+
+void Keeper::attach(const SaveOptions& options, const Spec& spec, const RequestPointer& request,
+                    const Call& first) {
+  throw_if_it_failed(*agent_, *request);
+  const Presence in_call = agent_->change([](Board& board) {
+    Presence before = board.presence;
+    board.presence.leave_call();
+    return before;
+  });
+  std::shared_ptr<Call> call;
+  std::optional<Error> failure;
+  attaching_ = true;
+  entered_ = false;
+  try {
+    options.attach(request->draft, request->callers);
+    // Hooks may change the state and draw random numbers. A peer does neither, so it is no more
+    // out of date than it was.
+    Spec now = spec;
+    call = prepare_call(now, tracked_names());
+    call->moved = first.moved;
+  } catch (...) {
+    failure = current_error();
+  }
+  entered_ = true;
+  attaching_ = false;
+
+  const bool goes_on = agent_->change([&](Board& board) {
+    board.presence = in_call;
+    if (failure || request->failure) return false;
+    std::swap(request->call, call);
+    return request->attached = true;
+  });
+  if (goes_on) return;
+  agent_->give_up(*request, failure.value_or(Error(SK_ERROR_RANKS, "another rank failed")));
+  // A hook that outlived the save may have made its directory again.
+  job_->files.remove(Path(request->draft).parent_path().parent_path());
+  throw_if_it_failed(*agent_, *request);
+}
+
+void Keeper::gather(const Selection& selection, const sk_receiver& receiver) {
+  const Entered entered(*this, true);
+  check_tracked(selection.object);
+  Spec spec{RequestKind::kGather, "", selection.object, selection.patterns};
+  std::shared_ptr<Call> call = prepare_call(spec, {selection.object});
+  call->receiver = receiver;
+  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), &Request::finished));
+}
+
+void Keeper::export_to(const Selection& selection, const Path& directory,
+                       const std::string& config_json) {
+  const Entered entered(*this, true);
+  check_tracked(selection.object);
+  Spec spec{RequestKind::kExport, absolute_path(directory), selection.object, selection.patterns};
+  std::shared_ptr<Call> call = prepare_call(spec, {selection.object});
+  call->config_json = config_json;
+  call->max_file_bytes = selection.max_file_bytes;
+  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), &Request::finished));
+}
+
+std::vector<int> Keeper::call_roll(const std::string& topic) {
+  const Entered entered(*this, true);
+  Spec spec{.kind = RequestKind::kRollCall, .object = topic};
+  std::shared_ptr<Call> call = prepare_call(spec, {});
+  const RequestPointer request = make_call(spec, std::move(call), &Request::finished);
+  throw_if_it_failed(*agent_, *request);
+  return request->callers;
+}
+
+const Path& Keeper::find(const std::optional<Path>& path) {
+  const Entered entered(*this);
+  const Path source = absolute_path(path.value_or(job_->config.checkpoint_dir));
+  converse_to_load([&](Load& load) { found_ = load.find(source); }, {});
+  return found_;
+}
+
+void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& only,
+                  const sk_receiver& receiver) {
+  const Entered entered(*this);
+  for (const std::string& name : only.value_or(Names())) check_tracked(name);
+  const std::optional<Path> source = path ? std::optional(absolute_path(*path)) : std::nullopt;
+  Load::Result result;
+  converse_to_load([&](Load& load) { result = load.run(source, only); }, receiver);
+  not_loaded_ = result.untracked;
+  Mark mark = make_mark(tracked_names());
+  mark.baseline = trainer().count_collectives();
+  agent_->change([&](Board& board) {
+    board.presence.leave_call();
+    const std::int64_t step = result.step.value_or(board.progress.step());
+    return board.progress.loaded(result.steps, step, std::move(mark));
+  });
+}
+
+void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver) {
+  Spec spec{.kind = RequestKind::kLoad};
+  std::shared_ptr<Call> call = prepare_call(spec, {});
+  const RequestPointer request = make_call(spec, std::move(call), &Request::handed_over);
+  throw_if_it_failed(*agent_, *request);
+
+  Conversation talk(*agent_, request, true);
+  Load load(*job_, talk, tracked_, receiver);
+  try {
+    part(load);
+  } catch (...) {
+    const Error cause = talk.fail(current_error());
+    talk.finish(cause);
+    if (!load.has_overwritten()) throw explain_failure(*job_, spec, cause);
+    throw cause.within("the load failed midway, so the tracked objects are partly overwritten");
+  }
+  talk.finish(std::nullopt);
+}
+
+// Completes the spec with where this rank is.
+std::shared_ptr<Call> Keeper::prepare_call(Spec& spec, const Names& objects) {
+  spec.from_hook = attaching_;
+  bool stepping = false;
+  const MarkPointer mark = agent_->inspect([&](const Board& board) {
+    spec.position = board.progress.position();
+    spec.step = board.progress.step();
+    stepping = board.progress.is_stepping();
+    return board.progress.latest_mark();
+  });
+  try {
+    if (tracked_.empty()) throw Error(SK_ERROR_CALL, "nothing is tracked; call track first");
+    if (stepping && spec.kind != RequestKind::kLoad) {
+      throw Error(SK_ERROR_CALL,
+                  "an optimizer step has begun and not ended, so the state may be half updated");
+    }
+    return take_call(trainer(), *mark, objects, spec);
+  } catch (const Error& error) {
+    throw explain_failure(*job_, spec, error);
+  }
+}
+
+// New weights under the same step mean that some optimizer steps without being tracked.
+void Keeper::warn_if_step_is_stuck(const Spec& spec, const Call& call) {
+  Samples weights;
+  for (const Object& object : call.state.objects) {
+    if (object.kind != SK_KIND_MODEL) continue;
+    const auto sharded = call.samples.find(object.name);
+    weights[object.name] =
+        spec.replicated.at(object.name) ^ (sharded != call.samples.end() ? sharded->second : 0);
+  }
+  const auto before = std::exchange(last_unnamed_, {{spec.position.loads, spec.step}, weights});
+  if (before.first != last_unnamed_.first || agree(before.second, weights)) return;
+  trainer().log(
+      SK_LOG_WARNING,
+      fmt::format("{} is saved over, with other weights: the step has not advanced, "
+                  "since only step() of the first tracked optimizer counts. Track the one "
+                  "that steps under that name, or give save a path",
+                  spec.title()));
+}
+
+// Returns once the request has the `awaited` flag or is finished.
+RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call,
+                                 bool Request::*awaited) {
+  RequestPointer request;
+  try {
+    request = agent_->call(spec, call);
+  } catch (...) {
+    throw explain_failure(*job_, spec, current_error());
+  }
+  if (!call->warning.empty()) {
+    trainer().log(SK_LOG_WARNING,
+                  fmt::format("{}: {}", spec.title(), std::exchange(call->warning, "")));
+  }
+  if (!call->is_late) call.reset();
+  await(spec, *request, awaited);
+  // The failure of a request that it had no part in is no answer to a late call, which may be a
+  // retry that came before the news.
+  const bool failed = agent_->inspect([&](const Board&) { return request->outcome.has_value(); });
+  return call && failed ? make_call(spec, std::move(call), awaited) : request;
+}
+
+void Keeper::await(const Spec& spec, Request& request, bool Request::*awaited) {
+  const bool copies_later = spec.lazy || awaited == &Request::all_attached;
+  try {
+    agent_->wait([&](const Board& board) {
+      const bool there = request.*awaited || request.finished || (spec.lazy && request.all_ready);
+      // What this rank serves meanwhile must be copied too before its trainer may do anything.
+      return there && (copies_later || !board.is_being_read());
+    });
+  } catch (...) {
+    const Error cause = current_error();
+    agent_->give_up(request, cause);
+    throw explain_failure(*job_, spec, cause);
+  }
+}
+
+}  // namespace shardkeep
