@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import faulthandler
+import gc
 import logging
 import multiprocessing
 import os
@@ -83,15 +84,15 @@ class _Collector(logging.Handler):
         logged.append(record.getMessage())
 
 
-def _rank_main(function, rank, count, folder):
-    faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
+def _rank_main(function, rank, count, folder, patience):
+    faulthandler.dump_traceback_later(max(DEADLINE, patience) - 5, file=sys.__stderr__)
     logging.getLogger("shardkeep").addHandler(_Collector(logging.WARNING))
     dist.init_process_group(
         "gloo",
         init_method=f"file://{folder}/store",
         rank=rank,
         world_size=count,
-        timeout=datetime.timedelta(seconds=DEADLINE),
+        timeout=datetime.timedelta(seconds=patience),
     )
     outcome = Outcome(logs=logged)
     try:
@@ -104,17 +105,20 @@ def _rank_main(function, rank, count, folder):
         Path(folder, "error").touch()
 
 
-def launch(count, function, stop_at_error=False):
-    """Every rank's outcome, good or bad."""
+def launch(count, function, stop_at_error=False, patience=DEADLINE):
+    """Every rank's outcome, good or bad. `patience` is the process group's timeout."""
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _fork.Process(target=_rank_main, args=(function, rank, count, folder))
+            _fork.Process(target=_rank_main, args=(function, rank, count, folder, patience))
             for rank in range(count)
         ]
-        deadline = time.monotonic() + DEADLINE
+        deadline = time.monotonic() + max(DEADLINE, patience)
         try:
+            # Or each rank's collector would copy every page of what the tests have imported.
+            gc.freeze()
             for process in processes:
                 process.start()
+            gc.unfreeze()
             while hung := [rank for rank, process in enumerate(processes) if process.is_alive()]:
                 if stop_at_error and Path(folder, "error").exists():
                     hung = []
@@ -134,9 +138,9 @@ def launch(count, function, stop_at_error=False):
     return outcomes
 
 
-def run(count, function):
+def run(count, function, deadline=DEADLINE):
     """Every rank's return value. All must succeed."""
-    outcomes = launch(count, function, stop_at_error=True)
+    outcomes = launch(count, function, stop_at_error=True, patience=deadline)
     failures = [
         f"rank {rank} (exit code {outcome.exit_code}): {outcome.error}"
         for rank, outcome in enumerate(outcomes)

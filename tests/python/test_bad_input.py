@@ -288,19 +288,14 @@ def test_what_cannot_be_saved_is_refused_when_it_is_tracked(make, expected):
     assert [one["name"] for one in saved["objects"]] == ["model", "optimizer", "@random"]
 
 
-def test_engines_and_objects_that_would_save_wrongly_are_refused():
+def test_an_object_whose_state_dict_is_a_collective_is_refused():
     class Gathers(Box):
         def state_dict(self):
             return {"weight": self.state["weight"].full_tensor()}
 
     def script(rank):
-        fsdp1 = torch.distributed.fsdp.FullyShardedDataParallel(
-            Net(), device_id=torch.device("cpu")
-        )
         gathers = Gathers(weight=Job("full_shard").bare.first.weight)
         with shardkeep.Keeper() as keeper:
-            assert "FSDP1" in error_of(keeper.track, model=fsdp1)
-            assert "FSDP1" in error_of(keeper.track, model=fsdp1.module)
             assert "issues a collective" in error_of(keeper.track, thing=gathers)
 
     run(2, script)

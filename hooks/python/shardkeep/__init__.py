@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardkeep._error import Error
+from shardkeep._frameworks.adoption import patch
 
 if TYPE_CHECKING:
     from shardkeep._keeper import Keeper
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from shardkeep._saving import Saving
     from shardkeep._tracked.stateful import per_rank
 
-__all__ = ["Error", "Keeper", "Saving", "per_rank", "read"]
+__all__ = ["Error", "Keeper", "Saving", "patch", "per_rank", "read"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {

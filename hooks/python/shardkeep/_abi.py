@@ -14,6 +14,9 @@ from shardkeep._native import native_file
 ERROR_INTERRUPTED = 8
 ERROR_TRAINER = 9
 TENSOR_FROZEN = 1
+TENSOR_FLAT = 2
+SAVE_NUMBERED = 1
+SAVE_AWAITED = 2
 
 
 class Kind(IntEnum):
@@ -35,6 +38,8 @@ class Flag(IntFlag):
     PER_RANK = 4
     BOUND_TO_LAYOUT = 8
     UNWRAPPED = 16
+    LEFT_OUT = 32
+    WITHOUT_FROZEN = 64
 
 
 class Part(IntFlag):
@@ -121,6 +126,10 @@ class Contents(Sized):
     )
 
 
+class Callers(Sized):
+    _fields_ = (("count", c_uint32), ("lowest", c_uint32), ("reserved", c_uint32))
+
+
 _ERROR = _CONTEXT = _HANDLE = c_void_p
 
 AllGather = CFUNCTYPE(_ERROR, _CONTEXT, c_void_p, c_uint64, c_void_p)
@@ -132,6 +141,7 @@ Interrupted = CFUNCTYPE(c_uint32, _CONTEXT)
 Log = CFUNCTYPE(None, _CONTEXT, c_uint32, c_char_p)
 Prepare = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(Contents), _HANDLE)
 Finish = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, c_uint32)
+Attach = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, POINTER(Callers))
 
 
 class Trainer(Sized):
@@ -164,7 +174,24 @@ class Config(Sized):
 
 
 class Selection(Sized):
-    _fields_ = (("pattern_count", c_uint32), ("object", c_char_p), ("patterns", POINTER(c_char_p)))
+    _fields_ = (
+        ("pattern_count", c_uint32),
+        ("object", c_char_p),
+        ("patterns", POINTER(c_char_p)),
+        ("max_file_bytes", c_uint64),
+    )
+
+
+class SaveOptions(Sized):
+    _fields_ = (
+        ("flags", c_uint32),
+        ("path", c_char_p),
+        ("least_number", c_int64),
+        ("keep", c_int64),
+        ("spared", c_char_p),
+        ("context", _CONTEXT),
+        ("attach", Attach),
+    )
 
 
 _NAMES = POINTER(c_char_p)
@@ -183,6 +210,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_mark": (_ERROR, _HANDLE),
     "sk_keeper_step": (_ERROR, _HANDLE, POINTER(c_int64)),
     "sk_keeper_save": (_ERROR, _HANDLE, c_char_p, POINTER(_HANDLE)),
+    "sk_keeper_save_with": (_ERROR, _HANDLE, POINTER(SaveOptions), POINTER(_HANDLE)),
+    "sk_keeper_call_roll": (_ERROR, _HANDLE, c_char_p, POINTER(Callers)),
+    "sk_keeper_find": (_ERROR, _HANDLE, c_char_p, POINTER(c_char_p)),
     "sk_keeper_gather": (_ERROR, _HANDLE, POINTER(Selection), POINTER(Receiver)),
     "sk_keeper_export": (_ERROR, _HANDLE, POINTER(Selection), c_char_p, c_char_p),
     "sk_keeper_load": (_ERROR, _HANDLE, c_char_p, _NAMES, c_uint64, POINTER(Receiver)),

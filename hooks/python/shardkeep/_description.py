@@ -12,7 +12,8 @@ import torch
 from shardkeep import _abi, _dtypes
 from shardkeep._abi import Flag, Kind, Spread, array_of, lib, to_c
 from shardkeep._calls import check
-from shardkeep._engines.dtensor import Shard, local_of, shard_of
+from shardkeep._engines.dtensor import local_of, piece_of
+from shardkeep._engines.pieces import Piece, Shard
 from shardkeep._error import Error
 
 
@@ -26,20 +27,26 @@ class Held:
 
     def to_c(self) -> _abi.Tensor:
         local, shard = self.local, self.shard
+        shape = shard.shape if shard else local.shape
         result = _abi.Tensor(
             flags=_abi.TENSOR_FROZEN if self.frozen else 0,
             name=to_c(self.name),
             dtype=_dtypes.NAMES[local.dtype],
             spread=self.spread,
-            ndim=local.dim(),
-            shape=array_of(c_int64, shard.shape if shard else local.shape),
+            ndim=len(shape),
+            shape=array_of(c_int64, shape),
             strides=array_of(c_int64, local.stride()),
             data=local.data_ptr(),
         )
-        if shard:
+        if shard is None:
+            return result
+        result.replica, result.replicas = shard.replica, shard.replicas
+        if shard.offsets is None:
+            result.flags |= _abi.TENSOR_FLAT
+            result.flat_begin, result.flat_count = shard.flat_begin, local.numel()
+        else:
             result.offsets = array_of(c_int64, shard.offsets)
             result.sizes = array_of(c_int64, local.shape)
-            result.replica, result.replicas = shard.replica, shard.replicas
         return result
 
 
@@ -60,18 +67,16 @@ class Description:
     writes: int = 0
 
     def add_tensor(
-        self,
-        name: str,
-        tensor: torch.Tensor,
-        spread: Spread = Spread.REPLICATED,
-        *,
-        shard: Shard | None = None,
-        frozen: bool = False,
+        self, name: str, tensor: torch.Tensor, spread: Spread = Spread.REPLICATED
     ) -> None:
-        """`spread` is for a tensor that is whole; a DTensor or a `shard` speaks for itself."""
-        local = local_of(tensor)
-        _check_storable(name, local)
-        shard = shard or shard_of(name, tensor)
+        self.add_piece(name, piece_of(name, tensor), spread)
+
+    def add_piece(
+        self, name: str, piece: Piece, spread: Spread = Spread.REPLICATED, *, frozen: bool = False
+    ) -> None:
+        """`spread` is for a piece that is the whole tensor."""
+        local, shard = piece
+        check_storable(name, local)
         if shard:
             spread = Spread.SHARDED
             self.flags |= Flag.SHARDED
@@ -134,7 +139,7 @@ def _span_bytes(tensor: torch.Tensor) -> int:
     return tensor.nbytes if tensor.is_contiguous() else min(tensor.nbytes, tensor.element_size())
 
 
-def _check_storable(name: str, tensor: torch.Tensor) -> None:
+def check_storable(name: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise Error(f"{name} has no shape yet; run one forward before tracking its module")
     if tensor.is_meta:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from shardkeep._engines.deepspeed import Engine
+from shardkeep._engines.wrappers import bare_optimizer
 from shardkeep._patching import patch
 
 _watchers: weakref.WeakSet["StepWatcher"] = weakref.WeakSet()
@@ -75,10 +77,31 @@ class StepWatcher:
             self._fence(True)
 
 
+class EngineStepWatcher:
+    """The same for DeepSpeed, whose engine makes the step."""
+
+    def __init__(
+        self, engine: Engine, fence: Callable[[bool], None], end_step: Callable[[], None]
+    ) -> None:
+        self._engine = engine
+        self._fence = fence
+        self._end_step = end_step
+        engine.around_step.append(self._around_step)
+
+    def detach(self) -> None:
+        self._engine.around_step.remove(self._around_step)
+
+    def _around_step(self, step: Callable[[], Any]) -> Any:
+        self._fence(True)
+        result = step()
+        self._end_step()
+        return result
+
+
 def _around_scaler_step(original: Any, scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
     step = functools.partial(original, scaler, optimizer, *args, **kw)
     for watcher in list(_watchers):
-        if watcher.optimizer is optimizer:
+        if watcher.optimizer is bare_optimizer(optimizer):
             step = functools.partial(watcher.attempt, step)
     return step()
 

@@ -56,6 +56,7 @@ class Trainer:
         descriptions = []
         for name in map(from_c, query.objects[: query.object_count]):
             descriptions.append(objects[name].describe(parts, kept.get(name)))
+            descriptions[-1].flags |= objects[name].omission
             descriptions[-1].send(state)
         token[0] = self._hold(descriptions)
 

@@ -16,7 +16,7 @@ from shardkeep._error import Error
 # Takes a tensor and its name. Returns what else the tensor's node should note.
 TensorSink = Callable[[str, torch.Tensor], Mapping[str, Any] | None]
 # Takes a tensor's node and what the live object has in that place, if anything.
-TensorSource = Callable[[dict[str, Any], Any], torch.Tensor]
+TensorSource = Callable[[dict[str, Any], Any], Any]
 
 _MAX_DEPTH = 50
 # Core finds a key in a JSON object by a linear search.

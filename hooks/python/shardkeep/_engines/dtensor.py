@@ -1,21 +1,20 @@
 """Where a DTensor's shard lies, without a collective."""
 
-from dataclasses import dataclass
+import functools
+import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import tensor as dt
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from shardkeep._engines.pieces import Piece, Shard
 from shardkeep._error import Error
 
-
-@dataclass(frozen=True, slots=True)
-class Shard:
-    shape: tuple[int, ...]  # of the global tensor
-    offsets: tuple[int, ...]
-    replica: int = 0
-    replicas: int = 1
+# Along pipeline and expert dimensions, ranks hold other tensors and not replicas.
+_DIMENSIONS_OF_OTHER_WEIGHTS = {"pp", "ep"}
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -31,30 +30,74 @@ def shard_of(name: str, tensor: torch.Tensor) -> Shard | None:
     if not isinstance(tensor, DTensor) or not is_sharded(tensor):
         return None
     mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate()
-    # A rank serves the others after its process group is destroyed, too.
-    if coordinate is None or (dist.is_initialized() and mesh.size() != dist.get_world_size()):
-        raise Error(f"{name} is on a mesh of only some ranks, which is not supported")
-
+    replica, replicas = _place_among_meshes(name, mesh)
     offsets, sizes = [0] * tensor.dim(), list(tensor.shape)
-    replica, replicas = 0, 1
-    for placement, place, count in zip(tensor.placements, coordinate, mesh.shape, strict=True):
-        if type(placement) is dt.Shard:
+    for placement, place, count in _cuts_in_order(name, tensor):
+        if not placement.is_replicate():
             # As torch.chunk cuts: equal chunks, then a short one, then empty ones.
             dim = placement.dim
             chunk = -(-sizes[dim] // count)
             begin = min(chunk * place, sizes[dim])
             offsets[dim] += begin
             sizes[dim] = min(chunk, sizes[dim] - begin)
-        elif placement.is_replicate():
-            replica, replicas = replica * count + place, replicas * count
         else:
-            raise Error(f"{name} has the placement {placement!r}, which is not supported")
+            replica, replicas = replica * count + place, replicas * count
 
     local = tensor._local_tensor
     if list(local.shape) != sizes and (local.numel() > 0 or 0 not in sizes):
         raise Error(f"{name} has a shard of {list(local.shape)}, where its placements give {sizes}")
-    return Shard(tuple(tensor.shape), tuple(offsets), replica, replicas)
+    return Shard(tuple(tensor.shape), tuple(offsets), 0, replica, replicas)
+
+
+def piece_of(name: str, tensor: torch.Tensor) -> Piece:
+    return Piece(local_of(tensor), shard_of(name, tensor))
+
+
+def _cuts_in_order(name: str, tensor: DTensor) -> list[tuple[Any, int, int]]:
+    """Each placement, this rank's place along it, and the ranks along it."""
+    mesh = tensor.device_mesh
+    cuts: list[tuple[Any, int, int]] = list(
+        zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=True)
+    )
+    first: list[tuple[Any, int, int]] = []
+    last = first.copy()
+    for index, cut in enumerate(cuts):
+        placement = cut[0]
+        if type(placement) is dt.Shard or placement.is_replicate():
+            first.append(cut)
+            continue
+        # FSDP2 over tensor parallelism: it cuts what the later placements have left.
+        dim = getattr(placement, "dim", None)
+        later = (n for other, _, n in cuts[index + 1 :] if getattr(other, "dim", None) == dim)
+        if getattr(placement, "split_factor", None) != math.prod(later):
+            raise Error(f"{name} has the placement {placement!r}, which is not supported")
+        last.insert(0, cut)
+    return first + last
+
+
+def _place_among_meshes(name: str, mesh: DeviceMesh) -> tuple[int, int]:
+    """A slice of the job's mesh is repeated along the other dimensions: which one, of how many."""
+    root = mesh._get_root_mesh()
+    # A rank serves the others after its process group is destroyed, too.
+    is_partial = dist.is_initialized() and root.size() != dist.get_world_size()
+    if mesh.size() == root.size() and not is_partial:
+        return 0, 1
+    others = set(root.mesh_dim_names or ()) - set(mesh.mesh_dim_names or ())
+    if is_partial or others & _DIMENSIONS_OF_OTHER_WEIGHTS:
+        raise Error(f"{name} is on a mesh of only some ranks, which is not supported")
+    return _slice_index(mesh), root.size() // mesh.size()
+
+
+@functools.lru_cache(maxsize=16)
+def _slice_index(mesh: DeviceMesh) -> int:
+    ranks = mesh._get_root_mesh().mesh.flatten().tolist()
+    mine = sorted(map(ranks.index, mesh.mesh.flatten().tolist()))
+    # Every slice is this one moved along, so take them in order up to it.
+    taken: set[int] = set()
+    for start in range(mine[0]):
+        if start not in taken:
+            taken.update(start + place - mine[0] for place in mine)
+    return len(taken) // len(mine)
 
 
 def sharded_dims(tensor: DTensor) -> list[int | None]:

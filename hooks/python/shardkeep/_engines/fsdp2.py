@@ -11,10 +11,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-from shardkeep._error import Error
+from shardkeep._engines.internals import known_internals
+from shardkeep._engines.weights import Weight
 from shardkeep._patching import patch
-
-Getter = Callable[[], torch.Tensor]
 
 _reading = threading.local()
 
@@ -26,14 +25,9 @@ class Units:
         self._units = [module for module in modules if isinstance(module, FSDPModule)]
         self._managed: dict[tuple[int, str], Any] = {}
         self.reshards_after_forward = False
-        try:
+        with known_internals("FSDP2", "torch"):
             for unit in self._units:
                 self._add(unit._get_fsdp_state())
-        except AttributeError as error:
-            raise Error(
-                f"FSDP2's internals in torch {torch.__version__} are not known to this Shardkeep "
-                f"({error})"
-            ) from error
 
     def _add(self, state: Any) -> None:
         groups = getattr(state, "_fsdp_param_groups", None)
@@ -51,10 +45,12 @@ class Units:
     def __bool__(self) -> bool:
         return bool(self._managed)
 
-    def getter(self, module: nn.Module, name: str) -> Getter | None:
-        """A function that gives a parameter's shard at any time, if FSDP2 manages it."""
+    def weight(self, module: nn.Module, name: str) -> Weight | None:
         managed = self._managed.get((id(module), name))
-        return managed and functools.partial(getattr, managed, "sharded_param")
+        return managed and _ManagedWeight(managed)
+
+    def compute_dtype(self) -> torch.dtype | None:
+        return next((one.mp_policy.param_dtype for one in self._managed.values()), None)
 
     def has_unreduced_gradients(self) -> bool:
         return any(
@@ -68,8 +64,17 @@ class Units:
             unit.reshard()
 
 
+class _ManagedWeight(Weight):
+    def __init__(self, managed: Any) -> None:
+        super().__init__(functools.partial(getattr, managed, "sharded_param"))
+        self._managed = managed
+
+    def faces(self) -> list[torch.Tensor]:
+        return [self.tensor(), getattr(self._managed, "_unsharded_param", self.tensor())]
+
+
 @contextlib.contextmanager
-def reading_shards(weights_of: Callable[[nn.Module], Mapping[str, Getter]]) -> Iterator[None]:
+def reading_shards(weights_of: Callable[[nn.Module], Mapping[str, Weight]]) -> Iterator[None]:
     """On this thread, has an FSDP2 module's state_dict() give its shards without resharding.
 
     On one rank alone resharding unpairs the next all-gather, and beside a forward it frees weights
@@ -93,9 +98,9 @@ def _install_patches() -> None:
         state = super(FSDPModule, unit).state_dict(*args, **kwargs)
         if hasattr(_reading, "weights_of"):
             prefix = kwargs.get("prefix", "")
-            for key, get in _reading.weights_of(unit).items():
+            for key, weight in _reading.weights_of(unit).items():
                 if prefix + key in state:
-                    state[prefix + key] = get().detach()
+                    state[prefix + key] = weight.tensor().detach()
         return state
 
     patch(FSDPParamGroup, "_to_sharded", to_sharded)

@@ -1,20 +1,22 @@
-"""Seeing through the modules that only wrap another, and refusing those that cannot be read."""
+"""Seeing through the modules that only wrap another."""
 
-import gc
+import sys
+from typing import Any
 
-import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from shardkeep._error import Error
+from shardkeep._engines import deepspeed
+from shardkeep._engines.internals import find_instance
 
 _WRAPPED_AS = (
     (nn.parallel.DistributedDataParallel, "module"),
     (nn.DataParallel, "module"),
     (OptimizedModule, "_orig_mod"),
     (ActivationWrapper, "_checkpoint_wrapped_module"),
+    (FullyShardedDataParallel, "_fsdp_wrapped_module"),
 )
 
 
@@ -23,7 +25,21 @@ def layers(module: nn.Module) -> list[nn.Module]:
     for wrapper, attribute in _WRAPPED_AS:
         if isinstance(module, wrapper):
             return [module, *layers(getattr(module, attribute))]
+    if is_deepspeed_engine(module):
+        return [module, *layers(module._modules["module"])]  # type: ignore[arg-type]
     return [module]
+
+
+def is_deepspeed_engine(module: object) -> bool:
+    return isinstance(module, deepspeed.engine_class() or ())
+
+
+def bare_class(module: nn.Module) -> type:
+    """FSDP2 gives each unit a class of its own."""
+    kind: type = type(module)
+    while issubclass(kind, FSDPModule):
+        kind = kind.__bases__[-1]
+    return kind
 
 
 def bare_key(key: str) -> str:
@@ -31,26 +47,15 @@ def bare_key(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
+def bare_optimizer(optimizer: Any) -> Any:
+    """Without Accelerate's wrapper."""
+    wrapper = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", ())
+    return bare_optimizer(optimizer.optimizer) if isinstance(optimizer, wrapper) else optimizer
+
+
 def find_ddp_around(module: nn.Module) -> nn.parallel.DistributedDataParallel | None:
-    """Scripts often hand over `ddp.module`, which has no way back to its wrapper."""
-
-    def search() -> list[nn.parallel.DistributedDataParallel]:
-        kind = nn.parallel.DistributedDataParallel
-        wrappers = (one for one in gc.get_objects() if issubclass(type(one), kind))
-        return [one for one in wrappers if "module" in one._modules and module in layers(one)]
-
-    if not search():
-        return None
-    gc.collect()  # a dead wrapper may linger on some ranks and not on others
-    found = search()
-    return found[0] if len(found) == 1 else None
-
-
-def refuse_unsupported(name: str, module: nn.Module, weights: list[torch.Tensor]) -> None:
-    """These engines' parameters look like plain ones, but are shards or stale copies."""
-    if isinstance(module, FullyShardedDataParallel) or any(
-        getattr(weight, "_fsdp_flattened", False) for weight in weights
-    ):
-        raise Error(f"'{name}' is sharded by FSDP1, which is not supported; use fully_shard")
-    if any(hasattr(weight, "ds_id") or hasattr(weight, "_hp_mapping") for weight in weights):
-        raise Error(f"'{name}' is sharded by DeepSpeed, which is not supported")
+    found: nn.parallel.DistributedDataParallel | None = find_instance(
+        nn.parallel.DistributedDataParallel,
+        lambda one: "module" in one._modules and module in layers(one),
+    )
+    return found

@@ -1,62 +1,101 @@
 """A model's parameters and buffers under their bare names."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardkeep._engines import fsdp2, wrappers
+from shardkeep._engines import deepspeed, fsdp1, fsdp2, wrappers
 from shardkeep._engines.dtensor import is_sharded
-from shardkeep._engines.fsdp2 import Getter
+from shardkeep._engines.weights import Getter, Weight
+from shardkeep._error import Error
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
 
 
 class Anatomy:
-    """Found by walking the modules, since state_dict() may reshard or gather.
-
-    Each tensor is behind a function, as scripts and engines put new ones in old places.
-    """
+    """Found by walking the modules, since state_dict() may reshard or gather."""
 
     def __init__(self, name: str, root: nn.Module) -> None:
         self.ddp_wrappers: dict[str, DistributedDataParallel] = {}  # by prefix
-        modules = list(self._walk(root, ""))
-        self.modules = [module for _, module in modules]  # the bare root first
-        self.units = fsdp2.Units(list(root.modules()))
-        self.weights: dict[str, Getter] = {}
+        self.engines: list[nn.Module] = []  # DeepSpeed's
+        self.by_prefix = dict(self._walk(root, ""))
+        self.modules = list(self.by_prefix.values())  # the bare root first
+        everything = list(root.modules())
+        self.fsdp1 = fsdp1.Units(name, everything)
+        self.fsdp2 = fsdp2.Units(everything)
+        self.weights: dict[str, Weight] = {}
+        self.own_weights: dict[nn.Module, dict[str, Weight]] = {}
         self.buffers: dict[str, Getter] = {}
         self.keys: list[str] = []  # of both, in the order of a state_dict
         # Buffers that their module sizes when it loads, as quantization's observers do.
         self.placeholders: set[str] = set()
-        for prefix, module in modules:
-            self._add(name, prefix, module)
-        self.sharded = [get for get in self.weights.values() if is_sharded(get())]
+        for prefix, module in self.by_prefix.items():
+            self._add(prefix, module)
+        self.sharded = [weight for weight in self.weights.values() if weight.is_sharded()]
+        self.zero3 = [one for one in self.sharded if isinstance(one, deepspeed.Zero3Weight)]
+
+    @property
+    def hides_weights(self) -> bool:
+        """Whether the modules' own parameters are placeholders, or not there at all."""
+        return bool(self.fsdp1 or self.zero3)
+
+    @functools.cached_property
+    def first_keys(self) -> dict[Hashable, str]:
+        """By identity: the name that each weight is stored under."""
+        return {weight.identity(): key for key, weight in reversed(self.weights.items())}
+
+    def refuse_part_of_unit(self, name: str) -> None:
+        for module in self.modules:
+            managed = self.fsdp1.weights_of(module)
+            for key, value in (vars(module) | module._parameters).items():
+                is_known = key in managed or id(value) in self.fsdp1.stepped
+                if not is_known and fsdp1.is_flattened(value):
+                    raise Error(
+                        f"'{name}' is inside an FSDP1 unit, which holds its weights; track the "
+                        "FullyShardedDataParallel wrapper itself"
+                    )
 
     def _walk(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         *around, bare = wrappers.layers(module)
         for wrapper in around:
             if isinstance(wrapper, DistributedDataParallel):
                 self.ddp_wrappers[prefix] = wrapper
+            elif wrappers.is_deepspeed_engine(wrapper):
+                self.engines.append(wrapper)
         yield prefix, bare
         for key, child in list(bare._modules.items()):
             if child is not None:
                 yield from self._walk(child, f"{prefix}{key}.")
 
-    def _add(self, name: str, prefix: str, module: nn.Module) -> None:
-        weights = {key: p for key, p in list(module._parameters.items()) if p is not None}
-        wrappers.refuse_unsupported(name, module, list(weights.values()))
-        for key in weights:
+    def _add(self, prefix: str, module: nn.Module) -> None:
+        weights = dict(self.fsdp1.weights_of(module))
+        for key, parameter in list(module._parameters.items()):
+            if parameter is None or key in weights or self.fsdp1.is_flat_parameter(parameter):
+                continue
             own: Any = functools.partial(module._parameters.get, key)
-            self.weights[prefix + key] = self.units.getter(module, key) or own
-            self.keys.append(prefix + key)
+            if hasattr(parameter, "ds_id"):
+                weights[key] = deepspeed.Zero3Weight(parameter)
+            else:
+                weights[key] = (
+                    self.fsdp1.weight_for(parameter)
+                    or self.fsdp2.weight(module, key)
+                    or Weight(own)
+                )
+        self.keys += [prefix + key for key in weights]
         for key, buffer in list(module._buffers.items()):
             if buffer is not None and key not in module._non_persistent_buffers_set:
                 own = functools.partial(module._buffers.get, key)
-                (self.weights if is_sharded(buffer) else self.buffers)[prefix + key] = own
+                if is_sharded(buffer):
+                    weights[key] = Weight(own)
+                else:
+                    self.buffers[prefix + key] = own
                 self.keys.append(prefix + key)
                 loads_itself = type(module)._load_from_state_dict is not _PLAIN_LOAD
                 if loads_itself and not torch.nn.parameter.is_lazy(buffer) and buffer.numel() <= 1:
                     self.placeholders.add(prefix + key)
+        self.own_weights[module] = weights
+        self.weights.update({prefix + key: weight for key, weight in weights.items()})

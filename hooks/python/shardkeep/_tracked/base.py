@@ -1,12 +1,12 @@
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from shardkeep import _tree
-from shardkeep._abi import Part, Repair, Spread
+from shardkeep._abi import Flag, Part, Repair, Spread
 from shardkeep._description import Description
 from shardkeep._offer import Offer, Stored
 
@@ -19,9 +19,25 @@ class Restoration:
     finish: Callable[[Repair], None]
 
 
+@dataclass
+class Loading:
+    """What the objects of one load share. All are prepared before any finishes."""
+
+    only: list[str] | None
+    # The weights whose masters, and those that themselves, are read from stored masters.
+    from_masters: set[Hashable] = field(default_factory=set)
+    widened: set[Hashable] = field(default_factory=set)
+    # By the identity of an optimizer's param_groups: the stored group of each.
+    group_pairs: dict[int, dict[int, int]] = field(default_factory=dict)
+
+    def includes(self, name: str) -> bool:
+        return self.only is None or name in self.only
+
+
 class Tracked(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
+        self.omission = Flag(0)  # what a save leaves out of it
 
     def keep(self) -> Any:
         """A copy of what moves on between steps. Runs at every mark."""
@@ -32,7 +48,7 @@ class Tracked(ABC):
         """Without Part.REPLICATED, this may run beside the trainer's forward or backward."""
 
     @abstractmethod
-    def prepare_load(self, offer: Offer) -> Restoration:
+    def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         """Changes nothing."""
 
     @abstractmethod
@@ -45,6 +61,13 @@ class Tracked(ABC):
     def config_json(self) -> str | None:
         """The config.json of an export."""
         return None
+
+
+class SelfTracking(ABC):
+    """One of the adapter's own objects, which knows how it is to be tracked."""
+
+    @abstractmethod
+    def _tracked_as(self, name: str) -> Tracked: ...
 
 
 def add_tree(description: Description, name: str, value: Any, spread: Spread) -> None:

@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from shardkeep._engines.dtensor import local_of
-from shardkeep._engines.fsdp2 import Getter
+from shardkeep._engines.weights import Getter
 
 # Below this, a copy costs less than finding out whether one is needed.
 _ALWAYS_COPIED_BYTES = 64 * 1024
@@ -38,16 +38,20 @@ class BufferCopies:
             return buffer  # refused when it is described
         if buffer.nbytes <= _ALWAYS_COPIED_BYTES or buffer.is_inference():
             return buffer.detach().clone()
-        signature = _signature(buffer)
+        signature = signature_of(buffer)
         if key not in self._large or self._large[key][0] != signature:
             self._large[key] = signature, buffer.detach().clone()
         return self._large[key][1]
 
 
-def _signature(buffer: torch.Tensor) -> object:
-    # A write through .data moves no version, so a few bytes are compared too.
-    storage = buffer.untyped_storage()
-    size = min(_SAMPLE_BYTES, storage.nbytes())
-    last = storage.nbytes() - size
-    samples = [ctypes.string_at(storage.data_ptr() + at, size) for at in (0, last // 2, last)]
-    return buffer.data_ptr(), buffer._version, buffer.shape, buffer.dtype, samples
+def signature_of(tensor: torch.Tensor) -> object:
+    """Differs after a rewrite. One through .data moves no version, so a few bytes are in it too."""
+    storage = tensor.untyped_storage()
+    packed = tensor.is_contiguous()
+    start, span = (
+        (tensor.data_ptr(), tensor.nbytes) if packed else (storage.data_ptr(), storage.nbytes())
+    )
+    size = min(_SAMPLE_BYTES, span)
+    samples = [ctypes.string_at(start + at, size) for at in (0, (span - size) // 2, span - size)]
+    version = None if tensor.is_inference() else tensor._version
+    return tensor.data_ptr(), version, tensor.shape, tensor.dtype, samples

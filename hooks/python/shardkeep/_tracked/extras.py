@@ -1,5 +1,6 @@
 """What a model's own state_dict() has besides parameters and buffers."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -9,8 +10,11 @@ from torch.distributed.fsdp import FSDPModule
 
 from shardkeep._engines import fsdp2, wrappers
 from shardkeep._engines.dtensor import local_of
+from shardkeep._error import Error
 from shardkeep._tracked.anatomy import Anatomy
+from shardkeep._tracked.skeleton import Skeleton, placeholder
 
+_EXTRA_STATE = "_extra_state"
 _METHODS = {"state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state"}
 _HOOKS = (
     "_state_dict_pre_hooks",
@@ -37,20 +41,27 @@ class Extras:
     def read(self) -> dict[str, Any]:
         if not self._is_custom:
             return {}
+        if self._anatomy.hides_weights:
+            return self._read_without_weights()
         state, known = self._state_dict(), set(self._anatomy.keys)
         keys = {key: wrappers.bare_key(key) for key in self._others(state)}
         return {bare: state[key] for key, bare in keys.items() if bare not in known}
 
     def load(self, extras: dict[str, Any]) -> None:
         """Runs the model's own loading code, on the weights that are in place already."""
-        if not self._is_custom:
+        if self._anatomy.hides_weights:
+            for key, value in extras.items():
+                self._anatomy.by_prefix[key.removesuffix(_EXTRA_STATE)].set_extra_state(value)
+        if not self._is_custom or self._anatomy.hides_weights:
             return
         state = self._state_dict()
         others = self._others(state)
         # A tensor that is not the model's own may be a weight that it narrows when it saves, and
         # loading that would lose bits.
         converts = any(isinstance(state[key], torch.Tensor) for key in others)
-        weights = [local_of(get()).detach() for get in self._anatomy.weights.values() if converts]
+        weights = [
+            local_of(w.tensor()).detach() for w in self._anatomy.weights.values() if converts
+        ]
         exact = [weight.clone() for weight in weights]
 
         state.update({key: extras.get(wrappers.bare_key(key), state[key]) for key in others})
@@ -61,13 +72,37 @@ class Extras:
         for weight, bits in zip(weights, exact, strict=True):
             weight.copy_(bits)
 
+    def _read_without_weights(self) -> dict[str, Any]:
+        """The engine's own state_dict() would gather, so the model's code runs on a skeleton."""
+        anatomy = self._anatomy
+        copy = Skeleton(anatomy, anatomy.modules[0], functools.partial(placeholder, anatomy)).root
+        extras = {
+            key: value
+            for key, value in copy.state_dict().items()
+            if key not in anatomy.weights
+            and key not in anatomy.buffers
+            and not getattr(value, "is_meta", False)
+        }
+        for key in extras:
+            if (
+                not key.endswith(_EXTRA_STATE)
+                or key.removesuffix(_EXTRA_STATE) not in anatomy.by_prefix
+            ):
+                raise Error(
+                    f"state_dict() of '{self._name}' adds {key}, which cannot be loaded back under "
+                    "FSDP1 or ZeRO stage 3; make it a buffer, or use get_extra_state()"
+                )
+        return extras
+
     def _state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = read_state_dict(self._name, self._anatomy.modules[0])
         return state
 
     def _others(self, state: dict[str, Any]) -> list[str]:
         """The keys whose values are not the model's own tensors, under whatever name."""
-        getters = self._anatomy.weights | self._anatomy.buffers
+        getters = {
+            key: w.tensor for key, w in self._anatomy.weights.items()
+        } | self._anatomy.buffers
         own = {local_of(get()).data_ptr() for get in getters.values()}
         return [
             key

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from shardkeep._engines.dtensor import local_of
+from shardkeep._engines.fsdp1 import is_flattened
 
 
 class UsedGradients:
@@ -31,4 +32,6 @@ class UsedGradients:
             for parameter in group["params"]:
                 grad = parameter.grad
                 if grad is not None:
-                    yield local_of(grad)
+                    # FSDP1 makes new views of its flat gradient in every forward.
+                    is_view = is_flattened(parameter) and grad._base is not None
+                    yield grad._base if is_view else local_of(grad)

@@ -1,23 +1,70 @@
-"""An optimizer's fp32 copies of 16-bit weights, which must follow a load of the weights alone."""
+"""An optimizer's fp32 copies of 16-bit weights, which must follow a load of the weights alone.
+
+DeepSpeed's are known by name, and stored beside their weights' state.
+"""
+
+import logging
+from collections.abc import Hashable, Mapping
 
 import torch
 
+from shardkeep._description import Description
 from shardkeep._engines.dtensor import local_of
+from shardkeep._engines.pieces import Stepped
+from shardkeep._offer import Offer
+from shardkeep._tracked.base import Loading
 from shardkeep._tracked.model import TrackedModel
-from shardkeep._tracked.optimizer import TrackedOptimizer
+from shardkeep._tracked.optimizer_layout import Layout
+
+logger = logging.getLogger("shardkeep")
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # a master and its weight
 
 
-def find_masters(model: TrackedModel, optimizer: TrackedOptimizer) -> list[Pair]:
-    """Optimizers have no common name for them, so they are known by rounding to the weights."""
-    weights = list(dict.fromkeys(get() for get in model.anatomy.weights.values()))
+def describe(description: Description, names: Mapping[Hashable, str], stepped: Stepped) -> None:
+    for weight, piece in stepped.pieces().items() if stepped.is_master else ():
+        description.add_piece(f"{names[weight]}/@master", piece)
+
+
+def prepare_stored(
+    offer: Offer,
+    destination: Description,
+    layout: Layout,
+    names: Mapping[Hashable, str],
+    loading: Loading,
+) -> None:
+    """Stored masters go to the masters here, or else to weights that are as wide as they are."""
+    own = {w: piece for s in layout.stepped if s.is_master for w, piece in s.pieces().items()}
+    has_models = all(loading.includes(model.name) for model in layout.models)
+    dropped = 0
+    for identity, name in names.items():
+        stored, weight = offer.find(f"{name}/@master"), layout.weights.get(identity)
+        if stored is None or weight is None or not (identity in own or has_models):
+            continue
+        piece = own.get(identity) or weight.piece(name)
+        if piece.local.dtype == stored.dtype:
+            destination.add_piece(f"{name}/@master", piece)
+            (loading.from_masters if identity in own else loading.widened).add(identity)
+        else:
+            dropped += 1
+    if dropped:
+        logger.warning(
+            "'%s' was saved with fp32 masters of %d weights, for which this engine has no place",
+            *(offer.name, dropped),
+        )
+
+
+def find_masters(
+    model: TrackedModel, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]
+) -> list[Pair]:
+    """Other optimizers have no common name for them, so they are known by rounding to weights."""
+    weights = list(dict.fromkeys(weight.tensor() for weight in model.anatomy.weights.values()))
     narrow = [weight for weight in weights if weight.dtype in (torch.float16, torch.bfloat16)]
 
     # In the optimizer's state, under one key for all parameters.
     by_key: dict[object, list[Pair]] = {}
     for weight in narrow:
-        for key, value in optimizer.stateful.state.get(weight, {}).items():
+        for key, value in optimizer.state.get(weight, {}).items():
             by_key.setdefault(key, []).append((value, weight))
     pairs = [
         pair
@@ -30,7 +77,7 @@ def find_masters(model: TrackedModel, optimizer: TrackedOptimizer) -> list[Pair]
     # Or as the optimizer's own parameters. Equal weights pair up in order.
     in_model = set(weights)
     unpaired = [weight for weight in narrow if weight.requires_grad]
-    for parameter in optimizer.parameters():
+    for parameter in parameters:
         if parameter not in in_model:
             for index, weight in enumerate(unpaired):
                 if _rounds_to(parameter, weight):

@@ -1,17 +1,25 @@
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
-from shardkeep._description import Description
-from shardkeep._engines import ddp, wrappers
-from shardkeep._engines.dtensor import is_sharded, local_of, shard_of
+from shardkeep._description import Description, check_storable
+from shardkeep._engines import ddp, deepspeed, wrappers
+from shardkeep._engines.pieces import Piece
+from shardkeep._engines.weights import Weight
 from shardkeep._offer import Offer
 from shardkeep._tracked.anatomy import Anatomy
-from shardkeep._tracked.base import Restoration, Tracked, add_tree, prepare_tree, whole_tree
+from shardkeep._tracked.base import (
+    Loading,
+    Restoration,
+    Tracked,
+    add_tree,
+    prepare_tree,
+    whole_tree,
+)
 from shardkeep._tracked.buffers import BufferCopies
 from shardkeep._tracked.extras import Extras
 
@@ -24,13 +32,19 @@ class TrackedModel(Tracked):
         self.module = module
         # Marks use the last one that was found; all else looks afresh.
         self.anatomy = Anatomy(name, module)
+        self.anatomy.refuse_part_of_unit(name)
         self.has_zero_optimizer = False
+        self._engines = self.anatomy.engines or list(
+            filter(None, [deepspeed.find_engine_around(module)])
+        )
+        self.deepspeed = [deepspeed.Engine.of(engine) for engine in self._engines]
         self.ddp_wrappers = dict(self.anatomy.ddp_wrappers)  # by prefix
         trains = any(weight.requires_grad for weight in module.parameters())
         if trains and self.distributed_type == "local" and ddp.rounding_depends_on_buckets():
             around = wrappers.find_ddp_around(module)
             self.ddp_wrappers = {} if around is None else {"": around}
         self._buffer_copies = BufferCopies()
+        self._edits = 0
 
     def look(self) -> Anatomy:
         self.anatomy = Anatomy(self.name, self.module)
@@ -43,47 +57,65 @@ class TrackedModel(Tracked):
         anatomy = self.look() if Part.STEADY in parts else self.anatomy
         description = self._start(anatomy)
         if Part.WATCH in parts:
-            description.watch(get() for get in anatomy.sharded)
+            description.watch(weight.watched() for weight in anatomy.sharded)
+            description.writes += self._edits
         if parts == Part.WATCH:
             return description
 
-        first_names: dict[int, str] = {}
+        first_names: dict[Hashable, str] = {}
+        dtypes = anatomy.fsdp1.buffer_dtypes()
         for key in anatomy.keys:
-            if key in anatomy.weights:
-                tensor, spread = anatomy.weights[key](), Spread.REPLICATED
-                wanted = (Part.STEADY if is_sharded(tensor) else Part.REPLICATED) in parts
-            else:
-                # One that is newer than the mark is only known to a caller.
-                tensor, spread = kept.get(key, anatomy.buffers[key]()), Spread.LOCAL
-                wanted = (Part.MOVING if key in kept else Part.REPLICATED) in parts
-            if wanted and self._is_first(description, first_names, key, tensor):
-                frozen = key in anatomy.weights and not tensor.requires_grad
-                description.add_tensor(f"{self.name}/{key}", tensor, spread, frozen=frozen)
+            name = f"{self.name}/{key}"
+            if weight := anatomy.weights.get(key):
+                wanted = (Part.STEADY if weight.is_sharded() else Part.REPLICATED) in parts
+                if wanted and _is_first(description, first_names, name, weight.identity()):
+                    frozen = not weight.tensor().requires_grad
+                    description.add_piece(name, weight.piece(name), frozen=frozen)
+                continue
+            # One that is newer than the mark is only known to a caller.
+            buffer = kept.get(key, anatomy.buffers[key]())
+            wanted = (Part.MOVING if key in kept else Part.REPLICATED) in parts
+            if wanted and _is_first(description, first_names, name, id(buffer)):
+                buffer = buffer.to(dtypes[key]) if key in dtypes else buffer
+                description.add_tensor(name, buffer, Spread.LOCAL)
         if Part.REPLICATED in parts:
             for key, value in Extras(self.name, anatomy).read().items():
                 add_tree(description, f"{self.name}/{key}", value, Spread.REPLICATED)
-            if anatomy.units.has_unreduced_gradients():
+            if self.is_accumulating():
                 description.flags |= Flag.ACCUMULATING
         return description
 
-    def prepare_load(self, offer: Offer) -> Restoration:
+    def is_accumulating(self) -> bool:
+        return self.anatomy.fsdp2.has_unreduced_gradients() or any(
+            engine.is_accumulating for engine in self.deepspeed
+        )
+
+    def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         anatomy = self.look()
         destination = self._start(anatomy)
-        casts: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        read: dict[Hashable, Piece] = {}
+        casts: dict[str, tuple[Hashable, torch.Tensor]] = {}
         grown: list[tuple[torch.Tensor, torch.Tensor]] = []
-        first_names: dict[int, str] = {}
-        for key, get in (anatomy.weights | anatomy.buffers).items():
-            name, tensor = f"{self.name}/{key}", get()
-            if not self._is_first(destination, first_names, key, tensor):
+        first_names: dict[Hashable, str] = {}
+        buffers = {key: Weight(get) for key, get in anatomy.buffers.items()}
+        for key, weight in (anatomy.weights | buffers).items():
+            name, identity = f"{self.name}/{key}", weight.identity()
+            stored = offer.find(name)
+            is_frozen = key in anatomy.weights and not weight.tensor().requires_grad
+            if stored is None and is_frozen and Flag.WITHOUT_FROZEN in offer.flags:
                 continue
-            local, stored = local_of(tensor), offer.find(name)
+            if not _is_first(destination, first_names, name, identity):
+                continue
+            local, shard = weight.piece(name)
+            check_storable(name, local)
             if stored and key in anatomy.placeholders and stored.shape != local.shape:
                 local = stored.allocate()
-                grown.append((tensor, local))
+                grown.append((weight.tensor(), local))
             elif stored and stored.dtype != local.dtype and _is_castable(stored.dtype, local.dtype):
-                casts[key] = local, torch.empty_like(local, dtype=stored.dtype)
-                local = casts[key][1]
-            destination.add_tensor(name, local, shard=shard_of(name, tensor))
+                casts[key] = identity, local
+                local = torch.empty_like(local, dtype=stored.dtype)
+            read[identity] = Piece(local.detach(), shard)
+            destination.add_piece(name, read[identity])
 
         custom = Extras(self.name, anatomy)
         extras: dict[str, Callable[[], Any]] = {}
@@ -94,15 +126,35 @@ class TrackedModel(Tracked):
                 extras[key] = prepare_tree(offer, destination, name, live)
 
         def finish(repairs: Repair) -> None:
-            self._cast(casts)
+            self._cast(casts, read, loading)
             for buffer, content in grown:
                 buffer.data = content
+            widest = {
+                identity: self._live_piece(identity) if identity in loading.widened else piece
+                for identity, piece in read.items()
+                if identity not in loading.from_masters
+            }
+            for engine in self.deepspeed:
+                engine.follow(widest)
             if Repair.DROP_GATHERED in repairs:
-                anatomy.units.reshard()
+                self._drop_gathered()
             custom.load({key: value() for key, value in extras.items()})
             self._buffer_copies.forget()
 
         return Restoration(destination, finish)
+
+    def write(self, pieces: dict[str, torch.Tensor]) -> None:
+        """Gives this rank's pieces of some weights new values. For all ranks alike."""
+        written = {}
+        for key, value in pieces.items():
+            weight = self.anatomy.weights[key]
+            local, shard = weight.piece(key)
+            local.detach().copy_(value)
+            written[weight.identity()] = Piece(value, shard)
+        for engine in self.deepspeed:
+            engine.follow(written)
+        self._drop_gathered()
+        self._edits += 1
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         state: dict[str, Any] = {key: tensors[f"{self.name}/{key}"] for key in self.anatomy.keys}
@@ -116,48 +168,79 @@ class TrackedModel(Tracked):
         for holder in (bare, getattr(bare, "config", None)):
             to_json = getattr(holder, "to_json_string", None)
             if callable(to_json):
-                return str(to_json())
+                return str(to_json()).replace(
+                    f'"{type(bare).__name__}"', f'"{wrappers.bare_class(bare).__name__}"'
+                )
         return None
-
-    def _start(self, anatomy: Anatomy) -> Description:
-        if anatomy.sharded and not anatomy.units:
-            distributed_type = "dtensor"
-        elif anatomy.sharded:
-            resharding = anatomy.units.reshards_after_forward
-            distributed_type = "fsdp2_full_shard" if resharding else "fsdp2_shard_grad_op"
-        elif self.has_zero_optimizer:
-            distributed_type = "zero_redundancy"
-        elif anatomy.ddp_wrappers or anatomy.units:
-            distributed_type = "ddp"
-        else:
-            return Description(self.name, Kind.MODEL, "local", Flag.UNWRAPPED)
-        sharded = anatomy.sharded or self.has_zero_optimizer
-        return Description(self.name, Kind.MODEL, distributed_type, Flag.SHARDED if sharded else 0)
 
     @property
     def distributed_type(self) -> str:
         return self._start(self.anatomy).distributed_type
 
-    def _is_first(
-        self, description: Description, first_names: dict[int, str], key: str, tensor: torch.Tensor
-    ) -> bool:
-        """If the tensor was met under another name, adds this one as an alias."""
-        name = f"{self.name}/{key}"
-        first = first_names.setdefault(id(tensor), name)
-        if first != name:
-            description.aliases.append((name, first))
-        return first == name
+    def _start(self, anatomy: Anatomy) -> Description:
+        if anatomy.zero3:
+            distributed_type = "deepspeed_zero3"
+        elif anatomy.sharded and anatomy.fsdp2:
+            resharding = anatomy.fsdp2.reshards_after_forward
+            distributed_type = "fsdp2_full_shard" if resharding else "fsdp2_shard_grad_op"
+        elif anatomy.fsdp1:
+            distributed_type = anatomy.fsdp1.distributed_type
+        elif anatomy.sharded:
+            distributed_type = "dtensor"
+        elif self.deepspeed:
+            distributed_type = self.deepspeed[0].distributed_type
+        elif self.has_zero_optimizer:
+            distributed_type = "zero_redundancy"
+        elif anatomy.ddp_wrappers or anatomy.fsdp2:
+            distributed_type = "ddp"
+        else:
+            return Description(self.name, Kind.MODEL, "local", Flag.UNWRAPPED)
+        sharded = distributed_type not in ("ddp", "fsdp1_no_shard", "deepspeed_zero0")
+        return Description(self.name, Kind.MODEL, distributed_type, Flag.SHARDED if sharded else 0)
 
-    def _cast(self, casts: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
-        for live, stored in casts.values():
-            live.detach().copy_(stored)
-        if casts:
-            key, (live, stored) = next(iter(casts.items()))
+    def _live_piece(self, identity: Hashable) -> Piece:
+        key = self.anatomy.first_keys[identity]
+        local, shard = self.anatomy.weights[key].piece(key)
+        return Piece(local.detach(), shard)
+
+    def _drop_gathered(self) -> None:
+        self.anatomy.fsdp1.reshard()
+        self.anatomy.fsdp2.reshard()
+        for engine in self.deepspeed:
+            engine.release_gathered()
+        for weight in self.anatomy.zero3:
+            weight.release_gathered()
+
+    def _cast(
+        self,
+        casts: dict[str, tuple[Hashable, torch.Tensor]],
+        read: dict[Hashable, Piece],
+        loading: Loading,
+    ) -> None:
+        masters = {weight for engine in self.deepspeed for weight in engine.mastered()}
+        narrowed_buffers = self.anatomy.fsdp1.buffer_dtypes()
+        inexact = []
+        for key, (identity, live) in casts.items():
+            if identity not in loading.widened:
+                live.detach().copy_(read[identity].local)
+                if identity not in masters and key not in narrowed_buffers:
+                    inexact.append((key, read[identity].local.dtype, live.dtype))
+        if inexact:
             logger.warning(
                 "%d tensors of '%s' were saved in another dtype and were cast, such as %s from "
                 "%s to %s",
-                *(len(casts), self.name, key, stored.dtype, live.dtype),
+                *(len(inexact), self.name, *inexact[0]),
             )
+
+
+def _is_first(
+    description: Description, first_names: dict[Hashable, str], name: str, identity: Hashable
+) -> bool:
+    """If the tensor was met under another name, adds this one as an alias."""
+    first = first_names.setdefault(identity, name)
+    if first != name:
+        description.aliases.append((name, first))
+    return first == name
 
 
 def _is_castable(stored: torch.dtype, live: torch.dtype) -> bool:

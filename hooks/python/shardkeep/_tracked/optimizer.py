@@ -1,87 +1,114 @@
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._description import Description
-from shardkeep._engines import dtensor, zero_redundancy
+from shardkeep._engines import deepspeed, dtensor, zero_redundancy
+from shardkeep._engines.pieces import Stepped
 from shardkeep._error import Error
 from shardkeep._offer import Offer
-from shardkeep._tracked import optimizer_state
-from shardkeep._tracked.base import Restoration, Tracked, add_tree, prepare_tree, whole_tree
+from shardkeep._tracked import flat_state, masters, optimizer_settings, optimizer_state
+from shardkeep._tracked.base import (
+    Loading,
+    Restoration,
+    Tracked,
+    add_tree,
+    prepare_tree,
+    whole_tree,
+)
 from shardkeep._tracked.gradients import UsedGradients
 from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.optimizer_layout import UNNAMED, Layout
 
-logger = logging.getLogger("shardkeep")
-
-# Starts the key of a parameter that is in no tracked model, and so is saved with its optimizer.
-_UNNAMED = "#"
+Names = dict[Hashable, str]  # by the weight's identity
 
 
 class TrackedOptimizer(Tracked):
     """State is keyed by parameter name, and set directly: load_state_dict() would cast it."""
 
     def __init__(
-        self, name: str, optimizer: torch.optim.Optimizer, models: Callable[[], list[TrackedModel]]
+        self,
+        name: str,
+        optimizer: torch.optim.Optimizer,
+        engine: deepspeed.Engine | None,
+        models: Callable[[], list[TrackedModel]],
     ) -> None:
         super().__init__(name)
-        self.optimizer = optimizer
-        self.gradients = UsedGradients(optimizer)
+        self.engine = engine
+        self.optimizer: torch.optim.Optimizer = engine.optimizer if engine else optimizer
+        self._gradients = None if engine else UsedGradients(optimizer)
         self._models = models
         inner = zero_redundancy.inner_optimizer(name, optimizer)
         self.is_zero = inner is not None
         # The optimizer whose `state` is real.
-        self.stateful = inner or optimizer
+        self.stateful = inner or self.optimizer
+        self._flat_shards: list[Stepped] = []  # as last found, for marks
 
     def parameters(self) -> list[torch.Tensor]:
         return _parameters_of(self.optimizer)
 
+    def note_gradients(self) -> None:
+        if self._gradients:
+            self._gradients.note()
+
+    def is_accumulating(self) -> bool:
+        if self.engine:
+            return self.engine.is_accumulating
+        return self._gradients is not None and self._gradients.has_unused()
+
     def describe(self, parts: Part, kept: Any) -> Description:
         description = Description(self.name, Kind.OPTIMIZER)
         if Part.STEADY in parts:
-            keys, description = self._start()
-            self._describe_state(description, keys, Part.REPLICATED in parts)
+            layout, names, description = self._start()
+            self._describe_state(description, layout, names, Part.REPLICATED in parts)
             if Part.REPLICATED in parts:
-                add_tree(description, self.name, self._settings(keys), Spread.REPLICATED)
-                description.flags |= Flag.ACCUMULATING if self.gradients.has_unused() else 0
+                add_tree(description, self.name, self._settings(layout), Spread.REPLICATED)
+                description.flags |= Flag.ACCUMULATING if self.is_accumulating() else 0
             else:
                 description.keep_only((Spread.SHARDED, Spread.LOCAL, Spread.PRIVATE))
         if Part.WATCH in parts:
+            flat = {id(one.tensor) for one in self._flat_shards}
             description.watch(
                 value
                 for parameter, state in list(self.stateful.state.items())
-                if isinstance(parameter, dtensor.DTensor) or (self.is_zero and type(state) is dict)
+                if isinstance(parameter, dtensor.DTensor)
+                or id(parameter) in flat
+                or (self.is_zero and type(state) is dict)
                 for value in state.values()
                 if isinstance(value, torch.Tensor) and value.dim() > 0
             )
+            description.watch(one.tensor for one in self._flat_shards if one.is_master)
         return description
 
-    def prepare_load(self, offer: Offer) -> Restoration:
-        keys, destination = self._start()
-        live = self._settings(keys)
+    def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
+        layout, names, destination = self._start()
+        live = self._settings(layout)
         settings = prepare_tree(offer, destination, self.name, live)
-        self._check_groups(settings()["param_groups"], live["param_groups"])
+        pairs = optimizer_settings.pair_groups(self.name, settings(), live, layout)
+        loading.group_pairs[id(self.optimizer.param_groups)] = pairs
+        masters.prepare_stored(offer, destination, layout, names, loading)
+        owned = {id(parameter) for parameter in _parameters_of(self.stateful)}
         states = {}
-        for parameter in self.parameters():
-            if keys[parameter].startswith(_UNNAMED):
-                destination.add_tensor(f"{self.name}/{keys[parameter]}", parameter)
-        for parameter in _parameters_of(self.stateful):
-            states[parameter] = prepare_tree(
-                offer,
-                destination,
-                f"{self.name}/{keys[parameter]}",
-                self.stateful.state.get(parameter),
-                optimizer_state.Placer(offer, destination, parameter),
-            )
+        for index, one in enumerate(layout.stepped):
+            if not one.slots and layout.keys[one.weight].startswith(UNNAMED):
+                destination.add_tensor(names[one.weight], one.tensor)
+            if not self.is_zero or id(one.tensor) in owned:
+                states[one.tensor] = self._prepare_state(offer, destination, names, index, one)
 
         def finish(_: Repair) -> None:
-            self._apply_settings(settings())
-            for parameter, stored in states.items():
-                self.stateful.state.pop(parameter, None)
-                if state := stored():
-                    self.stateful.state[parameter] = state
+            stored = settings()
+            optimizer_settings.apply(self.name, self.optimizer, self.stateful, stored, pairs)
+            if self.is_zero:
+                zero_redundancy.pass_on_settings(self.optimizer)
+            if self.engine and "deepspeed" in stored:
+                self.engine.load_state_dict(stored["deepspeed"])
+            for tensor, read in states.items():
+                self.stateful.state.pop(tensor, None)
+                if state := read():
+                    optimizer_state.adapt_step(self.stateful, state)
+                    self.stateful.state[tensor] = state
 
         return Restoration(destination, finish)
 
@@ -91,126 +118,75 @@ class TrackedOptimizer(Tracked):
         states = {key: whole_tree(offer.value(f"{self.name}/{key}"), tensors) for key in keys}
         return {"state": {key: s for key, s in states.items() if s}, "param_groups": groups}
 
-    def _start(self) -> tuple[dict[torch.Tensor, str], Description]:
-        """Each parameter's key, and a description with all but the entries."""
-        parameters = self.parameters()
-        keys, models = self._name_parameters(parameters)
-        shards = {keys[p]: dtensor.shard_of(keys[p], p) for p in parameters}
-        types = [model.distributed_type for model in models if model.anatomy.sharded]
-        description = Description(self.name, Kind.OPTIMIZER)
+    def _start(self) -> tuple[Layout, Names, Description]:
+        """The last is a description with all but the entries."""
+        layout = Layout(self.name, self.optimizer, self.engine, self._models())
+        self._flat_shards = [one for one in layout.stepped if one.is_sharded]
+        if self.is_zero and self._flat_shards:
+            raise Error(f"'{self.name}' shards what FSDP1 has sharded, which is not supported")
+        description = Description(self.name, Kind.OPTIMIZER, layout=layout.shards())
+        is_sharded = self._flat_shards or any(dtensor.is_sharded(s.tensor) for s in layout.stepped)
+        types = [model.distributed_type for model in layout.models if model.anatomy.sharded]
         if self.is_zero:
             description.distributed_type = "zero_redundancy"
-        elif any(shards.values()):
+        elif self.engine:
+            description.distributed_type = self.engine.distributed_type
+        elif is_sharded:
             description.distributed_type = types[0] if types else "dtensor"
-        elif models:
-            description.distributed_type = models[0].distributed_type
-        if self.is_zero or any(shards.values()):
+        elif layout.models:
+            description.distributed_type = layout.models[0].distributed_type
+        if self.is_zero or is_sharded:
             description.flags |= Flag.SHARDED
-            description.layout = " ".join(
-                f"{list(shard.offsets)}{list(dtensor.local_of(parameter).shape)}"
-                for parameter, shard in zip(parameters, shards.values(), strict=False)
-                if shard
-            )
-        return keys, description
-
-    def _name_parameters(
-        self, parameters: list[torch.Tensor]
-    ) -> tuple[dict[torch.Tensor, str], list[TrackedModel]]:
-        """Also gives the models that have them. Keys start with a model's name if several do."""
-        found: dict[TrackedModel, dict[torch.Tensor, str]] = {}
-        named: set[torch.Tensor] = set()
-        for model in self._models():
-            weights = {get(): key for key, get in reversed(model.look().weights.items())}
-            mine = {p: weights[p] for p in parameters if p in weights}
-            if mine.keys() - named:
-                # A model that has all that earlier ones have, such as their parent, replaces them.
-                found = {model: mine} if mine.keys() >= named else found | {model: mine}
-                named |= mine.keys()
-        keys = {
-            parameter: f"{_UNNAMED}{g}.{i}"
-            for g, group in enumerate(self.optimizer.param_groups)
-            for i, parameter in enumerate(group["params"])
-        }
-        for model, mine in reversed(found.items()):
-            prefix = f"{model.name}/" if len(found) > 1 else ""
-            keys.update({parameter: prefix + key for parameter, key in mine.items()})
-        return keys, list(found)
+        names = {identity: f"{self.name}/{key}" for identity, key in layout.keys.items()}
+        return layout, names, description
 
     def _describe_state(
-        self, description: Description, keys: dict[torch.Tensor, str], as_caller: bool
+        self, description: Description, layout: Layout, names: Names, as_caller: bool
     ) -> None:
-        states = {p: self.stateful.state.get(p, {}) for p in _parameters_of(self.stateful)}
-        if not optimizer_state.is_elementwise(states.items()):
-            description.flags |= Flag.BOUND_TO_LAYOUT
-        for parameter, key in keys.items():
-            name = f"{self.name}/{key}"
-            if key.startswith(_UNNAMED):
-                description.add_tensor(name, parameter)
-            if parameter not in states:
+        owned = {id(parameter) for parameter in _parameters_of(self.stateful)}
+        states = [self.stateful.state.get(one.tensor, {}) for one in layout.stepped]
+        is_bound = not optimizer_state.can_be_cut(self.stateful, layout.stepped, states)
+        description.flags |= Flag.BOUND_TO_LAYOUT if is_bound else 0
+        for index, (one, state) in enumerate(zip(layout.stepped, states, strict=True)):
+            masters.describe(description, names, one)
+            if one.slots and is_bound:
+                add_tree(description, self._flat_name(index), state, Spread.PRIVATE)
                 continue
+            if one.slots:
+                flat_state.describe(description, names, one, state)
+                continue
+            name = names[one.weight]
+            if layout.keys[one.weight].startswith(UNNAMED):
+                description.add_tensor(name, one.tensor)
             if self.is_zero:
-                add_tree(description, name, states[parameter], Spread.SHARDED)
-            elif dtensor.is_sharded(parameter):
-                optimizer_state.add_beside_shard(description, name, parameter, states[parameter])
+                if id(one.tensor) in owned:
+                    add_tree(description, name, state, Spread.SHARDED)
+            elif dtensor.is_sharded(one.tensor):
+                optimizer_state.add_beside_shard(description, name, one.tensor, state)
             elif as_caller:
-                add_tree(description, name, states[parameter], Spread.REPLICATED)
+                add_tree(description, name, state, Spread.REPLICATED)
 
-    def _settings(self, keys: dict[torch.Tensor, str]) -> dict[str, Any]:
-        """All that belongs to no one parameter."""
-        settings: dict[str, Any] = {
-            "class": type(self.stateful).__name__,
-            "param_groups": [
-                {key: value for key, value in group.items() if key != "param_names"}
-                | {"params": [keys[parameter] for parameter in group["params"]]}
-                for group in self.optimizer.param_groups
-            ],
-        }
-        state = self.stateful.state
-        if other := {key: state[key] for key in state if not isinstance(key, torch.Tensor)}:
-            settings["state"] = other
-        overrides = type(self.stateful).state_dict is not torch.optim.Optimizer.state_dict
-        if overrides or self.stateful._optimizer_state_dict_post_hooks:
-            own = self.stateful.state_dict()
-            settings["extra"] = {k: own[k] for k in own if k not in ("state", "param_groups")}
-        return settings
+    def _prepare_state(
+        self, offer: Offer, destination: Description, names: Names, index: int, one: Stepped
+    ) -> Callable[[], Any]:
+        live = self.stateful.state.get(one.tensor)
+        if one.slots and Flag.BOUND_TO_LAYOUT not in offer.flags:
+            return flat_state.prepare_load(offer, destination, names, one, live or {})
+        name = self._flat_name(index) if one.slots else names[one.weight]
+        # It is frozen and the saving engine dropped it, or core is about to refuse this layout.
+        if name not in offer.values:
+            return dict
+        place = None if one.slots else optimizer_state.Placer(offer, destination, one.tensor)
+        return prepare_tree(offer, destination, name, live, place)
 
-    def _apply_settings(self, settings: dict[str, Any]) -> None:
-        if settings["class"] != type(self.stateful).__name__:
-            logger.warning(
-                "'%s' was saved as %s and is loaded into %s",
-                *(self.name, settings["class"], type(self.stateful).__name__),
-            )
-        if settings.get("extra"):
-            self.stateful.load_state_dict(self.stateful.state_dict() | settings["extra"])
-        for group, stored in zip(
-            self.optimizer.param_groups, settings["param_groups"], strict=True
-        ):
-            group.update({key: value for key, value in stored.items() if key != "params"})
-        if self.is_zero:
-            zero_redundancy.pass_on_settings(self.optimizer)
-        self.stateful.state.update(settings.get("state", {}))
+    def _flat_name(self, index: int) -> str:
+        return f"{self.name}/@flat{index}"
 
-    def _check_groups(self, stored: list[Any], live: list[Any]) -> None:
-        if len(stored) != len(live):
-            raise Error(
-                f"'{self.name}' has {len(live)} parameter groups and the checkpoint {len(stored)}; "
-                "before the load, add the groups that the saving job had added"
-            )
-        for number, (there, here) in enumerate(zip(stored, live, strict=True)):
-            missing = sorted(set(here["params"]) - set(there["params"]))
-            unexpected = sorted(set(there["params"]) - set(here["params"]))
-            if missing or unexpected:
-                raise Error(
-                    f"group {number} of '{self.name}' does not match the checkpoint. Missing from "
-                    f"the checkpoint: {_some(missing)}. Only in the checkpoint: {_some(unexpected)}"
-                )
+    def _settings(self, layout: Layout) -> optimizer_settings.Settings:
+        settings = optimizer_settings.read(self.optimizer, self.stateful, layout)
+        return settings | ({"deepspeed": self.engine.state_dict()} if self.engine else {})
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     groups = optimizer.param_groups
     return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
-
-
-def _some(keys: list[str], most: int = 8) -> str:
-    more = f" and {len(keys) - most} more" if len(keys) > most else ""
-    return (", ".join(keys[:most]) or "none") + more

@@ -1,6 +1,6 @@
 """How one parameter's optimizer state is spread over the ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from shardkeep import _tree
 from shardkeep._abi import Flag, Spread
 from shardkeep._description import Description
 from shardkeep._engines import dtensor
+from shardkeep._engines.pieces import Piece, Stepped
 from shardkeep._error import Error
 from shardkeep._offer import Offer, Stored
+from shardkeep._tracked import flat_state
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -22,17 +24,37 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def is_elementwise(states: Iterable[tuple[torch.Tensor, Any]]) -> bool:
+def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states: list[Any]) -> bool:
+    """Whether the state can be loaded on another layout."""
+    pairs = list(zip(stepped, states, strict=True))
+    # bitsandbytes leaves small shards' state wide, so a rank cannot tell from its own.
+    is_narrow = getattr(getattr(optimizer, "args", None), "optim_bits", None) == 8
+    if is_narrow and any(one.slots or dtensor.is_sharded(one.tensor) for one in stepped):
+        return False
+    return all(
+        flat_state.is_elementwise(one, state) if one.slots else _is_elementwise(one.tensor, state)
+        for one, state in pairs
+    )
+
+
+def adapt_step(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """Accelerate swaps torch's Adam for DeepSpeed's, which counts steps in an int."""
+    package, step = type(optimizer).__module__, state.get("step")
+    if package.startswith("deepspeed.") and isinstance(step, torch.Tensor):
+        state["step"] = int(step)
+    elif isinstance(optimizer, torch.optim.Adam | torch.optim.Adagrad) and isinstance(step, int):
+        state["step"] = torch.tensor(float(step))
+
+
+def _is_elementwise(parameter: torch.Tensor, state: Any) -> bool:
     """Whether each plain tensor beside a sharded parameter has a number for each of its elements.
 
     Narrow ones are quantized, and mean nothing without scales that are by block or by shard.
     """
-    return all(
+    return not dtensor.is_sharded(parameter) or all(
         tensor.shape == dtensor.local_of(parameter).shape
         and tensor.is_floating_point()
         and tensor.element_size() >= 2
-        for parameter, state in states
-        if dtensor.is_sharded(parameter)
         for tensor in tensors_in(state)
         if tensor.dim() > 0 and not isinstance(tensor, DTensor)
     )
@@ -53,7 +75,7 @@ def add_beside_shard(
         if description.flags & Flag.BOUND_TO_LAYOUT:
             description.add_tensor(tensor_name, tensor, Spread.PRIVATE)
             return None
-        description.add_tensor(tensor_name, tensor, shard=dtensor.shard_of(name, parameter))
+        description.add_piece(tensor_name, Piece(tensor, dtensor.shard_of(name, parameter)))
         return {"plain_shard": True}
 
     description.add_value(name, _tree.encode(state, name, sink), Spread.LOCAL)
@@ -90,7 +112,9 @@ class Placer:
             tensor = live
         else:
             tensor = torch.empty_like(like, dtype=stored.dtype)
-        self._destination.add_tensor(name, tensor, shard=shard)
+        self._destination.add_piece(
+            name, Piece(tensor, shard) if shard else dtensor.piece_of(name, tensor)
+        )
         return tensor
 
     @staticmethod

@@ -9,13 +9,14 @@ import torch
 from shardkeep._abi import Kind
 from shardkeep._description import Description
 from shardkeep._offer import Offer
-from shardkeep._tracked.base import Restoration
+from shardkeep._tracked.base import Loading, Restoration
 from shardkeep._tracked.stateful import TrackedPerRank
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+PROCESS_WIDE = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 
 
-class _Streams:
+class Streams:
     """Gives generators the state_dict() protocol."""
 
     def __init__(self, generators: dict[str, Any]) -> None:
@@ -31,22 +32,21 @@ class _Streams:
 
 class TrackedStreams(TrackedPerRank):
     def __init__(self, name: str, generators: dict[str, Any], rank: int) -> None:
-        super().__init__(name, _Streams(generators))
+        super().__init__(name, Streams(generators))
         self._rank = rank
 
     @classmethod
     def process_wide(cls, rank: int) -> "TrackedStreams":
-        streams = {"python": random, "numpy": np.random, "torch": torch.default_generator}
-        return cls("@random", streams, rank)
+        return cls("@random", PROCESS_WIDE, rank)
 
     def keep(self) -> Any:
         return self._stateful.state_dict()  # copies already
 
-    def prepare_load(self, offer: Offer) -> Restoration:
+    def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         # A rank that the saving job did not have keeps its own seed, not another's draws.
         if offer.source_rank != self._rank:
             return Restoration(Description(self.name, Kind.OTHER), lambda _: None)
-        return super().prepare_load(offer)
+        return super().prepare_load(offer, loading)
 
 
 def _get_state(generator: Any) -> Any:

@@ -9,10 +9,11 @@ from torch.utils import data
 
 from shardkeep import _process_group
 from shardkeep._abi import Repair
+from shardkeep._engines import deepspeed, wrappers
 from shardkeep._error import Error
 from shardkeep._offer import Offer
 from shardkeep._tracked import masters, random_streams
-from shardkeep._tracked.base import Restoration, Tracked
+from shardkeep._tracked.base import Loading, Restoration, SelfTracking, Tracked
 from shardkeep._tracked.buckets import BucketOrders
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.optimizer import TrackedOptimizer
@@ -29,13 +30,19 @@ class Registry:
         # Replaced, never changed, since other threads read it.
         self.objects: dict[str, Tracked] = {}
         self.buckets = BucketOrders()
+        self.steps_seen = 0  # of all optimizers, by this process
 
     @contextlib.contextmanager
     def adding(self, objects: dict[str, Any]) -> Iterator[list[str]]:
         """Gives the new names, and takes the objects back if the block raises."""
-        if not objects:
-            raise Error("track() needs objects by name, as in track(model=model)")
-        added = {name: self._wrap(name, one) for name, one in objects.items()}
+        # Models go first, since an optimizer's engine is found through them.
+        added: dict[str, Tracked] = dict.fromkeys(objects)  # type: ignore[assignment]
+        engines = [engine for model in self.models() for engine in model.deepspeed]
+        for name in sorted(
+            objects, key=lambda name: not isinstance(objects[name], torch.nn.Module)
+        ):
+            added[name] = one = self._wrap(name, objects[name], engines)
+            engines += one.deepspeed if isinstance(one, TrackedModel) else []
         streams = TrackedStreams.process_wide(self._rank)
         added[streams.name] = streams
         before = self.objects
@@ -52,63 +59,68 @@ class Registry:
     def clear(self) -> None:
         self._set({})
 
-    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return {tracked.name: tracked.optimizer for tracked in self._optimizers()}
-
     def after_step(self) -> None:
+        self.steps_seen += 1
         self.buckets.after_step()
         # For all optimizers: a GAN's generator step leaves gradients in the discriminator.
-        for optimizer in self._optimizers():
-            optimizer.gradients.note()
+        for optimizer in self.optimizers():
+            optimizer.note_gradients()
 
     def is_accumulating(self) -> bool:
-        return any(optimizer.gradients.has_unused() for optimizer in self._optimizers()) or any(
-            model.anatomy.units.has_unreduced_gradients() for model in self._models()
+        return any(one.is_accumulating() for one in self.optimizers()) or any(
+            model.is_accumulating() for model in self.models()
         )
 
-    def prepare_load(self, offer: Offer, only: list[str] | None) -> Restoration:
+    def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         tracked = self.objects[offer.name]
-        restoration = tracked.prepare_load(offer)
-        if only is None or not isinstance(tracked, TrackedModel):
+        restoration = tracked.prepare_load(offer, loading)
+        if not isinstance(tracked, TrackedModel):
             return restoration
-        left_out = [one for one in self._optimizers() if one.name not in only]
-        pairs = [pair for one in left_out for pair in masters.find_masters(tracked, one)]
+        left_out = [
+            one for one in self.optimizers() if not (loading.includes(one.name) or one.engine)
+        ]
+        pairs = [
+            pair
+            for one in left_out
+            for pair in masters.find_masters(tracked, one.stateful, one.parameters())
+        ]
         return _with_masters(restoration, pairs)
 
-    def _models(self) -> list[TrackedModel]:
+    def models(self) -> list[TrackedModel]:
         return [one for one in self.objects.values() if isinstance(one, TrackedModel)]
 
-    def _optimizers(self) -> list[TrackedOptimizer]:
+    def optimizers(self) -> list[TrackedOptimizer]:
         return [one for one in self.objects.values() if isinstance(one, TrackedOptimizer)]
 
     def _set(self, objects: dict[str, Tracked]) -> None:
         self.objects = objects
-        under_zero = {p for one in self._optimizers() if one.is_zero for p in one.parameters()}
-        for model in self._models():
+        under_zero = {p for one in self.optimizers() if one.is_zero for p in one.parameters()}
+        for model in self.models():
             weights = model.look().weights.values()
-            model.has_zero_optimizer = any(get() in under_zero for get in weights)
+            model.has_zero_optimizer = any(weight.tensor() in under_zero for weight in weights)
         self.buckets.watch(
             {
                 f"{model.name}/{prefix}": wrapper
-                for model in self._models()
+                for model in self.models()
                 for prefix, wrapper in model.ddp_wrappers.items()
             }
         )
 
-    def _wrap(self, name: str, given: Any) -> Tracked:
-        if not name or "/" in name or name.startswith("@"):
-            raise Error(f"{name!r} is no name for a tracked object: use no '/' and no leading '@'")
+    def _wrap(self, name: str, given: Any, engines: list[deepspeed.Engine]) -> Tracked:
+        if isinstance(given, SelfTracking):
+            return given._tracked_as(name)
         declared = isinstance(given, PerRank)
-        one = given.wrapped if declared else given
-        is_optimizer = isinstance(one, torch.optim.Optimizer)
+        one = wrappers.bare_optimizer(given.wrapped if declared else given)
+        is_optimizer = isinstance(one, torch.optim.Optimizer) or deepspeed.is_optimizer_wrapper(one)
         if isinstance(self.objects.get(name), TrackedOptimizer) and not is_optimizer:
             raise Error(f"'{name}' is tracked as an optimizer, so only another can replace it")
         if is_optimizer:
             if declared:
                 raise Error(f"'{name}' is an optimizer, which cannot be per-rank")
-            if not hasattr(one, "_optimizer_step_pre_hooks"):
+            engine = deepspeed.find_engine_of(one, engines)
+            if not engine and not hasattr(one, "_optimizer_step_pre_hooks"):
                 raise Error(f"'{name}' wraps another optimizer; track the one that it wraps")
-            return TrackedOptimizer(name, one, self._models)
+            return TrackedOptimizer(name, one, engine, self.models)
         if isinstance(one, random_streams.GENERATORS):
             return TrackedStreams(name, {"generator": one}, self._rank)
         if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):

@@ -12,14 +12,29 @@ from shardkeep._description import Description
 from shardkeep._engines.dtensor import DTensor, is_sharded
 from shardkeep._error import Error
 from shardkeep._offer import Offer, Stored
-from shardkeep._tracked.base import Restoration, Tracked, add_tree, prepare_tree, whole_tree
+from shardkeep._tracked.base import (
+    Loading,
+    Restoration,
+    Tracked,
+    add_tree,
+    prepare_tree,
+    whole_tree,
+)
 from shardkeep._tracked.extras import read_state_dict
 from shardkeep._tracked.optimizer_state import tensors_in
+from shardkeep._tracked.schedules import regroup
 
 
 @dataclass(frozen=True)
 class PerRank:
     wrapped: Any
+
+    # For Accelerate, which registers only what has these.
+    def state_dict(self) -> Any:
+        return self.wrapped.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.wrapped.load_state_dict(state)
 
 
 def per_rank(stateful: Any) -> PerRank:
@@ -62,7 +77,7 @@ class TrackedStateful(Tracked):
             description.distributed_type = "dtensor"
         return description
 
-    def prepare_load(self, offer: Offer) -> Restoration:
+    def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         destination = Description(self.name, Kind.OTHER)
 
         def place(name: str, _: object, stored: Stored, live: Any) -> torch.Tensor:
@@ -74,10 +89,11 @@ class TrackedStateful(Tracked):
             destination.add_tensor(name, tensor)
             return tensor
 
-        state = prepare_tree(offer, destination, self.name, self._read(), place)
+        now = self._read()
+        state = prepare_tree(offer, destination, self.name, now, place)
 
         def finish(_: Repair) -> None:
-            self._stateful.load_state_dict(state())
+            self._stateful.load_state_dict(regroup(self._stateful, state(), now, loading))
 
         return Restoration(destination, finish)
 

@@ -1,0 +1,179 @@
+"""One keeper in core, with Python's types."""
+
+import json
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from ctypes import c_char_p, c_int64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardkeep import _abi
+from shardkeep._abi import lib, names_to_c, to_c
+from shardkeep._calls import callback, check, summarize
+from shardkeep._description import Description
+from shardkeep._error import Error
+from shardkeep._offer import Offer, make_receiver
+from shardkeep._saving import Saving
+from shardkeep._trainer import Trainer
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Callers:
+    """Of one call, as one of them sees it."""
+
+    are_all: bool
+    is_lowest: bool
+
+
+class Core:
+    def __init__(self, config: StrPath | Mapping[str, Any] | None, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._handle = c_void_p()
+        check(lib.sk_keeper_create(_config_to_c(config), trainer.table, self._handle))
+        weakref.finalize(self, lib.sk_keeper_destroy, self._handle).atexit = False
+
+    def track(self, names: list[str]) -> None:
+        check(lib.sk_keeper_track(self._handle, names_to_c(names), len(names)))
+
+    def fence(self, optimizer: str | None) -> None:
+        check(lib.sk_keeper_fence(self._handle, _optional(optimizer)))
+
+    def end_step(self, optimizer: str) -> None:
+        check(lib.sk_keeper_end_step(self._handle, to_c(optimizer)))
+
+    def mark(self) -> None:
+        check(lib.sk_keeper_mark(self._handle))
+
+    def step(self) -> int:
+        step = c_int64()
+        check(lib.sk_keeper_step(self._handle, step))
+        return step.value
+
+    def save(self, path: StrPath | None) -> Saving:
+        handle = c_void_p()
+        check(lib.sk_keeper_save(self._handle, _optional(path), handle))
+        return Saving(handle)
+
+    def save_with(
+        self,
+        attach: Callable[[str, Callers], None],
+        path: StrPath | None,
+        *,
+        least_number: int | None = None,
+        keep: int | None = None,
+        spared: StrPath | None = None,
+    ) -> Saving:
+        """As sk_keeper_save_with, awaited. What `attach` raises is raised here as it is."""
+        raised: list[Exception] = []
+
+        def on_attach(directory: bytes, callers: Any) -> None:
+            try:
+                attach(os.fsdecode(directory), self._callers(callers.contents))
+            except Exception as exception:
+                raised.append(exception)
+                raise
+
+        options = _abi.SaveOptions(
+            flags=_abi.SAVE_AWAITED | (0 if least_number is None else _abi.SAVE_NUMBERED),
+            path=_optional(path),
+            least_number=least_number or 0,
+            keep=max(keep or 0, 0),
+            spared=_optional(spared),
+            attach=_abi.Attach(callback(on_attach)),
+        )
+        handle = c_void_p()
+        try:
+            check(lib.sk_keeper_save_with(self._handle, options, handle))
+        except Error as error:
+            # Unless the hook only tripped over a save that had failed elsewhere.
+            if raised and summarize(raised[0]).decode() in str(error):
+                raise raised[0] from raised[0].__cause__
+            raise
+        return Saving(handle)
+
+    def call_roll(self, topic: str) -> Callers:
+        callers = _abi.Callers()
+        check(lib.sk_keeper_call_roll(self._handle, to_c(topic), callers))
+        return self._callers(callers)
+
+    def gather(self, name: str, keys: list[str] | None) -> tuple[Offer, dict[str, torch.Tensor]]:
+        received: list[tuple[Offer, dict[str, torch.Tensor]]] = []
+
+        def prepare(offer: Offer) -> Description:
+            with torch.inference_mode(False):
+                destination, tensors = offer.allocate_whole()
+            received.append((offer, tensors))
+            return destination
+
+        check(lib.sk_keeper_gather(self._handle, _select(name, keys), make_receiver(prepare)))
+        return received.pop()
+
+    def export(
+        self,
+        name: str,
+        keys: list[str] | None,
+        directory: StrPath,
+        config: str | None,
+        max_file_bytes: int = 0,
+    ) -> None:
+        selection = _select(name, keys)
+        selection.max_file_bytes = max_file_bytes
+        config_json = None if config is None else config.encode()
+        check(lib.sk_keeper_export(self._handle, selection, to_c(directory), config_json))
+
+    def find(self, path: StrPath | None) -> Path:
+        found = c_char_p()
+        check(lib.sk_keeper_find(self._handle, _optional(path), found))
+        return Path(os.fsdecode(found.value or b""))
+
+    def load(self, path: StrPath | None, only: list[str] | None, receiver: _abi.Receiver) -> None:
+        names = None if only is None else names_to_c(only)
+        # Tensors that are made in inference mode could not be trained on.
+        with torch.inference_mode(False):
+            check(
+                lib.sk_keeper_load(self._handle, _optional(path), names, len(only or ()), receiver)
+            )
+
+    def begin_close(self) -> None:
+        check(lib.sk_keeper_begin_close(self._handle))
+
+    def close(self, failure: BaseException | None) -> None:
+        check(lib.sk_keeper_close(self._handle, failure and summarize(failure)))
+
+    def _callers(self, callers: _abi.Callers) -> Callers:
+        table = self._trainer.table
+        return Callers(callers.count == table.ranks, callers.lowest == table.rank)
+
+
+def _optional(text: StrPath | None) -> bytes | None:
+    return None if text is None else to_c(text)
+
+
+def _select(name: str, keys: list[str] | None) -> _abi.Selection:
+    if keys == []:
+        raise Error(f"keys is empty, so it matches no tensor of '{name}'")
+    return _abi.Selection(
+        object=to_c(name), patterns=names_to_c(keys or []), pattern_count=len(keys or [])
+    )
+
+
+def _config_to_c(config: StrPath | Mapping[str, Any] | None) -> _abi.Config:
+    if config is None:
+        return _abi.Config()
+    if not isinstance(config, Mapping):
+        return _abi.Config(path=to_c(config))
+    return _abi.Config(json=json.dumps(config, default=_plain_setting).encode())
+
+
+def _plain_setting(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise Error(f"the configuration has {value!r}, which is of no type that TOML has")

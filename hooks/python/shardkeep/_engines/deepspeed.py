@@ -1,0 +1,212 @@
+"""DeepSpeed's engine, and the weights that ZeRO stage 3 has sharded."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardkeep._engines import deepspeed_optimizers
+from shardkeep._engines.deepspeed_optimizers import zero3_slot
+from shardkeep._engines.internals import find_instance, known_internals
+from shardkeep._engines.pieces import Piece
+from shardkeep._engines.weights import Weight
+from shardkeep._error import Error
+from shardkeep._patching import patch
+
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+_adapters: weakref.WeakKeyDictionary[nn.Module, "Engine"] = weakref.WeakKeyDictionary()
+
+
+def engine_class() -> Any:
+    """None unless the script has imported DeepSpeed, which is slow."""
+    return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+
+
+class Engine:
+    """One for each DeepSpeedEngine."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = weakref.proxy(engine)
+        self.is_accumulating = False
+        # Each takes a function that makes the step.
+        self.around_step: list[Callable[[Callable[[], Any]], Any]] = []
+        with known_internals("DeepSpeed", "deepspeed"):
+            _install_patches()
+            _refuse_unsupported(engine)
+            self.distributed_type = f"deepspeed_zero{int(engine.zero_optimization_stage())}"
+            self.groups = deepspeed_optimizers.stepped_by(engine.optimizer)
+
+    @classmethod
+    def of(cls, engine: nn.Module) -> "Engine":
+        if engine not in _adapters:
+            _adapters[engine] = cls(engine)
+        return _adapters[engine]
+
+    @property
+    def optimizer(self) -> Any:
+        """The innermost."""
+        outer = self._engine.optimizer
+        return getattr(outer, "optimizer", outer)
+
+    def owns(self, optimizer: object) -> bool:
+        return _owns(optimizer, self._engine)
+
+    def mastered(self) -> list[Hashable]:
+        stepped = (one for group in self.groups or () for one in group)
+        return [weight for one in stepped if one.is_master for weight in one.weights]
+
+    def follow(self, weights: dict[Hashable, Piece]) -> None:
+        """Has the optimizer's own copies of these weights take the given values."""
+        for stepped in (one for group in self.groups or () for one in group):
+            for identity, copy in stepped.pieces().items():
+                if (weight := weights.get(identity)) is not None:
+                    copy.local.copy_(weight.local if weight.shard else copy.cut(weight.local))
+
+    def release_gathered(self) -> None:
+        outer = self._engine.optimizer
+        offload = getattr(outer, "parameter_offload", outer)
+        if hasattr(offload, "partition_all_parameters"):
+            offload.partition_all_parameters()
+
+    def state_dict(self) -> dict[str, Any]:
+        engine, scaler = self._engine, self._scaler()
+        state = {name: getattr(engine, name) for name in _COUNTERS}
+        state["scaler"] = {k: getattr(scaler, k) for k in _SCALER_STATE if hasattr(scaler, k)}
+        for name, part in self._parts().items():
+            state[name] = {"class": type(part).__name__, "state": part.state_dict()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _COUNTERS:
+            setattr(self._engine, name, state[name])
+        scaler = self._scaler()
+        # A scale that is fixed comes from the configuration.
+        is_dynamic = getattr(scaler, "dynamic", getattr(scaler, "dynamic_loss_scale", False))
+        if is_dynamic and state["scaler"].get("last_overflow_iter") is not None:
+            for name, value in state["scaler"].items():
+                setattr(scaler, name, value)
+        for name, part in self._parts().items():
+            if state.get(name, {}).get("class") == type(part).__name__:
+                part.load_state_dict(state[name]["state"])
+
+    def _scaler(self) -> Any:
+        outer = self._engine.optimizer
+        return getattr(outer, "loss_scaler", None) or getattr(outer, "loss_scale_config", None)
+
+    def _parts(self) -> dict[str, Any]:
+        engine = self._engine
+        parts = {
+            "scheduler": engine.lr_scheduler,
+            "autocast_scaler": getattr(engine.optimizer, "torch_autocast_gradscaler", None)
+            or getattr(engine, "torch_autocast_z0_gradscaler", None),
+        }
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
+
+class Zero3Weight(Weight):
+    def __init__(self, parameter: Any) -> None:
+        super().__init__(lambda: parameter)
+        self._parameter = parameter
+
+    def is_sharded(self) -> bool:
+        return True
+
+    def piece(self, name: str) -> Piece:
+        parameter = self._parameter
+        stored = parameter.ds_tensor
+        is_quantized = parameter.is_floating_point() and not stored.is_floating_point()
+        if stored.final_location == "nvme" or is_quantized:
+            raise Error(f"DeepSpeed keeps {name} on NVMe or quantized, which is not supported")
+        ranks = parameter.ds_process_group.size()
+        if dist.is_initialized() and ranks != dist.get_world_size():
+            raise Error(f"{name} is sharded over only some ranks, which is not supported")
+        return zero3_slot(parameter, 0).piece(stored)
+
+    def watched(self) -> torch.Tensor:
+        stored: torch.Tensor = self._parameter.ds_tensor
+        return stored
+
+    def summoned(self) -> torch.Tensor | None:
+        return self._parameter if self._parameter.ds_status.name == "AVAILABLE" else None
+
+    def release_gathered(self) -> None:
+        self._parameter.ds_secondary_tensor = None
+        self._parameter.partition()
+
+
+def find_engine_around(module: nn.Module) -> nn.Module | None:
+    """For a script that hands over `engine.module`, or a part of it."""
+    marked = (hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in module.parameters())
+    if engine_class() is None or not any(marked):
+        return None
+    found: nn.Module | None = find_instance(
+        engine_class(), lambda one: "module" in one._modules and module in one.modules()
+    )
+    return found
+
+
+def find_engine_of(optimizer: Any, known: Iterable[Engine]) -> Engine | None:
+    if engine_class() is None:
+        return None
+    for engine in known:
+        if engine.owns(optimizer):
+            return engine
+    parameters = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+    # DeepSpeed leaves an optimizer its own flat tensors, or nothing.
+    if any(isinstance(parameter, nn.Parameter) for parameter in parameters):
+        return None
+    found = find_instance(engine_class(), functools.partial(_owns, optimizer))
+    return None if found is None else Engine.of(found)
+
+
+def is_optimizer_wrapper(one: object) -> bool:
+    return type(one).__module__.startswith("deepspeed.runtime.") and hasattr(one, "param_groups")
+
+
+def _owns(optimizer: object, engine: Any) -> bool:
+    outer = vars(engine).get("optimizer")
+    known = (outer, getattr(outer, "optimizer", None), vars(engine).get("basic_optimizer"))
+    return any(optimizer is one for one in known)
+
+
+def _refuse_unsupported(engine: Any) -> None:
+    outer = engine.optimizer
+    features = {
+        "pipeline parallelism": engine.pipeline_parallelism,
+        "tensor parallelism": engine.mp_world_size > 1,
+        "expert parallelism": engine.has_moe_layers,
+        "ZenFlow": getattr(engine, "zenflow", False),
+        "offload to NVMe": getattr(outer, "swap_optimizer", False),
+        "partial optimizer offload": getattr(outer, "partial_offload", 1) != 1,
+    }
+    for feature, is_on in features.items():
+        if is_on:
+            raise Error(f"DeepSpeed's {feature} is not supported")
+
+
+@functools.cache
+def _install_patches() -> None:
+    # The inner optimizer steps once for each group, or not at all after an overflow, and the
+    # weights follow only after that.
+    def take_step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        step = functools.partial(original, engine, *args, **kwargs)
+        if adapter := _adapters.get(engine):
+            adapter.is_accumulating = False
+            for around in adapter.around_step:
+                step = functools.partial(around, step)
+        return step()
+
+    def end_backward(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if adapter := _adapters.get(engine):
+            adapter.is_accumulating = True
+        return original(engine, *args, **kwargs)
+
+    patch(engine_class(), "_take_model_step", take_step)
+    patch(engine_class(), "_backward_epilogue", end_backward)

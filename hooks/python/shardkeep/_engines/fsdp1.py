@@ -1,0 +1,165 @@
+"""FSDP1's shards. Each unit lays its parameters end to end, and a rank keeps one run of that."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
+
+from shardkeep._engines.internals import known_internals
+from shardkeep._engines.pieces import Piece, Shard, Slot, Stepped
+from shardkeep._engines.weights import Weight
+from shardkeep._error import Error
+
+_RESHARDING = ("FULL_SHARD", "HYBRID_SHARD")
+
+
+class Units:
+    """The FSDP1 units among some modules."""
+
+    def __init__(self, name: str, modules: list[nn.Module]) -> None:
+        self._name = name
+        self._wrappers: list[Any] = [m for m in modules if isinstance(m, FullyShardedDataParallel)]
+        self._weights: dict[int, dict[str, Weight]] = {}  # by module
+        self._originals: dict[int, Weight] = {}  # by parameter, with use_orig_params
+        self.stepped: dict[int, Stepped] = {}  # by tensor
+        with known_internals("FSDP1", "torch"):
+            self._handles = [unit._handle for unit in self._wrappers if unit._handle]
+            for unit in self._wrappers:
+                if unit._handle:
+                    self._add(unit)
+
+    def __bool__(self) -> bool:
+        return bool(self._wrappers)
+
+    @property
+    def distributed_type(self) -> str:
+        sharded = [handle for handle in self._handles if handle.uses_sharded_strategy]
+        if any(handle._sharding_strategy.name in _RESHARDING for handle in sharded):
+            return "fsdp1_full_shard"
+        return "fsdp1_shard_grad_op" if sharded else "fsdp1_no_shard"
+
+    def weights_of(self, module: nn.Module) -> dict[str, Weight]:
+        return self._weights.get(id(module), {})
+
+    def weight_for(self, parameter: object) -> Weight | None:
+        """For one that is tied to a parameter in another unit."""
+        return self._originals.get(id(parameter))
+
+    def compute_dtype(self) -> torch.dtype | None:
+        return self._wrappers[0].mixed_precision.param_dtype if self else None
+
+    def is_flat_parameter(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, FlatParameter) and id(tensor) in self.stepped
+
+    def buffer_dtypes(self) -> dict[str, torch.dtype]:
+        """As they were before mixed precision cast the buffers."""
+        return getattr(self._wrappers[0], "_buffer_name_to_orig_dtype", {}) if self else {}
+
+    def reshard(self) -> None:
+        for handle in self._handles:
+            if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+                handle.reshard(True)
+                handle._prefetched = False
+
+    def _add(self, unit: Any) -> None:
+        flat = unit._handle.flat_param
+        slots = self._slots(unit)
+        by_place = {}
+        for index, (slot, info) in enumerate(zip(slots, flat._param_infos, strict=True)):
+            own = flat._params[index] if flat._params else flat
+            weight = _FlatWeight(unit, own, slot, info)
+            by_place[id(info.module), info.param_name] = weight
+            self._weights.setdefault(id(info.module), {})[info.param_name] = weight
+            if flat._params:
+                self._originals[id(own)] = weight
+            if flat._params and slot.shard:
+                alone = Slot(slot.weight, slot.shape, 0, slot.count, slot.shard)
+                self.stepped[id(own)] = Stepped(own, slots=(alone,), size=slot.count)
+            elif flat._params:
+                self.stepped[id(own)] = Stepped(own, slot.weight)
+        for tied in flat._shared_param_infos:
+            weight = by_place[id(tied.prim_module), tied.prim_param_name]
+            self._weights.setdefault(id(tied.module), {})[tied.param_name] = weight
+        self.stepped[id(flat)] = Stepped(flat, slots=slots, size=flat._sharded_size.numel())
+
+    def _slots(self, unit: Any) -> tuple[Slot, ...]:
+        flat = unit._handle.flat_param
+        replica, replicas = self._replica(unit)
+        slots = []
+        for index, (shape, place) in enumerate(
+            zip(map(tuple, flat._shapes), flat._shard_param_infos, strict=True)
+        ):
+            if flat._param_extensions[index] is not None or not _is_row_major(flat, index):
+                raise Error(
+                    f"FSDP1 keeps {flat._fqns[index]} of '{self._name}' in a layout that is not "
+                    "supported (channels-last, or tensor-parallel); use FSDP2"
+                )
+            shard = Shard(shape, None, place.intra_param_start_idx or 0, replica, replicas)
+            slots.append(
+                Slot(
+                    (id(flat), index),
+                    shape,
+                    place.offset_in_shard or 0,
+                    place.numel_in_shard or 0,
+                    shard if unit._handle.uses_sharded_strategy else None,
+                )
+            )
+        return tuple(slots)
+
+    def _replica(self, unit: Any) -> tuple[int, int]:
+        across = getattr(unit, "_inter_node_pg", None)
+        replica, replicas = (0, 1) if across is None else (across.rank(), across.size())
+        # A rank serves the others after its process group is destroyed, too.
+        if dist.is_initialized() and unit._handle.world_size * replicas != dist.get_world_size():
+            raise Error(f"'{self._name}' is sharded over only some ranks, which is not supported")
+        return replica, replicas
+
+
+class _FlatWeight(Weight):
+    def __init__(self, unit: Any, parameter: torch.Tensor, slot: Slot, info: Any) -> None:
+        super().__init__(lambda: parameter)
+        self._unit = unit
+        self._slot = slot
+        self._info = info
+
+    def identity(self) -> Hashable:
+        return self._slot.weight
+
+    def is_sharded(self) -> bool:
+        return self._slot.shard is not None
+
+    def piece(self, name: str) -> Piece:
+        flat = self._unit._handle.flat_param
+        # In this order: the first forward sets _local_shard, and only then gathers into the data.
+        data = flat.data
+        return self._slot.piece(getattr(flat, "_local_shard", data))
+
+    def watched(self) -> torch.Tensor:
+        return self.piece("").local
+
+    def summoned(self) -> torch.Tensor | None:
+        if self._unit.training_state.name != "SUMMON_FULL_PARAMS":
+            return None
+        whole = getattr(self._info.module, self._info.param_name, None)
+        return whole if whole is not None and whole.shape == self._slot.shape else None
+
+
+def _is_row_major(flat: Any, index: int) -> bool:
+    layout = torch.empty_strided(flat._shapes[index], flat._strides[index], device="meta")
+    return layout.is_contiguous()
+
+
+def is_flattened(tensor: object) -> bool:
+    """Whether it is a part of some unit's flat parameter."""
+    return isinstance(tensor, torch.Tensor) and (
+        getattr(tensor, "_fsdp_flattened", False) or isinstance(tensor._base, FlatParameter)
+    )
+
+
+def is_idle(module: nn.Module) -> bool:
+    """Whether it is an FSDP1 wrapper that is in no forward."""
+    wrapper: Any = module
+    return isinstance(module, FullyShardedDataParallel) and wrapper.training_state.name == "IDLE"

@@ -1,0 +1,1 @@
+"""What Accelerate, transformers and diffusers need besides the classes that users import."""

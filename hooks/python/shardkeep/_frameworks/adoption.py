@@ -1,0 +1,75 @@
+"""Puts our classes into the method resolution order of the stock ones, and of their subclasses."""
+
+import functools
+import importlib
+import importlib.abc
+import sys
+from types import ModuleType
+from typing import Any
+
+# By the module that defines it: the stock class, and the module of ours with that name.
+_STOCK = {
+    "accelerate.accelerator": ("Accelerator", "shardkeep.accelerate"),
+    "transformers.trainer": ("Trainer", "shardkeep.transformers"),
+    "diffusers.training_utils": ("EMAModel", "shardkeep.diffusers"),
+}
+
+
+def patch() -> None:
+    """Gives every Accelerator, Trainer and EMAModel that is made from now on Shardkeep's behaviour.
+
+    That includes subclasses, and classes that were imported already. It imports nothing itself.
+    """
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+    for name in _STOCK.keys() & sys.modules.keys():
+        _patch_module(sys.modules[name])
+
+
+@functools.cache
+def adopted(kind: Any, ours: Any) -> Any:
+    """`kind` with `ours` just before the stock class, so that its own overrides come first."""
+    if issubclass(kind, ours):
+        return kind
+    if issubclass(ours, kind):
+        return ours
+
+    # No name leads to this class, so a pickle holds the one that the script knows.
+    def reduce(self: Any, protocol: Any) -> Any:
+        return _revive, (kind, ours), *object.__reduce_ex__(self, protocol)[2:]
+
+    members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(kind.__name__, (kind, ours), members | {"__reduce_ex__": reduce})
+
+
+def _revive(kind: type, ours: type) -> object:
+    return object.__new__(adopted(kind, ours))
+
+
+def _patch_module(module: ModuleType) -> None:
+    name, home = _STOCK[module.__name__]
+    stock = getattr(module, name)
+
+    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+        return _revive(kind, getattr(importlib.import_module(home), name))
+
+    stock.__new__ = staticmethod(functools.wraps(stock.__init__)(new))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    """Importing the frameworks early would fix settings that a script sets in its first lines."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in _STOCK:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: ModuleType) -> None:
+                execute(module)
+                _patch_module(module)
+
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        return spec

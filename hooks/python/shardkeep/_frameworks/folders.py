@@ -1,0 +1,47 @@
+"""Telling the folders that stock Accelerate and Trainer wrote from ours."""
+
+import json
+import re
+from pathlib import Path
+
+from shardkeep._core import StrPath
+from shardkeep._error import Error
+
+_MANIFEST = "shardkeep.json"
+_NUMBERED = re.compile(r"checkpoint[-_](\d+)")
+
+
+class NoCheckpointError(Error, FileNotFoundError, ValueError):
+    """Scripts start afresh on the last two, which are what the stock classes raise."""
+
+
+def is_ours(folder: StrPath | None) -> bool:
+    """Also if it has lost its manifest."""
+    if folder is None:
+        return False
+    return Path(folder, _MANIFEST).exists() or any(Path(folder).glob("shardkeep-*.safetensors"))
+
+
+def objects_in(checkpoint: StrPath) -> list[str]:
+    return [one["name"] for one in json.loads(Path(checkpoint, _MANIFEST).read_bytes())["objects"]]
+
+
+def is_stock(folder: StrPath | None) -> bool:
+    """An Accelerator's has each rank's random streams, and a Trainer's its state."""
+    if folder is None or is_ours(folder):
+        return False
+    return (
+        any(Path(folder).glob("random_states_*.pkl")) or Path(folder, "trainer_state.json").exists()
+    )
+
+
+def number_of(folder: Path) -> int | None:
+    match = _NUMBERED.fullmatch(folder.name)
+    return int(match[1]) if match else None
+
+
+def highest(run: StrPath) -> Path | None:
+    """The folder that the stock classes would resume from, if any save got far in it."""
+    numbered = (one for one in Path(run).glob("checkpoint*") if number_of(one) is not None)
+    written = (one for one in numbered if is_ours(one) or is_stock(one))
+    return max(written, key=lambda one: number_of(one) or 0, default=None)

@@ -1,0 +1,82 @@
+"""What an optimizer steps, under the names of the models' weights."""
+
+from collections.abc import Hashable, Iterator
+
+import torch
+
+from shardkeep._engines import deepspeed, dtensor, fsdp1
+from shardkeep._engines.pieces import Stepped
+from shardkeep._engines.weights import Weight
+from shardkeep._error import Error
+from shardkeep._tracked.model import TrackedModel
+
+# Starts the key of a parameter that is in no tracked model, and so is saved with its optimizer.
+UNNAMED = "#"
+
+
+class Layout:
+    def __init__(
+        self,
+        name: str,
+        optimizer: torch.optim.Optimizer,
+        engine: deepspeed.Engine | None,
+        models: list[TrackedModel],
+    ) -> None:
+        packed = {key: one for m in models for key, one in m.look().fsdp1.stepped.items()}
+        self.groups = (engine and engine.groups) or [
+            [packed.get(id(p)) or Stepped(p, id(p)) for p in group["params"]]
+            for group in optimizer.param_groups
+        ]
+        self.stepped = list({id(one.tensor): one for g in self.groups for one in g}.values())
+        self.keys: dict[Hashable, str] = {}  # by the weight's identity
+        self.weights: dict[Hashable, Weight] = {}  # of the models that have any of them
+        self.frozen_keys: set[str] = set()
+        self.models = self._name_weights(models)
+        for one in self.stepped:
+            is_hidden = one.weight != id(one.tensor) or fsdp1.is_flattened(one.tensor)
+            if is_hidden and any(self.keys[w].startswith(UNNAMED) for w in one.weights):
+                raise Error(
+                    f"'{name}' steps weights that FSDP1 or DeepSpeed holds for a model that is not "
+                    "tracked; track that model with it"
+                )
+
+    def group_keys(self) -> Iterator[list[str]]:
+        for group in self.groups:
+            yield [self.keys[weight] for one in group for weight in one.weights]
+
+    def shards(self) -> str:
+        """A text that tells this rank's shards from those of other layouts."""
+        texts = []
+        for one in self.stepped:
+            if one.slots:
+                runs = (f"{s.shard and s.shard.flat_begin}+{s.count}@{s.offset}" for s in one.slots)
+                texts.append(f"[{' '.join(runs)}]")
+            elif shard := dtensor.shard_of(self.keys[one.weight], one.tensor):
+                texts.append(
+                    f"{list(shard.offsets or ())}{list(dtensor.local_of(one.tensor).shape)}"
+                )
+        return " ".join(texts)
+
+    def _name_weights(self, models: list[TrackedModel]) -> list[TrackedModel]:
+        """Returns the models that have them. Keys start with a model's name if several do."""
+        wanted = {weight for one in self.stepped for weight in one.weights}
+        found: list[TrackedModel] = []
+        named: set[Hashable] = set()
+        for model in models:
+            mine = wanted & model.anatomy.first_keys.keys()
+            if mine - named:
+                # A model that has all that earlier ones have, such as their parent, replaces them.
+                found = [model] if mine >= named else [*found, model]
+                named |= mine
+        for number, group in enumerate(self.groups):
+            for index, one in enumerate(group):
+                self.keys.update(dict.fromkeys(one.weights, f"{UNNAMED}{number}.{index}"))
+        for model in reversed(found):
+            prefix = f"{model.name}/" if len(found) > 1 else ""
+            for identity, key in model.anatomy.first_keys.items():
+                weight = self.weights[identity] = model.anatomy.weights[key]
+                if identity in wanted:
+                    self.keys[identity] = prefix + key
+                if not weight.tensor().requires_grad:
+                    self.frozen_keys.add(prefix + key)
+        return found

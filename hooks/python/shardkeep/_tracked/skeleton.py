@@ -1,0 +1,141 @@
+"""A copy of a model's modules, of their own classes, with no engine in it and other weights."""
+
+import collections
+import copy
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import _WrappedHook
+
+from shardkeep._engines import wrappers
+from shardkeep._engines.dtensor import local_of
+from shardkeep._tracked.anatomy import Anatomy
+
+_ENGINE_PACKAGES = ("torch.distributed.", "deepspeed.", "transformers.integrations.tensor_parallel")
+_ENGINE_ATTRIBUTES = (
+    "__composable",
+    "_compiled_call_impl",
+    "_fsdp_",
+    "_is_accelerate_prepared",
+    "_is_fsdp_",
+    "_orig_mod",
+    "_original_parameters",
+    "ds_",
+)
+_CONTAINERS = (list, set, dict, collections.OrderedDict)
+
+
+class Skeleton:
+    """Changing the copy leaves the model alone: it has its own buffers, containers and config.
+
+    `weight` takes the key that a weight is stored under, and is asked once for each.
+    """
+
+    def __init__(
+        self, anatomy: Anatomy, root: nn.Module, weight: Callable[[str], torch.Tensor]
+    ) -> None:
+        self._anatomy = anatomy
+        self._weight = functools.cache(weight)
+        self._shared: dict[int, Any] = {}  # copies of buffers and configs
+        self.copies: dict[nn.Module, nn.Module] = {}
+        self.root = self._allocate(root)
+        for live, twin in self.copies.items():
+            self._fill(live, twin)
+
+    def _allocate(self, module: nn.Module) -> nn.Module:
+        bare = wrappers.layers(module)[-1]
+        if bare not in self.copies:
+            twin: nn.Module = object.__new__(wrappers.bare_class(bare))
+            self.copies[bare] = twin
+            vars(twin)["_modules"] = {
+                key: None if child is None else self._allocate(child)
+                for key, child in bare._modules.items()
+            }
+        return self.copies[bare]
+
+    def _fill(self, live: nn.Module, twin: Any) -> None:
+        weights = {
+            name: self._weight(self._anatomy.first_keys[weight.identity()])
+            for name, weight in self._anatomy.own_weights[live].items()
+        }
+        state = vars(twin)
+        state["_buffers"] = {
+            name: weights.pop(name) if name in weights else self._copy_buffer(buffer)
+            for name, buffer in live._buffers.items()
+        }
+        state["_parameters"] = weights | {k: None for k, p in live._parameters.items() if p is None}
+        for name, value in vars(live).items():
+            is_dropped = name in weights or name.startswith(_ENGINE_ATTRIBUTES)
+            if name not in state and not is_dropped and not _is_of_engine(value):
+                state[name] = self._copy_attribute(name, value, twin)
+        # A wrapper that is a closure cannot be turned away from the live module.
+        if "_original_forward" in state and isinstance(state.get("forward"), types.FunctionType):
+            state["forward"] = state.pop("_original_forward")
+        # transformers would wait for the other ranks at each token.
+        if self._anatomy.zero3 and "generation_config" in state and hasattr(twin, "generate"):
+            state["generate"] = functools.partial(twin.generate, synced_gpus=False)
+
+    def _copy_buffer(self, buffer: torch.Tensor | None) -> torch.Tensor | None:
+        if buffer is not None and id(buffer) not in self._shared:
+            self._shared[id(buffer)] = local_of(buffer).detach().clone()
+        return self._shared.get(id(buffer))
+
+    def _copy_attribute(self, name: str, value: Any, twin: nn.Module) -> Any:
+        if name in ("config", "generation_config"):
+            if id(value) not in self._shared:
+                config = self._shared[id(value)] = copy.copy(value)
+                # With it, transformers' save_pretrained() ends in a barrier.
+                if getattr(config, "distributed_config", None) is not None:
+                    config.distributed_config = None
+            return self._shared[id(value)]
+        if type(value) not in _CONTAINERS:
+            return self._redirect(value)
+        if not value or isinstance(value, set):
+            return copy.copy(value)
+        if isinstance(value, list):
+            return [self._redirect(item) for item in value]
+        return type(value)(
+            (key, _WrappedHook(item.hook, twin) if _takes_module(item) else self._redirect(item))
+            for key, item in value.items()
+            if not _is_of_engine(item)
+        )
+
+    def _redirect(self, value: Any) -> Any:
+        """Turns what points at a live module to its copy."""
+        if isinstance(value, nn.Module):
+            return self.copies.get(wrappers.layers(value)[-1], value)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
+            return types.MethodType(value.__func__, self._redirect(value.__self__))
+        if type(value) is functools.partial:
+            function, *args = map(self._redirect, (value.func, *value.args))
+            redirected = functools.partial(function, *args, **value.keywords)
+            vars(redirected).update(vars(value))
+            return redirected
+        return value
+
+
+def placeholder(anatomy: Anatomy, key: str) -> torch.Tensor:
+    """A weight of the whole shape, with no memory."""
+    piece = anatomy.weights[key].piece(key)
+    empty = torch.empty(piece.shape, dtype=piece.local.dtype, device="meta")
+    return nn.Parameter(empty, requires_grad=False)
+
+
+def _takes_module(hook: object) -> bool:
+    return isinstance(hook, _WrappedHook) and hook.with_module
+
+
+def _is_of_engine(value: Any) -> bool:
+    if isinstance(value, _WrappedHook):
+        return _is_of_engine(value.hook)
+    if isinstance(value, functools.partial):
+        return _is_of_engine(value.func)
+    homes = [type(value).__module__]
+    if isinstance(value, types.FunctionType | types.MethodType | type):
+        # functools.wraps changes the first, and a decorator the second.
+        homes = [value.__module__, getattr(value, "__globals__", {}).get("__name__", "")]
+    return any(str(home).startswith(_ENGINE_PACKAGES) for home in homes)

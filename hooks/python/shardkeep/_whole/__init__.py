@@ -1,0 +1,1 @@
+"""A sharded model as one rank sees it whole, without a collective."""

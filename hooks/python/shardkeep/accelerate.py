@@ -1,0 +1,214 @@
+"""Accelerate's Accelerator, with checkpoints that any rank can save. See docs/accelerate.md."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import huggingface_hub
+import torch
+from accelerate.utils import convert_file_size_to_int
+from torch import nn
+
+from shardkeep._abi import Flag
+from shardkeep._core import Callers, StrPath
+from shardkeep._error import Error
+from shardkeep._frameworks import folders
+from shardkeep._frameworks.prepared import Prepared, needs_view
+from shardkeep._frameworks.progress import warn_of_other_ranks
+from shardkeep._keeper import Keeper
+from shardkeep._saving import Saving
+from shardkeep._whole.model import WholeModel
+from shardkeep._whole.view import live_module
+
+__all__ = ["Accelerator"]
+
+
+def _tracking(name: str) -> Callable[..., Any]:
+    """Upstream's method, after which what it has prepared is tracked."""
+
+    @functools.wraps(getattr(accelerate.Accelerator, name))
+    def method(self: "Accelerator", *args: Any, **kwargs: Any) -> Any:
+        with self._prepared.preparing():
+            result = getattr(super(Accelerator, self), name)(*args, **kwargs)
+            if isinstance(result, nn.Module):
+                self._prepared.note_wrapper(result)
+        return result
+
+    return method
+
+
+class Accelerator(accelerate.Accelerator):
+    """Takes its configuration from $SHARDKEEP_CONFIG or ./shardkeep.toml, if there is one."""
+
+    _saving: Saving | None = None
+
+    prepare = _tracking("prepare")
+    prepare_model = _tracking("prepare_model")
+    prepare_optimizer = _tracking("prepare_optimizer")
+    prepare_scheduler = _tracking("prepare_scheduler")
+    prepare_data_loader = _tracking("prepare_data_loader")
+    register_for_checkpointing = _tracking("register_for_checkpointing")
+
+    @functools.cached_property
+    def _prepared(self) -> Prepared:
+        return Prepared(self)
+
+    @property
+    def keeper(self) -> Keeper:
+        """Tracks what is prepared, as "model", "model_1", "optimizer", "scheduler" and so on."""
+        return self._prepared.keeper
+
+    def save_state(
+        self,
+        output_dir: StrPath | None = None,
+        safe_serialization: bool = True,
+        **save_model_func_kwargs: Any,
+    ) -> Path:
+        """From any rank or all. Returns the folder, by default once it is committed."""
+        project = self.project_configuration
+        if project.automatic_checkpoint_naming:
+            self._saving = self._prepared.save(
+                self._run_save_hooks,
+                self._automatic_folder(),
+                least_number=project.iteration,
+                keep=project.total_limit,
+            )
+        else:
+            self._saving = self._prepared.save(self._run_save_hooks, _expanded(output_dir))
+        self._count_on_from(self._saving.path, project.iteration + 1)
+        return self._saving.path
+
+    def load_state(
+        self,
+        input_dir: StrPath | None = None,
+        load_kwargs: dict[str, Any] | None = None,
+        **load_model_func_kwargs: Any,
+    ) -> None:
+        """On all ranks. A folder that stock Accelerate wrote is loaded by stock Accelerate."""
+        prepared, source = self._prepared, _expanded(input_dir)
+        prepared.track()
+        folder = source
+        if source is None and self.project_configuration.automatic_checkpoint_naming:
+            source = self._automatic_folder()
+            folder = folders.highest(source)
+        if folder is not None and folders.is_stock(folder):
+            super().load_state(os.fspath(folder), load_kwargs, **load_model_func_kwargs)
+            prepared.note_stock_load()
+        else:
+            folder = self._find(source)
+            models = [prepared.unwrap(whole.tracked.module) for whole in prepared.models()]
+            for hook in self._load_model_state_pre_hook.values():
+                hook(models, os.fspath(folder))
+            prepared.track()
+            prepared.keeper.load(folder)
+            saved_by = prepared.counters.loaded_ranks or self.num_processes
+            if saved_by != self.num_processes and self.is_main_process:
+                warn_of_other_ranks(self, saved_by, prepared.positions)
+        self._count_on_from(folder, self.project_configuration.iteration)
+
+    def unwrap_model(
+        self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
+    ) -> nn.Module:
+        """The model under its own class and names, so not compiled. The live one is left alone."""
+        if not isinstance(model, nn.Module):
+            return model
+        return self._prepared.unwrap(model, keep_fp32_wrapper)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """From any rank or all. Each caller gets whole tensors, under the bare model's names."""
+        whole = self._prepared.whole_of(model)
+        if whole is None:
+            state: dict[str, Any] = super().get_state_dict(model, unwrap)
+            return state
+        # DeepSpeed's weights are views of one buffer, all of which torch.save would write.
+        if needs_view(whole) or whole.tracked.deepspeed:
+            return whole.private_copy(live_module(model)).state_dict()
+        return live_module(model).state_dict()
+
+    def save_model(
+        self,
+        model: nn.Module,
+        save_directory: StrPath,
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        """From any rank or all."""
+        whole = self._prepared.whole_of(model)
+        if whole is None:
+            super().save_model(model, save_directory, max_shard_size, safe_serialization)
+            return
+        limit = convert_file_size_to_int(max_shard_size)
+        is_root = live_module(model) is whole.tracked.anatomy.modules[0]
+        if safe_serialization and is_root and not whole.private:
+            self.keeper._core.export(whole.tracked.name, None, save_directory, None, limit)
+            return
+        callers = whole.call_roll("save_model()")
+        if callers.is_lowest:
+            os.makedirs(save_directory, exist_ok=True)
+            huggingface_hub.save_torch_state_dict(
+                self.get_state_dict(model),
+                save_directory,
+                max_shard_size=limit,
+                safe_serialization=safe_serialization,
+            )
+        if callers.are_all:
+            self.wait_for_everyone()
+
+    def end_training(self) -> None:
+        """Also waits for the last save. Any rank can still save or unwrap a model afterwards."""
+        if self._saving is not None:
+            self._saving.wait()
+        super().end_training()
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._prepared.release()
+        return super().free_memory(*objects)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_prepared", "_saving")}
+
+    def _run_save_hooks(self, directory: str, _: Callers) -> dict[str, Flag]:
+        hooks = list(self._save_model_state_pre_hook.values())
+        wholes = self._prepared.models() if hooks else []
+        entries = [(self._prepared.unwrap(w.tracked.module), _deferred_weights(w)) for w in wholes]
+        models, weights = [model for model, _ in entries], [state for _, state in entries]
+        for hook in hooks:
+            hook(models, weights, directory)
+        left = {id(entry) for entry in (*models, *weights)}
+        return {
+            whole.tracked.name: Flag.WITHOUT_FROZEN
+            for whole, entry in zip(wholes, entries, strict=True)
+            if not left.issuperset(map(id, entry))
+        }
+
+    def _find(self, source: Path | None) -> Path:
+        try:
+            return self.keeper._core.find(source)
+        except Error as error:
+            if source is None or folders.is_ours(source) or folders.highest(source):
+                raise
+            raise folders.NoCheckpointError(str(error)) from None
+
+    def _automatic_folder(self) -> Path:
+        if self.project_dir is None:
+            raise Error("automatic_checkpoint_naming needs a project_dir in ProjectConfiguration")
+        return Path(self.project_dir, "checkpoints").expanduser()
+
+    def _count_on_from(self, folder: Path, least: int) -> None:
+        project = self.project_configuration
+        number = folders.number_of(folder) if project.automatic_checkpoint_naming else None
+        project.iteration = least if number is None else max(least, number + 1)
+
+
+def _deferred_weights(whole: WholeModel) -> dict[str, torch.Tensor]:
+    bare = (
+        whole.for_saving(defer_all=True) if needs_view(whole) else whole.tracked.anatomy.modules[0]
+    )
+    return bare.state_dict()
+
+
+def _expanded(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(os.path.expanduser(path))

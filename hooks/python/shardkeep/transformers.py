@@ -1,0 +1,196 @@
+"""transformers' Trainer, with checkpoints that are whole or absent. See docs/accelerate.md."""
+
+import copy
+import functools
+import os
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+
+from shardkeep._abi import Flag
+from shardkeep._core import Callers
+from shardkeep._error import Error
+from shardkeep._frameworks import folders
+from shardkeep._frameworks.adoption import adopted
+from shardkeep._frameworks.prepared import Prepared
+from shardkeep._tracked.random_streams import PROCESS_WIDE, Streams
+from shardkeep._whole.model import WholeModel
+from shardkeep._whole.view import live_module
+from shardkeep.accelerate import Accelerator
+
+__all__ = ["Trainer"]
+
+
+class Trainer(transformers.Trainer):
+    """Takes its configuration from $SHARDKEEP_CONFIG or ./shardkeep.toml, if there is one."""
+
+    model: Any
+    args: Any
+    _loaded_streams: dict[str, Any] | None = None
+    _is_writer: bool | None = None  # in a save hook: whether this rank writes the files
+
+    @property
+    def _prepared(self) -> Prepared:
+        prepared: Prepared = self.accelerator._prepared
+        return prepared
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if not hasattr(transformers.Trainer, "_prepare_for_training"):
+            raise Error(
+                f"the Trainer of transformers {transformers.__version__} is too old; upgrade"
+            )
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = adopted(self.accelerator.__class__, Accelerator)
+        self._prepared.follows_data = False  # it finds its place in the data by the step
+
+    @functools.wraps(transformers.Trainer.train)
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        takes_newest = resume_from_checkpoint is True
+        folder = folders.highest(self.args.output_dir) if takes_newest else resume_from_checkpoint
+        if folder and folders.is_ours(folder):
+            # Before upstream reads its state from there. A damaged newest one is passed over.
+            source = self.args.output_dir if takes_newest else folder
+            resume_from_checkpoint = os.fspath(self._prepared.keeper._core.find(source))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """From any rank or all, whatever the state-dict type."""
+        whole = self._prepared.whole_of(self.model)
+        if whole is None:
+            super().save_model(output_dir, _internal_call)
+            return
+        directory = self.args.output_dir if output_dir is None else output_dir
+        if self._is_writer is not None:
+            callers = Callers(are_all=False, is_lowest=self._is_writer)
+        else:
+            callers = whole.call_roll("save_model()")
+        if callers.is_lowest:
+            self._write_model(whole, directory)
+        if callers.are_all:
+            self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> Any:
+        ours = resume_from_checkpoint if folders.is_ours(resume_from_checkpoint) else None
+        prepared, accelerator = self._prepared, self.accelerator
+        with prepared.preparing():
+            result = super()._prepare_for_training(
+                max_steps, train_dataloader, None if ours else resume_from_checkpoint
+            )
+            # It prepares no scheduler, and no model that an earlier call has wrapped.
+            bare = live_module(self.model_wrapped)
+            others = [model for model in accelerator._models if live_module(model) is not bare]
+            accelerator._models = [self.model_wrapped, *others]
+            accelerator._schedulers = [self.lr_scheduler]
+        self._loaded_streams = None
+        if ours and "optimizer" in folders.objects_in(ours):
+            prepared.keeper.load(ours)
+            self._loaded_streams = Streams(PROCESS_WIDE).state_dict()
+        elif ours:
+            prepared.keeper.load(ours, only=["model"])
+        return result
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        is_ours = folders.is_ours(resume_from_checkpoint)
+        if is_ours and self.is_in_train:
+            return  # it is loaded with the rest, once it is prepared
+        if is_ours and self._prepared.whole_of(self.model):
+            self._prepared.keeper.load(resume_from_checkpoint, only=["model"])
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Upstream chooses the moment: after its data loader has drawn what it draws again."""
+        if self._loaded_streams is None:
+            super()._load_rng_state(checkpoint)
+        else:
+            Streams(PROCESS_WIDE).load_state_dict(self._loaded_streams)
+
+    def _load_best_model(self) -> None:
+        if folders.is_stock(self.state.best_model_checkpoint):
+            super()._load_best_model()
+            self._prepared.note_stock_load()
+        else:
+            self._prepared.keeper.load(self.state.best_model_checkpoint, only=["model"])
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        run, state = self._get_output_dir(trial=trial), self.state
+        folder = os.path.join(run, f"checkpoint-{state.global_step}")
+        best = os.path.join(run, f"checkpoint-{state.best_global_step}")
+        if state.best_global_step and (best == folder or os.path.exists(best)):
+            state.best_model_checkpoint = best
+
+        def attach(directory: str, callers: Callers) -> dict[str, Flag]:
+            # It sums over the ranks.
+            if callers.are_all and self.hp_search_backend is None and trial is None:
+                self.store_flos()
+            return self._write_own_files(directory, callers.is_lowest)
+
+        keep, spared = self.args.save_total_limit, state.best_model_checkpoint
+        # Callbacks and uploads go on to read the folder.
+        self._prepared.save(attach, folder, keep=keep, spared=spared).wait()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(folder)
+
+    # The checkpoint has these. A subclass that extends one still gets to add its files.
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        pass
+
+    def _save_scaler(self, output_dir: str) -> None:
+        pass
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        pass
+
+    def _write_own_files(self, directory: str, is_writer: bool) -> dict[str, Flag]:
+        self._is_writer = is_writer
+        try:
+            self.save_model(directory, _internal_call=True)
+        finally:
+            self._is_writer = None
+        omissions = {}
+        if self.args.save_only_model:
+            names = self._prepared.keeper._registry.objects
+            omissions = {name: Flag.LEFT_OUT for name in names if name != "model"}
+        else:
+            self._save_optimizer_and_scheduler(directory)
+            self._save_scaler(directory)
+            self._save_rng_state(directory)
+        if is_writer:
+            self._write_state(directory)
+        # As upstream does, on the understanding that the script loads the same base again.
+        if getattr(live_module(self.model), "peft_config", None):
+            omissions["model"] = Flag.WITHOUT_FROZEN
+        return omissions
+
+    def _write_state(self, directory: str) -> None:
+        saved = self.state.stateful_callbacks
+        for callback in (*self.callback_handler.callbacks, self.control):
+            if isinstance(callback, ExportableState):
+                name = type(callback).__name__
+                is_one_of_several = isinstance(saved.get(name), list)
+                saved[name] = (
+                    [*saved[name], callback.state()] if is_one_of_several else callback.state()
+                )
+        self.state.save_to_json(os.path.join(directory, TRAINER_STATE_NAME))
+
+    def _write_model(self, whole: WholeModel, directory: str) -> None:
+        """Through upstream's `_save`, which subclasses extend."""
+        model, args = self.model, self.args
+        self.model = whole.for_saving(live_module(model), defer_all=True)
+        try:
+            # Upstream writes on rank 0 only, and that has not called.
+            if not args.should_save:
+                self.args = copy.copy(args)
+                self.args.distributed_state = None
+                for module in self.model.modules():
+                    module.should_save_on_this_rank = bool
+            self._save(directory)
+        finally:
+            self.model, self.args = model, args
