@@ -62,7 +62,6 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
     pending.joined = board.join(spec, call);
     board.presence.own = pending.joined;
     board.presence.blocked = !spec.lazy;
-    board.presence.precedence = precedence_of(spec);
     pending_call_ = &pending;
   });
   // The coordinator answers at once or is soon given up, so this needs no interrupt.

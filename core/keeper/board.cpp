@@ -23,12 +23,20 @@ bool awaits_others_attachments(const RequestPointer& request) {
   return request->attached && !request->all_attached && !request->failure;
 }
 
-}  // namespace
-
-int precedence_of(const Spec& spec) {
-  if (spec.kind == RequestKind::kRollCall || spec.kind == RequestKind::kLoad) return 2;
-  return spec.kind == RequestKind::kSave ? 1 : 0;
+// For a save with hooks and for a roll call it matters who calls, and a rank that waits in `own`
+// may be about to. Where two such calls would wait for each other the lower rank's goes first,
+// since that is the one to do things alone.
+bool should_wait_for_rank_in(const RequestPointer& own, const Spec& other) {
+  if (!other.depends_on_callers()) return false;
+  if (!own) return true;
+  const RequestKind kind = own->spec.kind;
+  if (kind == RequestKind::kGather || kind == RequestKind::kExport) return true;
+  // Saves run in order, so one cannot wait for another.
+  if (kind == RequestKind::kLoad || (kind == RequestKind::kSave && other.drafts)) return false;
+  return own->spec.opener < other.opener;
 }
+
+}  // namespace
 
 RequestPointer Board::find(std::uint64_t id) const {
   for (const RequestPointer& request : requests_) {
@@ -53,7 +61,13 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
     request->called = true;
     call->is_late = request->call != call;
     if (!call->is_late || can_share(*request, spec, *call)) return request;
-    if (!goes_beyond(spec.counts, request->spec.counts)) call->repeats = request->id;
+    if (!spec.drafts || request->failure || goes_beyond(spec.counts, request->spec.counts))
+      continue;
+    call->repeats = request->id;
+    call->warning = fmt::format(
+        "rank {} was read for rank {}'s call before it made its own, so it is saved again as rank "
+        "{} has it, with the files of both",
+        rank_, request->callers.front(), rank_);
   }
   return nullptr;
 }
@@ -115,8 +129,7 @@ bool Board::has_passed(const Request& request) const {
       std::any_of(requests_.begin(), requests_.end(), awaits_others_attachments)) {
     return true;
   }
-  const bool can_wait = request.spec.drafts || request.spec.kind == RequestKind::kRollCall;
-  if (can_wait && precedence_of(request.spec) > presence.precedence) return false;
+  if (should_wait_for_rank_in(presence.own, request.spec)) return false;
   // Serving keeps calls from waiting on each other. But once this call needs nothing more from
   // other trainers, a later request is likely one that this rank is about to make itself.
   const RequestPointer& own = presence.own;

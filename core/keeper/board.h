@@ -11,10 +11,6 @@
 
 namespace shardkeep {
 
-// A rank that waits in a call serves the requests of its precedence or lower. For a higher one it
-// matters who calls, and the rank may be about to.
-int precedence_of(const Spec& spec);
-
 // What the trainer's thread is doing, as far as it decides readiness.
 struct Presence {
   bool at_fence = false;
@@ -23,7 +19,6 @@ struct Presence {
   // In a call that waits for other ranks' trainers. That call's request, once it has one.
   bool blocked = false;
   RequestPointer own;
-  int precedence = 0;
 
   void leave_call() { *this = {.done_training = done_training, .closing = closing}; }
 };

@@ -21,10 +21,11 @@ std::map<std::string, std::uint64_t> find_moved(const Trainer& trainer, const To
 }
 
 // If this rank has done more since its explicit mark, a peer at that mark has not yet.
-bool is_still_at(const Mark& mark, const Call& call, RequestKind kind) {
-  if (kind == RequestKind::kRollCall) return false;
+bool is_still_at(const Mark& mark, const Call& call, const Spec& spec) {
+  // A peer at the mark may be on its way to this same call.
+  if (spec.depends_on_callers()) return false;
   // A peer that is read early cannot join a gather later, and by then this rank may have stepped.
-  if (kind == RequestKind::kGather && goes_beyond(call.counts, mark.counts)) return false;
+  if (spec.kind == RequestKind::kGather && goes_beyond(call.counts, mark.counts)) return false;
   return call.moved.empty() && agree(call.samples, mark.samples);
 }
 
@@ -55,7 +56,7 @@ std::shared_ptr<Call> take_call(const Trainer& trainer, const Mark& mark, const 
   spec.replicated = sample_replicated(call->state.objects);
   // Without counts of collectives, the mark is all that there is to go by.
   spec.at_explicit_mark =
-      mark.is_explicit && (!trainer.counts_collectives() || is_still_at(mark, *call, spec.kind));
+      mark.is_explicit && (!trainer.counts_collectives() || is_still_at(mark, *call, spec));
   return call;
 }
 

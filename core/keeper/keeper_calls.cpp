@@ -1,5 +1,6 @@
 #include "keeper/keeper.h"
 #include "keeper/serve.h"
+#include "store/staging.h"
 
 namespace shardkeep {
 
@@ -73,7 +74,7 @@ void Keeper::attach(const SaveOptions& options, const Spec& spec, const RequestP
   if (goes_on) return;
   agent_->give_up(*request, failure.value_or(Error(SK_ERROR_RANKS, "another rank failed")));
   // A hook that outlived the save may have made its directory again.
-  job_->files.remove(Path(request->draft).parent_path().parent_path());
+  Staging::discard_draft(job_->files, request->draft);
   throw_if_it_failed(*agent_, *request);
 }
 

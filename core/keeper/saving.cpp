@@ -19,7 +19,6 @@ void Saving::wait() const {
     if (!request_->finished) {
       board.presence.blocked = true;
       board.presence.own = request_;
-      board.presence.precedence = precedence_of(request_->spec);
     }
   });
   const auto restore = [&](Board& board) { board.presence = before; };

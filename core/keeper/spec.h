@@ -37,6 +37,7 @@ struct Spec {
   // The request that the opener was read for before it came to this same call.
   std::uint64_t repeats = 0;
 
+  bool depends_on_callers() const { return drafts || kind == RequestKind::kRollCall; }
   bool is_numbered() const { return least_number >= 0; }
 
   // Whether two ranks' calls ask for the same thing.

@@ -69,16 +69,27 @@ bool is_pending_name(std::string_view name) {
          name.ends_with(kPendingSuffix);
 }
 
+void check_fit(FileSystem& files, const Path& tree, const Path& directory) {
+  for (const std::string& name : files.list(tree)) {
+    const std::optional<FileStatus> there = files.status(directory / name);
+    if (!there) continue;
+    const bool is_directory = is_real_directory(files.status(tree / name));
+    if (is_directory != is_real_directory(there)) {
+      throw Error(SK_ERROR_CALL,
+                  "a hook wrote a {} in the place of {}, which is none; move that away",
+                  is_directory ? "directory" : "file", (directory / name).string());
+    }
+    if (is_directory) check_fit(files, tree / name, directory / name);
+  }
+}
+
 void move_tree(FileSystem& files, const Path& tree, const Path& directory) {
   for (const std::string& name : files.list(tree)) {
-    const bool is_directory = is_real_directory(files.status(tree / name));
-    const bool meets_directory = is_real_directory(files.status(directory / name));
-    if (is_directory && meets_directory) {
+    if (is_real_directory(files.status(directory / name))) {
       move_tree(files, tree / name, directory / name);
-      continue;
+    } else {
+      files.rename(tree / name, directory / name);
     }
-    if (is_directory || meets_directory) files.remove(directory / name);
-    files.rename(tree / name, directory / name);
   }
   files.sync_directory(directory);
   files.remove(tree);

@@ -19,6 +19,9 @@ Names seal_attachments(FileSystem& files, const Path& tree);
 std::string pending_name(std::string_view id);
 bool is_pending_name(std::string_view name);
 
+// Throws if `move_tree` would meet a file where it has a directory, or the reverse.
+void check_fit(FileSystem& files, const Path& tree, const Path& directory);
+
 // Moves what is in `tree` to the same places in `directory`, and removes `tree`. After a crash it
 // can be run again.
 void move_tree(FileSystem& files, const Path& tree, const Path& directory);

@@ -22,6 +22,18 @@ Names stale_attachments(FileSystem& files, Catalog& catalog, const Path& target,
   return stale;
 }
 
+// What a hook wrote beside its folder is no part of the checkpoint, and goes beside that.
+void move_neighbours(FileSystem& files, const Staging& staging) {
+  const Path parent = staging.draft().parent_path();
+  if (files.list(parent).size() == 1) return;
+  const Path aside = staging.path() / pending_name(staging.id());
+  files.rename(staging.draft(), aside);
+  check_fit(files, parent, staging.target().parent_path());
+  move_tree(files, parent, staging.target().parent_path());
+  files.create_directory(parent);
+  files.rename(aside, staging.draft());
+}
+
 void place_attachments(FileSystem& files, const Path& checkpoint, const std::string& id) {
   const Path pending = checkpoint / pending_name(id);
   const std::optional<FileStatus> status = files.status(pending);
@@ -47,7 +59,11 @@ void commit(FileSystem& files, Catalog& catalog, Staging& staging, Manifest& man
     manifest.sequence = std::max(manifest.sequence, sibling.sequence + 1);
   }
   const Path& target = staging.target();
-  if (files.status(staging.draft())) manifest.attached = seal_attachments(files, staging.draft());
+  if (files.status(staging.draft())) {
+    check_fit(files, staging.draft(), target);
+    manifest.attached = seal_attachments(files, staging.draft());
+    move_neighbours(files, staging);
+  }
   Names stale = stale_attachments(files, catalog, target, manifest.attached);
   if (adds) {
     manifest.attached.insert(manifest.attached.end(), stale.begin(), stale.end());

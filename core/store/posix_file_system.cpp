@@ -166,12 +166,12 @@ class PosixFileSystem final : public FileSystem {
 
   void remove(const Path& path) override {
     std::error_code error;
-    // A file that another rank had begun to create can land in the tree while it is being emptied.
+    // Another rank may still be creating a file in the tree, or be removing it too.
     for (int pass = 0; pass < kRemovalPasses; ++pass) {
       std::filesystem::remove_all(path, error);
-      if (error != std::errc::directory_not_empty) break;
+      if (error != std::errc::directory_not_empty && error.value() != ENOENT) break;
     }
-    if (error) fail("remove", path, error.value());
+    if (error && status(path)) fail("remove", path, error.value());
   }
 
   void sync_file(const Path& path) override {

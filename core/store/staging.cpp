@@ -74,6 +74,14 @@ Staging::Staging(FileSystem& files, Path target)
 
 Path Staging::draft() const { return path() / kDraftParent / target_.filename(); }
 
+void Staging::discard_draft(FileSystem& files, const Path& draft) noexcept {
+  try {
+    files.remove(draft.parent_path().parent_path());
+  } catch (...) {
+    return;  // the save's own failure says more
+  }
+}
+
 void Staging::publish(const Names& others, const std::string& record) {
   if (files_.status(target_) || !rename_to_target()) move_into_target(others, record);
 }

@@ -57,6 +57,8 @@ class Staging {
   const Path& target() const { return target_; }
   // Where the trainer may write attachments. It has the target's name, which scripts parse.
   Path draft() const;
+  // For any rank, once that staging has failed.
+  static void discard_draft(FileSystem& files, const Path& draft) noexcept;
 
   // Makes the staged files, which are durable, visible in the target: `record` only after all
   // `others`. After a failure or a crash the target has the old record or the new one. If

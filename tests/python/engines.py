@@ -9,6 +9,7 @@ import os
 
 import deepspeed
 import deepspeed.runtime.zero.muon.muon_optimizer  # or every rank would, for seconds
+import peft
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -39,6 +40,11 @@ class Wide(Net):
         self.first = nn.Linear(5, 10)
         self.second = nn.Linear(10, 5)
         self.head = nn.Linear(5, 1)
+
+
+def with_lora():
+    config = peft.LoraConfig(r=3, target_modules=["first", "second"], init_lora_weights=False)
+    return peft.get_peft_model(Wide(), config)
 
 
 def as_torchrun_would():
@@ -176,9 +182,12 @@ class Job:
 
 
 @functools.cache
-def twin(steps, make=Wide):
+def twin(steps, make=Wide, primed=False):
     """The state of one process that trained on the joined batches."""
     job = Job("local", make)
+    if primed:  # as DeepSpeed's 16-bit optimizer is without ZeRO, by a step of zero gradients
+        (0 * job.loss()).backward()
+        job.optimizer.step()
     job.train(steps)
     state = {f"model/{key}": tensor for key, tensor in job.model.state_dict().items()}
     for name, parameter in job.model.named_parameters():

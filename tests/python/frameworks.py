@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import DistributedType
-from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin
+from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin, ProjectConfiguration
 from deepspeed import DeepSpeedEngine
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -72,6 +72,12 @@ def make_accelerator(kind, make=Accelerator, units=("Linear",), **options):
     if "compile" in words:
         options["dynamo_backend"] = "eager"
     return make(cpu=words[0] in ("ddp", "local"), **options)
+
+
+def numbered(**options):
+    return {
+        "project_config": ProjectConfiguration("run", automatic_checkpoint_naming=True, **options)
+    }
 
 
 def assert_runs_as(kind, model):

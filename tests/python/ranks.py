@@ -159,6 +159,19 @@ def error_of(call, *args, **kwargs):
     raise AssertionError("no error was raised")
 
 
+def peak_growth(action):
+    """How far the resident set rose above its size at the start, in MiB."""
+
+    def kibibytes(field):
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return int(next(line for line in lines if line.startswith(field)).split()[1])
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = kibibytes("VmRSS")
+    action()
+    return (kibibytes("VmHWM") - before) / 1024
+
+
 def cli(*arguments):
     command = [Path(sys.executable).with_name("shardkeep"), *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=False)

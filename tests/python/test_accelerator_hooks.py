@@ -1,10 +1,12 @@
 """save_state's hooks, names and retention, and the rest of Accelerator's saving."""
 
+import gc
 import inspect
 import json
 import os
 import pickle
 import shutil
+import weakref
 from pathlib import Path
 
 import accelerate
@@ -12,26 +14,14 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.utils import ProjectConfiguration
 from safetensors.torch import load_file, save_file
 
 import shardkeep
-from engines import Wide
-from frameworks import SHARDED, TYPES, Script, make_accelerator, twin
-from ranks import Signal, cli, error_of, logged, names_in, run, wait_for_request
+from engines import with_lora
+from frameworks import SHARDED, TYPES, Script, make_accelerator, numbered, twin
+from ranks import Signal, cli, dawdle, error_of, logged, names_in, run, wait_for_request
 from shardkeep.accelerate import Accelerator
 from training import assert_near, assert_same, under
-
-
-def numbered(**options):
-    return {
-        "project_config": ProjectConfiguration("run", automatic_checkpoint_naming=True, **options)
-    }
-
-
-def with_lora():
-    config = peft.LoraConfig(r=3, target_modules=["first", "second"], init_lora_weights=False)
-    return peft.get_peft_model(Wide(), config)
 
 
 def note_gathers(script):
@@ -253,6 +243,23 @@ def test_a_hooks_files_appear_with_the_checkpoint_and_replace_those_of_the_one_b
     assert cli("verify", "out").returncode == 0
 
 
+def test_a_hook_may_write_beside_its_folder_but_not_a_file_over_a_directory():
+    def hook(models, weights, folder):
+        Path(folder + "-lora.bin").touch()
+        Path(folder, "samples").touch()
+
+    def rank_main(rank):
+        accelerator = Script("local").accelerator
+        accelerator.register_save_state_pre_hook(hook)
+        accelerator.save_state("new")
+        Path("old/samples/mine").mkdir(parents=True)
+        assert "a file in the place of" in error_of(accelerator.save_state, "old")
+
+    run(1, rank_main)
+    assert names_in(".") == ["new", "new-lora.bin", "old"]
+    assert (names_in("old"), names_in("old/samples")) == (["samples"], ["mine"])
+
+
 def test_a_hook_may_not_take_the_checkpoints_names_or_save_again():
     def rank_main(rank):
         accelerator = Script("local").accelerator
@@ -267,19 +274,28 @@ def test_a_hook_may_not_take_the_checkpoints_names_or_save_again():
     assert names_in(".") == []
 
 
-def test_a_rank_that_samples_first_still_joins_the_save_of_all():
+@pytest.mark.parametrize("first", ["gathers", "edits its own copy", "is late after a mark"])
+def test_a_rank_that_does_something_else_first_still_joins_the_save_of_all(first):
     def rank_main(rank):
-        script = Script("fsdp2", **numbered())
-        script.accelerator.register_save_state_pre_hook(
-            lambda _, __, to: Path(to, str(rank)).touch()
-        )
+        script, runs = Script("fsdp2", **numbered()), []
+
+        def hook(models, weights, folder):
+            dist.barrier()
+            runs.append(Path(folder, str(rank)).touch())
+
+        script.accelerator.register_save_state_pre_hook(hook)
         script.train(1)
+        script.accelerator.keeper.mark()
         if rank == 0:
             wait_for_request()
-            script.accelerator.get_state_dict(script.model)
-        return script.accelerator.save_state().name
+            dawdle()
+            if first == "gathers":
+                script.accelerator.get_state_dict(script.model)
+            elif first == "edits its own copy":
+                script.unwrapped().double()
+        return script.accelerator.save_state().name, len(runs), logged
 
-    assert run(2, rank_main) == ["checkpoint_0"] * 2
+    assert run(2, rank_main) == [("checkpoint_0", 1, [])] * 2
     assert names_in("run/checkpoints/checkpoint_0")[:2] == ["0", "1"]
 
 
@@ -293,6 +309,7 @@ def test_a_rank_that_was_read_before_its_call_adds_its_files_under_the_same_numb
             wait_for_request()
             script.accelerator.keeper.save("aside")
         name = script.accelerator.save_state().name
+        assert rank == 1 or "so it is saved again as rank 0 has it" in logged[0]
         script.train(1)
         return name
 
@@ -388,6 +405,36 @@ def test_free_memory_lets_go_of_the_models_and_the_next_ones_are_tracked():
 
     run(2, rank_main)
     assert_same(under("model", shardkeep.read("out")), twin(0, with_lora).state_dict())
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("local", 1), ("ddp", 2)])
+def test_the_models_of_a_dropped_accelerator_are_freed(kind, ranks):
+    def rank_main(rank):
+        script = Script(kind)
+        script.train(1)
+        script.accelerator.save_state("out")
+        weight = weakref.ref(next(script.model.parameters()))
+        del script
+        gc.collect()
+        # With several ranks, not before it is known that all have dropped theirs.
+        if ranks > 1:
+            Script(kind)
+        gc.collect()
+        assert weight() is None
+
+    run(ranks, rank_main)
+
+
+def test_a_model_that_zero_3_prepares_for_inference_alone_is_saved():
+    def rank_main(rank):
+        accelerator = make_accelerator("deepspeed 3")
+        model = accelerator.prepare(Script(None).model)
+        accelerator.save_model(model, "out")
+        Path("file").touch()
+        assert "file is not a directory" in error_of(accelerator.save_model, model, "file")
+
+    run(2, rank_main)
+    assert_same(load_file("out/model.safetensors"), twin(0).state_dict())
 
 
 def test_an_accelerator_that_prepares_nothing_needs_no_other_rank():

@@ -2,6 +2,7 @@
 
 import random
 import re
+from pathlib import Path
 
 import accelerate
 import pytest
@@ -185,22 +186,96 @@ def test_a_save_after_breaking_out_keeps_the_place_but_a_look_at_other_data_keep
         loop = Loop("ddp", seed)
         return loop, loop.accelerator.prepare(data.DataLoader(range(SAMPLES), batch_size=2))
 
+    def look_at(loader):
+        with torch.random.fork_rng():
+            return [batch.tolist() for batch, _ in zip(loader, range(2), strict=False)]
+
     def stopped(rank):
         loop, validation = make(0)
+        look_at(validation)
         loop.run_to(2)
-        state = torch.get_rng_state()
-        next(iter(validation))
-        torch.set_rng_state(state)
+        look_at(validation)
         loop.accelerator.save_state("out")
 
     def resumed(rank):
         loop, validation = make(1)
         loop.accelerator.load_state("out")
-        return loop.run_to(6), next(iter(validation)).tolist()
+        assert "had left a data loader after batch 4" in logged[0]
+        return look_at(validation)[0], loop.run_to(6)
 
     run(2, stopped)
     unbroken = after(2, run(2, lambda rank: make(0)[0].run_to(6)))
-    assert run(2, resumed) == [(unbroken[0], [0, 1]), (unbroken[1], [2, 3])]
+    assert run(2, resumed) == [([0, 1], unbroken[0]), ([2, 3], unbroken[1])]
+
+
+def plain_loaders(seed, *lengths):
+    script = Script("ddp", seed=seed)
+    torch.manual_seed(seed)
+    loaders = (data.DataLoader(range(length), batch_size=2, shuffle=True) for length in lengths)
+    return script, [script.accelerator.prepare(loader) for loader in loaders]
+
+
+@pytest.mark.parametrize("cut_by", ["zip", "break"])
+def test_a_loader_that_every_epoch_cuts_short_starts_the_next_epoch_afresh(cut_by):
+    def epochs(script, loaders, count):
+        seen = []
+        for _ in range(count):
+            for index, (batch, _) in enumerate(zip(*loaders, strict=False)):
+                if cut_by == "break" and index == 2:
+                    break
+                script.step()
+                seen.append(batch.tolist())
+            if script.accelerator.is_main_process and script.steps <= 6:
+                script.accelerator.save_state(f"step-{script.steps}")
+        return seen
+
+    def resumed(rank):
+        script, loaders = plain_loaders(1, 40, 12)
+        script.accelerator.load_state(f"step-{2 * length}")
+        script.steps = 9
+        return epochs(script, loaders, 2)
+
+    length = {"zip": 3, "break": 2}[cut_by]
+    unbroken = run(2, lambda rank: epochs(*plain_loaders(0, 40, 12), 4))
+    assert run(2, resumed) == [seen[2 * length :] for seen in unbroken]
+
+
+def test_a_batch_that_no_step_has_followed_comes_again_from_each_of_two_loaders():
+    def alternate(script, loaders, steps, saves):
+        iterators, seen = [iter(loader) for loader in loaders], []
+        for _ in range(steps):
+            seen.append(next(iterators[script.steps % 2]).tolist())
+            if saves and script.steps == 4:
+                script.accelerator.save_state("out")
+            script.step()
+        return seen
+
+    def resumed(rank):
+        script, loaders = plain_loaders(1, 40, 40)
+        script.accelerator.load_state("out")
+        return alternate(script, loaders, 4, False)
+
+    unbroken = run(2, lambda rank: alternate(*plain_loaders(0, 40, 40), 8, saves=rank == 0))
+    assert run(2, resumed) == [seen[4:] for seen in unbroken]
+
+
+def test_a_script_that_never_steps_resumes_after_the_batches_that_it_has_had():
+    def first(rank):
+        script, (loader,) = plain_loaders(0, 24)
+        list(loader)
+        batches = iter(loader)
+        for _ in range(3):
+            next(batches)
+        script.accelerator.save_state("out")
+        return [batch.tolist() for batch in (*batches, *loader)]
+
+    def resumed(rank):
+        script, (loader,) = plain_loaders(1, 24)
+        script.accelerator.load_state("out")
+        next(iter(loader))
+        return [batch.tolist() for batch in (*loader, *loader)]
+
+    assert run(2, first) == run(2, resumed)
 
 
 def test_a_script_that_passes_over_batches_by_hand_is_warned():
@@ -345,6 +420,7 @@ def test_a_running_project_switches_from_the_stock_class(kind):
         script.train(2)
         script.accelerator.save_state()
         script.accelerator.wait_for_everyone()
+        Path(f"run/checkpoints/checkpoint_0/random_states_{rank}.pkl").unlink()
 
     def switched(rank):
         script = Script(kind, seed=1, project_config=project())

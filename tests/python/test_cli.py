@@ -27,7 +27,12 @@ def report(*arguments, status=0):
 def test_plugins_lists_the_installed_four():
     plugins = {plugin["name"]: plugin for plugin in report("plugins")["plugins"]}
     assert list(plugins) == ["ddp", "full_shard", "shard_grad_op", "zero"]
-    assert plugins["ddp"]["distributed_types"] == ["local", "ddp"]
+    assert plugins["ddp"]["distributed_types"] == [
+        "local",
+        "ddp",
+        "fsdp1_no_shard",
+        "deepspeed_zero0",
+    ]
     assert all(Path(plugin["file"]).name == f"{name}.so" for name, plugin in plugins.items())
 
 

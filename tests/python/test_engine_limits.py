@@ -120,6 +120,7 @@ def test_a_save_in_mid_accumulation_is_refused(engine):
                 with job.model.no_sync():
                     job.loss().backward()
             assert "mid-accumulation" in error_of(keeper.save, "within")
+            assert not job.is_deepspeed or "mid-accumulation" in error_of(keeper.load, "between")
 
     run(2, rank_main)
     assert names_in(".") == ["between"]
@@ -197,5 +198,41 @@ def test_the_stage_option_must_be_deepspeeds():
             assert "contradicts the engine, which is deepspeed_zero2" in error_of(
                 keeper.track, model=job.model
             )
+
+    run(2, rank_main)
+
+
+def test_a_group_that_was_trained_is_not_dropped_for_being_frozen_at_the_load():
+    def make():
+        model = training.seeded(Wide)
+        model.head.requires_grad_(False)
+        return model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+
+    with shardkeep.Keeper() as keeper:
+        model, optimizer = make()
+        keeper.track(model=model, optimizer=optimizer)
+        optimizer.add_param_group({"params": model.head.requires_grad_().parameters()})
+        model(torch.ones(5)).backward()
+        optimizer.step()
+        keeper.save().wait()
+        model, optimizer = make()
+        keeper.track(model=model, optimizer=optimizer)
+        assert "add the groups that the saving job had added" in error_of(keeper.load)
+
+
+def test_mid_accumulation_is_seen_by_a_rank_whose_shards_are_all_frozen():
+    def head_only():
+        model = Wide().requires_grad_(False)
+        model.head.requires_grad_()
+        return model
+
+    def rank_main(rank):
+        job = Job("fsdp1 full_shard one_unit", head_only)
+        with job.keeper() as keeper:
+            job.train(1)
+            keeper.save("between").wait()
+            job.loss().backward()
+            if rank == 0:
+                assert "mid-accumulation" in error_of(keeper.save)
 
     run(2, rank_main)

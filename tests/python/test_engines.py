@@ -3,14 +3,13 @@
 import json
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import shardkeep
-from engines import Job, Wide, at_full_precision, ranks_for, twin
+from engines import Job, Wide, at_full_precision, ranks_for, twin, with_lora
 from ranks import logged, run
 from training import assert_near, assert_same, under
 
@@ -79,13 +78,14 @@ def test_one_rank_saves_the_whole_state_and_a_resume_repeats_the_losses(engine):
     assert strategies_in("checkpoints/checkpoint-3")["model"] == (FP32 | NARROW)[engine]
     for step in range(4):
         saved = at_full_precision(shardkeep.read(f"checkpoints/checkpoint-{step}"))
+        expected = twin(step, primed=engine == "deepspeed 0 fp16")
         if engine in FP32:
-            assert_near(saved, twin(step))
+            assert_near(saved, expected)
         else:
+            assert saved.keys() == expected.keys()
             torch.testing.assert_close(
-                under("model", saved), under("model", twin(step)), atol=0.03, rtol=0
+                under("model", saved), under("model", expected), atol=0.03, rtol=0
             )
-            assert saved.keys() >= twin(step).keys()
 
 
 def test_a_checkpoint_passes_through_every_engine_unchanged():
@@ -192,11 +192,6 @@ def test_deepspeeds_own_scheduler_and_loss_scale_resume_after_a_skipped_step(sta
     expected = run(2, unbroken)
     assert expected[0][0][2:] == (8 if stage else None, 1)
     assert run(2, resumed) == expected
-
-
-def with_lora():
-    config = peft.LoraConfig(r=3, target_modules=["first", "second"], init_lora_weights=False)
-    return peft.get_peft_model(Wide(), config)
 
 
 @pytest.mark.parametrize(

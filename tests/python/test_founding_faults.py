@@ -115,7 +115,7 @@ def test_a_with_offload_fp16_and_8_bit_adam(kind, ranks):
     assert any(t.dtype == torch.uint8 for t in shardkeep.read("checkpoint-2", rank=1).values())
 
 
-def test_a_hangs_with_the_stock_class():
+def test_a_breaks_the_job_with_the_stock_class():
     def rank_main(rank):
         script = Script(
             "fsdp2", tiny_unet, denoising_loss, units=UNET_UNITS, make=accelerate.Accelerator

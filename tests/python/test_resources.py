@@ -1,7 +1,6 @@
 """Memory stays bounded, and forks do no harm."""
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardkeep
-from ranks import cli, error_of, names_in, run
+from ranks import cli, error_of, names_in, peak_growth, run
 from training import (
     Job,
     assert_near,
@@ -20,19 +19,6 @@ from training import (
     twin,
     wrap,
 )
-
-
-def peak_growth(action):
-    """How far the resident set rose above its size at the start, in MiB."""
-
-    def kibibytes(field):
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return int(next(line for line in lines if line.startswith(field)).split()[1])
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kibibytes("VmRSS")
-    action()
-    return (kibibytes("VmHWM") - before) / 1024
 
 
 def test_a_rank_needs_its_own_shard_and_a_bounded_buffer():

@@ -272,6 +272,25 @@ def test_lora_is_saved_without_its_base_under_fsdp_and_resumes_under_deepspeed()
     assert_near(*adapters)
 
 
+def test_a_frozen_half_of_an_adapter_resumes_too():
+    def train(seed, folder, source=None):
+        def half_frozen():
+            config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+            model = peft.get_peft_model(seeded(untied_gpt), config)
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_("lora_B" in name)
+            return model
+
+        def rank_main(rank):
+            trainer = make_trainer("ddp", Trainer, half_frozen, seed, output_dir=folder)
+            trainer.train(source)
+            return losses_of(trainer)
+
+        return run(2, rank_main)
+
+    assert train(0, "first") == train(1, "second", "first/checkpoint-1")
+
+
 def test_patch_reaches_seq2seq_trainer():
     def tiny_t5():
         sizes = {

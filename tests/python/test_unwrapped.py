@@ -15,7 +15,7 @@ from diffusers.training_utils import EMAModel as StockEMAModel
 from safetensors.torch import load_file
 
 import shardkeep
-from engines import Wide
+from engines import Wide, with_lora
 from frameworks import (
     SHARDED,
     TYPES,
@@ -337,4 +337,21 @@ def test_the_stock_ema_fails_on_shards_and_ours_names_a_wrong_pairing():
         backwards = EMAModel(reversed(list(Wide().parameters())))
         assert "in the place of first.weight" in error_of(backwards.step, script.model.parameters())
 
+    run(2, rank_main)
+
+
+def test_frozen_weights_that_changed_before_they_were_read_are_an_error():
+    def rank_main(rank):
+        model = Script("fsdp2", with_lora).unwrapped()
+        other = seeded(with_lora, 3).state_dict()
+        first, second = model.state_dict(), model.state_dict()
+        model.load_state_dict({key: t for key, t in other.items() if "lora" in key}, strict=False)
+        model.load_state_dict(first)
+        assert_same(dict(model.state_dict()), twin(0, with_lora).state_dict())
+        model.load_state_dict(other)
+        assert "have changed since this state dict was made" in error_of(
+            model.load_state_dict, second
+        )
+
+    twin(0, with_lora)
     run(2, rank_main)

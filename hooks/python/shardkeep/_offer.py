@@ -32,11 +32,12 @@ class Stored:
 
 
 class Offer:
-    def __init__(self, source: _abi.Object, source_rank: int) -> None:
+    def __init__(self, source: _abi.Object, source_rank: int, step: int) -> None:
         self.name = from_c(source.name)
         self.kind = Kind(source.kind)
         self.flags = Flag(source.flags)
         self.source_rank = source_rank
+        self.step = step
         self.tensors: dict[str, Stored] = {}
         self.aliases: dict[str, str] = {}
         for tensor in source.tensors[: source.tensor_count]:
@@ -83,7 +84,7 @@ def make_receiver(
     def on_prepare(pointer: Any, state: int) -> None:
         contents = pointer.contents
         for source in contents.objects[: contents.object_count]:
-            if destination := prepare(Offer(source, contents.source_rank)):
+            if destination := prepare(Offer(source, contents.source_rank, contents.step)):
                 destinations.append(destination)
                 destination.send(state)
 

@@ -16,7 +16,7 @@ from shardkeep._abi import Flag
 from shardkeep._core import Callers, StrPath
 from shardkeep._error import Error
 from shardkeep._frameworks import folders
-from shardkeep._frameworks.prepared import Prepared, needs_view
+from shardkeep._frameworks.prepared import Prepared, needs_view, run_on_lowest
 from shardkeep._frameworks.progress import warn_of_other_ranks
 from shardkeep._keeper import Keeper
 from shardkeep._saving import Saving
@@ -142,11 +142,11 @@ class Accelerator(accelerate.Accelerator):
             return
         limit = convert_file_size_to_int(max_shard_size)
         is_root = live_module(model) is whole.tracked.anatomy.modules[0]
-        if safe_serialization and is_root and not whole.private:
-            self.keeper._core.export(whole.tracked.name, None, save_directory, None, limit)
-            return
-        callers = whole.call_roll("save_model()")
-        if callers.is_lowest:
+
+        def write() -> None:
+            if safe_serialization and is_root and not whole.private:
+                self.keeper._core.export(whole.tracked.name, None, save_directory, None, limit)
+                return
             os.makedirs(save_directory, exist_ok=True)
             huggingface_hub.save_torch_state_dict(
                 self.get_state_dict(model),
@@ -154,8 +154,8 @@ class Accelerator(accelerate.Accelerator):
                 max_shard_size=limit,
                 safe_serialization=safe_serialization,
             )
-        if callers.are_all:
-            self.wait_for_everyone()
+
+        run_on_lowest(whole.call_roll("save_model()"), write)
 
     def end_training(self) -> None:
         """Also waits for the last save. Any rank can still save or unwrap a model afterwards."""

@@ -2,9 +2,12 @@
 
 import copy
 import functools
+import math
 import os
+from pathlib import Path
 from typing import Any
 
+import safetensors
 import transformers
 from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
@@ -15,7 +18,7 @@ from shardkeep._core import Callers
 from shardkeep._error import Error
 from shardkeep._frameworks import folders
 from shardkeep._frameworks.adoption import adopted
-from shardkeep._frameworks.prepared import Prepared
+from shardkeep._frameworks.prepared import Prepared, run_on_lowest
 from shardkeep._tracked.random_streams import PROCESS_WIDE, Streams
 from shardkeep._whole.model import WholeModel
 from shardkeep._whole.view import live_module
@@ -30,6 +33,7 @@ class Trainer(transformers.Trainer):
     model: Any
     args: Any
     _loaded_streams: dict[str, Any] | None = None
+    _loads_later = False
     _is_writer: bool | None = None  # in a save hook: whether this rank writes the files
 
     @property
@@ -54,7 +58,11 @@ class Trainer(transformers.Trainer):
             # Before upstream reads its state from there. A damaged newest one is passed over.
             source = self.args.output_dir if takes_newest else folder
             resume_from_checkpoint = os.fspath(self._prepared.keeper._core.find(source))
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+            self._loads_later = True
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._loads_later = False
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """From any rank or all, whatever the state-dict type."""
@@ -67,10 +75,7 @@ class Trainer(transformers.Trainer):
             callers = Callers(are_all=False, is_lowest=self._is_writer)
         else:
             callers = whole.call_roll("save_model()")
-        if callers.is_lowest:
-            self._write_model(whole, directory)
-        if callers.are_all:
-            self.accelerator.wait_for_everyone()
+        run_on_lowest(callers, lambda: self._write_model(whole, directory))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -88,7 +93,7 @@ class Trainer(transformers.Trainer):
             others = [model for model in accelerator._models if live_module(model) is not bare]
             accelerator._models = [self.model_wrapped, *others]
             accelerator._schedulers = [self.lr_scheduler]
-        self._loaded_streams = None
+        self._loaded_streams, self._loads_later = None, False
         if ours and "optimizer" in folders.objects_in(ours):
             prepared.keeper.load(ours)
             self._loaded_streams = Streams(PROCESS_WIDE).state_dict()
@@ -98,7 +103,7 @@ class Trainer(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         is_ours = folders.is_ours(resume_from_checkpoint)
-        if is_ours and self.is_in_train:
+        if is_ours and self._loads_later:
             return  # it is loaded with the rest, once it is prepared
         if is_ours and self._prepared.whole_of(self.model):
             self._prepared.keeper.load(resume_from_checkpoint, only=["model"])
@@ -165,9 +170,21 @@ class Trainer(transformers.Trainer):
         if is_writer:
             self._write_state(directory)
         # As upstream does, on the understanding that the script loads the same base again.
-        if getattr(live_module(self.model), "peft_config", None):
+        if self._saved_only_trainable_adapters(directory):
             omissions["model"] = Flag.WITHOUT_FROZEN
         return omissions
+
+    def _saved_only_trainable_adapters(self, directory: str) -> bool:
+        """PEFT also saves some frozen weights, such as a second adapter or grown embeddings."""
+        whole, saved = self._prepared.whole_of(self.model), 0
+        for path in Path(directory).rglob("adapter_model.safetensors"):
+            with safetensors.safe_open(path, "pt") as file:
+                saved += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+        weights = whole.tracked.anatomy.weights if whole else {}
+        trainable = {
+            w.identity(): w.piece(k).shape for k, w in weights.items() if w.tensor().requires_grad
+        }
+        return 0 < saved <= sum(map(math.prod, trainable.values()))
 
     def _write_state(self, directory: str) -> None:
         saved = self.state.stateful_callbacks

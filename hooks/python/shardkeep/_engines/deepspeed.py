@@ -55,19 +55,23 @@ class Engine:
         outer = self._engine.optimizer
         return getattr(outer, "optimizer", outer)
 
+    @property
+    def scheduler(self) -> Any:
+        return self._parts().get("scheduler")
+
     def owns(self, optimizer: object) -> bool:
         return _owns(optimizer, self._engine)
 
-    def mastered(self) -> list[Hashable]:
-        stepped = (one for group in self.groups or () for one in group)
-        return [weight for one in stepped if one.is_master for weight in one.weights]
+    def masters(self) -> dict[Hashable, Piece]:
+        stepped = (one for group in self.groups or () for one in group if one.is_master)
+        return {weight: piece for one in stepped for weight, piece in one.pieces().items()}
 
     def follow(self, weights: dict[Hashable, Piece]) -> None:
         """Has the optimizer's own copies of these weights take the given values."""
         for stepped in (one for group in self.groups or () for one in group):
             for identity, copy in stepped.pieces().items():
                 if (weight := weights.get(identity)) is not None:
-                    copy.local.copy_(weight.local if weight.shard else copy.cut(weight.local))
+                    copy.local.copy_(copy.share_of(weight))
 
     def release_gathered(self) -> None:
         outer = self._engine.optimizer
@@ -84,12 +88,12 @@ class Engine:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in _COUNTERS:
+        for name in state.keys() & _COUNTERS:
             setattr(self._engine, name, state[name])
         scaler = self._scaler()
         # A scale that is fixed comes from the configuration.
         is_dynamic = getattr(scaler, "dynamic", getattr(scaler, "dynamic_loss_scale", False))
-        if is_dynamic and state["scaler"].get("last_overflow_iter") is not None:
+        if is_dynamic and state.get("scaler", {}).get("last_overflow_iter") is not None:
             for name, value in state["scaler"].items():
                 setattr(scaler, name, value)
         for name, part in self._parts().items():
@@ -164,6 +168,11 @@ def find_engine_of(optimizer: Any, known: Iterable[Engine]) -> Engine | None:
         return None
     found = find_instance(engine_class(), functools.partial(_owns, optimizer))
     return None if found is None else Engine.of(found)
+
+
+def is_inference_only(optimizer: object) -> bool:
+    """What stands in an optimizer's place in an engine that was given none."""
+    return type(optimizer).__name__ in ("DeepSpeedZeRoOffload", "DummyOptim")
 
 
 def is_optimizer_wrapper(one: object) -> bool:

@@ -13,6 +13,7 @@ from shardkeep._engines.pieces import Piece, Shard, Slot, Stepped
 from shardkeep._engines.weights import Weight
 from shardkeep._error import Error
 
+_GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard")
 _RESHARDING = ("FULL_SHARD", "HYBRID_SHARD")
 
 
@@ -47,6 +48,9 @@ class Units:
     def weight_for(self, parameter: object) -> Weight | None:
         """For one that is tied to a parameter in another unit."""
         return self._originals.get(id(parameter))
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [h.flat_param.grad for h in self._handles if h.flat_param.grad is not None]
 
     def compute_dtype(self) -> torch.dtype | None:
         return self._wrappers[0].mixed_precision.param_dtype if self else None
@@ -135,7 +139,14 @@ class _FlatWeight(Weight):
         flat = self._unit._handle.flat_param
         # In this order: the first forward sets _local_shard, and only then gathers into the data.
         data = flat.data
-        return self._slot.piece(getattr(flat, "_local_shard", data))
+        piece = self._slot.piece(getattr(flat, "_local_shard", data))
+        if flat._params is None or (own := self.tensor().data).data_ptr() == piece.local.data_ptr():
+            return piece
+        # After `p.data = ...`, FSDP1 copies the new values into the shard in its next forward.
+        buffers = (data, flat.data, *(getattr(flat, name, data) for name in _GATHERED))
+        is_assigned = all(own.untyped_storage() is not one.untyped_storage() for one in buffers)
+        fits = (own.shape, own.dtype) == (piece.local.shape, piece.local.dtype)
+        return Piece(own, piece.shard) if is_assigned and fits else piece
 
     def watched(self) -> torch.Tensor:
         return self.piece("").local

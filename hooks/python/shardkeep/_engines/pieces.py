@@ -26,6 +26,10 @@ class Piece(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.shard.shape if self.shard else tuple(self.local.shape)
 
+    def share_of(self, other: "Piece") -> torch.Tensor:
+        """This part of a piece that is whole, or else is this same part."""
+        return other.local if other.shard else self.cut(other.local)
+
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """The same part of another tensor of that shape."""
         if self.shard is None:

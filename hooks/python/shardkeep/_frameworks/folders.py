@@ -8,6 +8,13 @@ from shardkeep._core import StrPath
 from shardkeep._error import Error
 
 _MANIFEST = "shardkeep.json"
+_STOCK_FILES = (
+    "model*.safetensors",
+    "optimizer*",
+    "pytorch_model*",
+    "random_states_*",
+    "trainer_state.json",
+)
 _NUMBERED = re.compile(r"checkpoint[-_](\d+)")
 
 
@@ -27,12 +34,9 @@ def objects_in(checkpoint: StrPath) -> list[str]:
 
 
 def is_stock(folder: StrPath | None) -> bool:
-    """An Accelerator's has each rank's random streams, and a Trainer's its state."""
     if folder is None or is_ours(folder):
         return False
-    return (
-        any(Path(folder).glob("random_states_*.pkl")) or Path(folder, "trainer_state.json").exists()
-    )
+    return any(any(Path(folder).glob(pattern)) for pattern in _STOCK_FILES)
 
 
 def number_of(folder: Path) -> int | None:

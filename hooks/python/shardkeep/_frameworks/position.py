@@ -4,7 +4,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,57 +24,77 @@ _positions: weakref.WeakSet["Position"] = weakref.WeakSet()
 _END = object()
 
 
-@dataclass
-class _Pass:
+@dataclass(frozen=True)
+class _Place:
+    """After some batch of a pass over the loader."""
+
     epoch: int
     batches: int  # that the script has had, or skipped
-    start: State  # the random streams from which the order was drawn
+    generators: State
+    start: State  # the random streams from which the order was drawn; one object for each pass
     # Accelerate fetches one batch ahead, so the next one's random transforms were drawn from this.
     before_fetch: State | None = None
     is_last: bool = False
 
 
 class Position:
-    """`steps` counts optimizer steps, which tell a pass for training from a look at the data."""
+    """A batch counts once an optimizer step has followed it.
+
+    So a look at the data moves nothing, and a rank that saves agrees with those that are read at
+    their last step. `steps` counts those steps.
+    """
 
     def __init__(self, loader: Any, steps: Callable[[], int]) -> None:
         _install_patches()
         self.loader = loader
         self._steps = steps
-        self._pass: _Pass | None = None
-        # A loaded state, and when it was loaded. It stands until training goes on.
-        self._loaded: tuple[State, int] | None = None
+        self._trained: _Place | None = None  # None between passes
+        self._latest: tuple[_Place, int] | None = None  # with the steps before it
+        self._left: State | None = None  # the start of a pass that the script broke out of
+        self._cap: int | None = None  # the batches after which it has gone on to a new pass
+        self._unstepped: _Place | None = None  # all that a script which never steps has to go by
+        self._loaded: State | None = None  # it stands until training goes on from there
         _positions.add(self)
 
     def state_dict(self) -> State:
         """Shares nothing that changes later."""
-        if pending := self._pending():
-            return pending
-        loader, current = self.loader, self._pass
+        self._settle()
+        unstepped = self._unstepped if self._steps() == 0 else None
+        if self._loaded and not unstepped:
+            return self._loaded
+        loader, place = self.loader, unstepped or self._trained
         state = {
             "length": len(loader.dataset) if _has_length(loader) else None,
             "batch_size": _total_batch_size(loader),
-            "epoch": current.epoch + current.is_last if current else loader.iteration,
+            "epoch": place.epoch + place.is_last if place else loader.iteration,
             "batches": 0,
+            "cap": self._cap,
             "seed": getattr(_sampler(loader), "initial_seed", None),
-            "generators": self._generators().state_dict(),
+            "generators": place.generators if place else self._generators().state_dict(),
         }
         if loader.use_stateful_dataloader:
             return state | {"stateful": loader.state_dict()}
-        if current and not current.is_last:
-            state |= {"batches": current.batches, "start": current.start}
-            state["before_fetch"] = current.before_fetch
+        if place and not place.is_last and place.batches not in (0, self._cap):
+            state |= {"batches": place.batches, "start": place.start}
+            state |= {"before_fetch": place.before_fetch, "left": place.start is self._left}
         return state
 
     def load_state_dict(self, state: State) -> None:
         loader, live = self.loader, self.state_dict()
-        self._pass = self._loaded = None
+        self._trained = self._latest = self._unstepped = self._loaded = None
         if state["length"] != live["length"]:
             logger.warning(
                 "a data loader was saved with %s samples and has %s now, so it starts afresh",
                 *(state["length"], live["length"]),
             )
             return
+        if state.get("left"):
+            logger.warning(
+                "the script had left a data loader after batch %d when it saved. The loader goes "
+                "on from there; for a new epoch, pass it through skip_first_batches(loader, 0)",
+                state["batches"],
+            )
+        self._cap = state["cap"]
         loader.set_epoch(state["epoch"])
         if state["seed"] is not None and live["seed"] is not None:
             _sampler(loader).initial_seed = state["seed"]
@@ -94,41 +114,68 @@ class Position:
                 "the epoch goes on with the same samples, but what the data loader's worker "
                 "processes draw at random is not restored, so the resume may not be exact"
             )
-        self._loaded = state, self._steps()
+        self._loaded = state
 
     def iterate(self, iterate: Iterate, loader: Any, skipped: int) -> Iterator[Any]:
         """`loader` is this one, or one from skip_first_batches: then the script's count wins."""
-        pending = self._pending() or {"batches": None}
+        self._settle()
+        pending = self._loaded or {"batches": None}
         if loader is self.loader:
             skipped = pending["batches"] or 0
         elif pending["batches"] == 0 and _has_length(loader) and skipped >= len(self.loader):
             return  # the script skips an epoch whose end is restored already
         self.loader.set_epoch(loader.iteration)
         start = {"generators": self._generators().state_dict(), "process": _process.state_dict()}
-        current = _Pass(loader.iteration, skipped, pending.get("start", start))
+        start = pending.get("start", start)
+        place = _Place(loader.iteration, skipped, start["generators"], start)
         if "start" in pending:
             loader, batches = self._replay(iterate, pending, skipped)
         else:
             batches = iterate(loader)
-        yield from self._follow(current, loader, batches)
+        yield from self._follow(place, loader, batches)
 
-    def _follow(self, current: _Pass, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        earlier, steps, skipped = self._pass, self._steps(), current.batches
+    def _follow(self, first: _Place, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        self._settle()
+        earlier, place, steps = self._trained, first, self._steps()
+        before = self._trained = earlier or replace(first, batches=0)
+        resumed = self._loaded is not None and first.batches > 0
         try:
             while True:
                 before_fetch = _process.state_dict()
                 if (batch := next(batches, _END)) is _END:
                     break
-                current.batches += 1
-                current.before_fetch, current.is_last = before_fetch, loader.end_of_dataloader
-                self._pass = current
-                self._warn_if_skipped_twice(loader, current.batches - skipped, skipped)
+                self._settle()
+                generators, is_last = self._generators().state_dict(), loader.end_of_dataloader
+                place = _Place(
+                    first.epoch, place.batches + 1, generators, first.start, before_fetch, is_last
+                )
+                self._latest = place, self._steps()
+                if self._steps() == 0 and place.batches > first.batches + 1:
+                    self._unstepped = place
+                if resumed and self._steps() == steps:
+                    _warn_if_skipped_twice(loader, place.batches - first.batches, first.batches)
                 yield batch
-            self.loader.iteration = current.epoch + 1
-            self._pass = self._loaded = None
+            self.loader.iteration = first.epoch + 1
+            self._settle()
+            self._unstepped = self._loaded = None
+            # Unless this pass was a look at the data from within another.
+            if self._trained is not earlier or not earlier or earlier.start is self._left:
+                self._trained = None
         finally:
-            if self._pass is current and self._steps() == steps:
-                self._pass = earlier
+            self._settle()
+            self._latest = None
+            if self._trained is before:
+                self._trained = earlier
+            else:
+                self._left = first.start
+
+    def _settle(self) -> None:
+        if self._latest is None or self._latest[1] == self._steps():
+            return
+        old = self._trained
+        if old and old.batches and not old.is_last and old.start is self._left:
+            self._cap = old.batches
+        self._trained, self._latest, self._loaded = self._latest[0], None, None
 
     def _replay(self, iterate: Iterate, state: State, batches: int) -> tuple[Any, Iterator[Any]]:
         """Draws the same order, and loads the last two batches again for what they fetch ahead."""
@@ -151,17 +198,6 @@ class Position:
             self._set_generators(state["generators"])
         return loader, iterator
 
-    def _warn_if_skipped_twice(self, loader: Any, taken: int, skipped: int) -> None:
-        if taken == skipped + 1 > loader.gradient_state.num_steps + 1 and self._pending():
-            logger.warning(
-                "the data loader resumed after batch %d, and as many more were taken with no step. "
-                "If the script passes over them itself, have it call skip_first_batches instead",
-                skipped,
-            )
-
-    def _pending(self) -> State | None:
-        return self._loaded[0] if self._loaded and self._loaded[1] == self._steps() else None
-
     def _generators(self) -> Streams:
         return Streams(self._find_generators())
 
@@ -175,6 +211,15 @@ class Position:
     def _set_generators(self, states: State) -> None:
         live = self._find_generators()
         Streams({key: live[key] for key in states.keys() & live.keys()}).load_state_dict(states)
+
+
+def _warn_if_skipped_twice(loader: Any, taken: int, skipped: int) -> None:
+    if taken == skipped + 1 > loader.gradient_state.num_steps + 1:
+        logger.warning(
+            "the data loader resumed after batch %d, and as many more were taken with no step. "
+            "If the script passes over them itself, have it call skip_first_batches instead",
+            skipped,
+        )
 
 
 def _has_length(loader: Any) -> bool:

@@ -5,11 +5,16 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from shardkeep._abi import Flag
+from shardkeep._calls import summarize
 from shardkeep._core import Callers, StrPath
+from shardkeep._engines import deepspeed, wrappers
+from shardkeep._error import Error
+from shardkeep._frameworks.lifetime import open_keeper_for
 from shardkeep._frameworks.progress import Counters, Positions
 from shardkeep._keeper import Keeper
 from shardkeep._saving import Saving
@@ -26,14 +31,15 @@ class Prepared:
         self._views: dict[tuple[WholeModel, bool], Views] = {}
         self._depth = 0
         self.counters = Counters(accelerator)
-        self.positions = Positions(lambda: self._keeper._registry.steps_seen if self._keeper else 0)
+        self.positions = Positions()
         self.follows_data = True
 
     @property
     def keeper(self) -> Keeper:
         """Making it takes all ranks, so that waits for a call that all make, such as prepare()."""
         if self._keeper is None:
-            self._keeper = Keeper()
+            self._keeper = open_keeper_for(self)
+            self.positions.registry = self._keeper._registry
             self._keeper._track({"@accelerator": self.counters, "@data": self.positions})
         return self._keeper
 
@@ -58,7 +64,7 @@ class Prepared:
         known = {id(one) for one in prepared} | {id(live_module(one)) for one in self._models()}
         wanted = {
             **_numbered("model", self._models()),
-            **_numbered("optimizer", accelerator._optimizers),
+            **_numbered("optimizer", filter(_trains, accelerator._optimizers)),
             **_numbered("scheduler", accelerator._schedulers),
             **_numbered(
                 "custom", [one for one in accelerator._custom_objects if id(one) not in known]
@@ -103,7 +109,7 @@ class Prepared:
         whole, bare = self.whole_of(model), live_module(model)
         if whole is not None and needs_view(whole):
             if (whole, keeps_autocast) not in self._views:
-                views = self._views[whole, keeps_autocast] = Views(whole, keeps_autocast)
+                views = self._views[whole, keeps_autocast] = Views(whole, keeps_autocast, self)
                 views.of(whole.tracked.module)
             view: nn.Module = self._views[whole, keeps_autocast].of(bare)
             return view
@@ -138,12 +144,32 @@ class Prepared:
         return [self._wrapped.get(bare, model) for bare, model in listed.items()]
 
 
+def run_on_lowest(callers: Callers, action: Callable[[], None]) -> None:
+    """If all ranks have called, they all wait for it, and hear of its failure."""
+    failure: list[str | None] = [None]
+    try:
+        if callers.is_lowest:
+            action()
+    except Exception as exception:
+        failure = [summarize(exception).decode()]
+        raise
+    finally:
+        if callers.are_all and dist.is_initialized():
+            dist.broadcast_object_list(failure, src=0)
+    if failure[0] is not None:
+        raise Error(f"on rank 0: {failure[0]}")
+
+
 def needs_view(whole: WholeModel) -> bool:
     """Otherwise the bare module has whole weights under the right names."""
     anatomy = whole.tracked.anatomy
     return bool(anatomy.sharded or anatomy.fsdp1 or anatomy.fsdp2) or any(
         isinstance(module, OptimizedModule) for module in anatomy.modules[0].modules()
     )
+
+
+def _trains(optimizer: Any) -> bool:
+    return not deepspeed.is_inference_only(wrappers.bare_optimizer(optimizer))
 
 
 def _numbered(name: str, objects: Iterable[Any]) -> dict[str, Any]:

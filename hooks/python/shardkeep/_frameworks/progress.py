@@ -5,7 +5,7 @@ import copy
 import logging
 import types
 import warnings
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
@@ -13,6 +13,7 @@ from accelerate.scheduler import AcceleratedScheduler
 
 from shardkeep._frameworks.position import Position, State
 from shardkeep._tracked.base import SelfTracking, Tracked
+from shardkeep._tracked.registry import Registry
 from shardkeep._tracked.stateful import TrackedPerRank
 
 logger = logging.getLogger("shardkeep")
@@ -20,7 +21,7 @@ logger = logging.getLogger("shardkeep")
 
 class Counters:
     def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
+        self._accelerator: Any = weakref.proxy(accelerator)
         self.loaded_ranks: int | None = None
 
     def state_dict(self) -> State:
@@ -33,16 +34,15 @@ class Counters:
 class Positions(SelfTracking):
     """Of the data loaders, in the order in which they were prepared."""
 
-    def __init__(self, steps: Callable[[], int]) -> None:
-        self._steps = steps
+    def __init__(self) -> None:
+        self.registry: Registry | None = None
         self._positions: list[Position] = []
         self.loaded: list[State] = []
 
     def follow(self, loaders: list[Any]) -> None:
         known = {id(position.loader): position for position in self._positions}
-        # Accelerate's loaders pass for torch's in isinstance().
         ours = [one for one in loaders if type(one) in (DataLoaderShard, DataLoaderDispatcher)]
-        self._positions = [known.get(id(one)) or Position(one, self._steps) for one in ours]
+        self._positions = [known.get(id(one)) or Position(one, self._count_steps) for one in ours]
         # A script may prepare its loaders after the load.
         for position, state in zip(self._positions, self.loaded, strict=False):
             if id(position.loader) not in known and state["batches"]:
@@ -55,6 +55,9 @@ class Positions(SelfTracking):
         self.loaded = states
         for position, state in zip(self._positions, states, strict=False):
             position.load_state_dict(state)
+
+    def _count_steps(self) -> int:
+        return self.registry.steps_seen if self.registry else 0
 
     def _tracked_as(self, name: str) -> Tracked:
         return _TrackedPositions(name, self)

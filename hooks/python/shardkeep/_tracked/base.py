@@ -29,6 +29,7 @@ class Loading:
     widened: set[Hashable] = field(default_factory=set)
     # By the identity of an optimizer's param_groups: the stored group of each.
     group_pairs: dict[int, dict[int, int]] = field(default_factory=dict)
+    schedulers: set[str] = field(default_factory=set)  # the classes of those that are tracked
 
     def includes(self, name: str) -> bool:
         return self.only is None or name in self.only

@@ -46,12 +46,15 @@ class BufferCopies:
 
 def signature_of(tensor: torch.Tensor) -> object:
     """Differs after a rewrite. One through .data moves no version, so a few bytes are in it too."""
+    version = None if tensor.is_inference() else tensor._version
+    return tensor.data_ptr(), version, tensor.shape, tensor.dtype, samples_of(tensor)
+
+
+def samples_of(tensor: torch.Tensor) -> list[bytes]:
     storage = tensor.untyped_storage()
     packed = tensor.is_contiguous()
     start, span = (
         (tensor.data_ptr(), tensor.nbytes) if packed else (storage.data_ptr(), storage.nbytes())
     )
     size = min(_SAMPLE_BYTES, span)
-    samples = [ctypes.string_at(start + at, size) for at in (0, (span - size) // 2, span - size)]
-    version = None if tensor.is_inference() else tensor._version
-    return tensor.data_ptr(), version, tensor.shape, tensor.dtype, samples
+    return [ctypes.string_at(start + at, size) for at in (0, (span - size) // 2, span - size)]

@@ -14,18 +14,22 @@ class UsedGradients:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self.note()
+        self.note([])
 
-    def note(self) -> None:
-        self._used = {id(grad): (weakref.ref(grad), grad._version) for grad in self._gradients()}
+    def note(self, others: list[torch.Tensor]) -> None:
+        """`others` show that there was a backward, whatever their values."""
+        gradients = (*self._gradients(), *others)
+        self._used = {id(grad): (weakref.ref(grad), grad._version) for grad in gradients}
 
-    def has_unused(self) -> bool:
-        for grad in self._gradients():
-            reference, version = self._used.get(id(grad), (None, None))
-            is_used = reference is not None and reference() is grad and version == grad._version
-            if not is_used and (grad._values() if grad.is_sparse else grad).any():
-                return True
-        return False
+    def has_unused(self, others: list[torch.Tensor]) -> bool:
+        return not all(map(self._is_used, others)) or any(
+            not self._is_used(grad) and (grad._values() if grad.is_sparse else grad).any()
+            for grad in self._gradients()
+        )
+
+    def _is_used(self, grad: torch.Tensor) -> bool:
+        reference, version = self._used.get(id(grad), (None, None))
+        return reference is not None and reference() is grad and version == grad._version
 
     def _gradients(self) -> Iterator[torch.Tensor]:
         for group in self._optimizer.param_groups:

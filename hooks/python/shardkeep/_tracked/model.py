@@ -126,11 +126,15 @@ class TrackedModel(Tracked):
                 extras[key] = prepare_tree(offer, destination, name, live)
 
         def finish(repairs: Repair) -> None:
-            self._cast(casts, read, loading)
+            masters = {w: m for engine in self.deepspeed for w, m in engine.masters().items()}
+            self._cast(casts, read, loading, masters)
+            wide = {w: masters[w] for w in loading.from_masters & masters.keys() & read.keys()}
+            wide |= {w: self._live_piece(w) for w in loading.widened & read.keys()}
+            _prefer_edited_weights(self.name, [(piece, read[w]) for w, piece in wide.items()])
             for buffer, content in grown:
                 buffer.data = content
             widest = {
-                identity: self._live_piece(identity) if identity in loading.widened else piece
+                identity: wide.get(identity, piece)
                 for identity, piece in read.items()
                 if identity not in loading.from_masters
             }
@@ -216,8 +220,8 @@ class TrackedModel(Tracked):
         casts: dict[str, tuple[Hashable, torch.Tensor]],
         read: dict[Hashable, Piece],
         loading: Loading,
+        masters: dict[Hashable, Piece],
     ) -> None:
-        masters = {weight for engine in self.deepspeed for weight in engine.mastered()}
         narrowed_buffers = self.anatomy.fsdp1.buffer_dtypes()
         inexact = []
         for key, (identity, live) in casts.items():
@@ -231,6 +235,24 @@ class TrackedModel(Tracked):
                 "%s to %s",
                 *(len(inexact), self.name, *inexact[0]),
             )
+
+
+def _prefer_edited_weights(name: str, pairs: list[tuple[Piece, Piece]]) -> None:
+    """Each pair is a stored master and its weight, which may have changed after the step."""
+    edited = 0
+    for master, weight in pairs:
+        narrow = master.share_of(weight)
+        limits = torch.finfo(narrow.dtype)
+        differs = (master.local - narrow).abs() > limits.eps * master.local.abs() + limits.tiny
+        if differs.any():
+            master.local[differs] = narrow[differs].to(master.local.dtype)
+            edited += 1
+    if edited:
+        logger.warning(
+            "%d weights of '%s' were changed between the step and the save, so they are loaded in "
+            "place of their fp32 masters",
+            *(edited, name),
+        )
 
 
 def _is_first(

@@ -1,3 +1,4 @@
+import logging
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -21,6 +22,8 @@ from shardkeep._tracked.base import (
 from shardkeep._tracked.gradients import UsedGradients
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.optimizer_layout import UNNAMED, Layout
+
+logger = logging.getLogger("shardkeep")
 
 Names = dict[Hashable, str]  # by the weight's identity
 
@@ -51,12 +54,12 @@ class TrackedOptimizer(Tracked):
 
     def note_gradients(self) -> None:
         if self._gradients:
-            self._gradients.note()
+            self._gradients.note(self._unseen_gradients())
 
     def is_accumulating(self) -> bool:
         if self.engine:
             return self.engine.is_accumulating
-        return self._gradients is not None and self._gradients.has_unused()
+        return self._gradients is not None and self._gradients.has_unused(self._unseen_gradients())
 
     def describe(self, parts: Part, kept: Any) -> Description:
         description = Description(self.name, Kind.OPTIMIZER)
@@ -83,10 +86,17 @@ class TrackedOptimizer(Tracked):
         return description
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
+        if self.engine and self.engine.is_accumulating:
+            raise Error(
+                f"'{self.name}' is in mid-accumulation, and DeepSpeed cannot drop the gradients "
+                "that it has gathered; load after its step"
+            )
         layout, names, destination = self._start()
         live = self._settings(layout)
         settings = prepare_tree(offer, destination, self.name, live)
-        pairs = optimizer_settings.pair_groups(self.name, settings(), live, layout)
+        # Some engines drop frozen parameters, which matters only if they were trained before.
+        idle = {key for key in layout.frozen_keys if not offer.values.get(f"{self.name}/{key}")}
+        pairs = optimizer_settings.pair_groups(self.name, settings(), live, idle)
         loading.group_pairs[id(self.optimizer.param_groups)] = pairs
         masters.prepare_stored(offer, destination, layout, names, loading)
         owned = {id(parameter) for parameter in _parameters_of(self.stateful)}
@@ -102,13 +112,15 @@ class TrackedOptimizer(Tracked):
             optimizer_settings.apply(self.name, self.optimizer, self.stateful, stored, pairs)
             if self.is_zero:
                 zero_redundancy.pass_on_settings(self.optimizer)
-            if self.engine and "deepspeed" in stored:
-                self.engine.load_state_dict(stored["deepspeed"])
+            self._load_engine_state(stored.get("deepspeed"), offer.step, loading)
+            narrowed = False
             for tensor, read in states.items():
                 self.stateful.state.pop(tensor, None)
                 if state := read():
-                    optimizer_state.adapt_step(self.stateful, state)
+                    narrowed |= optimizer_state.adapt(self.stateful, tensor, state)
                     self.stateful.state[tensor] = state
+            if narrowed:
+                logger.warning("the state of '%s' was rounded to its weights' dtype", self.name)
 
         return Restoration(destination, finish)
 
@@ -117,6 +129,13 @@ class TrackedOptimizer(Tracked):
         keys = [key for group in groups for key in group["params"]]
         states = {key: whole_tree(offer.value(f"{self.name}/{key}"), tensors) for key in keys}
         return {"state": {key: s for key, s in states.items() if s}, "param_groups": groups}
+
+    def _unseen_gradients(self) -> list[torch.Tensor]:
+        """FSDP1's, on a rank whose shards are all of frozen weights."""
+        shards = self._flat_shards
+        if not shards or any(one.size and one.tensor.requires_grad for one in shards):
+            return []
+        return [grad for model in self._models() for grad in model.anatomy.fsdp1.gradients()]
 
     def _start(self) -> tuple[Layout, Names, Description]:
         """The last is a description with all but the entries."""
@@ -178,6 +197,19 @@ class TrackedOptimizer(Tracked):
             return dict
         place = None if one.slots else optimizer_state.Placer(offer, destination, one.tensor)
         return prepare_tree(offer, destination, name, live, place)
+
+    def _load_engine_state(self, stored: Any, step: int, loading: Loading) -> None:
+        saved = (stored or {}).get("scheduler", {}).get("class")
+        scheduler = self.engine and self.engine.scheduler
+        here = scheduler and type(scheduler).__name__
+        if saved != here and not loading.schedulers & {here, saved}:
+            logger.warning(
+                "'%s' was saved with %s inside DeepSpeed and is loaded with %s there, so the "
+                "learning rate does not go on as it would have",
+                *(self.name, saved or "no scheduler", here or "none"),
+            )
+        if self.engine:
+            self.engine.load_state_dict(stored or {"global_steps": step})
 
     def _flat_name(self, index: int) -> str:
         return f"{self.name}/@flat{index}"

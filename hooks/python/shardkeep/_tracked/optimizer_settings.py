@@ -30,11 +30,11 @@ def read(outer: torch.optim.Optimizer, inner: torch.optim.Optimizer, layout: Lay
     return settings
 
 
-def pair_groups(name: str, stored: Settings, live: Settings, layout: Layout) -> dict[int, int]:
-    """Each live group's stored one. Some engines drop frozen parameters, and empty groups."""
+def pair_groups(name: str, stored: Settings, live: Settings, ignored: set[str]) -> dict[int, int]:
+    """Each live group's stored one. DeepSpeed drops empty groups."""
 
     def trainable(settings: Settings) -> dict[int, set[str]]:
-        groups = (set(group["params"]) - layout.frozen_keys for group in settings["param_groups"])
+        groups = (set(group["params"]) - ignored for group in settings["param_groups"])
         return dict(enumerate(groups))
 
     there, here = trainable(stored), trainable(live)

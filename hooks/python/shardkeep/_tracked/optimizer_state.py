@@ -29,6 +29,9 @@ def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states:
     pairs = list(zip(stepped, states, strict=True))
     # bitsandbytes leaves small shards' state wide, so a rank cannot tell from its own.
     is_narrow = getattr(getattr(optimizer, "args", None), "optim_bits", None) == 8
+    # Adafactor takes a flat tensor for a vector, and keeps other state than for its weights.
+    if type(optimizer).__name__ == "Adafactor" and any(one.slots for one in stepped):
+        return False
     if is_narrow and any(one.slots or dtensor.is_sharded(one.tensor) for one in stepped):
         return False
     return all(
@@ -37,13 +40,27 @@ def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states:
     )
 
 
-def adapt_step(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """Accelerate swaps torch's Adam for DeepSpeed's, which counts steps in an int."""
+def adapt(optimizer: torch.optim.Optimizer, stepped: torch.Tensor, state: dict[str, Any]) -> bool:
+    """Gives stored state the types that torch's and DeepSpeed's own optimizers need.
+
+    Returns whether that lost precision.
+    """
     package, step = type(optimizer).__module__, state.get("step")
-    if package.startswith("deepspeed.") and isinstance(step, torch.Tensor):
+    # Accelerate swaps torch's Adam for DeepSpeed's, which counts steps in an int.
+    if package.startswith("deepspeed.ops.") and isinstance(step, torch.Tensor):
         state["step"] = int(step)
-    elif isinstance(optimizer, torch.optim.Adam | torch.optim.Adagrad) and isinstance(step, int):
-        state["step"] = torch.tensor(float(step))
+    elif package.startswith("torch.optim.") and type(optimizer).__name__ != "SparseAdam":
+        state.update({"step": torch.tensor(float(step))} if isinstance(step, int) else {})
+    if not package.startswith(("torch.optim.", "deepspeed.ops.")):
+        return False
+    others = {
+        key: value
+        for key, value in state.items()
+        if isinstance(value, torch.Tensor) and value.dim() > 0 and value.is_floating_point()
+        if value.dtype != stepped.dtype and stepped.is_floating_point()
+    }
+    state.update({key: value.to(stepped.dtype) for key, value in others.items()})
+    return bool(others) and stepped.element_size() <= 2
 
 
 def _is_elementwise(parameter: torch.Tensor, state: Any) -> bool:

@@ -89,6 +89,7 @@ class TrackedStateful(Tracked):
             destination.add_tensor(name, tensor)
             return tensor
 
+        loading.schedulers.add(type(getattr(self._stateful, "scheduler", self._stateful)).__name__)
         now = self._read()
         state = prepare_tree(offer, destination, self.name, now, place)
 

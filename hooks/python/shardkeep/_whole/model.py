@@ -1,6 +1,7 @@
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from copy import copy as shallow_copy
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep._core import Callers, Core
 from shardkeep._error import Error
-from shardkeep._tracked.buffers import signature_of
+from shardkeep._tracked.buffers import samples_of, signature_of
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.skeleton import Skeleton, placeholder
 from shardkeep._whole.deferred import Deferred
@@ -100,10 +101,13 @@ class WholeModel:
         copy.root._apply(convert)
         self._keep_private(whole, copy)
 
-    def load_state_dict(self, module: nn.Module, state: Mapping[str, Any], strict: bool) -> Any:
+    def load_state_dict(self, module: nn.Module, state: Any, strict: bool) -> Any:
         """The model's own code matches the keys and shapes, on a copy with no memory."""
         anatomy = self.tracked.look()
         copy = self._copy(module, {key: placeholder(anatomy, key) for key in self._keys(module)})
+        state = shallow_copy(state)  # with its metadata
+        for key in [key for key, value in state.items() if isinstance(value, Deferred)]:
+            state[key] = state[key].clone()
         result = copy.root.load_state_dict(state, strict=strict, assign=True)
         loaded = {
             anatomy.first_keys[weight.identity()]: getattr(twin, name).detach()
@@ -176,7 +180,20 @@ class WholeModel:
         here = [key for key in keys if key in self.private or not weights[key].is_sharded()]
         tensors = self._fetch(here)
         away = [key for key in keys if key not in tensors]
-        fetch = functools.cache(lambda: self._fetch(away))
+
+        def sample() -> object:
+            return [samples_of(weights[key].piece(key).local) for key in away]
+
+        @functools.cache
+        def fetch() -> Tensors:
+            if sample() != before:
+                raise Error(
+                    f"weights of '{self.tracked.name}' have changed since this state dict was "
+                    "made, and it had not gathered them yet; get_state_dict() gives one that lasts"
+                )
+            return self._fetch(away)
+
+        before = sample()
         for key in away:
             piece = weights[key].piece(key)
             tensors[key] = Deferred(piece.shape, piece.local.dtype, lambda key=key: fetch()[key])

@@ -20,7 +20,8 @@ from shardkeep._whole.model import WholeModel
 class Views:
     """One model's views, one for each module."""
 
-    def __init__(self, whole: WholeModel, keeps_autocast: bool = True) -> None:
+    def __init__(self, whole: WholeModel, keeps_autocast: bool, owner: object) -> None:
+        self._owner = owner  # whose keeper stays open for as long as it lives
         self.whole = whole
         self.keeps_autocast = keeps_autocast
         self._views: dict[nn.Module, Any] = {}
