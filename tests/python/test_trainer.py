@@ -308,6 +308,7 @@ def test_patch_reaches_seq2seq_trainer():
         def rank_main(rank):
             shardkeep.patch() if kind != "local" else None
             args = arguments(kind, transformers.Seq2SeqTrainingArguments, output_dir=folder)
+            args.average_tokens_across_devices = False  # T5's loss is a mean on each rank already
             trainer = transformers.Seq2SeqTrainer(seeded(tiny_t5), args, train_dataset=ROWS)
             assert type(trainer).__name__ == "Seq2SeqTrainer"
             trainer.train()
