@@ -12,7 +12,7 @@ pkg_check_modules(HeaderOnly REQUIRED tomlplusplus libxxhash)
 add_library(shardkeep_core STATIC)
 # Each directory is one translation unit, since most of the time goes into the JSON templates.
 set_target_properties(shardkeep_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(directory base config control keeper state store strategy)
+foreach(directory base config control keeper sharding state store strategy)
   file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cpp)
   target_sources(shardkeep_core PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${directory})
@@ -30,14 +30,15 @@ target_link_libraries(shardkeep_core
   PRIVATE Boost::headers PkgConfig::ZeroMQ ${CMAKE_DL_LIBS})
 
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map")
-add_library(shardkeep SHARED abi/trainer_api.cpp)
-target_link_libraries(shardkeep PRIVATE shardkeep_core INTERFACE Shardkeep::sdk)
+add_library(shardkeep SHARED abi/sharding_api.cpp abi/trainer_api.cpp)
+target_link_libraries(shardkeep PRIVATE "$<BUILD_INTERFACE:shardkeep_core>" INTERFACE Shardkeep::sdk)
 target_link_options(shardkeep PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
-set_target_properties(shardkeep PROPERTIES
+set_target_properties(shardkeep PROPERTIES UNITY_BUILD ON
   LINK_DEPENDS "${exports}" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 
 add_executable(shardkeep_cli cli/commands.cpp cli/main.cpp)
 target_link_libraries(shardkeep_cli PRIVATE shardkeep_core CLI11::CLI11)
 set_target_properties(shardkeep_cli PROPERTIES OUTPUT_NAME shardkeep UNITY_BUILD ON)
 
-install(TARGETS shardkeep shardkeep_cli LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
+install(TARGETS shardkeep EXPORT ShardkeepTargets LIBRARY DESTINATION lib)
+install(TARGETS shardkeep_cli RUNTIME DESTINATION bin)

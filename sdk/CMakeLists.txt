@@ -1,14 +1,14 @@
 add_library(shardkeep_sdk INTERFACE)
 add_library(Shardkeep::sdk ALIAS shardkeep_sdk)
-target_include_directories(shardkeep_sdk INTERFACE include)
-install(DIRECTORY include/ DESTINATION include)
+set_target_properties(shardkeep_sdk PROPERTIES EXPORT_NAME sdk)
+target_include_directories(shardkeep_sdk INTERFACE
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
+include(ShardkeepStrategy.cmake)
 
-# shardkeep_add_strategy(<target> <source>...) builds a plugin that exports its entry point alone.
-function(shardkeep_add_strategy target)
-  set(exports "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.map")
-  add_library(${target} MODULE ${ARGN})
-  target_link_libraries(${target} PRIVATE Shardkeep::sdk)
-  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
-  set_target_properties(${target} PROPERTIES
-    PREFIX "" LINK_DEPENDS "${exports}" C_VISIBILITY_PRESET hidden CXX_VISIBILITY_PRESET hidden)
-endfunction()
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(ShardkeepConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(DIRECTORY include/ DESTINATION include)
+install(TARGETS shardkeep_sdk EXPORT ShardkeepTargets)
+install(EXPORT ShardkeepTargets NAMESPACE Shardkeep:: DESTINATION lib/cmake/Shardkeep)
+install(FILES ShardkeepConfig.cmake ShardkeepStrategy.cmake plugin.map
+  "${CMAKE_CURRENT_BINARY_DIR}/ShardkeepConfigVersion.cmake" DESTINATION lib/cmake/Shardkeep)

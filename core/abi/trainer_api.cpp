@@ -1,6 +1,5 @@
 // shardkeep/trainer.h: checks arguments, and turns exceptions into errors.
-#include <unistd.h>
-
+#include "abi/handles.h"
 #include "keeper/keeper.h"
 #include "keeper/load.h"
 #include "shardkeep/abi.hpp"
@@ -9,39 +8,6 @@
 
 namespace shardkeep {
 namespace {
-
-// A forked child has a copy of the memory but none of the threads, and its locks may be held for
-// ever, so there the value is neither used nor destroyed.
-template <typename T>
-class ProcessBound {
- public:
-  explicit ProcessBound(std::unique_ptr<T> value) : value_(std::move(value)) {}
-  ~ProcessBound() {
-    if (is_forked()) static_cast<void>(value_.release());
-  }
-  ProcessBound(const ProcessBound&) = delete;
-  ProcessBound& operator=(const ProcessBound&) = delete;
-
-  bool is_forked() const { return ::getpid() != process_; }
-  const T& unchecked() const { return *value_; }
-
-  T* operator->() const {
-    if (is_forked()) {
-      throw Error(SK_ERROR_CALL, "the keeper belongs to the process that this one was forked from");
-    }
-    return value_.get();
-  }
-
- private:
-  std::unique_ptr<T> value_;
-  const pid_t process_ = ::getpid();
-};
-
-template <typename T>
-T* required(T* pointer, const char* name) {
-  if (pointer == nullptr) throw Error(SK_ERROR_CALL, "the argument '{}' is NULL", name);
-  return pointer;
-}
 
 template <typename T>
 std::optional<T> unless_null(const char* text) {
@@ -108,10 +74,6 @@ Config read_config(const sk_config* given) {
 }  // namespace shardkeep
 
 using namespace shardkeep;
-
-struct sk_keeper : ProcessBound<Keeper> {
-  using ProcessBound::ProcessBound;
-};
 
 struct sk_saving : ProcessBound<Saving> {
   using ProcessBound::ProcessBound;

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <functional>
+#include <map>
 #include <sstream>
 
 #include "base/error.h"
@@ -66,6 +67,16 @@ class Setting {
     return all;
   }
 
+  Names texts() const {
+    if (node_.is_string()) return {text()};
+    if (!node_.is_array()) refuse("a list of names");
+    Names all;
+    for (const toml::node& item : *node_.as_array()) {
+      all.push_back(Setting(item, "each of " + key_, place_, base_).text());
+    }
+    return all;
+  }
+
  private:
   const toml::node& node_;
   std::string key_;
@@ -108,6 +119,20 @@ constexpr std::array kKeys{
           for (const auto& [key, node] : *s.node().as_table()) {
             c.options.push_back(read_option(key.str(), node));
           }
+        }},
+    Key{"strategy", "units", [](const Setting& s, Config& c) { c.units = s.texts(); }},
+    Key{"strategy", "unit_size",
+        [](const Setting& s, Config& c) {
+          c.unit_size = s.integer(1, INT64_MAX, "a whole number of elements from 1");
+        }},
+    Key{"strategy", "compute",
+        [](const Setting& s, Config& c) {
+          const std::map<std::string, std::string> dtypes{{"bf16", "BF16"}, {"bfloat16", "BF16"},
+                                                          {"fp16", "F16"},  {"float16", "F16"},
+                                                          {"fp32", "F32"},  {"float32", "F32"}};
+          const auto found = dtypes.find(fold_name(s.node().value_or(std::string())));
+          if (found == dtypes.end()) s.refuse(R"("bf16", "fp16" or "fp32")");
+          c.compute_dtype = found->second;
         }},
     Key{"checkpoint", "dir", [](const Setting& s, Config& c) { c.checkpoint_dir = s.path(); }},
     Key{"checkpoint", "keep",

@@ -13,6 +13,7 @@
 namespace shardkeep {
 
 inline constexpr std::string_view kAutoStrategy = "auto";
+inline constexpr const char* kDefaultSharding = "full_shard";  // what "auto" shards with
 
 struct Option {
   std::string key;
@@ -29,6 +30,9 @@ struct Config {
   std::string strategy{kAutoStrategy};  // folded
   std::vector<Path> plugin_dirs;
   std::vector<Option> options;
+  std::vector<std::string> units;  // classes
+  std::optional<std::int64_t> unit_size;
+  std::string compute_dtype;  // as safetensors spells it; empty for each parameter's own
 
   Path checkpoint_dir = absolute_path("checkpoints");
   std::optional<std::int64_t> keep;

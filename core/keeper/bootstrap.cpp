@@ -27,6 +27,8 @@ Json make_card(const Config& config, const Address& address, const std::optional
             {"failure", std::string(failure->what()).substr(0, kMaxMessageBytes)}};
   }
   Checksum options;
+  options.add(fmt::format("{} {} {}\n", fmt::join(config.units, " "), config.unit_size.value_or(0),
+                          config.compute_dtype));
   for (const Option& option : config.options) {
     options.add(fmt::format("{} {} {}\n", option.key, option.type, option.text));
   }

@@ -43,6 +43,7 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
     failure = current_error();
   }
   const Terms terms = agree_on_terms(trainer, config, address, failure);
+  strategy_ = config.strategy;
   job_->config.checkpoint_dir = terms.checkpoint_dir;
 
   try {
@@ -56,6 +57,13 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
 
 Keeper::~Keeper() {
   if (!closed_) leave("its keeper was destroyed without being closed");
+}
+
+std::unique_ptr<Sharding> Keeper::shard(const sk_model& model, const sk_lender& lender) {
+  const Entered entered(*this);
+  return std::make_unique<Sharding>(job_->dispatcher.choose_to_shard(),
+                                    choose_units(model, job_->config), lender, trainer().rank(),
+                                    trainer().ranks());
 }
 
 void Keeper::track(const Names& objects) {

@@ -14,6 +14,7 @@
 #include "keeper/job.h"
 #include "keeper/load.h"
 #include "keeper/saving.h"
+#include "sharding/sharding.h"
 
 namespace shardkeep {
 
@@ -41,6 +42,9 @@ class Keeper {
   ~Keeper();
   Keeper(const Keeper&) = delete;
   Keeper& operator=(const Keeper&) = delete;
+
+  const std::string& strategy() const { return strategy_; }
+  std::unique_ptr<Sharding> shard(const sk_model& model, const sk_lender& lender);
 
   void track(const Names& objects);
   void fence(const std::optional<std::string>& optimizer);
@@ -94,6 +98,7 @@ class Keeper {
   std::atomic<bool> entered_ = false;
   std::atomic<bool> attaching_ = false;
   bool closed_ = false;
+  std::string strategy_;
   Path found_;
   State tracked_;  // without tensors or values
   Names not_loaded_;

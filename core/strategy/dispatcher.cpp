@@ -23,19 +23,26 @@ Dispatcher::Dispatcher(FileSystem& files, const Config& config, int rank, int ra
                 registry_.describe_search(files));
   }
   try {
-    strategies_[named_] = std::make_unique<Strategy>(*named_, config.options, rank, ranks);
+    strategies_[named_] = std::make_shared<Strategy>(*named_, config.options, rank, ranks);
   } catch (const Error& error) {
     throw error.within(config.source);
   }
 }
 
-Strategy& Dispatcher::choose(const Object& object) {
-  const LoadedPlugin& plugin = find_plugin(object);
+Strategy& Dispatcher::choose(const Object& object) { return *instance_of(find_plugin(object)); }
+
+std::shared_ptr<Strategy> Dispatcher::choose_to_shard() {
+  const Object model{.name = "the model",
+                     .distributed_type = own_distributed_type(kDefaultSharding)};
+  return instance_of(named_ != nullptr ? *named_ : find_plugin(model));
+}
+
+std::shared_ptr<Strategy> Dispatcher::instance_of(const LoadedPlugin& plugin) {
   const std::lock_guard lock(mutex_);
-  std::unique_ptr<Strategy>& strategy = strategies_[&plugin];
+  std::shared_ptr<Strategy>& strategy = strategies_[&plugin];
   if (!strategy)
-    strategy = std::make_unique<Strategy>(plugin, std::vector<Option>(), rank_, ranks_);
-  return *strategy;
+    strategy = std::make_shared<Strategy>(plugin, std::vector<Option>(), rank_, ranks_);
+  return strategy;
 }
 
 void Dispatcher::check_agreement(const State& tracked) {

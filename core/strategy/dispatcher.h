@@ -22,10 +22,14 @@ class Dispatcher {
   // The named strategy if it serves the object's type, else the first found that does.
   Strategy& choose(const Object& object);
 
+  // For a model that no engine has sharded: the named strategy, or else the default.
+  std::shared_ptr<Strategy> choose_to_shard();
+
   // Throws if the named strategy contradicts the engine of one of the models.
   void check_agreement(const State& tracked);
 
  private:
+  std::shared_ptr<Strategy> instance_of(const LoadedPlugin& plugin);
   const LoadedPlugin& find_plugin(const Object& object) const;
 
   FileSystem& files_;
@@ -36,7 +40,7 @@ class Dispatcher {
   const LoadedPlugin* named_ = nullptr;
 
   std::mutex mutex_;
-  std::map<const LoadedPlugin*, std::unique_ptr<Strategy>> strategies_;
+  std::map<const LoadedPlugin*, std::shared_ptr<Strategy>> strategies_;
 };
 
 }  // namespace shardkeep

@@ -102,6 +102,7 @@ void add(Registry& registry, LoadedPlugin plugin) {
 }  // namespace
 
 bool LoadedPlugin::serves(const std::string& distributed_type) const {
+  if (hooks.lay_out != nullptr && distributed_type == own_distributed_type(name)) return true;
   return std::count(distributed_types.begin(), distributed_types.end(), distributed_type) > 0;
 }
 

@@ -10,6 +10,11 @@
 
 namespace shardkeep {
 
+// The distributed type of the models that a plugin shards itself.
+inline std::string own_distributed_type(const std::string& plugin) {
+  return "sharded_by_" + plugin;
+}
+
 struct LoadedPlugin {
   Path file;
   std::string name;  // folded

@@ -26,6 +26,8 @@ class Strategy {
   Strategy& operator=(const Strategy&) = delete;
 
   const std::string& name() const { return plugin_.name; }
+  const sk_plugin& hooks() const { return plugin_.hooks; }
+  const sk_strategy* instance() const { return instance_; }
 
   // Each piece lies in what the rank holds. Coverage is for whoever sees all ranks' plans.
   std::vector<HeldPiece> plan_save(const Object& object) const;
@@ -41,7 +43,7 @@ class Strategy {
   std::vector<HeldPiece> plan(PlanHook hook, const Object& object) const;
   Error blame(const Error& error, const Object& object) const;
 
-  const LoadedPlugin& plugin_;
+  const LoadedPlugin plugin_;  // a copy, since a sharding may outlive the registry
   sk_strategy* instance_ = nullptr;
 };
 

@@ -22,7 +22,12 @@ struct Ddp {
     return everything_held(holdings);
   }
 
-  static std::uint32_t after_load(const sk_loaded& loaded) { return master_repairs(loaded); }
+  // Under mixed precision, the narrow weights are a copy.
+  static std::uint32_t after_load(const sk_loaded& loaded) {
+    return master_repairs(loaded) | SK_REPAIR_DROP_GATHERED;
+  }
+
+  static FlatSharding train(const sk_model_setup& setup) { return {setup, {.group_size = 1}}; }
 };
 
 }  // namespace

@@ -21,6 +21,10 @@ struct ShardGradOp {
   static std::uint32_t after_load(const sk_loaded& loaded) {
     return master_repairs(loaded) | SK_REPAIR_DROP_GATHERED;
   }
+
+  static FlatSharding train(const sk_model_setup& setup) {
+    return {setup, {.weights = WeightsStay::kUntilBackward}};
+  }
 };
 
 }  // namespace

@@ -30,12 +30,20 @@ class Zero {
     return master_repairs(loaded) | SK_REPAIR_DROP_GATHERED;
   }
 
+  FlatSharding train(const sk_model_setup& setup) const {
+    const std::int64_t stage = stage_.value_or(kShardsGradients);
+    const auto weights =
+        stage == kShardsWeights ? WeightsStay::kWhileRunning : WeightsStay::kAlways;
+    return {setup, {.weights = weights, .keeps_whole_gradients = stage < kShardsGradients}};
+  }
+
  private:
+  static constexpr std::int64_t kShardsGradients = 2;
   static constexpr std::int64_t kShardsWeights = 3;
 
   static bool fits(std::int64_t stage, const std::string& type) {
     if (type == "zero_redundancy") return stage != kShardsWeights;
-    return type == "deepspeed_zero" + std::to_string(stage);
+    return type == "sharded_by_zero" || type == "deepspeed_zero" + std::to_string(stage);
   }
 
   std::optional<std::int64_t> stage_;  // unset: whatever the engine does

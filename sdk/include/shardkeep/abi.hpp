@@ -25,6 +25,13 @@ T read_sized(const T* source) {
   return value;
 }
 
+// Fills as much of the other side's struct as it has.
+template <typename T>
+void write_sized(T value, T* destination) {
+  value.struct_size = destination->struct_size;
+  std::memcpy(destination, &value, std::min<std::size_t>(value.struct_size, sizeof(T)));
+}
+
 template <typename T>
 std::vector<T> read_sized_array(const T* first, std::uint64_t count) {
   std::vector<T> values;

@@ -5,6 +5,7 @@
 #ifndef SHARDKEEP_PLUGIN_H
 #define SHARDKEEP_PLUGIN_H
 
+#include "shardkeep/lender.h"
 #include "shardkeep/types.h"
 
 #ifdef __cplusplus
@@ -73,8 +74,68 @@ typedef struct sk_loaded {
   uint32_t reserved;
 } sk_loaded;
 
+/* ---- Sharding a model's training ---- */
+
+/* A plugin's own state, for one model. */
+typedef struct sk_training sk_training;
+
+typedef struct sk_model_setup {
+  uint32_t struct_size;
+  uint32_t rank;
+  uint32_t ranks;
+  uint32_t reserved;
+  const sk_lender* lender; /* valid until end_training */
+} sk_model_setup;
+
+enum {
+  SK_UNIT_TRAINABLE = 1,
+  /* Others run within it, so its backward begins out of turn. Keep its weights until then. */
+  SK_UNIT_ENCLOSES = 2
+};
+
+/* Parameters that are used together, laid end to end. Units are numbered as they are laid out. */
+typedef struct sk_unit {
+  uint32_t struct_size;
+  uint32_t flags; /* SK_UNIT_* */
+  int64_t elements;
+  const char* master_dtype; /* also of the gradients */
+  const char* compute_dtype;
+} sk_unit;
+
+/* Spans may overlap, and reach past the unit's elements. A frozen unit has no gradients. */
+typedef struct sk_layout {
+  uint32_t struct_size;
+  uint32_t reserved;
+  /* The whole unit. Valid from before_forward to after_forward, and likewise in the backward. If
+   * the masters are whole too, it stays valid throughout each pass. */
+  sk_span weights;
+  /* The whole unit. From before_backward to after_backward the trainer puts in this rank's
+   * gradients, divided by the ranks. They must stay until a backward synchronizes. */
+  sk_span gradients;
+  /* The elements from `begin` on, which this rank's optimizer steps and its checkpoints hold. */
+  sk_span masters;
+  /* For those, the sum of all ranks' `gradients`, after a pass that synchronizes. */
+  sk_span master_gradients;
+  int64_t begin;
+  uint32_t replica; /* as in sk_tensor */
+  uint32_t replicas;
+} sk_layout;
+
+enum {
+  SK_EVENT_RECORDS = 1, /* a backward may follow this forward */
+  SK_EVENT_BACKWARD = 2,
+  SK_EVENT_SYNCHRONIZES = 4
+};
+
+typedef struct sk_event {
+  uint32_t struct_size;
+  uint32_t flags; /* SK_EVENT_* */
+  int64_t unit;   /* -1 in a hook for the whole model */
+  int64_t next;   /* the unit that this hook gets next, to prefetch; or -1 */
+} sk_event;
+
 /* The planning hooks are pure functions of their arguments, and may run on any thread, several at
- * once. Later minor versions append optional hooks, such as those that shard a training step. */
+ * once. Later minor versions append optional hooks. */
 typedef struct sk_plugin {
   uint32_t struct_size;
   uint32_t abi_minor;                   /* SK_ABI_MINOR when the plugin was built */
@@ -93,6 +154,27 @@ typedef struct sk_plugin {
   sk_error* (*plan_load)(const sk_strategy* strategy, const sk_holdings* holdings, sk_plan* plan);
   /* Optional. Sets the SK_REPAIR_* that the trainer must make now that the pieces are in place. */
   sk_error* (*after_load)(sk_strategy* strategy, const sk_loaded* loaded, uint32_t* repairs);
+
+  /* The step hooks, which are optional. With the first three, a plugin can shard a model, and also
+   * serves the distributed type "sharded_by_<name>". Hooks on one model come one at a time, on any
+   * thread, and may return the lender's errors. */
+  sk_error* (*begin_training)(const sk_strategy* strategy, const sk_model_setup* setup,
+                              sk_training** training);
+  void (*end_training)(sk_training* training);
+  sk_error* (*lay_out)(sk_training* training, const sk_unit* unit, sk_layout* layout);
+  /* In a pass, every rank gets each of the next four for every unit, whichever it has used:
+   * before_forward in rising order, before_backward and after_backward in falling order. How they
+   * interleave may differ between ranks, so give each its own group, and do not wait in one for
+   * another's collective. A unit that runs twice gets the forward's two again. */
+  sk_error* (*before_forward)(sk_training* training, const sk_event* event);
+  sk_error* (*after_forward)(sk_training* training, const sk_event* event);
+  sk_error* (*before_backward)(sk_training* training, const sk_event* event);
+  sk_error* (*after_backward)(sk_training* training, const sk_event* event);
+  /* Ends a whole forward or backward. */
+  sk_error* (*after_pass)(sk_training* training, const sk_event* event);
+  sk_error* (*before_step)(sk_training* training, const sk_event* event);
+  /* The masters have changed, by a step or a load. */
+  sk_error* (*after_step)(sk_training* training, const sk_event* event);
 } sk_plugin;
 
 /* The one function that a plugin exports. The result lives as long as the process. */

@@ -8,6 +8,8 @@
 //     std::vector<shardkeep::Piece> plan_save(const shardkeep::Holdings&) const;
 //     std::vector<shardkeep::Piece> plan_load(const shardkeep::Holdings&) const;
 //     std::uint32_t after_load(const sk_loaded&);
+//     // To shard training too. The result may be any class with FlatSharding's hooks.
+//     shardkeep::FlatSharding train(const sk_model_setup&) const;
 //   };
 //   const sk_plugin* shardkeep_plugin_v1(const sk_host* host) {
 //     return shardkeep::Plugin<Mine>::table(host);
@@ -28,6 +30,7 @@
 #include <vector>
 
 #include "shardkeep/abi.hpp"
+#include "shardkeep/flat_sharding.hpp"
 #include "shardkeep/planning.hpp"
 #include "shardkeep/plugin.h"
 
@@ -94,6 +97,11 @@ class Plugin {
       plugin.plan_save = plan_save;
       plugin.plan_load = plan_load;
       plugin.after_load = after_load;
+      if constexpr (requires(const Strategy& self, const sk_model_setup& setup) {
+                      self.train(setup);
+                    }) {
+        add_step_hooks<decltype(std::declval<Strategy>().train({}))>(plugin);
+      }
       return plugin;
     }();
     return &kTable;
@@ -105,10 +113,44 @@ class Plugin {
     try {
       action();
       return nullptr;
+    } catch (const LenderFailure& failure) {
+      return failure.error;
     } catch (const std::exception& error) {
       return host_.create_error(code, error.what());
     } catch (...) {
       return host_.create_error(code, "an exception that is no std::exception");
+    }
+  }
+
+  template <typename Training, auto kHook>
+  static sk_error* step_hook(sk_training* self, const sk_event* event) {
+    return guard(SK_ERROR_PLUGIN,
+                 [&] { (reinterpret_cast<Training*>(self)->*kHook)(read_sized(event)); });
+  }
+
+  template <typename Training>
+  static void add_step_hooks(sk_plugin& plugin) {
+    plugin.begin_training = [](const sk_strategy* self, const sk_model_setup* setup,
+                               sk_training** result) {
+      return guard(SK_ERROR_PLUGIN, [&] {
+        const auto& strategy = *reinterpret_cast<const Strategy*>(self);
+        *result = reinterpret_cast<sk_training*>(new Training(strategy.train(read_sized(setup))));
+      });
+    };
+    plugin.end_training = [](sk_training* self) { delete reinterpret_cast<Training*>(self); };
+    plugin.lay_out = [](sk_training* self, const sk_unit* unit, sk_layout* layout) {
+      return guard(SK_ERROR_PLUGIN, [&] {
+        write_sized(reinterpret_cast<Training*>(self)->lay_out(read_sized(unit)), layout);
+      });
+    };
+    plugin.before_forward = step_hook<Training, &Training::before_forward>;
+    plugin.after_forward = step_hook<Training, &Training::after_forward>;
+    plugin.before_backward = step_hook<Training, &Training::before_backward>;
+    plugin.after_backward = step_hook<Training, &Training::after_backward>;
+    plugin.after_pass = step_hook<Training, &Training::after_pass>;
+    plugin.after_step = step_hook<Training, &Training::after_step>;
+    if constexpr (requires { &Training::before_step; }) {
+      plugin.before_step = step_hook<Training, &Training::before_step>;
     }
   }
 
