@@ -204,6 +204,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_state_add": (_ERROR, _HANDLE, POINTER(Object)),
     "sk_counts_add": (_ERROR, _HANDLE, c_char_p, c_uint64),
     "sk_keeper_create": (_ERROR, POINTER(Config), POINTER(Trainer), POINTER(_HANDLE)),
+    "sk_keeper_strategy": (c_char_p, _HANDLE),
     "sk_keeper_track": (_ERROR, _HANDLE, _NAMES, c_uint64),
     "sk_keeper_fence": (_ERROR, _HANDLE, c_char_p),
     "sk_keeper_end_step": (_ERROR, _HANDLE, c_char_p),
@@ -227,12 +228,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
+def declare(library: ctypes.CDLL, signatures: dict[str, tuple[Any, ...]]) -> None:
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+
+
 def _load_library() -> ctypes.CDLL:
     path = native_file("lib/libshardkeep.so")
     library = ctypes.CDLL(str(path))
-    for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
+    declare(library, _SIGNATURES)
     built, wanted = library.sk_version().decode(), version("shardkeep")
     if built != wanted:
         raise Error(f"{path} is version {built} but the package is {wanted}; install it again")

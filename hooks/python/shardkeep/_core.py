@@ -38,6 +38,14 @@ class Core:
         check(lib.sk_keeper_create(_config_to_c(config), trainer.table, self._handle))
         weakref.finalize(self, lib.sk_keeper_destroy, self._handle).atexit = False
 
+    def names_a_strategy(self) -> bool:
+        return lib.sk_keeper_strategy(self._handle) is not None
+
+    def shard(self, model: _abi.Sized, lender: _abi.Sized) -> c_void_p:
+        sharding = c_void_p()
+        check(lib.sk_keeper_shard(self._handle, model, lender, sharding))
+        return sharding
+
     def track(self, names: list[str]) -> None:
         check(lib.sk_keeper_track(self._handle, names_to_c(names), len(names)))
 

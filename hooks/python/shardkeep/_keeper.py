@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from shardkeep import _process_group
@@ -14,12 +15,16 @@ from shardkeep._description import Description
 from shardkeep._error import Error
 from shardkeep._offer import Offer, make_receiver
 from shardkeep._saving import Saving
+from shardkeep._sharding.lender import Groups
+from shardkeep._sharding.model import ShardedModel
 from shardkeep._steps import EngineStepWatcher, StepWatcher
 from shardkeep._tracked.base import Loading, Restoration
 from shardkeep._tracked.optimizer import TrackedOptimizer
 from shardkeep._tracked.registry import Registry
 from shardkeep._trainer import Trainer
 from shardkeep._whole.model import WholeModel
+
+Model = TypeVar("Model", bound=nn.Module)
 
 open_keepers: list["Keeper"] = []
 
@@ -38,6 +43,7 @@ class Keeper:
         self._watchers: dict[str, StepWatcher | EngineStepWatcher] = {}
         self._unchecked: set[str] = set()  # optimizers that have had no state yet
         self._wholes: dict[str, WholeModel] = {}
+        self._groups: Groups = {}
         open_keepers.append(self)
         _process_group.on_destroy.append(self._core.begin_close)
         # Unlike atexit, this also runs in a rank that multiprocessing forked, and not in the
@@ -53,6 +59,38 @@ class Keeper:
         self, kind: type | None, exception: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._close(exception)
+
+    def shard(
+        self,
+        model: Model,
+        units: Iterable[type[nn.Module] | nn.Module] = (),
+        *,
+        unit_size: int | None = None,
+        compute: torch.dtype | None = None,
+    ) -> Model:
+        """Has the configured strategy shard the model's training, in place. On all ranks.
+
+        A unit is gathered and reduced as one: each module that is among `units` or of such a class,
+        and each that has `unit_size` elements of its own. `compute` is the dtype of the forward and
+        the backward. The defaults are the configuration's.
+        """
+        given = [units] if isinstance(units, type) else list(units)
+        classes = tuple(one for one in given if isinstance(one, type))
+        modules = {one for one in given if isinstance(one, nn.Module)}
+        present = {one for module in model.modules() for one in (module, *type(module).__mro__)}
+        for one in given:
+            if one not in present:
+                raise Error(
+                    f"units has {one!r}, which is no module in the model and no class of one"
+                )
+        if unit_size is not None and unit_size < 1:
+            raise Error(f"unit_size is {unit_size}, but it counts elements, from 1")
+
+        def is_chosen(module: nn.Module) -> bool:
+            return isinstance(module, classes) or module in modules
+
+        ShardedModel(self._core, self._groups, model, is_chosen, unit_size or 0, compute)
+        return model
 
     def track(self, /, **objects: Any) -> None:
         """Adds models, optimizers and anything with state_dict() to what is saved and loaded.

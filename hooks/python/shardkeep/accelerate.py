@@ -46,7 +46,6 @@ class Accelerator(accelerate.Accelerator):
     _saving: Saving | None = None
 
     prepare = _tracking("prepare")
-    prepare_model = _tracking("prepare_model")
     prepare_optimizer = _tracking("prepare_optimizer")
     prepare_scheduler = _tracking("prepare_scheduler")
     prepare_data_loader = _tracking("prepare_data_loader")
@@ -60,6 +59,20 @@ class Accelerator(accelerate.Accelerator):
     def keeper(self) -> Keeper:
         """Tracks what is prepared, as "model", "model_1", "optimizer", "scheduler" and so on."""
         return self._prepared.keeper
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        """In a plain multi-process launch, a strategy that the configuration names replaces DDP."""
+        with self._prepared.preparing():
+            shards = not evaluation_mode and self._should_shard(model)
+            result: nn.Module = super().prepare_model(
+                model, device_placement, evaluation_mode or shards
+            )
+            if shards:
+                self.keeper.shard(live_module(result))
+            self._prepared.note_wrapper(result)
+        return result
 
     def save_state(
         self,
@@ -169,6 +182,12 @@ class Accelerator(accelerate.Accelerator):
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_prepared", "_saving")}
+
+    def _should_shard(self, model: nn.Module) -> bool:
+        is_plain = self.distributed_type.name.startswith("MULTI_")
+        is_new = not getattr(model, "_is_accelerate_prepared", False)
+        trains = any(parameter.requires_grad for parameter in model.parameters())
+        return is_plain and is_new and trains and self.keeper._core.names_a_strategy()
 
     def _run_save_hooks(self, directory: str, _: Callers) -> dict[str, Flag]:
         hooks = list(self._save_model_state_pre_hook.values())

@@ -163,7 +163,7 @@ def run_on_lowest(callers: Callers, action: Callable[[], None]) -> None:
 def needs_view(whole: WholeModel) -> bool:
     """Otherwise the bare module has whole weights under the right names."""
     anatomy = whole.tracked.anatomy
-    return bool(anatomy.sharded or anatomy.fsdp1 or anatomy.fsdp2) or any(
+    return bool(anatomy.sharded or anatomy.fsdp1 or anatomy.fsdp2 or anatomy.own) or any(
         isinstance(module, OptimizedModule) for module in anatomy.modules[0].modules()
     )
 

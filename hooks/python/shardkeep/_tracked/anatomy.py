@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardkeep._engines import deepspeed, fsdp1, fsdp2, wrappers
 from shardkeep._engines.dtensor import is_sharded
+from shardkeep._engines.own import OwnWeight, own_weight
 from shardkeep._engines.weights import Getter, Weight
 from shardkeep._error import Error
 
@@ -36,12 +37,14 @@ class Anatomy:
         for prefix, module in self.by_prefix.items():
             self._add(prefix, module)
         self.sharded = [weight for weight in self.weights.values() if weight.is_sharded()]
+        self.own = [one for one in self.weights.values() if isinstance(one, OwnWeight)]
+        self.owners = list(dict.fromkeys(weight.owner for weight in self.own))
         self.zero3 = [one for one in self.sharded if isinstance(one, deepspeed.Zero3Weight)]
 
     @property
     def hides_weights(self) -> bool:
         """Whether the modules' own parameters are placeholders, or not there at all."""
-        return bool(self.fsdp1 or self.zero3)
+        return bool(self.fsdp1 or self.zero3 or self.own)
 
     @functools.cached_property
     def first_keys(self) -> dict[Hashable, str]:
@@ -77,7 +80,9 @@ class Anatomy:
             if parameter is None or key in weights or self.fsdp1.is_flat_parameter(parameter):
                 continue
             own: Any = functools.partial(module._parameters.get, key)
-            if hasattr(parameter, "ds_id"):
+            if ours := own_weight(parameter):
+                weights[key] = ours
+            elif hasattr(parameter, "ds_id"):
                 weights[key] = deepspeed.Zero3Weight(parameter)
             else:
                 weights[key] = (

@@ -120,7 +120,9 @@ def _is_custom(module: nn.Module) -> bool:
         return True
     # torch's own hooks are for its wrappers, and for files of older versions.
     return any(
-        not str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith("torch.")
+        not str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(
+            ("torch.", "shardkeep.")
+        )
         for attribute in _HOOKS
         for hook in getattr(module, attribute).values()
     )

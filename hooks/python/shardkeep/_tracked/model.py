@@ -86,8 +86,10 @@ class TrackedModel(Tracked):
         return description
 
     def is_accumulating(self) -> bool:
-        return self.anatomy.fsdp2.has_unreduced_gradients() or any(
-            engine.is_accumulating for engine in self.deepspeed
+        return (
+            self.anatomy.fsdp2.has_unreduced_gradients()
+            or any(engine.is_accumulating for engine in self.deepspeed)
+            or any(owner.is_accumulating() for owner in self.anatomy.owners)
         )
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
@@ -140,7 +142,7 @@ class TrackedModel(Tracked):
             }
             for engine in self.deepspeed:
                 engine.follow(widest)
-            if Repair.DROP_GATHERED in repairs:
+            if Repair.DROP_GATHERED in repairs or anatomy.owners:
                 self._drop_gathered()
             custom.load({key: value() for key, value in extras.items()})
             self._buffer_copies.forget()
@@ -182,6 +184,9 @@ class TrackedModel(Tracked):
         return self._start(self.anatomy).distributed_type
 
     def _start(self, anatomy: Anatomy) -> Description:
+        if anatomy.owners:
+            flags = Flag.SHARDED if anatomy.sharded else 0
+            return Description(self.name, Kind.MODEL, anatomy.owners[0].distributed_type, flags)
         if anatomy.zero3:
             distributed_type = "deepspeed_zero3"
         elif anatomy.sharded and anatomy.fsdp2:
@@ -208,6 +213,8 @@ class TrackedModel(Tracked):
         return Piece(local.detach(), shard)
 
     def _drop_gathered(self) -> None:
+        for owner in self.anatomy.owners:
+            owner.note_new_masters()
         self.anatomy.fsdp1.reshard()
         self.anatomy.fsdp2.reshard()
         for engine in self.deepspeed:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from shardkeep._engines import deepspeed, dtensor, fsdp1
+from shardkeep._engines.own import own_weight
 from shardkeep._engines.pieces import Stepped
 from shardkeep._engines.weights import Weight
 from shardkeep._error import Error
@@ -23,6 +24,7 @@ class Layout:
         models: list[TrackedModel],
     ) -> None:
         packed = {key: one for m in models for key, one in m.look().fsdp1.stepped.items()}
+        packed |= {id(w.tensor()): w.stepped() for model in models for w in model.anatomy.own}
         self.groups = (engine and engine.groups) or [
             [packed.get(id(p)) or Stepped(p, id(p)) for p in group["params"]]
             for group in optimizer.param_groups
@@ -34,9 +36,10 @@ class Layout:
         self.models = self._name_weights(models)
         for one in self.stepped:
             is_hidden = one.weight != id(one.tensor) or fsdp1.is_flattened(one.tensor)
+            is_hidden = is_hidden or own_weight(one.tensor) is not None
             if is_hidden and any(self.keys[w].startswith(UNNAMED) for w in one.weights):
                 raise Error(
-                    f"'{name}' steps weights that FSDP1 or DeepSpeed holds for a model that is not "
+                    f"'{name}' steps weights that an engine holds for a model that is not "
                     "tracked; track that model with it"
                 )
 

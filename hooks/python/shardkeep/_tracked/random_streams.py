@@ -26,8 +26,9 @@ class Streams:
         return {key: _get_state(generator) for key, generator in self._generators.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key, generator in self._generators.items():
-            _set_state(generator, state[key])
+        # A C++ trainer has only torch's.
+        for key in self._generators.keys() & state.keys():
+            _set_state(self._generators[key], state[key])
 
 
 class TrackedStreams(TrackedPerRank):

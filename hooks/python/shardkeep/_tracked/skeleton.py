@@ -15,7 +15,12 @@ from shardkeep._engines import wrappers
 from shardkeep._engines.dtensor import local_of
 from shardkeep._tracked.anatomy import Anatomy
 
-_ENGINE_PACKAGES = ("torch.distributed.", "deepspeed.", "transformers.integrations.tensor_parallel")
+_ENGINE_PACKAGES = (
+    "shardkeep._sharding.",
+    "torch.distributed.",
+    "deepspeed.",
+    "transformers.integrations.tensor_parallel",
+)
 _ENGINE_ATTRIBUTES = (
     "__composable",
     "_compiled_call_impl",

@@ -128,8 +128,9 @@ def _on_a_copy(view: _View, method: str) -> Any:
     copy, anatomy = views.whole.for_running(bare), views.whole.tracked.anatomy
     if not views.keeps_autocast:
         return getattr(without_autocast(copy), method)
-    # FSDP would cast the weights and the inputs.
-    dtype = anatomy.fsdp1.compute_dtype() or anatomy.fsdp2.compute_dtype()
+    # The engine would cast the weights and the inputs.
+    ours = next((owner.compute_dtype for owner in anatomy.owners), None)
+    dtype = ours or anatomy.fsdp1.compute_dtype() or anatomy.fsdp2.compute_dtype()
     is_narrow = dtype in (torch.float16, torch.bfloat16)
     return (
         torch.autocast("cpu", dtype)(getattr(copy, method)) if is_narrow else getattr(copy, method)

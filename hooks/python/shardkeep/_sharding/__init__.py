@@ -1,0 +1,1 @@
+"""Has a strategy plugin shard a model's training: `Keeper.shard`."""

@@ -1,0 +1,262 @@
+import contextlib
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardkeep._abi import lib
+from shardkeep._calls import check
+from shardkeep._core import Core
+from shardkeep._engines.own import own_weight
+from shardkeep._error import Error
+from shardkeep._sharding import abi, optimizers
+from shardkeep._sharding.lender import Groups, Lender
+from shardkeep._sharding.nested import map_tensors, needing_gradients, tensors_in
+from shardkeep._sharding.outline import Outline
+from shardkeep._sharding.parameter import ShardedParameter
+
+
+class ShardedModel:
+    """Tells core what autograd does with a model. The model's hooks keep it alive."""
+
+    def __init__(
+        self,
+        core: Core,
+        groups: Groups,
+        root: nn.Module,
+        is_chosen: Callable[[nn.Module], bool],
+        unit_size: int,
+        dtype: torch.dtype | None,
+    ) -> None:
+        outline = Outline(root)
+        earlier: set[Any] = {w.owner for e in outline.entries if (w := own_weight(e.parameter))}
+        units = {module for one in earlier for module in one.units}
+        _check_buffers(root)
+        self._lender = Lender(groups)
+        model = outline.to_c(lambda one: one in units or is_chosen(one), unit_size, dtype)
+        self._handle = core.shard(model, self._lender.table)
+        self._destroy = weakref.finalize(self, lib.sk_sharding_destroy, self._handle)
+        self._destroy.atexit = False
+        self.distributed_type: str = lib.sk_sharding_type(self._handle).decode()
+        for one in earlier:
+            one.detach()
+        self._root = root
+        self._parameters = [
+            ShardedParameter(
+                self, entry, lib.sk_sharding_placement(self._handle, i)[0], self._lender
+            )
+            for i, entry in enumerate(outline.entries)
+        ]
+        self._is_whole = not any(one.weight.is_sharded() for one in self._parameters)
+        self._by_unit: dict[int, list[ShardedParameter]] = {0: []}
+        for one in self._parameters:
+            self._by_unit.setdefault(0 if self._is_whole else one.unit, []).append(one)
+        self.units = [outline.modules[one.unit] for one in self._parameters]
+        self._is_filled = all(one.is_filled for one in self._parameters) and all(
+            one._is_filled for one in earlier
+        )
+        narrow = {one.whole.dtype for one in self._parameters} & {torch.float16, torch.bfloat16}
+        self.compute_dtype = narrow.pop() if narrow else None
+        self._synchronizes = True
+        self._in_backward = False
+        self._depth = 0
+        self._running = dict.fromkeys(self._by_unit, 0)
+        self._input_hooks: list[Any] = []
+        self._hooks = self._attach(outline.modules)
+        self._share_buffers(persistent_only=False)
+        optimizers.install_patches()
+
+    def is_accumulating(self) -> bool:
+        return bool(lib.sk_sharding_is_accumulating(self._handle))
+
+    def begin_step(self) -> None:
+        check(lib.sk_sharding_begin_step(self._handle))
+
+    def note_new_masters(self) -> None:
+        self._is_filled = True
+        check(lib.sk_sharding_end_step(self._handle))
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A backward in here adds to this rank's gradients, and sends none."""
+        before, self._synchronizes = self._synchronizes, False
+        try:
+            yield
+        finally:
+            self._synchronizes = before
+
+    def detach(self) -> None:
+        """For a model that becomes part of a larger one."""
+        for hook in self._hooks:
+            hook.remove()
+        del self._root.no_sync
+        self._destroy()
+        self._lender.let_go()
+        self._parameters.clear()
+        self._by_unit.clear()
+
+    def _attach(self, modules: list[nn.Module]) -> list[Any]:
+        def eager(method: Any, *bound: Any) -> Any:
+            return functools.partial(torch.compiler.disable(method), *bound)
+
+        self._root.no_sync = self.no_sync  # type: ignore[assignment]
+        hooks = []
+        for unit in self._by_unit:
+            before, after = eager(self._before_forward, unit), eager(self._after_forward, unit)
+            hooks.append(
+                modules[unit].register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+            )
+            hooks.append(modules[unit].register_forward_hook(after, always_call=True))
+        for index, one in enumerate(self._parameters):
+            if one.is_trainable:
+                hooks.append(
+                    one.whole.register_post_accumulate_grad_hook(eager(self._on_gradient, index))
+                )
+                hooks.append(one.master.register_hook(eager(_refuse_use_outside, one.name)))
+        if not self._is_whole:
+            holders = (module for module in modules if module._parameters)
+            hooks += [module.register_state_dict_pre_hook(_refuse_state_dict) for module in holders]
+        return hooks
+
+    def _before_forward(self, unit: int, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        self._running[unit] += 1
+        if self._in_backward and torch._C._current_graph_task_id() == -1:
+            self._end_backward(None)  # the last one raised
+        inputs = args, kwargs
+        if self._depth == 1 and not self._in_backward:
+            inputs = self._begin_pass(inputs)
+        records = torch.is_grad_enabled()
+        if records and not self._is_whole and any(t.is_leaf for t in needing_gradients(inputs)):
+            # A leaf has its gradient before the unit's own are in.
+            inputs = map_tensors(
+                lambda t: t.view_as(t) if t.is_leaf and t.requires_grad else t, inputs
+            )
+        watched = needing_gradients(inputs) if records and not self._is_whole else []
+        flags = abi.FORWARD_RECORDS * records | abi.FORWARD_INPUT_GRADIENTS * bool(watched)
+        check(lib.sk_sharding_begin_forward(self._handle, unit, flags))
+        self._show_whole(unit)
+        if watched:
+            done = functools.partial(self._after_backward, unit)
+            self._input_hooks.append(torch.autograd.graph.register_multi_grad_hook(watched, done))
+        return inputs
+
+    def _begin_pass(self, inputs: Any) -> Any:
+        if not self._is_filled:
+            raise Error("the model was made on the meta device and has no weights yet; load some")
+        for one in self._parameters:
+            one.follow_script()
+        if torch.is_grad_enabled() and self._root.training and not self.is_accumulating():
+            self._share_buffers(persistent_only=True)
+        if self.compute_dtype is None:
+            return inputs
+        return map_tensors(
+            lambda t: t.to(self.compute_dtype) if t.is_floating_point() else t, inputs
+        )
+
+    def _after_forward(self, unit: int, _module: nn.Module, _args: Any, output: Any) -> Any:
+        self._depth -= 1
+        self._running[unit] -= 1
+        memory = {one.whole.untyped_storage().data_ptr() for one in self._by_unit[unit]}
+
+        def is_weight(tensor: torch.Tensor) -> bool:
+            return not tensor.is_sparse and tensor.untyped_storage().data_ptr() in memory
+
+        # Such as a slice of position embeddings, whose memory is about to be freed.
+        if any(map(is_weight, tensors_in(output))):
+            output = map_tensors(lambda t: t.clone() if is_weight(t) else t, output)
+        if not self._in_backward and not self._running[unit]:
+            for one in self._by_unit[unit]:
+                one.show(one.master)
+        check(lib.sk_sharding_end_forward(self._handle, unit))
+        begin = functools.partial(self._before_backward, unit)
+        for tensor in needing_gradients(output):
+            # A view that is changed in place gets a new node, which leads to that of its base.
+            for node in {tensor.grad_fn, getattr(tensor._base, "grad_fn", None)} - {None}:
+                node.register_prehook(begin)  # type: ignore[union-attr]
+        return output
+
+    def _before_backward(self, unit: int, _gradients: Any) -> None:
+        if not self._in_backward:
+            self._in_backward = True
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
+            for one in self._parameters:
+                one.set_gradient_aside()
+        check(lib.sk_sharding_begin_backward(self._handle, unit, self._synchronizes))
+        self._show_whole(unit)  # for activation checkpointing within it
+
+    def _on_gradient(self, index: int, whole: torch.Tensor) -> None:
+        if whole.grad is not None:
+            adds = ctypes.c_uint32()
+            check(lib.sk_sharding_begin_gradient(self._handle, index, adds))
+            self._parameters[index].take_gradient(bool(adds.value), 1 / self._lender.ranks)
+            check(lib.sk_sharding_end_gradient(self._handle, index))
+
+    def _after_backward(self, unit: int, _gradients: Any) -> None:
+        check(lib.sk_sharding_end_backward(self._handle, unit))
+
+    def _finish_backward(self) -> None:
+        used = (ctypes.c_uint8 * len(self._parameters))()
+        self._end_backward(used)
+        for one, is_used in zip(self._parameters, used, strict=True):
+            if is_used:
+                one.publish_gradient()
+
+    def _end_backward(self, used: Any) -> None:
+        self._in_backward = False
+        while self._input_hooks:
+            self._input_hooks.pop().remove()
+        for one in self._parameters:
+            one.show(one.master)
+            one.whole.grad = None
+        check(lib.sk_sharding_finish_backward(self._handle, used))
+
+    def _show_whole(self, unit: int) -> None:
+        for one in self._by_unit[unit]:
+            one.show(one.whole)
+
+    def _share_buffers(self, persistent_only: bool) -> None:
+        """As DDP does. The others are caches and masks, which every rank makes alike."""
+        buffers = {
+            id(buffer): buffer.data
+            for module in self._root.modules()
+            for key, buffer in module._buffers.items()
+            if buffer is not None
+            if not (persistent_only and key in module._non_persistent_buffers_set)
+        }
+        if buffers and self._lender.ranks > 1:
+            world: Any = dist.group.WORLD
+            dist._broadcast_coalesced(world, list(buffers.values()), 1 << 25, 0)
+
+
+def _check_buffers(root: nn.Module) -> None:
+    """Gives memory to those on the meta device, for a checkpoint to fill."""
+    for prefix, module in root.named_modules():
+        for key, buffer in module._buffers.items():
+            if buffer is None or not buffer.is_meta:
+                continue
+            if key in module._non_persistent_buffers_set:
+                name = f"{prefix}.{key}".lstrip(".")
+                raise Error(
+                    f"{name} is on the meta device and in no checkpoint; give it its values"
+                )
+            module._buffers[key] = torch.zeros_like(buffer, device="cpu")
+
+
+def _refuse_use_outside(name: str, _gradient: torch.Tensor) -> None:
+    raise Error(
+        f"{name} is used outside its unit's forward, where its gradient would not be averaged; "
+        "call the model itself, and choose a module around that use as the unit"
+    )
+
+
+def _refuse_state_dict(*_: Any) -> None:
+    raise Error(
+        "state_dict() of a sharded model would give this rank's slices; use keeper.state_dict(), "
+        "keeper.gather() or unwrap_model()"
+    )

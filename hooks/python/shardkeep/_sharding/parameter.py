@@ -1,0 +1,109 @@
+import ctypes
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardkeep._engines.own import Owner, OwnWeight, own_weight
+from shardkeep._engines.pieces import Piece, Shard, Slot
+from shardkeep._error import Error
+from shardkeep._sharding import abi
+from shardkeep._sharding.lender import Lender
+from shardkeep._sharding.optimizers import note_sharded_gradient
+from shardkeep._sharding.outline import Entry
+
+# glibc keeps the pages of freed tensors, and does not reuse them for the next aligned one.
+_libc = ctypes.CDLL(None)
+_LARGE_BYTES = 1 << 18
+
+
+class ShardedParameter:
+    """The script's parameter becomes the master, so an optimizer that has it already keeps working.
+
+    While its unit runs, another one with the whole weight takes its place in the modules.
+    """
+
+    def __init__(
+        self, owner: Owner, entry: Entry, placement: abi.Placement, lender: Lender
+    ) -> None:
+        self.name, self.master, self._places = entry.name, entry.parameter, entry.places
+        self.unit: int = placement.unit
+        shape, count = entry.shape, placement.masters.count
+        shard = Shard(shape, None, placement.flat_begin, placement.replica, placement.replicas)
+        slot = Slot(id(self.master), shape, 0, count, None if placement.is_whole else shard)
+        self._own = slot.piece(lender.view(placement.masters)).local.data
+        self.is_filled = not self.master.is_meta
+        if self.is_filled:
+            self._own.copy_(Piece(self._own, slot.shard).cut(_as_on_rank_0(self.master)))
+            self.master.data, self.master.grad = self._own, None
+            if self._own.nbytes >= _LARGE_BYTES:
+                _libc.malloc_trim(0)
+        else:
+            torch.utils.swap_tensors(
+                self.master, nn.Parameter(self._own, self.master.requires_grad)
+            )
+
+        self.is_trainable = self.master.requires_grad
+        self.whole = nn.Parameter(
+            lender.view(placement.weights).view(shape).data, self.is_trainable
+        )
+        if self.is_trainable:
+            self._gradient = lender.view(placement.gradients).view(shape)
+            self._mean = slot.piece(lender.view(placement.master_gradients)).local.data
+        self.weight = OwnWeight(owner, self.master, slot)
+        self.master._shardkeep_weight = self.whole._shardkeep_weight = self.weight  # type: ignore[attr-defined]
+
+    def show(self, parameter: nn.Parameter) -> None:
+        for module, key in self._places:
+            module._parameters[key] = parameter
+
+    def follow_script(self) -> None:
+        """Takes in what the script has done to its parameter since the last forward."""
+        master = self.master
+        if master.data_ptr() != self._own.data_ptr() and self._own.numel():
+            if (master.shape, master.dtype) != (self._own.shape, self._own.dtype):
+                raise Error(f"{self.name} was cast or replaced after shard(); do that before it")
+            master.data = self._own.copy_(master.data)
+        if master.requires_grad != self.whole.requires_grad:
+            if not self.is_trainable:
+                raise Error(f"{self.name} was frozen at shard(); freeze it only after that call")
+            self.whole.requires_grad_(master.requires_grad)
+
+    def set_gradient_aside(self) -> None:
+        """One that the script has not cleared lies where this backward will write."""
+        grad = self.master.grad
+        if self.is_trainable and grad is not None and grad.data_ptr() == self._mean.data_ptr():
+            self.master.grad = grad.clone()
+
+    def take_gradient(self, adds: bool, share: float) -> None:
+        grad, self.whole.grad = self.whole.grad, None
+        assert grad is not None
+        if adds:
+            self._gradient.add_(grad, alpha=share)
+        elif grad.dtype == self._gradient.dtype and not grad.is_sparse:
+            torch.mul(grad.detach(), share, out=self._gradient)
+        else:
+            self._gradient.zero_().add_(grad, alpha=share)
+
+    def publish_gradient(self) -> None:
+        if self.master.grad is None:
+            self.master.grad = self._mean.detach()
+        else:
+            self.master.grad.add_(self._mean)
+        if shard := self.weight.slot.shard:
+            note_sharded_gradient(self.master.grad, shard.replicas)
+
+
+def _as_on_rank_0(parameter: torch.Tensor) -> torch.Tensor:
+    whole = parameter.detach().contiguous()
+    weight = own_weight(parameter)
+    if weight is None or weight.slot.shard is None:
+        if dist.is_initialized():
+            dist.broadcast(whole.view(-1).view(torch.uint8), 0)
+        return whole
+    # An earlier call has sharded it. Bytes add up exactly, where all but one are zero.
+    whole = whole.new_zeros(weight.slot.shape)
+    if weight.slot.shard.replica == 0:
+        weight.piece("").cut(whole).copy_(parameter.detach())
+    dist.all_reduce(whole.view(-1).view(torch.uint8))
+    return whole
