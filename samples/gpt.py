@@ -13,8 +13,8 @@ LAYERS = 2
 VOCABULARY = 128
 
 # Python's language reference, which comes with every Python.
-_TEXT = "\n".join(topics[name] for name in sorted(topics)).encode("ascii", "ignore")
-_TOKENS = torch.frombuffer(bytearray(_TEXT), dtype=torch.uint8).long()
+TEXT = "\n".join(topics[name] for name in sorted(topics)).encode("ascii", "ignore")
+_TOKENS = torch.frombuffer(bytearray(TEXT), dtype=torch.uint8).long()
 
 
 def batch(step: int, size: int) -> torch.Tensor:

@@ -53,9 +53,8 @@ sk_error* sk_sharding_end_forward(sk_sharding* sharding, uint64_t unit) {
   return with_sharding(sharding, [&](Sharding& self) { self.end_forward(unit); });
 }
 
-sk_error* sk_sharding_begin_backward(sk_sharding* sharding, uint64_t unit, uint32_t synchronizes) {
-  return with_sharding(sharding,
-                       [&](Sharding& self) { self.begin_backward(unit, synchronizes != 0); });
+sk_error* sk_sharding_begin_backward(sk_sharding* sharding, uint64_t unit, uint32_t flags) {
+  return with_sharding(sharding, [&](Sharding& self) { self.begin_backward(unit, flags); });
 }
 
 sk_error* sk_sharding_begin_gradient(sk_sharding* sharding, uint64_t parameter, uint32_t* adds) {

@@ -149,11 +149,16 @@ void Sharding::close(std::size_t block) {
   }
 }
 
-void Sharding::begin_backward(std::size_t module, bool synchronizes) {
+void Sharding::begin_backward(std::size_t module, std::uint32_t flags) {
   const std::size_t block = block_at(module);
   if (!std::exchange(in_backward_, true)) {
-    synchronizes_ = synchronizes;
+    synchronizes_ = (flags & SK_BACKWARD_SYNCHRONIZES) != 0;
     unentered_ = unfinished_ = progress_.size();
+  }
+  if ((flags & SK_BACKWARD_OF_OLD_FORWARD) != 0 && block >= unfinished_ && !is_whole_) {
+    throw Error(SK_ERROR_CALL,
+                "this backward goes through forwards from before and after the last one, and the "
+                "weights for the older are freed by now; give each of them a backward of its own");
   }
   enter(block);
 }

@@ -25,7 +25,7 @@ class Sharding {
 
   void begin_forward(std::size_t module, std::uint32_t flags);
   void end_forward(std::size_t module);
-  void begin_backward(std::size_t module, bool synchronizes);
+  void begin_backward(std::size_t module, std::uint32_t flags);
   bool begin_gradient(std::size_t parameter);
   void end_gradient(std::size_t parameter);
   void end_backward(std::size_t module);

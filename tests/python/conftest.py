@@ -10,7 +10,7 @@ for variable in ("SHARDKEEP_CONFIG", "WORLD_SIZE"):
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("ranks", "training", "engines", "frameworks")
+pytest.register_assert_rewrite("ranks", "training", "engines", "frameworks", "sharded")
 
 
 @pytest.fixture(autouse=True)

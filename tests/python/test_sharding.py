@@ -1,6 +1,5 @@
 """keeper.shard: our own strategies in training, against one process on the joined batch."""
 
-import contextlib
 import dataclasses
 import functools
 import subprocess
@@ -8,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -16,47 +14,17 @@ import shardkeep
 from frameworks import Script, make_accelerator
 from frameworks import twin as accelerate_twin
 from ranks import BUILD, error_of, logged, peak_growth, run
+from sharded import Block, Net, assert_matches, loss_of, make_optimizer, train
 from training import assert_near, assert_same, seeded, under
 
 STRATEGIES = ["ddp", "zero 1", "zero 2", "zero 3", "shard_grad_op", "full_shard"]
 SOME = ["ddp", "zero 1", "shard_grad_op", "full_shard"]
-BATCH = 12
 
 
 def config_for(strategy, **more):
     name, *stage = strategy.split()
     options = {"stage": int(stage[0])} if stage else {}
     return {"strategy": {"name": name, "options": options, **more}}
-
-
-class Block(nn.Module):
-    def __init__(self, width=7):
-        super().__init__()
-        self.norm, self.up, self.down = (
-            nn.LayerNorm(width),
-            nn.Linear(width, 45),
-            nn.Linear(45, width),
-        )
-
-    def forward(self, x):
-        return x + self.down(self.up(self.norm(x)).tanh())
-
-
-class Net(nn.Module):
-    def __init__(self, dropout=0.0):
-        super().__init__()
-        self.embed, self.dropout = nn.Linear(5, 7), nn.Dropout(dropout)
-        self.blocks = nn.ModuleList(Block() for _ in range(3))
-        self.head = nn.Linear(7, 1)
-
-    def forward(self, x):
-        x = self.dropout(self.embed(x))
-        for block in self.blocks:
-            x = self.run(block, x)
-        return self.head(x)
-
-    def run(self, block, x):
-        return block(x)
 
 
 class Checkpointed(Net):
@@ -100,33 +68,6 @@ class Awkward(Net):
         return self.head(x)
 
 
-def loss_of(model, step, alone=False):
-    x = torch.randn(BATCH, 5, generator=torch.Generator().manual_seed(step))
-    x = x if alone else x.chunk(dist.get_world_size())[dist.get_rank()]
-    return (model(x).float() - x.sum(1, keepdim=True).sin()).square().mean()
-
-
-def make_optimizer(model):
-    return torch.optim.AdamW(model.parameters(), lr=0.003, eps=1e-3, weight_decay=0.5)
-
-
-def train(model, optimizer, steps, alone=False, micro_batches=1, clip=None, between=lambda: None):
-    results = []
-    for step in steps:
-        for micro in range(micro_batches):
-            is_last = alone or micro % 2 == 1 or micro == micro_batches - 1
-            with contextlib.nullcontext() if is_last else model.no_sync():
-                loss = loss_of(model, micro_batches * step + micro, alone)
-                loss.backward()
-        results.append(
-            nn.utils.clip_grad_norm_(model.parameters(), *clip).item() if clip else loss.item()
-        )
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=not clip)
-        between()
-    return results
-
-
 @functools.cache
 def twin(make, steps=20, **options):
     model = seeded(make)
@@ -148,10 +89,6 @@ def sharded_run(strategy, ranks, make, steps=20, units=(Block,), config=None, **
             return results, keeper.state_dict("model")
 
     return run(ranks, rank_main)[-1]
-
-
-def assert_matches(actual, expected):
-    torch.testing.assert_close(dict(actual), dict(expected), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -88,15 +88,20 @@ enum {
 SK_EXPORT sk_error* sk_sharding_begin_forward(sk_sharding* sharding, uint64_t unit, uint32_t flags);
 SK_EXPORT sk_error* sk_sharding_end_forward(sk_sharding* sharding, uint64_t unit);
 
-/* When a gradient reaches an output of the unit. The first call of a backward says whether that
- * synchronizes, or only adds to this rank's gradients. */
+enum {
+  /* Otherwise it only adds to this rank's gradients. The first call of a backward decides. */
+  SK_BACKWARD_SYNCHRONIZES = 1,
+  /* Another backward has ended since the forward that made this output. */
+  SK_BACKWARD_OF_OLD_FORWARD = 2
+};
+/* When a gradient reaches an output of the unit. */
 SK_EXPORT sk_error* sk_sharding_begin_backward(sk_sharding* sharding, uint64_t unit,
-                                               uint32_t synchronizes);
+                                               uint32_t flags);
 /* Before and after the trainer writes a gradient. It adds to what is there if `adds` is set. */
 SK_EXPORT sk_error* sk_sharding_begin_gradient(sk_sharding* sharding, uint64_t parameter,
                                                uint32_t* adds);
 SK_EXPORT sk_error* sk_sharding_end_gradient(sk_sharding* sharding, uint64_t parameter);
-/* When the gradients of one call's inputs are complete. */
+/* When the gradients of one call's inputs are complete, unless its forward is an old one. */
 SK_EXPORT sk_error* sk_sharding_end_backward(sk_sharding* sharding, uint64_t unit);
 /* When the whole backward is over. Sets a byte of `used` for each parameter that now has master
  * gradients, since some rank has used it. NULL instead gives up a backward that failed. */

@@ -64,6 +64,7 @@ class ShardedModel:
         self.compute_dtype = narrow.pop() if narrow else None
         self._synchronizes = True
         self._in_backward = False
+        self._backwards = 0
         self._depth = 0
         self._running = dict.fromkeys(self._by_unit, 0)
         self._input_hooks: list[Any] = []
@@ -174,20 +175,22 @@ class ShardedModel:
             for one in self._by_unit[unit]:
                 one.show(one.master)
         check(lib.sk_sharding_end_forward(self._handle, unit))
-        begin = functools.partial(self._before_backward, unit)
+        begin = functools.partial(self._before_backward, unit, self._backwards)
         for tensor in needing_gradients(output):
             # A view that is changed in place gets a new node, which leads to that of its base.
             for node in {tensor.grad_fn, getattr(tensor._base, "grad_fn", None)} - {None}:
                 node.register_prehook(begin)  # type: ignore[union-attr]
         return output
 
-    def _before_backward(self, unit: int, _gradients: Any) -> None:
+    def _before_backward(self, unit: int, made_after: int, _gradients: Any) -> None:
         if not self._in_backward:
             self._in_backward = True
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
             for one in self._parameters:
                 one.set_gradient_aside()
-        check(lib.sk_sharding_begin_backward(self._handle, unit, self._synchronizes))
+        flags = abi.BACKWARD_SYNCHRONIZES * self._synchronizes
+        flags |= abi.BACKWARD_OF_OLD_FORWARD * (made_after != self._backwards)
+        check(lib.sk_sharding_begin_backward(self._handle, unit, flags))
         self._show_whole(unit)  # for activation checkpointing within it
 
     def _on_gradient(self, index: int, whole: torch.Tensor) -> None:
@@ -209,6 +212,7 @@ class ShardedModel:
 
     def _end_backward(self, used: Any) -> None:
         self._in_backward = False
+        self._backwards += 1
         while self._input_hooks:
             self._input_hooks.pop().remove()
         for one in self._parameters:

@@ -1,0 +1,6 @@
+// All of the adapter for libtorch's C++ frontend.
+#pragma once
+
+#include "shardkeep/libtorch/gradients.hpp"
+#include "shardkeep/libtorch/keeper.hpp"
+#include "shardkeep/libtorch/unit.hpp"

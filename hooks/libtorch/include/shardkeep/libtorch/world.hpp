@@ -1,0 +1,56 @@
+// A job's ranks, and their c10d groups.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+namespace shardkeep {
+
+using Group = c10::intrusive_ptr<c10d::Backend>;
+using Store = c10::intrusive_ptr<c10d::Store>;
+
+// Over the interfaces in GLOO_SOCKET_IFNAME, or else that of the host's name.
+Group make_gloo_group(const Store& store, int rank, int ranks);
+
+class World {
+ public:
+  using MakeGroup = std::function<Group(const Store& store, int rank, int ranks)>;
+
+  // The ranks that torchrun's variables describe, or this process alone if there are none. The
+  // first call joins them, and later ones give the same world.
+  static std::shared_ptr<World> from_environment();
+
+  // All ranks.
+  World(Store store, int rank, int ranks, MakeGroup make_group = make_gloo_group);
+
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
+
+  // All ranks. A keeper tells from its count of collectives where a rank is, and Gloo counts sends
+  // and receives too, so make those on a group of your own.
+  const Group& group() const { return all_; }
+
+  // All ranks, in one order: this rank's group of `size` ranks that are `stride` apart. Calls with
+  // the same arguments give the same group.
+  Group split(int size, int stride, int number);
+
+  // By group. Any thread may ask, also while another is in a collective.
+  std::map<std::string, std::uint64_t> count_collectives() const;
+
+ private:
+  const Store store_;
+  const int rank_;
+  const int ranks_;
+  const MakeGroup make_group_;
+  Group all_;
+  mutable std::mutex mutex_;
+  std::map<std::string, Group> groups_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,159 @@
+#include "lender.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "calls.h"
+#include "shardkeep/abi.hpp"
+
+namespace shardkeep::detail {
+namespace {
+
+constexpr std::size_t kHugePage = 2 << 20;
+
+at::Tensor map_tensor(at::ScalarType dtype, std::int64_t count) {
+  const std::size_t size = count * at::elementSize(dtype);
+  const std::size_t mapped = size + kHugePage;
+  void* memory =
+      ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw Error(c10::str("there is no memory for ", size, " more bytes"));
+  void* start = memory;
+  std::size_t room = mapped;
+  std::align(kHugePage, size, start, room);
+  // Faulting freed memory in again is much of a gather's time. Only whole huge pages are asked
+  // for, since a part of one would cost all of it.
+  ::madvise(start, size - size % kHugePage, MADV_HUGEPAGE);
+  const c10::InferenceMode ordinary(false);
+  return at::from_blob(
+      start, {count}, [=](void*) { ::munmap(memory, mapped); }, dtype);
+}
+
+c10::intrusive_ptr<c10d::Work> start_broadcast(const Group& group, at::Tensor tensor, int root) {
+  std::vector<at::Tensor> tensors{std::move(tensor)};
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
+  return group->broadcast(tensors, options);
+}
+
+c10::intrusive_ptr<c10d::Work> start_all_reduce(const Group& group, at::Tensor tensor,
+                                                const c10d::ReduceOp& operation) {
+  std::vector<at::Tensor> tensors{std::move(tensor)};
+  c10d::AllreduceOptions options;
+  options.reduceOp = operation;
+  return group->allreduce(tensors, options);
+}
+
+}  // namespace
+
+void broadcast_from_first(const Group& group, const at::Tensor& tensor) {
+  if (group->getSize() > 1) start_broadcast(group, bytes_of(tensor), 0)->wait();
+}
+
+void all_reduce_now(const Group& group, const at::Tensor& tensor, const c10d::ReduceOp& operation) {
+  if (group->getSize() > 1) start_all_reduce(group, tensor, operation)->wait();
+}
+
+at::Tensor bytes_of(const at::Tensor& contiguous) {
+  return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
+}
+
+sk_lender Lender::table() {
+  auto lender = make_sized<sk_lender>();
+  lender.context = this;
+  lender.allocate = callback<Lender, &Lender::allocate>;
+  lender.set_resident = callback<Lender, &Lender::set_resident>;
+  lender.copy = callback<Lender, &Lender::copy>;
+  lender.split = callback<Lender, &Lender::split>;
+  lender.all_reduce = callback<Lender, &Lender::all_reduce>;
+  lender.all_gather = callback<Lender, &Lender::all_gather>;
+  lender.reduce_scatter = callback<Lender, &Lender::reduce_scatter>;
+  lender.is_done = callback<Lender, &Lender::is_done>;
+  lender.wait = callback<Lender, &Lender::wait>;
+  lender.any = callback<Lender, &Lender::any>;
+  return lender;
+}
+
+at::Tensor Lender::view(const sk_span& span) const {
+  return buffers_.at(span.buffer - 1).narrow(0, span.offset, span.count).variable_data();
+}
+
+void Lender::allocate(const char* dtype, std::int64_t count, std::uint64_t* buffer) {
+  buffers_.push_back(map_tensor(dtype_named(dtype), count));
+  *buffer = buffers_.size();
+}
+
+void Lender::set_resident(std::uint64_t buffer, std::uint32_t resident) {
+  const at::Tensor& tensor = buffers_.at(buffer - 1);
+  if (resident == 0) ::madvise(tensor.data_ptr(), tensor.nbytes(), MADV_DONTNEED);
+}
+
+void Lender::copy(const sk_span* to, const sk_span* from) {
+  from != nullptr ? view(*to).copy_(view(*from)) : view(*to).zero_();
+}
+
+void Lender::split(std::uint32_t size, std::uint32_t stride, std::uint64_t* group) {
+  groups_.push_back(world_->split(static_cast<int>(size), static_cast<int>(stride),
+                                  static_cast<int>(groups_.size())));
+  *group = groups_.size();
+}
+
+void Lender::all_reduce(std::uint64_t group, const sk_span* summed, std::uint64_t* work) {
+  start(work).parts = {start_all_reduce(groups_.at(group - 1), view(*summed), c10d::ReduceOp::SUM)};
+}
+
+// Gloo's own goes through a temporary of the whole size.
+void Lender::all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t* work) {
+  const Group& ranks = groups_.at(group - 1);
+  const at::Tensor parts = bytes_of(view(*whole));
+  const std::int64_t run = parts.numel() / ranks->getSize();
+  Work& started = start(work);
+  for (int place = 0; place < ranks->getSize(); ++place) {
+    started.parts.push_back(start_broadcast(ranks, parts.narrow(0, place * run, run), place));
+  }
+}
+
+// Gloo's own is an all-reduce, with twice the traffic. A rank's own part needs no sending.
+void Lender::reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
+                            std::uint64_t* work) {
+  const Group& ranks = groups_.at(group - 1);
+  const int size = ranks->getSize();
+  const int place = ranks->getRank();
+  const at::Tensor given = view(*whole).view({size, part->count});
+  const at::Tensor received =
+      map_tensor(given.scalar_type(), (size - 1) * part->count).view({size - 1, part->count});
+  Work& started = start(work);
+  for (int shift = 1; shift < size; ++shift) {
+    std::vector<std::int64_t> sent(size);
+    std::vector<std::int64_t> wanted(size);
+    sent[(place + shift) % size] = wanted[(place + size - shift) % size] = part->count;
+    at::Tensor incoming = received[shift - 1];
+    at::Tensor outgoing = given[(place + shift) % size];
+    started.parts.push_back(ranks->alltoall_base(incoming, outgoing, wanted, sent));
+  }
+  started.then = [=, result = view(*part)]() mutable {
+    size > 1 ? at::add_out(result, given[place], received[0]) : result.copy_(given[0]);
+    for (int other = 1; other < size - 1; ++other) result.add_(received[other]);
+  };
+}
+
+void Lender::is_done(std::uint64_t work, std::uint32_t* done) {
+  const auto& parts = works_.at(work).parts;
+  *done = std::all_of(parts.begin(), parts.end(), [](auto& part) { return part->isCompleted(); });
+}
+
+void Lender::wait(std::uint64_t work) {
+  const Work waited = std::move(works_.at(work));
+  works_.erase(work);
+  for (const auto& part : waited.parts) part->wait();
+  if (waited.then) waited.then();
+}
+
+void Lender::any(std::uint8_t* flags, std::uint64_t count) {
+  const at::Tensor tensor = at::from_blob(flags, {static_cast<std::int64_t>(count)}, at::kByte);
+  all_reduce_now(world_->group(), tensor, c10d::ReduceOp::MAX);
+}
+
+Lender::Work& Lender::start(std::uint64_t* number) { return works_[*number = ++works_started_]; }
+
+}  // namespace shardkeep::detail

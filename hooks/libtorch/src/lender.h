@@ -1,0 +1,59 @@
+// Lends a strategy memory, and c10d's collectives.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "shardkeep/lender.h"
+#include "shardkeep/libtorch/world.hpp"
+
+namespace shardkeep::detail {
+
+// These wait for their result.
+void broadcast_from_first(const Group& group, const at::Tensor& tensor);
+void all_reduce_now(const Group& group, const at::Tensor& tensor, const c10d::ReduceOp& operation);
+
+at::Tensor bytes_of(const at::Tensor& contiguous);
+
+class Lender {
+ public:
+  explicit Lender(std::shared_ptr<World> world) : world_(std::move(world)) {}
+  Lender(const Lender&) = delete;
+  Lender& operator=(const Lender&) = delete;
+
+  sk_lender table();
+  World& world() const { return *world_; }
+
+  // With a version counter of its own, so that a gather is no change to autograd. It keeps its
+  // buffer mapped, so a stale view of a freed one reads zeros and cannot segfault.
+  at::Tensor view(const sk_span& span) const;
+
+ private:
+  struct Work {
+    std::vector<c10::intrusive_ptr<c10d::Work>> parts;
+    std::function<void()> then;
+  };
+
+  void allocate(const char* dtype, std::int64_t count, std::uint64_t* buffer);
+  void set_resident(std::uint64_t buffer, std::uint32_t resident);
+  void copy(const sk_span* to, const sk_span* from);
+  void split(std::uint32_t size, std::uint32_t stride, std::uint64_t* group);
+  void all_reduce(std::uint64_t group, const sk_span* summed, std::uint64_t* work);
+  void all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t* work);
+  void reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
+                      std::uint64_t* work);
+  void is_done(std::uint64_t work, std::uint32_t* done);
+  void wait(std::uint64_t work);
+  void any(std::uint8_t* flags, std::uint64_t count);
+  Work& start(std::uint64_t* number);
+
+  const std::shared_ptr<World> world_;
+  std::vector<at::Tensor> buffers_;
+  std::vector<Group> groups_;
+  std::map<std::uint64_t, Work> works_;
+  std::uint64_t works_started_ = 0;
+};
+
+}  // namespace shardkeep::detail

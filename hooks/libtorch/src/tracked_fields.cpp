@@ -1,0 +1,75 @@
+#include <mutex>
+
+#include "calls.h"
+#include "tracked.h"
+
+namespace shardkeep::detail {
+namespace {
+
+struct KeptFields {
+  Json value;
+  TensorMap tensors;
+};
+
+}  // namespace
+
+Description TrackedFields::describe(const Query& query) const {
+  Description description(query.name, SK_KIND_OTHER);
+  if (!query.wants(SK_PART_REPLICATED)) return description;
+  const auto sink = [&](const std::string& name, const at::Tensor& tensor) {
+    description.add(name, {tensor, std::nullopt}, SK_SPREAD_REPLICATED);
+  };
+  description.add_value(query.name, encode_fields(fields_, query.name, sink), SK_SPREAD_REPLICATED);
+  return description;
+}
+
+Restoration TrackedFields::prepare_load(const Offer& offer, const Objects& /*objects*/) {
+  const Json& stored = offer.value(offer.name);
+  for (const auto& [key, field] : fields_) {
+    if (stored.contains(key) || std::holds_alternative<at::Tensor*>(field)) continue;
+    throw Error(c10::str("the checkpoint's '", offer.name, "' has no field ", key),
+                SK_ERROR_MISMATCH);
+  }
+  Restoration restoration(offer);
+  restoration.restore(fields_, stored, offer.name, offer);
+  return restoration;
+}
+
+std::any TrackedPerRank::keep(const std::string& name) {
+  KeptFields kept;
+  kept.value = encode_fields(fields_, name, [&](const std::string& key, const at::Tensor& tensor) {
+    kept.tensors[key] = tensor.detach().clone();
+  });
+  return kept;
+}
+
+Description TrackedPerRank::describe(const Query& query) const {
+  Description description(query.name, SK_KIND_OTHER);
+  description.flags = SK_OBJECT_PER_RANK;
+  if (!query.wants(SK_PART_MOVING)) return description;
+  const auto& kept = std::any_cast<const KeptFields&>(query.kept);
+  description.add_value(query.name, kept.value, SK_SPREAD_PRIVATE);
+  for (const auto& [name, tensor] : kept.tensors) {
+    description.add(name, {tensor, std::nullopt}, SK_SPREAD_PRIVATE);
+  }
+  return description;
+}
+
+std::any TrackedGenerator::keep(const std::string& name) {
+  const std::lock_guard lock(generator_.mutex());
+  state_ = generator_.get_state();
+  return TrackedPerRank::keep(name);
+}
+
+Restoration TrackedGenerator::prepare_load(const Offer& offer, const Objects& objects) {
+  // A rank that the saving job did not have keeps its own seed, not another's draws.
+  if (static_cast<int>(offer.source_rank) != rank_) return Restoration(offer);
+  Restoration restoration = TrackedPerRank::prepare_load(offer, objects);
+  restoration.then([this] {
+    const std::lock_guard lock(generator_.mutex());
+    generator_.set_state(state_);
+  });
+  return restoration;
+}
+
+}  // namespace shardkeep::detail

@@ -1,0 +1,104 @@
+#include "trainer.h"
+
+#include <deque>
+#include <span>
+
+#include "calls.h"
+#include "shardkeep/abi.hpp"
+
+namespace shardkeep::detail {
+
+sk_trainer Trainer::table() {
+  auto trainer = make_sized<sk_trainer>();
+  trainer.rank = static_cast<std::uint32_t>(world_->rank());
+  trainer.ranks = static_cast<std::uint32_t>(world_->ranks());
+  trainer.context = this;
+  trainer.all_gather = callback<Trainer, &Trainer::all_gather>;
+  trainer.keep = callback<Trainer, &Trainer::keep>;
+  trainer.describe = callback<Trainer, &Trainer::describe>;
+  trainer.count_collectives = callback<Trainer, &Trainer::count_collectives>;
+  trainer.release = [](void* self, std::uint64_t token) {
+    static_cast<Trainer*>(self)->release(token);
+  };
+  return trainer;
+}
+
+Objects Trainer::objects() const {
+  const std::lock_guard lock(mutex_);
+  return objects_;
+}
+
+void Trainer::set_objects(Objects objects) {
+  const std::lock_guard lock(mutex_);
+  objects_.swap(objects);
+}
+
+void Trainer::all_gather(const void* mine, std::uint64_t bytes, void* all) {
+  const auto size = static_cast<std::int64_t>(bytes);
+  std::vector<at::Tensor> given{at::from_blob(const_cast<void*>(mine), {size}, at::kByte)};
+  std::vector gathered(1, at::from_blob(all, {world_->ranks(), size}, at::kByte).unbind());
+  world_->group()->allgather(gathered, given)->wait();
+}
+
+void Trainer::keep(std::uint64_t* token) {
+  const auto kept = std::make_shared<Kept>(Kept{objects(), {}});
+  for (const auto& [name, object] : kept->objects) kept->copies[name] = object->keep(name);
+  *token = hold(kept);
+}
+
+void Trainer::describe(const sk_query* query, sk_state* state, std::uint64_t* token) {
+  auto kept = std::make_shared<Kept>(Kept{objects(), {}});
+  if (query->kept != 0) {
+    const std::lock_guard lock(mutex_);
+    kept = std::static_pointer_cast<Kept>(held_.at(query->kept));
+  }
+  const auto descriptions = std::make_shared<std::deque<Description>>();
+  for (const std::string name : std::span(query->objects, query->object_count)) {
+    static const std::any kNothing;
+    const std::any& copy = query->kept != 0 ? kept->copies.at(name) : kNothing;
+    const Query one{name, query->parts, copy, kept->objects};
+    descriptions->emplace_back(kept->objects.at(name)->describe(one)).send(state);
+  }
+  *token = hold(descriptions);
+}
+
+void Trainer::count_collectives(sk_counts* counts) {
+  for (const auto& [group, count] : world_->count_collectives()) {
+    check(sk_counts_add(counts, group.c_str(), count));
+  }
+}
+
+std::uint64_t Trainer::hold(std::shared_ptr<void> thing) {
+  const std::lock_guard lock(mutex_);
+  held_[++tokens_] = std::move(thing);
+  return tokens_;
+}
+
+void Trainer::release(std::uint64_t token) {
+  const std::lock_guard lock(mutex_);
+  held_.erase(token);
+}
+
+Receiver::Receiver(std::function<Restoration(const Offer&)> prepare)
+    : prepare_(std::move(prepare)), table_(make_sized<sk_receiver>()) {
+  table_.context = this;
+  table_.prepare = callback<Receiver, &Receiver::prepare>;
+  table_.finish = callback<Receiver, &Receiver::finish>;
+}
+
+void Receiver::prepare(const sk_contents* contents, sk_state* destinations) {
+  // Tensors that are made in inference mode could not be trained on.
+  const c10::InferenceMode ordinary(false);
+  for (const sk_object& object : read_sized_array(contents->objects, contents->object_count)) {
+    const Offer offer(object, contents->source_rank);
+    restorations_.emplace(offer.name, prepare_(offer)).first->second.destination.send(destinations);
+  }
+}
+
+// Every sharded model is told of its new masters, whatever the strategy asks for.
+void Receiver::finish(const char* object, std::uint32_t /*repairs*/) {
+  const c10::InferenceMode ordinary(false);
+  restorations_.at(object).finish();
+}
+
+}  // namespace shardkeep::detail
