@@ -36,8 +36,15 @@ target_link_options(shardkeep PRIVATE "LINKER:--version-script=${exports}" LINKE
 set_target_properties(shardkeep PROPERTIES UNITY_BUILD ON
   LINK_DEPENDS "${exports}" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 
+# check-plugin, which only the CLI has. Its models are tiny, so optimizing it would not pay.
+file(GLOB sources CONFIGURE_DEPENDS conformance/*.cpp)
+add_library(shardkeep_conformance STATIC ${sources})
+set_target_properties(shardkeep_conformance PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(shardkeep_conformance PRIVATE -O0)
+target_link_libraries(shardkeep_conformance PRIVATE shardkeep_core ${CMAKE_DL_LIBS})
+
 add_executable(shardkeep_cli cli/commands.cpp cli/main.cpp)
-target_link_libraries(shardkeep_cli PRIVATE shardkeep_core CLI11::CLI11)
+target_link_libraries(shardkeep_cli PRIVATE shardkeep_conformance shardkeep_core CLI11::CLI11)
 set_target_properties(shardkeep_cli PROPERTIES OUTPUT_NAME shardkeep UNITY_BUILD ON)
 
 install(TARGETS shardkeep EXPORT ShardkeepTargets LIBRARY DESTINATION lib)

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "config/config.h"
+#include "conformance/conformance.h"
 #include "store/catalog.h"
 #include "store/checkpoint.h"
 #include "strategy/registry.h"
@@ -78,6 +79,39 @@ int list_plugins(const Invocation& invocation) {
     for (const std::string& problem : registry.problems) fmt::print(stderr, "{}\n", problem);
   }
   return registry.problems.empty() ? kExitGood : kExitBad;
+}
+
+int check_plugin(const Invocation& invocation) {
+  conformance::Subject subject{.file = absolute_path(invocation.path.value()),
+                               .rank_counts = invocation.rank_counts,
+                               .timeout_seconds = invocation.timeout_seconds,
+                               .only = invocation.only};
+  const std::optional<FileStatus> status = posix_file_system().status(subject.file);
+  if (!status || status->is_directory) {
+    throw Error(SK_ERROR_CALL, "{} {}", subject.file.string(),
+                status ? "is a directory" : "does not exist");
+  }
+  // The default file's options may be meant for another strategy.
+  if (invocation.config) subject.options = read_config(invocation).options;
+
+  Names failed;
+  Json checks = Json::array();
+  conformance::check_plugin(subject, [&](const char* check, const conformance::Verdict& verdict) {
+    constexpr std::array kOutcomes{"passed", "skipped", "failed"};
+    const char* outcome = kOutcomes.at(static_cast<std::size_t>(verdict.outcome));
+    if (verdict.outcome == conformance::Outcome::kFailed) failed.emplace_back(check);
+    checks.push_back({{"name", check}, {"outcome", outcome}, {"detail", verdict.detail}});
+    if (!invocation.json) fmt::print("{:7}  {:14}  {}\n", outcome, check, verdict.detail);
+  });
+  if (invocation.json) {
+    print_json({{"file", subject.file.string()}, {"passes", failed.empty()}, {"checks", checks}});
+  } else if (failed.empty()) {
+    fmt::print("{} passes {}\n", subject.file.string(),
+               subject.only.empty() ? "all checks that apply" : "the chosen checks");
+  } else {
+    fmt::print("{} fails {}\n", subject.file.string(), list_names(failed, failed.size()));
+  }
+  return failed.empty() ? kExitGood : kExitBad;
 }
 
 int list_checkpoints(const Invocation& invocation) {

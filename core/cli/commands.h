@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "store/file_system.h"
 
@@ -17,9 +18,13 @@ struct Invocation {
   std::optional<std::string> config;
   bool json = false;
   bool all = false;
+  std::vector<int> rank_counts{1, 2, 3, 4};
+  std::vector<std::string> only;
+  double timeout_seconds = 30;
 };
 
 int list_plugins(const Invocation& invocation);
+int check_plugin(const Invocation& invocation);
 int list_checkpoints(const Invocation& invocation);
 int verify_checkpoints(const Invocation& invocation);
 

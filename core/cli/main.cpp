@@ -10,6 +10,9 @@
 namespace shardkeep {
 namespace {
 
+// Each is a thread.
+constexpr int kMostRanksChecked = 64;
+
 int run(int argc, char** argv, Invocation& invocation) {
   CLI::App app("Looks at Shardkeep's checkpoints and plugins.", "shardkeep");
   app.footer(
@@ -18,6 +21,7 @@ int run(int argc, char** argv, Invocation& invocation) {
   app.require_subcommand(0, 1);
 
   CLI::App* plugins = app.add_subcommand("plugins", "List the strategy plugins that are found");
+  CLI::App* check = app.add_subcommand("check-plugin", "Test a strategy plugin for conformance");
   CLI::App* ls = app.add_subcommand("ls", "List a run's checkpoints, oldest first");
   CLI::App* verify = app.add_subcommand("verify", "Check every byte of a checkpoint");
   for (CLI::App* command : {ls, verify}) {
@@ -28,6 +32,21 @@ int run(int argc, char** argv, Invocation& invocation) {
   for (CLI::App* command : {plugins, ls, verify}) {
     command->add_option("--config", invocation.config,
                         "The TOML file (default: $SHARDKEEP_CONFIG, else ./shardkeep.toml)");
+  }
+  check->add_option("file", invocation.path, "The plugin's .so file")->required();
+  check->add_option("--config", invocation.config, "A TOML file with its [strategy.options]");
+  check->add_option("--ranks", invocation.rank_counts, "The numbers of ranks to try")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::Range(1, kMostRanksChecked))
+      ->capture_default_str();
+  check->add_option("--only", invocation.only, "The checks to run (default: all)")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  check->add_option("--timeout", invocation.timeout_seconds, "Seconds that each check may take")
+      ->check(CLI::Range(0.001, 86400.0))
+      ->capture_default_str();
+  for (CLI::App* command : {plugins, check, ls, verify}) {
     command->add_flag("--json", invocation.json, "Print the report as JSON");
   }
 
@@ -37,6 +56,7 @@ int run(int argc, char** argv, Invocation& invocation) {
     return app.exit(error) == 0 ? kExitGood : kExitWrongCall;
   }
   if (*plugins) return list_plugins(invocation);
+  if (*check) return check_plugin(invocation);
   if (*ls) return list_checkpoints(invocation);
   if (*verify) return verify_checkpoints(invocation);
   fmt::print(stderr, "{}", app.help());

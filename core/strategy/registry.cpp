@@ -70,7 +70,19 @@ const sk_plugin* enter(const Path& file) {
   throw Error(SK_ERROR_PLUGIN, "it does not export {}", entry_symbol(SK_ABI_MAJOR));
 }
 
-LoadedPlugin load(FileSystem& files, const Path& file) {
+void add(Registry& registry, LoadedPlugin plugin) {
+  for (const LoadedPlugin& earlier : registry.plugins) {
+    if (earlier.name != plugin.name) continue;
+    if (earlier.file.parent_path() != plugin.file.parent_path()) return;
+    throw Error(SK_ERROR_PLUGIN, "{} beside it is also named '{}'",
+                earlier.file.filename().string(), plugin.name);
+  }
+  registry.plugins.push_back(std::move(plugin));
+}
+
+}  // namespace
+
+LoadedPlugin load_plugin(FileSystem& files, const Path& file) {
   check_whole_library(files, file);
   const sk_plugin* table = enter(file);
   if (table == nullptr) throw Error(SK_ERROR_PLUGIN, "its entry point returned NULL");
@@ -89,18 +101,6 @@ LoadedPlugin load(FileSystem& files, const Path& file) {
   return plugin;
 }
 
-void add(Registry& registry, LoadedPlugin plugin) {
-  for (const LoadedPlugin& earlier : registry.plugins) {
-    if (earlier.name != plugin.name) continue;
-    if (earlier.file.parent_path() != plugin.file.parent_path()) return;
-    throw Error(SK_ERROR_PLUGIN, "{} beside it is also named '{}'",
-                earlier.file.filename().string(), plugin.name);
-  }
-  registry.plugins.push_back(std::move(plugin));
-}
-
-}  // namespace
-
 bool LoadedPlugin::serves(const std::string& distributed_type) const {
   if (hooks.lay_out != nullptr && distributed_type == own_distributed_type(name)) return true;
   return std::count(distributed_types.begin(), distributed_types.end(), distributed_type) > 0;
@@ -116,7 +116,7 @@ Registry Registry::scan(FileSystem& files, std::vector<Path> directories) {
       // Hidden files are what editors and macOS leave beside the real ones.
       if (!name.ends_with(".so") || name.starts_with('.')) continue;
       try {
-        add(registry, load(files, directory / name));
+        add(registry, load_plugin(files, directory / name));
       } catch (const std::exception& error) {
         registry.problems.push_back(fmt::format("{} is not a usable plugin: {}",
                                                 (directory / name).string(), error.what()));

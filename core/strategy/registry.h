@@ -25,6 +25,9 @@ struct LoadedPlugin {
   bool serves(const std::string& distributed_type) const;
 };
 
+// Runs the code of the file. Throws if it is no usable plugin.
+LoadedPlugin load_plugin(FileSystem& files, const Path& file);
+
 struct Registry {
   std::vector<Path> searched;
   // In the order of the search. A plugin hides those of its name in later directories.
