@@ -13,6 +13,10 @@ struct sk_strategy {
 static const sk_host* host;
 
 static sk_error* create(const sk_strategy_setup* setup, sk_strategy** result) {
+  for (uint32_t i = 0; i < setup->option_count; ++i) {
+    const char* key = setup->options[i].key;
+    if (strcmp(key, "fault") != 0) return host->create_error(SK_ERROR_CONFIG, key);
+  }
   sk_strategy* strategy = calloc(1, sizeof *strategy);
   if (strategy == NULL) return host->create_error(SK_ERROR_INTERNAL, "out of memory");
   if (setup->option_count > 0 && setup->rank == 1) {
@@ -50,6 +54,7 @@ static sk_error* plan_save(const sk_strategy* strategy, const sk_holdings* holdi
   if (has_fault(strategy, "error")) return host->create_error(SK_ERROR_PLUGIN, "out of ideas");
   for (uint64_t i = 0; i < holdings->tensor_count; ++i) {
     const sk_tensor* tensor = &holdings->tensors[i];
+    if (tensor->flags & SK_TENSOR_FLAT) return host->create_error(SK_ERROR_PLUGIN, "a flat range");
     if (tensor->replica != 0 && !has_fault(strategy, "every_replica")) continue;
     add_rows(plan, i, tensor, has_fault(strategy, "gap") - has_fault(strategy, "outside"));
     if (has_fault(strategy, "overlap")) add_rows(plan, i, tensor, 1);
