@@ -1,0 +1,114 @@
+/* The ABI of libshardkeep for a trainer that has a strategy shard its model. The trainer describes
+ * the model, binds its tensors to the placements that come back, and reports what autograd does.
+ * Calls on one sharding come one at a time, on any thread.
+ */
+#ifndef SHARDKEEP_SHARDING_H
+#define SHARDKEEP_SHARDING_H
+
+#include "shardkeep/lender.h"
+#include "shardkeep/trainer.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct sk_sharding sk_sharding;
+
+enum {
+  SK_MODULE_CHOSEN = 1,    /* the script wants it as a unit */
+  SK_MODULE_NO_FORWARD = 2 /* its parameters are used without calling it, so it is never one */
+};
+
+/* The root comes first, and each module before those in it. */
+typedef struct sk_module {
+  uint32_t struct_size;
+  uint32_t flags; /* SK_MODULE_* */
+  const char* class_name;
+  uint64_t parent;
+} sk_module;
+
+enum { SK_PARAMETER_TRAINABLE = 1, SK_PARAMETER_KEEPS_DTYPE = 2 };
+
+typedef struct sk_parameter {
+  uint32_t struct_size;
+  uint32_t flags; /* SK_PARAMETER_* */
+  const char* name;
+  const char* dtype;
+  int64_t elements;
+  uint64_t module; /* of a tied one, the innermost that holds all who have it */
+} sk_parameter;
+
+typedef struct sk_model {
+  uint32_t struct_size;
+  uint32_t reserved;
+  const sk_module* modules;
+  uint64_t module_count;
+  const sk_parameter* parameters;
+  uint64_t parameter_count;
+  /* With no chosen module and no size, the configuration chooses. */
+  int64_t unit_size;         /* a module with so many elements of its own becomes a unit */
+  const char* compute_dtype; /* NULL: as configured */
+} sk_model;
+
+/* Where one parameter lives. */
+typedef struct sk_placement {
+  uint32_t struct_size;
+  uint32_t is_whole;        /* every rank has all of its masters */
+  uint64_t unit;            /* the module that it is gathered for */
+  sk_span weights;          /* whole, for forward and backward */
+  sk_span gradients;        /* whole: the trainer puts each gradient here, divided by the ranks */
+  sk_span masters;          /* this rank's part, which it fills at first and its optimizer steps */
+  sk_span master_gradients; /* their mean gradient, after a backward that synchronizes */
+  int64_t flat_begin;       /* of the masters, in the parameter */
+  uint32_t replica;         /* as in sk_tensor */
+  uint32_t replicas;
+} sk_placement;
+
+/* All ranks. Uses the named strategy, or full_shard. The lender's table is copied. The sharding may
+ * outlive the keeper. */
+SK_EXPORT sk_error* sk_keeper_shard(sk_keeper* keeper, const sk_model* model,
+                                    const sk_lender* lender, sk_sharding** sharding);
+/* The strategy that the configuration names, or NULL. Valid as long as the keeper. */
+SK_EXPORT const char* sk_keeper_strategy(const sk_keeper* keeper);
+SK_EXPORT void sk_sharding_destroy(sk_sharding* sharding);
+
+/* Both are valid as long as the sharding. Track the masters under this distributed type. */
+SK_EXPORT const char* sk_sharding_type(const sk_sharding* sharding);
+SK_EXPORT const sk_placement* sk_sharding_placement(const sk_sharding* sharding,
+                                                    uint64_t parameter);
+
+/* The root is always a unit. If every placement is whole, report only the root's events: they then
+ * stand for all units. */
+enum {
+  SK_FORWARD_RECORDS = 1,        /* autograd records it */
+  SK_FORWARD_INPUT_GRADIENTS = 2 /* sk_sharding_end_backward will be called for this call */
+};
+/* Between these two the unit's weights are valid. Also for a forward that a backward repeats. */
+SK_EXPORT sk_error* sk_sharding_begin_forward(sk_sharding* sharding, uint64_t unit, uint32_t flags);
+SK_EXPORT sk_error* sk_sharding_end_forward(sk_sharding* sharding, uint64_t unit);
+
+/* When a gradient reaches an output of the unit. The first call of a backward says whether that
+ * synchronizes, or only adds to this rank's gradients. */
+SK_EXPORT sk_error* sk_sharding_begin_backward(sk_sharding* sharding, uint64_t unit,
+                                               uint32_t synchronizes);
+/* Before and after the trainer writes a gradient. It adds to what is there if `adds` is set. */
+SK_EXPORT sk_error* sk_sharding_begin_gradient(sk_sharding* sharding, uint64_t parameter,
+                                               uint32_t* adds);
+SK_EXPORT sk_error* sk_sharding_end_gradient(sk_sharding* sharding, uint64_t parameter);
+/* When the gradients of one call's inputs are complete. */
+SK_EXPORT sk_error* sk_sharding_end_backward(sk_sharding* sharding, uint64_t unit);
+/* When the whole backward is over. Sets a byte of `used` for each parameter that now has master
+ * gradients, since some rank has used it. NULL instead gives up a backward that failed. */
+SK_EXPORT sk_error* sk_sharding_finish_backward(sk_sharding* sharding, uint8_t* used);
+/* Whether it has gradients that no backward has synchronized. */
+SK_EXPORT uint32_t sk_sharding_is_accumulating(const sk_sharding* sharding);
+
+/* Around an optimizer's step. Call the second also after any other change of the masters. */
+SK_EXPORT sk_error* sk_sharding_begin_step(sk_sharding* sharding);
+SK_EXPORT sk_error* sk_sharding_end_step(sk_sharding* sharding);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,276 @@
+/* The ABI of libshardkeep for trainers and their adapters.
+ *
+ * Each rank has one keeper, and calls it from one thread at a time. The keeper's own threads call
+ * the trainer back, also while the trainer is in a forward, a backward or a collective. In the
+ * child of a fork, a keeper can only be closed and destroyed, which does nothing there.
+ */
+#ifndef SHARDKEEP_TRAINER_H
+#define SHARDKEEP_TRAINER_H
+
+#include "shardkeep/types.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct sk_keeper sk_keeper;
+typedef struct sk_saving sk_saving;
+typedef struct sk_state sk_state;   /* collects objects during a callback */
+typedef struct sk_counts sk_counts; /* collects collective counts during a callback */
+
+SK_EXPORT const char* sk_version(void);
+
+SK_EXPORT sk_error* sk_error_create(uint32_t code, const char* message);
+SK_EXPORT uint32_t sk_error_code(const sk_error* error);
+SK_EXPORT const char* sk_error_message(const sk_error* error);
+SK_EXPORT void sk_error_destroy(sk_error* error);
+
+/* ---- Describing state ---- */
+
+/* Small state, such as a scheduler's. */
+typedef struct sk_value {
+  uint32_t struct_size;
+  uint32_t spread;  /* SK_SPREAD_*; a sharded value comes from the lowest rank that has it */
+  const char* name; /* its object's name, alone or followed by "/..." */
+  const char* json;
+} sk_value;
+
+enum {
+  /* Gradients have gathered since the last step, so a save could not be resumed exactly. */
+  SK_OBJECT_ACCUMULATING = 1,
+  /* Has sharded state, even if this rank holds none of it. */
+  SK_OBJECT_SHARDED = 2,
+  /* Every rank has one of its own, and all of its state is private. */
+  SK_OBJECT_PER_RANK = 4,
+  /* Its private state is of use only on as many ranks, each with the same `layout`. */
+  SK_OBJECT_BOUND_TO_LAYOUT = 8,
+  /* No engine has wrapped it, so the strategy named in the configuration need not serve it. */
+  SK_OBJECT_UNWRAPPED = 16,
+  /* The lowest caller's word on these two counts for all ranks. A save leaves the object out, or
+   * its frozen tensors; a load is then offered it with the second flag. */
+  SK_OBJECT_LEFT_OUT = 32,
+  SK_OBJECT_WITHOUT_FROZEN = 64
+};
+
+typedef struct sk_object {
+  uint32_t struct_size;
+  uint32_t kind; /* SK_KIND_* */
+  /* Without a slash. One that starts with @ is the adapter's own: a load can do without it. */
+  const char* name;
+  const char* distributed_type;
+  const char* layout; /* optional: any text that tells this rank's shards from others */
+  uint32_t flags;     /* SK_OBJECT_* */
+  uint32_t reserved;
+  const sk_tensor* tensors;
+  uint64_t tensor_count;
+  const sk_value* values;
+  uint64_t value_count;
+  /* For SK_PART_WATCH: the memory of the sharded tensors, and a number that moves whenever one of
+   * them is known to have been written. */
+  const void* const* span_addresses;
+  const uint64_t* span_bytes;
+  uint64_t span_count;
+  uint64_t version;
+  /* Optional: a count of such writes that moves equally on all ranks that run the same code. */
+  uint64_t writes;
+} sk_object;
+
+/* Copies the description, not the tensors. */
+SK_EXPORT sk_error* sk_state_add(sk_state* state, const sk_object* object);
+
+enum {
+  SK_PART_WATCH = 1,      /* spans and version; asked for at every mark, so keep it cheap */
+  SK_PART_STEADY = 2,     /* all but replicated state, where it only changes in a step */
+  SK_PART_REPLICATED = 4, /* asked for on the trainer's own thread only */
+  SK_PART_MOVING = 8      /* what moves on between steps, as it was when `kept` was made */
+};
+
+typedef struct sk_query {
+  uint32_t struct_size;
+  uint32_t parts; /* SK_PART_* */
+  uint64_t kept;  /* from sk_trainer.keep */
+  const char* const* objects;
+  uint64_t object_count;
+  /* Those of `objects` that the calling rank found to be sharded. */
+  const char* const* sharded_objects;
+  uint64_t sharded_object_count;
+} sk_query;
+
+SK_EXPORT sk_error* sk_counts_add(sk_counts* counts, const char* group, uint64_t collectives);
+
+enum { SK_LOG_INFO = 1, SK_LOG_WARNING = 2, SK_LOG_ERROR = 3 };
+
+/* What a trainer lends its keeper. Only `describe` is required, and `all_gather` if there are
+ * several ranks. A token is any number but 0; core hands each to `release` once. */
+typedef struct sk_trainer {
+  uint32_t struct_size;
+  uint32_t rank;
+  uint32_t ranks;
+  uint32_t reserved;
+  void* context;
+  /* Fills `all` with the `bytes` of every rank's `mine`. Called once, by sk_keeper_create. */
+  sk_error* (*all_gather)(void* context, const void* mine, uint64_t bytes, void* all);
+  /* Copies what moves on between steps: random streams, data position, buffers. */
+  sk_error* (*keep)(void* context, uint64_t* token);
+  /* Adds each of the query's objects, in order, with the parts asked for. The memory described
+   * stays valid until the token, if one is set, is released. Must issue no collective. */
+  sk_error* (*describe)(void* context, const sk_query* query, sk_state* state, uint64_t* token);
+  void (*release)(void* context, uint64_t token);
+  /* Adds, for each group that this rank is in, how many collectives it has entered there. Leaves
+   * out point-to-point traffic. */
+  sk_error* (*count_collectives)(void* context, sk_counts* counts);
+  /* Polled on the trainer's thread while it waits. Not 0 ends the wait with an error. */
+  uint32_t (*interrupted)(void* context);
+  /* Without it, messages go to standard error. */
+  void (*log)(void* context, uint32_t level, const char* message);
+} sk_trainer;
+
+/* ---- Receiving state ---- */
+
+/* What a checkpoint or a gather offers this rank. Tensors are whole and have no data. */
+typedef struct sk_contents {
+  uint32_t struct_size;
+  uint32_t ranks; /* that saved it */
+  int64_t step;
+  uint32_t source_rank; /* whose private state this is */
+  uint32_t object_count;
+  const sk_object* objects;
+} sk_contents;
+
+typedef struct sk_receiver {
+  uint32_t struct_size;
+  uint32_t reserved;
+  void* context;
+  /* Adds objects whose tensors say where to put what; changes no state. The memory stays valid
+   * until the call that took this receiver returns. A load may offer its objects in parts. */
+  sk_error* (*prepare)(void* context, const sk_contents* contents, sk_state* destinations);
+  /* Optional, for loads: the tensors are in place, so apply the values and SK_REPAIR_*. */
+  sk_error* (*finish)(void* context, const char* object, uint32_t repairs);
+} sk_receiver;
+
+/* ---- The keeper ---- */
+
+typedef struct sk_config {
+  uint32_t struct_size;
+  uint32_t reserved;
+  /* At most one of these. With neither: $SHARDKEEP_CONFIG, ./shardkeep.toml, the defaults. */
+  const char* path;
+  const char* json; /* the same tables and keys as the TOML file */
+} sk_config;
+
+/* All ranks. */
+SK_EXPORT sk_error* sk_keeper_create(const sk_config* config, const sk_trainer* trainer,
+                                     sk_keeper** keeper);
+
+/* Adds to the tracked objects, after checking that a strategy can save each. The first optimizer
+ * counts the job's steps. */
+SK_EXPORT sk_error* sk_keeper_track(sk_keeper* keeper, const char* const* objects, uint64_t count);
+
+/* Before an optimizer's step: holds the rank until its pieces are copied. With a NULL optimizer
+ * it holds the rank likewise, but no step begins. */
+SK_EXPORT sk_error* sk_keeper_fence(sk_keeper* keeper, const char* optimizer);
+
+/* After each attempted step, skipped or not. Counts it and makes a mark that is too early for
+ * other ranks to read this one at. */
+SK_EXPORT sk_error* sk_keeper_end_step(sk_keeper* keeper, const char* optimizer);
+
+/* At the end of the loop body, on all ranks: this rank may be read from here on. */
+SK_EXPORT sk_error* sk_keeper_mark(sk_keeper* keeper);
+
+SK_EXPORT sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step);
+
+/* Any rank or all. A NULL path means <checkpoint.dir>/checkpoint-<step>. `saving` may be NULL.
+ * Also fails, with this save under way, if an earlier one failed and nobody waited for it. */
+SK_EXPORT sk_error* sk_keeper_save(sk_keeper* keeper, const char* path, sk_saving** saving);
+
+/* The ranks that made one call together. */
+typedef struct sk_callers {
+  uint32_t struct_size;
+  uint32_t count;
+  uint32_t lowest;
+  uint32_t reserved;
+} sk_callers;
+
+enum {
+  /* The path is a directory, and the save becomes checkpoint_N in it, with N above any there. */
+  SK_SAVE_NUMBERED = 1,
+  /* Returns once the checkpoint is committed, unless checkpoint.asynchronous is set. */
+  SK_SAVE_AWAITED = 2
+};
+
+typedef struct sk_save_options {
+  uint32_t struct_size;
+  uint32_t flags;       /* SK_SAVE_* */
+  const char* path;     /* as for sk_keeper_save */
+  int64_t least_number; /* for SK_SAVE_NUMBERED */
+  int64_t keep;         /* if not 0, stands for checkpoint.keep */
+  const char* spared;   /* optional: a checkpoint that counts as kept, whatever its age */
+  void* context;
+  /* Optional. Runs on each caller's thread, before the state is taken. What it writes in
+   * `directory`, which the callers share, commits with the checkpoint; if it fails, nothing does.
+   * It may gather, export and call the roll. */
+  sk_error* (*attach)(void* context, const char* directory, const sk_callers* callers);
+} sk_save_options;
+
+/* Like sk_keeper_save, for a framework's own save. Calls join only others of this function. */
+SK_EXPORT sk_error* sk_keeper_save_with(sk_keeper* keeper, const sk_save_options* options,
+                                        sk_saving** saving);
+
+/* Any rank or all: tells which ranks make this call, with this topic, at this place. */
+SK_EXPORT sk_error* sk_keeper_call_roll(sk_keeper* keeper, const char* topic, sk_callers* callers);
+
+/* Which state of one object to take. */
+typedef struct sk_selection {
+  uint32_t struct_size;
+  uint32_t pattern_count;
+  const char* object;
+  /* Shell patterns for tensor names, less the object's. None selects everything. */
+  const char* const* patterns;
+  uint64_t max_file_bytes; /* of an export; 0 means 5 GB */
+} sk_selection;
+
+/* Any rank or all: hands the receiver whole tensors. */
+SK_EXPORT sk_error* sk_keeper_gather(sk_keeper* keeper, const sk_selection* selection,
+                                     const sk_receiver* receiver);
+
+/* Any rank or all: writes whole tensors in Hugging Face's safetensors layout, with
+ * `config_json`, unless NULL, as config.json. Returns when the files are on disk. */
+SK_EXPORT sk_error* sk_keeper_export(sk_keeper* keeper, const sk_selection* selection,
+                                     const char* directory, const char* config_json);
+
+/* All ranks. A NULL path means the newest whole checkpoint, and loads nothing if there is no
+ * checkpoint at all. A NULL `only` means every tracked object. */
+SK_EXPORT sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const char* const* only,
+                                   uint64_t only_count, const sk_receiver* receiver);
+
+/* All ranks: chooses and verifies a checkpoint as a load would, or fails if there is none. A load
+ * of it that comes next does not verify it again. `found` is valid until the keeper's next call. */
+SK_EXPORT sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char** found);
+
+/* Says that this rank trains no more, so others may read it. Does not wait. Call it before the
+ * process group is destroyed, unless the keeper is closed by then. */
+SK_EXPORT sk_error* sk_keeper_begin_close(sk_keeper* keeper);
+
+/* Serves the other ranks until they close too, and reports a failed save that nobody waited for.
+ * With a `failure`, the reason why this rank leaves, it fails pending saves and does not wait. */
+SK_EXPORT sk_error* sk_keeper_close(sk_keeper* keeper, const char* failure);
+
+/* Leaves as on a failure if the keeper is still open. No callback runs afterwards. */
+SK_EXPORT void sk_keeper_destroy(sk_keeper* keeper);
+
+/* A saving may outlive its keeper, and any thread may use it. */
+SK_EXPORT const char* sk_saving_path(const sk_saving* saving);
+SK_EXPORT uint32_t sk_saving_done(const sk_saving* saving);
+/* Returns once the checkpoint is committed, or with the reason why it never will be. */
+SK_EXPORT sk_error* sk_saving_wait(sk_saving* saving);
+SK_EXPORT void sk_saving_destroy(sk_saving* saving);
+
+/* Verifies a checkpoint and reads it with no keeper. With a rank that is not negative, that
+ * rank's own state is offered too. */
+SK_EXPORT sk_error* sk_read(const char* path, int64_t rank, const sk_receiver* receiver);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
