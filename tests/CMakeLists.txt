@@ -4,10 +4,6 @@ include(GoogleTest)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test_plugins")
 shardkeep_add_strategy(row_by_row plugins/row_by_row.c)
 shardkeep_add_strategy(faulty plugins/faulty.c)
-shardkeep_add_strategy(hybrid_shard ../samples/hybrid_shard/hybrid_shard.cpp)
-target_compile_options(hybrid_shard PRIVATE -O0)
-# clang-tidy would spend its time on the SDK's headers, which it sees in the built-in plugins.
-set_target_properties(hybrid_shard PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 # Tests build these two against an installed tree. Here they meet the warnings and clang-tidy.
 add_library(c_samples OBJECT ../samples/c/fit_cubic.c ../sdk/template/minimal.c)
 target_link_libraries(c_samples PRIVATE Shardkeep::sdk)

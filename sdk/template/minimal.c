@@ -33,7 +33,7 @@ static sk_error* begin(const sk_strategy* strategy, const sk_model_setup* job, s
   (void)strategy;
   const sk_lender* lender = job->lender;
   uint64_t group = 0;
-  sk_error* error = job->ranks > 1 ? lender->split(lender->context, job->ranks, 1, &group) : NULL;
+  sk_error* error = lender->split(lender->context, job->ranks, 1, &group);
   if (error) return error;
   sk_training* self = malloc(sizeof *self);
   if (!self) return host->create_error(SK_ERROR_INTERNAL, "out of memory");

@@ -110,7 +110,7 @@ TEST(Saving, RefusesWhatCouldNotBeResumed) {
 
 TEST(Saving, FailsWithTheRankThatThrew) {
   if (ranks() == 1) GTEST_SKIP();
-  expect_error(is_last_rank() ? "its own" : c10::str("rank ", ranks() - 1), [] {
+  expect_error(is_last_rank() ? "its own" : "left on an error", [] {
     Job<Net> job(config_for("full_shard"));
     job.train_to(1);
     if (is_last_rank()) throw Error("its own");

@@ -237,13 +237,14 @@ TEST(Training, NamesMisuseAndGoesOnAfterABackwardThatThrew) {
   job.train_to(3);
   expect_near(job.keeper.state_dict("model"), twin<Net>(3), 1e-5);
 
+  job.model->to(at::kDouble);
+  expect_error("was cast or replaced", [&] { loss_of(job.model, 0); });
+  job.model->to(at::kFloat);
   if (ranks() > 1) {
     const Tensor older = loss_of(job.model, 0);
     loss_of(job.model, 1).backward();
     expect_error("a backward of its own", [&] { (older + loss_of(job.model, 2)).backward(); });
   }
-  job.model->to(at::kDouble);
-  expect_error("was cast or replaced", [&] { loss_of(job.model, 0); });
   Net parted;
   parted->blocks[1]->up->weight.set_data(parted->blocks[0]->up->weight);
   expect_error("on the same memory", [&] { job.keeper.shard(parted); });

@@ -14,5 +14,17 @@ pytest.register_assert_rewrite("ranks", "training", "engines", "frameworks", "na
 
 
 @pytest.fixture(autouse=True)
+def _on_one_core(request):
+    """Gloo's threads spin while they wait for each other, which across cores is far slower."""
+    cores, worker = os.sched_getaffinity(0), os.environ.get("PYTEST_XDIST_WORKER")
+    if worker and not request.node.get_closest_marker("races"):
+        os.sched_setaffinity(0, [sorted(cores)[int(worker.removeprefix("gw")) % len(cores)]])
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    yield
+    os.sched_setaffinity(0, cores)
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+@pytest.fixture(autouse=True)
 def _in_empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

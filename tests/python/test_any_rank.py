@@ -11,6 +11,8 @@ import shardkeep
 from ranks import logged, names_in, run
 from training import STRATEGIES, Job, assert_near, assert_same, stitch, twin, under
 
+pytestmark = pytest.mark.races
+
 RANKS = 3
 CALLERS = {"first": [0], "last": [RANKS - 1], "all": range(RANKS)}
 # With 4 strategies, 3 sets of callers and 2 kinds of snapshot, this makes 360 saves.

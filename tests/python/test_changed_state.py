@@ -8,6 +8,8 @@ import shardkeep
 from ranks import Signal, dawdle, error_of, logged, names_in, run, wait_for_request
 from training import Box, Job, Net, assert_same, local, stitch
 
+pytestmark = pytest.mark.races
+
 LAZY = {"checkpoint": {"snapshot": "lazy"}}
 
 

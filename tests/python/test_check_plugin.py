@@ -40,7 +40,7 @@ def test_the_built_in_strategies_pass(name, options):
 
 
 def test_a_strategy_may_refuse_some_numbers_of_ranks():
-    hybrid = OTHERS / "hybrid_shard.so"
+    hybrid = BUILD / "installed/plugins/hybrid_shard.so"
     assert assert_passes_all(hybrid)["gradients"].startswith("2 cases; it refused 2")
     failed = check_plugin(hybrid, "--only", "gradients", group_size=5)["failed"]
     assert failed["gradients"].startswith("it refused every case, such as 1 rank: group_size 5")

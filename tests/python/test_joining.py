@@ -12,6 +12,8 @@ import shardkeep
 from ranks import Signal, dawdle, error_of, logged, names_in, run, wait_for_request, wait_until
 from training import Box, Job, assert_near, assert_same, stitch, twin, under
 
+pytestmark = pytest.mark.races
+
 
 def manifest(path):
     return json.loads(Path(path, "shardkeep.json").read_text())

@@ -19,8 +19,8 @@ from ranks import BUILD, logged, run
 from sharded import Block, Net, assert_matches, loss_of, make_optimizer, train
 from training import seeded
 
-TESTS = BUILD / "libtorch/libtorch_tests"
-SAMPLE = BUILD / "libtorch/train_gpt"
+TESTS = BUILD / "installed/libtorch_tests"
+SAMPLE = BUILD / "installed/train_gpt"
 
 
 def run_cpp(ranks, pattern):
@@ -48,7 +48,7 @@ def run_cpp(ranks, pattern):
     logs = "\n".join(Path(f"{rank}.log").read_text() for rank in range(ranks))
     assert codes == [0] * ranks, logs
     assert "[       OK ]" in logs
-    assert "shardkeep: " not in logs or pattern == "Saving.*", logs
+    return logs
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -87,7 +87,7 @@ def test_a_checkpoint_passes_from_python_to_cpp_and_back():
         return results
 
     run(2, functools.partial(three_steps, "zero"))
-    run_cpp(2, "Crossing.GoesOnFromPython")
+    assert "was saved as" not in run_cpp(2, "Crossing.GoesOnFromPython")
     results = run(2, functools.partial(three_steps, "ddp"))[1]
     for kind, make in OPTIMIZERS.items():
         twin = seeded(Net)

@@ -8,6 +8,8 @@ import shardkeep
 from ranks import Signal, dawdle, error_of, names_in, run, wait_for_request
 from training import Box, Ema, Job, assert_near, assert_same, stitch, twin, under
 
+pytestmark = pytest.mark.races
+
 LAZY = {"checkpoint": {"snapshot": "lazy"}}
 
 

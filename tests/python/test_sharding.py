@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import shardkeep
 from frameworks import Script, make_accelerator
 from frameworks import twin as accelerate_twin
+from native import TEMPLATE, build_plugin
 from ranks import BUILD, error_of, logged, peak_growth, run
 from sharded import Block, Net, assert_matches, loss_of, make_optimizer, train
 from training import assert_near, assert_same, seeded, under
@@ -320,23 +320,8 @@ def test_accelerator_shards_with_the_strategy_that_the_configuration_names(strat
     assert f'"sharded_by_{strategy}"' in Path("out/shardkeep.json").read_text()
 
 
-def test_a_third_partys_strategy_builds_against_the_installed_tree_and_trains():
-    sample = Path(__file__).parents[2] / "samples/hybrid_shard"
-    for command in (
-        ["--install", BUILD, "--prefix", "installed"],
-        [
-            "-S",
-            sample,
-            "-B",
-            "plugins",
-            "-G",
-            "Ninja",
-            f"-DCMAKE_PREFIX_PATH={Path.cwd()}/installed",
-        ],
-        ["--build", "plugins"],
-    ):
-        subprocess.run(["cmake", *command], check=True, timeout=120)
-    config = {"plugin_dirs": ["plugins"]}
+def test_a_third_partys_strategy_trains():
+    config = {"plugin_dirs": [BUILD / "installed/plugins"]}
     options = {"micro_batches": 2, "clip": (0.5, 2.0)}
     norms, weights = sharded_run("hybrid_shard", 4, Awkward, config=config, **options)
     assert norms == pytest.approx(twin(Awkward, **options)[0], rel=1e-4)
@@ -347,3 +332,13 @@ def test_a_third_partys_strategy_builds_against_the_installed_tree_and_trains():
             assert "group_size 2 does not divide 3 ranks" in error_of(keeper.shard, Net())
 
     run(3, uneven)
+
+
+def test_the_c_template_trains_also_with_no_process_group():
+    build_plugin(TEMPLATE)
+    config = {"plugin_dirs": ["."]}
+    assert_matches(sharded_run("minimal", 3, Awkward, 4, config=config)[1], twin(Awkward, 4)[1])
+    with shardkeep.Keeper(config_for("minimal", **config)) as keeper:
+        model = keeper.shard(seeded(Net))
+        train(model, make_optimizer(model), range(3), alone=True)
+    assert_matches(model.state_dict(), twin(Net, 3)[1])

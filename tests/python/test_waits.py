@@ -228,6 +228,8 @@ def test_ctrl_c_ends_a_wait():
 
 SCRIPT = """
 import torch, shardkeep
+
+pytestmark = pytest.mark.races
 keeper = shardkeep.Keeper()
 keeper.track(model=torch.nn.Linear(1000, 4000))
 keeper.save()

@@ -27,7 +27,8 @@ typedef struct sk_lender {
   sk_error* (*copy)(void* context, const sk_span* to, const sk_span* from);
 
   /* All ranks, in one order. Gives this rank's group of `size` ranks that are `stride` apart, in
-   * which its place is rank / stride % size. Each group orders its collectives for itself. */
+   * which its place is rank / stride % size. Each group orders its collectives for itself, and
+   * may be of one rank. */
   sk_error* (*split)(void* context, uint32_t size, uint32_t stride, uint64_t* group);
   /* These start a collective. Its spans are the lender's until the work is waited for, once. */
   sk_error* (*all_reduce)(void* context, uint64_t group, const sk_span* summed, uint64_t* work);

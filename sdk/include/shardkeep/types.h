@@ -66,8 +66,8 @@ typedef struct sk_tensor {
   const char* dtype; /* as safetensors spells it: "F32". An element of "F4" is a packed pair. */
   /* The name of the tensor that this one is tied to. If set, only `name` is read. */
   const char* alias_of;
-  uint32_t spread; /* SK_SPREAD_* */
-  uint32_t ndim;
+  uint32_t spread;        /* SK_SPREAD_* */
+  uint32_t ndim;          /* at most 64 */
   const int64_t* shape;   /* of the global tensor */
   const int64_t* offsets; /* of the box held; NULL with `sizes` for the whole tensor */
   const int64_t* sizes;

@@ -87,17 +87,17 @@ class Lender:
         if size < 1 or stride < 1 or self.ranks % (size * stride):
             raise Error(f"{self.ranks} ranks do not divide into groups of {size}, {stride} apart")
         key = size, stride, len(self._groups)
-        if key not in self._known_groups:
+        if key not in self._known_groups and size == 1:
+            # Made without the default group, which a lone process may not have.
+            self._known_groups[key] = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+        elif key not in self._known_groups:
             members = torch.arange(self.ranks).view(-1, size, stride).mT.reshape(-1, size).tolist()
             self._known_groups[key] = dist.new_subgroups_by_enumeration(members, _timeout())[0]
         self._groups.append(self._known_groups[key])
         group[0] = len(self._groups)
 
     def _all_reduce(self, group: int, summed: Any, work: Any) -> None:
-        ranks = self._groups[group - 1]
-        self._start(
-            work, _Work([dist.all_reduce(self.view(summed[0]), group=ranks, async_op=True)])
-        )
+        self._start(work, _Work([self._groups[group - 1].allreduce(self.view(summed[0]))]))
 
     def _all_gather(self, group: int, whole: Any, work: Any) -> None:
         # Gloo's own all-gather goes through a temporary of the whole size.

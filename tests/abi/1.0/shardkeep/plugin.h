@@ -55,7 +55,8 @@ typedef struct sk_strategy_setup {
 } sk_strategy_setup;
 
 /* What this rank holds of one tracked object. In a save, the replicas of a replicated tensor are
- * the ranks that may write it, and they all list such tensors in the same order. */
+ * the ranks that may write it, and they all list such tensors in the same order. A tensor that is
+ * not flat always has its offsets and sizes here. */
 typedef struct sk_holdings {
   uint32_t struct_size;
   uint32_t kind; /* SK_KIND_* */
@@ -102,7 +103,8 @@ typedef struct sk_unit {
   const char* compute_dtype;
 } sk_unit;
 
-/* Spans may overlap, and reach past the unit's elements. A frozen unit has no gradients. */
+/* Comes zeroed, with its size set. Spans may overlap, and reach past the unit's elements. A frozen
+ * unit has no gradients. */
 typedef struct sk_layout {
   uint32_t struct_size;
   uint32_t reserved;

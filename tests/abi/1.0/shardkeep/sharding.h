@@ -15,8 +15,9 @@ extern "C" {
 typedef struct sk_sharding sk_sharding;
 
 enum {
-  SK_MODULE_CHOSEN = 1,    /* the script wants it as a unit */
-  SK_MODULE_NO_FORWARD = 2 /* its parameters are used without calling it, so it is never one */
+  SK_MODULE_CHOSEN = 1,     /* the script wants it as a unit */
+  SK_MODULE_NO_FORWARD = 2, /* the trainer would not see it run, so it is never one */
+  SK_MODULE_SUGGESTED = 4   /* it is one if neither the script nor the configuration chooses */
 };
 
 /* The root comes first, and each module before those in it. */
@@ -87,15 +88,20 @@ enum {
 SK_EXPORT sk_error* sk_sharding_begin_forward(sk_sharding* sharding, uint64_t unit, uint32_t flags);
 SK_EXPORT sk_error* sk_sharding_end_forward(sk_sharding* sharding, uint64_t unit);
 
-/* When a gradient reaches an output of the unit. The first call of a backward says whether that
- * synchronizes, or only adds to this rank's gradients. */
+enum {
+  /* Otherwise it only adds to this rank's gradients. The first call of a backward decides. */
+  SK_BACKWARD_SYNCHRONIZES = 1,
+  /* Another backward has ended since the forward that made this output. */
+  SK_BACKWARD_OF_OLD_FORWARD = 2
+};
+/* When a gradient reaches an output of the unit. */
 SK_EXPORT sk_error* sk_sharding_begin_backward(sk_sharding* sharding, uint64_t unit,
-                                               uint32_t synchronizes);
+                                               uint32_t flags);
 /* Before and after the trainer writes a gradient. It adds to what is there if `adds` is set. */
 SK_EXPORT sk_error* sk_sharding_begin_gradient(sk_sharding* sharding, uint64_t parameter,
                                                uint32_t* adds);
 SK_EXPORT sk_error* sk_sharding_end_gradient(sk_sharding* sharding, uint64_t parameter);
-/* When the gradients of one call's inputs are complete. */
+/* When the gradients of one call's inputs are complete, unless its forward is an old one. */
 SK_EXPORT sk_error* sk_sharding_end_backward(sk_sharding* sharding, uint64_t unit);
 /* When the whole backward is over. Sets a byte of `used` for each parameter that now has master
  * gradients, since some rank has used it. NULL instead gives up a backward that failed. */
