@@ -74,7 +74,7 @@ static sk_error* before_forward(sk_training* self, const sk_event* event) {
 
 static sk_error* after_backward(sk_training* self, const sk_event* event) {
   const sk_span* summed = &self->units[event->unit].gradients;
-  if (!self->all_ranks || !summed->buffer || !(event->flags & SK_EVENT_SYNCHRONIZES)) return NULL;
+  if (!summed->buffer || !(event->flags & SK_EVENT_SYNCHRONIZES)) return NULL;
   uint64_t work = 0;
   sk_error* error = self->lender->all_reduce(self->lender->context, self->all_ranks, summed, &work);
   return error ? error : self->lender->wait(self->lender->context, work);
