@@ -190,12 +190,11 @@ bool Sharding::begin_gradient(std::size_t parameter) {
                 "that the loss uses of it; choose a module around it as the unit",
                 packed.name);
   }
-  return written_[parameter] != 0;
+  return std::exchange(written_[parameter], 1) != 0;
 }
 
 void Sharding::end_gradient(std::size_t parameter) {
-  written_.at(parameter) = 1;
-  if (!seen_[parameter])
+  if (!seen_.at(parameter))
     ++progress_[units_.flats[units_.parameters[parameter].flat].block].gradients;
   seen_[parameter] = true;
   leave_complete(false);

@@ -60,7 +60,7 @@ class ShardedModel:
         self._is_filled = all(one.is_filled for one in self._parameters) and all(
             one._is_filled for one in earlier
         )
-        narrow = {one.whole.dtype for one in self._parameters} & {torch.float16, torch.bfloat16}
+        narrow = {one.wholes[0].dtype for one in self._parameters} & {torch.float16, torch.bfloat16}
         self.compute_dtype = narrow.pop() if narrow else None
         self._synchronizes = True
         self._in_backward = False
@@ -115,9 +115,8 @@ class ShardedModel:
             hooks.append(modules[unit].register_forward_hook(after, always_call=True))
         for index, one in enumerate(self._parameters):
             if one.is_trainable:
-                hooks.append(
-                    one.whole.register_post_accumulate_grad_hook(eager(self._on_gradient, index))
-                )
+                take = eager(self._on_gradient, index)
+                hooks += [whole.register_post_accumulate_grad_hook(take) for whole in one.wholes]
                 hooks.append(one.master.register_hook(eager(_refuse_use_outside, one.name)))
         if not self._is_whole:
             holders = (module for module in modules if module._parameters)
@@ -163,7 +162,7 @@ class ShardedModel:
     def _after_forward(self, unit: int, _module: nn.Module, _args: Any, output: Any) -> Any:
         self._depth -= 1
         self._running[unit] -= 1
-        memory = {one.whole.untyped_storage().data_ptr() for one in self._by_unit[unit]}
+        memory = {one.wholes[0].untyped_storage().data_ptr() for one in self._by_unit[unit]}
 
         def is_weight(tensor: torch.Tensor) -> bool:
             return not tensor.is_sparse and tensor.untyped_storage().data_ptr() in memory
@@ -173,7 +172,7 @@ class ShardedModel:
             output = map_tensors(lambda t: t.clone() if is_weight(t) else t, output)
         if not self._in_backward and not self._running[unit]:
             for one in self._by_unit[unit]:
-                one.show(one.master)
+                one.show_master()
         check(lib.sk_sharding_end_forward(self._handle, unit))
         begin = functools.partial(self._before_backward, unit, self._backwards)
         for tensor in needing_gradients(output):
@@ -187,7 +186,7 @@ class ShardedModel:
             self._in_backward = True
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
             for one in self._parameters:
-                one.set_gradient_aside()
+                one.begin_backward()
         flags = abi.BACKWARD_SYNCHRONIZES * self._synchronizes
         flags |= abi.BACKWARD_OF_OLD_FORWARD * (made_after != self._backwards)
         check(lib.sk_sharding_begin_backward(self._handle, unit, flags))
@@ -197,8 +196,9 @@ class ShardedModel:
         if whole.grad is not None:
             adds = ctypes.c_uint32()
             check(lib.sk_sharding_begin_gradient(self._handle, index, adds))
-            self._parameters[index].take_gradient(bool(adds.value), 1 / self._lender.ranks)
-            check(lib.sk_sharding_end_gradient(self._handle, index))
+            share = 1 / self._lender.ranks
+            if self._parameters[index].take_gradient(whole, bool(adds.value), share):
+                check(lib.sk_sharding_end_gradient(self._handle, index))
 
     def _after_backward(self, unit: int, _gradients: Any) -> None:
         check(lib.sk_sharding_end_backward(self._handle, unit))
@@ -216,13 +216,14 @@ class ShardedModel:
         while self._input_hooks:
             self._input_hooks.pop().remove()
         for one in self._parameters:
-            one.show(one.master)
-            one.whole.grad = None
+            one.show_master()
+            for whole in one.wholes:
+                whole.grad = None
         check(lib.sk_sharding_finish_backward(self._handle, used))
 
     def _show_whole(self, unit: int) -> None:
         for one in self._by_unit[unit]:
-            one.show(one.whole)
+            one.show_whole()
 
     def _share_buffers(self, persistent_only: bool) -> None:
         """As DDP does. The others are caches and masks, which every rank makes alike."""

@@ -26,7 +26,8 @@ class ShardedParameter:
     def __init__(
         self, owner: Owner, entry: Entry, placement: abi.Placement, lender: Lender
     ) -> None:
-        self.name, self.master, self._places = entry.name, entry.parameter, entry.places
+        self.name, self.master = entry.name, entry.parameter
+        self._places = list(dict.fromkeys(entry.places))
         self.unit: int = placement.unit
         shape, count = entry.shape, placement.masters.count
         shard = Shard(shape, None, placement.flat_begin, placement.replica, placement.replicas)
@@ -44,18 +45,26 @@ class ShardedParameter:
             )
 
         self.is_trainable = self.master.requires_grad
-        self.whole = nn.Parameter(
-            lender.view(placement.weights).view(shape).data, self.is_trainable
-        )
+        # One for each place of a tied weight, or autograd would hold two gradients and their sum.
+        self.wholes = [
+            nn.Parameter(lender.view(placement.weights).view(shape).data, self.is_trainable)
+            for _ in self._places
+        ]
+        self._awaited = len(self.wholes)
         if self.is_trainable:
             self._gradient = lender.view(placement.gradients).view(shape)
             self._mean = slot.piece(lender.view(placement.master_gradients)).local.data
         self.weight = OwnWeight(owner, self.master, slot)
-        self.master._shardkeep_weight = self.whole._shardkeep_weight = self.weight  # type: ignore[attr-defined]
+        for parameter in (self.master, *self.wholes):
+            parameter._shardkeep_weight = self.weight  # type: ignore[attr-defined]
 
-    def show(self, parameter: nn.Parameter) -> None:
+    def show_whole(self) -> None:
+        for (module, key), whole in zip(self._places, self.wholes, strict=True):
+            module._parameters[key] = whole
+
+    def show_master(self) -> None:
         for module, key in self._places:
-            module._parameters[key] = parameter
+            module._parameters[key] = self.master
 
     def follow_script(self) -> None:
         """Takes in what the script has done to its parameter since the last forward."""
@@ -64,19 +73,22 @@ class ShardedParameter:
             if (master.shape, master.dtype) != (self._own.shape, self._own.dtype):
                 raise Error(f"{self.name} was cast or replaced after shard(); do that before it")
             master.data = self._own.copy_(master.data)
-        if master.requires_grad != self.whole.requires_grad:
+        if master.requires_grad != self.wholes[0].requires_grad:
             if not self.is_trainable:
                 raise Error(f"{self.name} was frozen at shard(); freeze it only after that call")
-            self.whole.requires_grad_(master.requires_grad)
+            for whole in self.wholes:
+                whole.requires_grad_(master.requires_grad)
 
-    def set_gradient_aside(self) -> None:
-        """One that the script has not cleared lies where this backward will write."""
+    def begin_backward(self) -> None:
+        self._awaited = len(self.wholes)
+        # A gradient that the script has not cleared lies where this backward will write.
         grad = self.master.grad
         if self.is_trainable and grad is not None and grad.data_ptr() == self._mean.data_ptr():
             self.master.grad = grad.clone()
 
-    def take_gradient(self, adds: bool, share: float) -> None:
-        grad, self.whole.grad = self.whole.grad, None
+    def take_gradient(self, whole: torch.Tensor, adds: bool, share: float) -> bool:
+        """Returns whether all places have had theirs."""
+        grad, whole.grad = whole.grad, None
         assert grad is not None
         if adds:
             self._gradient.add_(grad, alpha=share)
@@ -84,6 +96,8 @@ class ShardedParameter:
             torch.mul(grad.detach(), share, out=self._gradient)
         else:
             self._gradient.zero_().add_(grad, alpha=share)
+        self._awaited -= 1
+        return self._awaited <= 0
 
     def publish_gradient(self) -> None:
         if self.master.grad is None:

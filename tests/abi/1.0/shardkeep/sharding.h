@@ -97,9 +97,11 @@ enum {
 /* When a gradient reaches an output of the unit. */
 SK_EXPORT sk_error* sk_sharding_begin_backward(sk_sharding* sharding, uint64_t unit,
                                                uint32_t flags);
-/* Before and after the trainer writes a gradient. It adds to what is there if `adds` is set. */
+/* Before the trainer writes a gradient, or a part of one. It adds to what is there if `adds` is
+ * set. */
 SK_EXPORT sk_error* sk_sharding_begin_gradient(sk_sharding* sharding, uint64_t parameter,
                                                uint32_t* adds);
+/* After the last part, if the trainer can tell, so that the reduction may start early. */
 SK_EXPORT sk_error* sk_sharding_end_gradient(sk_sharding* sharding, uint64_t parameter);
 /* When the gradients of one call's inputs are complete, unless its forward is an old one. */
 SK_EXPORT sk_error* sk_sharding_end_backward(sk_sharding* sharding, uint64_t unit);
