@@ -75,6 +75,10 @@ sk_error* sk_sharding_finish_backward(sk_sharding* sharding, uint8_t* used) {
   return with_sharding(sharding, [&](Sharding& self) { self.finish_backward(used); });
 }
 
+sk_error* sk_sharding_discard_gradient(sk_sharding* sharding, uint64_t parameter) {
+  return with_sharding(sharding, [&](Sharding& self) { self.discard_gradient(parameter); });
+}
+
 uint32_t sk_sharding_is_accumulating(const sk_sharding* sharding) {
   return sharding->value->is_accumulating() ? 1 : 0;
 }

@@ -208,17 +208,20 @@ void Sharding::end_backward(std::size_t module) {
   leave_complete(false);
 }
 
-// Its gradients may all be in while a frozen layer before them still needs its weights.
+// Its gradients may all be in while a frozen layer before them still needs its weights, even in a
+// call that seems to have no input with a gradient: prefix tuning hides one in a cache.
 bool Sharding::is_complete(std::size_t block) const {
   const Progress& progress = progress_[block];
   std::size_t trainable = 0;
+  bool has_frozen = false;
   for (const std::size_t flat : units_.blocks[block].flats) {
+    has_frozen = has_frozen || !units_.flats[flat].trainable;
     trainable += units_.flats[flat].trainable ? units_.flats[flat].parameters.size() : 0;
   }
   const bool has_all = progress.gradients == trainable;
   if (is_whole_) return has_all;
   if (progress.awaited_calls != 0) return false;
-  return progress.has_unreported_call ? has_all : progress.has_reported_call;
+  return progress.has_unreported_call ? has_all && !has_frozen : progress.has_reported_call;
 }
 
 void Sharding::leave_complete(bool all) {

@@ -30,6 +30,7 @@ class Sharding {
   void end_gradient(std::size_t parameter);
   void end_backward(std::size_t module);
   void finish_backward(std::uint8_t* used);
+  void discard_gradient(std::size_t parameter) { written_.at(parameter) = 0; }
   void begin_step();
   void end_step();
 

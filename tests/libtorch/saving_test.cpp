@@ -108,6 +108,29 @@ TEST(Saving, RefusesWhatCouldNotBeResumed) {
   barrier();
 }
 
+TEST(Saving, LoadsEachFieldOrSaysWhyNot) {
+  Keeper keeper(config_for("ddp"));
+  Tensor first = torch::ones(2);
+  Tensor second = first * 2;
+  Tensor unset;
+  double fraction = 2.75;
+  const Fields tensors{{"first", &first}, {"second", &second}, {"unset", &unset}};
+  keeper.track("tensors", tensors);
+  keeper.track("number", {{"value", &fraction}});
+  keeper.save().wait();
+  first = second = unset = torch::zeros(2);
+  keeper.load();
+  EXPECT_EQ(first[0].item<int>(), 1);
+  EXPECT_EQ(second[0].item<int>(), 2);
+  EXPECT_FALSE(unset.defined());
+
+  int whole = 0;
+  keeper.track("number", {{"value", &whole}});
+  expect_error("does not fit the type of that field", [&] { keeper.load(); });
+  keeper.track("tensors", {{"renamed", &first}});
+  expect_error("has no field renamed", [&] { keeper.load({}, Names{"tensors"}); });
+}
+
 TEST(Saving, FailsWithTheRankThatThrew) {
   if (ranks() == 1) GTEST_SKIP();
   expect_error(is_last_rank() ? "its own" : "left on an error", [] {
@@ -140,12 +163,18 @@ std::shared_ptr<optim::Optimizer> make_stock(const std::string& kind, const nn::
   return make_optimizer(model);
 }
 
+void expect_same_on_all_ranks(const Tensor& mine) {
+  std::vector first{mine.clone()};
+  World::from_environment()->group()->broadcast(first)->wait();
+  EXPECT_TRUE(mine.equal(first[0]));
+}
+
 TEST(Saving, ResumesLbfgsAndAnOptimizerOfTheProgramsOwn) {
   Keeper keeper(config_for("ddp"));
   Net model = keeper.shard(seeded<Net>());
   const Tensor loose = torch::ones(1).requires_grad_();
-  const auto lbfgs =
-      std::make_shared<optim::LBFGS>(model->parameters(), optim::LBFGSOptions(0.1).max_iter(3));
+  const auto lbfgs = std::make_shared<optim::LBFGS>(
+      model->parameters(), optim::LBFGSOptions(0.1).max_iter(3).line_search_fn("strong_wolfe"));
   const auto own =
       std::make_shared<Signum>(std::vector{loose}, optim::SGDOptions(0.1).momentum(0.9));
   keeper.track("model", model);
@@ -165,10 +194,11 @@ TEST(Saving, ResumesLbfgsAndAnOptimizerOfTheProgramsOwn) {
       keeper.step(*lbfgs, [&] {
         lbfgs->zero_grad();
         own->zero_grad();
-        Tensor loss = loss_of(model, 0, true) + loose.square().sum();
+        Tensor loss = loss_of(model, 0) + loose.square().sum();
         loss.backward();
         return loss;
       });
+      expect_same_on_all_ranks(model->head->weight.detach());
       keeper.step(*own);
       keeper.mark();
     }
@@ -190,12 +220,14 @@ TEST(Crossing, GoesOnFromPython) {
     Net model = keeper.shard(Net());
     const auto optimizer = make_stock(kind, *model);
     LossScaler scaler;
+    optim::StepLR scheduler(*optimizer, 3, 0.5);
+    keeper.track("scheduler", scheduler);
     keeper.track("model", model);
     keeper.track("optimizer", optimizer);
     keeper.track("scaler", scaler.fields());
     ASSERT_EQ(keeper.load(kind), 3);
     EXPECT_EQ(scaler.scale(), 128);
-    train(keeper, model, *optimizer, 6, [] { torch::rand(1); });
+    train(keeper, model, *optimizer, 6, [&] { scheduler.step(), torch::rand(1); });
     keeper.save(kind).wait();
   }
 }

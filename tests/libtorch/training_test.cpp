@@ -1,7 +1,9 @@
 // Each strategy against one process on the joined batch.
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/embedding.h>
 #include <torch/nn/utils/clip_grad.h>
 
 #include "support.h"
@@ -226,6 +228,75 @@ TEST(Training, BuildsAModelUnitByUnitOrOnTheMetaDevice) {
   }
 }
 
+TEST(Training, ZeroGradDropsWhatWasAddedUp) {
+  Job<Net> job(config_for("full_shard"));
+  {
+    const NoSync only_adds(*job.model);
+    loss_of(job.model, 7).backward();
+  }
+  zero_grad(*job.model);
+  job.train_to(2);
+  expect_near(job.keeper.state_dict("model"), twin<Net>(2), 1e-5);
+}
+
+TEST(Training, ABackwardNeverReadsAFreedWeight) {
+  Keeper keeper(config_for("full_shard"));
+  Net teacher;
+  for (Tensor& weight : teacher->parameters()) weight.requires_grad_(false);
+  keeper.shard(teacher);
+  Tensor feature;
+  const auto peek = [&](const Tensor& x) { return feature = teacher->blocks[0]->up(x), x * 2; };
+  teacher->blocks[0]->run(peek, torch::ones({2, 7}).requires_grad_());
+  if (ranks() > 1) {
+    EXPECT_THROW(feature.sum().backward(), c10::Error);
+  } else {
+    EXPECT_NO_THROW(feature.sum().backward());
+  }
+}
+
+TEST(Training, StockModulesCloneRunHooksAndMayNotChangeACopy) {
+  const Unit<nn::LinearImpl> layer(2, 2);
+  const nn::Sequential chain(layer);
+  const auto copy = std::dynamic_pointer_cast<nn::SequentialImpl>(chain->clone());
+  EXPECT_TRUE(copy->forward(torch::ones(2)).equal(layer.ptr()->forward(torch::ones(2))));
+
+  Keeper keeper(config_for("full_shard"));
+  layer->weight.register_hook([](const Tensor& grad) { return grad * 0; });
+  keeper.shard(layer)(torch::ones(2)).sum().backward();
+  EXPECT_NEAR(clip_grad_norm(layer->parameters(), 9), std::sqrt(2), 1e-6);
+  if (ranks() == 1) return;
+  expect_error("would copy this rank's slices", [&] { layer->clone(); });
+  auto table = keeper.shard(Unit<nn::EmbeddingImpl>(nn::EmbeddingOptions(3, 4).max_norm(0.1)));
+  expect_error("has changed weight in place", [&] { table(torch::ones(1, at::kLong)); });
+}
+
+struct SkippingImpl : NetImpl {
+  Tensor middle(Tensor x, const Tensor& input) override {
+    x = blocks[0](x);
+    return skips ? x : NetImpl::middle(x, input);
+  }
+  bool skips = false;
+};
+
+TEST(Training, TwoModelsTrainWhileOneRankSkipsUnits) {
+  using Model = Unit<SkippingImpl>;
+  const auto backward = [](Model& first, Model& second, int as_rank, double share) {
+    second->skips = as_rank == 0;
+    (second(first(torch::full({5}, 1. + as_rank)).expand({5})) * share).sum().backward();
+  };
+  for (const char* strategy : {"ddp", "shard_grad_op"}) {
+    Keeper keeper(config_for(strategy));
+    std::array alone{seeded<Model>(), seeded<Model>(1)};
+    std::array sharded{keeper.shard(seeded<Model>()), keeper.shard(seeded<Model>(1))};
+    for (int other = 0; other < ranks(); ++other) backward(alone[0], alone[1], other, 1. / ranks());
+    backward(sharded[0], sharded[1], rank(), 1);
+    for (const int i : {0, 1}) {
+      EXPECT_NEAR(clip_grad_norm(sharded[i]->parameters(), 1e9),
+                  clip_grad_norm(alone[i]->parameters(), 1e9), 1e-4);
+    }
+  }
+}
+
 TEST(Training, NamesMisuseAndGoesOnAfterABackwardThatThrew) {
   Job<Net> job(config_for("full_shard"));
   expect_error("used outside its unit's forward",
@@ -237,14 +308,18 @@ TEST(Training, NamesMisuseAndGoesOnAfterABackwardThatThrew) {
   job.train_to(3);
   expect_near(job.keeper.state_dict("model"), twin<Net>(3), 1e-5);
 
-  job.model->to(at::kDouble);
-  expect_error("was cast or replaced", [&] { loss_of(job.model, 0); });
-  job.model->to(at::kFloat);
   if (ranks() > 1) {
+    expect_error("needs weights that stay",
+                 [&] { torch::autograd::grad({job.model(input).sum()}, {input}, {}, true, true); });
     const Tensor older = loss_of(job.model, 0);
     loss_of(job.model, 1).backward();
     expect_error("a backward of its own", [&] { (older + loss_of(job.model, 2)).backward(); });
   }
+  expect_error("some of the weights of another", [&] { job.keeper.shard(job.model->blocks[0]); });
+  loss_of(job.model, 0).backward();
+  job.model->to(at::kDouble);
+  job.model->to(at::kFloat);
+  expect_error("was cast or replaced", [&] { loss_of(job.model, 0); });
   Net parted;
   parted->blocks[1]->up->weight.set_data(parted->blocks[0]->up->weight);
   expect_error("on the same memory", [&] { job.keeper.shard(parted); });

@@ -9,6 +9,12 @@ from torch import nn
 BATCH = 12
 
 
+def config_for(strategy, **more):
+    name, *stage = strategy.split()
+    options = {"stage": int(stage[0])} if stage else {}
+    return {"strategy": {"name": name, "options": options, **more}}
+
+
 class Block(nn.Module):
     def __init__(self, width=7):
         super().__init__()

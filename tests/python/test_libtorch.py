@@ -12,6 +12,7 @@ from pathlib import Path
 import deepspeed
 import pytest
 import torch
+from torch.optim.lr_scheduler import StepLR
 
 import engines
 import shardkeep
@@ -76,11 +77,12 @@ def test_a_checkpoint_passes_from_python_to_cpp_and_back():
             with shardkeep.Keeper({"strategy": {"name": strategy}}) as keeper:
                 model = keeper.shard(seeded(Net), [Block])
                 optimizer, scaler = make(model), torch.amp.GradScaler("cpu", init_scale=128.0)
-                keeper.track(model=model, optimizer=optimizer, scaler=scaler)
+                scheduler = StepLR(optimizer, 3, 0.5)
+                keeper.track(model=model, optimizer=optimizer, scaler=scaler, scheduler=scheduler)
                 torch.manual_seed(rank)
                 step = keeper.load(kind) if Path(kind).exists() else 0
                 drawn = torch.rand(1)
-                train(model, optimizer, range(step, step + 3))
+                train(model, optimizer, range(step, step + 3), between=scheduler.step)
                 keeper.save(kind).wait()
                 results[kind] = keeper.step, drawn, keeper.state_dict("model")
         assert logged == []
@@ -91,7 +93,8 @@ def test_a_checkpoint_passes_from_python_to_cpp_and_back():
     results = run(2, functools.partial(three_steps, "ddp"))[1]
     for kind, make in OPTIMIZERS.items():
         twin = seeded(Net)
-        train(twin, make(twin), range(9), alone=True)
+        optimizer = make(twin)
+        train(twin, optimizer, range(9), alone=True, between=StepLR(optimizer, 3, 0.5).step)
         step, drawn, weights = results[kind]
         assert step == 9
         assert drawn == torch.rand(5, generator=torch.Generator().manual_seed(1))[-1]

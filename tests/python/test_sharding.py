@@ -14,17 +14,11 @@ from frameworks import Script, make_accelerator
 from frameworks import twin as accelerate_twin
 from native import TEMPLATE, build_plugin
 from ranks import BUILD, error_of, logged, peak_growth, run
-from sharded import Block, Net, assert_matches, loss_of, make_optimizer, train
+from sharded import Block, Net, assert_matches, config_for, loss_of, make_optimizer, train
 from training import assert_near, assert_same, seeded, under
 
 STRATEGIES = ["ddp", "zero 1", "zero 2", "zero 3", "shard_grad_op", "full_shard"]
 SOME = ["ddp", "zero 1", "shard_grad_op", "full_shard"]
-
-
-def config_for(strategy, **more):
-    name, *stage = strategy.split()
-    options = {"stage": int(stage[0])} if stage else {}
-    return {"strategy": {"name": name, "options": options, **more}}
 
 
 class Checkpointed(Net):

@@ -28,6 +28,8 @@ from training import Job, assert_near, twin
 
 IMPATIENT = {"control": {"timeout": 1}}
 
+pytestmark = pytest.mark.races
+
 
 def test_a_live_rank_that_does_not_arrive_is_named_and_the_job_goes_on():
     failed = Signal()
@@ -229,7 +231,6 @@ def test_ctrl_c_ends_a_wait():
 SCRIPT = """
 import torch, shardkeep
 
-pytestmark = pytest.mark.races
 keeper = shardkeep.Keeper()
 keeper.track(model=torch.nn.Linear(1000, 4000))
 keeper.save()

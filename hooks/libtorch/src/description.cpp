@@ -26,9 +26,9 @@ void Description::add_value(std::string name, const Json& value, std::uint32_t s
   values_.push_back({std::move(name), value.dump(), spread});
 }
 
-void Description::watch(const at::Tensor& memory, const at::Tensor& written) {
+void Description::watch(const at::Tensor& memory) {
   watched_.push_back(memory);
-  version_ += written._version();
+  version_ += memory._version();
 }
 
 void Description::send(sk_state* state) const {

@@ -24,8 +24,7 @@ class Description {
   // If the tensor was met under another name, adds this one as an alias and returns false.
   bool is_first(const std::string& name, const at::Tensor& tensor);
   void add_value(std::string name, const Json& value, std::uint32_t spread);
-  // `written` is the tensor whose version moves when the memory is written.
-  void watch(const at::Tensor& memory, const at::Tensor& written);
+  void watch(const at::Tensor& memory);
 
   void send(sk_state* state) const;
 

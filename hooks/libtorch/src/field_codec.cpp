@@ -2,7 +2,11 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <limits>
+#include <set>
 #include <utility>
 
 #include "calls.h"
@@ -37,6 +41,16 @@ Json encode(const T& value, const std::string& name, const TensorSink& sink) {
   }
 }
 
+struct Misfit : std::exception {};
+
+template <typename T>
+bool fits(const Json& node) {
+  if (!node.is_number() || std::is_same_v<T, bool>) return true;  // get() judges those
+  const auto number = node.get<long double>();
+  return number == std::trunc(number) && number >= std::numeric_limits<T>::min() &&
+         number <= std::numeric_limits<T>::max();
+}
+
 // Checks a node now, and gives its value once the tensors have been read.
 class Decoder {
  public:
@@ -66,6 +80,9 @@ class Decoder {
       }
       const Json plain =
           node.contains("$float") ? Json(std::stod(node.at("$float").get<std::string>())) : node;
+      if constexpr (std::is_integral_v<T>) {
+        if (!fits<T>(plain)) throw Misfit();
+      }
       return [value = plain.get<T>()] { return value; };
     }
   }
@@ -77,8 +94,11 @@ class Decoder {
     if (node.is_number()) return at::scalar_tensor(node.get<double>());
     const auto name = node.at("$tensor").get<std::string>();
     const Stored& stored = offer_.tensor(name);
-    const Piece piece = place ? place(stored, live)
-                              : Piece{stored.fits(live) ? live : stored.allocate(), std::nullopt};
+    // Fields may start out as one tensor, and have parted by the save.
+    const bool is_free = !live.defined() || filled_.insert(live.const_data_ptr()).second;
+    const Piece piece =
+        place ? place(stored, live)
+              : Piece{is_free && stored.fits(live) ? live : stored.allocate(), std::nullopt};
     destination_.add(name, piece, SK_SPREAD_REPLICATED);
     return piece.local;
   }
@@ -93,7 +113,8 @@ class Decoder {
     }
     return [items] {
       T values;
-      for (const auto& item : items) values.push_back(item());
+      std::transform(items.begin(), items.end(), std::back_inserter(values),
+                     [](const auto& item) { return item(); });
       return values;
     };
   }
@@ -101,6 +122,7 @@ class Decoder {
   const Offer& offer_;
   Description& destination_;
   const Restoration::Placer& place_;
+  std::set<const void*> filled_;
 };
 
 }  // namespace
@@ -108,10 +130,10 @@ class Decoder {
 Json encode_fields(const Fields& fields, const std::string& name, const TensorSink& sink) {
   Json node = Json::object();
   for (const auto& [key, field] : fields) {
-    if (key.starts_with('$')) throw Error(name + " has a field that starts with '$': " + key);
+    if (key.starts_with('$'))
+      throw Error(c10::str(name, " has a field that starts with '$': ", key));
     const std::string path = c10::str(name, "/", key);
-    Json value = std::visit([&](const auto* one) { return encode(*one, path, sink); }, field);
-    if (!value.is_null() || !std::holds_alternative<at::Tensor*>(field)) node[key] = value;
+    node[key] = std::visit([&](const auto* one) { return encode(*one, path, sink); }, field);
   }
   return node;
 }
@@ -125,12 +147,17 @@ void Restoration::restore(const Fields& fields, const Json& stored, const std::s
     const auto prepare = [&](auto* one) {
       then([one, value = decoder.decode(node, *one)] { *one = value(); });
     };
+    const auto misfit = [&, &key = key] {
+      return Error(c10::str(name, "/", key, " is ", node.dump().substr(0, 200),
+                            " in the checkpoint, which does not fit the type of that field"),
+                   SK_ERROR_MISMATCH);
+    };
     try {
       std::visit(prepare, field);
     } catch (const Json::exception&) {
-      throw Error(c10::str(name, "/", key, " is ", node.dump().substr(0, 200),
-                           " in the checkpoint, which does not fit the type of that field"),
-                  SK_ERROR_MISMATCH);
+      throw misfit();
+    } catch (const Misfit&) {
+      throw misfit();
     }
   }
 }

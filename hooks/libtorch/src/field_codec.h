@@ -12,7 +12,7 @@ namespace shardkeep::detail {
 
 using TensorSink = std::function<void(const std::string& name, const at::Tensor& tensor)>;
 
-// An undefined tensor is left out, as Python leaves out its key.
+// An undefined tensor is null.
 Json encode_fields(const Fields& fields, const std::string& name, const TensorSink& sink);
 
 // Where a load puts one object's tensors, and what completes it once they are there.

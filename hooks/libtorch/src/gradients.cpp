@@ -35,6 +35,14 @@ NoSync::~NoSync() {
   for (const auto& [owner, synchronizes] : before_) owner->synchronizes = synchronizes;
 }
 
+void zero_grad(torch::nn::Module& model) {
+  model.zero_grad();
+  for (const at::Tensor& parameter : model.parameters()) {
+    if (const auto placed = detail::find_sharded(parameter))
+      placed->owner.discard_gradient(*placed);
+  }
+}
+
 double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm,
                       double norm_type) {
   const bool is_max = std::isinf(norm_type);

@@ -1,6 +1,7 @@
 #include "shardkeep/libtorch/keeper.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <torch/optim/lbfgs.h>
 
 #include "calls.h"
 #include "sharded_model.h"
@@ -108,7 +109,7 @@ void Keeper::track(const std::string& name, std::shared_ptr<torch::optim::Optimi
 }
 
 void Keeper::track(const std::string& name, torch::optim::LRScheduler& scheduler) {
-  track(name, {{"last_epoch", &(scheduler.*SchedulerAccess::kStepCount)}});
+  add(name, std::make_shared<detail::TrackedScheduler>(scheduler.*SchedulerAccess::kStepCount));
 }
 
 void Keeper::track(const std::string& name, Fields fields) {
@@ -150,6 +151,11 @@ at::Tensor Keeper::step(torch::optim::Optimizer& optimizer,
   check(sk_keeper_fence(handle_, has_begun ? or_null(name) : nullptr));
   const std::function<at::Tensor()> fenced = [&] {
     at::Tensor loss = closure();
+    // Or each rank's line search would go its own way.
+    if (!owners.empty() && dynamic_cast<torch::optim::LBFGS*>(&optimizer) != nullptr) {
+      loss = loss.detach() / world_->ranks();
+      detail::all_reduce_now(world_->group(), loss, c10d::ReduceOp::SUM);
+    }
     if (!std::exchange(has_begun, true)) check(sk_keeper_fence(handle_, or_null(name)));
     return loss;
   };

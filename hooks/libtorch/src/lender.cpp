@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 
 #include "calls.h"
 #include "shardkeep/abi.hpp"
@@ -11,6 +13,23 @@ namespace shardkeep::detail {
 namespace {
 
 constexpr std::size_t kHugePage = 2 << 20;
+
+// Each live model has a set of groups of its own, since ranks that skip units interleave the
+// collectives of two models differently. A set goes to a later model once no rank uses it.
+struct ClaimedSets {
+  std::mutex mutex;
+  std::multiset<int> numbers;
+};
+
+ClaimedSets& claimed_sets() {
+  static auto* const all = new ClaimedSets;  // a static model may be destroyed after it
+  return *all;
+}
+
+void shift_version(const at::Tensor& tensor, int by) {
+  c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
+  counter.set_version(std::int64_t{counter.current_version()} + by);
+}
 
 at::Tensor map_tensor(at::ScalarType dtype, std::int64_t count) {
   const std::size_t size = count * at::elementSize(dtype);
@@ -58,6 +77,11 @@ at::Tensor bytes_of(const at::Tensor& contiguous) {
   return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
 }
 
+Lender::~Lender() {
+  const std::lock_guard lock(claimed_sets().mutex);
+  if (set_) claimed_sets().numbers.erase(claimed_sets().numbers.find(*set_));
+}
+
 sk_lender Lender::table() {
   auto lender = make_sized<sk_lender>();
   lender.context = this;
@@ -75,17 +99,50 @@ sk_lender Lender::table() {
 }
 
 at::Tensor Lender::view(const sk_span& span) const {
-  return buffers_.at(span.buffer - 1).narrow(0, span.offset, span.count).variable_data();
+  return buffers_.at(span.buffer - 1).memory.narrow(0, span.offset, span.count).variable_data();
+}
+
+void Lender::guard(const sk_span& span, const at::Tensor& weight) {
+  Buffer& buffer = buffers_.at(span.buffer - 1);
+  buffer.guarded.push_back(weight);
+  if (buffer.is_freed) shift_version(weight, 1);
+  frees_weights_ = frees_weights_ || buffer.is_freed;
+}
+
+void Lender::connect() {
+  if (groups_.size() == shapes_.size()) return;
+  if (!set_) {
+    std::unique_lock lock(claimed_sets().mutex);
+    std::multiset<int>& claimed = claimed_sets().numbers;
+    const at::Tensor free_from =
+        at::full({1}, claimed.empty() ? 0 : *claimed.rbegin() + 1, at::kInt);
+    lock.unlock();
+    // This also shows a keeper where a rank waits, which the making of a group would not.
+    all_reduce_now(world_->group(), free_from, c10d::ReduceOp::MAX);
+    lock.lock();
+    set_ = *claimed.insert(free_from.item<int>());
+  }
+  while (groups_.size() < shapes_.size()) {
+    const auto [size, stride] = shapes_[groups_.size()];
+    groups_.push_back(world_->split(size, stride, c10::str("model ", *set_, ".", groups_.size())));
+  }
+}
+
+const Group& Lender::group_at(std::uint64_t group) {
+  connect();
+  return groups_.at(group - 1);
 }
 
 void Lender::allocate(const char* dtype, std::int64_t count, std::uint64_t* buffer) {
-  buffers_.push_back(map_tensor(dtype_named(dtype), count));
+  buffers_.emplace_back().memory = map_tensor(dtype_named(dtype), count);
   *buffer = buffers_.size();
 }
 
 void Lender::set_resident(std::uint64_t buffer, std::uint32_t resident) {
-  const at::Tensor& tensor = buffers_.at(buffer - 1);
-  if (resident == 0) ::madvise(tensor.data_ptr(), tensor.nbytes(), MADV_DONTNEED);
+  auto& [memory, guarded, is_freed] = buffers_.at(buffer - 1);
+  if (resident == 0) ::madvise(memory.data_ptr(), memory.nbytes(), MADV_DONTNEED);
+  if (std::exchange(is_freed, resident == 0) == (resident == 0)) return;
+  for (const at::Tensor& weight : guarded) shift_version(weight, is_freed ? 1 : -1);
 }
 
 void Lender::copy(const sk_span* to, const sk_span* from) {
@@ -93,18 +150,18 @@ void Lender::copy(const sk_span* to, const sk_span* from) {
 }
 
 void Lender::split(std::uint32_t size, std::uint32_t stride, std::uint64_t* group) {
-  groups_.push_back(world_->split(static_cast<int>(size), static_cast<int>(stride),
-                                  static_cast<int>(groups_.size())));
-  *group = groups_.size();
+  world_->check_split(static_cast<int>(size), static_cast<int>(stride));
+  shapes_.emplace_back(size, stride);
+  *group = shapes_.size();
 }
 
 void Lender::all_reduce(std::uint64_t group, const sk_span* summed, std::uint64_t* work) {
-  start(work).parts = {start_all_reduce(groups_.at(group - 1), view(*summed), c10d::ReduceOp::SUM)};
+  start(work).parts = {start_all_reduce(group_at(group), view(*summed), c10d::ReduceOp::SUM)};
 }
 
 // Gloo's own goes through a temporary of the whole size.
 void Lender::all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t* work) {
-  const Group& ranks = groups_.at(group - 1);
+  const Group& ranks = group_at(group);
   const at::Tensor parts = bytes_of(view(*whole));
   const std::int64_t run = parts.numel() / ranks->getSize();
   Work& started = start(work);
@@ -116,7 +173,7 @@ void Lender::all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t
 // Gloo's own is an all-reduce, with twice the traffic. A rank's own part needs no sending.
 void Lender::reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
                             std::uint64_t* work) {
-  const Group& ranks = groups_.at(group - 1);
+  const Group& ranks = group_at(group);
   const int size = ranks->getSize();
   const int place = ranks->getRank();
   const at::Tensor given = view(*whole).view({size, part->count});

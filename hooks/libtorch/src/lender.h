@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "shardkeep/lender.h"
@@ -20,6 +21,7 @@ at::Tensor bytes_of(const at::Tensor& contiguous);
 class Lender {
  public:
   explicit Lender(std::shared_ptr<World> world) : world_(std::move(world)) {}
+  ~Lender();
   Lender(const Lender&) = delete;
   Lender& operator=(const Lender&) = delete;
 
@@ -29,8 +31,21 @@ class Lender {
   // With a version counter of its own, so that a gather is no change to autograd. It keeps its
   // buffer mapped, so a stale view of a freed one reads zeros and cannot segfault.
   at::Tensor view(const sk_span& span) const;
+  // Has autograd refuse the weight while its buffer is freed, as if it had been changed.
+  void guard(const sk_span& span, const at::Tensor& weight);
+  bool frees_weights() const { return frees_weights_; }
+
+  // All ranks. Makes the groups that the strategy has asked for. Not at once, since a model that is
+  // built unit by unit would make hundreds that it never uses.
+  void connect();
 
  private:
+  struct Buffer {
+    at::Tensor memory;
+    std::vector<at::Tensor> guarded;
+    bool is_freed = false;
+  };
+
   struct Work {
     std::vector<c10::intrusive_ptr<c10d::Work>> parts;
     std::function<void()> then;
@@ -47,10 +62,14 @@ class Lender {
   void is_done(std::uint64_t work, std::uint32_t* done);
   void wait(std::uint64_t work);
   void any(std::uint8_t* flags, std::uint64_t count);
+  const Group& group_at(std::uint64_t group);
   Work& start(std::uint64_t* number);
 
   const std::shared_ptr<World> world_;
-  std::vector<at::Tensor> buffers_;
+  std::vector<Buffer> buffers_;
+  bool frees_weights_ = false;
+  std::vector<std::pair<int, int>> shapes_;  // of the groups: size and stride
+  std::optional<int> set_;
   std::vector<Group> groups_;
   std::map<std::uint64_t, Work> works_;
   std::uint64_t works_started_ = 0;

@@ -71,6 +71,13 @@ Piece piece_of(const at::Tensor& parameter) {
   return sharded ? sharded->master : Piece{parameter.variable_data(), std::nullopt};
 }
 
+void refuse_clone_of_slices(const torch::nn::Module& module) {
+  for (const at::Tensor& parameter : module.parameters()) {
+    if (!piece_of(parameter).shard) continue;
+    throw Error("clone() of a sharded module would copy this rank's slices; use Keeper::gather");
+  }
+}
+
 void UnitBase::enter(const Tensors& inputs) {
   if (model_) model_->before_forward(number_, inputs);
 }
@@ -83,6 +90,7 @@ void ShardedModel::shard(sk_keeper* keeper, std::shared_ptr<World> world,
                          const std::shared_ptr<torch::nn::Module>& root,
                          const ShardOptions& options) {
   Outline outline(*root);
+  refuse_part_of_another(outline);
   const auto self = std::make_shared<ShardedModel>(std::move(world));
   const sk_model model = outline.to_c(options);
   const sk_lender lender = self->lender_.table();
@@ -92,6 +100,19 @@ void ShardedModel::shard(sk_keeper* keeper, std::shared_ptr<World> world,
   self->root_ = root;
   self->place(outline);
   self->share_buffers();
+}
+
+void ShardedModel::refuse_part_of_another(const Outline& outline) {
+  std::map<const ShardedModel*, std::size_t> taken;
+  for (const Outline::Parameter& one : outline.parameters) {
+    if (const auto earlier = find_sharded(one.tensor)) ++taken[&earlier->owner];
+  }
+  for (const auto& [earlier, count] : taken) {
+    if (count == earlier->parameters_.size()) continue;
+    throw Error(
+        "this model has some of the weights of another that is sharded already; shard one module "
+        "that holds them both, or the shared part on its own and not those around it");
+  }
 }
 
 void ShardedModel::place(Outline& outline) {
@@ -176,12 +197,12 @@ void ShardedModel::begin_pass(const Tensors& inputs) {
   }
 }
 
-// A view's node runs after all later ones, which are the unit's own.
+// Autograd runs the newest node first, so any of the views' runs after all of the unit's own.
 bool ShardedModel::watch_inputs(std::uint64_t unit, const Tensors& inputs) {
   std::map<const void*, std::pair<at::Tensor, at::Tensor>> views;
-  const auto awaited = std::make_shared<std::size_t>(0);
-  const auto note = [unit, awaited, made_after = backwards_](ShardedModel& self) {
-    if (--*awaited != 0 || self.backwards_ != made_after) return;
+  const auto reported = std::make_shared<bool>(false);
+  const auto note = [unit, reported, made_after = backwards_](ShardedModel& self) {
+    if (self.backwards_ != made_after || std::exchange(*reported, true)) return;
     check(sk_sharding_end_backward(self.handle_.get(), unit));
   };
   for (at::Tensor* input : inputs) {
@@ -194,7 +215,7 @@ bool ShardedModel::watch_inputs(std::uint64_t unit, const Tensors& inputs) {
     }
     *input = view;
   }
-  return (*awaited = views.size()) > 0;
+  return !views.empty();
 }
 
 void ShardedModel::after_forward(std::uint64_t unit, const Tensors& outputs) {
@@ -209,10 +230,16 @@ void ShardedModel::after_forward(std::uint64_t unit, const Tensors& outputs) {
     }
     watch_output(unit, *output);
   }
+  const auto changed = std::find_if(placed.parameters.begin(), placed.parameters.end(),
+                                    std::mem_fn(&ShardedParameter::has_changed_copy));
   if (--placed.running == 0 && !in_backward_) {
     for (ShardedParameter* one : placed.parameters) one->show_master();
   }
   check(sk_sharding_end_forward(handle_.get(), unit));
+  if (changed == placed.parameters.end() || outputs.empty()) return;
+  throw Error("the forward has changed " + (*changed)->name +
+              " in place, as Embedding's max_norm does, but it has only a copy; change the "
+              "parameter between steps instead");
 }
 
 void ShardedModel::watch_output(std::uint64_t unit, const at::Tensor& output) {
@@ -227,7 +254,12 @@ void ShardedModel::watch_output(std::uint64_t unit, const at::Tensor& output) {
 }
 
 void ShardedModel::before_backward(std::uint64_t unit, bool is_old) {
+  if (at::GradMode::is_enabled() && lender_.frees_weights()) {
+    throw Error(
+        "a backward with create_graph needs weights that stay; use ddp, or zero with stage 1 or 2");
+  }
   if (!std::exchange(in_backward_, true)) {
+    if (synchronizes) lender_.connect();
     autograd::Engine::get_default_engine().queue_callback(
         Action{weak_from_this(), &ShardedModel::finish_backward});
     for (ShardedParameter& one : parameters_) one.set_gradient_aside();
@@ -266,6 +298,12 @@ void ShardedModel::end_backward(std::uint8_t* used) {
 
 void ShardedModel::recover() {
   if (in_backward_ && autograd::get_current_graph_task_id() == -1) end_backward(nullptr);
+}
+
+void ShardedModel::discard_gradient(const ShardedParameter& parameter) {
+  const auto is_it = [&](const ShardedParameter& one) { return &one == &parameter; };
+  const auto found = std::find_if(parameters_.begin(), parameters_.end(), is_it);
+  check(sk_sharding_discard_gradient(handle_.get(), found - parameters_.begin()));
 }
 
 void ShardedModel::begin_step() {

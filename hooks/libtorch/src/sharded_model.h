@@ -41,6 +41,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   void after_forward(std::uint64_t unit, const Tensors& outputs);
   // Gives up a backward that has thrown, if there is one.
   void recover();
+  void discard_gradient(const ShardedParameter& parameter);
   void begin_step();
   void note_new_masters();
 
@@ -52,6 +53,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
     int running = 0;
   };
 
+  static void refuse_part_of_another(const Outline& outline);
   void place(Outline& outline);
   void watch_gradient(std::size_t index);
   void begin_pass(const Tensors& inputs);

@@ -10,9 +10,10 @@ namespace {
 
 constexpr std::size_t kLargeBytes = 1 << 18;
 
-// As set_data(), which refuses a tensor on the meta device.
+// As set_data(), which refuses a tensor on the meta device. Writes then count as those of `data`.
 void give_data(const at::Tensor& tensor, const at::Tensor& data) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
+  tensor.unsafeGetTensorImpl()->set_version_counter(data.unsafeGetTensorImpl()->version_counter());
 }
 
 at::Tensor as_on_first_rank(const Piece& piece, const Group& group) {
@@ -32,7 +33,7 @@ at::Tensor as_on_first_rank(const Piece& piece, const Group& group) {
 
 ShardedParameter::ShardedParameter(ShardedModel& owner, std::string name, at::Tensor parameter,
                                    const Piece& before, const sk_placement& placement,
-                                   const Lender& lender)
+                                   Lender& lender)
     : owner(owner),
       name(std::move(name)),
       parameter(std::move(parameter)),
@@ -54,6 +55,7 @@ ShardedParameter::ShardedParameter(ShardedModel& owner, std::string name, at::Te
   if (master.local.nbytes() >= kLargeBytes) ::malloc_trim(0);
 
   whole = lender.view(placement.weights).view(shape).variable_data();
+  lender.guard(placement.weights, whole);
   if (!is_trainable) return;
   to_whole_ = torch::autograd::impl::gradient_edge(whole.requires_grad_());
   gradient_ = lender.view(placement.gradients).view(shape);
@@ -61,6 +63,7 @@ ShardedParameter::ShardedParameter(ShardedModel& owner, std::string name, at::Te
 }
 
 void ShardedParameter::show_whole() {
+  shown_version_ = whole._version();
   if (std::exchange(shows_whole_, true)) return;
   give_data(parameter, whole);
   if (whole.requires_grad()) torch::autograd::impl::set_gradient_edge(parameter, to_whole_);
@@ -72,13 +75,17 @@ void ShardedParameter::show_master() {
   if (whole.requires_grad()) torch::autograd::impl::set_gradient_edge(parameter, {});
 }
 
+bool ShardedParameter::has_changed_copy() const {
+  return whole._version() != shown_version_ && (master.shard || !whole.is_alias_of(master.local));
+}
+
 void ShardedParameter::follow_program() {
   const at::Tensor& own = master.local;
+  // Copying new data in would destroy the old, which a program that swaps means to put back.
   if (parameter.const_data_ptr() != own.const_data_ptr() || parameter.dtype() != own.dtype()) {
-    if (parameter.sizes() != own.sizes() || parameter.dtype() != own.dtype()) {
-      throw Error(name + " was cast or replaced after shard(); do that before it");
-    }
-    give_data(parameter, own.copy_(parameter.variable_data()));
+    throw Error(name +
+                " was cast or replaced after shard(); cast before that call, and give it new "
+                "values with copy_()");
   }
   if (parameter.requires_grad() == whole.requires_grad()) return;
   if (!is_trainable) throw Error(name + " was frozen at shard(); freeze it only after that call");
@@ -91,7 +98,8 @@ void ShardedParameter::set_gradient_aside() {
 }
 
 void ShardedParameter::take_gradient(bool adds, double share) {
-  const at::Tensor grad = std::exchange(whole.mutable_grad(), {}).detach();
+  at::Tensor grad = std::exchange(whole.mutable_grad(), {}).detach();
+  for (const auto& hook : torch::autograd::impl::hooks(parameter)) grad = (*hook)({grad})[0];
   if (adds) {
     gradient_.add_(grad, share);
   } else if (grad.dtype() == gradient_.dtype() && !grad.is_sparse()) {

@@ -18,10 +18,12 @@ class ShardedParameter {
  public:
   // `before` is what the parameter holds now. All ranks, which get the values of rank 0.
   ShardedParameter(ShardedModel& owner, std::string name, at::Tensor parameter, const Piece& before,
-                   const sk_placement& placement, const Lender& lender);
+                   const sk_placement& placement, Lender& lender);
 
   void show_whole();
   void show_master();
+  // Since the whole weight was shown.
+  bool has_changed_copy() const;
   // Takes in what the program has done to its parameter since the last forward.
   void follow_program();
 
@@ -43,6 +45,7 @@ class ShardedParameter {
   at::Tensor gradient_;
   at::Tensor mean_;
   bool shows_whole_ = false;
+  std::int64_t shown_version_ = 0;
 };
 
 }  // namespace shardkeep::detail

@@ -57,6 +57,18 @@ class TrackedFields : public Tracked {
   const Fields fields_;
 };
 
+// libtorch counts a step after it has set the rates and Python before, so last_epoch is one less.
+class TrackedScheduler : public Tracked {
+ public:
+  explicit TrackedScheduler(unsigned& step_count) : step_count_(step_count) {}
+
+  Description describe(const Query& query) const override;
+  Restoration prepare_load(const Offer& offer, const Objects& objects) override;
+
+ private:
+  unsigned& step_count_;
+};
+
 class TrackedPerRank : public TrackedFields {
  public:
   using TrackedFields::TrackedFields;

@@ -6,6 +6,7 @@
 namespace shardkeep::detail {
 namespace {
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only Json's destructor allocates
 struct KeptFields {
   Json value;
   TensorMap tensors;
@@ -26,12 +27,25 @@ Description TrackedFields::describe(const Query& query) const {
 Restoration TrackedFields::prepare_load(const Offer& offer, const Objects& /*objects*/) {
   const Json& stored = offer.value(offer.name);
   for (const auto& [key, field] : fields_) {
-    if (stored.contains(key) || std::holds_alternative<at::Tensor*>(field)) continue;
+    if (stored.contains(key)) continue;
     throw Error(c10::str("the checkpoint's '", offer.name, "' has no field ", key),
                 SK_ERROR_MISMATCH);
   }
   Restoration restoration(offer);
   restoration.restore(fields_, stored, offer.name, offer);
+  return restoration;
+}
+
+Description TrackedScheduler::describe(const Query& query) const {
+  std::int64_t last_epoch = query.wants(SK_PART_REPLICATED) ? std::int64_t{step_count_} - 1 : 0;
+  return TrackedFields({{"last_epoch", &last_epoch}}).describe(query);
+}
+
+Restoration TrackedScheduler::prepare_load(const Offer& offer, const Objects& objects) {
+  const auto last_epoch = std::make_shared<std::int64_t>();
+  Restoration restoration =
+      TrackedFields({{"last_epoch", last_epoch.get()}}).prepare_load(offer, objects);
+  restoration.then([this, last_epoch] { step_count_ = *last_epoch + 1; });
   return restoration;
 }
 

@@ -43,8 +43,7 @@ Description TrackedModel::describe(const Query& query) const {
     const std::shared_ptr<ShardedParameter> placed = find_sharded(parameter);
     const bool is_sharded = placed && placed->master.shard;
     if (is_sharded) description.flags |= SK_OBJECT_SHARDED;
-    if (is_sharded && query.wants(SK_PART_WATCH))
-      description.watch(placed->master.local, parameter);
+    if (is_sharded && query.wants(SK_PART_WATCH)) description.watch(placed->master.local);
     if (!query.wants(is_sharded ? SK_PART_STEADY : SK_PART_REPLICATED)) continue;
     const std::string name = c10::str(query.name, "/", key);
     if (!description.is_first(name, parameter)) continue;

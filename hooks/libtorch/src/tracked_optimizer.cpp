@@ -142,7 +142,7 @@ Description TrackedOptimizer::describe(const Query& query) const {
     if (is_sharded && query.wants(SK_PART_WATCH)) {
       for (const auto& [key, field] : state_of(parameter)) {
         const auto* tensor = std::get_if<at::Tensor*>(&field);
-        if (tensor != nullptr && (*tensor)->defined()) description.watch(**tensor, **tensor);
+        if (tensor != nullptr && (*tensor)->defined()) description.watch(**tensor);
       }
     }
     if (keys.empty() || !(is_sharded || query.wants(SK_PART_REPLICATED))) continue;
@@ -169,7 +169,9 @@ void TrackedOptimizer::describe_state(Description& description, const std::strin
     }
     description.add(tensor_name, {tensor, weight.shard}, SK_SPREAD_REPLICATED);
   };
-  const Json node = encode_fields(state_of(parameter), name, sink);
+  auto node = encode_fields(state_of(parameter), name, sink).get<Json::object_t>();
+  // Python leaves out the keys of what is not there yet.
+  std::erase_if(node, [](const auto& item) { return item.second.is_null(); });
   description.add_value(name, node, weight.shard ? SK_SPREAD_SHARDED : SK_SPREAD_REPLICATED);
 }
 

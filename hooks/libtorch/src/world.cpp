@@ -88,16 +88,20 @@ std::shared_ptr<World> World::from_environment() {
 
 World::World(Store store, int rank, int ranks, MakeGroup make_group)
     : store_(std::move(store)), rank_(rank), ranks_(ranks), make_group_(std::move(make_group)) {
-  all_ = split(ranks, 1, -1);
+  all_ = split(ranks, 1, "all");
 }
 
-Group World::split(int size, int stride, int number) {
+void World::check_split(int size, int stride) const {
   if (size < 1 || stride < 1 || ranks_ % (std::int64_t{size} * stride) != 0) {
     throw Error(
         c10::str(ranks_, " ranks do not divide into groups of ", size, ", ", stride, " apart"));
   }
+}
+
+Group World::split(int size, int stride, const std::string& purpose) {
+  check_split(size, stride);
   const int place = rank_ / stride % size;
-  const std::string name = c10::str(number, ":", rank_ - place * stride, "+", size, "x", stride);
+  const std::string name = c10::str(purpose, ":", rank_ - place * stride, "+", size, "x", stride);
   if (const auto known = groups_.find(name); known != groups_.end()) return known->second;
   Group group = make_group_(c10::make_intrusive<c10d::PrefixStore>(name, store_), place, size);
   const std::lock_guard lock(mutex_);

@@ -15,7 +15,7 @@ from shardkeep._description import Description
 from shardkeep._error import Error
 from shardkeep._offer import Offer, make_receiver
 from shardkeep._saving import Saving
-from shardkeep._sharding.lender import Groups
+from shardkeep._sharding.groups import Groups
 from shardkeep._sharding.model import ShardedModel
 from shardkeep._steps import EngineStepWatcher, StepWatcher
 from shardkeep._tracked.base import Loading, Restoration
@@ -43,7 +43,7 @@ class Keeper:
         self._watchers: dict[str, StepWatcher | EngineStepWatcher] = {}
         self._unchecked: set[str] = set()  # optimizers that have had no state yet
         self._wholes: dict[str, WholeModel] = {}
-        self._groups: Groups = {}
+        self._groups = Groups()
         open_keepers.append(self)
         _process_group.on_destroy.append(self._core.begin_close)
         # Unlike atexit, this also runs in a rank that multiprocessing forked, and not in the

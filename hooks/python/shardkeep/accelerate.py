@@ -14,6 +14,7 @@ from torch import nn
 
 from shardkeep._abi import Flag
 from shardkeep._core import Callers, StrPath
+from shardkeep._engines.own import own_weight
 from shardkeep._error import Error
 from shardkeep._frameworks import folders
 from shardkeep._frameworks.prepared import Prepared, needs_view, run_on_lowest
@@ -69,7 +70,7 @@ class Accelerator(accelerate.Accelerator):
             result: nn.Module = super().prepare_model(
                 model, device_placement, evaluation_mode or shards
             )
-            if shards:
+            if shards and not all(map(own_weight, result.parameters())):
                 self.keeper.shard(live_module(result))
             self._prepared.note_wrapper(result)
         return result
@@ -185,9 +186,8 @@ class Accelerator(accelerate.Accelerator):
 
     def _should_shard(self, model: nn.Module) -> bool:
         is_plain = self.distributed_type.name.startswith("MULTI_")
-        is_new = not getattr(model, "_is_accelerate_prepared", False)
         trains = any(parameter.requires_grad for parameter in model.parameters())
-        return is_plain and is_new and trains and self.keeper._core.names_a_strategy()
+        return is_plain and trains and self.keeper._core.names_a_strategy()
 
     def _run_save_hooks(self, directory: str, _: Callers) -> dict[str, Flag]:
         hooks = list(self._save_model_state_pre_hook.values())

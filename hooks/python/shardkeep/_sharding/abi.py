@@ -93,6 +93,7 @@ declare(
         "sk_sharding_end_gradient": (_ERROR, _HANDLE, c_uint64),
         "sk_sharding_end_backward": (_ERROR, _HANDLE, c_uint64),
         "sk_sharding_finish_backward": (_ERROR, _HANDLE, c_void_p),
+        "sk_sharding_discard_gradient": (_ERROR, _HANDLE, c_uint64),
         "sk_sharding_is_accumulating": (c_uint32, _HANDLE),
         "sk_sharding_begin_step": (_ERROR, _HANDLE),
         "sk_sharding_end_step": (_ERROR, _HANDLE),

@@ -15,9 +15,7 @@ from shardkeep import _dtypes, _process_group
 from shardkeep._calls import callback
 from shardkeep._error import Error
 from shardkeep._sharding import abi
-
-# By size, stride, and how many groups the model had before. Models share them.
-Groups = dict[tuple[int, int, int], Any]
+from shardkeep._sharding.groups import Groups
 
 _HUGE_PAGE = 2 << 20
 
@@ -34,9 +32,20 @@ class _Buffer:
         with contextlib.suppress(OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
         self.tensor = torch.frombuffer(self._memory, dtype=dtype, offset=start)[:count]
+        self.is_freed = False
+        self.guarded: list[torch.Tensor] = []
 
-    def free(self) -> None:
-        self._memory.madvise(mmap.MADV_DONTNEED)
+    def set_freed(self, is_freed: bool) -> None:
+        if is_freed:
+            self._memory.madvise(mmap.MADV_DONTNEED)
+        if is_freed != self.is_freed:
+            _shift_versions(self.guarded, 1 if is_freed else -1)
+        self.is_freed = is_freed
+
+
+def _shift_versions(tensors: list[torch.Tensor], by: int) -> None:
+    versions = tuple(tensor._version + by for tensor in tensors)
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), versions)
 
 
 @dataclass
@@ -48,8 +57,10 @@ class _Work:
 class Lender:
     def __init__(self, groups: Groups) -> None:
         self.rank, self.ranks = _process_group.rank_and_ranks()
-        self._known_groups = groups
+        self.frees_weights = False
+        self._source = groups
         self._buffers: list[_Buffer] = []
+        self._shapes: list[tuple[int, int]] = []
         self._groups: list[Any] = []
         self._works: dict[int, _Work] = {}
         self._numbers = itertools.count(1)
@@ -67,6 +78,19 @@ class Lender:
         )
         return view.data
 
+    def guard(self, span: abi.Span, weights: list[torch.Tensor]) -> None:
+        """Has autograd refuse them while their buffer is freed, as if they had been changed."""
+        buffer = self._buffers[span.buffer - 1]
+        buffer.guarded += weights
+        _shift_versions(weights, int(buffer.is_freed))
+        self.frees_weights = self.frees_weights or buffer.is_freed
+
+    def connect(self) -> None:
+        """On all ranks. Not at once, since a model that is built unit by unit would make hundreds
+        of groups that it never uses."""
+        if len(self._groups) < len(self._shapes):
+            self._groups = self._source.claim(self, self._shapes)
+
     def let_go(self) -> None:
         """Each buffer then lasts only as long as its views."""
         self._buffers.clear()
@@ -77,8 +101,7 @@ class Lender:
         buffer[0] = len(self._buffers)
 
     def _set_resident(self, buffer: int, resident: int) -> None:
-        if not resident:
-            self._buffers[buffer - 1].free()
+        self._buffers[buffer - 1].set_freed(not resident)
 
     def _copy(self, to: Any, source: Any) -> None:
         self.view(to[0]).copy_(self.view(source[0])) if source else self.view(to[0]).zero_()
@@ -86,28 +109,25 @@ class Lender:
     def _split(self, size: int, stride: int, group: Any) -> None:
         if size < 1 or stride < 1 or self.ranks % (size * stride):
             raise Error(f"{self.ranks} ranks do not divide into groups of {size}, {stride} apart")
-        key = size, stride, len(self._groups)
-        if key not in self._known_groups and size == 1:
-            # Made without the default group, which a lone process may not have.
-            self._known_groups[key] = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
-        elif key not in self._known_groups:
-            members = torch.arange(self.ranks).view(-1, size, stride).mT.reshape(-1, size).tolist()
-            self._known_groups[key] = dist.new_subgroups_by_enumeration(members, _timeout())[0]
-        self._groups.append(self._known_groups[key])
-        group[0] = len(self._groups)
+        self._shapes.append((size, stride))
+        group[0] = len(self._shapes)
+
+    def _group(self, number: int) -> Any:
+        self.connect()
+        return self._groups[number - 1]
 
     def _all_reduce(self, group: int, summed: Any, work: Any) -> None:
-        self._start(work, _Work([self._groups[group - 1].allreduce(self.view(summed[0]))]))
+        self._start(work, _Work([self._group(group).allreduce(self.view(summed[0]))]))
 
     def _all_gather(self, group: int, whole: Any, work: Any) -> None:
         # Gloo's own all-gather goes through a temporary of the whole size.
-        ranks = self._groups[group - 1]
+        ranks = self._group(group)
         parts = self.view(whole[0]).view(torch.uint8).view(ranks.size(), -1)
         self._start(work, _Work([ranks.broadcast(part, place) for place, part in enumerate(parts)]))
 
     def _reduce_scatter(self, group: int, part: Any, whole: Any, work: Any) -> None:
         # Gloo's own is an all-reduce, with twice the traffic. A rank's own part needs no sending.
-        ranks, result = self._groups[group - 1], self.view(part[0])
+        ranks, result = self._group(group), self.view(part[0])
         size, place, count = ranks.size(), ranks.rank(), result.numel()
         given = self.view(whole[0]).view(size, count)
         received = _Buffer(result.dtype, (size - 1) * count).tensor.view(size - 1, count)
@@ -144,9 +164,3 @@ class Lender:
     def _start(self, number: Any, work: _Work) -> None:
         number[0] = next(self._numbers)
         self._works[number[0]] = work
-
-
-def _timeout() -> Any:
-    """A new group would otherwise not have the script's."""
-    world: Any = dist.group.WORLD
-    return world._get_backend(torch.device("cpu")).options._timeout

@@ -3,7 +3,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,9 @@ from shardkeep._core import Core
 from shardkeep._engines.own import own_weight
 from shardkeep._error import Error
 from shardkeep._sharding import abi, optimizers
-from shardkeep._sharding.lender import Groups, Lender
-from shardkeep._sharding.nested import map_tensors, needing_gradients, tensors_in
+from shardkeep._sharding.groups import Groups
+from shardkeep._sharding.lender import Lender
+from shardkeep._sharding.nested import map_tensors, needing_gradients, tensors_in, with_own_views
 from shardkeep._sharding.outline import Outline
 from shardkeep._sharding.parameter import ShardedParameter
 
@@ -35,6 +36,12 @@ class ShardedModel:
     ) -> None:
         outline = Outline(root)
         earlier: set[Any] = {w.owner for e in outline.entries if (w := own_weight(e.parameter))}
+        given = {entry.parameter for entry in outline.entries}
+        if any(one.master not in given for model in earlier for one in model._parameters):
+            raise Error(
+                "this model has some of the weights of another that is sharded already; shard one "
+                "module that holds them both, or the shared part on its own and not those around it"
+            )
         units = {module for one in earlier for module in one.units}
         _check_buffers(root)
         self._lender = Lender(groups)
@@ -67,13 +74,28 @@ class ShardedModel:
         self._backwards = 0
         self._depth = 0
         self._running = dict.fromkeys(self._by_unit, 0)
-        self._input_hooks: list[Any] = []
         self._hooks = self._attach(outline.modules)
         self._share_buffers(persistent_only=False)
+        optimizers.models.add(self)
         optimizers.install_patches()
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a sharded model cannot be copied or pickled; use keeper.gather()")
 
     def is_accumulating(self) -> bool:
         return bool(lib.sk_sharding_is_accumulating(self._handle))
+
+    def gradient_slices(self) -> dict[int, int]:
+        """By the identity of a gradient that is a slice: how many ranks have that same part."""
+        slices = ((one.master.grad, one.weight.slot.shard) for one in self._parameters)
+        return {id(grad): shard.replicas for grad, shard in slices if shard and grad is not None}
+
+    def wholes_of(self, masters: list[torch.Tensor]) -> list[nn.Parameter]:
+        return [whole for index in self._find(masters) for whole in self._parameters[index].wholes]
+
+    def discard_gradients(self, masters: list[torch.Tensor]) -> None:
+        for index in self._find(masters):
+            check(lib.sk_sharding_discard_gradient(self._handle, index))
 
     def begin_step(self) -> None:
         check(lib.sk_sharding_begin_step(self._handle))
@@ -96,10 +118,15 @@ class ShardedModel:
         for hook in self._hooks:
             hook.remove()
         del self._root.no_sync
+        optimizers.models.discard(self)
         self._destroy()
         self._lender.let_go()
         self._parameters.clear()
         self._by_unit.clear()
+
+    def _find(self, masters: list[torch.Tensor]) -> list[int]:
+        wanted = set(map(id, masters))
+        return [index for index, one in enumerate(self._parameters) if id(one.master) in wanted]
 
     def _attach(self, modules: list[nn.Module]) -> list[Any]:
         def eager(method: Any, *bound: Any) -> Any:
@@ -115,9 +142,10 @@ class ShardedModel:
             hooks.append(modules[unit].register_forward_hook(after, always_call=True))
         for index, one in enumerate(self._parameters):
             if one.is_trainable:
-                take = eager(self._on_gradient, index)
+                take = eager(_call_if_alive, weakref.WeakMethod(self._on_gradient), index)
                 hooks += [whole.register_post_accumulate_grad_hook(take) for whole in one.wholes]
-                hooks.append(one.master.register_hook(eager(_refuse_use_outside, one.name)))
+                refuse = eager(_refuse_use_outside, one.name)
+                hooks.append(one.master.register_post_accumulate_grad_hook(refuse))
         if not self._is_whole:
             holders = (module for module in modules if module._parameters)
             hooks += [module.register_state_dict_pre_hook(_refuse_state_dict) for module in holders]
@@ -128,23 +156,21 @@ class ShardedModel:
         self._running[unit] += 1
         if self._in_backward and torch._C._current_graph_task_id() == -1:
             self._end_backward(None)  # the last one raised
-        inputs = args, kwargs
+        inputs: Any = args, kwargs
         if self._depth == 1 and not self._in_backward:
             inputs = self._begin_pass(inputs)
         records = torch.is_grad_enabled()
-        if records and not self._is_whole and any(t.is_leaf for t in needing_gradients(inputs)):
-            # A leaf has its gradient before the unit's own are in.
-            inputs = map_tensors(
-                lambda t: t.view_as(t) if t.is_leaf and t.requires_grad else t, inputs
-            )
-        watched = needing_gradients(inputs) if records and not self._is_whole else []
+        watched: list[Any] = []
+        if records and not self._is_whole:
+            *inputs, watched = with_own_views(*inputs)
         flags = abi.FORWARD_RECORDS * records | abi.FORWARD_INPUT_GRADIENTS * bool(watched)
         check(lib.sk_sharding_begin_forward(self._handle, unit, flags))
         self._show_whole(unit)
-        if watched:
-            done = functools.partial(self._after_backward, unit)
-            self._input_hooks.append(torch.autograd.graph.register_multi_grad_hook(watched, done))
-        return inputs
+        # Autograd runs the newest node first, so any of these runs after all of the unit's own.
+        done = functools.partial(self._after_backward, unit, {self._backwards})
+        for view in watched:
+            view.grad_fn.register_prehook(done)
+        return tuple(inputs)
 
     def _begin_pass(self, inputs: Any) -> Any:
         if not self._is_filled:
@@ -160,6 +186,8 @@ class ShardedModel:
         )
 
     def _after_forward(self, unit: int, _module: nn.Module, _args: Any, output: Any) -> Any:
+        if not self._running[unit]:
+            return output  # torch calls this again if it has raised
         self._depth -= 1
         self._running[unit] -= 1
         memory = {one.wholes[0].untyped_storage().data_ptr() for one in self._by_unit[unit]}
@@ -170,10 +198,16 @@ class ShardedModel:
         # Such as a slice of position embeddings, whose memory is about to be freed.
         if any(map(is_weight, tensors_in(output))):
             output = map_tensors(lambda t: t.clone() if is_weight(t) else t, output)
+        changed = [one.name for one in self._by_unit[unit] if one.has_changed_copy()]
         if not self._in_backward and not self._running[unit]:
             for one in self._by_unit[unit]:
                 one.show_master()
         check(lib.sk_sharding_end_forward(self._handle, unit))
+        if changed and output is not None:
+            raise Error(
+                f"the forward has changed {changed[0]} in place, as Embedding's max_norm does, but "
+                "it has only a copy; change the parameter between steps instead"
+            )
         begin = functools.partial(self._before_backward, unit, self._backwards)
         for tensor in needing_gradients(output):
             # A view that is changed in place gets a new node, which leads to that of its base.
@@ -182,7 +216,14 @@ class ShardedModel:
         return output
 
     def _before_backward(self, unit: int, made_after: int, _gradients: Any) -> None:
+        if torch.is_grad_enabled() and self._lender.frees_weights:
+            raise Error(
+                "a backward with create_graph=True needs weights that stay; use ddp, or zero with "
+                "stage 1 or 2"
+            )
         if not self._in_backward:
+            if self._synchronizes:
+                self._lender.connect()
             self._in_backward = True
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
             for one in self._parameters:
@@ -200,8 +241,10 @@ class ShardedModel:
             if self._parameters[index].take_gradient(whole, bool(adds.value), share):
                 check(lib.sk_sharding_end_gradient(self._handle, index))
 
-    def _after_backward(self, unit: int, _gradients: Any) -> None:
-        check(lib.sk_sharding_end_backward(self._handle, unit))
+    def _after_backward(self, unit: int, due_in: set[int], _gradients: Any) -> None:
+        if self._backwards in due_in:
+            due_in.clear()
+            check(lib.sk_sharding_end_backward(self._handle, unit))
 
     def _finish_backward(self) -> None:
         used = (ctypes.c_uint8 * len(self._parameters))()
@@ -213,8 +256,6 @@ class ShardedModel:
     def _end_backward(self, used: Any) -> None:
         self._in_backward = False
         self._backwards += 1
-        while self._input_hooks:
-            self._input_hooks.pop().remove()
         for one in self._parameters:
             one.show_master()
             for whole in one.wholes:
@@ -253,7 +294,14 @@ def _check_buffers(root: nn.Module) -> None:
             module._buffers[key] = torch.zeros_like(buffer, device="cpu")
 
 
-def _refuse_use_outside(name: str, _gradient: torch.Tensor) -> None:
+def _call_if_alive(method: Any, *args: Any) -> None:
+    """The collector cannot see a cycle through a hook that follows accumulation."""
+    if alive := method():
+        alive(*args)
+
+
+def _refuse_use_outside(name: str, master: torch.Tensor) -> None:
+    master.grad = None
     raise Error(
         f"{name} is used outside its unit's forward, where its gradient would not be averaged; "
         "call the model itself, and choose a module around that use as the unit"

@@ -24,6 +24,22 @@ def needing_gradients(value: Any) -> list[torch.Tensor]:
     return list({id(one): one for one in tensors_in(value) if one.requires_grad}.values())
 
 
+def with_own_views(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
+    """Also returns the views, whose gradients are those of this call alone. A mutable container
+    stays the caller's, since a forward may fill it."""
+    views: dict[int, torch.Tensor] = {}
+    args, kwargs = _viewed(args, views), {k: _viewed(one, views) for k, one in kwargs.items()}
+    return args, kwargs, list(views.values())
+
+
+def _viewed(value: Any, views: dict[int, torch.Tensor]) -> Any:
+    if type(value) is tuple:
+        return tuple(_viewed(item, views) for item in value)
+    if not isinstance(value, torch.Tensor) or not value.requires_grad or value.is_sparse:
+        return value
+    return views.setdefault(id(value), value.view_as(value))
+
+
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """A container in which nothing changes stays the same object, since a forward may fill it."""
     if isinstance(value, torch.Tensor):

@@ -9,7 +9,6 @@ from shardkeep._engines.pieces import Piece, Shard, Slot
 from shardkeep._error import Error
 from shardkeep._sharding import abi
 from shardkeep._sharding.lender import Lender
-from shardkeep._sharding.optimizers import note_sharded_gradient
 from shardkeep._sharding.outline import Entry
 
 # glibc keeps the pages of freed tensors, and does not reuse them for the next aligned one.
@@ -50,6 +49,11 @@ class ShardedParameter:
             nn.Parameter(lender.view(placement.weights).view(shape).data, self.is_trainable)
             for _ in self._places
         ]
+        lender.guard(placement.weights, [*self.wholes])
+        self._is_master = (
+            placement.is_whole and placement.weights.buffer == placement.masters.buffer
+        )
+        self._shown_version = 0
         self._awaited = len(self.wholes)
         if self.is_trainable:
             self._gradient = lender.view(placement.gradients).view(shape)
@@ -61,6 +65,11 @@ class ShardedParameter:
     def show_whole(self) -> None:
         for (module, key), whole in zip(self._places, self.wholes, strict=True):
             module._parameters[key] = whole
+        self._shown_version = self._version()
+
+    def has_changed_copy(self) -> bool:
+        """Since the whole weight was shown."""
+        return not self._is_master and self._version() != self._shown_version
 
     def show_master(self) -> None:
         for module, key in self._places:
@@ -69,10 +78,17 @@ class ShardedParameter:
     def follow_script(self) -> None:
         """Takes in what the script has done to its parameter since the last forward."""
         master = self.master
-        if master.data_ptr() != self._own.data_ptr() and self._own.numel():
-            if (master.shape, master.dtype) != (self._own.shape, self._own.dtype):
-                raise Error(f"{self.name} was cast or replaced after shard(); do that before it")
-            master.data = self._own.copy_(master.data)
+        # Copying new data in would destroy the old, which a script that swaps means to put back.
+        if master.dtype != self._own.dtype or master.data_ptr() != self._own.data_ptr():
+            raise Error(
+                f"{self.name} was cast or replaced after shard(); cast before that call, and give "
+                "it new values with copy_()"
+            )
+        if len(master._post_accumulate_grad_hooks or ()) > self.is_trainable:
+            raise Error(
+                f"{self.name} has a hook that follows accumulation, but its gradient is complete "
+                "only after the backward; do that work there"
+            )
         if master.requires_grad != self.wholes[0].requires_grad:
             if not self.is_trainable:
                 raise Error(f"{self.name} was frozen at shard(); freeze it only after that call")
@@ -90,6 +106,8 @@ class ShardedParameter:
         """Returns whether all places have had theirs."""
         grad, whole.grad = whole.grad, None
         assert grad is not None
+        for hook in list((self.master._backward_hooks or {}).values()):
+            grad = grad if (changed := hook(grad)) is None else changed
         if adds:
             self._gradient.add_(grad, alpha=share)
         elif grad.dtype == self._gradient.dtype and not grad.is_sparse:
@@ -104,8 +122,9 @@ class ShardedParameter:
             self.master.grad = self._mean.detach()
         else:
             self.master.grad.add_(self._mean)
-        if shard := self.weight.slot.shard:
-            note_sharded_gradient(self.master.grad, shard.replicas)
+
+    def _version(self) -> int:
+        return sum(whole._version for whole in self.wholes)
 
 
 def _as_on_rank_0(parameter: torch.Tensor) -> torch.Tensor:

@@ -103,11 +103,13 @@ SK_EXPORT sk_error* sk_sharding_begin_gradient(sk_sharding* sharding, uint64_t p
                                                uint32_t* adds);
 /* After the last part, if the trainer can tell, so that the reduction may start early. */
 SK_EXPORT sk_error* sk_sharding_end_gradient(sk_sharding* sharding, uint64_t parameter);
-/* When the gradients of one call's inputs are complete, unless its forward is an old one. */
+/* When autograd is through with one call, unless its forward is an old one. */
 SK_EXPORT sk_error* sk_sharding_end_backward(sk_sharding* sharding, uint64_t unit);
 /* When the whole backward is over. Sets a byte of `used` for each parameter that now has master
  * gradients, since some rank has used it. NULL instead gives up a backward that failed. */
 SK_EXPORT sk_error* sk_sharding_finish_backward(sk_sharding* sharding, uint8_t* used);
+/* Drops what backwards that did not synchronize have added up. */
+SK_EXPORT sk_error* sk_sharding_discard_gradient(sk_sharding* sharding, uint64_t parameter);
 /* Whether it has gradients that no backward has synchronized. */
 SK_EXPORT uint32_t sk_sharding_is_accumulating(const sk_sharding* sharding);
 

@@ -25,6 +25,9 @@ class NoSync {
   std::map<std::shared_ptr<detail::ShardedModel>, bool> before_;
 };
 
+// Like Module::zero_grad, but it also drops what was added up under NoSync, which is in no grad().
+void zero_grad(torch::nn::Module& model);
+
 // All ranks. Like torch::nn::utils::clip_grad_norm_, which would see only this rank's slices.
 double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm,
                       double norm_type = 2);

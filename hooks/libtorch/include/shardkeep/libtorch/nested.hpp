@@ -57,6 +57,11 @@ constexpr bool shows_tensors() {
 }
 
 template <typename T>
+inline constexpr bool kAreMutable = false;
+template <typename... Members>
+inline constexpr bool kAreMutable<std::tuple<Members&...>> = (!std::is_const_v<Members> && ...);
+
+template <typename T>
 void collect(T& value, Tensors& found) {
   if constexpr (std::is_const_v<T> || !shows_tensors<T, false>()) {
     return;
@@ -64,6 +69,8 @@ void collect(T& value, Tensors& found) {
     if (value.defined()) found.push_back(&value);
   } else if constexpr (Record<T>) {
     auto members = value.tensors();
+    static_assert(kAreMutable<decltype(members)>,
+                  "tensors() must not be const, and must return std::tie(...)");
     collect(members, found);
   } else if constexpr (Tuple<T>) {
     std::apply([&](auto&... items) { (collect(items, found), ...); }, value);

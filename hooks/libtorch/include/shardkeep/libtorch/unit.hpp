@@ -5,6 +5,7 @@
 // Until a keeper shards it, it is an ordinary module.
 #pragma once
 
+#include <torch/nn/cloneable.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
@@ -74,7 +75,10 @@ class UnitBase {
   std::uint64_t number_ = 0;
 };
 
-template <typename Impl>
+void refuse_clone_of_slices(const torch::nn::Module& module);
+
+// `Self` is the class that derives from this.
+template <typename Impl, typename Self>
 class UnitOf : public Impl, public UnitBase {
  public:
   template <typename... Arguments>
@@ -83,6 +87,17 @@ class UnitOf : public Impl, public UnitBase {
       : Impl(std::forward<Arguments>(arguments)...), UnitBase(typeid(Impl)) {}
 
   using UnitBase::run;
+
+  // Cloneable's own would be a plain Impl, which a Sequential cannot call.
+  std::shared_ptr<torch::nn::Module> clone(
+      const std::optional<at::Device>& device = std::nullopt) const override {
+    refuse_clone_of_slices(*this);
+    std::shared_ptr<torch::nn::Module> plain = Impl::clone(device);
+    if constexpr (std::is_base_of_v<torch::nn::Cloneable<Impl>, Impl>) {
+      return std::make_shared<Self>(dynamic_cast<const Impl&>(*plain));
+    }
+    return plain;
+  }
 
   template <typename... Arguments>
   auto run_forward(Arguments&&... arguments) {
@@ -95,8 +110,8 @@ class UnitOf : public Impl, public UnitBase {
 
 // For a forward that is overloaded, or a template.
 template <typename Impl, typename Forward = void>
-struct UnitImpl : UnitOf<Impl> {
-  using UnitOf<Impl>::UnitOf;
+struct UnitImpl : UnitOf<Impl, UnitImpl<Impl, Forward>> {
+  using UnitOf<Impl, UnitImpl>::UnitOf;
 
   template <typename... Arguments>
   auto forward(Arguments&&... arguments) {
@@ -106,8 +121,8 @@ struct UnitImpl : UnitOf<Impl> {
 
 // Any other keeps its signature, which Sequential needs.
 template <typename Impl, typename Result, typename... Arguments>
-struct UnitImpl<Impl, Result(Arguments...)> : UnitOf<Impl> {
-  using UnitOf<Impl>::UnitOf;
+struct UnitImpl<Impl, Result(Arguments...)> : UnitOf<Impl, UnitImpl<Impl, Result(Arguments...)>> {
+  using UnitOf<Impl, UnitImpl>::UnitOf;
 
   Result forward(Arguments... arguments) {
     return this->run_forward(std::forward<Arguments>(arguments)...);

@@ -38,7 +38,9 @@ class World {
 
   // All ranks, in one order: this rank's group of `size` ranks that are `stride` apart. Calls with
   // the same arguments give the same group.
-  Group split(int size, int stride, int number);
+  Group split(int size, int stride, const std::string& purpose);
+  // Throws if the ranks do not divide so.
+  void check_split(int size, int stride) const;
 
   // By group. Any thread may ask, also while another is in a collective.
   std::map<std::string, std::uint64_t> count_collectives() const;
