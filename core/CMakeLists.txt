@@ -10,18 +10,26 @@ pkg_check_modules(HeaderOnly REQUIRED tomlplusplus libxxhash)
 
 # What the library, the CLI and the unit tests share. All libraries but ZeroMQ are compiled in.
 add_library(shardkeep_core STATIC)
-# Each directory is one translation unit, since most of the time goes into the JSON templates.
+# Three translation units, since most of the time goes into the JSON templates.
 set_target_properties(shardkeep_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(directory base config control keeper sharding state store strategy)
+foreach(directory base config control device keeper sharding state store strategy)
   file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cpp)
   target_sources(shardkeep_core PRIVATE ${sources})
+  if(NOT directory MATCHES "keeper|store")
+    set(directory rest)
+  endif()
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${directory})
 endforeach()
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_sources(shardkeep_core PRIVATE avx2/xxh3.cpp)
+  set_source_files_properties(avx2/xxh3.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
+endif()
 target_include_directories(shardkeep_core PUBLIC .)
 target_include_directories(shardkeep_core SYSTEM PRIVATE ${HeaderOnly_INCLUDE_DIRS})
 target_compile_definitions(shardkeep_core
   PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}"
-  PRIVATE SHARDKEEP_PLUGIN_DIR="${SHARDKEEP_PLUGIN_DIR}" BOOST_DLL_USE_STD_FS SPDLOG_FMT_EXTERNAL)
+  PRIVATE SHARDKEEP_PLUGIN_DIR="${SHARDKEEP_PLUGIN_DIR}"
+  SHARDKEEP_CUDA_MODULE="lib/shardkeep/cuda.so" BOOST_DLL_USE_STD_FS SPDLOG_FMT_EXTERNAL)
 # spdlog's own target would link the shared fmt.
 target_include_directories(shardkeep_core SYSTEM PRIVATE
   $<TARGET_PROPERTY:spdlog::spdlog_header_only,INTERFACE_INCLUDE_DIRECTORIES>)
@@ -46,6 +54,11 @@ target_link_libraries(shardkeep_conformance PRIVATE shardkeep_core ${CMAKE_DL_LI
 add_executable(shardkeep_cli cli/commands.cpp cli/main.cpp)
 target_link_libraries(shardkeep_cli PRIVATE shardkeep_conformance shardkeep_core CLI11::CLI11)
 set_target_properties(shardkeep_cli PROPERTIES OUTPUT_NAME shardkeep UNITY_BUILD ON)
+
+find_package(CUDAToolkit QUIET)
+if(CUDAToolkit_NVCC_EXECUTABLE AND TARGET CUDA::cuda_driver)
+  add_subdirectory(cuda)
+endif()
 
 install(TARGETS shardkeep EXPORT ShardkeepTargets LIBRARY DESTINATION lib)
 install(TARGETS shardkeep_cli RUNTIME DESTINATION bin)

@@ -23,9 +23,13 @@ add_impostor(no_table shardkeep_plugin_v1)
 
 file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp)
 add_executable(shardkeep_tests ${sources})
-set_target_properties(shardkeep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+set_target_properties(shardkeep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # Their time goes into compiling, not running.
 target_compile_options(shardkeep_tests PRIVATE -O0)
 target_link_libraries(shardkeep_tests PRIVATE shardkeep_core shardkeep GTest::gmock_main)
 add_dependencies(shardkeep_tests shardkeep_product)
 gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
+add_executable(coordination EXCLUDE_FROM_ALL benchmarks/coordination.cpp)
+target_link_libraries(coordination PRIVATE shardkeep_core)
+add_dependencies(coordination shardkeep_product)

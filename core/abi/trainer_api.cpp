@@ -131,6 +131,10 @@ sk_error* sk_keeper_mark(sk_keeper* keeper) {
   return catch_errors([&] { (*required(keeper, "keeper"))->mark(); });
 }
 
+sk_error* sk_keeper_note_stream(sk_keeper* keeper) {
+  return catch_errors([&] { (*required(keeper, "keeper"))->note_stream(); });
+}
+
 sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step) {
   return catch_errors([&] { *required(step, "step") = (*required(keeper, "keeper"))->step(); });
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "avx2/xxh3.h"
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -16,6 +18,9 @@ Checksum::Checksum() : state_(std::make_unique<State>()) { XXH3_64bits_reset(&st
 Checksum::~Checksum() = default;
 
 void Checksum::add(const void* data, std::size_t bytes) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return update_xxh3_with_avx2(&state_->xxh3, data, bytes);
+#endif
   XXH3_64bits_update(&state_->xxh3, data, bytes);
 }
 

@@ -16,6 +16,13 @@ class Checksum {
 
   void add(const void* data, std::size_t bytes);
   void add(std::string_view bytes) { add(bytes.data(), bytes.size()); }
+  // With its length, so that two in a row cannot run together.
+  template <typename Range>
+  void add_field(const Range& items) {
+    const std::size_t bytes = items.size() * sizeof *items.data();
+    add(&bytes, sizeof bytes);
+    add(items.data(), bytes);
+  }
 
   std::uint64_t value() const;
   // As checkpoints spell it: "xxh3:" and 16 hex digits.

@@ -45,6 +45,10 @@ void Agent::wait(const std::function<bool(const Board&)>& condition) {
   while (!wait_for(kInterruptInterval, condition)) trainer_.check_interrupt();
 }
 
+void Agent::wait_for_devices() {
+  wait_until_done(timeline_.record(), [&] { trainer_.check_interrupt(); });
+}
+
 void Agent::post(Message message) {
   const Lock lock(mutex_);
   post_locked(std::move(message));
@@ -121,6 +125,7 @@ void Agent::reap() {
 }
 
 void Agent::end_training() {
+  timeline_.record();
   Counts counts = counts_since(first_counts_, trainer_.count_collectives());
   change([&](Board& board) {
     board.presence.done_training = true;

@@ -12,6 +12,7 @@
 
 #include "control/socket_loop.h"
 #include "keeper/board.h"
+#include "keeper/timeline.h"
 
 namespace shardkeep {
 
@@ -27,6 +28,9 @@ class Agent {
   void connect(const Address& address, double timeout_seconds, Serve serve);
 
   const Trainer& trainer() const { return trainer_; }
+  Timeline& timeline() { return timeline_; }
+  // On the trainer's thread: waits until the devices have done what it has queued.
+  void wait_for_devices();
 
   // Runs `action(board)` under the lock, then lets everyone see the change.
   template <typename Action>
@@ -99,6 +103,7 @@ class Agent {
   std::string activity() const;
 
   const Trainer trainer_;
+  Timeline timeline_{trainer_};
   Serve serve_;
   Counts first_counts_;
 

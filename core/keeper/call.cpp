@@ -3,19 +3,17 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "keeper/agent.h"
 
 namespace shardkeep {
 namespace {
 
-std::map<std::string, std::uint64_t> find_moved(const Trainer& trainer, const Token& before,
-                                                const Token& now, const Names& names) {
-  const Description old_state = trainer.describe(SK_PART_MOVING, before, names);
-  const Description new_state = trainer.describe(SK_PART_MOVING, now, names);
+std::map<std::string, std::uint64_t> find_moved(const State& old_state, const State& new_state) {
   std::map<std::string, std::uint64_t> moved;
-  for (std::size_t i = 0; i < names.size(); ++i) {
-    const Object& old_object = old_state.objects[i];
-    if (digest(old_object) == digest(new_state.objects[i])) continue;
-    moved[names[i]] = digest(old_object.only({SK_SPREAD_LOCAL}));
+  for (std::size_t i = 0; i < old_state.size(); ++i) {
+    const Object& old_object = old_state[i];
+    if (digest(old_object) == digest(new_state[i])) continue;
+    moved[old_object.name] = digest(old_object.only({SK_SPREAD_LOCAL}));
   }
   return moved;
 }
@@ -26,13 +24,13 @@ bool is_still_at(const Mark& mark, const Call& call, const Spec& spec) {
   if (spec.depends_on_callers()) return false;
   // A peer that is read early cannot join a gather later, and by then this rank may have stepped.
   if (spec.kind == RequestKind::kGather && goes_beyond(call.counts, mark.counts)) return false;
-  return call.moved.empty() && agree(call.samples, mark.samples);
+  return call.moved.empty() && agree(call.samples, mark.samples.get());
 }
 
 }  // namespace
 
-std::shared_ptr<Call> take_call(const Trainer& trainer, const Mark& mark, const Names& objects,
-                                Spec& spec) {
+std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& objects, Spec& spec) {
+  const Trainer& trainer = agent.trainer();
   auto call = std::make_shared<Call>();
   call->counts = counts_since(mark.baseline, trainer.count_collectives());
   spec.opener = trainer.rank();
@@ -42,8 +40,12 @@ std::shared_ptr<Call> take_call(const Trainer& trainer, const Mark& mark, const 
 
   const Token now = trainer.keep();
   call->state = trainer.describe(kEveryPart, now, objects);
+  const Description moving_then = trainer.describe(SK_PART_MOVING, mark.kept, objects);
+  const Description moving_now = trainer.describe(SK_PART_MOVING, now, objects);
+  agent.timeline().add_devices_of(call->state.objects);
+  agent.wait_for_devices();
   call->samples = take_samples(call->state.objects);
-  call->moved = find_moved(trainer, mark.kept, now, objects);
+  call->moved = find_moved(moving_then.objects, moving_now.objects);
   for (const Object& object : call->state.objects) {
     if (object.has(SK_OBJECT_SHARDED)) spec.sharded_objects.push_back(object.name);
     if (!object.has(SK_OBJECT_ACCUMULATING) || spec.kind != RequestKind::kSave) continue;

@@ -10,6 +10,8 @@
 
 namespace shardkeep {
 
+class Agent;
+
 inline constexpr std::uint32_t kEveryPart =
     SK_PART_WATCH | SK_PART_STEADY | SK_PART_REPLICATED | SK_PART_MOVING;
 
@@ -31,8 +33,8 @@ struct Call {
 };
 
 // On the trainer's thread, with `mark` its latest. Describes the objects as they are now, and adds
-// to the spec what peers must know of that. Throws if a save would be in mid-accumulation.
-std::shared_ptr<Call> take_call(const Trainer& trainer, const Mark& mark, const Names& objects,
-                                Spec& spec);
+// to the spec what peers must know of that. Returns once the devices have that state. Throws if a
+// save would be in mid-accumulation.
+std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& objects, Spec& spec);
 
 }  // namespace shardkeep

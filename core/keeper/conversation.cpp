@@ -26,15 +26,17 @@ std::vector<Message> take_all(std::deque<Message>& inbox, MessageType type) {
 Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
   std::vector<int> callers;
   std::vector<int> others;
+  Counts floor;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    (reports[rank].get<bool>() ? callers : others).push_back(rank);
+    (reports[rank].at(0).get<bool>() ? callers : others).push_back(rank);
+    lower_floor(floor, reports[rank].at(1));
   }
   if (callers.empty()) throw Error(SK_ERROR_RANKS, "its caller gave up");
   if (spec.kind == RequestKind::kLoad && !others.empty()) {
     throw Error(SK_ERROR_RANKS, "{} called load, but {} went on without it. Call load on all ranks",
                 list_ranks(callers), list_ranks(others));
   }
-  return callers;
+  return Json::array({callers, floor});
 }
 
 }  // namespace
@@ -54,9 +56,11 @@ void Conversation::arrive() {
   if (level && mark_) {
     counts = call_ ? call_->counts : counts_since(mark_->baseline, trainer().count_collectives());
   }
-  const Json callers = round(call_ != nullptr, {{"last", false}, {"counts", counts}},
-                             [&](const auto& reports) { return judge_arrival(spec(), reports); });
-  callers_ = callers.get<std::vector<int>>();
+  const Json verdict =
+      round(Json::array({call_ != nullptr, counts}), {{"last", false}, {"counts", counts}},
+            [&](const auto& reports) { return judge_arrival(spec(), reports); });
+  callers_ = verdict.at(0).get<std::vector<int>>();
+  floor_ = verdict.at(1);
   agent_.change([&](Board&) { request_->callers = callers_; });
 }
 
@@ -96,6 +100,10 @@ Description Conversation::own_state(const Names& objects) {
   Description state =
       call_ ? call_->state
             : trainer().describe(kPeersParts, mark_->kept, objects, spec().sharded_objects);
+  if (!call_) {
+    wait_until_done(mark_->reached, [&] { check(); });
+    wait_until_done(agent_.timeline().events_within(mark_->baseline, floor_), [&] { check(); });
+  }
   served_ = call_ ? call_->samples : take_samples(state.objects);
   agent_.change([&](Board&) { request_->served = served_; });
   return state;
@@ -103,6 +111,11 @@ Description Conversation::own_state(const Names& objects) {
 
 Json Conversation::report_changes(const State& copied) const {
   return shardkeep::report_changes(*mark_, served_, copied);
+}
+
+void Conversation::wait_for_devices_with(const State& destinations) {
+  agent_.timeline().add_devices_of(destinations);
+  wait_until_done(agent_.timeline().record(), [&] { check(); });
 }
 
 Json Conversation::decide(const Json& report, const Judge& judge) {

@@ -42,6 +42,9 @@ class Conversation {
   // Once that is copied: this rank's report for `check_changes`.
   Json report_changes(const State& copied) const;
 
+  // For the trainer's thread, before it writes to memory that the trainer has just described.
+  void wait_for_devices_with(const State& destinations);
+
   Json decide(const Json& report, const Judge& judge);
   // The last round. From its report on, only rank 0 can fail the request.
   Json conclude(const Json& report, const Judge& judge);
@@ -79,6 +82,7 @@ class Conversation {
   const RequestPointer request_;
   const bool interruptible_;
   std::vector<int> callers_;
+  Counts floor_;  // the collectives since the baseline that every rank has entered
   std::shared_ptr<Call> call_;
   MarkPointer mark_;
   Samples served_;

@@ -123,8 +123,8 @@ void Gather::run() {
       const Strategy& strategy = job_.dispatcher.choose(mine);
       plan.push_back({&sharded, strategy.name(), strategy.plan_save(sharded)});
     }
-    const Index index =
-        talk_.decide(report_plan(plan), [](const auto& all) { return Json(merge_plans(all)); });
+    const Index index = talk_.decide(report_plan(plan),
+                                     [](const auto& all) { return Json(merge_plans(all).index); });
 
     const std::vector<HeldPiece> pieces = tracks ? plan[0].pieces : std::vector<HeldPiece>();
     if (receiving_) {
@@ -167,7 +167,7 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
     for (const Object& object :
          ask_for_destinations(talk_.call()->receiver, index, {info}, origin)) {
       for (const Tensor& tensor : object.tensors) {
-        check_destination(offered.find(tensor.info.name), tensor.info);
+        check_destination(offered.find(tensor.info.name), tensor);
         destinations_[tensor.info.name] = tensor.views;
       }
     }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "config/config.h"
+#include "keeper/plan_cache.h"
 #include "store/catalog.h"
 #include "store/pool.h"
 #include "store/writer.h"
@@ -20,13 +21,18 @@ class Job {
         config(std::move(settings)),
         dispatcher(files, config, rank, ranks),
         catalog(files),
-        pool(static_cast<std::size_t>(config.pool_mib) << 20) {}
+        pool(static_cast<std::size_t>(config.pool_mib) << 20),
+        pinned_pool(static_cast<std::size_t>(config.pool_mib) << 20) {}
 
   FileSystem& files;
   Config config;
   Dispatcher dispatcher;
   Catalog catalog;
   Pool pool;
+  Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
+
+  // On the trainer's thread: makes room there for these spreads of the state, or for its spans.
+  void pin_for(const State& state, const std::set<std::uint32_t>& spreads);
 
   // The checkpoint that this job last saved or loaded.
   std::optional<FileSet> latest() const {
@@ -40,6 +46,9 @@ class Job {
 
   // For the one save that runs at a time, on rank 0: the last request that drafted, and its target.
   std::pair<std::uint64_t, Path> last_drafted;
+  // Likewise, on every rank: the last plan, and the digest and headers of the last shared files.
+  PlanCache plans;
+  std::pair<std::uint64_t, std::vector<std::string>> last_headers;
   // For the trainer's thread: the id of the checkpoint that `find` has just verified.
   std::string verified;
 

@@ -76,6 +76,8 @@ void Keeper::track(const Names& objects) {
   // All that a save would refuse is refused now, not hours into the run.
   const Description state = trainer().describe(kEveryPart, trainer().keep(), names);
   job_->dispatcher.check_agreement(state.objects);
+  agent_->timeline().add_devices_of(state.objects);
+  job_->pin_for(state.objects, {SK_SPREAD_SHARDED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE});
   State tracked;
   Names optimizers;
   for (const Object& object : state.objects) {
@@ -99,6 +101,8 @@ void Keeper::track(const Names& objects) {
 void Keeper::fence(const std::optional<std::string>& optimizer) {
   const Entered entered(*this);
   agent_->change([](Board& board) { board.presence = {.at_fence = true}; });
+  // A host that ran ahead of its gradients would begin a step while a caller is still at the last.
+  if (trainer().ranks() > 1) agent_->wait_for_devices();
   // A request that arrives at the last moment is either served or finds the step begun.
   const auto pass = [&](Board& board) {
     if (board.is_being_read()) return false;
@@ -159,7 +163,11 @@ void Keeper::check_tracked(const std::string& object) const {
 Mark Keeper::make_mark(Names objects) const {
   Mark mark{.objects = std::move(objects), .kept = trainer().keep()};
   const Description watched = trainer().describe(SK_PART_WATCH, nullptr, mark.objects);
-  mark.samples = take_samples(watched.objects);
+  agent_->timeline().add_devices_of(watched.objects);
+  job_->pin_for(watched.objects, {});
+  mark.samples =
+      Sampling(watched.objects, [&](Device& device) { return trainer().current_stream(device); });
+  mark.reached = agent_->timeline().record();
   mark.writes = count_writes(watched.objects);
   return mark;
 }

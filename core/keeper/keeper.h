@@ -50,6 +50,7 @@ class Keeper {
   void fence(const std::optional<std::string>& optimizer);
   void end_step(const std::string& optimizer);
   void mark();
+  void note_stream() { agent_->timeline().record(); }
   std::int64_t step() const;
 
   Saving save(const SaveOptions& options);

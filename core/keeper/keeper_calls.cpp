@@ -166,7 +166,12 @@ std::shared_ptr<Call> Keeper::prepare_call(Spec& spec, const Names& objects) {
       throw Error(SK_ERROR_CALL,
                   "an optimizer step has begun and not ended, so the state may be half updated");
     }
-    return take_call(trainer(), *mark, objects, spec);
+    std::shared_ptr<Call> call = take_call(*agent_, *mark, objects, spec);
+    if (spec.kind == RequestKind::kSave) {
+      job_->pin_for(call->state.objects,
+                    {SK_SPREAD_REPLICATED, SK_SPREAD_SHARDED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE});
+    }
+    return call;
   } catch (const Error& error) {
     throw explain_failure(*job_, spec, error);
   }

@@ -82,7 +82,9 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
     std::vector<ObjectInfo> offered = objects;
     std::erase_if(offered,
                   [&](const auto& info) { return (info.kind == SK_KIND_MODEL) != models; });
-    for (Object& given : ask_for_destinations(receiver_, checkpoint.index(), offered, origin)) {
+    State wanted = ask_for_destinations(receiver_, checkpoint.index(), offered, origin);
+    talk_.wait_for_devices_with(wanted);
+    for (Object& given : wanted) {
       const Object& object = destinations.emplace_back(std::move(given));
       check_layout(checkpoint, object, talk_.ranks());
       check_match(checkpoint, object);
@@ -140,7 +142,7 @@ void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> ran
          ask_for_destinations(receiver, checkpoint.index(), manifest.objects, origin)) {
       for (const Tensor& tensor : object.tensors) {
         const TensorInfo* stored = checkpoint.find(tensor.info.name);
-        check_destination(stored, tensor.info);
+        check_destination(stored, tensor);
         for (const View& view : tensor.views) checkpoint.read(*stored, view);
       }
     }

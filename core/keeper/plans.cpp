@@ -17,7 +17,8 @@ class PlanMerger {
       if (aliases_.insert(alias.name).second) merged_.aliases.push_back(alias);
     }
     for (const Value& value : index.values) {
-      if (values_.insert(value.name).second) merged_.values.push_back(value);
+      if (!values_.try_emplace(value.name, merged_.values.size(), rank).second) continue;
+      merged_.values.push_back(value);
     }
     for (const Json& piece : planned.at("pieces")) {
       tensors_.at(index.tensors.at(piece.at(0)).name)
@@ -25,7 +26,7 @@ class PlanMerger {
     }
   }
 
-  Index finish() && {
+  MergedPlans finish() && {
     for (const TensorInfo& info : merged_.tensors) {
       Declared& declared = tensors_.at(info.name);
       const auto fault =
@@ -37,7 +38,7 @@ class PlanMerger {
                   declared.strategy, info.name, *fault, object_of(info.name));
     }
     const TensorsByName unambiguous(merged_, SK_ERROR_RANKS);
-    return std::move(merged_);
+    return {std::move(merged_), std::move(values_)};
   }
 
  private:
@@ -63,7 +64,7 @@ class PlanMerger {
   Index merged_;
   std::map<std::string, Declared> tensors_;
   std::set<std::string> aliases_;
-  std::set<std::string> values_;
+  decltype(MergedPlans::value_sources) values_;
 };
 
 }  // namespace
@@ -84,7 +85,7 @@ Json report_plan(const std::vector<PlannedObject>& plan) {
   return report;
 }
 
-Index merge_plans(const std::vector<Json>& reports) {
+MergedPlans merge_plans(const std::vector<Json>& reports) {
   PlanMerger merger;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
     for (const Json& planned : reports[rank]) merger.add(rank, planned);
@@ -94,6 +95,7 @@ Index merge_plans(const std::vector<Json>& reports) {
 
 Json report_changes(const Mark& mark, const Samples& before_copy, const State& copied) {
   const Writes writes = count_writes(copied);
+  const Samples marked = mark.samples.get();
   Json report = Json::object();
   for (const auto& [object, sample] : take_samples(copied)) {
     if (sample != before_copy.at(object)) {
@@ -102,8 +104,8 @@ Json report_changes(const Mark& mark, const Samples& before_copy, const State& c
                   "all ranks until a barrier after the call, or with lazy snapshots the next step",
                   object);
     }
-    const auto at_mark = mark.samples.find(object);
-    if (at_mark == mark.samples.end()) continue;
+    const auto at_mark = marked.find(object);
+    if (at_mark == marked.end()) continue;
     const auto added = static_cast<std::int64_t>(writes.at(object) - mark.writes.at(object));
     report[object] = std::pair(at_mark->second != sample, added);
   }

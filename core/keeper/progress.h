@@ -27,7 +27,8 @@ enum class Standing { kBehind, kLevel, kAhead };
 struct Mark {
   Names objects;  // that were tracked
   Token kept;
-  Samples samples;
+  Sampling samples;
+  Events reached;  // by the devices
   Writes writes;
   // The counts at the last step or load. Every rank passes those at the same place, which is not
   // so for `track` and explicit marks.

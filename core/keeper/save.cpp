@@ -1,7 +1,6 @@
 #include "keeper/save.h"
 
 #include <algorithm>
-#include <deque>
 
 #include "keeper/plans.h"
 #include "store/commit.h"
@@ -58,15 +57,13 @@ void Save::run() {
 
     std::vector<DataFile> files = plan(state.objects, setup.at("roles"));
     talk_.set(&Request::writing);
-    writer_.emplace(job_.files, job_.pool, std::move(files), talk_.rank(), target, earlier);
+    Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
+    writer_.emplace(job_.files, pool, std::move(files), talk_.rank(), target, earlier);
     writer_->copy([&] { talk_.check(); });
     changes = talk_.report_changes(state.objects);
   }
   talk_.release();
-  talk_.decide(changes, [](const auto& all) {
-    check_changes(all);
-    return Json();
-  });
+  agree_on_plans(changes);
   talk_.set(&Request::copied);
 
   talk_.conclude(writer_->finish([&] { talk_.check(); }),
@@ -145,9 +142,7 @@ Json Save::stage(const std::vector<Json>& summaries) {
 }
 
 std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& roles) {
-  std::deque<Object> shared;
   State own;
-  std::vector<PlannedObject> plan;
   std::vector<OutgoingPiece> outgoing;
   for (const Object& object : state) {
     const auto role = std::find_if(roles.begin(), roles.end(),
@@ -155,19 +150,43 @@ std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& ro
     if (role == roles.end()) continue;
     Share share = take_share(object, *role, talk_.rank());
     own.push_back(std::move(share.own));
-    shared.push_back(std::move(share.shared));
+    shares_.push_back(std::move(share.shared));
     const Strategy& strategy = job_.dispatcher.choose(object);
-    plan.push_back({&shared.back(), strategy.name(), strategy.plan_save(shared.back())});
-    add_outgoing(plan.back(), outgoing);
+    plan_.push_back({&shares_.back(), strategy.name(), strategy.plan_save(shares_.back())});
+    add_outgoing(plan_.back(), outgoing);
   }
-  talk_.decide(report_plan(plan), [&](const auto& all) {
-    manifest_.index = merge_plans(all);
-    return Json();
-  });
-
-  std::vector<DataFile> files = lay_out_shared(outgoing);
+  plan_digest_ = digest(plan_);
+  auto& [known_digest, headers] = job_.last_headers;
+  if (std::exchange(known_digest, plan_digest_) != plan_digest_) headers.clear();
+  std::vector<DataFile> files = lay_out_shared(outgoing, headers);
+  for (std::size_t i = headers.size(); i < files.size(); ++i) headers.push_back(files[i].header);
   for (DataFile& file : lay_out_own(own, talk_.rank())) files.push_back(std::move(file));
   return files;
+}
+
+// Whole plans are sent only if some rank's is not that of the last save.
+void Save::agree_on_plans(const Json& changes) {
+  PlanCache& cache = job_.plans;
+  std::vector<Json> all_changes;
+  const auto judge = [&](const std::vector<Json>& reports) {
+    std::vector<Json> cached;
+    for (const Json& report : reports) {
+      all_changes.push_back(report.at(0));
+      cached.push_back(report.at(1));
+    }
+    if (!cache.update(cached)) return Json(false);
+    check_changes(all_changes);
+    return Json(true);
+  };
+  if (!talk_.decide(Json::array({changes, cache.report(plan_, plan_digest_)}), judge).get<bool>()) {
+    talk_.decide(report_plan(plan_), [&](const auto& all) {
+      // First, since ranks that disagree on a shape say more than that they have changed it.
+      cache.replace(merge_plans(all));
+      check_changes(all_changes);
+      return Json();
+    });
+  }
+  cache.agree(talk_.id(), plan_, plan_digest_);
 }
 
 Json Save::commit_checkpoint(const std::vector<Json>& written) {
@@ -175,6 +194,7 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
     for (const Json& file : rank) manifest_.files.push_back(file);
   }
   const Spec& spec = talk_.spec();
+  manifest_.index = job_.plans.index();
   commit(job_.files, job_.catalog, staging_.value(), manifest_, is_repeat_);
   try {
     if (staging_->is_merged()) remove_superseded_files(job_.files, target_, manifest_);

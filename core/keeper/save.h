@@ -1,6 +1,7 @@
 // One rank's part in a save, after all ranks have arrived.
 #pragma once
 
+#include <deque>
 #include <optional>
 
 #include "keeper/conversation.h"
@@ -24,6 +25,7 @@ class Save {
   Json summarize(const State& state) const;
   Json stage(const std::vector<Json>& summaries);
   std::vector<DataFile> plan(const State& state, const std::vector<Role>& roles);
+  void agree_on_plans(const Json& changes);
   Json commit_checkpoint(const std::vector<Json>& written);
 
   Job& job_;
@@ -32,6 +34,9 @@ class Save {
   std::optional<Staging> staging_;  // on rank 0
   Manifest manifest_;               // on rank 0
   bool is_repeat_ = false;          // on rank 0: for a caller that came too late for the last save
+  std::deque<Object> shares_;
+  std::vector<PlannedObject> plan_;  // of `shares_`
+  std::uint64_t plan_digest_ = 0;
   std::optional<Writer> writer_;
 };
 

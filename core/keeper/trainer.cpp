@@ -72,6 +72,13 @@ Counts Trainer::count_collectives() const {
   return std::move(sink.counts);
 }
 
+Driver::Stream Trainer::current_stream(const Device& device) const {
+  Driver::Stream stream = nullptr;
+  if (table_.current_stream == nullptr) return stream;
+  throw_if_failed(table_.current_stream(table_.context, device.number(), &stream));
+  return stream;
+}
+
 void Trainer::check_interrupt() const {
   if (table_.interrupted != nullptr && table_.interrupted(table_.context) != 0) {
     throw Error(SK_ERROR_INTERRUPTED, "the wait was interrupted");

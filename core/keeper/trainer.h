@@ -44,6 +44,9 @@ class Trainer {
   bool counts_collectives() const { return table_.count_collectives != nullptr; }
   Counts count_collectives() const;
 
+  // On the trainer's thread.
+  Driver::Stream current_stream(const Device& device) const;
+
   // Throws an Error with SK_ERROR_INTERRUPTED if the trainer wants its wait to end.
   void check_interrupt() const;
 

@@ -66,7 +66,14 @@ Tensor tensor_from_abi(const sk_tensor& source, std::string name) {
   tensor.views = tensor.flat ? flat_views(source, tensor.info) : box_views(source, tensor.info);
 
   std::int64_t held = 0;
-  for (const View& view : tensor.views) held += view.bytes();
+  for (View& view : tensor.views) {
+    held += view.bytes();
+    view.device = Device::find(source.device);
+    if (view.device != nullptr && std::any_of(view.strides.begin(), view.strides.end(),
+                                              [](std::int64_t stride) { return stride < 0; })) {
+      throw Error(SK_ERROR_CALL, "{} is on a GPU and has a negative stride", source.name);
+    }
+  }
   if (held > 0 && source.data == nullptr) throw Error(SK_ERROR_CALL, "{} has no data", source.name);
   if (held != tensor.info.bytes() && tensor.spread != SK_SPREAD_SHARDED) {
     throw Error(SK_ERROR_CALL, "{} is held in part but is not said to be sharded", source.name);
@@ -117,7 +124,8 @@ Object object_from_abi(const sk_object* source) {
   for (std::uint64_t i = 0; i < given.span_count; ++i) {
     if (given.span_bytes[i] == 0) continue;
     object.spans.push_back(
-        {static_cast<const std::byte*>(given.span_addresses[i]), given.span_bytes[i]});
+        {static_cast<const std::byte*>(given.span_addresses[i]), given.span_bytes[i],
+         Device::find(given.span_devices != nullptr ? given.span_devices[i] : SK_HOST)});
   }
   object.version = given.version;
   object.writes = given.writes;
@@ -188,7 +196,12 @@ State ask_for_destinations(const sk_receiver& receiver, const Index& index,
   return std::move(destinations.objects);
 }
 
-void check_destination(const TensorInfo* offered, const TensorInfo& wanted) {
+void check_destination(const TensorInfo* offered, const Tensor& destination) {
+  const TensorInfo& wanted = destination.info;
+  if (!destination.views.empty() && destination.views[0].device != nullptr) {
+    throw Error(SK_ERROR_CALL, "the receiver's {} is on a GPU, which only a load allows",
+                wanted.name);
+  }
   if (offered == nullptr || offered->dtype != wanted.dtype || offered->shape != wanted.shape) {
     throw Error(SK_ERROR_CALL, "the receiver's {} is not among the tensors offered", wanted.name);
   }

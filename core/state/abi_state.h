@@ -31,7 +31,8 @@ struct Origin {
 State ask_for_destinations(const sk_receiver& receiver, const Index& index,
                            const std::vector<ObjectInfo>& objects, const Origin& origin);
 
-// Throws unless a receiver's tensor fits the one on offer, which is null if there is none.
-void check_destination(const TensorInfo* offered, const TensorInfo& wanted);
+// Throws unless a receiver's tensor is on the host and fits the one on offer, which is null if
+// there is none.
+void check_destination(const TensorInfo* offered, const Tensor& destination);
 
 }  // namespace shardkeep

@@ -37,9 +37,58 @@ void copy_runs(const std::byte* from, std::byte* to, std::span<const Axis> axes,
 
 }  // namespace
 
+std::size_t extent_of(const View& view) {
+  std::int64_t last = 0;
+  for (std::size_t d = 0; d < view.strides.size(); ++d) {
+    last += (view.box.sizes[d] - 1) * view.strides[d];
+  }
+  return view.box.volume() == 0 ? 0 : (last + 1) * view.element_bytes;
+}
+
+OnHost::OnHost(const View& given) : view_(given) {
+  if (given.device == nullptr) return;
+  memory_.resize(extent_of(given));
+  given.device->read(memory_.data(), given.data, memory_.size());
+  view_.data = memory_.data();
+  view_.device = nullptr;
+}
+
+void fill_view(const View& to, const std::function<void(const View&)>& fill) {
+  if (to.device == nullptr) return fill(to);
+  if (!to.is_packed()) {
+    // What lies between its elements goes back as it was.
+    const OnHost copy(to);
+    fill(copy.view());
+    return to.device->write(to.data, copy.copied().size(),
+                            [&](std::byte* run, std::size_t offset, std::size_t size) {
+                              std::memcpy(run, copy.copied().data() + offset, size);
+                            });
+  }
+  to.device->write(
+      to.data, to.bytes(), [&](std::byte* run, std::int64_t offset, std::int64_t size) {
+        for (Box& box :
+             cut_flat_range(to.box, offset / to.element_bytes, size / to.element_bytes)) {
+          const View part = View::packed(run, std::move(box), to.element_bytes);
+          fill(part);
+          run += part.bytes();
+        }
+      });
+}
+
 void copy_shared(const View& from, const View& to) {
   const Box shared = intersect(from.box, to.box);
   if (shared.volume() == 0) return;
+  if (from.device != nullptr) {
+    const View source = from.part(shared);
+    const View target = to.part(shared);
+    if (target.device != nullptr || !source.is_packed() || !target.is_packed()) {
+      return copy_shared(OnHost(source).view(), target);
+    }
+    return source.device->read(target.data, source.data, source.bytes());
+  }
+  if (to.device != nullptr) {
+    return fill_view(to.part(shared), [&](const View& part) { copy_shared(from, part); });
+  }
   std::vector<Axis> axes;
   for (std::size_t d = 0; d < shared.sizes.size(); ++d) {
     if (shared.sizes[d] == 1) continue;

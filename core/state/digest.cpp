@@ -5,22 +5,19 @@
 #include <vector>
 
 #include "base/checksum.h"
-#include "base/text.h"
 #include "state/copy.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr std::int64_t kScratchElements = 1 << 16;
-constexpr std::uint64_t kSampleBytes = 32;
-
-void add_field(Checksum& sum, std::string_view text) {
-  const std::size_t size = text.size();
-  sum.add(&size, sizeof size);
-  sum.add(text);
-}
 
 void add_elements(Checksum& sum, const View& view) {
+  if (view.device != nullptr && view.is_packed()) {
+    return view.device->scan(view.data, view.bytes(),
+                             [&](auto run) { sum.add(run.data(), run.size()); });
+  }
+  if (view.device != nullptr) return add_elements(sum, OnHost(view).view());
   if (view.is_packed()) return sum.add(view.data, static_cast<std::size_t>(view.bytes()));
   const std::int64_t volume = view.box.volume();
   std::vector<std::byte> scratch(std::min(volume, kScratchElements) * view.element_bytes);
@@ -32,6 +29,7 @@ void add_elements(Checksum& sum, const View& view) {
 }
 
 void add_some_elements(Checksum& sum, const View& view) {
+  if (view.device != nullptr) return;
   std::array<std::byte, kSampleBytes> sample{};
   const std::int64_t count = std::min(view.box.volume(), std::ssize(sample) / view.element_bytes);
   const std::int64_t last = view.box.volume() - count;
@@ -44,20 +42,20 @@ void add_some_elements(Checksum& sum, const View& view) {
 std::uint64_t digest_with(const Object& object, void (*add_view)(Checksum&, const View&)) {
   Checksum sum;
   for (const Tensor& tensor : object.tensors) {
-    add_field(sum, tensor.info.name);
-    add_field(sum, tensor.info.dtype.name);
-    add_field(sum, show_shape(tensor.info.shape));
+    sum.add_field(tensor.info.name);
+    sum.add_field(tensor.info.dtype.name);
+    sum.add_field(tensor.info.shape);
     // Ranks that differ in this would cut their shares differently.
-    add_field(sum, tensor.frozen ? "frozen" : "");
+    sum.add_field(std::array{tensor.frozen});
     for (const View& view : tensor.views) add_view(sum, view);
   }
   for (const Alias& alias : object.aliases) {
-    add_field(sum, alias.name);
-    add_field(sum, alias.target);
+    sum.add_field(alias.name);
+    sum.add_field(alias.target);
   }
   for (const Value& value : object.values) {
-    add_field(sum, value.name);
-    add_field(sum, value.json);
+    sum.add_field(value.name);
+    sum.add_field(value.json);
   }
   return sum.value();
 }
@@ -66,29 +64,65 @@ std::uint64_t digest_with(const Object& object, void (*add_view)(Checksum&, cons
 
 std::uint64_t digest(const Object& object) { return digest_with(object, add_elements); }
 
-Samples take_samples(const State& state) {
-  Samples samples;
+Sampling::Sampling(const State& state, const StreamOf& stream_of) {
   for (const Object& object : state) {
     if (object.spans.empty()) continue;
     Checksum sum;
     sum.add(&object.version, sizeof object.version);
-    for (const Span& span : object.spans) {
-      const std::uint64_t bytes = std::min(kSampleBytes, span.bytes);
-      const std::uint64_t last = span.bytes - bytes;
-      for (const std::uint64_t at : {std::uint64_t{0}, last / 2, last}) {
-        sum.add(span.data + at, bytes);
+    std::map<Device*, std::vector<DeviceSpan>> by_device;
+    // Gathered first, so that the misses of the cache overlap.
+    std::vector<std::array<std::byte, kSampleBytes>> gathered(3 * object.spans.size());
+    auto next = gathered.begin();
+    for (const auto& [data, size, device] : object.spans) {
+      if (device != nullptr) {
+        by_device[device].push_back({data, size});
+      } else if (size < kSampleBytes) {
+        std::copy_n(data, size, next++->begin());
+      } else {
+        for (const std::uint64_t half : {0, 1, 2}) {
+          std::copy_n(data + (size - kSampleBytes) * half / 2, kSampleBytes, next++->begin());
+        }
       }
     }
-    samples[object.name] = sum.value();
+    sum.add_field(gathered);
+    of_host_[object.name] = sum.value();
+
+    for (const auto& [device, spans] : by_device) {
+      Driver::Stream stream = stream_of ? stream_of(*device) : device->driver().own_stream();
+      for (std::size_t at = 0; at < spans.size(); at += kSpansPerSample) {
+        const std::span some(&spans[at], std::min(kSpansPerSample, spans.size() - at));
+        of_devices_.emplace_back(object.name, device->sample(stream, some));
+      }
+      taken_.push_back(device->driver().record(stream));
+    }
   }
+}
+
+Samples Sampling::get() const {
+  wait_until_done(taken_);
+  Samples samples = of_host_;
+  for (const auto& [object, digest] : of_devices_) samples[object] = samples[object] * 31 + *digest;
   return samples;
 }
 
 Samples sample_replicated(const State& state) {
   Samples samples;
+  State on_devices;
   for (const Object& object : state) {
-    samples[object.name] = digest_with(object.only({SK_SPREAD_REPLICATED}), add_some_elements);
+    const Object replicated = object.only({SK_SPREAD_REPLICATED});
+    samples[object.name] = digest_with(replicated, add_some_elements);
+    Object& sampled = on_devices.emplace_back(Object{.name = object.name});
+    for (const Tensor& tensor : replicated.tensors) {
+      for (const View& view : tensor.views) {
+        if (view.device == nullptr) continue;
+        // What lies between the elements of a strided tensor may belong to another.
+        const bool is_dense = extent_of(view) == static_cast<std::size_t>(view.bytes());
+        sampled.spans.push_back(
+            {view.data, std::uint64_t(is_dense ? view.bytes() : view.element_bytes), view.device});
+      }
+    }
   }
+  for (const auto& [object, sample] : take_samples(on_devices)) samples[object] ^= sample;
   return samples;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 
@@ -15,7 +16,26 @@ std::uint64_t digest(const Object& object);
 // For each object with spans: a digest of its version and of a few bytes of each span. Cheap enough
 // for every step, it catches a rewrite, but not a sparse edit that moves no version.
 using Samples = std::map<std::string, std::uint64_t>;
-Samples take_samples(const State& state);
+
+// Samples that devices may have yet to take.
+class Sampling {
+ public:
+  // On which stream a device samples. By default its own.
+  using StreamOf = std::function<Driver::Stream(Device&)>;
+
+  Sampling() = default;
+  explicit Sampling(const State& state, const StreamOf& stream_of = nullptr);
+
+  // Waits for the devices.
+  Samples get() const;
+
+ private:
+  Samples of_host_;
+  std::vector<std::pair<std::string, const std::uint64_t*>> of_devices_;
+  Events taken_;
+};
+
+inline Samples take_samples(const State& state) { return Sampling(state).get(); }
 
 // The like for each object's replicated tensors and values.
 Samples sample_replicated(const State& state);

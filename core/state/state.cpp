@@ -35,7 +35,7 @@ View View::part(const Box& inner) const {
   for (std::size_t d = 0; d < strides.size(); ++d) {
     skipped += (inner.offsets[d] - box.offsets[d]) * strides[d];
   }
-  return {data + skipped * element_bytes, inner, strides, element_bytes};
+  return {data + skipped * element_bytes, inner, strides, element_bytes, device};
 }
 
 bool View::is_packed() const {
@@ -66,6 +66,18 @@ Object Object::only(const std::set<std::uint32_t>& spreads) const {
     if (spreads.contains(value.spread)) part.values.push_back(value);
   }
   return part;
+}
+
+std::set<Device*> devices_of(const State& state) {
+  std::set<Device*> devices;
+  for (const Object& object : state) {
+    for (const Span& span : object.spans) devices.insert(span.device);
+    for (const Tensor& tensor : object.tensors) {
+      for (const View& view : tensor.views) devices.insert(view.device);
+    }
+  }
+  devices.erase(nullptr);
+  return devices;
 }
 
 std::string_view object_of(std::string_view name) { return name.substr(0, name.find('/')); }

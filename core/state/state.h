@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "device/device.h"
 #include "shardkeep/box.hpp"
 #include "shardkeep/dtype.hpp"
 #include "shardkeep/trainer.h"
@@ -38,6 +39,7 @@ struct View {
   Box box;
   Shape strides;  // in elements
   std::int64_t element_bytes = 0;
+  Device* device = nullptr;  // null for the host. Only state/copy.h reaches the others' memory.
 
   static View packed(std::byte* data, Box box, std::int64_t element_bytes);
   // The view of a box inside this one.
@@ -75,6 +77,7 @@ struct Value {
 struct Span {
   const std::byte* data = nullptr;
   std::uint64_t bytes = 0;
+  Device* device = nullptr;
 };
 
 struct Object {
@@ -97,6 +100,8 @@ struct Object {
 };
 
 using State = std::vector<Object>;
+
+std::set<Device*> devices_of(const State& state);
 
 // "model" for "model/head.weight".
 std::string_view object_of(std::string_view name);

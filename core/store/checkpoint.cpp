@@ -5,6 +5,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/memory.h"
 #include "state/copy.h"
 #include "state/coverage.h"
 #include "store/data_files.h"
@@ -12,7 +13,6 @@
 namespace shardkeep {
 namespace {
 
-constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 constexpr std::size_t kMaxOpenFiles = 64;
 
 Index decode_own_index(const std::string& text) {
@@ -69,13 +69,10 @@ std::optional<std::string> Checkpoint::check_file(
                        input->size() < file.bytes ? "short" : "long", input->size(), file.bytes);
   }
   Checksum sum;
-  std::vector<std::byte> chunk(std::min<std::uint64_t>(kChunkBytes, file.bytes));
-  for (std::uint64_t done = 0; done < file.bytes; done += chunk.size()) {
+  input->scan(0, file.bytes, [&](std::span<const std::byte> run) {
     between_chunks();
-    chunk.resize(std::min<std::uint64_t>(chunk.size(), file.bytes - done));
-    input->read(done, chunk.data(), chunk.size());
-    sum.add(chunk.data(), chunk.size());
-  }
+    sum.add(run.data(), run.size());
+  });
   if (sum.text() == file.checksum) return std::nullopt;
   return fmt::format("{} was altered: its checksum does not match", file.name);
 }
@@ -152,6 +149,9 @@ void Checkpoint::open(std::optional<int> rank, bool prefer_own) {
 }
 
 void Checkpoint::read(const TensorInfo& tensor, const View& destination) {
+  if (destination.device != nullptr) {
+    return fill_view(destination, [&](const View& part) { read(tensor, part); });
+  }
   for (const Located& source : pieces_.at(tensor.name)) {
     const Box shared = intersect(source.piece.box, destination.box);
     if (shared.volume() > 0) read_piece(source, destination.part(shared));
@@ -172,19 +172,18 @@ void Checkpoint::read_piece(const Located& source, const View& destination) {
   const std::int64_t width = destination.element_bytes;
   const std::int64_t begin = flat_position(stored, destination.box.offsets);
   const std::int64_t end = flat_position(stored, last_element(destination.box)) + 1;
-  const auto read_range = [&](std::int64_t from, std::int64_t count, std::byte* to) {
-    input(*source.file).read(source.piece.offset + from * width, to, count * width);
+  const bool is_one_run = end - begin == destination.box.volume() && destination.is_packed();
+  std::int64_t done = 0;
+  const auto place = [&](std::span<const std::byte> run) {
+    const std::int64_t count = std::ssize(run) / width;
+    if (is_one_run) {
+      copy_past_cache(destination.data + done * width, run.data(), run.size());
+    } else {
+      write_elements(run.data(), stored, begin + done, count, destination);
+    }
+    done += count;
   };
-  if (end - begin == destination.box.volume() && destination.is_packed()) {
-    return read_range(begin, end - begin, destination.data);
-  }
-  scratch_.resize(kChunkBytes);
-  const std::int64_t per_chunk = static_cast<std::int64_t>(kChunkBytes) / width;
-  for (std::int64_t from = begin; from < end; from += per_chunk) {
-    const std::int64_t count = std::min(per_chunk, end - from);
-    read_range(from, count, scratch_.data());
-    write_elements(scratch_.data(), stored, from, count, destination);
-  }
+  input(*source.file).scan(source.piece.offset + begin * width, (end - begin) * width, place);
 }
 
 }  // namespace shardkeep

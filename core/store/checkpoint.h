@@ -68,7 +68,6 @@ class Checkpoint {
   std::optional<TensorsByName> by_name_;
   std::map<std::string, std::vector<Located>> pieces_;
   std::map<const FileRecord*, std::unique_ptr<InputFile>> inputs_;
-  std::vector<std::byte> scratch_;
 };
 
 }  // namespace shardkeep

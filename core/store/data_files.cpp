@@ -31,31 +31,35 @@ std::vector<Bin> fill_bins(const std::vector<OutgoingPiece>& pieces, bool frozen
   return bins;
 }
 
-DataFile make_file(Bin bin, std::string part, Metadata metadata = {}) {
+DataFile make_file(Bin bin, std::string part, Metadata metadata, std::string known_header = "") {
   // Widest first keeps every element aligned, with no gaps, which safetensors forbids.
   std::stable_sort(bin.pieces.begin(), bin.pieces.end(),
                    [](const auto* a, const auto* b) { return a->dtype.bytes > b->dtype.bytes; });
-  DataFile file{.part = std::move(part)};
-  Header header{.metadata = std::move(metadata)};
-  for (const OutgoingPiece* piece : bin.pieces) {
-    header.pieces.push_back({piece->name, piece->dtype, piece->view.box});
-    file.views.push_back(piece->view);
+  DataFile file{.part = std::move(part), .header = std::move(known_header)};
+  for (const OutgoingPiece* piece : bin.pieces) file.views.push_back(piece->view);
+  if (file.header.empty()) {
+    Header header{.metadata = std::move(metadata)};
+    for (const OutgoingPiece* piece : bin.pieces) {
+      header.pieces.push_back({piece->name, piece->dtype, piece->view.box});
+    }
+    add_sharding_info(header);
+    file.header = encode_header(header);
   }
-  add_sharding_info(header);
-  file.header = encode_header(header);
   file.bytes = file.header.size() + bin.bytes;
   return file;
 }
 
 }  // namespace
 
-std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces) {
+std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces,
+                                     const std::vector<std::string>& headers) {
   std::vector<DataFile> files;
   for (const bool frozen : {false, true}) {
     int number = 0;
     for (Bin& bin : fill_bins(pieces, frozen)) {
-      files.push_back(
-          make_file(std::move(bin), fmt::format("{}{}", frozen ? "frozen" : "data", number++)));
+      files.push_back(make_file(std::move(bin),
+                                fmt::format("{}{}", frozen ? "frozen" : "data", number++), {},
+                                headers.empty() ? "" : headers.at(files.size())));
     }
   }
   return files;

@@ -30,8 +30,10 @@ struct DataFile {
   std::uint64_t bytes = 0;
 };
 
-// For pieces of the tensors that all ranks share.
-std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces);
+// For pieces of the tensors that all ranks share. `headers` may be those of the files of just such
+// pieces, which spares encoding them.
+std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces,
+                                     const std::vector<std::string>& headers = {});
 
 // For the state that only `rank` gets back. Nothing if the objects are empty.
 std::vector<DataFile> lay_out_own(const State& objects, int rank);

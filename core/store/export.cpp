@@ -57,6 +57,7 @@ Export::Export(FileSystem& files, const Path& directory, const Index& index,
 
 void Export::put(const std::string& name, const View& piece) {
   const Place& place = places_.at(std::string(key_of(name)));
+  if (piece.device != nullptr) return put(name, OnHost(piece).view());
   if (piece.is_packed()) return write_packed(place, piece);
   const std::int64_t volume = piece.box.volume();
   std::vector<std::byte> scratch(std::min(volume, kScratchElements) * piece.element_bytes);

@@ -4,6 +4,16 @@
 
 namespace shardkeep {
 
+void InputFile::scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) {
+  constexpr std::uint64_t kRunBytes = 256 << 10;  // stays in a core's own cache
+  std::vector<std::byte> run;
+  for (std::uint64_t done = 0; done < bytes; done += run.size()) {
+    run.resize(std::min(kRunBytes, bytes - done));
+    read(offset + done, run.data(), run.size());
+    visit(run);
+  }
+}
+
 Path absolute_path(const Path& path) {
   if (path.empty()) throw Error(SK_ERROR_CALL, "the path is empty");
   try {

@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,6 +33,10 @@ class InputFile {
   virtual std::uint64_t size() const = 0;
   // Reads all of the bytes, or throws.
   virtual void read(std::uint64_t offset, void* data, std::size_t bytes) = 0;
+  // Likewise, but shows them to `visit` in runs, which may spare a copy. Each but the last is a
+  // multiple of 4096 bytes.
+  using Visit = std::function<void(std::span<const std::byte> run)>;
+  virtual void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit);
   // Gives this very file a second name. False if it is gone, or the file system will not.
   virtual bool link(const Path& name) = 0;
 };

@@ -1,6 +1,5 @@
 #include "store/linking_output.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "base/error.h"
@@ -31,22 +30,26 @@ void LinkingOutput::finish() {
 }
 
 bool LinkingOutput::matches_earlier(const std::byte* data, std::size_t bytes) {
-  scratch_.resize(std::max(scratch_.size(), bytes));
+  bool matches = true;
   try {
-    earlier_->read(position_, scratch_.data(), bytes);
+    earlier_->scan(position_, bytes, [&](std::span<const std::byte> run) {
+      matches = matches && std::memcmp(run.data(), data, run.size()) == 0;
+      data += run.size();
+    });
   } catch (const Error&) {
     return false;
   }
-  return std::memcmp(scratch_.data(), data, bytes) == 0;
+  return matches;
 }
 
 void LinkingOutput::start_writing() {
   output_ = files_.create(path_);
-  for (std::uint64_t done = 0; done < position_; done += scratch_.size()) {
-    const std::size_t bytes = std::min<std::uint64_t>(scratch_.size(), position_ - done);
-    earlier_->read(done, scratch_.data(), bytes);
-    output_->write(done, scratch_.data(), bytes);
-  }
+  std::uint64_t done = 0;
+  const auto write = [&](std::span<const std::byte> run) {
+    output_->write(done, run.data(), run.size());
+    done += run.size();
+  };
+  if (position_ > 0) earlier_->scan(0, position_, write);
   earlier_.reset();
 }
 

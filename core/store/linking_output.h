@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "store/file_system.h"
 
@@ -31,7 +30,6 @@ class LinkingOutput {
   std::uint64_t position_ = 0;
   std::unique_ptr<InputFile> earlier_;  // set while all bytes so far match it
   std::unique_ptr<OutputFile> output_;  // set from then on
-  std::vector<std::byte> scratch_;
 };
 
 }  // namespace shardkeep

@@ -1,33 +1,43 @@
 #include "store/pool.h"
 
-#include <sys/mman.h>
-
-#include "base/error.h"
+#include <algorithm>
 
 namespace shardkeep {
 namespace {
 
-std::byte* allocate_block() {
-  void* block = ::mmap(nullptr, Pool::kBlockBytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (block == MAP_FAILED) {
-    throw Error(SK_ERROR_INTERNAL, "no memory for the snapshot; lower checkpoint.pool_mib");
-  }
-  // After a DataLoader's fork, each page would be copied again on the next save's first write.
-  ::madvise(block, Pool::kBlockBytes, MADV_DONTFORK);
-  return static_cast<std::byte*>(block);
-}
+// For the files' headers and their last blocks, which are not full.
+constexpr std::size_t kSpareBlocks = 8;
+constexpr std::size_t kBlocksPerSpare = 64;
 
 }  // namespace
 
 Pool::~Pool() {
-  for (std::byte* block : free_) ::munmap(block, kBlockBytes);
+  if (lender_ != nullptr) {
+    lender_->take_back(free_);
+  } else {
+    for (std::byte* block : free_) unmap_blocks(block, kBlockBytes);
+  }
+}
+
+void Pool::pin(Device& device, std::size_t bytes) {
+  const std::size_t full = bytes / kBlockBytes;
+  const std::size_t wanted = std::min(limit_blocks_, full + full / kBlocksPerSpare + kSpareBlocks);
+  std::unique_lock lock(mutex_);
+  if (lender_ == nullptr) lender_ = &device;
+  if (wanted <= allocated_) return;
+  const std::size_t missing = wanted - allocated_;
+  lock.unlock();
+  const std::vector<std::byte*> blocks = lender_->lend_blocks(missing);
+  lock.lock();
+  free_.insert(free_.end(), blocks.begin(), blocks.end());
+  allocated_ = wanted;
+  freed_.notify_all();
 }
 
 Pool::Block Pool::take(std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
-  if (free_.empty() && allocated_ < limit_blocks_) {
-    free_.push_back(allocate_block());
+  if (free_.empty() && allocated_ < limit_blocks_ && lender_ == nullptr) {
+    free_.push_back(map_blocks(kBlockBytes));
     ++allocated_;
   }
   if (!freed_.wait_for(lock, patience, [&] { return !free_.empty(); })) return nullptr;

@@ -9,14 +9,15 @@
 #include <mutex>
 #include <vector>
 
+#include "base/memory.h"
+#include "device/device.h"
+
 namespace shardkeep {
 
-// Grows up to its limit as blocks are asked for, and keeps them, so that only the first save pays
-// for page faults. Thread-safe. Outlives its blocks.
+// Grows up to its limit and keeps its blocks, so that only the first save pays for page faults.
+// Thread-safe. Outlives its blocks.
 class Pool {
  public:
-  static constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
-
   // Goes back to the pool when destroyed.
   using Block = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
@@ -24,6 +25,10 @@ class Pool {
   ~Pool();
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
+
+  // Gets pinned blocks for a snapshot of this size, and from then on grows in no other way, since
+  // pinning waits for the device. For the trainer's thread, and a pool that no one has taken from.
+  void pin(Device& device, std::size_t bytes);
 
   // Null if none came free within `patience`.
   Block take(std::chrono::milliseconds patience);
@@ -36,6 +41,7 @@ class Pool {
   std::condition_variable freed_;
   std::vector<std::byte*> free_;
   std::size_t allocated_ = 0;
+  Device* lender_ = nullptr;
 };
 
 }  // namespace shardkeep

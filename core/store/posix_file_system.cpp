@@ -1,13 +1,19 @@
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <system_error>
+#include <vector>
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "store/file_system.h"
 
 namespace shardkeep {
@@ -16,6 +22,9 @@ namespace {
 constexpr int kRemovalPasses = 8;
 constexpr mode_t kFileMode = 0666;
 constexpr mode_t kDirectoryMode = 0777;
+constexpr std::uint64_t kLeastMappedBytes = 256 << 10;
+constexpr std::uint64_t kWindowBytes = 16 << 20;
+constexpr std::uint64_t kDirectAlignment = 4096;
 
 [[noreturn]] void fail(const char* action, const Path& path, int code = errno) {
   throw Error(SK_ERROR_IO, "cannot {} {}: {}", action, path.string(),
@@ -39,6 +48,12 @@ class Descriptor {
   int number() const { return number_; }
   bool close() { return ::close(std::exchange(number_, -1)) == 0; }
 
+  bool is_on_local_disk() const {
+    struct statfs system {};
+    return ::fstatfs(number_, &system) == 0 &&
+           (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC);
+  }
+
   bool is_named(const Path& path) const {
     struct stat mine {};
     struct stat named {};
@@ -50,6 +65,44 @@ class Descriptor {
   int number_;
 };
 
+// Part of a file, mapped and read in. Reading it in now gives an error where a later fault would
+// give SIGBUS. That is left only for a file that is cut short during the visit.
+class Window {
+ public:
+  // Only a file's owner is told truly which of its pages are cached.
+  Window(const Descriptor& file, bool is_owner, std::uint64_t offset, std::size_t bytes)
+      : lead_(offset % ::getpagesize()),
+        length_(lead_ + bytes),
+        start_(::mmap(nullptr, length_, PROT_READ, MAP_SHARED, file.number(),
+                      static_cast<off_t>(offset - lead_))),
+        is_ready_(start_ != MAP_FAILED && ((is_owner && is_cached()) || read_in())) {}
+  ~Window() {
+    if (start_ != MAP_FAILED) ::munmap(start_, length_);
+  }
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+
+  bool is_ready() const { return is_ready_; }
+  std::span<const std::byte> bytes() const {
+    return {static_cast<const std::byte*>(start_) + lead_, length_ - lead_};
+  }
+
+ private:
+  // It walks every page, which takes as long as hashing them.
+  bool read_in() const { return ::madvise(start_, length_, MADV_POPULATE_READ) == 0; }
+
+  bool is_cached() const {
+    std::vector<unsigned char> pages((length_ - 1) / ::getpagesize() + 1);
+    return ::mincore(start_, length_, pages.data()) == 0 &&
+           std::all_of(pages.begin(), pages.end(), [](unsigned char page) { return page & 1; });
+  }
+
+  const std::size_t lead_;
+  const std::size_t length_;
+  void* const start_;
+  const bool is_ready_;
+};
+
 class PosixInput final : public InputFile {
  public:
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
@@ -58,6 +111,9 @@ class PosixInput final : public InputFile {
     if (!file_.is_open() || ::fstat(file_.number(), &info) != 0) fail("open", path_);
     if (!S_ISREG(info.st_mode)) throw Error(SK_ERROR_IO, "{} is not a file", path_.string());
     size_ = static_cast<std::uint64_t>(info.st_size);
+    // Over a network a mapped page can be withdrawn at any time.
+    may_be_mapped_ = file_.is_on_local_disk();
+    is_owner_ = info.st_uid == ::geteuid();
   }
 
   std::uint64_t size() const override { return size_; }
@@ -72,6 +128,17 @@ class PosixInput final : public InputFile {
     }
   }
 
+  void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
+    const std::uint64_t end = offset + bytes;
+    while (may_be_mapped_ && end - offset >= kLeastMappedBytes && end <= size_) {
+      const Window window(file_, is_owner_, offset, std::min(kWindowBytes, end - offset));
+      if (!window.is_ready()) break;  // a read will do, or say what is wrong
+      visit(window.bytes());
+      offset += window.bytes().size();
+    }
+    InputFile::scan(offset, end - offset, visit);
+  }
+
   bool link(const Path& name) override {
     if (::link(path_.c_str(), name.c_str()) != 0) return false;
     if (file_.is_named(name)) return true;
@@ -83,6 +150,8 @@ class PosixInput final : public InputFile {
   Path path_;
   Descriptor file_;
   std::uint64_t size_ = 0;
+  bool may_be_mapped_ = false;
+  bool is_owner_ = false;
 };
 
 class PosixOutput final : public OutputFile {
@@ -90,15 +159,24 @@ class PosixOutput final : public OutputFile {
   explicit PosixOutput(Path path)
       : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | O_EXCL) {
     if (!file_.is_open()) fail("create", path_);
+    // Over a network each direct write would wait for a round trip.
+    may_be_direct_ = file_.is_on_local_disk();
   }
 
   void write(std::uint64_t offset, const void* data, std::size_t bytes) override {
     for (std::size_t done = 0; done < bytes;) {
-      const auto put =
-          TEMP_FAILURE_RETRY(::pwrite(file_.number(), static_cast<const char*>(data) + done,
-                                      bytes - done, static_cast<off_t>(offset + done)));
-      if (put < 0) fail("write", path_);
-      done += static_cast<std::size_t>(put);
+      const char* rest = static_cast<const char*>(data) + done;
+      const std::uint64_t bits = std::bit_cast<std::uintptr_t>(rest) | (offset + done) | bytes;
+      set_direct(may_be_direct_ && bytes >= kBlockBytes && bits % kDirectAlignment == 0);
+      const auto put = TEMP_FAILURE_RETRY(
+          ::pwrite(file_.number(), rest, bytes - done, static_cast<off_t>(offset + done)));
+      if (put >= 0) {
+        done += static_cast<std::size_t>(put);
+      } else if (is_direct_ && (errno == EINVAL || errno == EFAULT)) {
+        may_be_direct_ = false;  // with this disk's sectors, or from this memory
+      } else {
+        fail("write", path_);
+      }
     }
   }
 
@@ -107,8 +185,16 @@ class PosixOutput final : public OutputFile {
   }
 
  private:
+  // A direct write costs the trainer's cores no copy, and evicts none of its data from the cache.
+  void set_direct(bool wanted) {
+    if (wanted == is_direct_) return;
+    if (::fcntl(file_.number(), F_SETFL, wanted ? O_DIRECT : 0) == 0) is_direct_ = wanted;
+  }
+
   Path path_;
   Descriptor file_;
+  bool may_be_direct_ = false;
+  bool is_direct_ = false;
 };
 
 class PosixLock final : public FileLock {

@@ -40,15 +40,22 @@ Writer::~Writer() {
 }
 
 void Writer::copy(const Check& check) {
-  for (const DataFile& file : data_) {
-    Chunk chunk;
-    copy_view(view_of_bytes(file.header), chunk, check);
-    for (const View& view : file.views) copy_view(view, chunk, check);
-    if (chunk.block) push(chunk);
+  Chunk chunk;
+  try {
+    for (const DataFile& file : data_) {
+      copy_view(view_of_bytes(file.header), chunk, check);
+      for (const View& view : file.views) copy_view(view, chunk, check);
+      if (chunk.block) push(chunk);
+    }
+  } catch (...) {
+    wait_until_done(record_downloads());
+    throw;
   }
+  wait_until_done(record_downloads());
 }
 
 std::vector<FileRecord> Writer::finish(const Check& check) {
+  start_writing();
   while (true) {
     check();
     std::unique_lock lock(mutex_);
@@ -60,39 +67,66 @@ std::vector<FileRecord> Writer::finish(const Check& check) {
 
 // A file's layout aligns every element, so none straddles two blocks.
 void Writer::copy_view(const View& view, Chunk& chunk, const Check& check) {
+  const bool is_packed = view.is_packed();
+  if (view.device != nullptr && !is_packed) return copy_view(OnHost(view).view(), chunk, check);
   const std::int64_t volume = view.box.volume();
   for (std::int64_t done = 0; done < volume;) {
     if (!chunk.block) chunk = {take_block(check), 0};
-    const auto room = static_cast<std::int64_t>(Pool::kBlockBytes - chunk.bytes);
+    const auto room = static_cast<std::int64_t>(kBlockBytes - chunk.bytes);
     const std::int64_t count = std::min(volume - done, room / view.element_bytes);
-    read_elements(view, done, count, chunk.block.get() + chunk.bytes);
-    chunk.bytes += static_cast<std::size_t>(count * view.element_bytes);
+    const auto bytes = static_cast<std::size_t>(count * view.element_bytes);
+    std::byte* to = chunk.block.get() + chunk.bytes;
+    if (view.device != nullptr) {
+      Driver& driver = (*devices_.insert(view.device).first)->driver();
+      driver.download(driver.own_stream(), to, view.data + done * view.element_bytes, bytes);
+    } else if (is_packed) {
+      copy_past_cache(to, view.data + done * view.element_bytes, bytes);
+    } else {
+      read_elements(view, done, count, to);
+    }
+    chunk.bytes += bytes;
     done += count;
-    if (chunk.bytes == Pool::kBlockBytes) push(chunk);
+    if (chunk.bytes == kBlockBytes) push(chunk);
   }
 }
 
+Events Writer::record_downloads() const {
+  Events events;
+  for (Device* device : devices_) events.push_back(device->record().front());
+  return events;
+}
+
+void Writer::start_writing() {
+  const std::lock_guard lock(mutex_);
+  may_write_ = true;
+  changed_.notify_all();
+}
+
 Pool::Block Writer::take_block(const Check& check) {
-  while (true) {
+  for (std::chrono::milliseconds patience{0};; patience = kCheckInterval) {
     check();
-    if (Pool::Block block = pool_.take(kCheckInterval)) return block;
+    if (Pool::Block block = pool_.take(patience)) return block;
+    start_writing();
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
   }
 }
 
 void Writer::push(Chunk& chunk) {
+  chunk.filled = record_downloads();
   const std::lock_guard lock(mutex_);
   queue_.push_back(std::exchange(chunk, {}));
-  changed_.notify_all();
+  if (may_write_) changed_.notify_all();
 }
 
 Writer::Chunk Writer::pop() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return abandoned_ || !queue_.empty(); });
+  changed_.wait(lock, [&] { return abandoned_ || (may_write_ && !queue_.empty()); });
   if (abandoned_) throw Error(SK_ERROR_INTERRUPTED, "the save was abandoned");
   Chunk chunk = std::move(queue_.front());
   queue_.pop_front();
+  lock.unlock();
+  wait_until_done(chunk.filled);
   return chunk;
 }
 

@@ -7,6 +7,7 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -38,10 +39,11 @@ class Writer {
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
 
-  // Copies the tensors into the pool, at the pace of the disk once the pool is full. Afterwards
-  // their memory is not needed.
+  // Copies the tensors into the pool, at the pace of the disk once the pool is full. Afterwards,
+  // also if it throws, their memory is not needed. For a device's, the pool must be pinned.
   void copy(const Check& check);
 
+  // Starts the writing, unless a full pool has. Until then it would slow the copies of all ranks.
   // Waits until the files are durable.
   std::vector<FileRecord> finish(const Check& check);
 
@@ -49,9 +51,12 @@ class Writer {
   struct Chunk {
     Pool::Block block;
     std::size_t bytes = 0;
+    Events filled;
   };
 
   void copy_view(const View& view, Chunk& chunk, const Check& check);
+  Events record_downloads() const;
+  void start_writing();
   Pool::Block take_block(const Check& check);
   void push(Chunk& chunk);
   Chunk pop();
@@ -65,9 +70,12 @@ class Writer {
   const FileSet target_;
   const std::optional<FileSet> earlier_;
 
+  std::set<Device*> devices_;  // that have been asked for a copy
+
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Chunk> queue_;
+  bool may_write_ = false;
   bool abandoned_ = false;
   std::optional<std::vector<FileRecord>> written_;
   std::exception_ptr failure_;

@@ -1,16 +1,14 @@
 #include "strategy/registry.h"
 
-#include <dlfcn.h>
 #include <elf.h>
-#include <link.h>
 
 #include <algorithm>
-#include <boost/dll/runtime_symbol_info.hpp>
 #include <boost/dll/shared_library.hpp>
 #include <cstring>
 #include <mutex>
 
 #include "base/error.h"
+#include "base/installation.h"
 #include "config/config.h"
 #include "shardkeep/abi.hpp"
 #include "strategy/strategy.h"
@@ -21,17 +19,6 @@ namespace {
 constexpr int kHighestMajorProbed = 99;
 
 std::string entry_symbol(int major) { return fmt::format("shardkeep_plugin_v{}", major); }
-
-// The library is in lib/ and the CLI in bin/, so one relative path serves both.
-Path installed_plugins() {
-  Dl_info symbol{};
-  link_map* home = nullptr;
-  ::dladdr1(&kHighestMajorProbed, &symbol, reinterpret_cast<void**>(&home), RTLD_DL_LINKMAP);
-  // The loader has no name for the program itself, and argv[0] may be anything.
-  const bool in_library = home != nullptr && *home->l_name != '\0';
-  const Path binary = absolute_path(in_library ? home->l_name : boost::dll::program_location());
-  return binary.parent_path().parent_path() / SHARDKEEP_PLUGIN_DIR;
-}
 
 // The dynamic loader maps a half-copied library without complaint and dies of SIGBUS on it.
 void check_whole_library(FileSystem& files, const Path& file) {
@@ -108,7 +95,7 @@ bool LoadedPlugin::serves(const std::string& distributed_type) const {
 
 Registry Registry::scan(FileSystem& files, std::vector<Path> directories) {
   Registry registry;
-  directories.push_back(installed_plugins());
+  directories.push_back(installed_tree() / SHARDKEEP_PLUGIN_DIR);
   for (const Path& directory : directories) {
     if (std::count(registry.searched.begin(), registry.searched.end(), directory) > 0) continue;
     registry.searched.push_back(directory);

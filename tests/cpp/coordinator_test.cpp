@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "simulated_job.h"
 #include "support.h"
 
 namespace shardkeep {
@@ -129,6 +130,20 @@ TEST_F(Coordinating, ClosingEndsWhenAllCloseAndNotBefore) {
   EXPECT_THAT(sent(1, MessageType::kFinish), IsEmpty());
   coordinator.receive(0, {MessageType::kClosing, 0, {{"counts", Counts()}}});
   for (int rank = 0; rank < kRanks; ++rank) EXPECT_EQ(sent(rank, MessageType::kFinish).size(), 1);
+}
+
+using AmongSimulatedRanks = InDirectory;
+
+TEST_F(AmongSimulatedRanks, OnlyTheFirstSaveHasTrafficThatGrowsWithTheTensors) {
+  const auto traffic = [&](const char* name, int tensors) {
+    SimulatedJob job(root / name, 8, tensors);
+    const std::uint64_t first = job.save(root / name / "first");
+    return std::pair(first, job.save(root / name / "later"));
+  };
+  const auto [first_of_few, later_of_few] = traffic("some", 3);
+  const auto [first_of_many, later_of_many] = traffic("many", 300);
+  EXPECT_GT(first_of_many, 10 * first_of_few);
+  EXPECT_NEAR(later_of_many, later_of_few, 64);
 }
 
 }  // namespace

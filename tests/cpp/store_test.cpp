@@ -19,7 +19,7 @@ class Store : public InDirectory {
     Manifest manifest{.step = step};
     const TensorInfo info = make_tensor_info("model/w", "I64", {6}, SK_ERROR_CALL);
     manifest.index.tensors.push_back(info);
-    Pool pool(Pool::kBlockBytes);
+    Pool pool(kBlockBytes);
     Catalog catalog(through);
     {
       Staging staging(through, target);
@@ -197,7 +197,7 @@ TEST_F(Linking, ASourceThatVanishesIsWritten) { EXPECT_FALSE(is_linked({"abcd", 
 
 TEST(Pool, StaysWithinItsLimitAndReusesBlocks) {
   constexpr std::chrono::milliseconds kAtOnce{0};
-  Pool pool(2 * Pool::kBlockBytes);
+  Pool pool(2 * kBlockBytes);
   Pool::Block first = pool.take(kAtOnce);
   const Pool::Block second = pool.take(kAtOnce);
   ASSERT_TRUE(first && second);

@@ -3,10 +3,14 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <barrier>
+#include <cstring>
 #include <filesystem>
+#include <functional>
 #include <numeric>
 #include <random>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "base/error.h"
@@ -29,6 +33,33 @@ class InDirectory : public ::testing::Test {
 
   FileSystem& files = posix_file_system();
   const Path root = absolute_path(::testing::TempDir()) / ("shardkeep-test-" + random_token(12));
+};
+
+// Threads for ranks.
+class ThreadGroup {
+ public:
+  static void run(int ranks, const std::function<void(ThreadGroup&, int rank)>& script) {
+    ThreadGroup group(ranks);
+    std::vector<std::jthread> threads(ranks);
+    for (int rank = 0; rank < ranks; ++rank)
+      threads[rank] = std::jthread(script, std::ref(group), rank);
+  }
+
+  int ranks() const { return static_cast<int>(cards_.size()); }
+  void barrier() { barrier_.arrive_and_wait(); }
+
+  // Once for each rank.
+  void all_gather(int rank, const void* mine, std::uint64_t bytes, void* all) {
+    cards_[rank].assign(static_cast<const char*>(mine), bytes);
+    barrier();
+    for (const std::string& card : cards_) all = mempcpy(all, card.data(), bytes);
+  }
+
+ private:
+  explicit ThreadGroup(int ranks) : barrier_(ranks), cards_(ranks) {}
+
+  std::barrier<> barrier_;
+  std::vector<std::string> cards_;
 };
 
 // The message of the Error that the action throws, or a text that no test expects.

@@ -1,8 +1,6 @@
 // libshardkeep.so as a trainer with no torch uses it: threads for ranks, flat ranges for shards,
 // explicit marks, and no counts of collectives.
-#include <barrier>
 #include <cstring>
-#include <thread>
 
 #include "shardkeep/abi.hpp"
 #include "shardkeep/trainer.h"
@@ -18,18 +16,12 @@ std::string text_of(sk_error* error) {
   return text;
 }
 
-struct Group {
-  explicit Group(int ranks) : barrier(ranks), cards(ranks) {}
-  std::barrier<> barrier;
-  std::vector<std::string> cards;
-};
-
 // Holds an equal run of one tensor's elements.
 class FlatTrainer {
  public:
-  FlatTrainer(Group& group, int rank, Shape shape, const Path& directory)
+  FlatTrainer(ThreadGroup& group, int rank, Shape shape, const Path& directory)
       : group_(group), rank_(rank), shape_(std::move(shape)) {
-    const auto ranks = std::ssize(group.cards);
+    const int ranks = group.ranks();
     begin = element_count(shape_) * rank / ranks;
     numbers.resize(element_count(shape_) * (rank + 1) / ranks - begin);
 
@@ -55,7 +47,7 @@ class FlatTrainer {
 
   // Step k leaves 1000 * k plus its position in each element.
   void step(std::int64_t number) {
-    group_.barrier.arrive_and_wait();  // as reducing the gradients would
+    group_.barrier();  // as reducing the gradients would
     EXPECT_EQ(text_of(sk_keeper_fence(keeper, "optimizer")), "");
     std::iota(numbers.begin(), numbers.end(), 1000 * number + begin);
     EXPECT_EQ(text_of(sk_keeper_end_step(keeper, "optimizer")), "");
@@ -74,9 +66,7 @@ class FlatTrainer {
  private:
   static sk_error* all_gather(void* context, const void* mine, std::uint64_t bytes, void* all) {
     auto& self = *static_cast<FlatTrainer*>(context);
-    self.group_.cards[self.rank_].assign(static_cast<const char*>(mine), bytes);
-    self.group_.barrier.arrive_and_wait();
-    for (const std::string& card : self.group_.cards) all = mempcpy(all, card.data(), bytes);
+    self.group_.all_gather(self.rank_, mine, bytes, all);
     return nullptr;
   }
 
@@ -116,7 +106,7 @@ class FlatTrainer {
     return sk_state_add(state, &object);
   }
 
-  Group& group_;
+  ThreadGroup& group_;
   const int rank_;
   const Shape shape_;
 };
@@ -125,15 +115,10 @@ class TrainerAbi : public InDirectory {
  protected:
   template <typename Script>
   void on_ranks(int ranks, const Shape& shape, const Script& script) {
-    Group group(ranks);
-    std::vector<std::jthread> threads;
-    threads.reserve(ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      threads.emplace_back([&, rank] {
-        FlatTrainer trainer(group, rank, shape, root);
-        script(trainer, rank);
-      });
-    }
+    ThreadGroup::run(ranks, [&](ThreadGroup& group, int rank) {
+      FlatTrainer trainer(group, rank, shape, root);
+      script(trainer, rank);
+    });
   }
 };
 

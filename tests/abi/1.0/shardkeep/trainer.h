@@ -73,6 +73,9 @@ typedef struct sk_object {
   uint64_t version;
   /* Optional: a count of such writes that moves equally on all ranks that run the same code. */
   uint64_t writes;
+  /* As sk_tensor.device, for each span. NULL if all are on the host. A GPU may be steps behind its
+   * host, so writes to its spans count in neither number. */
+  const uint32_t* span_devices;
 } sk_object;
 
 /* Copies the description, not the tensors. */
@@ -123,6 +126,9 @@ typedef struct sk_trainer {
   uint32_t (*interrupted)(void* context);
   /* Without it, messages go to standard error. */
   void (*log)(void* context, uint32_t level, const char* message);
+  /* The cudaStream_t that the trainer queues its work on, asked for on its own thread. Without it,
+   * the default stream. */
+  sk_error* (*current_stream)(void* context, uint32_t device, void** stream);
 } sk_trainer;
 
 /* ---- Receiving state ---- */
@@ -167,7 +173,8 @@ SK_EXPORT sk_error* sk_keeper_create(const sk_config* config, const sk_trainer* 
 SK_EXPORT sk_error* sk_keeper_track(sk_keeper* keeper, const char* const* objects, uint64_t count);
 
 /* Before an optimizer's step: holds the rank until its pieces are copied. With a NULL optimizer
- * it holds the rank likewise, but no step begins. */
+ * it holds the rank likewise, but no step begins. With several ranks it also waits for the work
+ * that is queued on a GPU. */
 SK_EXPORT sk_error* sk_keeper_fence(sk_keeper* keeper, const char* optimizer);
 
 /* After each attempted step, skipped or not. Counts it and makes a mark that is too early for
@@ -176,6 +183,11 @@ SK_EXPORT sk_error* sk_keeper_end_step(sk_keeper* keeper, const char* optimizer)
 
 /* At the end of the loop body, on all ranks: this rank may be read from here on. */
 SK_EXPORT sk_error* sk_keeper_mark(sk_keeper* keeper);
+
+/* For a trainer that counts collectives and has state on a GPU: call it before queuing a collective
+ * that may follow a change of that state, as on entering a forward. A peer is read after the last
+ * such place that no caller is short of. It may be called within another call. */
+SK_EXPORT sk_error* sk_keeper_note_stream(sk_keeper* keeper);
 
 SK_EXPORT sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step);
 

@@ -58,6 +58,9 @@ enum {
   SK_TENSOR_FLAT = 2
 };
 
+#define SK_HOST 0U
+#define SK_CUDA_DEVICE(ordinal) ((uint32_t)(ordinal) + 1U)
+
 /* What one rank holds of a named global tensor. */
 typedef struct sk_tensor {
   uint32_t struct_size;
@@ -76,7 +79,9 @@ typedef struct sk_tensor {
   int64_t flat_count;
   uint32_t replica;  /* this rank's place among the ranks that hold this same part */
   uint32_t replicas; /* how many they are; 0 means 1 */
-  void* data;        /* the first element held, in host memory. Plugins get NULL. */
+  void* data;        /* the first element held. Plugins get NULL. */
+  uint32_t device;   /* of `data`: SK_HOST, or SK_CUDA_DEVICE(ordinal) */
+  uint32_t reserved;
 } sk_tensor;
 
 /* What a strategy asks of the trainer after a load, to restore its invariants. */

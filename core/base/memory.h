@@ -1,0 +1,18 @@
+// The memory that snapshots are copied into.
+#pragma once
+
+#include <cstddef>
+
+namespace shardkeep {
+
+// One huge page.
+inline constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
+
+// A whole number of aligned blocks, which a forked child does not get.
+std::byte* map_blocks(std::size_t bytes);
+void unmap_blocks(std::byte* blocks, std::size_t bytes);
+
+// A memcpy whose result will not be read soon, so its cache lines need not be fetched or kept.
+void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
+
+}  // namespace shardkeep

@@ -1,0 +1,144 @@
+#include "device/device.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <thread>
+
+#include "base/error.h"
+#include "base/installation.h"
+#include "base/memory.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::chrono::microseconds kPoll{20};
+constexpr int kPollsPerCheck = 500;
+constexpr std::size_t kDigests = kBlockBytes / sizeof(std::uint64_t);
+
+struct Devices {
+  std::mutex mutex;
+  std::map<std::uint32_t, Device*> by_number;
+};
+
+Devices& devices() {
+  static auto* const all = new Devices;  // a keeper's threads may still run while the process exits
+  return *all;
+}
+
+std::unique_ptr<Driver> open_cuda(int ordinal) {
+  const std::filesystem::path module = installed_tree() / SHARDKEEP_CUDA_MODULE;
+  if (!std::filesystem::exists(module)) {
+    throw Error(SK_ERROR_CALL,
+                "a tensor is on a GPU, but this Shardkeep was built without the CUDA toolkit; "
+                "build it again with nvcc in PATH");
+  }
+  void* library = ::dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* open = library != nullptr ? ::dlsym(library, kOpenDriver) : nullptr;
+  if (open == nullptr) {
+    throw Error(SK_ERROR_CALL, "a tensor is on a GPU, but the CUDA module cannot be loaded: {}",
+                ::dlerror());
+  }
+  return std::unique_ptr<Driver>(reinterpret_cast<OpenDriver*>(open)(ordinal));
+}
+
+}  // namespace
+
+bool are_done(const Events& events) {
+  return std::all_of(events.begin(), events.end(), [](const auto& one) { return one->is_done(); });
+}
+
+// By polling, since the driver's own wait could not be ended if a rank were lost.
+void wait_until_done(const Events& events, const std::function<void()>& check) {
+  for (std::int64_t polls = 1; !are_done(events); ++polls) {
+    if (check && polls % kPollsPerCheck == 0) check();
+    std::this_thread::sleep_for(kPoll);
+  }
+}
+
+Device* Device::find(std::uint32_t number) {
+  if (number == 0) return nullptr;
+  const std::lock_guard lock(devices().mutex);
+  Device*& device = devices().by_number[number];
+  if (device == nullptr) device = new Device(number, open_cuda(static_cast<int>(number - 1)));
+  return device;
+}
+
+void Device::provide(std::uint32_t number, std::unique_ptr<Driver> driver) {
+  const std::lock_guard lock(devices().mutex);
+  devices().by_number[number] = new Device(number, std::move(driver));
+}
+
+Device::Device(std::uint32_t number, std::unique_ptr<Driver> driver)
+    : number_(number),
+      driver_(std::move(driver)),
+      transit_(map_pinned(kTransitBytes)),
+      digests_(reinterpret_cast<std::uint64_t*>(map_pinned(kBlockBytes))) {
+  // A kernel is loaded when it first runs, which waits for the device.
+  sample(driver_->own_stream(), {});
+  wait_until_done(record());
+}
+
+void Device::read(std::byte* to, const std::byte* from, std::size_t bytes) {
+  scan(from, bytes, [&](std::span<const std::byte> run) { to = std::ranges::copy(run, to).out; });
+}
+
+void Device::scan(const std::byte* from, std::size_t bytes,
+                  const std::function<void(std::span<const std::byte>)>& visit) {
+  const std::lock_guard lock(transit_mutex_);
+  for (std::size_t done = 0; done < bytes; done += kTransitBytes) {
+    const std::size_t size = std::min(kTransitBytes, bytes - done);
+    driver_->download(driver_->own_stream(), transit_, from + done, size);
+    wait_until_done(record());
+    visit({transit_, size});
+  }
+}
+
+void Device::write(std::byte* to, std::size_t bytes,
+                   const std::function<void(std::byte*, std::size_t, std::size_t)>& fill) {
+  const std::lock_guard lock(transit_mutex_);
+  for (std::size_t done = 0; done < bytes; done += kTransitBytes) {
+    const std::size_t size = std::min(kTransitBytes, bytes - done);
+    fill(transit_, done, size);
+    driver_->upload(driver_->own_stream(), to + done, transit_, size);
+    wait_until_done(record());
+  }
+}
+
+const std::uint64_t* Device::sample(Driver::Stream stream, std::span<const DeviceSpan> spans) {
+  std::uint64_t* digest = digests_ + samplings_++ % kDigests;
+  driver_->sample(stream, spans, digest);
+  return digest;
+}
+
+std::vector<std::byte*> Device::lend_blocks(std::size_t count) {
+  const std::lock_guard lock(spare_mutex_);
+  if (const std::size_t missing = count - std::min(count, spare_blocks_.size())) {
+    std::byte* memory = map_pinned(missing * kBlockBytes);
+    for (std::size_t i = 0; i < missing; ++i) spare_blocks_.push_back(memory + i * kBlockBytes);
+  }
+  std::vector<std::byte*> lent(spare_blocks_.end() - std::ptrdiff_t(count), spare_blocks_.end());
+  spare_blocks_.resize(spare_blocks_.size() - count);
+  return lent;
+}
+
+void Device::take_back(const std::vector<std::byte*>& blocks) {
+  const std::lock_guard lock(spare_mutex_);
+  spare_blocks_.insert(spare_blocks_.end(), blocks.begin(), blocks.end());
+}
+
+std::byte* Device::map_pinned(std::size_t bytes) {
+  std::byte* memory = map_blocks(bytes);
+  try {
+    driver_->pin(memory, bytes);
+  } catch (...) {
+    unmap_blocks(memory, bytes);
+    throw current_error().within(
+        fmt::format("cannot pin {} MiB for snapshots; lower checkpoint.pool_mib", bytes >> 20));
+  }
+  return memory;
+}
+
+}  // namespace shardkeep

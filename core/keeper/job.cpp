@@ -1,0 +1,20 @@
+#include "keeper/job.h"
+
+namespace shardkeep {
+
+void Job::pin_for(const State& state, const std::set<std::uint32_t>& spreads) {
+  const std::set<Device*> devices = devices_of(state);
+  if (devices.empty()) return;
+  std::size_t of_tensors = 0;
+  std::size_t of_spans = 0;
+  for (const Object& object : state) {
+    for (const Span& span : object.spans) of_spans += span.bytes;
+    for (const Tensor& tensor : object.tensors) {
+      if (!spreads.contains(tensor.spread)) continue;
+      for (const View& view : tensor.views) of_tensors += view.bytes();
+    }
+  }
+  pinned_pool.pin(**devices.begin(), std::max(of_tensors, of_spans));
+}
+
+}  // namespace shardkeep

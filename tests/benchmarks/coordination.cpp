@@ -1,0 +1,55 @@
+// What it takes to coordinate the saves of 1,024 ranks. Its argument is a directory that is new.
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "../cpp/simulated_job.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int kRanks = 1024;
+constexpr int kCachedSaves = 7;
+
+void measure(const Path& directory, int tensors) {
+  SimulatedJob job(directory, kRanks, tensors);
+  std::vector<double> seconds;
+  std::vector<std::uint64_t> bytes;
+  for (int save = 0; save <= kCachedSaves; ++save) {
+    const auto began = std::chrono::steady_clock::now();
+    bytes.push_back(job.save(directory / std::to_string(save)));
+    seconds.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+    const Manifest manifest = read_manifest(posix_file_system(), directory / std::to_string(save));
+    if (std::ssize(manifest.index.tensors) != tensors || manifest.files.size() != kRanks) {
+      throw Error(SK_ERROR_INTERNAL, "the manifest is not whole");
+    }
+  }
+  std::sort(seconds.begin() + 1, seconds.end());
+  fmt::print("| {} | {:.2f} | {:.1f} | {:.2f} ({:.2f} to {:.2f}) | {:.2f} |\n", tensors, seconds[0],
+             bytes[0] / 1e6, seconds[1 + kCachedSaves / 2], seconds[1], seconds.back(),
+             bytes.back() / 1e6);
+}
+
+}  // namespace
+}  // namespace shardkeep
+
+int main(int argc, char** argv) try {
+  if (argc != 2) throw std::runtime_error("give a directory");
+  // Each simulated rank has a ZeroMQ context with its descriptors.
+  rlimit descriptors{};
+  ::getrlimit(RLIMIT_NOFILE, &descriptors);
+  descriptors.rlim_cur = descriptors.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &descriptors);
+
+  std::puts("| tensors a rank | first save, s | its traffic, MB | later saves, s | traffic, MB |");
+  std::puts("|---|---|---|---|---|");
+  for (const int tensors : {100, 1000}) {
+    shardkeep::measure(shardkeep::absolute_path(argv[1]) / std::to_string(tensors), tensors);
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}
