@@ -23,7 +23,7 @@ set(SHARDKEEP_PLUGIN_DIR lib/shardkeep/plugins)
 add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(plugins)
-install(DIRECTORY hooks/libtorch DESTINATION share/shardkeep)
+install(DIRECTORY hooks/libtorch hooks/nccl DESTINATION share/shardkeep)
 
 # What is installed, without the tests.
 add_custom_target(shardkeep_product)

@@ -1,9 +1,11 @@
-# Gives Shardkeep::shardkeep for trainers, and shardkeep_add_strategy() for plugins. The component
-# libtorch adds Shardkeep::libtorch.
+# Gives Shardkeep::shardkeep for trainers, and shardkeep_add_strategy() for plugins. The components
+# libtorch and nccl add Shardkeep::libtorch and Shardkeep::nccl.
 include("${CMAKE_CURRENT_LIST_DIR}/ShardkeepTargets.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/ShardkeepStrategy.cmake")
 
-if("libtorch" IN_LIST Shardkeep_FIND_COMPONENTS AND NOT TARGET Shardkeep::libtorch)
-  add_subdirectory("${CMAKE_CURRENT_LIST_DIR}/../../../share/shardkeep/libtorch"
-    "${CMAKE_BINARY_DIR}/shardkeep_libtorch")
-endif()
+foreach(component libtorch nccl)
+  if(component IN_LIST Shardkeep_FIND_COMPONENTS AND NOT TARGET Shardkeep::${component})
+    add_subdirectory("${CMAKE_CURRENT_LIST_DIR}/../../../share/shardkeep/${component}"
+      "${CMAKE_BINARY_DIR}/shardkeep_${component}")
+  endif()
+endforeach()

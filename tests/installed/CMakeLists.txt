@@ -10,6 +10,10 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 add_subdirectory(../../samples/hybrid_shard hybrid_shard)
 add_subdirectory(../../samples/cpp cpp)
+find_package(CUDAToolkit QUIET)
+if(CUDAToolkit_NVCC_EXECUTABLE)
+  add_subdirectory(../../samples/cuda cuda)
+endif()
 
 find_package(GTest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS ../libtorch/*.cpp)

@@ -55,9 +55,9 @@ at::ScalarType dtype_named(std::string_view name) {
 }
 
 void check_storable(const std::string& name, const at::Tensor& tensor) {
-  if (!tensor.is_cpu()) {
+  if (!tensor.is_cpu() && !tensor.is_cuda()) {
     throw Error(
-        c10::str(name, " is on ", tensor.device(), ", and only tensors on the CPU are supported"));
+        c10::str(name, " is on ", tensor.device(), ", and only the CPU and CUDA are supported"));
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     throw Error(name + " is not a dense tensor, so safetensors cannot hold it");

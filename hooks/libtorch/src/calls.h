@@ -41,7 +41,7 @@ void warn(const std::string& message);
 const char* dtype_name(at::ScalarType dtype, const std::string& owner);
 at::ScalarType dtype_named(std::string_view name);
 
-// Throws unless it is a dense tensor on the CPU.
+// Throws unless it is a dense tensor on the CPU or a GPU.
 void check_storable(const std::string& name, const at::Tensor& tensor);
 
 }  // namespace shardkeep::detail

@@ -6,6 +6,13 @@
 #include "shardkeep/abi.hpp"
 
 namespace shardkeep::detail {
+namespace {
+
+std::uint32_t device_number(const at::Tensor& tensor) {
+  return tensor.is_cuda() ? SK_CUDA_DEVICE(tensor.get_device()) : SK_HOST;
+}
+
+}  // namespace
 
 void Description::add(std::string name, Piece piece, std::uint32_t spread, bool frozen) {
   check_storable(name, piece.local);
@@ -28,7 +35,7 @@ void Description::add_value(std::string name, const Json& value, std::uint32_t s
 
 void Description::watch(const at::Tensor& memory) {
   watched_.push_back(memory);
-  version_ += memory._version();
+  if (memory.is_cpu()) version_ += memory._version();
 }
 
 void Description::send(sk_state* state) const {
@@ -43,6 +50,7 @@ void Description::send(sk_state* state) const {
     tensor.shape = piece.shape().data();
     tensor.strides = piece.local.strides().data();
     tensor.data = piece.local.data_ptr();
+    tensor.device = device_number(piece.local);
     if (!piece.shard) continue;
     tensor.flat_begin = piece.shard->begin;
     tensor.flat_count = piece.local.numel();
@@ -61,7 +69,9 @@ void Description::send(sk_state* state) const {
   }
   std::vector<const void*> addresses;
   std::vector<std::uint64_t> sizes;
+  std::vector<std::uint32_t> devices;
   for (const at::Tensor& tensor : watched_) {
+    devices.push_back(device_number(tensor));
     addresses.push_back(tensor.const_data_ptr());
     sizes.push_back(tensor.nbytes());
   }
@@ -78,11 +88,14 @@ void Description::send(sk_state* state) const {
   object.span_addresses = addresses.data();
   object.span_bytes = sizes.data();
   object.span_count = sizes.size();
+  object.span_devices = devices.data();
   object.version = version_;
   check(sk_state_add(state, &object));
 }
 
-at::Tensor Stored::allocate() const { return at::empty(shape, dtype); }
+at::Tensor Stored::allocate(const at::Tensor& beside) const {
+  return at::empty(shape, at::dtype(dtype).device(beside.defined() ? beside.device() : at::kCPU));
+}
 
 bool Stored::fits(const at::Tensor& tensor) const {
   return tensor.defined() && tensor.scalar_type() == dtype && tensor.sizes() == shape;

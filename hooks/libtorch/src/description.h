@@ -58,7 +58,7 @@ struct Stored {
   at::ScalarType dtype = at::kFloat;
   std::vector<std::int64_t> shape;
 
-  at::Tensor allocate() const;
+  at::Tensor allocate(const at::Tensor& beside = {}) const;
   bool fits(const at::Tensor& tensor) const;
 };
 

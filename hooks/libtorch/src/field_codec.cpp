@@ -98,7 +98,7 @@ class Decoder {
     const bool is_free = !live.defined() || filled_.insert(live.const_data_ptr()).second;
     const Piece piece =
         place ? place(stored, live)
-              : Piece{is_free && stored.fits(live) ? live : stored.allocate(), std::nullopt};
+              : Piece{is_free && stored.fits(live) ? live : stored.allocate(live), std::nullopt};
     destination_.add(name, piece, SK_SPREAD_REPLICATED);
     return piece.local;
   }

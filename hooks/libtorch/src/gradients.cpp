@@ -18,6 +18,11 @@ Group group_that_shards(const std::vector<at::Tensor>& parameters) {
   return nullptr;
 }
 
+at::Tensor zero_beside(const std::vector<at::Tensor>& parameters, at::ScalarType dtype) {
+  return at::zeros({1},
+                   at::dtype(dtype).device(parameters.empty() ? at::kCPU : parameters[0].device()));
+}
+
 at::Tensor values_of(const at::Tensor& grad) {
   return grad.is_sparse() ? grad.coalesce()._values() : grad;
 }
@@ -49,8 +54,8 @@ double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm
   const auto join = [&](at::Tensor& total, const at::Tensor& part) {
     total = is_max ? total.maximum(part) : total + part;
   };
-  at::Tensor of_slices = at::zeros({1}, at::kDouble);
-  at::Tensor of_wholes = at::zeros({1}, at::kDouble);
+  at::Tensor of_slices = zero_beside(parameters, at::kDouble);
+  at::Tensor of_wholes = zero_beside(parameters, at::kDouble);
   std::map<const void*, at::Tensor> grads;
   for (const at::Tensor& parameter : parameters) {
     const at::Tensor& grad = parameter.grad();
@@ -75,11 +80,11 @@ double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm
 void LossScaler::unscale(torch::optim::Optimizer& optimizer) {
   if (overflowed_.contains(&optimizer)) return;
   const std::vector<at::Tensor> parameters = detail::parameters_of(optimizer);
-  const at::Tensor found = at::zeros({1}, at::kByte);
+  const at::Tensor found = zero_beside(parameters, at::kByte);
   for (const at::Tensor& parameter : parameters) {
     const at::Tensor& grad = parameter.grad();
-    if (grad.defined() && !values_of(grad.div_(scale_)).isfinite().all().item<bool>())
-      found.fill_(1);
+    if (grad.defined())
+      found.logical_or_(values_of(grad.div_(scale_)).isfinite().all().logical_not());
   }
   if (const Group group = group_that_shards(parameters)) {
     detail::all_reduce_now(group, found, c10d::ReduceOp::MAX);

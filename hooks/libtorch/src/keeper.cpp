@@ -1,6 +1,7 @@
 #include "shardkeep/libtorch/keeper.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <torch/optim/lbfgs.h>
 
 #include "calls.h"
@@ -76,6 +77,7 @@ Keeper::Keeper(const Config& config, std::shared_ptr<World> world)
   const sk_config source{sizeof(sk_config), 0, or_null(config.path.native()), or_null(config.json)};
   const sk_trainer table = trainer_->table();
   check(sk_keeper_create(&source, &table, &handle_));
+  shared_handle_.reset(handle_, sk_keeper_destroy);
 }
 
 Keeper::~Keeper() {
@@ -85,7 +87,6 @@ Keeper::~Keeper() {
   } catch (const Error& error) {
     detail::warn(error.what());
   }
-  sk_keeper_destroy(handle_);
 }
 
 void Keeper::close() {
@@ -95,7 +96,7 @@ void Keeper::close() {
 
 void Keeper::shard_module(const std::shared_ptr<torch::nn::Module>& root,
                           const ShardOptions& options) {
-  detail::ShardedModel::shard(handle_, world_, root, options);
+  detail::ShardedModel::shard(shared_handle_, world_, root, options);
 }
 
 void Keeper::track(const std::string& name, const detail::ModulePointer& model) {
@@ -121,8 +122,8 @@ void Keeper::track_per_rank(const std::string& name, Fields fields) {
 }
 
 void Keeper::track(const std::string& name, at::Generator generator) {
-  add(name, std::make_shared<detail::TrackedGenerator>("generator", std::move(generator),
-                                                       world_->rank()));
+  add(name, std::make_shared<detail::TrackedGenerators>(
+                detail::Generators{{"generator", std::move(generator)}}, world_->rank()));
 }
 
 void Keeper::add(const std::string& name, std::shared_ptr<detail::Tracked> object) {
@@ -132,8 +133,12 @@ void Keeper::add(const std::string& name, std::shared_ptr<detail::Tracked> objec
   const detail::Objects before = trainer_->objects();
   detail::Objects objects = before;
   objects[name] = std::move(object);
-  objects.try_emplace(kRandom, std::make_shared<detail::TrackedGenerator>(
-                                   "torch", at::detail::getDefaultCPUGenerator(), world_->rank()));
+  detail::Generators generators{{"torch", at::detail::getDefaultCPUGenerator()}};
+  if (world_->device().is_cuda()) {
+    generators["cuda"] = at::globalContext().defaultGenerator(world_->device());
+  }
+  objects.try_emplace(kRandom,
+                      std::make_shared<detail::TrackedGenerators>(generators, world_->rank()));
   trainer_->set_objects(std::move(objects));
   const std::array names{name.c_str(), kRandom};
   sk_error* error = sk_keeper_track(handle_, names.data(), names.size());
@@ -182,6 +187,8 @@ void Keeper::end_step(const std::string& optimizer) {
 }
 
 void Keeper::mark() { check(sk_keeper_mark(handle_)); }
+
+void Keeper::note_stream() { check(sk_keeper_note_stream(handle_)); }
 
 std::int64_t Keeper::step() const {
   std::int64_t step = 0;

@@ -1,5 +1,6 @@
 #include "lender.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -26,6 +27,8 @@ ClaimedSets& claimed_sets() {
   return *all;
 }
 
+bool is_gloo(const Group& group) { return group->getBackendName() == "gloo"; }
+
 void shift_version(const at::Tensor& tensor, int by) {
   c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
   counter.set_version(std::int64_t{counter.current_version()} + by);
@@ -43,7 +46,6 @@ at::Tensor map_tensor(at::ScalarType dtype, std::int64_t count) {
   // Faulting freed memory in again is much of a gather's time. Only whole huge pages are asked
   // for, since a part of one would cost all of it.
   ::madvise(start, size - size % kHugePage, MADV_HUGEPAGE);
-  const c10::InferenceMode ordinary(false);
   return at::from_blob(
       start, {count}, [=](void*) { ::munmap(memory, mapped); }, dtype);
 }
@@ -102,6 +104,15 @@ at::Tensor Lender::view(const sk_span& span) const {
   return buffers_.at(span.buffer - 1).memory.narrow(0, span.offset, span.count).variable_data();
 }
 
+at::Tensor Lender::shaped(const sk_span& span, at::IntArrayRef shape) {
+  // libtorch makes no view of memory that is not there.
+  const bool is_freed = buffers_.at(span.buffer - 1).is_freed;
+  set_resident(span.buffer, 1);
+  at::Tensor result = view(span).view(shape);
+  set_resident(span.buffer, is_freed ? 0 : 1);
+  return result;
+}
+
 void Lender::guard(const sk_span& span, const at::Tensor& weight) {
   Buffer& buffer = buffers_.at(span.buffer - 1);
   buffer.guarded.push_back(weight);
@@ -114,8 +125,8 @@ void Lender::connect() {
   if (!set_) {
     std::unique_lock lock(claimed_sets().mutex);
     std::multiset<int>& claimed = claimed_sets().numbers;
-    const at::Tensor free_from =
-        at::full({1}, claimed.empty() ? 0 : *claimed.rbegin() + 1, at::kInt);
+    const at::Tensor free_from = at::full({1}, claimed.empty() ? 0 : *claimed.rbegin() + 1,
+                                          at::dtype(at::kInt).device(world_->device()));
     lock.unlock();
     // This also shows a keeper where a rank waits, which the making of a group would not.
     all_reduce_now(world_->group(), free_from, c10d::ReduceOp::MAX);
@@ -134,14 +145,23 @@ const Group& Lender::group_at(std::uint64_t group) {
 }
 
 void Lender::allocate(const char* dtype, std::int64_t count, std::uint64_t* buffer) {
-  buffers_.emplace_back().memory = map_tensor(dtype_named(dtype), count);
+  buffers_.emplace_back().memory = make_memory(dtype_named(dtype), count);
   *buffer = buffers_.size();
 }
 
 void Lender::set_resident(std::uint64_t buffer, std::uint32_t resident) {
   auto& [memory, guarded, is_freed] = buffers_.at(buffer - 1);
-  if (resident == 0) ::madvise(memory.data_ptr(), memory.nbytes(), MADV_DONTNEED);
   if (std::exchange(is_freed, resident == 0) == (resident == 0)) return;
+  if (memory.is_cuda()) {
+    // The caching allocator lends it to the next unit with no wait.
+    const c10::DeviceGuard on_its_device(memory.device());
+    const c10::Storage& storage = memory.storage();
+    const std::size_t bytes = is_freed ? 0 : memory.nbytes();
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
+    storage.set_nbytes(bytes);
+  } else if (is_freed) {
+    ::madvise(memory.data_ptr(), memory.nbytes(), MADV_DONTNEED);
+  }
   for (const at::Tensor& weight : guarded) shift_version(weight, is_freed ? 1 : -1);
 }
 
@@ -159,26 +179,36 @@ void Lender::all_reduce(std::uint64_t group, const sk_span* summed, std::uint64_
   start(work).parts = {start_all_reduce(group_at(group), view(*summed), c10d::ReduceOp::SUM)};
 }
 
-// Gloo's own goes through a temporary of the whole size.
 void Lender::all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t* work) {
   const Group& ranks = group_at(group);
-  const at::Tensor parts = bytes_of(view(*whole));
+  at::Tensor parts = bytes_of(view(*whole));
   const std::int64_t run = parts.numel() / ranks->getSize();
   Work& started = start(work);
+  if (!is_gloo(ranks)) {
+    at::Tensor own = parts.narrow(0, ranks->getRank() * run, run);
+    return started.parts.push_back(ranks->_allgather_base(parts, own));
+  }
+  // Gloo's own goes through a temporary of the whole size.
   for (int place = 0; place < ranks->getSize(); ++place) {
     started.parts.push_back(start_broadcast(ranks, parts.narrow(0, place * run, run), place));
   }
 }
 
-// Gloo's own is an all-reduce, with twice the traffic. A rank's own part needs no sending.
 void Lender::reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
                             std::uint64_t* work) {
   const Group& ranks = group_at(group);
+  keep_pace();
+  if (!is_gloo(ranks)) {
+    at::Tensor result = view(*part);
+    at::Tensor given = view(*whole);
+    return start(work).parts.push_back(ranks->_reduce_scatter_base(result, given));
+  }
+  // Gloo's own is an all-reduce, with twice the traffic. A rank's own part needs no sending.
   const int size = ranks->getSize();
   const int place = ranks->getRank();
   const at::Tensor given = view(*whole).view({size, part->count});
   const at::Tensor received =
-      map_tensor(given.scalar_type(), (size - 1) * part->count).view({size - 1, part->count});
+      make_memory(given.scalar_type(), (size - 1) * part->count).view({size - 1, part->count});
   Work& started = start(work);
   for (int shift = 1; shift < size; ++shift) {
     std::vector<std::int64_t> sent(size);
@@ -208,7 +238,23 @@ void Lender::wait(std::uint64_t work) {
 
 void Lender::any(std::uint8_t* flags, std::uint64_t count) {
   const at::Tensor tensor = at::from_blob(flags, {static_cast<std::int64_t>(count)}, at::kByte);
-  all_reduce_now(world_->group(), tensor, c10d::ReduceOp::MAX);
+  const at::Tensor joined = tensor.to(world_->device());
+  all_reduce_now(world_->group(), joined, c10d::ReduceOp::MAX);
+  tensor.copy_(joined);
+}
+
+at::Tensor Lender::make_memory(at::ScalarType dtype, std::int64_t count) const {
+  const c10::InferenceMode ordinary(false);
+  if (world_->device().is_cpu()) return map_tensor(dtype, count);
+  return at::zeros({count}, at::dtype(dtype).device(world_->device()));
+}
+
+// A host far ahead of its GPU would never find a reduction done, and so free no gradients.
+void Lender::keep_pace() {
+  if (!world_->device().is_cuda()) return;
+  if (last_reduction_) last_reduction_->synchronize();
+  last_reduction_.emplace(at::kCUDA).record(
+      c10::impl::VirtualGuardImpl(at::kCUDA).getStream(world_->device()));
 }
 
 Lender::Work& Lender::start(std::uint64_t* number) { return works_[*number = ++works_started_]; }

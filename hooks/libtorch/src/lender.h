@@ -1,6 +1,8 @@
 // Lends a strategy memory, and c10d's collectives.
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include <functional>
 #include <map>
 #include <memory>
@@ -28,9 +30,11 @@ class Lender {
   sk_lender table();
   World& world() const { return *world_; }
 
-  // With a version counter of its own, so that a gather is no change to autograd. It keeps its
-  // buffer mapped, so a stale view of a freed one reads zeros and cannot segfault.
+  // With a version counter of its own, so that a gather is no change to autograd. On the CPU it
+  // keeps its buffer mapped, so a stale view of a freed one reads zeros and cannot segfault.
   at::Tensor view(const sk_span& span) const;
+  // Likewise, and also of a buffer that is freed.
+  at::Tensor shaped(const sk_span& span, at::IntArrayRef shape);
   // Has autograd refuse the weight while its buffer is freed, as if it had been changed.
   void guard(const sk_span& span, const at::Tensor& weight);
   bool frees_weights() const { return frees_weights_; }
@@ -62,6 +66,8 @@ class Lender {
   void is_done(std::uint64_t work, std::uint32_t* done);
   void wait(std::uint64_t work);
   void any(std::uint8_t* flags, std::uint64_t count);
+  at::Tensor make_memory(at::ScalarType dtype, std::int64_t count) const;
+  void keep_pace();
   const Group& group_at(std::uint64_t group);
   Work& start(std::uint64_t* number);
 
@@ -71,6 +77,7 @@ class Lender {
   std::vector<std::pair<int, int>> shapes_;  // of the groups: size and stride
   std::optional<int> set_;
   std::vector<Group> groups_;
+  std::optional<c10::Event> last_reduction_;
   std::map<std::uint64_t, Work> works_;
   std::uint64_t works_started_ = 0;
 };

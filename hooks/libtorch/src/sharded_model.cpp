@@ -86,18 +86,28 @@ void UnitBase::leave(const Tensors& outputs) {
   if (model_) model_->after_forward(number_, outputs);
 }
 
-void ShardedModel::shard(sk_keeper* keeper, std::shared_ptr<World> world,
+void ShardedModel::shard(const std::shared_ptr<sk_keeper>& keeper, std::shared_ptr<World> world,
                          const std::shared_ptr<torch::nn::Module>& root,
                          const ShardOptions& options) {
   Outline outline(*root);
   refuse_part_of_another(outline);
+  for (const Outline::Parameter& one : outline.parameters) {
+    if (!one.tensor.is_cuda() || one.tensor.device() == world->device()) continue;
+    throw Error(c10::str(one.name, " is on ", one.tensor.device(), " but the keeper's World on ",
+                         world->device(), "; make that with the same device"));
+  }
   const auto self = std::make_shared<ShardedModel>(std::move(world));
   const sk_model model = outline.to_c(options);
   const sk_lender lender = self->lender_.table();
   sk_sharding* handle = nullptr;
-  check(sk_keeper_shard(keeper, &model, &lender, &handle));
+  check(sk_keeper_shard(keeper.get(), &model, &lender, &handle));
   self->handle_.reset(handle);
+  self->keeper_ = keeper;
   self->root_ = root;
+  for (const at::Tensor& buffer : root->buffers()) {
+    check_storable("a buffer", buffer);
+    buffer.set_data(buffer.to(self->lender_.world().device()));
+  }
   self->place(outline);
   self->share_buffers();
 }
@@ -188,6 +198,7 @@ void ShardedModel::begin_pass(const Tensors& inputs) {
     throw Error("the model was made on the meta device and has no weights yet; load some");
   }
   for (ShardedParameter& one : parameters_) one.follow_program();
+  if (const auto keeper = keeper_.lock()) check(sk_keeper_note_stream(keeper.get()));
   const std::shared_ptr<torch::nn::Module> root = root_.lock();
   if (at::GradMode::is_enabled() && root && root->is_training() && !is_accumulating()) {
     share_buffers();
@@ -207,6 +218,8 @@ bool ShardedModel::watch_inputs(std::uint64_t unit, const Tensors& inputs) {
   };
   for (at::Tensor* input : inputs) {
     if (!input->requires_grad() || input->layout() != at::kStrided) continue;
+    // Autograd keeps to that order only within each device.
+    if (input->device() != lender_.world().device()) continue;
     auto& [given, view] = views[input->unsafeGetTensorImpl()];
     if (!view.defined()) {
       given = *input;
@@ -322,7 +335,6 @@ void ShardedModel::share_buffers() const {
   if (buffers.empty() || group()->getSize() == 1) return;
   std::vector<at::Tensor> parts;
   for (at::Tensor& buffer : buffers) {
-    check_storable("a buffer", buffer);
     buffer = buffer.variable_data();
     parts.push_back(bytes_of(buffer.contiguous()));
   }

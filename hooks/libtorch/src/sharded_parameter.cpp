@@ -16,9 +16,10 @@ void give_data(const at::Tensor& tensor, const at::Tensor& data) {
   tensor.unsafeGetTensorImpl()->set_version_counter(data.unsafeGetTensorImpl()->version_counter());
 }
 
-at::Tensor as_on_first_rank(const Piece& piece, const Group& group) {
+at::Tensor as_on_first_rank(const Piece& piece, const World& world) {
+  const Group& group = world.group();
   if (!piece.shard) {
-    at::Tensor whole = piece.local.contiguous();
+    at::Tensor whole = piece.local.to(world.device()).contiguous();
     broadcast_from_first(group, whole);
     return whole;
   }
@@ -47,18 +48,18 @@ ShardedParameter::ShardedParameter(ShardedModel& owner, std::string name, at::Te
     master.shard = {shape, placement.flat_begin, placement.replica, placement.replicas};
   }
   if (!before.local.is_meta()) {
-    master.local.copy_(master.cut(as_on_first_rank(before, lender.world().group())));
+    master.local.copy_(master.cut(as_on_first_rank(before, lender.world())));
   }
   give_data(this->parameter, master.local);
   this->parameter.mutable_grad().reset();
   // glibc keeps the pages of freed tensors, and does not reuse them for the next aligned one.
   if (master.local.nbytes() >= kLargeBytes) ::malloc_trim(0);
 
-  whole = lender.view(placement.weights).view(shape).variable_data();
+  whole = lender.shaped(placement.weights, shape).variable_data();
   lender.guard(placement.weights, whole);
   if (!is_trainable) return;
   to_whole_ = torch::autograd::impl::gradient_edge(whole.requires_grad_());
-  gradient_ = lender.view(placement.gradients).view(shape);
+  gradient_ = lender.shaped(placement.gradients, shape);
   mean_ = own_part(placement.master_gradients);
 }
 

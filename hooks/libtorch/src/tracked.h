@@ -77,18 +77,19 @@ class TrackedPerRank : public TrackedFields {
   Description describe(const Query& query) const override;
 };
 
-class TrackedGenerator : public TrackedPerRank {
+// By the keys that Python has for them.
+using Generators = std::map<std::string, at::Generator>;
+
+class TrackedGenerators : public TrackedPerRank {
  public:
-  // `key` is the one that Python has for it.
-  TrackedGenerator(const std::string& key, at::Generator generator, int rank)
-      : TrackedPerRank({{key, &state_}}), generator_(std::move(generator)), rank_(rank) {}
+  TrackedGenerators(Generators generators, int rank)
+      : TrackedPerRank(Fields()), generators_(std::move(generators)), rank_(rank) {}
 
   std::any keep(const std::string& name) override;
   Restoration prepare_load(const Offer& offer, const Objects& objects) override;
 
  private:
-  at::Tensor state_;
-  at::Generator generator_;
+  Generators generators_;
   const int rank_;
 };
 

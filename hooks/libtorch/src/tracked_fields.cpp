@@ -69,20 +69,29 @@ Description TrackedPerRank::describe(const Query& query) const {
   return description;
 }
 
-std::any TrackedGenerator::keep(const std::string& name) {
-  const std::lock_guard lock(generator_.mutex());
-  state_ = generator_.get_state();
-  return TrackedPerRank::keep(name);
+std::any TrackedGenerators::keep(const std::string& name) {
+  TensorMap states;
+  Fields fields;
+  for (auto& [key, generator] : generators_) {
+    const std::lock_guard lock(generator.mutex());
+    fields[key] = &(states[key] = generator.get_state());
+  }
+  return TrackedPerRank(fields).keep(name);
 }
 
-Restoration TrackedGenerator::prepare_load(const Offer& offer, const Objects& objects) {
+Restoration TrackedGenerators::prepare_load(const Offer& offer, const Objects& /*objects*/) {
+  Restoration restoration(offer);
   // A rank that the saving job did not have keeps its own seed, not another's draws.
-  if (static_cast<int>(offer.source_rank) != rank_) return Restoration(offer);
-  Restoration restoration = TrackedPerRank::prepare_load(offer, objects);
-  restoration.then([this] {
-    const std::lock_guard lock(generator_.mutex());
-    generator_.set_state(state_);
-  });
+  if (static_cast<int>(offer.source_rank) != rank_) return restoration;
+  for (auto& [key, generator] : generators_) {
+    const auto state = std::make_shared<at::Tensor>();
+    restoration.restore({{key, state.get()}}, offer.value(offer.name), offer.name, offer);
+    restoration.then([state, generator = generator]() mutable {
+      const std::lock_guard lock(generator.mutex());
+      // A job on the CPU saves none for a GPU.
+      if (state->defined()) generator.set_state(*state);
+    });
+  }
   return restoration;
 }
 

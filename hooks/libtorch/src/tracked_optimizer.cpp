@@ -261,12 +261,12 @@ void TrackedOptimizer::restore_state(Restoration& restoration, const Offer& offe
   const Piece weight = piece_of(parameter);
   const auto slice = [&](const Stored& whole, const at::Tensor& live) {
     const Stored part{whole.dtype, weight.local.sizes().vec()};
-    return Piece{part.fits(live) ? live : part.allocate(), weight.shard};
+    return Piece{part.fits(live) ? live : part.allocate(weight.local), weight.shard};
   };
   restoration.restore(fields, stored, name, offer, weight.shard ? slice : Restoration::Placer());
-  restoration.then([this, key, state, tensors, dtype = weight.local.scalar_type()] {
+  restoration.then([this, key, state, tensors, like = weight.local] {
     for (at::Tensor* tensor : tensors) {
-      if (tensor->defined() && tensor->is_floating_point()) *tensor = tensor->to(dtype);
+      if (tensor->defined() && tensor->is_floating_point()) *tensor = tensor->to(like);
     }
     optimizer->state()[key] = std::move(*state);
   });

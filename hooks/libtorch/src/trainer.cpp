@@ -1,5 +1,7 @@
 #include "trainer.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <deque>
 #include <span>
 
@@ -17,6 +19,7 @@ sk_trainer Trainer::table() {
   trainer.keep = callback<Trainer, &Trainer::keep>;
   trainer.describe = callback<Trainer, &Trainer::describe>;
   trainer.count_collectives = callback<Trainer, &Trainer::count_collectives>;
+  trainer.current_stream = callback<Trainer, &Trainer::current_stream>;
   trainer.release = [](void* self, std::uint64_t token) {
     static_cast<Trainer*>(self)->release(token);
   };
@@ -35,9 +38,12 @@ void Trainer::set_objects(Objects objects) {
 
 void Trainer::all_gather(const void* mine, std::uint64_t bytes, void* all) {
   const auto size = static_cast<std::int64_t>(bytes);
-  std::vector<at::Tensor> given{at::from_blob(const_cast<void*>(mine), {size}, at::kByte)};
-  std::vector gathered(1, at::from_blob(all, {world_->ranks(), size}, at::kByte).unbind());
+  std::vector<at::Tensor> given{
+      at::from_blob(const_cast<void*>(mine), {size}, at::kByte).to(world_->device())};
+  const at::Tensor joined = given[0].new_empty({world_->ranks(), size});
+  std::vector gathered(1, joined.unbind());
   world_->group()->allgather(gathered, given)->wait();
+  at::from_blob(all, joined.sizes(), at::kByte).copy_(joined);
 }
 
 void Trainer::keep(std::uint64_t* token) {
@@ -66,6 +72,11 @@ void Trainer::count_collectives(sk_counts* counts) {
   for (const auto& [group, count] : world_->count_collectives()) {
     check(sk_counts_add(counts, group.c_str(), count));
   }
+}
+
+void Trainer::current_stream(std::uint32_t device, void** stream) {
+  const at::Device gpu(at::kCUDA, static_cast<at::DeviceIndex>(device - 1));
+  *stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(gpu).native_handle();
 }
 
 std::uint64_t Trainer::hold(std::shared_ptr<void> thing) {

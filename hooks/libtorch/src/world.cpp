@@ -66,11 +66,11 @@ Store join_store(int rank) {
       c10::make_intrusive<c10d::TCPStore>(host, options));
 }
 
-std::shared_ptr<World> join_world() {
+std::shared_ptr<World> join_world(const World::MakeGroup& make_group, at::Device device) {
   const int ranks = variable("WORLD_SIZE").empty() ? 1 : number_in("WORLD_SIZE", 1, INT32_MAX);
-  if (ranks == 1) return std::make_shared<World>(c10::make_intrusive<c10d::HashStore>(), 0, 1);
-  const int rank = number_in("RANK", 0, ranks - 1);
-  return std::make_shared<World>(join_store(rank), rank, ranks);
+  const int rank = ranks == 1 ? 0 : number_in("RANK", 0, ranks - 1);
+  const Store store = ranks == 1 ? Store(c10::make_intrusive<c10d::HashStore>()) : join_store(rank);
+  return std::make_shared<World>(store, rank, ranks, make_group, device);
 }
 
 }  // namespace
@@ -80,14 +80,19 @@ Group make_gloo_group(const Store& store, int rank, int ranks) {
   return c10::make_intrusive<Gloo>(store, rank, ranks, Gloo::Options::create_default());
 }
 
-std::shared_ptr<World> World::from_environment() {
+std::shared_ptr<World> World::from_environment(const MakeGroup& make_group, at::Device device) {
   // Never destroyed: a rank that fails would wait at its exit for collectives that cannot end.
-  static const auto* const world = new std::shared_ptr<World>(join_world());
+  static const auto* const world = new std::shared_ptr<World>(join_world(make_group, device));
   return *world;
 }
 
-World::World(Store store, int rank, int ranks, MakeGroup make_group)
-    : store_(std::move(store)), rank_(rank), ranks_(ranks), make_group_(std::move(make_group)) {
+World::World(Store store, int rank, int ranks, MakeGroup make_group, at::Device device)
+    : store_(std::move(store)),
+      rank_(rank),
+      ranks_(ranks),
+      make_group_(std::move(make_group)),
+      device_(device) {
+  if (device.is_cuda() && !device.has_index()) throw Error("a World needs a GPU by its index");
   all_ = split(ranks, 1, "all");
 }
 

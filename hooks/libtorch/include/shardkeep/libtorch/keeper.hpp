@@ -109,6 +109,8 @@ class Keeper {
   void skip_step(torch::optim::Optimizer& optimizer);
   // All ranks, at the end of the loop body: other ranks may read this one from here on.
   void mark();
+  // On a GPU: before a collective of the program's own, if state has changed since the mark.
+  void note_stream();
   // The steps that the first optimizer has attempted, those before a load included.
   std::int64_t step() const;
 
@@ -136,6 +138,7 @@ class Keeper {
   const std::unique_ptr<detail::Trainer> trainer_;
   const int exceptions_ = std::uncaught_exceptions();
   sk_keeper* handle_ = nullptr;
+  std::shared_ptr<sk_keeper> shared_handle_;  // which sharded models hold weakly
 };
 
 // Verifies a checkpoint and gives its tensors, with no keeper: "model/head.weight" and so on.

@@ -24,13 +24,16 @@ class World {
 
   // The ranks that torchrun's variables describe, or this process alone if there are none. The
   // first call joins them, and later ones give the same world.
-  static std::shared_ptr<World> from_environment();
+  static std::shared_ptr<World> from_environment(const MakeGroup& make_group = make_gloo_group,
+                                                 at::Device device = at::kCPU);
 
-  // All ranks.
-  World(Store store, int rank, int ranks, MakeGroup make_group = make_gloo_group);
+  // All ranks. `device` is the one that this rank trains on, and whose tensors the groups carry.
+  World(Store store, int rank, int ranks, MakeGroup make_group = make_gloo_group,
+        at::Device device = at::kCPU);
 
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
+  at::Device device() const { return device_; }
 
   // All ranks. A keeper tells from its count of collectives where a rank is, and Gloo counts sends
   // and receives too, so make those on a group of your own.
@@ -50,6 +53,7 @@ class World {
   const int rank_;
   const int ranks_;
   const MakeGroup make_group_;
+  const at::Device device_;
   Group all_;
   mutable std::mutex mutex_;
   std::map<std::string, Group> groups_;

@@ -1,0 +1,71 @@
+// shardkeep/lender.h documents what is lent. A failure throws a std::runtime_error.
+#pragma once
+
+#include <nccl.h>
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "shardkeep/lender.h"
+
+namespace shardkeep::nccl {
+
+class Lender {
+ public:
+  Lender(ncclComm_t world, cudaStream_t stream);
+  ~Lender();
+  Lender(const Lender&) = delete;
+  Lender& operator=(const Lender&) = delete;
+
+  std::byte* address(const sk_span& span) const;
+  void gather_from_hosts(const void* mine, std::uint64_t bytes, void* all);
+
+  void allocate(const char* dtype, std::int64_t count, std::uint64_t* buffer);
+  void set_resident(std::uint64_t buffer, std::uint32_t resident);
+  void copy(const sk_span* to, const sk_span* from);
+  void split(std::uint32_t size, std::uint32_t stride, std::uint64_t* group);
+  void all_reduce(std::uint64_t group, const sk_span* summed, std::uint64_t* work);
+  void all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t* work);
+  void reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
+                      std::uint64_t* work);
+  void is_done(std::uint64_t work, std::uint32_t* done);
+  void wait(std::uint64_t work);
+  void any(std::uint8_t* flags, std::uint64_t count);
+
+ private:
+  using Event = std::shared_ptr<CUevent_st>;
+  using Memory = std::shared_ptr<std::byte>;  // freed in the order of the trainer's stream
+
+  struct Buffer {
+    ncclDataType_t type;
+    std::size_t width;
+    std::size_t bytes;
+    Memory memory;
+  };
+  struct Group {
+    ncclComm_t communicator = nullptr;
+    cudaStream_t stream = nullptr;
+    std::int64_t size = 0;
+    std::int64_t place = 0;
+  };
+
+  Memory take_memory(std::size_t bytes) const;
+  const Buffer& buffer_of(const sk_span& span) const { return buffers_.at(span.buffer - 1); }
+  // The group, whose stream now follows the trainer's.
+  const Group& join(std::uint64_t group) const;
+  std::uint64_t finish(const Group& group);
+
+  ncclComm_t world_;
+  cudaStream_t stream_;
+  int rank_ = 0;
+  int ranks_ = 1;
+  std::vector<Buffer> buffers_;
+  std::vector<Group> groups_;
+  std::map<std::uint64_t, Event> works_;
+  std::uint64_t works_started_ = 0;
+  Event last_reduction_;
+};
+
+}  // namespace shardkeep::nccl
