@@ -1,4 +1,4 @@
-"""Runs a function as real processes over Gloo. They are forked, so that torch is imported once."""
+"""Runs a function as real processes. They are forked, so that torch is imported once."""
 
 import contextlib
 import datetime
@@ -16,6 +16,7 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 import shardkeep
@@ -84,11 +85,16 @@ class _Collector(logging.Handler):
         logged.append(record.getMessage())
 
 
-def _rank_main(function, rank, count, folder, patience):
+def _rank_main(function, rank, count, folder, patience, backend):
     faulthandler.dump_traceback_later(max(DEADLINE, patience) - 5, file=sys.__stderr__)
     logging.getLogger("shardkeep").addHandler(_Collector(logging.WARNING))
+    if backend == "nccl":
+        # NCCL refuses two ranks on one card, unless it takes them to be on different hosts.
+        if count > torch.cuda.device_count():
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
-        "gloo",
+        backend,
         init_method=f"file://{folder}/store",
         rank=rank,
         world_size=count,
@@ -105,11 +111,13 @@ def _rank_main(function, rank, count, folder, patience):
         Path(folder, "error").touch()
 
 
-def launch(count, function, stop_at_error=False, patience=DEADLINE):
+def launch(count, function, stop_at_error=False, patience=DEADLINE, backend="gloo"):
     """Every rank's outcome, good or bad. `patience` is the process group's timeout."""
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _fork.Process(target=_rank_main, args=(function, rank, count, folder, patience))
+            _fork.Process(
+                target=_rank_main, args=(function, rank, count, folder, patience, backend)
+            )
             for rank in range(count)
         ]
         deadline = time.monotonic() + max(DEADLINE, patience)
@@ -138,9 +146,9 @@ def launch(count, function, stop_at_error=False, patience=DEADLINE):
     return outcomes
 
 
-def run(count, function, deadline=DEADLINE):
+def run(count, function, deadline=DEADLINE, backend="gloo"):
     """Every rank's return value. All must succeed."""
-    outcomes = launch(count, function, stop_at_error=True, patience=deadline)
+    outcomes = launch(count, function, stop_at_error=True, patience=deadline, backend=backend)
     failures = [
         f"rank {rank} (exit code {outcome.exit_code}): {outcome.error}"
         for rank, outcome in enumerate(outcomes)

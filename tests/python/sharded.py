@@ -48,7 +48,8 @@ class Net(nn.Module):
 def loss_of(model, step, alone=False):
     x = torch.randn(BATCH, 5, generator=torch.Generator().manual_seed(step))
     x = x if alone else x.chunk(dist.get_world_size())[dist.get_rank()]
-    return (model(x).float() - x.sum(1, keepdim=True).sin()).square().mean()
+    output = model(x).float()
+    return (output - x.sum(1, keepdim=True).sin().to(output.device)).square().mean()
 
 
 def make_optimizer(model):

@@ -78,6 +78,8 @@ class Tensor(Sized):
         ("replica", c_uint32),
         ("replicas", c_uint32),
         ("data", c_void_p),
+        ("device", c_uint32),
+        ("reserved", c_uint32),
     )
 
 
@@ -102,6 +104,7 @@ class Object(Sized):
         ("span_count", c_uint64),
         ("version", c_uint64),
         ("writes", c_uint64),
+        ("span_devices", c_void_p),
     )
 
 
@@ -139,6 +142,7 @@ Release = CFUNCTYPE(None, _CONTEXT, c_uint64)
 CountCollectives = CFUNCTYPE(_ERROR, _CONTEXT, _HANDLE)
 Interrupted = CFUNCTYPE(c_uint32, _CONTEXT)
 Log = CFUNCTYPE(None, _CONTEXT, c_uint32, c_char_p)
+CurrentStream = CFUNCTYPE(_ERROR, _CONTEXT, c_uint32, POINTER(c_void_p))
 Prepare = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(Contents), _HANDLE)
 Finish = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, c_uint32)
 Attach = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, POINTER(Callers))
@@ -157,6 +161,7 @@ class Trainer(Sized):
         ("count_collectives", CountCollectives),
         ("interrupted", Interrupted),
         ("log", Log),
+        ("current_stream", CurrentStream),
     )
 
 
@@ -208,6 +213,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_track": (_ERROR, _HANDLE, _NAMES, c_uint64),
     "sk_keeper_fence": (_ERROR, _HANDLE, c_char_p),
     "sk_keeper_end_step": (_ERROR, _HANDLE, c_char_p),
+    "sk_keeper_note_stream": (_ERROR, _HANDLE),
     "sk_keeper_mark": (_ERROR, _HANDLE),
     "sk_keeper_step": (_ERROR, _HANDLE, POINTER(c_int64)),
     "sk_keeper_save": (_ERROR, _HANDLE, c_char_p, POINTER(_HANDLE)),

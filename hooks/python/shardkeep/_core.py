@@ -58,6 +58,12 @@ class Core:
     def mark(self) -> None:
         check(lib.sk_keeper_mark(self._handle))
 
+    def uses_gpu(self) -> bool:
+        return self._trainer.uses_gpu
+
+    def note_stream(self) -> None:
+        check(lib.sk_keeper_note_stream(self._handle))
+
     def step(self) -> int:
         step = c_int64()
         check(lib.sk_keeper_step(self._handle, step))

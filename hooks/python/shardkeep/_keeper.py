@@ -18,6 +18,7 @@ from shardkeep._saving import Saving
 from shardkeep._sharding.groups import Groups
 from shardkeep._sharding.model import ShardedModel
 from shardkeep._steps import EngineStepWatcher, StepWatcher
+from shardkeep._streams import StreamWatcher
 from shardkeep._tracked.base import Loading, Restoration
 from shardkeep._tracked.optimizer import TrackedOptimizer
 from shardkeep._tracked.registry import Registry
@@ -44,6 +45,7 @@ class Keeper:
         self._unchecked: set[str] = set()  # optimizers that have had no state yet
         self._wholes: dict[str, WholeModel] = {}
         self._groups = Groups()
+        self._streams: StreamWatcher | None = None
         open_keepers.append(self)
         _process_group.on_destroy.append(self._core.begin_close)
         # Unlike atexit, this also runs in a rank that multiprocessing forked, and not in the
@@ -197,6 +199,15 @@ class Keeper:
         for optimizer in self._registry.optimizers():
             if optimizer.name in objects:
                 self._watch(optimizer)
+        self._watch_streams()
+
+    def _watch_streams(self) -> None:
+        if self._streams:
+            self._streams.detach()
+        # A lone rank is never a peer.
+        if self._core.uses_gpu() and _process_group.rank_and_ranks()[1] > 1:
+            models = [model.module for model in self._registry.models()]
+            self._streams = StreamWatcher(models, self._core.note_stream)
 
     def _watch(self, tracked: TrackedOptimizer) -> None:
         name = tracked.name
@@ -211,6 +222,11 @@ class Keeper:
         self._unchecked.add(name)
 
     def _fence(self, optimizer: str, begins_step: bool) -> None:
+        if self._core.uses_gpu() and torch.cuda.is_current_stream_capturing():
+            raise Error(
+                f"the step of '{optimizer}' cannot be captured in a CUDA graph, whose replays "
+                "would not wait for a save; capture only the forward and the backward"
+            )
         self._core.fence(optimizer if begins_step else None)
         for whole in self._wholes.values():
             whole.before_step()
@@ -222,6 +238,7 @@ class Keeper:
         if optimizer.name in self._unchecked and optimizer.stateful.state:
             self._unchecked.remove(optimizer.name)
             self._core.track([optimizer.name])
+            self._watch_streams()
 
     def _refuse_private_edits(self, name: str | None = None) -> None:
         for model, whole in self._wholes.items():
@@ -242,6 +259,8 @@ class Keeper:
         if self in open_keepers:
             open_keepers.remove(self)
             _process_group.on_destroy.remove(self._core.begin_close)
+        if self._streams:
+            self._streams.detach()
         while self._watchers:
             self._watchers.popitem()[1].detach()
         try:

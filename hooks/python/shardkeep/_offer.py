@@ -27,8 +27,10 @@ class Stored:
             and tensor.layout == torch.strided
         )
 
-    def allocate(self) -> torch.Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+    def allocate(self, beside: object = None) -> torch.Tensor:
+        """On the GPU of `beside`, if that is a tensor on one."""
+        device = beside.device if isinstance(beside, torch.Tensor) and beside.is_cuda else "cpu"
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
 class Offer:

@@ -64,7 +64,14 @@ def _count(group: Any) -> int:
         ledger = _ledgers.get(group, _Ledger())
         if ledger.calls_under_way:
             return ledger.count_meanwhile
-        return int(group._get_sequence_number_for_group()) - ledger.excess
+        return _operations(group) - ledger.excess
+
+
+def _operations(group: Any) -> int:
+    """With NCCL for the GPU and Gloo for the CPU, the group's own count is of only one."""
+    backends = set(map(group._get_backend, group._device_types))
+    counters = backends if len(backends) > 1 else [group]
+    return sum(counter._get_sequence_number_for_group() for counter in counters)
 
 
 def _count_as(collectives: int, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +88,7 @@ def _count_as(collectives: int, original: Any, group: Any, *args: Any, **kwargs:
     finally:
         with _lock:
             ledger.calls_under_way -= 1
-            ledger.excess = group._get_sequence_number_for_group() - ledger.count_meanwhile
+            ledger.excess = _operations(group) - ledger.count_meanwhile
 
 
 def _before_destroy(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,8 @@ import itertools
 import logging
 from typing import Any
 
+import torch
+
 from shardkeep import _abi, _process_group
 from shardkeep._abi import Part, from_c, lib
 from shardkeep._calls import callback, check, interrupt_poll
@@ -18,6 +20,7 @@ _LEVELS = {1: logging.INFO, 2: logging.WARNING, 3: logging.ERROR}
 class Trainer:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
+        self.uses_gpu = False
         self._tokens = itertools.count(1)
         self._held: dict[int, Any] = {}
         rank, ranks = _process_group.rank_and_ranks()
@@ -31,6 +34,7 @@ class Trainer:
             count_collectives=_abi.CountCollectives(callback(_count_collectives)),
             interrupted=_abi.Interrupted(interrupt_poll()),
             log=_abi.Log(_log),
+            current_stream=_abi.CurrentStream(callback(self._current_stream)),
         )
 
     def _hold(self, thing: object) -> int:
@@ -40,6 +44,10 @@ class Trainer:
 
     def _release(self, _context: object, token: int) -> None:
         del self._held[token]
+
+    def _current_stream(self, device: int, stream: Any) -> None:
+        self.uses_gpu = True
+        stream[0] = torch.cuda.current_stream(device - 1).cuda_stream
 
     def _keep(self, token: Any) -> None:
         # With the objects, in case the script replaces one while a save still reads this mark.

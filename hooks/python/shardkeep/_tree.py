@@ -86,6 +86,8 @@ class _Encoder:
 
     def _encode_container(self, value: Any, name: str, depth: int) -> Any:
         def items(sequence: Any) -> list[Any]:
+            if _are_plain(sequence):
+                return list(sequence)
             return [self.encode(item, f"{name}/{i}", depth) for i, item in enumerate(sequence)]
 
         def pairs() -> list[list[Any]]:
@@ -131,6 +133,12 @@ class _Encoder:
         return {"$tensor": name, **(self._sink(name, tensor) or {})}
 
 
+def _are_plain(items: Any) -> bool:
+    """A short cut for long lists: of parameters' names, and of a random stream's words."""
+    kinds = set(map(type, items))
+    return kinds == {str} or (kinds == {int} and max(map(abs, items)) < _INT64_LIMIT)
+
+
 def _is_plain_key(key: object) -> bool:
     return type(key) is str and not key.startswith("$")
 
@@ -143,7 +151,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _live_child(live: Any, key: Any) -> Any:
-    if isinstance(live, Mapping):
+    if isinstance(live, (dict, Mapping)):
         return live.get(key)
     if isinstance(live, list | tuple | collections.deque) and key in range(len(live)):
         return live[key]
@@ -152,8 +160,14 @@ def _live_child(live: Any, key: Any) -> Any:
 
 def decode(node: Any, source: TensorSource, live: Any = None) -> Any:
     """`live` is the object's state as it is now. Functions are not stored, but taken from it."""
+    if not isinstance(node, (dict, list)):
+        return node
+    if isinstance(node, dict) and "$tensor" in node:
+        return source(node, live)
 
     def items(nodes: list[Any]) -> list[Any]:
+        if _are_plain(nodes):
+            return list(nodes)
         return [decode(item, source, _live_child(live, i)) for i, item in enumerate(nodes)]
 
     def mapping(pairs: Any) -> dict[Any, Any]:
@@ -162,15 +176,11 @@ def decode(node: Any, source: TensorSource, live: Any = None) -> Any:
 
     if isinstance(node, list):
         return items(node)
-    if not isinstance(node, dict):
-        return node
     tag = next((key for key in node if key.startswith("$")), None)
     if tag is None:
         return mapping(node.items())
     content = node[tag]
     match tag:
-        case "$tensor":
-            return source(node, live)
         case "$array":
             return source(content, None).numpy()
         case "$sparse":

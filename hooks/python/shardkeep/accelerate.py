@@ -139,7 +139,7 @@ class Accelerator(accelerate.Accelerator):
             return state
         # DeepSpeed's weights are views of one buffer, all of which torch.save would write.
         if needs_view(whole) or whole.tracked.deepspeed:
-            return whole.private_copy(live_module(model)).state_dict()
+            return whole.private_copy(live_module(model), to_run=False).state_dict()
         return live_module(model).state_dict()
 
     def save_model(

@@ -164,8 +164,8 @@ def _check_shapes(shadows: list[torch.Tensor], targets: list[Target]) -> None:
 
 def _cut(shadows: list[torch.Tensor], targets: list[Target]) -> list[torch.Tensor]:
     _check_shapes(shadows, targets)
-    pairs = zip(shadows, targets, strict=True)
-    return [target.piece().cut(shadow.detach()).clone() for shadow, target in pairs]
+    pairs = zip(shadows, map(Target.piece, targets), strict=True)
+    return [piece.cut(whole.detach()).to(piece.local.device, copy=True) for whole, piece in pairs]
 
 
 def _by_model(

@@ -65,7 +65,8 @@ class GradientOrder:
         """All ranks. Runs a backward of zeros in that order, and leaves the gradients alone."""
         wrapper: Any = self._wrapper
         fits = sorted(order) == list(range(len(self._parameters)))
-        able = torch.tensor(int(fits and self.order() is None and self.obstacle() is None))
+        is_able = fits and self.order() is None and self.obstacle() is None
+        able = torch.tensor(int(is_able), device=wrapper.device)
         dist.all_reduce(able, dist.ReduceOp.MIN, wrapper.process_group)
         if not able:
             return

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def locals_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DTensor) and not all(p.is_replicate() for p in tensor.placements)
 
@@ -30,9 +35,34 @@ def shard_of(name: str, tensor: torch.Tensor) -> Shard | None:
     if not isinstance(tensor, DTensor) or not is_sharded(tensor):
         return None
     mesh = tensor.device_mesh
-    replica, replicas = _place_among_meshes(name, mesh)
-    offsets, sizes = [0] * tensor.dim(), list(tensor.shape)
-    for placement, place, count in _cuts_in_order(name, tensor):
+    root, coordinate = mesh._get_root_mesh(), tuple(mesh.get_coordinate() or ())
+    try:
+        shard, sizes = _cut(mesh, root, coordinate, tuple(tensor.placements), tensor.shape)
+    except Error as error:
+        raise Error(f"{name} {error}") from None
+    local = tensor._local_tensor
+    if list(local.shape) != sizes and (local.numel() > 0 or 0 not in sizes):
+        raise Error(f"{name} has a shard of {list(local.shape)}, where its placements give {sizes}")
+    return shard
+
+
+def piece_of(name: str, tensor: torch.Tensor) -> Piece:
+    return Piece(local_of(tensor), shard_of(name, tensor))
+
+
+@functools.lru_cache(maxsize=256)
+def _cut(
+    mesh: DeviceMesh,
+    root: DeviceMesh,
+    coordinate: tuple[int, ...],
+    placements: tuple[Any, ...],
+    shape: torch.Size,
+) -> tuple[Shard, list[int]]:
+    """With the shard's sizes."""
+    replica, replicas = _place_among_meshes(mesh, root)
+    offsets, sizes = [0] * len(shape), list(shape)
+    cuts = list(zip(placements, coordinate, mesh.shape, strict=True))
+    for placement, place, count in _in_order(cuts):
         if not placement.is_replicate():
             # As torch.chunk cuts: equal chunks, then a short one, then empty ones.
             dim = placement.dim
@@ -42,23 +72,11 @@ def shard_of(name: str, tensor: torch.Tensor) -> Shard | None:
             sizes[dim] = min(chunk, sizes[dim] - begin)
         else:
             replica, replicas = replica * count + place, replicas * count
-
-    local = tensor._local_tensor
-    if list(local.shape) != sizes and (local.numel() > 0 or 0 not in sizes):
-        raise Error(f"{name} has a shard of {list(local.shape)}, where its placements give {sizes}")
-    return Shard(tuple(tensor.shape), tuple(offsets), 0, replica, replicas)
+    return Shard(tuple(shape), tuple(offsets), 0, replica, replicas), sizes
 
 
-def piece_of(name: str, tensor: torch.Tensor) -> Piece:
-    return Piece(local_of(tensor), shard_of(name, tensor))
-
-
-def _cuts_in_order(name: str, tensor: DTensor) -> list[tuple[Any, int, int]]:
-    """Each placement, this rank's place along it, and the ranks along it."""
-    mesh = tensor.device_mesh
-    cuts: list[tuple[Any, int, int]] = list(
-        zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=True)
-    )
+def _in_order(cuts: list[tuple[Any, int, int]]) -> list[tuple[Any, int, int]]:
+    """A cut is a placement, this rank's place along it, and the ranks along it."""
     first: list[tuple[Any, int, int]] = []
     last = first.copy()
     for index, cut in enumerate(cuts):
@@ -70,25 +88,23 @@ def _cuts_in_order(name: str, tensor: DTensor) -> list[tuple[Any, int, int]]:
         dim = getattr(placement, "dim", None)
         later = (n for other, _, n in cuts[index + 1 :] if getattr(other, "dim", None) == dim)
         if getattr(placement, "split_factor", None) != math.prod(later):
-            raise Error(f"{name} has the placement {placement!r}, which is not supported")
+            raise Error(f"has the placement {placement!r}, which is not supported")
         last.insert(0, cut)
     return first + last
 
 
-def _place_among_meshes(name: str, mesh: DeviceMesh) -> tuple[int, int]:
+def _place_among_meshes(mesh: DeviceMesh, root: DeviceMesh) -> tuple[int, int]:
     """A slice of the job's mesh is repeated along the other dimensions: which one, of how many."""
-    root = mesh._get_root_mesh()
     # A rank serves the others after its process group is destroyed, too.
     is_partial = dist.is_initialized() and root.size() != dist.get_world_size()
     if mesh.size() == root.size() and not is_partial:
         return 0, 1
     others = set(root.mesh_dim_names or ()) - set(mesh.mesh_dim_names or ())
     if is_partial or others & _DIMENSIONS_OF_OTHER_WEIGHTS:
-        raise Error(f"{name} is on a mesh of only some ranks, which is not supported")
+        raise Error("is on a mesh of only some ranks, which is not supported")
     return _slice_index(mesh), root.size() // mesh.size()
 
 
-@functools.lru_cache(maxsize=16)
 def _slice_index(mesh: DeviceMesh) -> int:
     ranks = mesh._get_root_mesh().mesh.flatten().tolist()
     mine = sorted(map(ranks.index, mesh.mesh.flatten().tolist()))

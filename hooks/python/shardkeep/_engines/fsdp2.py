@@ -24,7 +24,7 @@ class Units:
     def __init__(self, modules: list[nn.Module]) -> None:
         self._units = [module for module in modules if isinstance(module, FSDPModule)]
         self._managed: dict[tuple[int, str], Any] = {}
-        self.reshards_after_forward = False
+        self._groups: list[tuple[Any, Any]] = []  # each with its unit's state
         with known_internals("FSDP2", "torch"):
             for unit in self._units:
                 self._add(unit._get_fsdp_state())
@@ -32,10 +32,7 @@ class Units:
     def _add(self, state: Any) -> None:
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
-            # By default the outermost unit stops resharding at its first forward.
-            self.reshards_after_forward |= bool(
-                state._auto_reshard_after_forward or group.post_forward_mesh_info is not None
-            )
+            self._groups.append((state, group))
             for managed in group.fsdp_params:
                 info = managed._module_info
                 self._managed[id(info.module), info.param_name] = managed
@@ -44,6 +41,15 @@ class Units:
 
     def __bool__(self) -> bool:
         return bool(self._managed)
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        with known_internals("FSDP2", "torch"):
+            # By default the outermost unit stops resharding at its first forward.
+            return any(
+                state._auto_reshard_after_forward or group.post_forward_mesh_info is not None
+                for state, group in self._groups
+            )
 
     def weight(self, module: nn.Module, name: str) -> Weight | None:
         managed = self._managed.get((id(module), name))

@@ -3,8 +3,7 @@
 import contextlib
 import ctypes
 import itertools
-import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,38 +13,8 @@ import torch.distributed as dist
 from shardkeep import _dtypes, _process_group
 from shardkeep._calls import callback
 from shardkeep._error import Error
-from shardkeep._sharding import abi
+from shardkeep._sharding import abi, memory
 from shardkeep._sharding.groups import Groups
-
-_HUGE_PAGE = 2 << 20
-
-
-class _Buffer:
-    """Mapped for good, so that a stale view of a freed one reads zeros and cannot segfault."""
-
-    def __init__(self, dtype: torch.dtype, count: int) -> None:
-        size = max(count, 1) * dtype.itemsize
-        self._memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-        start = -torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-        # Faulting freed memory in again is much of a gather's time. Only whole huge pages are asked
-        # for, since a part of one would cost all of it. A kernel may have none.
-        with contextlib.suppress(OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-        self.tensor = torch.frombuffer(self._memory, dtype=dtype, offset=start)[:count]
-        self.is_freed = False
-        self.guarded: list[torch.Tensor] = []
-
-    def set_freed(self, is_freed: bool) -> None:
-        if is_freed:
-            self._memory.madvise(mmap.MADV_DONTNEED)
-        if is_freed != self.is_freed:
-            _shift_versions(self.guarded, 1 if is_freed else -1)
-        self.is_freed = is_freed
-
-
-def _shift_versions(tensors: list[torch.Tensor], by: int) -> None:
-    versions = tuple(tensor._version + by for tensor in tensors)
-    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), versions)
 
 
 @dataclass
@@ -55,14 +24,16 @@ class _Work:
 
 
 class Lender:
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self, groups: Groups, device: torch.device) -> None:
+        self.device = device
         self.rank, self.ranks = _process_group.rank_and_ranks()
         self.frees_weights = False
         self._source = groups
-        self._buffers: list[_Buffer] = []
+        self._buffers: list[memory.Buffer] = []
         self._shapes: list[tuple[int, int]] = []
         self._groups: list[Any] = []
         self._works: dict[int, _Work] = {}
+        self._last_reduction: Any = None
         self._numbers = itertools.count(1)
         self.table = abi.Lender(
             **{
@@ -78,26 +49,31 @@ class Lender:
         )
         return view.data
 
-    def guard(self, span: abi.Span, weights: list[torch.Tensor]) -> None:
-        """Has autograd refuse them while their buffer is freed, as if they had been changed."""
-        buffer = self._buffers[span.buffer - 1]
-        buffer.guarded += weights
-        _shift_versions(weights, int(buffer.is_freed))
-        self.frees_weights = self.frees_weights or buffer.is_freed
+    @contextlib.contextmanager
+    def placing(self, placement: abi.Placement) -> Iterator[memory.Buffer]:
+        """Gives the buffer of the weights. torch makes no view of memory that is not there."""
+        spans = [span for span in (placement.weights, placement.gradients) if span.buffer]
+        buffers = [self._buffers[span.buffer - 1] for span in spans]
+        freed = [buffer for buffer in buffers if buffer.is_freed]
+        self.frees_weights = self.frees_weights or buffers[0].is_freed
+        for buffer in freed:
+            buffer.set_freed(False)
+        yield buffers[0]
+        for buffer in freed:
+            buffer.set_freed(True)
 
     def connect(self) -> None:
         """On all ranks. Not at once, since a model that is built unit by unit would make hundreds
         of groups that it never uses."""
         if len(self._groups) < len(self._shapes):
-            self._groups = self._source.claim(self, self._shapes)
+            self._groups = self._source.claim(self, self._shapes, self.device)
 
     def let_go(self) -> None:
         """Each buffer then lasts only as long as its views."""
         self._buffers.clear()
 
     def _allocate(self, dtype: bytes, count: int, buffer: Any) -> None:
-        with torch.inference_mode(False):
-            self._buffers.append(_Buffer(_dtypes.DTYPES[dtype], count))
+        self._buffers.append(memory.allocate(_dtypes.DTYPES[dtype], count, self.device))
         buffer[0] = len(self._buffers)
 
     def _set_resident(self, buffer: int, resident: int) -> None:
@@ -120,17 +96,37 @@ class Lender:
         self._start(work, _Work([self._group(group).allreduce(self.view(summed[0]))]))
 
     def _all_gather(self, group: int, whole: Any, work: Any) -> None:
-        # Gloo's own all-gather goes through a temporary of the whole size.
         ranks = self._group(group)
         parts = self.view(whole[0]).view(torch.uint8).view(ranks.size(), -1)
-        self._start(work, _Work([ranks.broadcast(part, place) for place, part in enumerate(parts)]))
+        if _is_gloo(ranks, self.device):
+            # Its own goes through a temporary of the whole size.
+            works = [ranks.broadcast(part, place) for place, part in enumerate(parts)]
+        else:
+            works = [dist.all_gather_into_tensor(parts.view(-1), parts[ranks.rank()], ranks, True)]
+        self._start(work, _Work(works))
 
     def _reduce_scatter(self, group: int, part: Any, whole: Any, work: Any) -> None:
-        # Gloo's own is an all-reduce, with twice the traffic. A rank's own part needs no sending.
-        ranks, result = self._group(group), self.view(part[0])
+        ranks, result, given = self._group(group), self.view(part[0]), self.view(whole[0])
+        self._keep_pace()
+        if _is_gloo(ranks, self.device):
+            self._start(work, self._exchange_and_add(ranks, result, given))
+        else:
+            started = dist.reduce_scatter_tensor(result, given, group=ranks, async_op=True)
+            self._start(work, _Work([started]))
+
+    def _keep_pace(self) -> None:
+        """A host far ahead of its GPU would find no reduction done, and free no gradients."""
+        if self.device.type == "cuda":
+            if self._last_reduction:
+                self._last_reduction.synchronize()
+            self._last_reduction = torch.cuda.current_stream(self.device).record_event()
+
+    def _exchange_and_add(self, ranks: Any, result: torch.Tensor, whole: torch.Tensor) -> _Work:
+        """Gloo's own is an all-reduce, with twice the traffic. A rank's own part is not sent."""
         size, place, count = ranks.size(), ranks.rank(), result.numel()
-        given = self.view(whole[0]).view(size, count)
-        received = _Buffer(result.dtype, (size - 1) * count).tensor.view(size - 1, count)
+        given = whole.view(size, count)
+        room = memory.allocate(result.dtype, (size - 1) * count, self.device)
+        received = room.tensor.view(size - 1, count)
         works = []
         for shift in range(1, size):
             sent, wanted = [0] * size, [0] * size
@@ -145,7 +141,7 @@ class Lender:
             for other in received[1:]:
                 result.add_(other)
 
-        self._start(work, _Work(works, add if works else lambda: result.copy_(given[0])))
+        return _Work(works, add if works else lambda: result.copy_(given[0]))
 
     def _is_done(self, work: int, done: Any) -> None:
         done[0] = all(part.is_completed() for part in self._works[work].parts)
@@ -158,9 +154,17 @@ class Lender:
 
     def _any(self, flags: int, count: int) -> None:
         if self.ranks > 1:
-            memory = (ctypes.c_uint8 * count).from_address(flags)
-            dist.all_reduce(torch.frombuffer(memory, dtype=torch.uint8), dist.ReduceOp.MAX)
+            given = torch.frombuffer(
+                (ctypes.c_uint8 * count).from_address(flags), dtype=torch.uint8
+            )
+            dist.all_reduce(joined := given.to(self.device), dist.ReduceOp.MAX)
+            given.copy_(joined)
 
     def _start(self, number: Any, work: _Work) -> None:
         number[0] = next(self._numbers)
         self._works[number[0]] = work
+
+
+def _is_gloo(group: Any, device: torch.device) -> bool:
+    backend = group._get_backend(device) if isinstance(group, dist.ProcessGroup) else group
+    return isinstance(backend, dist.ProcessGroupGloo)

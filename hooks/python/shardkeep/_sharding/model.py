@@ -43,8 +43,8 @@ class ShardedModel:
                 "module that holds them both, or the shared part on its own and not those around it"
             )
         units = {module for one in earlier for module in one.units}
-        _check_buffers(root)
-        self._lender = Lender(groups)
+        self._lender = Lender(groups, _choose_device(root))
+        _place_buffers(root, self._lender.device)
         model = outline.to_c(lambda one: one in units or is_chosen(one), unit_size, dtype)
         self._handle = core.shard(model, self._lender.table)
         self._destroy = weakref.finalize(self, lib.sk_sharding_destroy, self._handle)
@@ -162,7 +162,7 @@ class ShardedModel:
         records = torch.is_grad_enabled()
         watched: list[Any] = []
         if records and not self._is_whole:
-            *inputs, watched = with_own_views(*inputs)
+            *inputs, watched = with_own_views(inputs[0], inputs[1], self._lender.device)
         flags = abi.FORWARD_RECORDS * records | abi.FORWARD_INPUT_GRADIENTS * bool(watched)
         check(lib.sk_sharding_begin_forward(self._handle, unit, flags))
         self._show_whole(unit)
@@ -280,18 +280,31 @@ class ShardedModel:
             dist._broadcast_coalesced(world, list(buffers.values()), 1 << 25, 0)
 
 
-def _check_buffers(root: nn.Module) -> None:
-    """Gives memory to those on the meta device, for a checkpoint to fill."""
+def _choose_device(root: nn.Module) -> torch.device:
+    """That of the weights, unless NCCL is all that there is to carry them."""
+    gpus = {parameter.device for parameter in root.parameters() if parameter.is_cuda}
+    if len(gpus) > 1:
+        raise Error("the model is on several GPUs, but a rank shards it on one")
+    if not gpus and dist.is_initialized() and dist.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return gpus.pop() if gpus else torch.device("cpu")
+
+
+def _place_buffers(root: nn.Module, device: torch.device) -> None:
+    """Those on the meta device get memory, for a checkpoint to fill."""
     for prefix, module in root.named_modules():
         for key, buffer in module._buffers.items():
-            if buffer is None or not buffer.is_meta:
+            if buffer is None:
                 continue
-            if key in module._non_persistent_buffers_set:
+            if not buffer.is_meta:
+                buffer.data = buffer.to(device)
+            elif key in module._non_persistent_buffers_set:
                 name = f"{prefix}.{key}".lstrip(".")
                 raise Error(
                     f"{name} is on the meta device and in no checkpoint; give it its values"
                 )
-            module._buffers[key] = torch.zeros_like(buffer, device="cpu")
+            else:
+                module._buffers[key] = torch.zeros_like(buffer, device=device)
 
 
 def _call_if_alive(method: Any, *args: Any) -> None:

@@ -24,12 +24,15 @@ def needing_gradients(value: Any) -> list[torch.Tensor]:
     return list({id(one): one for one in tensors_in(value) if one.requires_grad}.values())
 
 
-def with_own_views(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
+def with_own_views(
+    args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
+) -> tuple[Any, Any, list[Any]]:
     """Also returns the views, whose gradients are those of this call alone. A mutable container
     stays the caller's, since a forward may fill it."""
     views: dict[int, torch.Tensor] = {}
     args, kwargs = _viewed(args, views), {k: _viewed(one, views) for k, one in kwargs.items()}
-    return args, kwargs, list(views.values())
+    # Autograd keeps to an order only within each device.
+    return args, kwargs, [view for view in views.values() if view.device == device]
 
 
 def _viewed(value: Any, views: dict[int, torch.Tensor]) -> Any:
@@ -44,7 +47,9 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     """A container in which nothing changes stays the same object, since a forward may fill it."""
     if isinstance(value, torch.Tensor):
         return function(value)
-    children, shape = pytree.tree_flatten(value, is_leaf=lambda one: one is not value)
+    # torch leaves `is_leaf` in a reference cycle, so that must not hold the tensors.
+    identity = id(value)
+    children, shape = pytree.tree_flatten(value, is_leaf=lambda one: id(one) != identity)
     fields = []
     if shape.is_leaf():
         is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)

@@ -95,7 +95,7 @@ def _total_norm(
     if not sharded:
         return original(tensors, norm_type, error_if_nonfinite, foreach)
     order = float(norm_type)
-    total = torch.zeros((), dtype=torch.float64)
+    total = sharded[0].new_zeros((), dtype=torch.float64)
     for tensor in filter(torch.Tensor.numel, sharded):
         norm = torch.linalg.vector_norm(tensor, order).double()
         total = (

@@ -34,7 +34,9 @@ class ShardedParameter:
         self._own = slot.piece(lender.view(placement.masters)).local.data
         self.is_filled = not self.master.is_meta
         if self.is_filled:
-            self._own.copy_(Piece(self._own, slot.shard).cut(_as_on_rank_0(self.master)))
+            self._own.copy_(
+                Piece(self._own, slot.shard).cut(_as_on_rank_0(self.master, lender.device))
+            )
             self.master.data, self.master.grad = self._own, None
             if self._own.nbytes >= _LARGE_BYTES:
                 _libc.malloc_trim(0)
@@ -44,20 +46,21 @@ class ShardedParameter:
             )
 
         self.is_trainable = self.master.requires_grad
-        # One for each place of a tied weight, or autograd would hold two gradients and their sum.
-        self.wholes = [
-            nn.Parameter(lender.view(placement.weights).view(shape).data, self.is_trainable)
-            for _ in self._places
-        ]
-        lender.guard(placement.weights, [*self.wholes])
+        with lender.placing(placement) as weights:
+            # One for each place of a tied weight, or autograd holds two gradients and their sum.
+            self.wholes = [
+                nn.Parameter(lender.view(placement.weights).view(shape).data, self.is_trainable)
+                for _ in self._places
+            ]
+            weights.guard([*self.wholes])
+            if self.is_trainable:
+                self._gradient = lender.view(placement.gradients).view(shape)
+                self._mean = slot.piece(lender.view(placement.master_gradients)).local.data
         self._is_master = (
             placement.is_whole and placement.weights.buffer == placement.masters.buffer
         )
         self._shown_version = 0
         self._awaited = len(self.wholes)
-        if self.is_trainable:
-            self._gradient = lender.view(placement.gradients).view(shape)
-            self._mean = slot.piece(lender.view(placement.master_gradients)).local.data
         self.weight = OwnWeight(owner, self.master, slot)
         for parameter in (self.master, *self.wholes):
             parameter._shardkeep_weight = self.weight  # type: ignore[attr-defined]
@@ -127,8 +130,8 @@ class ShardedParameter:
         return sum(whole._version for whole in self.wholes)
 
 
-def _as_on_rank_0(parameter: torch.Tensor) -> torch.Tensor:
-    whole = parameter.detach().contiguous()
+def _as_on_rank_0(parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
+    whole = parameter.detach().to(device).contiguous()
     weight = own_weight(parameter)
     if weight is None or weight.slot.shard is None:
         if dist.is_initialized():

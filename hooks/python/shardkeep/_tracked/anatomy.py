@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Hashable, Iterator
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ from shardkeep._engines.weights import Getter, Weight
 from shardkeep._error import Error
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
+_CHILDREN, _PARAMETERS, _BUFFERS, _UNSAVED = map(
+    attrgetter, ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+)
 
 
 class Anatomy:
@@ -25,21 +30,38 @@ class Anatomy:
         self.engines: list[nn.Module] = []  # DeepSpeed's
         self.by_prefix = dict(self._walk(root, ""))
         self.modules = list(self.by_prefix.values())  # the bare root first
-        everything = list(root.modules())
-        self.fsdp1 = fsdp1.Units(name, everything)
-        self.fsdp2 = fsdp2.Units(everything)
+        self._with_wrappers = list(root.modules())
+        self._signature = _signature_of(self._with_wrappers)
+        self.fsdp1 = fsdp1.Units(name, self._with_wrappers)
+        self.fsdp2 = fsdp2.Units(self._with_wrappers)
         self.weights: dict[str, Weight] = {}
         self.own_weights: dict[nn.Module, dict[str, Weight]] = {}
         self.buffers: dict[str, Getter] = {}
         self.keys: list[str] = []  # of both, in the order of a state_dict
-        # Buffers that their module sizes when it loads, as quantization's observers do.
-        self.placeholders: set[str] = set()
+        self._loaded_by_module: set[str] = set()  # of buffers
         for prefix, module in self.by_prefix.items():
             self._add(prefix, module)
         self.sharded = [weight for weight in self.weights.values() if weight.is_sharded()]
+        self._getters = [weight.tensor for weight in self.weights.values()]
+        self._identities = list(map(id, self.tensors()))
         self.own = [one for one in self.weights.values() if isinstance(one, OwnWeight)]
         self.owners = list(dict.fromkeys(weight.owner for weight in self.own))
         self.zero3 = [one for one in self.sharded if isinstance(one, deepspeed.Zero3Weight)]
+
+    def is_current(self) -> bool:
+        """Whether a new one would be the same. FSDP1 and ZeRO stage 3 keep too much elsewhere."""
+        return (
+            not (self.fsdp1 or self.zero3)
+            and _signature_of(self._with_wrappers) == self._signature
+            and list(map(id, self.tensors())) == self._identities
+        )
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [get() for get in self._getters]
+
+    def is_placeholder(self, key: str) -> bool:
+        """Whether it is a buffer that its module sizes when it loads, as an observer does."""
+        return key in self._loaded_by_module and self.buffers[key]().numel() <= 1
 
     @property
     def hides_weights(self) -> bool:
@@ -54,7 +76,7 @@ class Anatomy:
     def refuse_part_of_unit(self, name: str) -> None:
         for module in self.modules:
             managed = self.fsdp1.weights_of(module)
-            for key, value in (vars(module) | module._parameters).items():
+            for key, value in chain(vars(module).items(), module._parameters.items()):
                 is_known = key in managed or id(value) in self.fsdp1.stepped
                 if not is_known and fsdp1.is_flattened(value):
                     raise Error(
@@ -79,7 +101,7 @@ class Anatomy:
         for key, parameter in list(module._parameters.items()):
             if parameter is None or key in weights or self.fsdp1.is_flat_parameter(parameter):
                 continue
-            own: Any = functools.partial(module._parameters.get, key)
+            own = _getter(module._parameters, key)
             if ours := own_weight(parameter):
                 weights[key] = ours
             elif hasattr(parameter, "ds_id"):
@@ -93,14 +115,39 @@ class Anatomy:
         self.keys += [prefix + key for key in weights]
         for key, buffer in list(module._buffers.items()):
             if buffer is not None and key not in module._non_persistent_buffers_set:
-                own = functools.partial(module._buffers.get, key)
+                own = _getter(module._buffers, key)
                 if is_sharded(buffer):
                     weights[key] = Weight(own)
                 else:
                     self.buffers[prefix + key] = own
+                    if type(module)._load_from_state_dict is not _PLAIN_LOAD:
+                        self._loaded_by_module.add(prefix + key)
                 self.keys.append(prefix + key)
-                loads_itself = type(module)._load_from_state_dict is not _PLAIN_LOAD
-                if loads_itself and not torch.nn.parameter.is_lazy(buffer) and buffer.numel() <= 1:
-                    self.placeholders.add(prefix + key)
         self.own_weights[module] = weights
         self.weights.update({prefix + key: weight for key, weight in weights.items()})
+
+
+def _getter(holder: Any, key: str) -> Getter:
+    # TorchScript's modules have lesser holders than dicts, and lose no key.
+    return functools.partial(holder.get if isinstance(holder, dict) else holder.__getitem__, key)
+
+
+def _signature_of(modules: list[nn.Module]) -> object:
+    # No loop over a module's dict is in Python, where a forward could change it midway.
+    def entries(holder: Any) -> tuple[object, list[Any]]:
+        dicts = [d if isinstance(d, dict) else dict(d.items()) for d in map(holder, modules)]
+        names = list(map(len, dicts)), list(chain.from_iterable(dicts))
+        return names, list(chain.from_iterable(map(dict.values, dicts)))
+
+    child_names, children = entries(_CHILDREN)
+    parameter_names, parameters = entries(_PARAMETERS)
+    buffer_names, buffers = entries(_BUFFERS)
+    return (
+        (child_names, parameter_names, buffer_names),
+        list(map(id, chain(children, parameters))),
+        list(map(type, chain(modules, parameters, buffers))),
+        list(chain.from_iterable(map(_UNSAVED, modules))),
+        # These two engines take over a parameter in place.
+        list(map(own_weight, parameters)),
+        any(map(hasattr, parameters, repeat("ds_id"))),
+    )

@@ -100,7 +100,7 @@ def prepare_tree(
         tensor_name = tensor_node["$tensor"]
         stored = offer.tensor(tensor_name)
         if place is None:
-            tensors[tensor_name] = stored.allocate()
+            tensors[tensor_name] = stored.allocate(live_tensor)
             destination.add_tensor(tensor_name, tensors[tensor_name])
         else:
             tensors[tensor_name] = place(tensor_name, tensor_node, stored, live_tensor)

@@ -18,7 +18,9 @@ class BufferCopies:
     def __init__(self) -> None:
         self._large: dict[str, tuple[object, torch.Tensor]] = {}
 
-    def take(self, buffers: dict[str, Getter]) -> dict[str, torch.Tensor]:
+    def take(
+        self, buffers: dict[str, Getter], dtypes: dict[str, torch.dtype]
+    ) -> dict[str, torch.Tensor]:
         """A buffer under two keys gives one copy."""
         by_identity: dict[int, torch.Tensor] = {}
         copies = {}
@@ -26,7 +28,9 @@ class BufferCopies:
             buffer = get()
             if buffer is not None:
                 if id(buffer) not in by_identity:
-                    by_identity[id(buffer)] = self._copy(key, local_of(buffer))
+                    # Cast here, since an agent can queue nothing on the trainer's GPU.
+                    copy = self._copy(key, local_of(buffer))
+                    by_identity[id(buffer)] = copy.to(dtypes[key]) if key in dtypes else copy
                 copies[key] = by_identity[id(buffer)]
         return copies
 
@@ -34,9 +38,10 @@ class BufferCopies:
         self._large.clear()
 
     def _copy(self, key: str, buffer: torch.Tensor) -> torch.Tensor:
-        if not buffer.is_cpu or buffer.layout != torch.strided:
+        if buffer.is_meta or buffer.layout != torch.strided:
             return buffer  # refused when it is described
-        if buffer.nbytes <= _ALWAYS_COPIED_BYTES or buffer.is_inference():
+        # Looking at a sample would wait for a GPU.
+        if buffer.nbytes <= _ALWAYS_COPIED_BYTES or buffer.is_inference() or not buffer.is_cpu:
             return buffer.detach().clone()
         signature = signature_of(buffer)
         if key not in self._large or self._large[key][0] != signature:
@@ -51,6 +56,10 @@ def signature_of(tensor: torch.Tensor) -> object:
 
 
 def samples_of(tensor: torch.Tensor) -> list[bytes]:
+    if tensor.is_cuda:
+        flat = tensor.detach().reshape(-1).view(torch.uint8)
+        runs = (flat[at:][:_SAMPLE_BYTES] for at in (0, len(flat) // 2, -_SAMPLE_BYTES))
+        return [torch.cat([*runs]).cpu().numpy().tobytes()]
     storage = tensor.untyped_storage()
     packed = tensor.is_contiguous()
     start, span = (

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from shardkeep._tracked.skeleton import Skeleton, placeholder
 
 _EXTRA_STATE = "_extra_state"
 _METHODS = {"state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state"}
-_HOOKS = (
+_HOOKS = attrgetter(
     "_state_dict_pre_hooks",
     "_state_dict_hooks",
     "_load_state_dict_pre_hooks",
@@ -36,7 +38,7 @@ class Extras:
     def __init__(self, name: str, anatomy: Anatomy) -> None:
         self._name = name
         self._anatomy = anatomy
-        self._is_custom = any(map(_is_custom, anatomy.modules))
+        self._is_custom = _is_any_custom(anatomy.modules)
 
     def read(self) -> dict[str, Any]:
         if not self._is_custom:
@@ -114,15 +116,15 @@ class Extras:
         ]
 
 
-def _is_custom(module: nn.Module) -> bool:
-    classes = (kind for kind in type(module).__mro__ if kind not in (nn.Module, FSDPModule))
-    if any(not _METHODS.isdisjoint(vars(kind)) for kind in classes):
+def _is_any_custom(modules: list[nn.Module]) -> bool:
+    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+    if any(vars(kind).keys() & _METHODS for kind in classes - {nn.Module, FSDPModule}):
         return True
     # torch's own hooks are for its wrappers, and for files of older versions.
     return any(
         not str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(
             ("torch.", "shardkeep.")
         )
-        for attribute in _HOOKS
-        for hook in getattr(module, attribute).values()
+        for hooks in filter(None, chain.from_iterable(map(_HOOKS, modules)))
+        for hook in hooks.values()
     )

@@ -103,7 +103,11 @@ def prepare_load(
                 )
             if key not in flats:
                 fits = _has_elements(live.get(key), stepped) and live[key].dtype == stored.dtype
-                flats[key] = live[key] if fits else torch.zeros(stepped.size, dtype=stored.dtype)
+                flats[key] = (
+                    live[key]
+                    if fits
+                    else torch.zeros(stepped.size, dtype=stored.dtype, device=stepped.tensor.device)
+                )
             destination.add_piece(value.name, slot.piece(flats[key]))
             filled.add((key, slot))
 

@@ -95,4 +95,4 @@ def _rounds_to(master: object, weight: torch.Tensor) -> bool:
     if not isinstance(master, torch.Tensor) or master.dtype != torch.float32:
         return False
     wide, narrow = local_of(master).detach(), local_of(weight).detach()
-    return wide.shape == narrow.shape and torch.equal(wide.to(narrow.dtype), narrow)
+    return wide.shape == narrow.shape and torch.equal(wide.to(narrow), narrow)

@@ -1,3 +1,4 @@
+import functools
 import logging
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -22,6 +23,7 @@ from shardkeep._tracked.base import (
 )
 from shardkeep._tracked.buffers import BufferCopies
 from shardkeep._tracked.extras import Extras
+from shardkeep._tracked.memo import DescriptionMemo
 
 logger = logging.getLogger("shardkeep")
 
@@ -30,7 +32,7 @@ class TrackedModel(Tracked):
     def __init__(self, name: str, module: nn.Module) -> None:
         super().__init__(name)
         self.module = module
-        # Marks use the last one that was found; all else looks afresh.
+        # Marks use the last one that was found; all else looks again.
         self.anatomy = Anatomy(name, module)
         self.anatomy.refuse_part_of_unit(name)
         self.has_zero_optimizer = False
@@ -44,36 +46,35 @@ class TrackedModel(Tracked):
             around = wrappers.find_ddp_around(module)
             self.ddp_wrappers = {} if around is None else {"": around}
         self._buffer_copies = BufferCopies()
+        self._memo = DescriptionMemo()
         self._edits = 0
 
     def look(self) -> Anatomy:
-        self.anatomy = Anatomy(self.name, self.module)
+        if not self.anatomy.is_current():
+            self.anatomy, self._memo = Anatomy(self.name, self.module), DescriptionMemo()
         return self.anatomy
 
     def keep(self) -> dict[str, torch.Tensor]:
-        return self._buffer_copies.take(self.anatomy.buffers)
+        return self._buffer_copies.take(self.anatomy.buffers, self.anatomy.fsdp1.buffer_dtypes())
 
     def describe(self, parts: Part, kept: Any) -> Description:
-        anatomy = self.look() if Part.STEADY in parts else self.anatomy
-        description = self._start(anatomy)
+        if Part.STEADY in parts:
+            anatomy = self.look()
+            description = self._recall_weights(anatomy, parts)
+        else:
+            anatomy = self.anatomy
+            description = self._start(anatomy)
         if Part.WATCH in parts:
-            description.watch(weight.watched() for weight in anatomy.sharded)
-            description.writes += self._edits
+            description.watch([weight.watched() for weight in anatomy.sharded])
+            description.spans.writes += self._edits
         if parts == Part.WATCH:
             return description
 
         first_names: dict[Hashable, str] = {}
         dtypes = anatomy.fsdp1.buffer_dtypes()
-        for key in anatomy.keys:
-            name = f"{self.name}/{key}"
-            if weight := anatomy.weights.get(key):
-                wanted = (Part.STEADY if weight.is_sharded() else Part.REPLICATED) in parts
-                if wanted and _is_first(description, first_names, name, weight.identity()):
-                    frozen = not weight.tensor().requires_grad
-                    description.add_piece(name, weight.piece(name), frozen=frozen)
-                continue
+        for key, get in anatomy.buffers.items():
             # One that is newer than the mark is only known to a caller.
-            buffer = kept.get(key, anatomy.buffers[key]())
+            name, buffer = f"{self.name}/{key}", kept.get(key, get())
             wanted = (Part.MOVING if key in kept else Part.REPLICATED) in parts
             if wanted and _is_first(description, first_names, name, id(buffer)):
                 buffer = buffer.to(dtypes[key]) if key in dtypes else buffer
@@ -110,8 +111,8 @@ class TrackedModel(Tracked):
                 continue
             local, shard = weight.piece(name)
             check_storable(name, local)
-            if stored and key in anatomy.placeholders and stored.shape != local.shape:
-                local = stored.allocate()
+            if stored and anatomy.is_placeholder(key) and stored.shape != local.shape:
+                local = stored.allocate(local)
                 grown.append((weight.tensor(), local))
             elif stored and stored.dtype != local.dtype and _is_castable(stored.dtype, local.dtype):
                 casts[key] = identity, local
@@ -183,6 +184,23 @@ class TrackedModel(Tracked):
     def distributed_type(self) -> str:
         return self._start(self.anatomy).distributed_type
 
+    def _recall_weights(self, anatomy: Anatomy, parts: Part) -> Description:
+        tensors = anatomy.tensors()
+        basis = anatomy, self.distributed_type, [tensor.requires_grad for tensor in tensors]
+        describe = functools.partial(self._describe_weights, anatomy, parts)
+        return self._memo.describe(parts, basis, tensors, describe)
+
+    def _describe_weights(self, anatomy: Anatomy, parts: Part) -> Description:
+        description = self._start(anatomy)
+        first_names: dict[Hashable, str] = {}
+        for key, weight in anatomy.weights.items():
+            name = f"{self.name}/{key}"
+            wanted = (Part.STEADY if weight.is_sharded() else Part.REPLICATED) in parts
+            if wanted and _is_first(description, first_names, name, weight.identity()):
+                frozen = not weight.tensor().requires_grad
+                description.add_piece(name, weight.piece(name), frozen=frozen)
+        return description
+
     def _start(self, anatomy: Anatomy) -> Description:
         if anatomy.owners:
             flags = Flag.SHARDED if anatomy.sharded else 0
@@ -248,7 +266,7 @@ def _prefer_edited_weights(name: str, pairs: list[tuple[Piece, Piece]]) -> None:
     """Each pair is a stored master and its weight, which may have changed after the step."""
     edited = 0
     for master, weight in pairs:
-        narrow = master.share_of(weight)
+        narrow = master.share_of(weight).to(master.local.device)
         limits = torch.finfo(narrow.dtype)
         differs = (master.local - narrow).abs() > limits.eps * master.local.abs() + limits.tiny
         if differs.any():
@@ -268,7 +286,7 @@ def _is_first(
     """If the tensor was met under another name, adds this one as an alias."""
     first = first_names.setdefault(identity, name)
     if first != name:
-        description.aliases.append((name, first))
+        description.add_alias(name, first)
     return first == name
 
 

@@ -1,3 +1,4 @@
+import functools
 import logging
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -20,6 +21,7 @@ from shardkeep._tracked.base import (
     whole_tree,
 )
 from shardkeep._tracked.gradients import UsedGradients
+from shardkeep._tracked.memo import DescriptionMemo
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.optimizer_layout import UNNAMED, Layout
 
@@ -48,6 +50,8 @@ class TrackedOptimizer(Tracked):
         # The optimizer whose `state` is real.
         self.stateful = inner or self.optimizer
         self._flat_shards: list[Stepped] = []  # as last found, for marks
+        self._memo = DescriptionMemo()
+        self._last_layout: tuple[object, Layout] | None = None
 
     def parameters(self) -> list[torch.Tensor]:
         return _parameters_of(self.optimizer)
@@ -62,27 +66,16 @@ class TrackedOptimizer(Tracked):
         return self._gradients is not None and self._gradients.has_unused(self._unseen_gradients())
 
     def describe(self, parts: Part, kept: Any) -> Description:
-        description = Description(self.name, Kind.OPTIMIZER)
         if Part.STEADY in parts:
-            layout, names, description = self._start()
-            self._describe_state(description, layout, names, Part.REPLICATED in parts)
+            layout = self._layout()
+            description = self._recall_state(layout, Part.REPLICATED in parts)
             if Part.REPLICATED in parts:
                 add_tree(description, self.name, self._settings(layout), Spread.REPLICATED)
                 description.flags |= Flag.ACCUMULATING if self.is_accumulating() else 0
-            else:
-                description.keep_only((Spread.SHARDED, Spread.LOCAL, Spread.PRIVATE))
+        else:
+            description = Description(self.name, Kind.OPTIMIZER)
         if Part.WATCH in parts:
-            flat = {id(one.tensor) for one in self._flat_shards}
-            description.watch(
-                value
-                for parameter, state in list(self.stateful.state.items())
-                if isinstance(parameter, dtensor.DTensor)
-                or id(parameter) in flat
-                or (self.is_zero and type(state) is dict)
-                for value in state.values()
-                if isinstance(value, torch.Tensor) and value.dim() > 0
-            )
-            description.watch(one.tensor for one in self._flat_shards if one.is_master)
+            description.watch(self._sharded_state())
         return description
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
@@ -91,7 +84,8 @@ class TrackedOptimizer(Tracked):
                 f"'{self.name}' is in mid-accumulation, and DeepSpeed cannot drop the gradients "
                 "that it has gathered; load after its step"
             )
-        layout, names, destination = self._start()
+        layout = self._new_layout()
+        names, destination = self._start(layout)
         live = self._settings(layout)
         settings = prepare_tree(offer, destination, self.name, live)
         # Some engines drop frozen parameters, which matters only if they were trained before.
@@ -137,14 +131,53 @@ class TrackedOptimizer(Tracked):
             return []
         return [grad for model in self._models() for grad in model.anatomy.fsdp1.gradients()]
 
-    def _start(self) -> tuple[Layout, Names, Description]:
-        """The last is a description with all but the entries."""
+    def _sharded_state(self) -> list[torch.Tensor]:
+        flat = {id(one.tensor) for one in self._flat_shards}
+        sharded = dtensor.DTensor
+        return [one.tensor for one in self._flat_shards if one.is_master] + [
+            value
+            for parameter, state in list(self.stateful.state.items())
+            if isinstance(parameter, sharded)
+            or id(parameter) in flat
+            or (self.is_zero and type(state) is dict)
+            for key, value in state.items()
+            if key != "step" and (type(value) is sharded or _has_dense_elements(value))
+        ]
+
+    def _new_layout(self) -> Layout:
         layout = Layout(self.name, self.optimizer, self.engine, self._models())
-        self._flat_shards = [one for one in layout.stepped if one.is_sharded]
+        self._flat_shards = layout.flat_shards
         if self.is_zero and self._flat_shards:
             raise Error(f"'{self.name}' shards what FSDP1 has sharded, which is not supported")
+        return layout
+
+    def _layout(self) -> Layout:
+        """The last one, if the same parameters are in the same models."""
+        if self.engine or self.is_zero:
+            return self._new_layout()
+        groups = [list(map(id, group["params"])) for group in self.optimizer.param_groups]
+        basis = groups, [(model.look(), model.distributed_type) for model in self._models()]
+        last = self._last_layout
+        if last is None or last[0] != basis:
+            last = self._last_layout = basis, self._new_layout()
+            self._memo = DescriptionMemo()
+        self._flat_shards = last[1].flat_shards
+        return last[1]
+
+    def _recall_state(self, layout: Layout, as_caller: bool) -> Description:
+        stepped = [one.tensor for one in layout.stepped]
+        by_identity = {id(tensor): state for tensor, state in list(self.stateful.state.items())}
+        states = [by_identity.get(id(tensor), {}) for tensor in stepped]
+        describe = functools.partial(self._describe_state, layout, states, as_caller)
+        if any(type(state) is not dict for state in states):
+            return describe()
+        tensors = stepped + [value for state in states for value in state.values()]
+        return self._memo.describe(as_caller, (layout, list(map(tuple, states))), tensors, describe)
+
+    def _start(self, layout: Layout) -> tuple[Names, Description]:
+        """The description has all but the entries."""
         description = Description(self.name, Kind.OPTIMIZER, layout=layout.shards())
-        is_sharded = self._flat_shards or any(dtensor.is_sharded(s.tensor) for s in layout.stepped)
+        is_sharded = layout.flat_shards or any(dtensor.is_sharded(s.tensor) for s in layout.stepped)
         types = [model.distributed_type for model in layout.models if model.anatomy.sharded]
         if self.is_zero:
             description.distributed_type = "zero_redundancy"
@@ -157,13 +190,11 @@ class TrackedOptimizer(Tracked):
         if self.is_zero or is_sharded:
             description.flags |= Flag.SHARDED
         names = {identity: f"{self.name}/{key}" for identity, key in layout.keys.items()}
-        return layout, names, description
+        return names, description
 
-    def _describe_state(
-        self, description: Description, layout: Layout, names: Names, as_caller: bool
-    ) -> None:
+    def _describe_state(self, layout: Layout, states: list[Any], as_caller: bool) -> Description:
+        names, description = self._start(layout)
         owned = {id(parameter) for parameter in _parameters_of(self.stateful)}
-        states = [self.stateful.state.get(one.tensor, {}) for one in layout.stepped]
         is_bound = not optimizer_state.can_be_cut(self.stateful, layout.stepped, states)
         description.flags |= Flag.BOUND_TO_LAYOUT if is_bound else 0
         for index, (one, state) in enumerate(zip(layout.stepped, states, strict=True)):
@@ -184,6 +215,9 @@ class TrackedOptimizer(Tracked):
                 optimizer_state.add_beside_shard(description, name, one.tensor, state)
             elif as_caller:
                 add_tree(description, name, state, Spread.REPLICATED)
+        if not as_caller:
+            description.keep_only((Spread.SHARDED, Spread.LOCAL, Spread.PRIVATE))
+        return description
 
     def _prepare_state(
         self, offer: Offer, destination: Description, names: Names, index: int, one: Stepped
@@ -217,6 +251,10 @@ class TrackedOptimizer(Tracked):
     def _settings(self, layout: Layout) -> optimizer_settings.Settings:
         settings = optimizer_settings.read(self.optimizer, self.stateful, layout)
         return settings | ({"deepspeed": self.engine.state_dict()} if self.engine else {})
+
+
+def _has_dense_elements(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 0 and not value.is_sparse
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -1,6 +1,7 @@
 """What an optimizer steps, under the names of the models' weights."""
 
-from collections.abc import Hashable, Iterator
+import functools
+from collections.abc import Hashable
 
 import torch
 
@@ -30,6 +31,7 @@ class Layout:
             for group in optimizer.param_groups
         ]
         self.stepped = list({id(one.tensor): one for g in self.groups for one in g}.values())
+        self.flat_shards = [one for one in self.stepped if one.is_sharded]
         self.keys: dict[Hashable, str] = {}  # by the weight's identity
         self.weights: dict[Hashable, Weight] = {}  # of the models that have any of them
         self.frozen_keys: set[str] = set()
@@ -43,9 +45,9 @@ class Layout:
                     "tracked; track that model with it"
                 )
 
-    def group_keys(self) -> Iterator[list[str]]:
-        for group in self.groups:
-            yield [self.keys[weight] for one in group for weight in one.weights]
+    @functools.cached_property
+    def group_keys(self) -> list[list[str]]:
+        return [[self.keys[w] for one in group for w in one.weights] for group in self.groups]
 
     def shards(self) -> str:
         """A text that tells this rank's shards from those of other layouts."""

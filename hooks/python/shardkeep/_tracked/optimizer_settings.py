@@ -18,7 +18,7 @@ def read(outer: torch.optim.Optimizer, inner: torch.optim.Optimizer, layout: Lay
         "class": type(inner).__name__,
         "param_groups": [
             {key: value for key, value in group.items() if key != "param_names"} | {"params": keys}
-            for group, keys in zip(outer.param_groups, layout.group_keys(), strict=True)
+            for group, keys in zip(outer.param_groups, layout.group_keys, strict=True)
         ],
     }
     if other := {key: inner.state[key] for key in inner.state if not isinstance(key, torch.Tensor)}:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from shardkeep import _tree
 from shardkeep._abi import Flag, Spread
@@ -51,6 +52,8 @@ def adapt(optimizer: torch.optim.Optimizer, stepped: torch.Tensor, state: dict[s
         state["step"] = int(step)
     elif package.startswith("torch.optim.") and type(optimizer).__name__ != "SparseAdam":
         state.update({"step": torch.tensor(float(step))} if isinstance(step, int) else {})
+    if stepped.is_cuda:
+        _move_to_gpu(optimizer, stepped, state)
     if not package.startswith(("torch.optim.", "deepspeed.ops.")):
         return False
     others = {
@@ -61,6 +64,17 @@ def adapt(optimizer: torch.optim.Optimizer, stepped: torch.Tensor, state: dict[s
     }
     state.update({key: value.to(stepped.dtype) for key, value in others.items()})
     return bool(others) and stepped.element_size() <= 2
+
+
+def _move_to_gpu(
+    optimizer: torch.optim.Optimizer, stepped: torch.Tensor, state: dict[str, Any]
+) -> None:
+    """As load_state_dict() does, which leaves a count of steps unless a kernel reads it."""
+    groups = optimizer.param_groups  # which ZeRO stage 3 leaves empty between steps
+    group = next((g for g in groups if any(p is stepped for p in g["params"])), groups[0])
+    for key, value in state.items():
+        if key != "step" or group.get("fused") or group.get("capturable"):
+            state[key] = tree_map_only(torch.Tensor, lambda one: one.to(stepped.device), value)
 
 
 def _is_elementwise(parameter: torch.Tensor, state: Any) -> bool:
@@ -104,10 +118,10 @@ class Placer:
     def __init__(self, offer: Offer, destination: Description, parameter: torch.Tensor) -> None:
         self._offer = offer
         self._destination = destination
-        self._parameter = parameter
+        self._parameter = parameter if isinstance(parameter, DTensor) else parameter.detach()
 
     def __call__(self, name: str, node: dict[str, Any], stored: Stored, live: Any) -> torch.Tensor:
-        parameter = self._parameter.detach()
+        parameter = self._parameter
         follows_parameter = stored.shape == parameter.shape and len(stored.shape) > 0
         shard = None
         if not isinstance(parameter, DTensor):

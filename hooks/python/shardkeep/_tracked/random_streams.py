@@ -31,14 +31,31 @@ class Streams:
             _set_state(self._generators[key], state[key])
 
 
+class ProcessStreams(Streams):
+    """With that of this rank's GPU, once the script has begun to use one."""
+
+    def __init__(self, gpu: torch.device | None) -> None:
+        super().__init__(PROCESS_WIDE)
+        self._gpu = gpu or "cuda"  # not every script makes its model's GPU the current one
+
+    def state_dict(self) -> dict[str, Any]:
+        gpu = {"cuda": torch.cuda.get_rng_state(self._gpu)} if torch.cuda.is_initialized() else {}
+        return super().state_dict() | gpu
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if "cuda" in state and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(state["cuda"], self._gpu)
+
+
 class TrackedStreams(TrackedPerRank):
-    def __init__(self, name: str, generators: dict[str, Any], rank: int) -> None:
-        super().__init__(name, Streams(generators))
+    def __init__(self, name: str, streams: Streams, rank: int) -> None:
+        super().__init__(name, streams)
         self._rank = rank
 
     @classmethod
-    def process_wide(cls, rank: int) -> "TrackedStreams":
-        return cls("@random", PROCESS_WIDE, rank)
+    def process_wide(cls, rank: int, gpu: torch.device | None) -> "TrackedStreams":
+        return cls("@random", ProcessStreams(gpu), rank)
 
     def keep(self) -> Any:
         return self._stateful.state_dict()  # copies already

@@ -43,9 +43,9 @@ class Registry:
         ):
             added[name] = one = self._wrap(name, objects[name], engines)
             engines += one.deepspeed if isinstance(one, TrackedModel) else []
-        streams = TrackedStreams.process_wide(self._rank)
-        added[streams.name] = streams
         before = self.objects
+        streams = TrackedStreams.process_wide(self._rank, _first_gpu(before | added))
+        added[streams.name] = streams
         try:
             self._set(before | added)
             if self.buckets:
@@ -122,7 +122,7 @@ class Registry:
                 raise Error(f"'{name}' wraps another optimizer; track the one that it wraps")
             return TrackedOptimizer(name, one, engine, self.models)
         if isinstance(one, random_streams.GENERATORS):
-            return TrackedStreams(name, {"generator": one}, self._rank)
+            return TrackedStreams(name, random_streams.Streams({"generator": one}), self._rank)
         if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
             hint = (
                 "; use torchdata's StatefulDataLoader" if isinstance(one, data.DataLoader) else ""
@@ -136,6 +136,11 @@ class Registry:
         if isinstance(one, torch.nn.Module):
             return TrackedModel(name, one)
         return TrackedStateful(name, one)
+
+
+def _first_gpu(objects: dict[str, Tracked]) -> torch.device | None:
+    models = [one.module for one in objects.values() if isinstance(one, TrackedModel)]
+    return next((p.device for model in models for p in model.parameters() if p.is_cuda), None)
 
 
 def _with_masters(restoration: Restoration, pairs: list[masters.Pair]) -> Restoration:

@@ -17,6 +17,7 @@ from shardkeep._tracked.anatomy import Anatomy
 
 _ENGINE_PACKAGES = (
     "shardkeep._sharding.",
+    "shardkeep._streams",
     "torch.distributed.",
     "deepspeed.",
     "transformers.integrations.tensor_parallel",

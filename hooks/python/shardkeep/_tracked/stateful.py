@@ -82,7 +82,7 @@ class TrackedStateful(Tracked):
 
         def place(name: str, _: object, stored: Stored, live: Any) -> torch.Tensor:
             if not isinstance(live, DTensor):
-                tensor = stored.allocate()
+                tensor = stored.allocate(live)
             else:
                 tensor = live if stored.fits(live) else torch.empty_like(live, dtype=stored.dtype)
                 destination.distributed_type = "dtensor"

@@ -1,5 +1,7 @@
 import functools
+import gc
 import logging
+import weakref
 from collections.abc import Callable
 from copy import copy as shallow_copy
 from typing import Any
@@ -35,6 +37,7 @@ class WholeModel:
         self._has_other_values = False  # and not only another dtype or device
         # For a sampling loop's many forwards: what the shards were like, and their whole weights.
         self._cache: tuple[object, Tensors] = None, {}
+        self._copies_since_step: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def call_roll(self, what: str) -> Callers:
         return self._core.call_roll(f"{what} of '{self.tracked.name}'")
@@ -51,6 +54,10 @@ class WholeModel:
                 self.tracked.name,
             )
         self.forget()
+        # A module with a wrapped forward refers to itself, and Python seldom looks for old cycles.
+        if self._copies_since_step:
+            self._copies_since_step.clear()
+            gc.collect()
 
     def refuse_edits(self) -> None:
         if self._has_other_values:
@@ -59,10 +66,12 @@ class WholeModel:
                 "do not have them. Make the change on all ranks, or undo it before this call"
             )
 
-    def private_copy(self, module: nn.Module | None = None) -> nn.Module:
-        """Shares no tensor with anything."""
-        keys = self._keys(module)
-        return self._copy(module, self._as_parameters(self._fetch(keys, fresh=True))).root
+    def private_copy(self, module: nn.Module | None = None, *, to_run: bool = True) -> nn.Module:
+        """Shares no tensor with anything. Unless it is to run, gathered ones stay on the CPU."""
+        whole = self._fetch(self._keys(module), fresh=True)
+        return self._copy(
+            module, self._as_parameters(self._placed(whole) if to_run else whole)
+        ).root
 
     def for_saving(self, module: nn.Module | None = None, *, defer_all: bool = False) -> nn.Module:
         """Frozen weights are gathered when one is read: no step can change them meanwhile."""
@@ -78,7 +87,8 @@ class WholeModel:
         if self._cache[0] != signature:
             self._cache = signature, {}
         cached, at_hand = self._cache[1], self._at_hand(keys)
-        cached.update(self._gather([k for k in keys if k not in at_hand and k not in cached]))
+        missing = [key for key in keys if key not in at_hand and key not in cached]
+        cached.update(self._placed(self._gather(missing)))
         return self._copy(module, cached | at_hand).root
 
     def convert(self, module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -96,7 +106,7 @@ class WholeModel:
             module._apply(convert)
             self.private = {key: convert(tensor) for key, tensor in self.private.items()}
             return
-        whole = self._as_parameters(self._fetch(keys, fresh=True))
+        whole = self._as_parameters(self._placed(self._fetch(keys, fresh=True)))
         copy = self._copy(module, whole)
         copy.root._apply(convert)
         self._keep_private(whole, copy)
@@ -199,6 +209,14 @@ class WholeModel:
             tensors[key] = Deferred(piece.shape, piece.local.dtype, lambda key=key: fetch()[key])
         return tensors
 
+    def _placed(self, tensors: Tensors) -> Tensors:
+        """On the devices of their shards."""
+        weights = self.tracked.anatomy.weights
+        return {
+            key: whole if key in self.private else whole.to(weights[key].piece(key).local.device)
+            for key, whole in tensors.items()
+        }
+
     def _as_parameters(self, tensors: Tensors) -> Tensors:
         weights = self.tracked.anatomy.weights
         return {k: nn.Parameter(t, weights[k].tensor().requires_grad) for k, t in tensors.items()}
@@ -208,6 +226,7 @@ class WholeModel:
         copy = Skeleton(
             anatomy, anatomy.modules[0] if module is None else module, weights.__getitem__
         )
+        self._copies_since_step.update(copy.copies.values())
         for (live, name), buffer in self._private_buffers.items():
             if live in copy.copies:
                 copy.copies[live]._buffers[name] = buffer.clone()

@@ -131,10 +131,10 @@ def _on_a_copy(view: _View, method: str) -> Any:
     # The engine would cast the weights and the inputs.
     ours = next((owner.compute_dtype for owner in anatomy.owners), None)
     dtype = ours or anatomy.fsdp1.compute_dtype() or anatomy.fsdp2.compute_dtype()
-    is_narrow = dtype in (torch.float16, torch.bfloat16)
-    return (
-        torch.autocast("cpu", dtype)(getattr(copy, method)) if is_narrow else getattr(copy, method)
-    )
+    if dtype not in (torch.float16, torch.bfloat16):
+        return getattr(copy, method)
+    device = "cuda" if any(weight.is_cuda for weight in copy.parameters()) else "cpu"
+    return torch.autocast(device, dtype)(getattr(copy, method))
 
 
 def _private_copy(view: _View) -> nn.Module:

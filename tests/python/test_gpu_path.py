@@ -1,0 +1,89 @@
+"""What can be tested of the GPU path without a GPU. tests/cpp/device_test.cpp has its ordering."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardkeep
+from native import ROOT, output_of
+from ranks import BUILD, run
+from sharded import Block, Net, assert_matches, config_for, make_optimizer, train
+from shardkeep._sharding import lender, memory
+from shardkeep._streams import StreamWatcher
+from training import Job, seeded
+
+
+def test_the_tests_for_a_gpu_pass_on_the_cpu():
+    options = "--device", "cpu", "--backend", "gloo", "--ranks", "2"
+    assert output_of(sys.executable, ROOT / "tests/gpu/checks.py", *options).count("passed") == 6
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+def test_only_the_cuda_module_needs_the_driver_and_a_save_on_the_cpu_does_not_load_it():
+    assert "libcuda.so" in output_of("readelf", "-d", BUILD / "lib/shardkeep/cuda.so")
+    assert "cuda" not in output_of("readelf", "-d", BUILD / "lib/libshardkeep.so")
+
+    def script(_):
+        with Job("local").keeper() as keeper:
+            keeper.save().wait()
+        return Path("/proc/self/maps").read_text()
+
+    (maps,) = run(1, script)
+    assert "libshardkeep.so" in maps
+    assert "shardkeep/cuda.so" not in maps
+
+
+def test_strategies_train_with_the_memory_and_the_collectives_that_a_gpu_gets(monkeypatch):
+    monkeypatch.setattr(memory, "allocate", memory.ResizedBuffer)
+    monkeypatch.setattr(lender, "_is_gloo", lambda group, _: group.size() == 1)
+    twin = seeded(Net)
+    train(twin, make_optimizer(twin), range(4), alone=True)
+
+    def script(_):
+        for strategy in ("ddp", "zero 1", "zero 2", "shard_grad_op", "full_shard"):
+            with shardkeep.Keeper(config_for(strategy)) as keeper:
+                model = keeper.shard(seeded(Net), [Block])
+                optimizer = make_optimizer(model)
+                keeper.track(model=model, optimizer=optimizer)
+                train(model, optimizer, range(4))
+                assert_matches(keeper.state_dict("model"), twin.state_dict())
+
+    run(2, script)
+
+
+def test_the_stream_is_noted_before_a_forward_and_before_collectives_outside_the_passes():
+    def script(_):
+        job, notes = Job("full_shard"), []
+        watcher = StreamWatcher([job.model], lambda: notes.append(None))
+        counts = []
+        gather = next(job.model.parameters()).full_tensor
+        for action in (job.step, dist.barrier, lambda: dist.all_reduce(torch.ones(1)), gather):
+            action()
+            counts.append(len(notes))
+        watcher.detach()
+        job.step()
+        dist.barrier()
+        return [*counts, len(notes)]
+
+    for *outside, after_gather, at_end in run(2, script):
+        assert outside == [1, 2, 3]
+        assert 3 < after_gather == at_end
+
+
+def test_a_peer_is_ready_in_a_collective_on_either_backend_of_its_group():
+    def script(rank):
+        group = dist.new_group()
+        second = dist.ProcessGroupGloo(dist.PrefixStore("second", group.get_group_store()), rank, 2)
+        group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.CUSTOM, second)
+        job = Job("full_shard")
+        with job.keeper({"control": {"timeout": 10}}) as keeper:
+            job.step()
+            weights = keeper.state_dict("model") if rank == 0 else {}
+            second.allreduce([torch.ones(1)]).wait()
+            return len(weights) - len(job.model.state_dict())
+
+    assert run(2, script)[0] == 0
