@@ -1,7 +1,7 @@
 """Step time and peak memory of our strategies beside torch's own, on GPT-2 124M and 2 ranks.
 
-The jobs of one comparison are alive together and take turns step by step, so that a change in the
-machine's speed falls on all of them.
+The two jobs of a comparison are alive together and take turns step by step, so that a change in
+the machine's speed falls on both.
 """
 
 import argparse
@@ -29,12 +29,12 @@ import shardkeep
 RANKS = 2
 WARM_UP = 2
 DEADLINE = 600
-# The first of each is the peer.
-COMPARISONS = {
-    "ddp": ["torch DDP", "torch DDP, bucket views", "ddp"],
-    "zero": ["torch ZeroRedundancyOptimizer", "zero 1", "zero 2"],
-    "shard_grad_op": ["torch FSDP2, no reshard", "shard_grad_op"],
-    "full_shard": ["torch FSDP2", "full_shard"],
+PEERS = {
+    "ddp": "torch DDP",
+    "zero 1": "torch ZeroRedundancyOptimizer",
+    "zero 2": "torch ZeroRedundancyOptimizer",
+    "shard_grad_op": "torch FSDP2, no reshard",
+    "full_shard": "torch FSDP2",
 }
 
 
@@ -49,7 +49,7 @@ def build(name):
         for unit in (*model.transformer.h, model):
             fully_shard(unit, mesh=mesh, reshard_after_forward=reshards)
     elif name.startswith("torch"):
-        model = DistributedDataParallel(model, gradient_as_bucket_view="bucket views" in name)
+        model = DistributedDataParallel(model)
     else:
         strategy, *stage = name.split()
         options = {"stage": int(stage[0])} if stage else {}
@@ -133,15 +133,15 @@ def compare(names, tokens, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
+    parser.add_argument("--only", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--tokens", nargs="+", type=int, default=[128, 1024], help="for each rank")
     parser.add_argument("--steps", type=int, default=7, help="that are timed")
     arguments = parser.parse_args()
     print("| tokens | engine | step, s: median (range) | ratio | peak, MiB | ratio |")
     print("|---|---|---|---|---|---|", flush=True)
     for tokens in arguments.tokens:
-        for comparison in arguments.only:
-            compare(COMPARISONS[comparison], tokens, arguments.steps)
+        for ours in arguments.only:
+            compare([PEERS[ours], ours], tokens, arguments.steps)
 
 
 if __name__ == "__main__":

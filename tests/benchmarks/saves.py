@@ -1,0 +1,158 @@
+"""Saves and loads of GPT-2 124M beside PyTorch's own. See docs/performance.md."""
+
+import argparse
+import dataclasses
+import functools
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from statistics import median
+
+# Before torch is imported: ranks are forked, which an OpenMP pool does not survive.
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+
+import trials
+from workload import Setting
+
+from ranks import run
+
+DEADLINE = 3600
+SMALL_POOL_MIB = 16
+TITLES = {
+    "copy": 'Shardkeep, `"copy"`',
+    "lazy": 'Shardkeep, `"lazy"`',
+    "DCP": "DCP, tuned",
+    "DCP async": "DCP `async_save`",
+    "DCP staged": "DCP `async_save`, tuned",
+    "gather": "gather and `torch.save`",
+    "raw": "raw",
+}
+
+
+def spread(figures, scale=1000):
+    return (
+        f"{median(figures) * scale:.0f} ({min(figures) * scale:.0f} to {max(figures) * scale:.0f})"
+    )
+
+
+def table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+class Benchmark:
+    def __init__(self, arguments):
+        self._arguments = arguments
+        self._setting = Setting(arguments.device, *arguments.model, tuple(arguments.batch))
+        self.panels = {}  # for the chart
+
+    def rest(self):
+        figures = self._run(trials.at_rest)[0]
+        self._compare("call to durable commit", figures, "commit", "raw")
+        self._compare("processor time of a save", figures, "processor", "DCP async")
+        figures.pop(("load", "DCP async"))
+        self._compare("verified load", figures, "load", "DCP")
+        print(f"A step with no save has {spread(figures['hooks', 'ours'], 1e6)} µs added.\n")
+
+    def training(self):
+        figures = self._run(trials.in_training)[0]
+        figures = {("blocked", "raw"): figures["copy", "raw"]} | figures
+        self._compare("trainer blocked", figures, "blocked", "raw", "DCP async")
+        self._compare("training time lost", figures, "lost", "DCP async")
+        print(f"A plain step takes {spread(figures['step', 'plain'])} ms.", end=" ")
+        print(f"A lazy save adds {spread(figures['slowed', 'lazy'], 100)}% to the next.\n")
+
+    def reshard(self):
+        with self._folder() as folder:
+            self._run(trials.save_for_others, folder=folder)
+            figures = self._run(trials.reshard, self._arguments.ranks + 1, folder)[0]
+        self._compare("load on one more rank", figures, "load", "DCP")
+
+    def lora(self):
+        ranks = self._run(trials.second_save, adapter_rank=16)
+        changed = sum(figures["changed"] for figures in ranks)
+        rows = []
+        for who in ("copy", "DCP"):
+            size, seconds = ranks[0][who]
+            rows.append(
+                [TITLES[who], f"{size / 1e6:.2f}", f"{size / changed:.2f}", f"{seconds * 1000:.0f}"]
+            )
+        ratio = f"to the {changed / 1e6:.2f} MB changed"
+        table(["LoRA, second save", "MB written", ratio, "commit, ms"], rows)
+
+    def scale(self):
+        layers = self._setting.layers
+        small_pool = functools.partial(trials.ours_alone, pool_mib=SMALL_POOL_MIB)
+        cases = {
+            "a tenth of the bytes": self._run(trials.ours_alone, width=168),
+            "as above": self._run(trials.ours_alone),
+            "ten times the tensors": self._run(trials.ours_alone, layers=10 * layers, width=324),
+            f"`pool_mib = {SMALL_POOL_MIB}`": self._run(small_pool),
+        }
+        rows = [
+            [
+                case,
+                *(f"{figures[key]:.0f}" for key in ("tensors", "MiB", "growth")),
+                *(spread(figures[measure, "copy"]) for measure in ("call", "commit", "load")),
+                f"{median(figures['hooks', 'ours']) * 1000:.2f}",
+            ]
+            for case, (figures, *_) in cases.items()
+        ]
+        sizes = ["tensors", "MiB a rank", "extra MiB"]
+        table(["case", *sizes, "blocked, ms", "commit, ms", "load, ms", "step, ms"], rows)
+
+    def _folder(self):
+        return tempfile.TemporaryDirectory(dir=self._arguments.dir)
+
+    def _run(self, job, ranks=None, folder=None, **changes):
+        setting = dataclasses.replace(self._setting, **changes)
+        with self._folder() as own:
+            return run(
+                ranks or self._arguments.ranks,
+                lambda _: job(setting, Path(folder or own), self._arguments.rounds),
+                DEADLINE,
+                self._arguments.backend,
+            )
+
+    def _compare(self, title, figures, measure, *peers):
+        found = {who: seconds for (what, who), seconds in figures.items() if what == measure}
+        self.panels[title] = {TITLES[who].replace("`", ""): found[who] for who in found}
+        rows = [
+            [TITLES[who], spread(seconds)]
+            + [f"{median(seconds) / median(found[peer]):.3f}" for peer in peers]
+            for who, seconds in found.items()
+        ]
+        table([title, "ms", *(f"to {TITLES[peer]}" for peer in peers)], rows)
+
+
+def main():
+    parts = ["training", "rest", "reshard", "lora", "scale"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=5, help="that are timed")
+    parser.add_argument("--dir", default=".", help="on the file system that is to be measured")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument(
+        "--model", nargs=2, type=int, default=[12, 768], metavar=("LAYERS", "WIDTH")
+    )
+    parser.add_argument("--batch", nargs=2, type=int, default=[1, 32], metavar=("ROWS", "TOKENS"))
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    benchmark = Benchmark(arguments)
+    for part in arguments.only:
+        getattr(benchmark, part)()
+    if arguments.chart:
+        from chart import draw
+
+        draw(benchmark.panels, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

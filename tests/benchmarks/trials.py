@@ -1,0 +1,171 @@
+"""What the ranks of the save benchmark do. Each job returns lists of figures by (measure, who)."""
+
+import os
+import shutil
+import time
+from collections import defaultdict
+
+import torch.distributed as dist
+from contenders import Dcp, DcpAsync, DcpStaged, Gather, Raw, Shardkeep
+from workload import Workload
+
+from ranks import peak_growth
+
+IDLE_STEPS = 40
+
+
+class Trials:
+    def __init__(self, setting, folder):
+        self.workload = Workload(setting)
+        self.figures = defaultdict(list)
+        self._path = folder / "checkpoint"
+
+    def repeat(self, rounds, one_round):
+        """The first round fills every pool and cache, and does not count."""
+        before = self.figures
+        self.figures = defaultdict(list)
+        one_round()
+        self.figures = before
+        for _ in range(rounds):
+            one_round()
+        return dict(self.figures)
+
+    def save_at_rest(self, who, contender):
+        self._prepare()
+        began, used = self.workload.start(), time.process_time()
+        saving = contender.save(self._path)
+        returned = time.perf_counter()
+        saving.result()
+        ended, used = time.perf_counter(), time.process_time() - used
+        self._note("commit", who, ended - began)
+        self._note("processor", who, used)
+        self._note("call", who, returned - began)
+        self._read_back(who, contender)
+
+    def save_in_training(self, who, contender):
+        """Trains until the save is over, and compares that with the plain steps around it."""
+        workload = self.workload
+        step = workload.time(workload.train)
+        self._prepare()
+        began = workload.start()
+        saving = contender.save(self._path)
+        call = time.perf_counter() - began
+        workload.train()
+        first, fence, steps = time.perf_counter() - began, contender.hook_seconds[0], 1
+        while workload.most(not saving.done()):
+            workload.train()
+            steps += 1
+        saving.result()
+        elapsed = time.perf_counter() - began
+        step = (step + workload.time(workload.train)) / 2
+        self._note("step", "plain", step)
+        self._note("blocked", who, call + fence)
+        self._note("slowed", who, (first - step) / step)
+        self._note("lost", who, elapsed - steps * step)
+        self._read_back(who, contender)
+
+    def time_hooks(self, contender):
+        for _ in range(IDLE_STEPS):
+            self.workload.advance()
+            self._note("hooks", "ours", sum(contender.hook_seconds))
+
+    def load(self, who, contender, path):
+        self.workload.forget()
+        for file in sorted(path.iterdir())[dist.get_rank() :: dist.get_world_size()]:
+            with open(file, "rb") as source:
+                while source.read(1 << 20):
+                    pass
+        self.figures["load", who].append(self.workload.time(lambda: contender.load(path)))
+
+    def _prepare(self):
+        self.workload.advance()
+        self.figures["copy", "raw"].append(self.workload.remember())
+
+    def _read_back(self, who, contender):
+        self.load(who, contender, self._path)
+        self.workload.check()
+        if dist.get_rank() == 0:
+            shutil.rmtree(self._path)
+            os.sync()
+
+    def _note(self, measure, who, figure):
+        self.figures[measure, who].append(self.workload.most(figure))
+
+
+def at_rest(setting, folder, rounds):
+    trials = Trials(setting, folder)
+    kinds = {"raw": Raw, "copy": Shardkeep, "DCP": Dcp, "DCP async": DcpAsync, "gather": Gather}
+    if trials.workload.on_gpu and dist.get_backend() == "gloo":
+        del kinds["gather"]  # Gloo cannot gather a DTensor on a GPU
+    contenders = {who: kind(trials.workload) for who, kind in kinds.items()}
+    trials.time_hooks(contenders["copy"])
+    return trials.repeat(rounds, lambda: [trials.save_at_rest(*one) for one in contenders.items()])
+
+
+def in_training(setting, folder, rounds):
+    trials = Trials(setting, folder)
+    contenders = {
+        "copy": Shardkeep(trials.workload),
+        "lazy": Shardkeep(trials.workload, snapshot="lazy"),
+        "DCP async": DcpAsync(trials.workload),
+        "DCP staged": DcpStaged(trials.workload),
+    }
+    trials.workload.train()
+    return trials.repeat(rounds, lambda: [trials.save_in_training(*c) for c in contenders.items()])
+
+
+def save_for_others(setting, folder, _):
+    workload = Workload(setting)
+    Shardkeep(workload).save(folder / "ours").result()
+    Dcp(workload).save(folder / "dcp").result()
+
+
+def reshard(setting, folder, rounds):
+    trials = Trials(setting, folder)
+    ours, peer = Shardkeep(trials.workload), Dcp(trials.workload)
+
+    def one_round():
+        trials.load("DCP", peer, folder / "dcp")
+        trials.workload.remember()
+        trials.load("copy", ours, folder / "ours")
+        trials.workload.check()
+
+    return trials.repeat(rounds, one_round)
+
+
+def second_save(setting, folder, _):
+    """The bytes that a step changes, and for each contender those of its new files and its time."""
+    workload = Workload(setting)
+    contenders = {"copy": Shardkeep(workload), "DCP": Dcp(workload)}
+    for who, contender in contenders.items():
+        contender.save(folder / f"{who} 1").result()
+    workload.remember()
+    workload.advance()
+    pairs = zip(workload.state(), workload.twin(), strict=True)
+    changed = sum(old.nbytes for new, old in pairs if (new.cpu().flatten().numpy() != old).any())
+    figures = {"changed": changed}
+    workload.remember()
+    for who, contender in contenders.items():
+        began = workload.start()
+        contender.save(folder / f"{who} 2").result()
+        seconds = workload.most(time.perf_counter() - began)
+        workload.forget()
+        contender.load(folder / f"{who} 2")
+        workload.check()
+        files = (file.stat() for file in (folder / f"{who} 2").iterdir())
+        figures[who] = sum(file.st_size for file in files if file.st_nlink == 1), seconds
+    return figures
+
+
+def ours_alone(setting, folder, rounds, **checkpoint):
+    trials = Trials(setting, folder)
+    ours = Shardkeep(trials.workload, **checkpoint)
+    trials.time_hooks(ours)
+    growth = peak_growth(lambda: ours.save(folder / "first").result())
+    figures = trials.repeat(rounds, lambda: trials.save_at_rest("copy", ours))
+    state = trials.workload.state()
+    return figures | {
+        "growth": trials.workload.most(growth),
+        "tensors": sum(tensor.dim() > 0 for tensor in state),
+        "MiB": sum(tensor.nbytes for tensor in state) / 2**20,
+    }
