@@ -129,7 +129,8 @@ class Anatomy:
 
 def _getter(holder: Any, key: str) -> Getter:
     # TorchScript's modules have lesser holders than dicts, and lose no key.
-    return functools.partial(holder.get if isinstance(holder, dict) else holder.__getitem__, key)
+    read: Any = holder.get if isinstance(holder, dict) else holder.__getitem__
+    return functools.partial(read, key)
 
 
 def _signature_of(modules: list[nn.Module]) -> object:
