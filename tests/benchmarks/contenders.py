@@ -99,8 +99,19 @@ class DcpStaged(Dcp):
 
     def __init__(self, workload):
         super().__init__(workload)
-        on_gpu = workload.on_gpu
-        self._stager = DefaultStager(
+        self._stager = self._new_stager()
+        workload.optimizer.register_step_pre_hook(self._wait_for_copy)
+
+    def save(self, path):
+        # That of torch 2.11 breaks on its second use. That of 2.16 is known to work.
+        if torch.__version__ < "2.16":
+            self._stager = self._new_stager()
+        saving = dcp.async_save(self._state(), async_stager=self._stager, **self._options(path))
+        return saving.upload_completion
+
+    def _new_stager(self):
+        on_gpu = self.workload.on_gpu
+        return DefaultStager(
             StagingOptions(
                 use_pinned_memory=on_gpu,
                 use_shared_memory=False,
@@ -108,11 +119,6 @@ class DcpStaged(Dcp):
                 use_non_blocking_copy=on_gpu,
             )
         )
-        workload.optimizer.register_step_pre_hook(self._wait_for_copy)
-
-    def save(self, path):
-        saving = dcp.async_save(self._state(), async_stager=self._stager, **self._options(path))
-        return saving.upload_completion
 
     def _wait_for_copy(self, *_):
         began = time.perf_counter()

@@ -22,6 +22,12 @@ def test_the_tests_for_a_gpu_pass_on_the_cpu():
     assert output_of(sys.executable, ROOT / "tests/gpu/checks.py", *options).count("passed") == 6
 
 
+def test_the_benchmark_for_a_gpu_reads_back_every_contenders_save_on_the_cpu():
+    options = "--only", "training", "rest", "--model", "1", "24", "--rounds", "1"
+    printed = output_of(sys.executable, ROOT / "tests/benchmarks/saves.py", *options)
+    assert printed.count("| Shardkeep") == 7
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 def test_only_the_cuda_module_needs_the_driver_and_a_save_on_the_cpu_does_not_load_it():
     assert "libcuda.so" in output_of("readelf", "-d", BUILD / "lib/shardkeep/cuda.so")
