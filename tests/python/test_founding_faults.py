@@ -46,9 +46,11 @@ def make_pipeline(unet):
 def sample(unet):
     generator = torch.Generator().manual_seed(0)
     prompt = torch.randn(1, 3, 6, generator=generator).to(unet.dtype)
+    # The pipeline would draw them in the model's dtype, and torch 2.11 has other noise for fp16.
+    latents = torch.randn(1, 4, 8, 8, generator=generator).to(unet.dtype)
     options = {"guidance_scale": 1, "num_inference_steps": 2, "output_type": "latent"}
     pipeline = make_pipeline(unet).to("cpu")
-    return pipeline(prompt_embeds=prompt, generator=generator, **options).images.float()
+    return pipeline(prompt_embeds=prompt, latents=latents, **options).images.float()
 
 
 def text_to_image(kind, rank, **options):
