@@ -16,7 +16,6 @@ class Timeline {
   explicit Timeline(const Trainer& trainer) : trainer_(trainer) {}
 
   void add_devices_of(const State& state);
-  bool has_devices() const { return !devices().empty(); }
 
   // On the trainer's thread: events after all that it has queued.
   Events record();
