@@ -1,38 +1,145 @@
 #include "base/json.h"
 
-#include "base/error.h"
+#include <algorithm>
+#include <vector>
 
 namespace shardkeep {
 namespace {
 
-void check_depth(std::string_view text, std::uint32_t code, int max_depth) {
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\\') ++i;
-    } else if (c == '[' || c == '{') {
-      if (++depth > max_depth) throw Error(code, "JSON nested more than {} deep", max_depth);
-    } else if (c == ']' || c == '}') {
-      --depth;
-    }
+struct Limits {
+  std::uint32_t code;
+  int depth;
+  std::size_t values;
+
+  void check(std::int64_t depth_reached, std::size_t values_seen) const {
+    if (depth_reached > depth) throw Error(code, "JSON nested more than {} deep", depth);
+    if (values_seen > values) throw Error(code, "JSON with more than {} values", values);
   }
-}
+};
+
+void make_room(Json::object_t& members, std::size_t count) { members.reserve(count); }
+void make_room(SortedJson::object_t& /*members*/, std::size_t /*count*/) {}
+
+// Takes the parser's events. The library's own builder searches an ordered object for each key, and
+// copies the members whenever it grows, so its time is quadratic.
+template <typename Result>
+class Builder {
+ public:
+  Builder(const char* language, Limits limits) : language_(language), limits_(limits), open_(1) {}
+
+  Result take() { return std::move(open_.front().items.at(0)); }
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(std::int64_t value) { return add(value); }
+  bool number_unsigned(std::uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool string(std::string& value) { return add(std::move(value)); }
+  bool binary(typename Result::binary_t& value) { return add(std::move(value)); }
+
+  bool start_array(std::size_t /*claimed*/) { return descend(); }
+  bool start_object(std::size_t /*claimed*/) { return descend(); }
+  bool key(std::string& name) {
+    open_.back().keys.push_back(std::move(name));
+    return true;
+  }
+
+  bool end_array() { return add(std::move(ascend().items)); }
+  bool end_object() {
+    Container closed = ascend();
+    check_distinct(closed.keys);
+    Result object = Result::object();
+    auto& members = object.template get_ref<typename Result::object_t&>();
+    make_room(members, closed.keys.size());
+    for (std::size_t i = 0; i < closed.keys.size(); ++i) {
+      if constexpr (std::is_same_v<Result, Json>) {
+        members.emplace_back(std::move(closed.keys[i]), std::move(closed.items[i]));
+      } else {
+        members.emplace(std::move(closed.keys[i]), std::move(closed.items[i]));
+      }
+    }
+    return add(std::move(object));
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const std::exception& error) {
+    // It quotes the last token, however long.
+    throw Error(limits_.code, "not valid {} ({:.300})", language_, error.what());
+  }
+
+ private:
+  struct Container {
+    std::vector<std::string> keys;
+    typename Result::array_t items;
+  };
+
+  bool add(Result value) {
+    limits_.check(0, ++values_);
+    open_.back().items.push_back(std::move(value));
+    return true;
+  }
+
+  bool descend() {
+    limits_.check(std::ssize(open_), 0);
+    open_.emplace_back();
+    return true;
+  }
+
+  Container ascend() {
+    Container closed = std::move(open_.back());
+    open_.pop_back();
+    return closed;
+  }
+
+  void check_distinct(const std::vector<std::string>& keys) {
+    sorted_.assign(keys.begin(), keys.end());
+    std::sort(sorted_.begin(), sorted_.end());
+    const auto twice = std::adjacent_find(sorted_.begin(), sorted_.end());
+    if (twice == sorted_.end()) return;
+    throw Error(limits_.code, "not valid {} (an object has the key '{:.200}' twice)", language_,
+                *twice);
+  }
+
+  const char* const language_;
+  const Limits limits_;
+  std::vector<Container> open_;  // the first holds the result
+  std::vector<std::string_view> sorted_;
+  std::size_t values_ = 0;
+};
 
 template <typename Result>
 Result parse(std::string_view text, std::uint32_t code, int max_depth) {
-  check_depth(text, code, max_depth);
-  try {
-    return Result::parse(text);
-  } catch (const Json::exception& error) {
-    throw Error(code, "not valid JSON ({})", error.what());
-  }
+  check_json_limits(text, code, max_depth);
+  Builder<Result> builder("JSON", {code, max_depth, kMaxJsonValues});
+  Result::sax_parse(text, &builder);
+  return builder.take();
 }
 
 }  // namespace
+
+void check_json_limits(std::string_view text, std::uint32_t code, int max_depth) {
+  const Limits limits{code, max_depth, kMaxJsonValues};
+  std::int64_t depth = 0;
+  std::size_t values = 1;
+  bool in_string = false;
+  for (const char *next = text.data(), *end = next + text.size(); next < end; ++next) {
+    const char c = *next;
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (c == '\\' && next + 1 < end) ++next;
+    } else if (c == '[' || c == '{') {
+      limits.check(++depth, ++values);
+    } else if (c == ',') {
+      limits.check(depth, ++values);
+    } else if (c == ']' || c == '}') {
+      --depth;
+    } else if (c == '\0') {
+      throw Error(code, "not valid JSON (it has a NUL)");  // the parser would take it for the end
+    }
+  }
+  if (depth > 0 || in_string) throw Error(code, "not valid JSON (it ends early)");
+}
 
 Json parse_json(std::string_view text, std::uint32_t code, int max_depth) {
   return parse<Json>(text, code, max_depth);
@@ -48,6 +155,10 @@ std::string pack(const Json& value) {
   return bytes;
 }
 
-Json unpack(std::string_view bytes) { return Json::from_msgpack(bytes); }
+Json unpack(std::string_view bytes) {
+  Builder<Json> builder("MessagePack", {SK_ERROR_DAMAGED, kMaxPackedDepth, kMaxPackedValues});
+  Json::sax_parse(bytes, &builder, Json::input_format_t::msgpack);
+  return builder.take();
+}
 
 }  // namespace shardkeep

@@ -94,7 +94,7 @@ void from_json(const Json& json, ObjectInfo& info) {
   info.kind = static_cast<std::uint32_t>(kind - kKindNames.begin());
   info.distributed_type = json.at("distributed_type");
   info.strategy = json.at("strategy");
-  info.steps = json.value("steps", std::int64_t{0});
+  info.steps = json.contains("steps") ? to_count(json.at("steps"), "an optimizer's steps") : 0;
   info.per_rank = json.value("per_rank", false);
   info.bound_to_layout = json.value("bound_to_layout", false);
   info.without_frozen = json.value("without_frozen", false);
@@ -120,9 +120,9 @@ void to_json(Json& json, const Index& index) {
 
 void from_json(const Json& json, Index& index) {
   for (const Json& tensor : json.at("tensors")) {
-    index.tensors.push_back(make_tensor_info(tensor.at("name"),
-                                             tensor.at("dtype").get<std::string>(),
-                                             tensor.at("shape"), SK_ERROR_DAMAGED));
+    const std::string name = tensor.at("name");
+    index.tensors.push_back(make_tensor_info(name, tensor.at("dtype").get<std::string>(),
+                                             to_shape(tensor.at("shape"), name), SK_ERROR_DAMAGED));
   }
   for (const Json& alias : json.at("aliases")) {
     index.aliases.push_back({alias.at("name"), alias.at("target")});

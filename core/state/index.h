@@ -17,6 +17,22 @@ inline constexpr int kMaxValueDepth = 200;
 // Throws if the value is no JSON, or too deep.
 Json parse_value(const Value& value);
 
+// The shape or offsets of the tensor `name`, as a file has them.
+template <typename AnyJson>
+Shape to_shape(const AnyJson& json, const std::string& name) {
+  if (!json.is_array() || json.size() > kMaxDimensions) {
+    throw Error(SK_ERROR_DAMAGED, "{:.200} has no list of up to {} dimensions", name,
+                kMaxDimensions);
+  }
+  Shape shape;
+  try {
+    for (const AnyJson& size : json) shape.push_back(to_count(size, "a size or offset"));
+  } catch (const Error& error) {
+    throw error.within(name);
+  }
+  return shape;
+}
+
 struct ObjectInfo {
   std::string name;
   std::uint32_t kind = SK_KIND_OTHER;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "state/index.h"
 
 namespace shardkeep {
 namespace {
@@ -33,19 +34,20 @@ Shape in_elements(Shape numbers, const DType& dtype, const std::string& name) {
 StoredPiece decode_piece(const std::string& name, const SortedJson& entry,
                          const SortedJson& sharding) {
   const TensorInfo info = make_tensor_info(name, entry.at("dtype").get<std::string>(),
-                                           entry.at("shape"), SK_ERROR_DAMAGED);
+                                           to_shape(entry.at("shape"), name), SK_ERROR_DAMAGED);
   StoredPiece piece{name, info.dtype, Box::whole(in_elements(info.shape, info.dtype, name))};
   if (!sharding.is_null()) {
-    piece.box.offsets = in_elements(sharding.at(name).at("saved_offsets"), info.dtype, name);
+    piece.box.offsets =
+        in_elements(to_shape(sharding.at(name).at("saved_offsets"), name), info.dtype, name);
     if (piece.box.offsets.size() != info.shape.size()) {
       throw Error(SK_ERROR_DAMAGED, "the offsets of {} do not fit its shape", name);
     }
   }
-  const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
-  if (end < begin || end - begin != piece.bytes()) {
+  const Shape range = to_shape(entry.at("data_offsets"), name);
+  if (range.size() != 2 || range[1] - range[0] != static_cast<std::int64_t>(piece.bytes())) {
     throw Error(SK_ERROR_DAMAGED, "the bytes of {} do not fit its shape", name);
   }
-  piece.offset = begin;
+  piece.offset = range[0];
   return piece;
 }
 
@@ -104,6 +106,10 @@ std::string encode_header(Header& header) {
     throw Error(SK_ERROR_CALL,
                 "a file's header would have {} bytes; the limit is {}. Keep large state in tensors",
                 length, kMaxHeaderBytes);
+  }
+  check_json_limits(std::string_view(bytes).substr(kLengthBytes), SK_ERROR_CALL);
+  for (const auto& [key, text] : header.metadata) {
+    if (text.starts_with("{\"")) check_json_limits(text, SK_ERROR_CALL);
   }
   std::memcpy(bytes.data(), &length, kLengthBytes);
   for (StoredPiece& piece : header.pieces) piece.offset += bytes.size();
