@@ -4,6 +4,7 @@
 
 #include "keeper/plans.h"
 #include "store/commit.h"
+#include "store/retention.h"
 
 namespace shardkeep {
 namespace {
@@ -200,7 +201,8 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
     if (staging_->is_merged()) remove_superseded_files(job_.files, target_, manifest_);
     staging_.reset();
     if (const std::int64_t keep = spec.keep > 0 ? spec.keep : job_.config.keep.value_or(0)) {
-      prune(job_.files, job_.catalog, target_, keep, spec.spared);
+      prune(job_.files, job_.catalog, target_,
+            {.newest = keep, .spared = spec.spared, .takes_foreign_files = spec.keep > 0});
     }
   } catch (const Error& error) {
     talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",

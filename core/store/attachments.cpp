@@ -1,80 +1,106 @@
 #include "store/attachments.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/error.h"
-#include "store/manifest.h"
-#include "store/staging.h"
+#include "store/file_check.h"
 
 namespace shardkeep {
 namespace {
 
-constexpr std::string_view kPendingSuffix = "-attached";
+class PathSet {
+ public:
+  explicit PathSet(const Names& paths) : paths_(paths.begin(), paths.end()) {}
 
-bool is_real_directory(const std::optional<FileStatus>& status) {
-  return status && status->is_directory && !status->is_link;
+  bool has(const std::string& path) const { return paths_.contains(path); }
+  bool leads_through(const std::string& directory) const {
+    const auto first = paths_.lower_bound(directory + '/');
+    return has(directory) || (first != paths_.end() && first->starts_with(directory + '/'));
+  }
+
+ private:
+  std::set<std::string> paths_;
+};
+
+Attachment seal_file(FileSystem& files, const Path& tree, const std::string& path,
+                     const std::optional<FileStatus>& status) {
+  if (!status || status->is_link) return {path};
+  const auto input = open_if_regular(files, tree / path, *status);
+  if (!input) return {path};
+  files.sync_file(tree / path);
+  return {path, input->size(), checksum_of(*input, [] {})};
 }
 
-void seal_directory(FileSystem& files, const Path& tree, const Path& within, Names& paths) {
-  for (const std::string& name : files.list(tree / within)) {
-    const Path path = within / name;
+void seal_directory(FileSystem& files, const Path& tree, const Path& within,
+                    std::vector<Attachment>& attached) {
+  const Names names = files.list(tree / within);
+  if (names.empty() && !within.empty()) attached.push_back({within});
+  for (const std::string& name : names) {
+    const std::string path = within / name;
+    if (!is_attachment_path(path)) {
+      throw Error(SK_ERROR_CALL, "a hook wrote '{}', {}", path,
+                  is_reserved_name(path) ? "a name that the checkpoint needs for itself"
+                                         : "a path that is too long or too deep");
+    }
     const std::optional<FileStatus> status = files.status(tree / path);
     if (is_real_directory(status)) {
-      seal_directory(files, tree, path, paths);
-      continue;
+      seal_directory(files, tree, path, attached);
+    } else {
+      attached.push_back(seal_file(files, tree, path, status));
     }
-    if (status && !status->is_link) files.sync_file(tree / path);
-    paths.push_back(path);
   }
   files.sync_directory(tree / within);
 }
 
-bool remove_listed(FileSystem& files, const Path& root, const Path& within,
-                   const std::set<std::string>& paths) {
-  bool removed = false;
+void remove_listed(FileSystem& files, const Path& root, const Path& within, const PathSet& listed) {
   for (const std::string& name : files.list(root / within)) {
     const Path path = within / name;
-    const bool goes =
-        is_real_directory(files.status(root / path))
-            ? remove_listed(files, root, path, paths) && files.list(root / path).empty()
-            : paths.contains(path);
-    if (goes) files.remove(root / path);
-    removed = removed || goes;
+    if (!listed.leads_through(path)) continue;
+    if (!is_real_directory(files.status(root / path))) {
+      if (listed.has(path)) files.remove(root / path);
+      continue;
+    }
+    remove_listed(files, root, path, listed);
+    if (files.list(root / path).empty()) {
+      files.remove(root / path);
+    } else {
+      files.sync_directory(root / path);
+    }
   }
-  return removed;
+}
+
+bool has_unlisted(FileSystem& files, const Path& root, const Path& within, const PathSet& listed) {
+  const Names names = files.list(root / within);
+  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+    const Path path = within / name;
+    if (!listed.leads_through(path)) return true;
+    return is_real_directory(files.status(root / path)) ? has_unlisted(files, root, path, listed)
+                                                        : !listed.has(path);
+  });
 }
 
 }  // namespace
 
-Names seal_attachments(FileSystem& files, const Path& tree) {
-  for (const std::string& name : files.list(tree)) {
-    if (name != kManifestName && !is_data_file_name(name) && !is_scratch_name(name) &&
-        !is_pending_name(name)) {
-      continue;
-    }
-    throw Error(SK_ERROR_CALL, "a hook wrote '{}', a name that the checkpoint needs for itself",
-                name);
-  }
+std::vector<Attachment> seal_attachments(FileSystem& files, const Path& tree) {
+  std::vector<Attachment> attached;
+  seal_directory(files, tree, "", attached);
+  return attached;
+}
+
+Names paths_of(const std::vector<Attachment>& attached) {
   Names paths;
-  seal_directory(files, tree, "", paths);
+  for (const Attachment& file : attached) paths.push_back(file.path);
   return paths;
 }
 
-std::string pending_name(std::string_view id) {
-  return fmt::format("shardkeep-{}{}", id, kPendingSuffix);
-}
-
-bool is_pending_name(std::string_view name) {
-  return name.size() == pending_name("").size() + kIdDigits && name.starts_with("shardkeep-") &&
-         name.ends_with(kPendingSuffix);
-}
-
 void check_fit(FileSystem& files, const Path& tree, const Path& directory) {
+  // A link that leads nowhere has no status.
+  const Names taken = files.list(directory);
   for (const std::string& name : files.list(tree)) {
-    const std::optional<FileStatus> there = files.status(directory / name);
-    if (!there) continue;
+    if (!std::binary_search(taken.begin(), taken.end(), name)) continue;
     const bool is_directory = is_real_directory(files.status(tree / name));
-    if (is_directory != is_real_directory(there)) {
+    if (is_directory != is_real_directory(files.status(directory / name))) {
       throw Error(SK_ERROR_CALL,
                   "a hook wrote a {} in the place of {}, which is none; move that away",
                   is_directory ? "directory" : "file", (directory / name).string());
@@ -85,7 +111,8 @@ void check_fit(FileSystem& files, const Path& tree, const Path& directory) {
 
 void move_tree(FileSystem& files, const Path& tree, const Path& directory) {
   for (const std::string& name : files.list(tree)) {
-    if (is_real_directory(files.status(directory / name))) {
+    if (is_real_directory(files.status(directory / name)) &&
+        is_real_directory(files.status(tree / name))) {
       move_tree(files, tree / name, directory / name);
     } else {
       files.rename(tree / name, directory / name);
@@ -96,7 +123,14 @@ void move_tree(FileSystem& files, const Path& tree, const Path& directory) {
 }
 
 void remove_attachments(FileSystem& files, const Path& directory, const Names& paths) {
-  if (!paths.empty()) remove_listed(files, directory, "", {paths.begin(), paths.end()});
+  if (!paths.empty()) remove_listed(files, directory, "", PathSet(paths));
+}
+
+bool has_foreign_files(FileSystem& files, const Path& checkpoint, const Manifest& manifest) {
+  Names paths = paths_of(manifest.attached);
+  for (const FileRecord& file : manifest.files) paths.push_back(file.name);
+  paths.emplace_back(kManifestName);
+  return has_unlisted(files, checkpoint, "", PathSet(paths));
 }
 
 }  // namespace shardkeep

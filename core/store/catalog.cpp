@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "store/manifest.h"
-#include "store/staging.h"
+#include "store/names.h"
 
 namespace shardkeep {
 namespace {
@@ -17,11 +16,11 @@ Listing read_listing(FileSystem& files, const Path& checkpoint) {
     const Manifest manifest = read_manifest(files, checkpoint);
     Listing listing{checkpoint,    std::nullopt,   manifest.id,      manifest.sequence,
                     manifest.step, manifest.ranks, manifest.bytes(), manifest.created};
+    listing.metrics = manifest.metrics;
+    std::set<std::string_view> seen;
     for (const ObjectInfo& object : manifest.objects) {
-      Names& strategies = listing.strategies;
-      if (object.kind == SK_KIND_MODEL &&
-          std::count(strategies.begin(), strategies.end(), object.strategy) == 0) {
-        strategies.push_back(object.strategy);
+      if (object.kind == SK_KIND_MODEL && seen.insert(object.strategy).second) {
+        listing.strategies.push_back(object.strategy);
       }
     }
     return listing;
@@ -30,11 +29,9 @@ Listing read_listing(FileSystem& files, const Path& checkpoint) {
   }
 }
 
-// Beside a staging directory, data files without a manifest are from a save that died before its
-// commit point.
 bool has_lost_its_manifest(const Names& names) {
   return std::any_of(names.begin(), names.end(), is_data_file_name) &&
-         std::none_of(names.begin(), names.end(), is_scratch_name);
+         !std::binary_search(names.begin(), names.end(), kTombstoneName);
 }
 
 }  // namespace

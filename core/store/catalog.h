@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "store/file_system.h"
+#include "store/manifest.h"
 
 namespace shardkeep {
 
@@ -26,6 +27,7 @@ struct Listing {
   std::uint64_t bytes = 0;
   std::string created;
   Names strategies;  // of its models
+  Metrics metrics;
 };
 
 // "checkpoint-400" or "checkpoint_400".

@@ -1,14 +1,13 @@
 #include "store/checkpoint.h"
 
 #include <algorithm>
-#include <set>
 
-#include "base/checksum.h"
 #include "base/error.h"
 #include "base/memory.h"
 #include "state/copy.h"
 #include "state/coverage.h"
 #include "store/data_files.h"
+#include "store/file_check.h"
 
 namespace shardkeep {
 namespace {
@@ -38,51 +37,60 @@ Shape last_element(const Box& box) {
   return last;
 }
 
-}  // namespace
-
-Checkpoint::Checkpoint(FileSystem& files, Path path)
-    : files_(files), path_(std::move(path)), manifest_(read_manifest(files, path_)) {}
-
-Names Checkpoint::check_files(int share, int shares,
-                              const std::function<void()>& between_chunks) const {
-  std::vector<const FileRecord*> by_size;
-  for (const FileRecord& file : manifest_.files) by_size.push_back(&file);
+// Deals the largest files first, each to the share that has the fewest bytes.
+template <typename Record, typename Check>
+Names check_share(const std::vector<Record>& records, int share, int shares, const Check& check) {
+  std::vector<const Record*> by_size;
+  by_size.reserve(records.size());
+  for (const Record& file : records) by_size.push_back(&file);
   std::stable_sort(by_size.begin(), by_size.end(),
                    [](const auto* a, const auto* b) { return a->bytes > b->bytes; });
   Names problems;
   std::vector<std::uint64_t> loads(static_cast<std::size_t>(shares));
-  for (const FileRecord* file : by_size) {
+  for (const Record* file : by_size) {
     const auto lightest = std::min_element(loads.begin(), loads.end());
     *lightest += file->bytes;
     if (lightest - loads.begin() != share) continue;
-    if (auto problem = check_file(*file, between_chunks)) problems.push_back(std::move(*problem));
+    if (auto problem = check(*file)) problems.push_back(std::move(*problem));
   }
   return problems;
 }
 
-std::optional<std::string> Checkpoint::check_file(
-    const FileRecord& file, const std::function<void()>& between_chunks) const {
-  if (!files_.status(path_ / file.name)) return fmt::format("{} is missing", file.name);
-  const auto input = files_.open(path_ / file.name);
-  if (input->size() != file.bytes) {
-    return fmt::format("{} is too {}: it has {} bytes of {}", file.name,
-                       input->size() < file.bytes ? "short" : "long", input->size(), file.bytes);
-  }
-  Checksum sum;
-  input->scan(0, file.bytes, [&](std::span<const std::byte> run) {
-    between_chunks();
-    sum.add(run.data(), run.size());
+}  // namespace
+
+Checkpoint::Checkpoint(FileSystem& files, Path path)
+    : files_(files), path_(std::move(path)), manifest_(read_manifest(files, path_)) {
+  files_of_rank_.try_emplace(std::nullopt);
+  for (const FileRecord& file : manifest_.files) files_of_rank_[file.rank].push_back(&file);
+}
+
+Names Checkpoint::check_files(int share, int shares,
+                              const std::function<void()>& between_chunks) const {
+  return check_share(manifest_.files, share, shares, [&](const FileRecord& file) {
+    return find_damage(files_, path_, {file.name, file.bytes, file.checksum}, between_chunks);
   });
-  if (sum.text() == file.checksum) return std::nullopt;
-  return fmt::format("{} was altered: its checksum does not match", file.name);
+}
+
+Names Checkpoint::check_attachments(int share, int shares,
+                                    const std::function<void()>& between_chunks) const {
+  const std::string pending = pending_name(manifest_.id) + '/';
+  const auto check = [&](const Attachment& file) -> std::optional<std::string> {
+    if (!file.is_regular()) return std::nullopt;
+    // While a file is pending, its place may still have that of the checkpoint before.
+    const bool is_pending = find_listed(files_, path_, pending + file.path).has_value();
+    const std::string path = is_pending ? pending + file.path : file.path;
+    return find_damage(files_, path_, {path, file.bytes, file.checksum}, between_chunks);
+  };
+  return check_share(manifest_.attached, share, shares, check);
 }
 
 Names Checkpoint::verify() {
   Names problems = check_files(0, 1, [] {});
-  if (!problems.empty()) return problems;
-  std::set<std::optional<int>> parts{std::nullopt};
-  for (const FileRecord& file : manifest_.files) parts.insert(file.rank);
-  for (const std::optional<int>& rank : parts) {
+  const bool has_sound_data = problems.empty();
+  for (std::string& problem : check_attachments(0, 1, [] {}))
+    problems.push_back(std::move(problem));
+  if (!has_sound_data) return problems;
+  for (const auto& [rank, files] : files_of_rank_) {
     try {
       read_part(rank);
     } catch (const Error& error) {
@@ -97,8 +105,10 @@ Checkpoint::Part Checkpoint::read_part(std::optional<int> rank) const {
   Part part;
   if (!rank) part.index = manifest_.index;
   const std::string prefix = rank ? own_prefix(*rank) : "";
-  for (const FileRecord& file : manifest_.files) {
-    if (file.rank != rank) continue;
+  const auto files = files_of_rank_.find(rank);
+  if (files == files_of_rank_.end()) return part;
+  for (const FileRecord* record : files->second) {
+    const FileRecord& file = *record;
     try {
       Header header = read_header(*files_.open(path_ / file.name));
       if (rank && header.metadata.contains(kOwnIndexKey)) {

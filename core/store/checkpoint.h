@@ -26,9 +26,12 @@ class Checkpoint {
   const Path& path() const { return path_; }
   const Manifest& manifest() const { return manifest_; }
 
-  // Checks the sizes and checksums of one of `shares` equal shares of the files, calling
+  // Checks the sizes and checksums of one of `shares` equal shares of the data files, calling
   // `between_chunks` as it goes. Returns what is wrong with each bad file.
   Names check_files(int share, int shares, const std::function<void()>& between_chunks) const;
+
+  // Likewise for the regular files that hooks wrote, be they in place or still pending.
+  Names check_attachments(int share, int shares, const std::function<void()>& between_chunks) const;
 
   // Checks every byte, and that the pieces cover every tensor. Returns what is wrong.
   Names verify();
@@ -54,8 +57,6 @@ class Checkpoint {
     std::map<std::string, std::vector<Located>> pieces;
   };
 
-  std::optional<std::string> check_file(const FileRecord& file,
-                                        const std::function<void()>& between_chunks) const;
   Part read_part(std::optional<int> rank) const;
   InputFile& input(const FileRecord& file);
   void read_piece(const Located& source, const View& destination);
@@ -63,6 +64,7 @@ class Checkpoint {
   FileSystem& files_;
   const Path path_;
   const Manifest manifest_;
+  std::map<std::optional<int>, std::vector<const FileRecord*>> files_of_rank_;
 
   Index index_;
   std::optional<TensorsByName> by_name_;

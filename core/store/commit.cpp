@@ -7,19 +7,32 @@
 #include <set>
 
 #include "store/attachments.h"
+#include "store/file_check.h"
 
 namespace shardkeep {
 namespace {
 
-// Those of the checkpoint that is about to be replaced, less the ones that the new one has too.
-Names stale_attachments(FileSystem& files, Catalog& catalog, const Path& target,
-                        const Names& current) {
-  const std::optional<Listing> old = catalog.look_at(target);
-  if (!old || old->problem) return {};
-  Names stale = read_manifest(files, target).attached;
-  const std::set<std::string> kept(current.begin(), current.end());
-  std::erase_if(stale, [&](const std::string& path) { return kept.contains(path); });
-  return stale;
+void check_sizes(FileSystem& files, const Staging& staging, const Manifest& manifest) {
+  for (const FileRecord& file : manifest.files) {
+    // Opening, unlike asking for the status, makes NFS look past its cache.
+    if (files.open(staging.path() / file.name)->size() != file.bytes) {
+      throw Error(SK_ERROR_IO, "{} does not have the {} bytes that were written to it",
+                  (staging.path() / file.name).string(), file.bytes);
+    }
+  }
+}
+
+std::int64_t next_sequence(Catalog& catalog, const Path& directory, std::int64_t least) {
+  std::int64_t next = std::max<std::int64_t>(least, 1);
+  for (const Listing& sibling : catalog.list(directory)) {
+    // With a lower number than that one's, this checkpoint would be passed over, and then pruned.
+    if (least == 0 && sibling.problem && sibling.problem->code() == SK_ERROR_IO &&
+        is_numbered_name(sibling.path.filename().string())) {
+      throw sibling.problem->within("cannot tell which checkpoint is the newest");
+    }
+    next = std::max(next, sibling.sequence + 1);
+  }
+  return std::min(next, kMaxCount);
 }
 
 // What a hook wrote beside its folder is no part of the checkpoint, and goes beside that.
@@ -34,56 +47,119 @@ void move_neighbours(FileSystem& files, const Staging& staging) {
   files.rename(aside, staging.draft());
 }
 
-void place_attachments(FileSystem& files, const Path& checkpoint, const std::string& id) {
-  const Path pending = checkpoint / pending_name(id);
-  const std::optional<FileStatus> status = files.status(pending);
-  if (status && !status->is_link) move_tree(files, pending, checkpoint);
+void stage_manifest(FileSystem& files, const Staging& staging, const Manifest& manifest) {
+  write_whole_file(files, staging.path() / kManifestName, encode_manifest(manifest));
+}
+
+void inherit(const Manifest& old, Manifest& manifest, bool adds) {
+  if (old.step == manifest.step) manifest.metrics.insert(old.metrics.begin(), old.metrics.end());
+  const Names paths = paths_of(manifest.attached);
+  const std::set<std::string_view> rewritten(paths.begin(), paths.end());
+  for (const Attachment& file : old.attached) {
+    if (rewritten.contains(file.path)) continue;
+    if (adds) {
+      manifest.attached.push_back(file);
+    } else {
+      manifest.superseded.push_back(file.path);
+    }
+  }
+}
+
+// The pending directory goes last, so while it is there this is still to be done.
+void place_attachments(FileSystem& files, const Path& checkpoint, const Manifest& manifest) {
+  const Path pending = checkpoint / pending_name(manifest.id);
+  if (!is_real_directory(files.status(pending))) return;
+  for (const std::string& name : files.list(pending)) {
+    if (is_reserved_name(name)) files.remove(pending / name);  // no save put it there
+  }
+  remove_attachments(files, checkpoint, manifest.superseded);
+  move_tree(files, pending, checkpoint);
+}
+
+void clear_under_tombstone(FileSystem& files, const Path& directory) {
+  if (const auto pruned = read_manifest_if_sound(files, directory, kTombstoneName)) {
+    remove_attachments(files, directory, paths_of(pruned->attached));
+  }
+  remove_superseded_files(files, directory, Manifest());
+  files.sync_directory(directory);
+  files.remove(directory / kTombstoneName);
+}
+
+bool has_committed_files(const Names& names) {
+  return std::any_of(names.begin(), names.end(), [](const std::string& name) {
+    return name == kManifestName || is_data_file_name(name);
+  });
+}
+
+// Until the manifest follows them, the data files would look like a checkpoint that had lost it.
+void publish_under_tombstone(FileSystem& files, Staging& staging, const Names& names) {
+  const Path& target = staging.target();
+  try {
+    write_whole_file(files, target / kTombstoneName, "");
+    files.sync_directory(target);
+    staging.publish_into_target(names, kManifestName);
+  } catch (const Error& error) {
+    try {
+      settle(files, target);
+    } catch (const Error&) {
+      throw Error(error);  // it says more
+    }
+    throw;
+  }
+}
+
+void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest, bool adds) {
+  const Path& target = staging.target();
+  staging.lock_target();
+  const std::optional<Manifest> old = settle(files, target);
+  const bool has_draft = !manifest.attached.empty();
+  if (has_draft) check_fit(files, staging.draft(), target);
+  if (old) inherit(*old, manifest, adds);
+  stage_manifest(files, staging, manifest);
+
+  Names names;
+  for (const FileRecord& file : manifest.files) names.push_back(file.name);
+  if (has_draft || !manifest.superseded.empty()) {
+    const Path pending = staging.path() / names.emplace_back(pending_name(manifest.id));
+    has_draft ? files.rename(staging.draft(), pending) : files.create_directory(pending);
+  }
+  const bool is_first = !has_committed_files(files.list(target));
+  is_first ? publish_under_tombstone(files, staging, names)
+           : staging.publish_into_target(names, kManifestName);
+  try {
+    place_attachments(files, target, manifest);
+  } catch (const Error& error) {
+    throw error.within("it is committed, but its hooks' files are not in place until it is loaded");
+  }
+  if (is_first) files.remove(target / kTombstoneName);
 }
 
 }  // namespace
 
 void commit(FileSystem& files, Catalog& catalog, Staging& staging, Manifest& manifest, bool adds) {
-  Names names;
-  for (const FileRecord& file : manifest.files) {
-    // Opening, unlike asking for the status, makes NFS look past its cache.
-    if (files.open(staging.path() / file.name)->size() != file.bytes) {
-      throw Error(SK_ERROR_IO, "{} does not have the {} bytes that were written to it",
-                  (staging.path() / file.name).string(), file.bytes);
-    }
-    names.push_back(file.name);
-  }
+  check_sizes(files, staging, manifest);
+  const Path& target = staging.target();
   manifest.id = staging.id();
   manifest.created = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr)));
-  manifest.sequence = 1;
-  for (const Listing& sibling : catalog.list(staging.target().parent_path())) {
-    manifest.sequence = std::max(manifest.sequence, sibling.sequence + 1);
-  }
-  const Path& target = staging.target();
+  manifest.sequence = next_sequence(catalog, target.parent_path(), manifest.sequence);
+  manifest.attached.clear();
+  manifest.superseded.clear();
   if (files.status(staging.draft())) {
-    check_fit(files, staging.draft(), target);
     manifest.attached = seal_attachments(files, staging.draft());
     move_neighbours(files, staging);
   }
-  Names stale = stale_attachments(files, catalog, target, manifest.attached);
-  if (adds) {
-    manifest.attached.insert(manifest.attached.end(), stale.begin(), stale.end());
-    stale.clear();
+  if (!files.status(target)) {
+    stage_manifest(files, staging, manifest);
+    if (staging.publish_as_new(kManifestName)) return;
+    files.remove(staging.path() / kManifestName);
   }
-  write_whole_file(files, staging.path() / kManifestName, encode_manifest(manifest));
-  staging.publish(names, kManifestName);
-  if (!staging.is_merged()) return;
-  try {
-    remove_attachments(files, target, stale);
-    place_attachments(files, target, manifest.id);
-  } catch (const Error& error) {
-    throw error.within("it is committed, but its hooks' files are not in place until it is loaded");
-  }
+  commit_into_target(files, staging, manifest, adds);
 }
 
 void complete_commit(FileSystem& files, const Listing& checkpoint) {
   if (!files.status(checkpoint.path / pending_name(checkpoint.id))) return;
   const CommitLock lock(files, checkpoint.path);
-  place_attachments(files, checkpoint.path, checkpoint.id);
+  settle(files, checkpoint.path);
 }
 
 void remove_superseded_files(FileSystem& files, const Path& checkpoint, const Manifest& manifest) {
@@ -95,31 +171,21 @@ void remove_superseded_files(FileSystem& files, const Path& checkpoint, const Ma
   }
 }
 
-void prune(FileSystem& files, Catalog& catalog, const Path& saved, std::int64_t keep,
-           const Path& spared) {
-  if (!is_numbered_name(saved.filename().string())) return;
-  const Path directory = saved.parent_path();
-  const bool spares = spared != saved && spared.parent_path() == directory &&
-                      is_numbered_name(spared.filename().string()) && files.status(spared);
-  std::int64_t kept = spares ? 2 : 1;
-  for (const Listing& listing : catalog.list(directory)) {
-    const std::string name = listing.path.filename();
-    if (listing.problem || listing.path == saved || listing.path == spared ||
-        !is_numbered_name(name))
-      continue;
-    const std::optional<FileStatus> status = files.status(listing.path);
-    if (!status || status->is_link) continue;
-    if (kept < keep) {
-      // A damaged one must not take the place of a whole one.
-      if (!catalog.is_known_damaged(listing.id)) ++kept;
-      continue;
-    }
-    // Moved away first, so that no script ever sees half of a checkpoint under its name.
-    const Scratch trash(files, directory);
-    files.rename(listing.path, trash.path() / name);
-    files.sync_directory(directory);
-    files.remove(trash.path() / name);
+std::optional<Manifest> settle(FileSystem& files, const Path& directory) {
+  // A job that was killed may not have synced its last rename, on which all that follows rests.
+  files.sync_directory(directory);
+  const bool has_tombstone = files.status(directory / kTombstoneName).has_value();
+  if (!files.status(directory / kManifestName)) {
+    if (has_tombstone) clear_under_tombstone(files, directory);
+    return std::nullopt;
   }
+  std::optional<Manifest> manifest = read_manifest_if_sound(files, directory);
+  if (manifest) {
+    place_attachments(files, directory, *manifest);
+    remove_superseded_files(files, directory, *manifest);
+  }
+  if (has_tombstone) files.remove(directory / kTombstoneName);
+  return manifest;
 }
 
 }  // namespace shardkeep

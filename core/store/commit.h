@@ -1,7 +1,5 @@
-// Committing a checkpoint, and removing what it supersedes.
+// Committing a checkpoint, and finishing what a crash interrupted in a checkpoint's directory.
 #pragma once
-
-#include <cstdint>
 
 #include "store/catalog.h"
 #include "store/manifest.h"
@@ -9,9 +7,12 @@
 
 namespace shardkeep {
 
-// The data files are in `staging` and durable. Sets the manifest's id, sequence number, time and
-// attachments. After a failure the target is wholly as it was, or wholly the new checkpoint once
-// `complete_commit` has run. One that `adds` keeps the attachments of the one that it replaces.
+// The data files are in `staging` and durable. Sets the manifest's id, time and attachments, and
+// raises its sequence number, which may be 0, above those of the checkpoints beside it. In place of
+// one of the same step, it inherits the metrics that it lacks. One that `adds` also keeps the
+// attachments of the one that it replaces.
+// After a failure the target is wholly as it was, or wholly the new checkpoint once
+// `complete_commit` has run.
 void commit(FileSystem& files, Catalog& catalog, Staging& staging, Manifest& manifest,
             bool adds = false);
 
@@ -23,9 +24,8 @@ void complete_commit(FileSystem& files, const Listing& checkpoint);
 // keeps other jobs out.
 void remove_superseded_files(FileSystem& files, const Path& checkpoint, const Manifest& manifest);
 
-// Removes all but `keep` numbered checkpoints beside `saved`, if that is one itself. Those that
-// stay are `saved`, `spared` (which may be empty) even if that makes one too many, and the newest.
-void prune(FileSystem& files, Catalog& catalog, const Path& saved, std::int64_t keep,
-           const Path& spared = {});
+// Finishes or undoes whatever commit or pruning was under way in a directory, whose CommitLock the
+// caller holds. Returns the manifest there. If that is lost or damaged, nothing is removed.
+std::optional<Manifest> settle(FileSystem& files, const Path& directory);
 
 }  // namespace shardkeep

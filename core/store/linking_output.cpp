@@ -10,7 +10,9 @@ LinkingOutput::LinkingOutput(FileSystem& files, Path path, std::uint64_t bytes,
                              const std::optional<Path>& earlier)
     : files_(files), path_(std::move(path)) {
   try {
-    if (earlier) earlier_ = files.open(*earlier);
+    // A link to a symbolic link would leave the new checkpoint's bytes outside it.
+    const std::optional<FileStatus> status = earlier ? files.status(*earlier) : std::nullopt;
+    if (earlier && status && !status->is_link) earlier_ = files.open(*earlier);
   } catch (const Error&) {
     earlier_.reset();  // it was pruned, or never had this part
   }
@@ -24,8 +26,12 @@ void LinkingOutput::append(const std::byte* data, std::size_t bytes) {
 }
 
 void LinkingOutput::finish() {
-  if (!output_ && earlier_->link(path_)) return;
-  if (!output_) start_writing();
+  if (!output_) {
+    // Whoever put the earlier file there, such as cp, may not have synced it.
+    if (earlier_->link(path_)) return files_.sync_file(path_);
+    files_.remove(path_);  // NFS can report a failure for a link that it made
+    start_writing();
+  }
   output_->finish();
 }
 

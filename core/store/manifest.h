@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,12 +11,16 @@
 #include "base/text.h"
 #include "state/index.h"
 #include "store/file_system.h"
+#include "store/names.h"
 
 namespace shardkeep {
 
-inline constexpr const char* kManifestName = "shardkeep.json";
 inline constexpr std::int64_t kFormatVersion = 1;
-inline constexpr std::size_t kIdDigits = 16;
+
+inline constexpr std::uint64_t kMaxManifestBytes = std::uint64_t{1} << 30;
+inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 53;      // exact in every JSON reader
+inline constexpr std::size_t kMaxListedFiles = std::size_t{1} << 20;  // of each kind
+inline constexpr std::size_t kMaxMetrics = 4096;
 
 struct FileRecord {
   std::string name;
@@ -27,6 +32,17 @@ struct FileRecord {
 void to_json(Json& json, const FileRecord& file);
 void from_json(const Json& json, FileRecord& file);
 
+// Something that a hook wrote.
+struct Attachment {
+  std::string path;  // relative to the checkpoint
+  std::uint64_t bytes = 0;
+  std::string checksum;  // empty for a symbolic link, a special file or an empty directory
+
+  bool is_regular() const { return !checksum.empty(); }
+};
+
+using Metrics = std::map<std::string, double>;
+
 struct Manifest {
   std::string id;
   std::int64_t sequence = 0;
@@ -36,21 +52,26 @@ struct Manifest {
   std::vector<ObjectInfo> objects;
   Index index;
   std::vector<FileRecord> files;
-  Names attached;  // relative paths
+  std::vector<Attachment> attached;
+  // Attachments of the checkpoint that this one replaced, which go when its own are put in place.
+  Names superseded;
+  Metrics metrics;
 
+  // Of the data files.
   std::uint64_t bytes() const;
   // Null if there is none.
   const ObjectInfo* find_object(std::string_view name) const;
 };
 
+// Throws an Error with SK_ERROR_CALL rather than write what could not be read.
 std::string encode_manifest(const Manifest& manifest);
 
 // Throws an Error with SK_ERROR_DAMAGED, or SK_ERROR_MISMATCH for a later format.
 Manifest decode_manifest(std::string_view text);
-Manifest read_manifest(FileSystem& files, const Path& checkpoint);
+Manifest read_manifest(FileSystem& files, const Path& checkpoint, const char* name = kManifestName);
 
-// The id makes the name unique, so that a new checkpoint's files can lie beside an old one's.
-std::string data_file_name(std::string_view id, int rank, std::string_view part);
-bool is_data_file_name(std::string_view name);
+// Nothing if it is missing, damaged or of a later format. Throws if it could not be read.
+std::optional<Manifest> read_manifest_if_sound(FileSystem& files, const Path& checkpoint,
+                                               const char* name = kManifestName);
 
 }  // namespace shardkeep

@@ -3,6 +3,7 @@
 #include "store/checkpoint.h"
 #include "store/commit.h"
 #include "store/linking_output.h"
+#include "store/retention.h"
 #include "store/writer.h"
 #include "support.h"
 
@@ -37,7 +38,7 @@ class Store : public InDirectory {
       commit(through, catalog, staging, manifest);
       if (staging.is_merged()) remove_superseded_files(through, target, manifest);
     }
-    prune(through, catalog, target, 1);
+    prune(through, catalog, target, {.newest = 1});
   }
 
   // The step of a checkpoint that is whole and has that step's numbers.
@@ -120,9 +121,9 @@ TEST_F(Store, ASparedCheckpointCountsAsKeptButNeverTakesTheNewestsPlace) {
     save(files, root / "other", number);
     files.rename(root / "other", root / fmt::format("checkpoint-{}", number));
   }
-  prune(files, catalog, root / "checkpoint-4", 3, root / "checkpoint-1");
+  prune(files, catalog, root / "checkpoint-4", {.newest = 3, .spared = root / "checkpoint-1"});
   EXPECT_THAT(files.list(root), ElementsAre("checkpoint-1", "checkpoint-3", "checkpoint-4"));
-  prune(files, catalog, root / "checkpoint-4", 1, root / "checkpoint-1");
+  prune(files, catalog, root / "checkpoint-4", {.newest = 1, .spared = root / "checkpoint-1"});
   EXPECT_THAT(files.list(root), ElementsAre("checkpoint-1", "checkpoint-4"));
 }
 

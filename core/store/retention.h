@@ -1,0 +1,39 @@
+// Removing old checkpoints, and what dead jobs left. Neither follows a symbolic link.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "store/catalog.h"
+#include "store/file_system.h"
+
+namespace shardkeep {
+
+// A checkpoint stays if any rule keeps it. One that is known to be damaged takes no whole one's
+// place. With all three counts 0, all stay.
+struct Retention {
+  // At least 1. The one just saved and `spared` count among them, and stay even if that is too
+  // many.
+  std::int64_t newest = 0;
+  // Of those that have the metric. A tie goes to the earlier.
+  std::int64_t best = 0;
+  std::string metric;
+  bool higher_is_better = false;
+  // With N, the lowest step from kN to below (k+1)N, for each k from 1. It is kept for good, also
+  // if a run that was set back later saves a lower one.
+  std::int64_t every_steps = 0;
+  Path spared;
+  // Otherwise what others added to a checkpoint's directory stays, and so does the directory.
+  bool takes_foreign_files = false;
+};
+
+// Applies to the numbered checkpoints beside `saved`, if that is one itself. Each that goes is
+// whole or absent at every moment. Tries each before it throws for one.
+void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Retention& retention);
+
+// Finishes or removes what dead saves and prunings left in a run's directory and in the directories
+// in it. With `trust_no_locks` the caller vouches that no save is under way there. Tries each
+// directory before it throws for one.
+void clear_leftovers(FileSystem& files, Catalog& catalog, const Path& run, bool trust_no_locks);
+
+}  // namespace shardkeep

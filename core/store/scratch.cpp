@@ -1,0 +1,133 @@
+#include "store/scratch.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "store/names.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr const char* kLockSuffix = ".lock";
+constexpr const char* kDoomedSuffix = ".old";
+
+Path with_suffix(Path path, const char* suffix) { return path += suffix; }
+
+Path scratch_path(const Path& parent, const std::string& id) {
+  return parent / (std::string(kScratchPrefix) + id);
+}
+
+// A scratch directory, what is left of one, or a lock. Others have names with that prefix too.
+bool is_clearable(const Path& name) {
+  const std::string stem = name.stem();
+  return name == kCommitLockName ||
+         (is_scratch_name(stem) && is_id(stem.substr(kScratchPrefix.size())) &&
+          (!name.has_extension() || name.extension() == kLockSuffix ||
+           name.extension() == kDoomedSuffix));
+}
+
+void remove_scratch(FileSystem& files, const Path& path) {
+  // Renamed first, so that a rank that is still writing cannot add to it meanwhile.
+  const Path doomed = with_suffix(path, kDoomedSuffix);
+  files.remove(doomed);
+  if (files.status(path)) files.rename(path, doomed);
+  files.remove(doomed);
+  files.remove(with_suffix(path, kLockSuffix));
+}
+
+// What stays is no longer held, so a later job clears it.
+template <typename Action>
+void ignoring_failure(const Action& action) noexcept {
+  try {
+    action();
+  } catch (...) {
+    return;
+  }
+}
+
+void clear_if_abandoned(FileSystem& files, const Path& path, bool trust_no_locks) {
+  // A live directory's lock file is made before it and removed after it. A loss of power may keep
+  // either without the other.
+  const Path lock_path = with_suffix(path, kLockSuffix);
+  const std::optional<FileStatus> status = files.status(lock_path);
+  if (!status && lock_path.filename() == kCommitLockName) return;  // the next holder makes it anew
+  std::unique_ptr<FileLock> lock;
+  if (status && !status->is_link && !trust_no_locks) {
+    lock = files.take_abandoned_lock(lock_path);
+    if (!lock) return;
+  }
+  // It may be a checkpoint that a pruning had only just renamed.
+  files.sync_directory(path.parent_path());
+  remove_scratch(files, path);
+}
+
+// One that leads nowhere is listed, but has no status.
+bool is_symbolic_link(FileSystem& files, const Path& path) {
+  if (const std::optional<FileStatus> status = files.status(path)) return status->is_link;
+  const Names names = files.list(path.parent_path());
+  return std::binary_search(names.begin(), names.end(), path.filename().string()) &&
+         !files.status(path);
+}
+
+}  // namespace
+
+Scratch::Scratch(FileSystem& files, const Path& parent)
+    : files_(files), id_(random_token(kIdDigits)), path_(scratch_path(parent, id_)) {
+  try_to_clear_abandoned(files, parent);
+  try {
+    lock_ = files.create_lock(with_suffix(path_, kLockSuffix));
+    files.create_directory(path_);
+  } catch (const Error&) {
+    ignoring_failure([&] { remove_scratch(files_, path_); });
+    throw;
+  }
+}
+
+Scratch::~Scratch() {
+  ignoring_failure([&] { remove_scratch(files_, path_); });
+}
+
+CommitLock::CommitLock(FileSystem& files, const Path& directory)
+    : files_(files), path_(directory / kCommitLockName) {
+  // Locking through a link would create a file wherever that leads.
+  if (is_symbolic_link(files, path_)) files.remove(path_);
+  lock_ = files.create_lock(path_);
+}
+
+CommitLock::~CommitLock() {
+  ignoring_failure([&] { files_.remove(path_); });
+}
+
+void clear_abandoned(FileSystem& files, const Path& parent, bool trust_no_locks) {
+  std::set<Path> stems;
+  for (const std::string& name : files.list(parent)) {
+    if (is_scratch_name(name) && is_clearable(name)) stems.insert(Path(name).stem());
+  }
+  std::optional<Error> failure;
+  for (const Path& stem : stems) {
+    try {
+      clear_if_abandoned(files, parent / stem, trust_no_locks);
+    } catch (const Error& error) {
+      failure = failure.value_or(error);
+    }
+  }
+  if (failure) throw Error(*failure);
+}
+
+void try_to_clear_abandoned(FileSystem& files, const Path& parent) {
+  ignoring_failure([&] { clear_abandoned(files, parent); });
+}
+
+void discard_directory(FileSystem& files, const Path& directory) {
+  // Without a lock file, so that a full disk can be pruned.
+  const Path parent = directory.parent_path();
+  const Path doomed = with_suffix(scratch_path(parent, random_token(kIdDigits)), kDoomedSuffix);
+  files.rename(directory, doomed);
+  files.sync_directory(parent);
+  files.remove(doomed);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,55 @@
+// Temporary directories and locks, and how to tell those of a dead job.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "store/file_system.h"
+
+namespace shardkeep {
+
+// A directory named _shardkeep-<id>, removed with all that is in it when this is destroyed. For as
+// long as it is in use, a lock file beside it is held.
+class Scratch {
+ public:
+  // Also clears what it can of what dead jobs left in `parent`.
+  Scratch(FileSystem& files, const Path& parent);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  const std::string& id() const { return id_; }
+  const Path& path() const { return path_; }
+
+ private:
+  FileSystem& files_;
+  const std::string id_;
+  const Path path_;
+  std::unique_ptr<FileLock> lock_;
+};
+
+// Keeps other jobs from changing the checkpoint in an existing directory. Waits for them.
+class CommitLock {
+ public:
+  CommitLock(FileSystem& files, const Path& directory);
+  ~CommitLock();
+  CommitLock(const CommitLock&) = delete;
+  CommitLock& operator=(const CommitLock&) = delete;
+
+ private:
+  FileSystem& files_;
+  const Path path_;
+  std::unique_ptr<FileLock> lock_;
+};
+
+// Removes the scratch directories and lock files in `parent` that nobody holds: with
+// `trust_no_locks`, all. Tries each before it throws for one.
+void clear_abandoned(FileSystem& files, const Path& parent, bool trust_no_locks = false);
+
+// For a caller that has other work. What stays is tried again by the next.
+void try_to_clear_abandoned(FileSystem& files, const Path& parent);
+
+// Removes a directory so that none of it is ever missing under its name, even after a crash.
+void discard_directory(FileSystem& files, const Path& directory);
+
+}  // namespace shardkeep
