@@ -1,6 +1,6 @@
 import functools
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from shardkeep._description import Description, check_storable
 from shardkeep._engines import ddp, deepspeed, wrappers
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
+from shardkeep._importers.notes import Notes
 from shardkeep._offer import Offer
 from shardkeep._tracked.anatomy import Anatomy
 from shardkeep._tracked.base import (
@@ -99,16 +100,9 @@ class TrackedModel(Tracked):
         read: dict[Hashable, Piece] = {}
         casts: dict[str, tuple[Hashable, torch.Tensor]] = {}
         grown: list[tuple[torch.Tensor, torch.Tensor]] = []
-        first_names: dict[Hashable, str] = {}
-        buffers = {key: Weight(get) for key, get in anatomy.buffers.items()}
-        for key, weight in (anatomy.weights | buffers).items():
-            name, identity = f"{self.name}/{key}", weight.identity()
-            stored = offer.find(name)
-            is_frozen = key in anatomy.weights and not weight.tensor().requires_grad
-            if stored is None and is_frozen and Flag.WITHOUT_FROZEN in offer.flags:
-                continue
-            if not _is_first(destination, first_names, name, identity):
-                continue
+        notes = Notes.receive(offer, destination)
+        for key, name, weight in self._choose_reads(offer, notes, destination):
+            identity, stored = weight.identity(), offer.find(name)
             local, shard = weight.piece(name)
             check_storable(name, local)
             if stored and anatomy.is_placeholder(key) and stored.shape != local.shape:
@@ -124,7 +118,8 @@ class TrackedModel(Tracked):
         extras: dict[str, Callable[[], Any]] = {}
         for key, live in custom.read().items():
             name = f"{self.name}/{key}"
-            destination.add_value(name, None)
+            if name in offer.values or not notes.is_partial:
+                destination.add_value(name, None)
             if name in offer.values:
                 extras[key] = prepare_tree(offer, destination, name, live)
 
@@ -147,6 +142,11 @@ class TrackedModel(Tracked):
                 self._drop_gathered()
             custom.load({key: value() for key, value in extras.items()})
             self._buffer_copies.forget()
+            if notes.by_hooks:
+                logger.warning(
+                    "'%s' was imported without weights, so it has only what a load hook gave it",
+                    self.name,
+                )
 
         return Restoration(destination, finish)
 
@@ -183,6 +183,30 @@ class TrackedModel(Tracked):
     @property
     def distributed_type(self) -> str:
         return self._start(self.anatomy).distributed_type
+
+    def _choose_reads(
+        self, offer: Offer, notes: Notes, destination: Description
+    ) -> Iterator[tuple[str, str, Weight]]:
+        """Each tensor's key and stored name, once. Adds its other names to `destination`."""
+        anatomy = self.anatomy
+        live = anatomy.weights | {key: Weight(get) for key, get in anatomy.buffers.items()}
+        names = {key: notes.stored_name(offer, key) for key in live}
+        # Other tools keep only one name of a tied weight.
+        found = {weight.identity() for key, weight in live.items() if offer.find(names[key])}
+        first_names: dict[Hashable, str] = {}
+        for key, weight in live.items():
+            name, identity = names[key], weight.identity()
+            if key in anatomy.buffers:
+                is_optional = notes.is_partial
+            else:
+                is_frozen = not weight.tensor().requires_grad
+                is_optional = notes.by_hooks or (is_frozen and Flag.WITHOUT_FROZEN in offer.flags)
+            if offer.find(name) is None and (is_optional or identity in found):
+                continue
+            if identity in first_names and notes.are_equal(first_names[identity], name):
+                destination.add_value(name, None)
+            elif _is_first(destination, first_names, name, identity):
+                yield key, name, weight
 
     def _recall_weights(self, anatomy: Anatomy, parts: Part) -> Description:
         tensors = anatomy.tensors()

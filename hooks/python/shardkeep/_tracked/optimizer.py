@@ -10,8 +10,15 @@ from shardkeep._description import Description
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
 from shardkeep._engines.pieces import Stepped
 from shardkeep._error import Error
+from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes
 from shardkeep._offer import Offer
-from shardkeep._tracked import flat_state, masters, optimizer_settings, optimizer_state
+from shardkeep._tracked import (
+    flat_state,
+    masters,
+    optimizer_imported,
+    optimizer_settings,
+    optimizer_state,
+)
 from shardkeep._tracked.base import (
     Loading,
     Restoration,
@@ -87,7 +94,14 @@ class TrackedOptimizer(Tracked):
         layout = self._new_layout()
         names, destination = self._start(layout)
         live = self._settings(layout)
-        settings = prepare_tree(offer, destination, self.name, live)
+        read_settings = prepare_tree(offer, destination, self.name, live)
+        notes = Notes.receive(offer, destination)
+        match = optimizer_imported.match(offer, notes, layout, read_settings(), names)
+        names = match.names if match else names
+
+        def settings() -> optimizer_settings.Settings:
+            return match.rewrite(read_settings()) if match else read_settings()
+
         # Some engines drop frozen parameters, which matters only if they were trained before.
         idle = {key for key in layout.frozen_keys if not offer.values.get(f"{self.name}/{key}")}
         pairs = optimizer_settings.pair_groups(self.name, settings(), live, idle)
@@ -96,7 +110,8 @@ class TrackedOptimizer(Tracked):
         owned = {id(parameter) for parameter in _parameters_of(self.stateful)}
         states = {}
         for index, one in enumerate(layout.stepped):
-            if not one.slots and layout.keys[one.weight].startswith(UNNAMED):
+            is_unnamed = not one.slots and layout.keys[one.weight].startswith(UNNAMED)
+            if is_unnamed and not notes.positional:
                 destination.add_tensor(names[one.weight], one.tensor)
             if not self.is_zero or id(one.tensor) in owned:
                 states[one.tensor] = self._prepare_state(offer, destination, names, index, one)
@@ -236,6 +251,10 @@ class TrackedOptimizer(Tracked):
         saved = (stored or {}).get("scheduler", {}).get("class")
         scheduler = self.engine and self.engine.scheduler
         here = scheduler and type(scheduler).__name__
+        if saved == UNKNOWN_SCHEDULER and scheduler:
+            state = stored["scheduler"]["state"]
+            if state.keys() & scheduler.state_dict().keys():
+                saved, stored = here, stored | {"scheduler": {"class": here, "state": state}}
         if saved != here and not loading.schedulers & {here, saved}:
             logger.warning(
                 "'%s' was saved with %s inside DeepSpeed and is loaded with %s there, so the "

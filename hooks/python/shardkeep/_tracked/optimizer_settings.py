@@ -63,7 +63,7 @@ def apply(
     settings: Settings,
     pairs: dict[int, int],
 ) -> None:
-    if settings["class"] != type(inner).__name__:
+    if settings["class"] not in (None, type(inner).__name__):
         logger.warning(
             "'%s' was saved as %s and is loaded into %s",
             *(name, settings["class"], type(inner).__name__),

@@ -11,6 +11,7 @@ from shardkeep._abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._description import Description
 from shardkeep._engines.dtensor import DTensor, is_sharded
 from shardkeep._error import Error
+from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes, unflatten
 from shardkeep._offer import Offer, Stored
 from shardkeep._tracked.base import (
     Loading,
@@ -90,11 +91,15 @@ class TrackedStateful(Tracked):
             return tensor
 
         loading.schedulers.add(type(getattr(self._stateful, "scheduler", self._stateful)).__name__)
+        notes = Notes.receive(offer, destination)
+        if notes.of_engine:
+            loading.schedulers.add(UNKNOWN_SCHEDULER)
         now = self._read()
         state = prepare_tree(offer, destination, self.name, now, place)
 
         def finish(_: Repair) -> None:
-            self._stateful.load_state_dict(regroup(self._stateful, state(), now, loading))
+            stored = unflatten(state(), now) if notes.flattened else state()
+            self._stateful.load_state_dict(regroup(self._stateful, stored, now, loading))
 
         return Restoration(destination, finish)
 

@@ -1,0 +1,1 @@
+"""`shardkeep import` for the formats that hold pickles. See docs/import.md."""

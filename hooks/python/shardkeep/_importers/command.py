@@ -1,0 +1,106 @@
+"""The arguments, output and exit status of `shardkeep import`."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from shardkeep._error import Error
+from shardkeep._importers import formats
+
+
+class CallError(Error):
+    """The command line is at fault, and not the source."""
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Path
+    out: Path
+    format: str
+    object: str
+    step: int | None
+    allow_pickle: bool
+    json: bool
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CallError(message)
+
+
+def parse(arguments: list[str]) -> Request | None:
+    """None for whatever the native program answers, which includes help and unknown options."""
+    if arguments[:1] != ["import"]:
+        return None
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("source")
+    parser.add_argument("out")
+    parser.add_argument("--object", default="model")
+    parser.add_argument("--step", type=int)
+    parser.add_argument("--allow-pickle", action="store_true")
+    parser.add_argument("--json", action="store_true")
+    try:
+        options = vars(parser.parse_args(arguments[1:]))
+    except CallError:
+        return None
+    source, out = options.pop("source"), options.pop("out")
+    found = formats.detect(Path(source)) if source and out else None
+    if found is None:
+        return None
+    return Request(Path(os.path.realpath(source)), Path(os.path.realpath(out)), found, **options)
+
+
+def run(request: Request) -> int:
+    """Returns the exit status."""
+    # Each node of a cluster has it set, but this process is no rank of that job.
+    os.environ.pop("WORLD_SIZE", None)
+    try:
+        _check(request)
+        # Unpickling may import a package that greets on standard output.
+        with contextlib.redirect_stdout(sys.stderr):
+            from shardkeep._importers.conversion import convert  # imports torch
+
+            report = convert(request)
+    except (Error, OSError) as error:
+        if request.json:
+            print(json.dumps({"error": str(error)}))
+        print(f"shardkeep: {error}", file=sys.stderr)
+        return 2 if isinstance(error, CallError) else 1
+    except KeyboardInterrupt:
+        return 130
+    _show(report, request.json)
+    return 0
+
+
+def _check(request: Request) -> None:
+    source, out, name = request.source, request.out, request.object
+    if not name or "/" in name or name.startswith("@"):
+        raise CallError(f"{name!r} is no name for an object: use no '/' and no leading '@'")
+    if request.step is not None and request.step < 0:
+        raise CallError(f"--step is {request.step}, but steps count from 0")
+    if out.is_relative_to(source) or source.is_relative_to(out):
+        raise CallError(f"{out} overlaps the source, {source}; choose a folder beside it")
+    if out.exists() and not (out.is_dir() and all(map(_is_staging, out.iterdir()))):
+        raise CallError(f"{out} exists and is not an empty folder; remove it or choose another")
+
+
+def _is_staging(path: Path) -> bool:
+    return path.name.startswith("_shardkeep")
+
+
+def _show(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    for warning in report["warnings"]:
+        print(f"shardkeep: warning: {warning}", file=sys.stderr)
+    print(
+        f"imported {report['source']} ({report['format']}) as {report['path']}: step "
+        f"{report['step']}, {', '.join(report['objects'])}; {report['tensors']} tensors, "
+        f"{report['bytes']:,} bytes"
+    )

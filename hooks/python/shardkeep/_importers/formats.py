@@ -1,0 +1,41 @@
+"""Tells a source's format from the names of its files, without torch."""
+
+import os
+from pathlib import Path
+
+# The first that matches counts: the frameworks' folders hold those of the engines.
+_SIGNS = {
+    None: ("shardkeep.json",),
+    "trainer": ("trainer_state.json", "optimizer.pt", "scheduler.pt", "rng_state*.pth"),
+    "accelerate": (
+        "random_states_*.pkl",
+        "custom_checkpoint_*.pkl",
+        "optimizer*.bin",
+        "optimizer_[0-9]*",
+        "scheduler*.bin",
+        "pytorch_model_fsdp*",
+    ),
+    "deepspeed": ("*_model_states.pt", "*_optim_states.pt", "latest"),
+    "dcp": (".metadata", "*.distcp"),
+}
+_PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def detect(source: Path) -> str | None:
+    """None if it is for the native program to import or to refuse."""
+    if os.path.isfile(source):
+        return "torch" if source.suffix in _PICKLE_SUFFIXES else None
+    for name, patterns in _SIGNS.items():
+        if _has_any(source, patterns):
+            return name
+    if _has_any(source, _PICKLED_WEIGHTS) and not _has_any(source, ("*.safetensors",)):
+        return "torch"
+    return None
+
+
+def _has_any(folder: Path, patterns: tuple[str, ...]) -> bool:
+    # A run's `latest` may also be a link to its newest checkpoint.
+    return os.path.isdir(folder) and any(
+        path.name != "latest" or path.is_file() for one in patterns for path in folder.glob(one)
+    )

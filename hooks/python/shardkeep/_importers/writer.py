@@ -1,0 +1,113 @@
+"""Has core save what was read, as the one rank of a job."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shardkeep._abi import Flag, Kind, Part
+from shardkeep._core import Core
+from shardkeep._description import Description
+from shardkeep._error import Error
+from shardkeep._importers import progress
+from shardkeep._importers.contents import Contents, Model, Optimizer, Other
+from shardkeep._offer import Offer
+from shardkeep._tracked.base import Loading, Restoration, Tracked
+from shardkeep._tracked.optimizer_state import tensors_in
+from shardkeep._tracked.registry import Registry
+from shardkeep._trainer import Trainer
+
+_POOL_MIB = 64
+_COUNTER = "@steps"
+
+
+class _Described(Tracked):
+    def __init__(self, description: Description) -> None:
+        super().__init__(description.name)
+        self._description = description
+
+    def describe(self, parts: Part, kept: Any) -> Description:
+        if parts == Part.WATCH:
+            return Description(self.name, self._description.kind)
+        return replace(self._description)
+
+    def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
+        raise Error(f"'{self.name}' is being imported, so it cannot be loaded")
+
+    def assemble(self, offer: Offer, tensors: dict[str, Any]) -> Any:
+        raise Error(f"'{self.name}' is being imported, so it cannot be gathered")
+
+
+def write(contents: Contents, out: Path, warn: Callable[[str], None]) -> None:
+    descriptions = _describe(contents, warn)
+    steps = _count_steps(contents)
+    if not steps:  # core takes the job's step from its first optimizer
+        steps[_COUNTER] = contents.step or 0
+        descriptions.append(Description(_COUNTER, Kind.OPTIMIZER, flags=Flag.LEFT_OUT))
+    registry = Registry()
+    registry.objects = {one.name: _Described(one) for one in descriptions}
+    core = Core({"checkpoint": {"pool_mib": _POOL_MIB}}, Trainer(registry))
+    try:
+        core.track(list(registry.objects))
+        for name, count in steps.items():
+            _step(core, name, count)
+        expected = max(sum(map(_bytes_in, contents.objects.values())), 1)
+        with progress.showing("writing", lambda: _bytes_staged(out) / expected):
+            core.save_with(lambda folder, _: _copy(contents.attached, Path(folder)), out).wait()
+    except BaseException as failure:
+        core.close(failure)
+        raise
+    core.close(None)
+
+
+def _describe(contents: Contents, warn: Callable[[str], None]) -> list[Description]:
+    descriptions = []
+    for name, one in contents.objects.items():
+        try:
+            descriptions.append(one.describe(name))
+        except Error as error:
+            if not isinstance(one, Other):
+                raise
+            warn(f"'{name}' is left out: {error}")
+        if isinstance(one, Model) and one.lacks_frozen:
+            warn(f"the source lacks the frozen weights of '{name}'; a load leaves them as they are")
+    return descriptions
+
+
+def _count_steps(contents: Contents) -> dict[str, int]:
+    optimizers = [(k, one) for k, one in contents.objects.items() if isinstance(one, Optimizer)]
+    return {
+        name: (index and one.count_steps()) or contents.step or 0
+        for index, (name, one) in enumerate(optimizers)
+    }
+
+
+def _step(core: Core, optimizer: str, count: int) -> None:
+    """Core learns an optimizer's count only by seeing its steps."""
+
+    def step_once(_: int) -> None:
+        core.fence(optimizer)
+        core.end_step(optimizer)
+
+    progress.each("counting steps", range(count), step_once)
+
+
+def _copy(paths: list[Path], folder: Path) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.copytree(path, folder / path.name, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(path, folder / path.name)
+
+
+def _bytes_in(one: Model | Optimizer | Other) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(list(vars(one).values())))
+
+
+def _bytes_staged(out: Path) -> int:
+    with contextlib.suppress(OSError):  # the commit moves them
+        folder = out if out.exists() else out.parent
+        return sum(file.stat().st_size for file in folder.glob("_shardkeep-*/*.safetensors"))
+    return 0
