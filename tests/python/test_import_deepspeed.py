@@ -18,11 +18,12 @@ from test_import import (
     MakesFolder,
     assert_needs_the_flag,
     cut,
+    eight_bit_adam,
     import_,
     refusal,
     values_in,
 )
-from training import assert_near, assert_same, seeded
+from training import assert_near, assert_same, seeded, under
 
 ZERO = [
     "deepspeed 1 groups",
@@ -53,6 +54,9 @@ def zero(tmp_path_factory):
                     job.model.save_checkpoint(folder / "trainable", exclude_frozen_parameters=True)
                 job.train(2)
                 keeper.save(folder / f"{engine} final")
+        job = Job("deepspeed 2 bf16", Awkward, optimizer=eight_bit_adam)
+        job.step()
+        job.model.save_checkpoint(folder / "8-bit")
 
     run(3, rank_main)
     return folder
@@ -106,6 +110,12 @@ def test_zero_resumes_on_another_stage_and_rank_count(zero):
         elif "bf16" not in source:
             final = shardkeep.read(f"{source} final")
             assert_near(final, shardkeep.read(zero / f"{source} final"))
+
+
+def test_eight_bit_moments_are_left_out_with_a_warning(zero):
+    assert "moments are left out" in import_(zero / "8-bit")["warnings"][0]
+    kept = {name.rpartition("/")[2] for name in under("optimizer", shardkeep.read("out"))}
+    assert kept == {"@master"}
 
 
 def test_frozen_weights_that_deepspeed_left_out_stay_as_they_are(zero):

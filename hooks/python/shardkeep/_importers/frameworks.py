@@ -157,10 +157,9 @@ def read_trainer(path: Path, reading: Reading) -> Contents:
         found = weights.find(path, "model.safetensors", "pytorch_model.bin", *_ADAPTER_FILES)
         if found is None:
             raise Error(f"{path} has no model.safetensors, nor weights in any other form")
-        model = folder.contents.objects["model"] = Model.of(weights.read(found, reading))
-        model.notes.adapter |= found.name in _ADAPTER_FILES
-    if (path / "adapter_config.json").exists() and folder.contents.models():
-        folder.contents.models()[0].without_frozen = True
+        folder.contents.objects["model"] = Model.of(weights.read(found, reading))
+    if (path / "adapter_config.json").exists():
+        folder.contents.models()[0].notes.adapter = True
     folder.add_optimizer(0)
     folder.add_other("scheduler", "scheduler.pt")
     folder.add_streams(folder.take_all("rng_state*.pth"), ("python", "numpy", "cpu"), "cuda")
