@@ -1,5 +1,6 @@
 """A folder of torch.distributed.checkpoint."""
 
+import ctypes
 import io
 import math
 from pathlib import Path
@@ -24,6 +25,8 @@ from shardkeep._importers.contents import Contents
 from shardkeep._importers.reading import Reading, member_of
 
 _METADATA = ".metadata"
+_LEAST_TRIMMED_BYTES = 1 << 20
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
 def read(folder: Path, reading: Reading) -> Contents:
@@ -50,6 +53,9 @@ def read_tree(folder: Path, reading: Reading) -> dict[str, Any]:
             raise
         except Exception as error:
             raise unpickling.unreadable(f"{key} in {folder}", error) from error
+        # glibc would keep the freed shards, in holes that add up over a large checkpoint.
+        if getattr(planner.entries[key], "nbytes", 0) >= _LEAST_TRIMMED_BYTES:
+            _trim_heap(0)
 
     progress.each(f"reading {folder.name}", metadata.state_dict_metadata, read_entry)
     # The paths are in the script's order, and the entries in that of the ranks that wrote them.
