@@ -131,12 +131,35 @@ sk_error* sk_keeper_mark(sk_keeper* keeper) {
   return catch_errors([&] { (*required(keeper, "keeper"))->mark(); });
 }
 
+sk_error* sk_keeper_save_if_due(sk_keeper* keeper, uint32_t is_last) {
+  return catch_errors([&] {
+    if (is_last == 0) return (*required(keeper, "keeper"))->save_if_due();
+    if (!required(keeper, "keeper")->is_forked()) (*keeper)->save_last_if_due();
+  });
+}
+
+uint64_t sk_keeper_signals(const sk_keeper* keeper) {
+  uint64_t signals = 0;
+  for (const int signal : keeper->unchecked().automatic().signals) signals |= uint64_t{1} << signal;
+  return signals;
+}
+
+sk_error* sk_keeper_set_metric(sk_keeper* keeper, const char* name, double value) {
+  return catch_errors(
+      [&] { (*required(keeper, "keeper"))->set_metric(required(name, "name"), value); });
+}
+
 sk_error* sk_keeper_note_stream(sk_keeper* keeper) {
   return catch_errors([&] { (*required(keeper, "keeper"))->note_stream(); });
 }
 
 sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step) {
   return catch_errors([&] { *required(step, "step") = (*required(keeper, "keeper"))->step(); });
+}
+
+sk_error* sk_keeper_set_steps(sk_keeper* keeper, const char* optimizer, int64_t steps) {
+  return catch_errors(
+      [&] { (*required(keeper, "keeper"))->set_steps(required(optimizer, "optimizer"), steps); });
 }
 
 sk_error* sk_keeper_save(sk_keeper* keeper, const char* path, sk_saving** saving) {
@@ -191,10 +214,13 @@ sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const char* const*
   });
 }
 
-sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char** found) {
+sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char* needed,
+                         const char** found) {
   return catch_errors([&] {
     required(found, "found");
-    *found = (*required(keeper, "keeper"))->find(unless_null<Path>(path)).c_str();
+    *found = (*required(keeper, "keeper"))
+                 ->find(unless_null<Path>(path), needed != nullptr ? needed : "")
+                 .c_str();
   });
 }
 

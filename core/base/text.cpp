@@ -39,6 +39,22 @@ std::string list_ranks(const std::vector<int>& ranks) {
 
 std::string show_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
+std::string format_table(const std::vector<Names>& rows) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (const Names& row : rows) {
+    for (std::size_t i = 0; i + 1 < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const Names& row : rows) {
+    if (!text.empty()) text += '\n';
+    for (std::size_t i = 0; i + 1 < row.size(); ++i) {
+      text += fmt::format("{:{}}  ", row[i], widths[i]);
+    }
+    text += row.back();
+  }
+  return text;
+}
+
 std::string fold_name(std::string_view name) {
   std::string folded(name);
   for (char& letter : folded) {

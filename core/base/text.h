@@ -23,6 +23,10 @@ std::string list_ranks(const std::vector<int>& ranks);
 // "[3, 4]".
 std::string show_shape(const Shape& shape);
 
+// Aligned columns, with no line feed at the end. A row may be shorter than the first; its last
+// cell then runs on.
+std::string format_table(const std::vector<Names>& rows);
+
 // In lower case, with '_' for '-': the form in which names that users type are compared.
 std::string fold_name(std::string_view name);
 

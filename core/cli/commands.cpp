@@ -6,8 +6,11 @@
 #include "base/json.h"
 #include "config/config.h"
 #include "conformance/conformance.h"
+#include "control/message.h"
+#include "control/pulse.h"
 #include "store/catalog.h"
 #include "store/checkpoint.h"
+#include "store/claim.h"
 #include "strategy/registry.h"
 
 namespace shardkeep {
@@ -24,18 +27,6 @@ Path chosen_path(const Invocation& invocation) {
 
 void print_json(const Json& report) {
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
-}
-
-// A row may be shorter than the first; its last cell then runs on.
-void print_table(const std::vector<Names>& rows) {
-  std::vector<std::size_t> widths(rows.front().size());
-  for (const Names& row : rows) {
-    for (std::size_t i = 0; i + 1 < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  for (const Names& row : rows) {
-    for (std::size_t i = 0; i + 1 < row.size(); ++i) fmt::print("{:{}}  ", row[i], widths[i]);
-    fmt::print("{}\n", row.back());
-  }
 }
 
 std::string show_bytes(std::uint64_t bytes) {
@@ -152,7 +143,7 @@ int list_checkpoints(const Invocation& invocation) {
   } else if (listings.empty()) {
     fmt::print("no checkpoints in {}\n", path.string());
   } else {
-    print_table(rows);
+    fmt::print("{}\n", format_table(rows));
   }
   return good ? kExitGood : kExitBad;
 }
@@ -183,6 +174,43 @@ int verify_checkpoints(const Invocation& invocation) {
   }
   if (invocation.json) print_json({{"checkpoints", report}});
   return good ? kExitGood : kExitBad;
+}
+
+int show_status(const Invocation& invocation) {
+  const Path directory = chosen_path(invocation);
+  const std::optional<Claimant> job = find_claimant(directory);
+  if (!job || !job->status.is_object()) {
+    throw Error(posix_file_system().status(directory) ? SK_ERROR_ABSENT : SK_ERROR_CALL,
+                "no job is using {}. A job shows there once it has named it in its configuration, "
+                "resumed from it or saved in it",
+                directory.string());
+  }
+  JobStatus status = job->status;
+  const bool is_current = job->is_alive && job->silent_seconds < kSilenceSeconds;
+  if (!is_current && !status.ranks.empty()) {
+    status.ranks[0].lost =
+        fmt::format("rank 0 {} {:.0f} s ago", job->is_alive ? "stopped answering" : "died",
+                    job->silent_seconds);
+  }
+  const auto is_lost = [](const RankStatus& rank) { return rank.lost.has_value(); };
+  const bool is_whole = std::none_of(status.ranks.begin(), status.ranks.end(), is_lost);
+  // Ranks that advance are never looked at in the same instant, so they would seem to differ.
+  const bool advances = is_whole && status.still_seconds < 4 * kLookSeconds;
+  const Diagnosis diagnosis = advances ? Diagnosis{{}, "it is advancing"} : diagnose(status);
+  if (invocation.json) {
+    Json report = {{"path", directory.string()}, {"alive", job->is_alive},
+                   {"host", job->host},          {"process", job->process},
+                   {"summary", diagnosis.text},  {"odd", diagnosis.odd}};
+    to_json(report, status);
+    print_json(report);
+  } else {
+    fmt::print("the job of process {} on {}{}: {}\n{}\n", job->process, job->host,
+               advances || !is_current
+                   ? ""
+                   : fmt::format(" has not advanced for {:.0f} s", status.still_seconds),
+               diagnosis.text, tabulate(status));
+  }
+  return job->is_alive ? kExitGood : kExitBad;
 }
 
 }  // namespace shardkeep

@@ -27,5 +27,6 @@ int list_plugins(const Invocation& invocation);
 int check_plugin(const Invocation& invocation);
 int list_checkpoints(const Invocation& invocation);
 int verify_checkpoints(const Invocation& invocation);
+int show_status(const Invocation& invocation);
 
 }  // namespace shardkeep

@@ -28,8 +28,10 @@ int run(int argc, char** argv, Invocation& invocation) {
     command->add_option("path", invocation.path,
                         "A checkpoint, or a run's directory (default: checkpoint.dir)");
   }
+  CLI::App* status = app.add_subcommand("status", "Show what each rank of a live job is doing");
+  status->add_option("path", invocation.path, "A run's directory (default: checkpoint.dir)");
   verify->add_flag("--all", invocation.all, "In a run's directory, check all and not the newest");
-  for (CLI::App* command : {plugins, ls, verify}) {
+  for (CLI::App* command : {plugins, ls, verify, status}) {
     command->add_option("--config", invocation.config,
                         "The TOML file (default: $SHARDKEEP_CONFIG, else ./shardkeep.toml)");
   }
@@ -46,7 +48,7 @@ int run(int argc, char** argv, Invocation& invocation) {
   check->add_option("--timeout", invocation.timeout_seconds, "Seconds that each check may take")
       ->check(CLI::Range(0.001, 86400.0))
       ->capture_default_str();
-  for (CLI::App* command : {plugins, check, ls, verify}) {
+  for (CLI::App* command : {plugins, check, ls, verify, status}) {
     command->add_flag("--json", invocation.json, "Print the report as JSON");
   }
 
@@ -59,6 +61,7 @@ int run(int argc, char** argv, Invocation& invocation) {
   if (*check) return check_plugin(invocation);
   if (*ls) return list_checkpoints(invocation);
   if (*verify) return verify_checkpoints(invocation);
+  if (*status) return show_status(invocation);
   fmt::print(stderr, "{}", app.help());
   return kExitWrongCall;
 }

@@ -5,10 +5,12 @@
 #include <cstdlib>
 #include <functional>
 #include <map>
+#include <set>
 #include <sstream>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/signals.h"
 #include "base/text.h"
 #include "shardkeep/plugin.h"
 
@@ -18,7 +20,7 @@ namespace {
 constexpr std::uint64_t kMaxFileBytes = 1 << 20;
 constexpr std::int64_t kMinPoolMib = 4;
 constexpr std::int64_t kMaxPoolMib = std::int64_t{1} << 30;
-constexpr double kMaxTimeoutSeconds = 1e9;
+constexpr double kMaxDuration = 1e9;
 
 // One key's value, with what is needed to complain about it.
 class Setting {
@@ -44,6 +46,17 @@ class Setting {
     const auto value = node_.is_number() ? node_.value<std::int64_t>() : std::nullopt;
     if (!value || *value < least || *value > most) refuse(expected);
     return *value;
+  }
+
+  bool boolean() const {
+    if (!node_.is_boolean()) refuse("true or false, without quotes");
+    return node_.value_or(false);
+  }
+
+  double duration(std::string_view unit) const {
+    const double amount = node_.is_number() ? node_.value_or(0.0) : 0.0;
+    if (!(amount > 0)) refuse(fmt::format("a number of {} above 0", unit));
+    return std::min(amount, kMaxDuration);
   }
 
   Path path() const {
@@ -104,6 +117,39 @@ Option read_option(std::string_view key, const toml::node& node) {
   return option;
 }
 
+std::vector<int> read_signals(const Setting& setting) {
+  constexpr std::string_view kExpected =
+      "true, false, or names among SIGTERM, SIGUSR1, SIGUSR2, SIGHUP and SIGXCPU";
+  if (setting.node().is_boolean()) {
+    return setting.boolean() ? std::vector{SIGUSR1, SIGTERM} : std::vector<int>();
+  }
+  if (!setting.node().is_string() && !setting.node().is_array()) setting.refuse(kExpected);
+  std::set<int> signals;
+  for (const std::string& given : setting.texts()) {
+    const auto& known = preemption_signals();
+    const auto found = std::find_if(known.begin(), known.end(), [&](const auto& signal) {
+      const std::string name = fold_name(signal.first);
+      return name == fold_name(given) || name == "sig" + fold_name(given);
+    });
+    if (found == known.end()) setting.refuse(kExpected);
+    signals.insert(found->second);
+  }
+  return {signals.begin(), signals.end()};
+}
+
+std::int64_t read_count(const Setting& setting) {
+  return setting.integer(1, INT64_MAX, "a whole number from 1");
+}
+
+void check_best(const toml::table& root, const std::string& source) {
+  const auto has = [&](const char* key) { return static_cast<bool>(root["checkpoint"][key]); };
+  if (has("keep_best") == has("metric") && has("metric") == has("best")) return;
+  throw Error(SK_ERROR_CONFIG,
+              "{}: keep_best, metric and best go together under [checkpoint], as in keep_best = 2, "
+              "metric = \"loss\", best = \"lowest\"",
+              source);
+}
+
 struct Key {
   std::string_view table;
   std::string_view name;
@@ -134,11 +180,39 @@ constexpr std::array kKeys{
           if (found == dtypes.end()) s.refuse(R"("bf16", "fp16" or "fp32")");
           c.compute_dtype = found->second;
         }},
-    Key{"checkpoint", "dir", [](const Setting& s, Config& c) { c.checkpoint_dir = s.path(); }},
+    Key{"checkpoint", "dir",
+        [](const Setting& s, Config& c) {
+          c.checkpoint_dir = s.path();
+          c.names_checkpoint_dir = true;
+        }},
     Key{"checkpoint", "keep",
         [](const Setting& s, Config& c) {
-          c.keep = s.integer(1, INT64_MAX, "a whole number from 1 (leave it out to keep all)");
+          c.retention.newest =
+              s.integer(1, INT64_MAX, "a whole number from 1 (leave it out to keep all)");
         }},
+    Key{"checkpoint", "keep_best",
+        [](const Setting& s, Config& c) { c.retention.best = read_count(s); }},
+    Key{"checkpoint", "metric", [](const Setting& s, Config& c) { c.retention.metric = s.text(); }},
+    Key{"checkpoint", "best",
+        [](const Setting& s, Config& c) {
+          const std::map<std::string, bool> ends{
+              {"lowest", false}, {"min", false}, {"highest", true}, {"max", true}};
+          const auto found = ends.find(fold_name(s.node().value_or(std::string())));
+          if (found == ends.end()) s.refuse(R"("lowest" or "highest")");
+          c.retention.higher_is_better = found->second;
+        }},
+    Key{"checkpoint", "keep_every_steps",
+        [](const Setting& s, Config& c) { c.retention.every_steps = read_count(s); }},
+    Key{"checkpoint", "every_steps",
+        [](const Setting& s, Config& c) { c.automatic.every_steps = read_count(s); }},
+    Key{"checkpoint", "every_minutes",
+        [](const Setting& s, Config& c) { c.automatic.every_minutes = s.duration("minutes"); }},
+    Key{"checkpoint", "trial_save",
+        [](const Setting& s, Config& c) { c.automatic.trial = s.boolean(); }},
+    Key{"checkpoint", "save_on_signal",
+        [](const Setting& s, Config& c) { c.automatic.signals = read_signals(s); }},
+    Key{"checkpoint", "verify_hook_files",
+        [](const Setting& s, Config& c) { c.verifies_hook_files = s.boolean(); }},
     Key{"checkpoint", "snapshot",
         [](const Setting& s, Config& c) {
           const std::string mode = fold_name(s.node().value_or(std::string()));
@@ -146,19 +220,17 @@ constexpr std::array kKeys{
           c.lazy = mode == "lazy";
         }},
     Key{"checkpoint", "asynchronous",
-        [](const Setting& s, Config& c) {
-          if (!s.node().is_boolean()) s.refuse("true or false, without quotes");
-          c.asynchronous = s.node().value_or(false);
-        }},
+        [](const Setting& s, Config& c) { c.asynchronous = s.boolean(); }},
     Key{"checkpoint", "pool_mib",
         [](const Setting& s, Config& c) {
           c.pool_mib = s.integer(kMinPoolMib, kMaxPoolMib, "a whole number of MiB from 4 to 2^30");
         }},
     Key{"control", "timeout",
+        [](const Setting& s, Config& c) { c.timeout_seconds = s.duration("seconds"); }},
+    Key{"control", "interface", [](const Setting& s, Config& c) { c.interface = s.text(); }},
+    Key{"control", "port",
         [](const Setting& s, Config& c) {
-          const double seconds = s.node().is_number() ? s.node().value_or(0.0) : 0.0;
-          if (!(seconds > 0)) s.refuse("a number of seconds above 0");
-          c.timeout_seconds = std::min(seconds, kMaxTimeoutSeconds);
+          c.port = static_cast<int>(s.integer(1, UINT16_MAX, "a whole number from 1 to 65535"));
         }},
 };
 
@@ -208,6 +280,7 @@ Config read_tables(const toml::table& root, const std::string& source, const Pat
       key->read(Setting(node, fmt::format("{}.{}", table, name), place_of(given), base), config);
     }
   }
+  check_best(root, source);
   if (config.strategy == kAutoStrategy && !config.options.empty()) {
     throw Error(SK_ERROR_CONFIG,
                 "{}: [strategy.options] sets '{}', but no strategy is named to take it; set name "

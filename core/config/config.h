@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "store/file_system.h"
+#include "store/retention.h"
 
 namespace shardkeep {
 
@@ -23,6 +24,16 @@ struct Option {
   double real = 0;
 };
 
+// The saves that nobody calls for. Zero stands for never.
+struct Automatic {
+  std::int64_t every_steps = 0;
+  double every_minutes = 0;
+  bool trial = false;
+  std::vector<int> signals;  // sorted
+
+  bool is_on() const { return every_steps > 0 || every_minutes > 0 || trial || !signals.empty(); }
+};
+
 // Paths are absolute.
 struct Config {
   std::string source = "the configuration";  // for messages
@@ -35,12 +46,17 @@ struct Config {
   std::string compute_dtype;  // as safetensors spells it; empty for each parameter's own
 
   Path checkpoint_dir = absolute_path("checkpoints");
-  std::optional<std::int64_t> keep;
+  bool names_checkpoint_dir = false;
+  Retention retention;
+  Automatic automatic;
+  bool verifies_hook_files = true;
   bool lazy = false;
   bool asynchronous = false;
   std::int64_t pool_mib = 4096;
 
   double timeout_seconds = 120;
+  std::string interface;
+  int port = 0;
 };
 
 // Each throws an Error that names the place and the cause of a mistake.

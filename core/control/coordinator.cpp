@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include "base/text.h"
-#include "shardkeep/types.h"
+#include "base/error.h"
 
 namespace shardkeep {
 namespace {
@@ -15,11 +14,12 @@ constexpr double kLongestNoticeSeconds = 600;
 
 }  // namespace
 
-Coordinator::Coordinator(int ranks, double timeout_seconds, Send send)
-    : timeout_seconds_(timeout_seconds), send_(std::move(send)), peers_(ranks) {}
+Coordinator::Coordinator(int ranks, Patience patience, Send send)
+    : patience_(patience), send_(std::move(send)), watchdog_(ranks, patience), peers_(ranks) {}
 
 void Coordinator::receive(int rank, const Message& message) {
   Peer& peer = peers_.at(rank);
+  if (peer.left && message.type != MessageType::kLeave) return;
   peer.heard_at = now_;
   peer.connected = true;
   // The first heartbeat that ranks get tells them that all of them can be reached.
@@ -27,10 +27,12 @@ void Coordinator::receive(int rank, const Message& message) {
 
   switch (message.type) {
     case MessageType::kHeartbeat:
-      peer.step = message.fields.at("step");
-      peer.activity = message.fields.at("activity");
-      peer.busy = message.fields.at("busy");
+      peer.pulse = message.fields;
       return;
+    case MessageType::kPropose:
+      return propose(message.fields.at("stop"));
+    case MessageType::kOffer:
+      return take_offer(message);
     case MessageType::kOpen:
       return open(message.fields);
     case MessageType::kClosing:
@@ -43,12 +45,7 @@ void Coordinator::receive(int rank, const Message& message) {
       stuck_ = rank;
       return watch_closing();
     case MessageType::kLeave:
-      peer.left = message.fields.at("failure");
-      fail_requests_of_lost_ranks();
-      watch_closing();
-      // The others would otherwise learn only from the silence that the coordinator is gone.
-      if (rank == 0) broadcast({MessageType::kLeave, 0, {{"failure", root_cause(0)}}});
-      return;
+      return leave(rank, message.fields.at("failure"));
     default:
       // A request that has ended may still have messages on their way.
       const auto request = requests_.find(message.request);
@@ -56,28 +53,88 @@ void Coordinator::receive(int rank, const Message& message) {
   }
 }
 
+void Coordinator::expel(int rank, const std::string& why) {
+  send_(rank, {MessageType::kLeave,
+               0,
+               {{"failure", fmt::format("rank 0 has given rank {} up: {}", rank, why)}}});
+  leave(rank, why);
+}
+
 void Coordinator::tick(double elapsed_seconds) {
   now_ += elapsed_seconds;
   if (greeted_ < std::ssize(peers_)) return;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) peers_[rank].connected = send_(rank, {});
-  fail_requests_of_lost_ranks();
+  heed_lost_ranks();
   for (auto next = requests_.begin(); next != requests_.end();) {
     auto& [id, request] = *next++;
     watch_request(id, request, elapsed_seconds);
   }
   watch_closing();
+  const bool is_explained =
+      !requests_.empty() ||
+      std::any_of(peers_.begin(), peers_.end(), [](const Peer& peer) { return peer.closing; });
+  for (const std::string& warning : watchdog_.watch(status(), now_, is_explained)) {
+    send_(0, {MessageType::kWarning, 0, {{"text", warning}}});
+  }
+}
+
+JobStatus Coordinator::status() const {
+  JobStatus status{.still_seconds = watchdog_.still_seconds(now_)};
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    status.ranks.push_back({peers_[rank].pulse, why_lost(rank)});
+  }
+  return status;
+}
+
+void Coordinator::leave(int rank, const std::string& failure) {
+  if (!peers_[rank].left) peers_[rank].left = failure;
+  heed_lost_ranks();
+  watch_closing();
+  // The others would otherwise learn only from the silence that the coordinator is gone.
+  if (rank == 0) broadcast({MessageType::kLeave, 0, {{"failure", root_cause(0)}}});
+}
+
+// Each rank offers the first turn that it has not taken, and takes none until the answer. So all
+// can still take the latest that is offered.
+void Coordinator::propose(const std::string& stop) {
+  if (!poll_) {
+    poll_.emplace();
+    broadcast({MessageType::kPropose, ++last_poll_});
+  }
+  if (poll_->stop.empty()) poll_->stop = stop;
+  heed_lost_ranks();
+}
+
+void Coordinator::take_offer(const Message& offer) {
+  if (!poll_ || offer.request != last_poll_) return;
+  poll_->turn = std::max(poll_->turn, offer.fields.at("turn").get<std::int64_t>());
+  if (++poll_->offers < std::ssize(peers_)) return;
+  broadcast({MessageType::kAgreed, 0, {{"turn", poll_->turn}, {"stop", poll_->stop}}});
+  is_stopping_ = is_stopping_ || !poll_->stop.empty();
+  poll_.reset();
+}
+
+// Also a stop that is agreed on, since without that rank its turn may never come.
+void Coordinator::abandon_poll(int lost) {
+  if (!poll_ && !is_stopping_) return;
+  broadcast({MessageType::kAgreed, 0, {{"failure", root_cause(lost)}}});
+  poll_.reset();
+  is_stopping_ = false;
 }
 
 void Coordinator::open(const Json& fields) {
   // The rank has yet to see a request that may be the one it wants. It asks again if not.
   if (fields.at("seen") != last_request_) return;
+  // Without a save that they did not ask for, ranks would have waited that long in a collective.
+  const double least = fields.value("patient", false) ? patience_.collective_seconds : 0;
   requests_[++last_request_] = {.goal = fields.at("goal"),
+                                .timeout_seconds = std::max(least, patience_.timeout_seconds),
                                 .round_began_at = now_,
                                 .next_notice_at = now_ + notice_delay(0),
                                 .reports = std::vector<int>(peers_.size()),
                                 .done = std::vector<bool>(peers_.size())};
   broadcast({MessageType::kAnnounce, last_request_, {{"spec", fields.at("spec")}}});
-  fail_requests_of_lost_ranks();
+  heed_lost_ranks();
 }
 
 void Coordinator::handle(int rank, const Message& message, Request& request) {
@@ -100,7 +157,13 @@ void Coordinator::handle(int rank, const Message& message, Request& request) {
       if (fields.at("last").get<bool>()) requests_.erase(message.request);
       return;
     case MessageType::kData:
-      for (const int receiver : fields.at("to")) send_(receiver, message);
+    case MessageType::kFile:
+      for (const std::int64_t receiver : fields.at("to")) {
+        if (receiver < 0 || receiver >= std::ssize(peers_)) {
+          throw Error(SK_ERROR_RANKS, "there is no rank {}", receiver);
+        }
+        send_(static_cast<int>(receiver), message);
+      }
       return;
     case MessageType::kFail:
       // After its last report a rank has no say: rank 0 may be committing.
@@ -126,9 +189,11 @@ void Coordinator::fail(std::uint64_t id, const std::string& message) {
   requests_.erase(id);
 }
 
-void Coordinator::fail_requests_of_lost_ranks() {
-  for (int rank = 0; rank < std::ssize(peers_) && !requests_.empty(); ++rank) {
+void Coordinator::heed_lost_ranks() {
+  if (requests_.empty() && !poll_ && !is_stopping_) return;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (!why_lost(rank)) continue;
+    abandon_poll(rank);
     for (auto next = requests_.begin(); next != requests_.end();) {
       const auto& [id, request] = *next++;
       if (rank == 0 || !request.done[rank]) fail(id, root_cause(rank));
@@ -142,14 +207,14 @@ void Coordinator::watch_request(std::uint64_t id, Request& request, double elaps
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (request.reports[rank] > request.rounds_decided) continue;
     awaited.push_back(rank);
-    if (request.rounds_decided == 0 && !peers_[rank].busy) late.push_back(rank);
+    if (request.rounds_decided == 0 && !peers_[rank].pulse.busy) late.push_back(rank);
   }
   // Only the arrival has a deadline. After it, the ranks do work that ends.
   if (!late.empty()) request.late_seconds += elapsed_seconds;
-  if (!late.empty() && request.late_seconds > timeout_seconds_) {
+  if (!late.empty() && request.late_seconds > request.timeout_seconds) {
     return fail(id, fmt::format("{} did not {} within {} s. If that is only slow, raise "
                                 "control.timeout",
-                                describe(late), request.goal, timeout_seconds_));
+                                describe(late), request.goal, request.timeout_seconds));
   }
   if (now_ < request.next_notice_at) return;
   const double waited = now_ - request.round_began_at;
@@ -163,22 +228,25 @@ void Coordinator::watch_request(std::uint64_t id, Request& request, double elaps
 void Coordinator::watch_closing() {
   std::vector<int> closing;
   std::vector<int> working;
-  bool broken = false;
+  std::optional<std::string> broken;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (why_lost(rank)) {
-      broken = true;
+    if (const std::optional<std::string> why = why_lost(rank)) {
+      if (!broken && !peers_[rank].dismissed) broken = why;
     } else {
       (peers_[rank].closing ? closing : working).push_back(rank);
     }
   }
   if (closing.empty()) return;
   // With a rank gone no request can succeed, so there is nothing left to stay for.
-  if (working.empty() || broken || stuck_) {
+  has_dismissed_ = has_dismissed_ || working.empty() || broken || stuck_;
+  if (has_dismissed_) {
     Message finish{MessageType::kFinish};
     if (stuck_) {
       finish.fields["warning"] =
           fmt::format("waits no longer: {} is in a collective that a closing rank never entered",
                       describe({*stuck_}));
+    } else if (broken) {
+      finish.fields["warning"] = "waits no longer: " + *broken;
     }
     for (const int rank : closing) {
       if (!std::exchange(peers_[rank].dismissed, true)) send_(rank, finish);
@@ -209,7 +277,7 @@ std::optional<std::string> Coordinator::why_lost(int rank) const {
   const double silent = now_ - peer.heard_at;
   if (peer.connected && silent < kSilenceSeconds) return std::nullopt;
   return fmt::format("rank {} stopped answering {:.0f} s ago (last seen at step {}, {})", rank,
-                     silent, peer.step, peer.activity);
+                     silent, peer.pulse.step, peer.pulse.activity);
 }
 
 // A rank that was closing has most likely gone because another was lost.
@@ -222,17 +290,12 @@ std::string Coordinator::root_cause(int lost) const {
 }
 
 std::string Coordinator::describe(const std::vector<int>& ranks) const {
-  Names described;
-  for (const int rank : ranks) {
-    described.push_back(
-        fmt::format("rank {} (at step {}, {})", rank, peers_[rank].step, peers_[rank].activity));
-  }
-  return list_names(described, 4);
+  return describe_ranks(status(), ranks);
 }
 
 // Doubles, so that an hour's wait takes a dozen lines.
 double Coordinator::notice_delay(double waited_seconds) const {
-  return std::clamp(waited_seconds, std::min(kFirstNoticeSeconds, timeout_seconds_ / 2),
+  return std::clamp(waited_seconds, std::min(kFirstNoticeSeconds, patience_.timeout_seconds / 2),
                     kLongestNoticeSeconds);
 }
 

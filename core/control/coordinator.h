@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "control/message.h"
+#include "control/watchdog.h"
 
 namespace shardkeep {
 
@@ -19,12 +20,17 @@ class Coordinator {
   // Returns false if the rank is not connected.
   using Send = std::function<bool(int rank, const Message&)>;
 
-  Coordinator(int ranks, double timeout_seconds, Send send);
+  Coordinator(int ranks, Patience patience, Send send);
 
+  // Throws on a message that is malformed.
   void receive(int rank, const Message& message);
+  // Gives a rank up for good.
+  void expel(int rank, const std::string& why);
 
   // Call about every kHeartbeatSeconds, after receiving all that has come.
   void tick(double elapsed_seconds);
+
+  JobStatus status() const;
 
  private:
   struct Peer {
@@ -34,13 +40,12 @@ class Coordinator {
     bool dismissed = false;
     std::optional<std::string> left;  // why; empty after a normal close
     double heard_at = 0;
-    std::int64_t step = 0;
-    std::string activity = "starting";
-    bool busy = false;  // in a keeper call, so what it waits for has a deadline of its own
+    Pulse pulse;
   };
 
   struct Request {
     std::string goal;  // what a rank must do to be ready, for messages
+    double timeout_seconds = 0;
     double round_began_at = 0;
     double next_notice_at = 0;
     double late_seconds = 0;
@@ -51,11 +56,22 @@ class Coordinator {
     Counts floor;
   };
 
+  // Of the turn at which all ranks save.
+  struct Poll {
+    std::string stop;
+    std::int64_t turn = 0;
+    int offers = 0;
+  };
+
+  void leave(int rank, const std::string& failure);
+  void propose(const std::string& stop);
+  void take_offer(const Message& offer);
+  void abandon_poll(int lost);
   void open(const Json& fields);
   void handle(int rank, const Message& message, Request& request);
   void share_floor(std::uint64_t id, Request& request, const Counts& counts);
   void fail(std::uint64_t id, const std::string& message);
-  void fail_requests_of_lost_ranks();
+  void heed_lost_ranks();
   void watch_request(std::uint64_t id, Request& request, double elapsed_seconds);
   void watch_closing();
   void broadcast(const Message& message);
@@ -64,15 +80,20 @@ class Coordinator {
   std::string describe(const std::vector<int>& ranks) const;
   double notice_delay(double waited_seconds) const;
 
-  const double timeout_seconds_;
+  const Patience patience_;
   const Send send_;
+  Watchdog watchdog_;
   double now_ = 0;
   std::vector<Peer> peers_;
   int greeted_ = 0;
   std::uint64_t last_request_ = 0;
   std::map<std::uint64_t, Request> requests_;
+  std::optional<Poll> poll_;
+  std::uint64_t last_poll_ = 0;
+  bool is_stopping_ = false;
   Counts closing_floor_;
   std::optional<int> stuck_;
+  bool has_dismissed_ = false;
   std::optional<double> closing_began_at_;
   double next_closing_notice_at_ = 0;
 };

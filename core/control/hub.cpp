@@ -2,11 +2,8 @@
 
 namespace shardkeep {
 
-Hub::Hub(const Address& address, int ranks, double timeout_seconds)
-    : Hub(SocketLoop::listen(address, ranks), ranks, timeout_seconds) {}
-
-Hub::Hub(std::unique_ptr<SocketLoop> loop, int ranks, double timeout_seconds)
-    : coordinator_(ranks, timeout_seconds,
+Hub::Hub(std::unique_ptr<SocketLoop> loop, int ranks, Patience patience)
+    : coordinator_(ranks, patience,
                    [socket = loop.get()](int rank, const Message& message) {
                      return socket->send(rank, message);
                    }),
@@ -15,8 +12,22 @@ Hub::Hub(std::unique_ptr<SocketLoop> loop, int ranks, double timeout_seconds)
     coordinator_.receive(rank, message);
     if (rank == 0 && message.type == MessageType::kLeave) farewell_.set_value();
   };
-  loop_->start("shardkeep-hub",
-               {on_message, [this](double elapsed) { coordinator_.tick(elapsed); }});
+  const auto on_fault = [this](int rank, const Error& error) {
+    coordinator_.expel(rank, error.within("it sent a malformed message").what());
+  };
+  loop_->start("shardkeep-hub", {on_message, [this](double elapsed) { tick(elapsed); }, on_fault});
+}
+
+JobStatus Hub::status() const {
+  const std::lock_guard lock(mutex_);
+  return status_;
+}
+
+void Hub::tick(double elapsed_seconds) {
+  coordinator_.tick(elapsed_seconds);
+  JobStatus status = coordinator_.status();
+  const std::lock_guard lock(mutex_);
+  status_ = std::move(status);
 }
 
 void Hub::wait_for_farewell() {

@@ -3,6 +3,7 @@
 
 #include <future>
 #include <memory>
+#include <mutex>
 
 #include "control/coordinator.h"
 #include "control/socket_loop.h"
@@ -11,15 +12,21 @@ namespace shardkeep {
 
 class Hub {
  public:
-  Hub(const Address& address, int ranks, double timeout_seconds);
+  // Takes a loop that listens and has not started.
+  Hub(std::unique_ptr<SocketLoop> loop, int ranks, Patience patience);
+
+  // From any thread: as of the last tick.
+  JobStatus status() const;
 
   // Waits until rank 0's leaving, and so all that it said before, has been passed on.
   void wait_for_farewell();
 
  private:
-  Hub(std::unique_ptr<SocketLoop> loop, int ranks, double timeout_seconds);
+  void tick(double elapsed_seconds);
 
   Coordinator coordinator_;
+  mutable std::mutex mutex_;
+  JobStatus status_;
   std::promise<void> farewell_;
   std::unique_ptr<SocketLoop> loop_;  // last, so that its thread stops first
 };

@@ -3,13 +3,13 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <chrono>
+#include <optional>
 #include <zmq_addon.hpp>
 
-#include "base/error.h"
-#include "base/text.h"
 #include "base/thread.h"
+#include "control/doorkeeper.h"
 
 namespace shardkeep {
 namespace {
@@ -18,26 +18,47 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 constexpr int kLingerMilliseconds = 1000;
+constexpr int kHandshakeMilliseconds = 60'000;
 constexpr int kBacklog = 4096;
-constexpr std::size_t kTokenDigits = 32;
+// ZeroMQ takes in a whole frame before it knows who sent it, so frames are small, and a message
+// is several: those of its head, an empty one, and those of its payload.
+constexpr std::size_t kFrameBytes = 256 << 10;
+constexpr std::int64_t kMaxEncryptedFrameBytes = kFrameBytes + 1024;
 
 std::string identity(const Address& address, int rank) {
   return fmt::format("{}/{}", address.token, rank);
 }
 
-// Lends the payload to ZeroMQ, which lets go of it on a thread of its own.
-zmq::message_t lend(const std::shared_ptr<const std::string>& payload) {
-  if (!payload || payload->empty()) return {};
+using Frames = std::vector<zmq::message_t>;
+
+// Lends the bytes to ZeroMQ, which lets go of them on a thread of its own.
+void lend(const std::shared_ptr<const std::string>& bytes, Frames& frames) {
   using Owner = std::shared_ptr<const std::string>;
-  return {const_cast<char*>(payload->data()), payload->size(),
-          [](void*, void* owner) { delete static_cast<Owner*>(owner); }, new Owner(payload)};
+  for (std::size_t at = 0; bytes && at < bytes->size(); at += kFrameBytes) {
+    frames.emplace_back(
+        const_cast<char*>(bytes->data() + at), std::min(kFrameBytes, bytes->size() - at),
+        [](void*, void* owner) { delete static_cast<Owner*>(owner); }, new Owner(bytes));
+  }
+}
+
+std::string join_frames(Frames::const_iterator begin, Frames::const_iterator end) {
+  std::size_t size = 0;
+  for (auto frame = begin; frame != end; ++frame) size += frame->size();
+  std::string bytes;
+  bytes.reserve(size);
+  for (auto frame = begin; frame != end; ++frame) bytes += frame->to_string_view();
+  return bytes;
+}
+
+Message decode_frames(const Frames& frames) {
+  const auto gap =
+      std::find_if(frames.begin(), frames.end(), [](const auto& frame) { return frame.empty(); });
+  Message message = decode_head(join_frames(frames.begin(), gap));
+  message.payload = make_payload(join_frames(gap, frames.end()));
+  return message;
 }
 
 }  // namespace
-
-Address Address::make_local() {
-  return {"ipc://@shardkeep-" + random_token(kTokenDigits), random_token(kTokenDigits)};
-}
 
 struct SocketLoop::Socket {
   explicit Socket(zmq::socket_type type) : zmq(context, type) {
@@ -48,13 +69,16 @@ struct SocketLoop::Socket {
     // The protocol bounds what is in flight, so the socket need never drop or block.
     zmq.set(zmq::sockopt::sndhwm, 0);
     zmq.set(zmq::sockopt::rcvhwm, 0);
+    zmq.set(zmq::sockopt::maxmsgsize, kMaxEncryptedFrameBytes);
+    zmq.set(zmq::sockopt::handshake_ivl, kHandshakeMilliseconds);
   }
   ~Socket() { ::close(wakeup); }
 
   zmq::context_t context;
   zmq::socket_t zmq;
   const int wakeup = ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  // Of the ranks, on the coordinator's socket.
+  // These are for the coordinator's socket.
+  std::optional<Doorkeeper> doorkeeper;
   std::vector<std::string> identities;
   std::map<std::string, int, std::less<>> ranks;
 };
@@ -67,6 +91,9 @@ std::unique_ptr<SocketLoop> SocketLoop::listen(const Address& address, int ranks
     socket->identities.push_back(identity(address, rank));
     socket->ranks[socket->identities.back()] = rank;
   }
+  socket->doorkeeper.emplace(socket->context, address.token);
+  socket->zmq.set(zmq::sockopt::plain_server, true);
+  socket->zmq.set(zmq::sockopt::zap_domain, "shardkeep");
   socket->zmq.set(zmq::sockopt::router_mandatory, true);
   socket->zmq.set(zmq::sockopt::backlog, kBacklog);
   socket->zmq.bind(address.endpoint);
@@ -76,8 +103,35 @@ std::unique_ptr<SocketLoop> SocketLoop::listen(const Address& address, int ranks
 std::unique_ptr<SocketLoop> SocketLoop::connect(const Address& address, int rank) {
   auto socket = std::make_unique<Socket>(zmq::socket_type::dealer);
   socket->zmq.set(zmq::sockopt::routing_id, identity(address, rank));
+  if (address.server_key.empty()) {
+    socket->zmq.set(zmq::sockopt::plain_username, "rank");
+    socket->zmq.set(zmq::sockopt::plain_password, address.token);
+  } else {
+    socket->zmq.set(zmq::sockopt::ipv6, address.endpoint.find('[') != std::string::npos);
+    socket->zmq.set(zmq::sockopt::curve_serverkey, address.server_key);
+    socket->zmq.set(zmq::sockopt::curve_publickey, address.keys.public_key);
+    socket->zmq.set(zmq::sockopt::curve_secretkey, address.keys.secret_key);
+  }
   socket->zmq.connect(address.endpoint);
   return std::unique_ptr<SocketLoop>(new SocketLoop(std::move(socket)));
+}
+
+// A listener keeps the options that its socket had at the bind, so the local one is not changed.
+std::string SocketLoop::listen_to_hosts(const std::string& address, int port, const KeyPair& own,
+                                        const Names& public_keys) {
+  for (const std::string& key : public_keys) socket_->doorkeeper.value().expect(key);
+  const bool is_v6 = address.find(':') != std::string::npos;
+  const std::string endpoint = fmt::format("tcp://{}:{}", is_v6 ? "[" + address + "]" : address,
+                                           port == 0 ? "*" : std::to_string(port));
+  try {
+    socket_->zmq.set(zmq::sockopt::ipv6, is_v6);
+    socket_->zmq.set(zmq::sockopt::curve_server, true);
+    socket_->zmq.set(zmq::sockopt::curve_secretkey, own.secret_key);
+    socket_->zmq.bind(endpoint);
+  } catch (const zmq::error_t& error) {
+    throw Error(SK_ERROR_RANKS, "cannot listen on {}: {}", endpoint, error.what());
+  }
+  return socket_->zmq.get(zmq::sockopt::last_endpoint);
 }
 
 SocketLoop::~SocketLoop() {
@@ -104,10 +158,14 @@ void SocketLoop::post(Message message) {
 }
 
 bool SocketLoop::send(int rank, const Message& message) {
-  std::vector<zmq::message_t> frames;
-  if (!socket_->identities.empty()) frames.emplace_back(socket_->identities.at(rank));
-  frames.emplace_back(pack(Json::array({message.type, message.request, message.fields})));
-  frames.push_back(lend(message.payload));
+  Frames frames;
+  if (socket_->doorkeeper) frames.emplace_back(socket_->identities.at(rank));
+  const std::string head = encode_head(message);
+  for (std::size_t at = 0; at < head.size(); at += kFrameBytes) {
+    frames.emplace_back(std::string_view(head).substr(at, kFrameBytes));
+  }
+  frames.emplace_back();
+  lend(message.payload, frames);
   try {
     return zmq::send_multipart(socket_->zmq, frames, zmq::send_flags::dontwait).has_value();
   } catch (const zmq::error_t& error) {
@@ -117,8 +175,10 @@ bool SocketLoop::send(int rank, const Message& message) {
 }
 
 void SocketLoop::run(const Handlers& handlers) {
-  std::array<zmq::pollitem_t, 2> items{
-      {{socket_->zmq.handle(), 0, ZMQ_POLLIN, 0}, {nullptr, socket_->wakeup, ZMQ_POLLIN, 0}}};
+  std::vector<zmq::pollitem_t> items{{socket_->zmq.handle(), 0, ZMQ_POLLIN, 0},
+                                     {nullptr, socket_->wakeup, ZMQ_POLLIN, 0}};
+  std::optional<Doorkeeper>& doorkeeper = socket_->doorkeeper;
+  if (doorkeeper) items.push_back({doorkeeper->handle(), 0, ZMQ_POLLIN, 0});
   const auto interval = std::chrono::ceil<std::chrono::milliseconds>(Seconds(kHeartbeatSeconds));
   Clock::time_point last_tick = Clock::now();
   handlers.on_tick(0);
@@ -126,7 +186,8 @@ void SocketLoop::run(const Handlers& handlers) {
     const auto left =
         std::chrono::ceil<std::chrono::milliseconds>(last_tick + interval - Clock::now());
     // An error here is EINTR, after the process was stopped and continued.
-    zmq_poll(items.data(), items.size(), std::max<long>(left.count(), 0));
+    zmq_poll(items.data(), static_cast<int>(items.size()), std::max<long>(left.count(), 0));
+    if (doorkeeper && items.back().revents != 0) doorkeeper->answer_all();
     receive_all(handlers);
     const Clock::time_point now = Clock::now();
     if (now < last_tick + interval) continue;
@@ -137,22 +198,25 @@ void SocketLoop::run(const Handlers& handlers) {
 }
 
 void SocketLoop::receive_all(const Handlers& handlers) {
-  const bool listening = !socket_->identities.empty();
-  while (true) {
-    std::vector<zmq::message_t> frames;
+  // Data that never lets up must not hold back the heartbeats.
+  const auto deadline = Clock::now() + Seconds(2 * kHeartbeatSeconds);
+  while (Clock::now() < deadline) {
+    Frames frames;
     if (!zmq::recv_multipart(socket_->zmq, std::back_inserter(frames), zmq::recv_flags::dontwait)) {
       return;
     }
     int rank = 0;
-    if (listening) {
+    if (socket_->doorkeeper) {
       const auto known = socket_->ranks.find(frames[0].to_string_view());
       if (known == socket_->ranks.end()) continue;
       rank = known->second;
       frames.erase(frames.begin());
     }
-    Json head = unpack(frames.at(0).to_string_view());
-    handlers.on_message(rank, {head.at(0), head.at(1), std::move(head.at(2)),
-                               make_payload(frames.at(1).to_string())});
+    try {
+      handlers.on_message(rank, decode_frames(frames));
+    } catch (...) {
+      handlers.on_fault(rank, current_error());
+    }
   }
 }
 

@@ -8,26 +8,22 @@
 #include <string>
 #include <thread>
 
+#include "base/error.h"
+#include "base/text.h"
+#include "control/credentials.h"
 #include "control/message.h"
 
 namespace shardkeep {
 
-// Where a job's coordinator listens, and the secret that its ranks prove themselves with.
-struct Address {
-  std::string endpoint;
-  std::string token;
-
-  // A socket in Linux's abstract namespace: reachable from this host only, and leaves no file.
-  static Address make_local();
-};
-
 class SocketLoop {
  public:
-  // Both run on the loop's thread, and must not wait for the trainer: it may hold Python's lock
+  // All run on the loop's thread, and must not wait for the trainer: it may hold Python's lock
   // for long, and the heartbeats would stop. On a rank's socket, the rank is always 0.
   struct Handlers {
     std::function<void(int rank, const Message&)> on_message;
     std::function<void(double elapsed_seconds)> on_tick;
+    // For a message that is malformed, or on which `on_message` threw.
+    std::function<void(int rank, const Error&)> on_fault;
   };
 
   static std::unique_ptr<SocketLoop> listen(const Address& address, int ranks);
@@ -35,6 +31,11 @@ class SocketLoop {
 
   // Stops the thread after it has sent what was posted, waiting briefly for that to leave.
   ~SocketLoop();
+
+  // Before `start`: also listens on an IP address, for the holders of these public keys. Port 0
+  // stands for any. Returns the endpoint.
+  std::string listen_to_hosts(const std::string& address, int port, const KeyPair& own,
+                              const Names& public_keys);
 
   void start(const char* thread_name, Handlers handlers);
 

@@ -1,5 +1,5 @@
 // One rank's end of the control channel: where the trainer's thread, the socket's thread and the
-// requests' threads meet.
+// requests' threads meet. agent_events.cpp has what runs on the socket's thread.
 #pragma once
 
 #include <chrono>
@@ -12,11 +12,12 @@
 
 #include "control/socket_loop.h"
 #include "keeper/board.h"
+#include "keeper/lookout.h"
 #include "keeper/timeline.h"
 
 namespace shardkeep {
 
-class Agent {
+class Agent : public std::enable_shared_from_this<Agent> {
  public:
   using Lock = std::unique_lock<std::mutex>;
   // Plays this rank's part in a request, on a thread of its own.
@@ -25,7 +26,7 @@ class Agent {
   explicit Agent(const Trainer& trainer) : trainer_(trainer), board_(trainer.rank()) {}
 
   // Returns once the coordinator has heard from every rank.
-  void connect(const Address& address, double timeout_seconds, Serve serve);
+  void connect(const Address& address, const Config& config, Serve serve);
 
   const Trainer& trainer() const { return trainer_; }
   Timeline& timeline() { return timeline_; }
@@ -70,6 +71,9 @@ class Agent {
   // Likewise for its own request too, and waits until that is finished.
   void give_up(Request& own, const Error& cause);
 
+  // Uses this rank's turn to save unasked, if it has one, once any poll for that is over.
+  std::optional<Due> take_turn();
+
   // From now until its next fence, this rank counts as past any save point.
   void end_training();
 
@@ -96,7 +100,10 @@ class Agent {
   void reap();
   void on_message(const Message& message);
   void on_announce(const Message& message);
-  void watch_closers();
+  void on_request_message(const Message& message);
+  void on_agreed(const Json& fields);
+  void tend_schedule(double elapsed_seconds);
+  void abandon_schedule(const std::string& why);
   void on_tick(double elapsed_seconds);
   void lose_coordinator(const std::string& why);
   void post_locked(Message message);
@@ -120,8 +127,7 @@ class Agent {
   bool has_failed_a_request_ = false;
   Names closing_notices_;
   Counts last_counts_;
-  Counts closers_floor_;
-  std::thread closers_watch_;
+  std::unique_ptr<Lookout> lookout_;
   std::unique_ptr<SocketLoop> loop_;
 };
 

@@ -29,6 +29,7 @@ bool awaits_others_attachments(const RequestPointer& request) {
 bool should_wait_for_rank_in(const RequestPointer& own, const Spec& other) {
   if (!other.depends_on_callers()) return false;
   if (!own) return true;
+  if (own->spec.is_in_turn()) return false;
   const RequestKind kind = own->spec.kind;
   if (kind == RequestKind::kGather || kind == RequestKind::kExport) return true;
   // Saves run in order, so one cannot wait for another.
@@ -47,7 +48,14 @@ RequestPointer Board::find(std::uint64_t id) const {
 
 RequestPointer Board::add(std::uint64_t id, Spec spec) {
   last_id_ = id;
-  return requests_.emplace_back(std::make_shared<Request>(id, std::move(spec)));
+  RequestPointer request = std::make_shared<Request>(id, std::move(spec));
+  if (!request->spec.is_in_turn()) request->place_in_line = ++places_in_line_;
+  return requests_.emplace_back(std::move(request));
+}
+
+void Board::note_all_ready(Request& request) {
+  request.all_ready = true;
+  if (!request.place_in_line) request.place_in_line = ++places_in_line_;
 }
 
 RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) {
@@ -74,7 +82,7 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
 
 bool Board::can_share(const Request& request, const Spec& spec, Call& call) const {
   const Spec& first = request.spec;
-  if (!takes_late_callers(request) || first.drafts || request.failure ||
+  if (!takes_late_callers(request) || first.drafts || first.is_in_turn() || request.failure ||
       spec.mark_index > first.mark_index || !agree(call.samples, request.served)) {
     return false;
   }
@@ -90,6 +98,12 @@ bool Board::can_share(const Request& request, const Spec& spec, Call& call) cons
       "view of rank {} is saved, so a resume may not be exact",
       rank_, lowest, std::min(rank_, lowest));
   return rank_ > lowest;
+}
+
+void Board::fail_unfinished(const Error& error) {
+  for (const RequestPointer& request : requests_) {
+    if (!request->finished && !request->failure) request->failure = error;
+  }
 }
 
 void Board::update() {
@@ -118,7 +132,7 @@ void Board::update() {
 
 bool Board::has_passed(const Request& request) const {
   if (presence.at_fence || presence.closing) return true;
-  if (request.spec.kind == RequestKind::kLoad) return false;
+  if (request.spec.needs_all_callers()) return false;
   if (presence.done_training) return true;
   if (request.spec.at_explicit_mark && progress.latest_mark()->index >= request.spec.mark_index) {
     return true;

@@ -8,6 +8,8 @@
 
 #include "keeper/progress.h"
 #include "keeper/request.h"
+#include "keeper/schedule.h"
+#include "store/manifest.h"
 
 namespace shardkeep {
 
@@ -31,6 +33,8 @@ class Board {
 
   Progress progress;
   Presence presence;
+  Schedule schedule;
+  Metrics metrics;  // of this step
 
   const std::vector<RequestPointer>& requests() const { return requests_; }
   std::uint64_t last_id() const { return last_id_; }
@@ -38,10 +42,13 @@ class Board {
   RequestPointer find(std::uint64_t id) const;
 
   RequestPointer add(std::uint64_t id, Spec spec);
+  void note_all_ready(Request& request);
 
   // Joins the first request that `spec` asks for and this rank has not called, or returns null. One
   // for which it has been read already counts only if reading it now would give the same.
   RequestPointer join(const Spec& spec, const std::shared_ptr<Call>& call);
+
+  void fail_unfinished(const Error& error);
 
   // Makes requests ready, and fails those that this rank can never serve.
   void update();
@@ -65,6 +72,7 @@ class Board {
 
   const int rank_;
   std::uint64_t last_id_ = 0;
+  std::uint64_t places_in_line_ = 0;
   std::vector<RequestPointer> requests_;
 };
 

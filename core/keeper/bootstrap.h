@@ -10,15 +10,29 @@
 
 namespace shardkeep {
 
-// What rank 0 decides for all.
+// Where a rank is, as far as its paths go.
+struct Home {
+  int host = 0;  // the lowest rank on it
+  Path own_start;
+  Path first_start;  // the working directories in which this rank and rank 0 began
+
+  // Absolute, with no links resolved. On another host, a relative path means what it does on rank
+  // 0's, where saves are written.
+  Path spell(const Path& given) const;
+  // The same, with links resolved if they are those that rank 0 sees.
+  Path locate(const Path& given) const;
+};
+
 struct Terms {
   Address address;
-  Path checkpoint_dir;
+  std::unique_ptr<SocketLoop> listener;  // on rank 0, and not started
+  Path checkpoint_dir;                   // rank 0's
+  Home home;
 };
 
 // All ranks. One that could not set itself up passes its `failure`, so that no other waits for it.
-// Throws on every rank if any failed, or if they differ in host or strategy.
-Terms agree_on_terms(const Trainer& trainer, const Config& config, const Address& address,
-                     const std::optional<Error>& failure);
+// Throws on every rank if any failed, or if they differ in a setting that they must share. Listens
+// on the network only if the ranks are on several hosts.
+Terms agree_on_terms(const Trainer& trainer, const Config& config, std::optional<Error> failure);
 
 }  // namespace shardkeep

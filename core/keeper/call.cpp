@@ -29,7 +29,8 @@ bool is_still_at(const Mark& mark, const Call& call, const Spec& spec) {
 
 }  // namespace
 
-std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& objects, Spec& spec) {
+std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& objects, Spec& spec,
+                                bool as_of_mark) {
   const Trainer& trainer = agent.trainer();
   auto call = std::make_shared<Call>();
   call->counts = counts_since(mark.baseline, trainer.count_collectives());
@@ -38,7 +39,7 @@ std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& obj
   spec.mark_index = mark.index;
   if (spec.kind == RequestKind::kLoad) return call;
 
-  const Token now = trainer.keep();
+  const Token now = as_of_mark ? mark.kept : trainer.keep();
   call->state = trainer.describe(kEveryPart, now, objects);
   const Description moving_then = trainer.describe(SK_PART_MOVING, mark.kept, objects);
   const Description moving_now = trainer.describe(SK_PART_MOVING, now, objects);
@@ -48,7 +49,8 @@ std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& obj
   call->moved = find_moved(moving_then.objects, moving_now.objects);
   for (const Object& object : call->state.objects) {
     if (object.has(SK_OBJECT_SHARDED)) spec.sharded_objects.push_back(object.name);
-    if (!object.has(SK_OBJECT_ACCUMULATING) || spec.kind != RequestKind::kSave) continue;
+    if (!object.has(SK_OBJECT_ACCUMULATING) || spec.kind != RequestKind::kSave || as_of_mark)
+      continue;
     throw Error(SK_ERROR_CALL,
                 "'{}' is in mid-accumulation: it has gradients that no step has used, and a "
                 "resume would lose them. Save after its step, clear the gradients, or track the "

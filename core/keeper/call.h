@@ -23,6 +23,8 @@ struct Call {
   // state had there.
   std::map<std::string, std::uint64_t> moved;
   sk_receiver receiver{};
+  // Of an export. Another caller's host may spell the directory differently.
+  std::string directory;
   std::string config_json;
   std::uint64_t max_file_bytes = 0;
 
@@ -34,7 +36,9 @@ struct Call {
 
 // On the trainer's thread, with `mark` its latest. Describes the objects as they are now, and adds
 // to the spec what peers must know of that. Returns once the devices have that state. Throws if a
-// save would be in mid-accumulation.
-std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& objects, Spec& spec);
+// save would be in mid-accumulation. A call `as_of_mark` takes what moves on between steps from the
+// mark, so gradients that have gathered since will be computed again.
+std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& objects, Spec& spec,
+                                bool as_of_mark);
 
 }  // namespace shardkeep

@@ -1,52 +1,19 @@
 #include "keeper/choice.h"
 
-#include "store/commit.h"
+#include <algorithm>
+#include <map>
+
+#include "keeper/candidates.h"
 
 namespace shardkeep {
 namespace {
 
-void check_same_path(const std::vector<Json>& asked) {
-  const auto show = [](const Json& path) {
-    return path.is_null() ? std::string("the newest") : path.get<std::string>();
-  };
-  for (int rank = 1; rank < std::ssize(asked); ++rank) {
-    if (asked[rank] == asked[0]) continue;
-    throw Error(SK_ERROR_RANKS, "rank 0 asks for {} but rank {} for {}; pass one path on all ranks",
-                show(asked[0]), rank, show(asked[rank]));
-  }
-}
+// For each rank, the lowest that sees the same files as it does.
+using Copies = std::vector<int>;
+constexpr int kNoCopy = -1;
 
-// Each is {path, id} or {path, damage}.
-Json list_candidates(Job& job, const std::optional<Path>& path) {
-  Json candidates = Json::array();
-  for (const Listing& listing :
-       path ? job.catalog.resolve(*path) : job.catalog.list(job.config.checkpoint_dir)) {
-    Json& candidate = candidates.emplace_back(Json{{"path", listing.path.string()}});
-    if (!listing.problem) {
-      complete_commit(job.files, listing);
-      candidate["id"] = listing.id;
-    } else if (listing.problem->code() == SK_ERROR_DAMAGED) {
-      candidate["damage"] = listing.problem->what();
-    } else {
-      // It may be whole, and newer than the rest: going on without it could lose that work.
-      throw listing.problem->within(listing.path.string());
-    }
-  }
-  return candidates;
-}
-
-// Starting afresh on rank 0's word would be wrong if it alone cannot see the checkpoints.
-void check_none_is_seen(Job& job, Conversation& talk) {
+void warn_of_foreign_checkpoints(Job& job, Conversation& talk) {
   const Path& directory = job.config.checkpoint_dir;
-  talk.decide(!job.catalog.list(directory).empty(), [&](const std::vector<Json>& all) {
-    std::vector<int> seeing;
-    for (int rank = 0; rank < std::ssize(all); ++rank) {
-      if (all[rank].get<bool>()) seeing.push_back(rank);
-    }
-    if (seeing.empty()) return Json();
-    throw Error(SK_ERROR_RANKS, "rank 0 sees no checkpoint in {}, but there are some for {}",
-                directory.string(), list_ranks(seeing));
-  });
   Names foreign = job.files.list(directory);
   std::erase_if(foreign, [](const std::string& name) { return !is_numbered_name(name); });
   if (foreign.empty()) return;
@@ -55,71 +22,122 @@ void check_none_is_seen(Job& job, Conversation& talk) {
                                  directory.string(), list_names(foreign)));
 }
 
-Json judge_candidate(const Path& path, const std::vector<Json>& reports) {
-  std::vector<int> blind;
-  Names damage;
-  for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    if (reports[rank].is_null()) {
-      blind.push_back(rank);
-    } else {
-      for (const Json& problem : reports[rank]) damage.push_back(problem);
-    }
+// What tells this rank's copy from those on other disks. Null if it has none.
+Json open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& choice) {
+  try {
+    const std::optional<FileStatus> status = job.files.status(Path(candidate.path) / kManifestName);
+    if (!status) return nullptr;
+    choice.checkpoint = std::make_unique<Checkpoint>(job.files, candidate.path);
+    if (choice.checkpoint->manifest().id != candidate.id) return nullptr;
+    return Json::array({status->inode, status->changed_ns});
+  } catch (const Error& error) {
+    if (rank == candidate.lister && error.code() != SK_ERROR_DAMAGED) throw;
+    return nullptr;
   }
-  if (blind.empty()) return damage.empty() ? Json() : Json(list_names(damage, 4));
-  throw Error(SK_ERROR_RANKS, "{} cannot see {} as rank 0 does; all ranks must share it",
-              list_ranks(blind), path.string());
 }
 
-// The ranks share the files out. Returns the damage, or null.
-Json verify_together(Job& job, Conversation& talk, const Json& candidate,
-                     std::unique_ptr<Checkpoint>& checkpoint) {
-  const Path path = candidate.at("path").get<std::string>();
-  Json report;
-  if (job.files.status(path / kManifestName)) {
-    checkpoint = std::make_unique<Checkpoint>(job.files, path);
-    if (checkpoint->manifest().id == candidate.at("id").get<std::string>()) {
-      report = checkpoint->manifest().id == job.verified
-                   ? Names()
-                   : checkpoint->check_files(talk.rank(), talk.ranks(), [&] { talk.check(); });
-    }
+Json tell_copies_apart(const std::vector<Json>& stamps) {
+  std::map<Json, int> lowest{{nullptr, kNoCopy}};
+  Copies copies;
+  for (int rank = 0; rank < std::ssize(stamps); ++rank) {
+    copies.push_back(lowest.try_emplace(stamps[rank], rank).first->second);
   }
-  return talk.decide(report, [&](const auto& all) { return judge_candidate(path, all); });
+  return copies;
+}
+
+// The ranks that see a copy share its files out.
+Names check_share(Job& job, Conversation& talk, const Checkpoint& checkpoint,
+                  const Copies& copies) {
+  if (checkpoint.manifest().id == job.verified) return {};
+  const auto mine = copies.begin() + talk.rank();
+  const auto share = static_cast<int>(std::count(copies.begin(), mine, *mine));
+  const auto shares = static_cast<int>(std::count(copies.begin(), copies.end(), *mine));
+  Names problems = checkpoint.check_files(share, shares, [&] { talk.check(); });
+  if (!job.config.verifies_hook_files) return problems;
+  for (const std::string& problem :
+       checkpoint.check_attachments(share, shares, [&] { talk.check(); })) {
+    problems.push_back(problem +
+                       " (a hook wrote it; if that was meant, set checkpoint.verify_hook_files to "
+                       "false)");
+  }
+  return problems;
+}
+
+// What is wrong with each copy that is damaged.
+using Damage = std::map<int, Names>;
+
+Json collect_damage(const Copies& copies, const std::vector<Json>& reports) {
+  Damage damage;
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    for (const Json& problem : reports[rank]) damage[copies[rank]].push_back(problem);
+  }
+  return damage;
+}
+
+// Returns the damage if no copy is whole.
+std::optional<std::string> try_candidate(Job& job, Conversation& talk, const Candidate& candidate,
+                                         Choice& choice) {
+  if (!candidate.damage.empty()) return candidate.damage;
+  const int rank = talk.rank();
+  const Copies copies = talk.decide(open_own_copy(job, rank, candidate, choice), tell_copies_apart);
+  const Damage damage = talk.decide(
+      copies[rank] == kNoCopy ? Names() : check_share(job, talk, *choice.checkpoint, copies),
+      [&](const auto& all) { return collect_damage(copies, all); });
+
+  const auto is_whole = [&](int copy) { return copy != kNoCopy && !damage.contains(copy); };
+  const auto source = std::find_if(copies.begin(), copies.end(), is_whole);
+  if (source == copies.end()) {
+    if (damage.empty()) return "it was removed or replaced while it was read";
+    job.catalog.note_damaged(candidate.id);
+    return list_names(damage.begin()->second, 4);
+  }
+  if (damage.contains(rank)) {
+    talk.trainer().log(SK_LOG_WARNING,
+                       fmt::format("rank {}'s copy of {} is damaged ({}); it reads rank {}'s", rank,
+                                   candidate.path, list_names(damage.at(rank), 4), *source));
+  } else if (rank == 0 && *source != 0) {
+    talk.trainer().log(
+        SK_LOG_WARNING,
+        fmt::format("rank 0 cannot see {}, and reads it through rank {}", candidate.path, *source));
+  }
+  if (!is_whole(copies[rank])) {
+    choice.remote = talk.files_of(*source);
+    choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, candidate.path);
+  } else if (rank == *source && !std::all_of(copies.begin(), copies.end(), is_whole)) {
+    choice.server = talk.serve_files(job.files, {}, candidate.path);
+  }
+  if (choice.checkpoint->manifest().id != candidate.id) {
+    throw Error(SK_ERROR_IO, "{} was replaced while it was read", candidate.path);
+  }
+  // Rank 0's directory does not know of it, and the next checkpoint there is to be the newer.
+  if (rank == 0 && choice.remote) job.least_sequence = candidate.sequence + 1;
+  return std::nullopt;
 }
 
 }  // namespace
 
-std::unique_ptr<Checkpoint> choose_checkpoint(Job& job, Conversation& talk,
-                                              const std::optional<Path>& path) {
-  const Json candidates = talk.decide(path ? Json(path->string()) : Json(), [&](const auto& all) {
-    check_same_path(all);
-    return list_candidates(job, path);
-  });
+Choice choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path) {
+  const std::vector<Candidate> candidates = list_candidates(job, talk, path);
   if (candidates.empty()) {
-    check_none_is_seen(job, talk);
-    return nullptr;
+    if (talk.rank() == 0) warn_of_foreign_checkpoints(job, talk);
+    return {};
   }
-
   Names damaged;
-  for (const Json& candidate : candidates) {
-    std::unique_ptr<Checkpoint> checkpoint;
-    const Json damage = candidate.contains("damage")
-                            ? candidate.at("damage")
-                            : verify_together(job, talk, candidate, checkpoint);
-    if (!damage.is_null()) {
-      if (candidate.contains("id")) job.catalog.note_damaged(candidate.at("id"));
-      damaged.push_back(fmt::format("{} is damaged ({})", candidate.at("path").get<std::string>(),
-                                    damage.get<std::string>()));
+  for (const Candidate& candidate : candidates) {
+    Choice choice;
+    if (const std::optional<std::string> damage = try_candidate(job, talk, candidate, choice)) {
+      damaged.push_back(fmt::format("{} is damaged ({})", candidate.path, *damage));
       continue;
     }
     for (const std::string& passed : damaged) {
       talk.trainer().log(SK_LOG_WARNING, fmt::format("{}; passing over it for {}", passed,
-                                                     checkpoint->path().filename().string()));
+                                                     Path(candidate.path).filename().string()));
     }
-    const int saved_by = checkpoint->manifest().ranks;
-    checkpoint->open(talk.rank() % saved_by, saved_by == talk.ranks());
-    return checkpoint;
+    const int saved_by = choice.checkpoint->manifest().ranks;
+    choice.checkpoint->open(talk.rank() % saved_by, saved_by == talk.ranks());
+    return choice;
   }
-  const bool named = path && candidates[0].at("path") == path->string();
+  const bool named = path && candidates[0].path == job.home.locate(*path);
   talk.fail_for_all(Error(SK_ERROR_DAMAGED, "{}{}",
                           named ? "" : "no checkpoint is whole: ", list_names(damaged, 4)));
 }

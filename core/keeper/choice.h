@@ -1,4 +1,4 @@
-// Choosing, for all ranks, the checkpoint to load.
+// Choosing, for all ranks, the checkpoint to load, and from whose files each rank reads it.
 #pragma once
 
 #include <memory>
@@ -10,9 +10,14 @@
 
 namespace shardkeep {
 
-// All ranks. Returns a checkpoint that is verified and open, or null if no path was given and there
-// is none. A run's directory stands for its newest whole checkpoint.
-std::unique_ptr<Checkpoint> choose_checkpoint(Job& job, Conversation& talk,
-                                              const std::optional<Path>& path);
+struct Choice {
+  std::unique_ptr<FileServer> server;  // on the rank that the others read through
+  std::unique_ptr<FileSystem> remote;  // on a rank that sees no whole copy
+  std::unique_ptr<Checkpoint> checkpoint;
+};
+
+// All ranks. The checkpoint is verified and open, or null if no path was given and there is none. A
+// run's directory stands for its newest whole checkpoint on any host.
+Choice choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path);
 
 }  // namespace shardkeep

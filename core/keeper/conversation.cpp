@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "keeper/plans.h"
+#include "keeper/remote_files.h"
 
 namespace shardkeep {
 namespace {
@@ -34,6 +35,12 @@ Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
   if (callers.empty()) throw Error(SK_ERROR_RANKS, "its caller gave up");
   if (spec.kind == RequestKind::kLoad && !others.empty()) {
     throw Error(SK_ERROR_RANKS, "{} called load, but {} went on without it. Call load on all ranks",
+                list_ranks(callers), list_ranks(others));
+  }
+  if (spec.is_in_turn() && !others.empty()) {
+    throw Error(SK_ERROR_RANKS,
+                "{} came to the automatic save, but {} went on without it. Call mark() at the "
+                "same place on all ranks, or on none",
                 list_ranks(callers), list_ranks(others));
   }
   return Json::array({callers, floor});
@@ -175,6 +182,23 @@ Message Conversation::receive(MessageType type) {
   return std::move(received).value();
 }
 
+std::unique_ptr<FileSystem> Conversation::files_of(int holder) const {
+  return make_remote_files(agent_.shared_from_this(), request_, holder, interruptible_);
+}
+
+std::unique_ptr<FileServer> Conversation::serve_files(FileSystem& files, Path writable,
+                                                      Path readable) const {
+  return std::make_unique<FileServer>(files, agent_.shared_from_this(), request_,
+                                      std::move(writable), std::move(readable));
+}
+
+void Conversation::wait_in_line() {
+  wait_for_others([&](const Request& other) {
+    return other.spec.kind == RequestKind::kSave && other.place_in_line &&
+           other.place_in_line < request_->place_in_line;
+  });
+}
+
 void Conversation::wait_for_others(const std::function<bool(const Request&)>& matters) {
   wait([&](const Board& board) {
     return std::none_of(board.requests().begin(), board.requests().end(), [&](const auto& other) {
@@ -207,6 +231,7 @@ void Conversation::check() {
 }
 
 void Conversation::attend() {
+  if (interruptible_) trainer().check_interrupt();
   const std::vector<Message> notices = agent_.inspect([&](const Board&) {
     std::vector<Message> all = take_all(request_->inbox, MessageType::kNotice);
     return request_->called ? all : std::vector<Message>();
@@ -215,11 +240,22 @@ void Conversation::attend() {
     const std::string text = notice.fields.at("text");
     trainer().log(SK_LOG_WARNING, fmt::format("{} {}", spec().title(), text));
   }
-  if (interruptible_) trainer().check_interrupt();
 }
 
 void Conversation::set(bool Request::*flag) {
   agent_.change([&](Board&) { (*request_).*flag = true; });
+}
+
+void Conversation::set_path(const std::string& path) {
+  agent_.change([&](Board&) { request_->path = path; });
+}
+
+void Conversation::set_written_percent(int percent) {
+  agent_.inspect([&](const Board&) { request_->written_percent = percent; });
+}
+
+Metrics Conversation::metrics() const {
+  return agent_.inspect([](const Board& board) { return board.metrics; });
 }
 
 void Conversation::release() {
@@ -248,6 +284,7 @@ void Conversation::finish(const std::optional<Error>& outcome) {
   agent_.change([&](Board&) {
     request_->outcome = outcome;
     request_->inbox.clear();
+    request_->file_messages.clear();
     request_->finished = true;
   });
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "keeper/agent.h"
+#include "keeper/file_server.h"
 
 namespace shardkeep {
 
@@ -31,6 +32,7 @@ class Conversation {
   const std::vector<int>& callers() const { return callers_; }
   const Call* call() const { return call_.get(); }
   const Mark& mark() const { return *mark_; }
+  Metrics metrics() const;
 
   // Lets the callers' trainers write in the draft, and waits until all have. The call is then a new
   // one.
@@ -53,6 +55,12 @@ class Conversation {
   void send_data(const std::vector<int>& to, Json pieces, std::string bytes);
   std::vector<Message> take_data();
 
+  // For ranks that cannot see a directory. Neither uses this conversation afterwards.
+  std::unique_ptr<FileSystem> files_of(int holder) const;
+  std::unique_ptr<FileServer> serve_files(FileSystem& files, Path writable, Path readable) const;
+
+  // Waits for the saves that are before this one in line.
+  void wait_in_line();
   // Waits until no other request for which `matters` holds is unfinished.
   void wait_for_others(const std::function<bool(const Request&)>& matters);
 
@@ -61,6 +69,8 @@ class Conversation {
 
   // Sets one of the request's flags.
   void set(bool Request::*flag);
+  void set_path(const std::string& path);
+  void set_written_percent(int percent);
   // Lets the trainer go on: the call, the mark and the rank's tensors are not used again.
   void release();
   // Fails the request on every rank with this rank's error, unless it has failed already. Returns

@@ -159,7 +159,8 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
   if (talk_.spec().kind == RequestKind::kExport) {
     if (index.tensors.empty()) throw Error(SK_ERROR_CALL, "'{}' has no tensors", mine.name);
     const std::uint64_t limit = talk_.call()->max_file_bytes;
-    export_.emplace(job_.files, talk_.spec().path, index, limit > 0 ? limit : kMaxExportFileBytes);
+    export_.emplace(job_.files, talk_.call()->directory, index,
+                    limit > 0 ? limit : kMaxExportFileBytes);
   } else {
     const TensorsByName offered(index, SK_ERROR_CALL);
     const Origin origin{talk_.spec().step, talk_.ranks(), talk_.rank()};

@@ -2,6 +2,16 @@
 
 namespace shardkeep {
 
+void Job::claim(const Path& directory, const Trainer& trainer) {
+  const Claims::Outcome outcome = claims->claim(directory);
+  if (outcome == Claims::Outcome::kUnchanged) return;
+  try {
+    clear_leftovers(files, catalog, directory, outcome == Claims::Outcome::kTakenWithoutLock);
+  } catch (const Error& error) {
+    trainer.log(SK_LOG_WARNING, error.within("files of a dead job remain").what());
+  }
+}
+
 void Job::pin_for(const State& state, const std::set<std::uint32_t>& spreads) {
   const std::set<Device*> devices = devices_of(state);
   if (devices.empty()) return;

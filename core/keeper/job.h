@@ -5,6 +5,8 @@
 #include <optional>
 
 #include "config/config.h"
+#include "keeper/bootstrap.h"
+#include "keeper/claims.h"
 #include "keeper/plan_cache.h"
 #include "store/catalog.h"
 #include "store/pool.h"
@@ -31,6 +33,13 @@ class Job {
   Pool pool;
   Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
 
+  Home home;
+  std::shared_ptr<Claims> claims;  // on rank 0
+
+  // On rank 0: takes a run's directory for this job, and clears what dead ones left there. Throws
+  // if a live one has it.
+  void claim(const Path& directory, const Trainer& trainer);
+
   // On the trainer's thread: makes room there for these spreads of the state, or for its spans.
   void pin_for(const State& state, const std::set<std::uint32_t>& spreads);
 
@@ -46,6 +55,9 @@ class Job {
 
   // For the one save that runs at a time, on rank 0: the last request that drafted, and its target.
   std::pair<std::uint64_t, Path> last_drafted;
+  // Likewise: where and what the last commit saved, and the least sequence number for the next.
+  std::pair<Position, Path> last_committed;
+  std::int64_t least_sequence = 0;
   // Likewise, on every rank: the last plan, and the digest and headers of the last shared files.
   PlanCache plans;
   std::pair<std::uint64_t, std::vector<std::string>> last_headers;

@@ -1,7 +1,9 @@
 #include "keeper/keeper.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "base/thread.h"
 #include "keeper/bootstrap.h"
 #include "keeper/serve.h"
 
@@ -30,25 +32,28 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
                const Trainer& trainer)
     : agent_(std::make_shared<Agent>(trainer)) {
   Config config;
-  Address address;
   std::optional<Error> failure;
   try {
     config = read_config();
-    job_ = std::make_unique<Job>(files, config, trainer.rank(), trainer.ranks());
-    if (trainer.rank() == 0) {
-      address = Address::make_local();
-      hub_ = std::make_unique<Hub>(address, trainer.ranks(), config.timeout_seconds);
-    }
+    job_ = std::make_shared<Job>(files, config, trainer.rank(), trainer.ranks());
   } catch (...) {
     failure = current_error();
   }
-  const Terms terms = agree_on_terms(trainer, config, address, failure);
+  Terms terms = agree_on_terms(trainer, config, failure);
+  automatic_ = config.automatic;
   strategy_ = config.strategy;
   job_->config.checkpoint_dir = terms.checkpoint_dir;
+  job_->home = terms.home;
+  if (terms.listener) {
+    hub_ = std::make_shared<Hub>(
+        std::move(terms.listener), trainer.ranks(),
+        Patience{config.timeout_seconds, trainer.collective_timeout_seconds()});
+    job_->claims = std::make_shared<Claims>(hub_);
+  }
 
   try {
-    agent_->connect(terms.address, config.timeout_seconds,
-                    [this](const RequestPointer& request) { serve(*job_, *agent_, request); });
+    agent_->connect(terms.address, config,
+                    [this](const RequestPointer& request) { serve(job_, *agent_, request); });
   } catch (...) {
     leave(current_error().what());
     throw;
@@ -95,10 +100,31 @@ void Keeper::track(const Names& objects) {
   }
   Mark mark = make_mark(names);
   tracked_ = std::move(tracked);
-  agent_->change([&](Board& board) { return board.progress.track(optimizers, std::move(mark)); });
+  agent_->change([&](Board& board) {
+    if (!optimizers.empty()) board.schedule.catch_signals();
+    return board.progress.track(optimizers, std::move(mark));
+  });
+  if (!optimizers.empty()) claim_named_directory();
+}
+
+// A job without an optimizer may only evaluate another's checkpoints, and one that names no
+// directory may never use the default. The other ranks do not wait here, so this cannot refuse.
+void Keeper::claim_named_directory() {
+  if (!job_->claims || !job_->config.names_checkpoint_dir ||
+      std::exchange(has_tried_to_claim_, true))
+    return;
+  try {
+    job_->claim(job_->config.checkpoint_dir, trainer());
+  } catch (const Error& error) {
+    trainer().log(SK_LOG_WARNING, error.within("this job may neither resume nor save").what());
+  }
 }
 
 void Keeper::fence(const std::optional<std::string>& optimizer) {
+  const auto begins_loop = [&](const Board& board) {
+    return board.progress.begins_loop(*optimizer);
+  };
+  if (optimizer && automatic_.is_on() && agent_->inspect(begins_loop)) take_turn(true);
   const Entered entered(*this);
   agent_->change([](Board& board) { board.presence = {.at_fence = true}; });
   // A host that ran ahead of its gradients would begin a step while a caller is still at the last.
@@ -117,18 +143,65 @@ void Keeper::end_step(const std::string& optimizer) {
   const Entered entered(*this);
   Mark mark = make_mark(tracked_names());
   mark.baseline = trainer().count_collectives();
-  agent_->change([&](Board& board) { return board.progress.end_step(optimizer, std::move(mark)); });
+  bool is_due = false;
+  agent_->change([&](Board& board) {
+    const std::int64_t before = board.progress.step();
+    Progress::Dropped dropped = board.progress.end_step(optimizer, std::move(mark));
+    if (board.progress.step() != before) {
+      board.schedule.note_step(board.progress.step());
+      board.metrics.clear();
+    }
+    is_due = board.schedule.is_step_due();
+    return dropped;
+  });
+  if (is_due && trainer().rank() == 0) model_when_due_ = sample_first_model();
 }
 
 void Keeper::mark() {
-  const Entered entered(*this);
-  Mark mark = make_mark(tracked_names());
-  mark.counts = trainer().count_collectives();
-  agent_->change([&](Board& board) { return board.progress.add_explicit_mark(std::move(mark)); });
+  {
+    const Entered entered(*this);
+    Mark mark = make_mark(tracked_names());
+    mark.counts = trainer().count_collectives();
+    agent_->change([&](Board& board) { return board.progress.add_explicit_mark(std::move(mark)); });
+  }
+  take_turn(false);
+}
+
+void Keeper::set_metric(const std::string& name, double value) {
+  const Entered entered(*this, true);
+  try {
+    Json(name).dump();
+  } catch (const Json::exception&) {
+    throw Error(SK_ERROR_CALL, "the name of a metric must be UTF-8");
+  }
+  agent_->change([&](Board& board) {
+    board.metrics.erase(name);
+    if (std::isfinite(value)) board.metrics[name] = value;
+  });
 }
 
 std::int64_t Keeper::step() const {
   return agent_->inspect([](const Board& board) { return board.progress.step(); });
+}
+
+void Keeper::set_steps(const std::string& optimizer, std::int64_t steps) {
+  const Entered entered(*this);
+  if (steps < 0 || steps > kMaxCount) throw Error(SK_ERROR_CALL, "there is no step {}", steps);
+  agent_->inspect([&](const Board& board) { board.progress.check_tracked(optimizer); });
+  wait_until_unread();
+  note_load({.steps = {{optimizer, steps}}});
+}
+
+void Keeper::note_load(const Load::Result& result) {
+  Mark mark = make_mark(tracked_names());
+  mark.baseline = trainer().count_collectives();
+  agent_->change([&](Board& board) {
+    board.presence.leave_call();
+    board.schedule.note_load();
+    board.metrics.clear();
+    const std::int64_t step = result.step.value_or(board.progress.step());
+    return board.progress.loaded(result.steps, step, std::move(mark));
+  });
 }
 
 void Keeper::begin_close() { agent_->end_training(); }
@@ -202,6 +275,8 @@ void Keeper::throw_unseen_failure(std::size_t count) {
 void Keeper::leave(const std::string& failure) {
   closed_ = true;
   agent_->leave(failure);
+  if (job_->claims) dispose_of(std::move(job_->claims));
+  found_ = {};
   if (hub_) hub_->wait_for_farewell();
   hub_.reset();
   job_.reset();

@@ -1,5 +1,6 @@
 // One rank's handle on the library. sdk/include/shardkeep/trainer.h documents each call.
-// keeper.cpp has its life and its steps, and keeper_calls.cpp the calls that make requests.
+// keeper.cpp has its life and its steps, keeper_calls.cpp the calls that make requests, and
+// keeper_turns.cpp the saves that it makes unasked.
 #pragma once
 
 #include <atomic>
@@ -52,12 +53,18 @@ class Keeper {
   void mark();
   void note_stream() { agent_->timeline().record(); }
   std::int64_t step() const;
+  void set_steps(const std::string& optimizer, std::int64_t steps);
+
+  const Automatic& automatic() const { return automatic_; }
+  void save_if_due() { take_turn(false); }
+  void save_last_if_due();
+  void set_metric(const std::string& name, double value);
 
   Saving save(const SaveOptions& options);
   void gather(const Selection& selection, const sk_receiver& receiver);
   void export_to(const Selection& selection, const Path& directory, const std::string& config_json);
   std::vector<int> call_roll(const std::string& topic);
-  const Path& find(const std::optional<Path>& path);
+  const Path& find(const std::optional<Path>& path, const std::string& needed);
   void load(const std::optional<Path>& path, const std::optional<Names>& only,
             const sk_receiver& receiver);
 
@@ -77,11 +84,19 @@ class Keeper {
     Keeper& keeper_;
   };
 
+  // How the calls are made while the keeper saves unasked.
+  struct Unasked {
+    Occasion occasion = Occasion::kCalled;
+    bool as_of_mark = false;
+    bool is_awaited = false;
+  };
+
   const Trainer& trainer() const { return agent_->trainer(); }
   Names tracked_names() const;
   void check_tracked(const std::string& object) const;
   Mark make_mark(Names objects) const;
   void wait_until_unread();
+  void note_load(const Load::Result& result);
   std::shared_ptr<Call> prepare_call(Spec& spec, const Names& objects);
   RequestPointer make_call(const Spec& spec, std::shared_ptr<Call> call, bool Request::*awaited);
   void await(const Spec& spec, Request& request, bool Request::*awaited);
@@ -89,18 +104,27 @@ class Keeper {
               const Call& first);
   void converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver);
   void warn_if_step_is_stuck(const Spec& spec, const Call& call);
+  void take_turn(bool as_of_mark);
+  void save_unasked(const Unasked& how);
+  [[noreturn]] void stop(const std::string& reason);
+  Samples sample_first_model();
+  void claim_named_directory();
   void throw_unseen_failure(std::size_t count);
   void leave(const std::string& failure);
 
-  std::unique_ptr<Job> job_;
-  std::unique_ptr<Hub> hub_;  // on rank 0
+  std::shared_ptr<Job> job_;
+  std::shared_ptr<Hub> hub_;  // on rank 0
   const std::shared_ptr<Agent> agent_;
 
   std::atomic<bool> entered_ = false;
   std::atomic<bool> attaching_ = false;
   bool closed_ = false;
   std::string strategy_;
-  Path found_;
+  Automatic automatic_;
+  Unasked unasked_;
+  Samples model_when_due_;
+  bool has_tried_to_claim_ = false;
+  Found found_;
   State tracked_;  // without tensors or values
   Names not_loaded_;
   std::vector<RequestPointer> own_saves_;

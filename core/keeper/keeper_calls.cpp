@@ -11,12 +11,14 @@ Saving Keeper::save(const SaveOptions& options) {
             .drafts = options.attach != nullptr,
             .least_number = options.least_number,
             .lazy = config.lazy && !options.attach,
-            .keep = options.keep};
-  if (options.spared) spec.spared = absolute_path(*options.spared);
+            .keep = options.keep,
+            .occasion = unasked_.occasion};
+  if (options.spared) spec.spared = job_->home.locate(*options.spared);
   const Path unnamed = spec.is_numbered()
                            ? config.checkpoint_dir
                            : config.checkpoint_dir / fmt::format("checkpoint-{}", step());
-  spec.path = absolute_path(options.path.value_or(unnamed));
+  spec.path = job_->home.locate(options.path.value_or(unnamed));
+  spec.spelled_path = job_->home.spell(options.path.value_or(unnamed));
   std::shared_ptr<Call> call = prepare_call(spec, tracked_names());
   if (!options.path && !spec.is_numbered()) warn_if_step_is_stuck(spec, *call);
 
@@ -24,7 +26,11 @@ Saving Keeper::save(const SaveOptions& options) {
   if (spec.drafts) {
     const Call first{.moved = call->moved};
     request = make_call(spec, std::move(call), &Request::staged);
-    attach(options, spec, request, first);
+    throw_if_it_failed(*agent_, *request);
+    // A save that is due ends here if the script has just made it.
+    if (agent_->inspect([&](const Board&) { return request->staged; })) {
+      attach(options, spec, request, first);
+    }
     await(spec, *request, config.lazy ? &Request::all_attached : &Request::copied);
   } else {
     request = make_call(spec, std::move(call), spec.lazy ? &Request::armed : &Request::copied);
@@ -35,14 +41,14 @@ Saving Keeper::save(const SaveOptions& options) {
   }
   own_saves_.push_back(request);
   Saving saving(agent_, request);
-  if (options.awaited && !config.asynchronous) saving.wait();
-  throw_unseen_failure(own_saves_.size() - 1);
+  if (unasked_.is_awaited || (options.awaited && !config.asynchronous)) saving.wait();
+  // An earlier failure has been logged, and must not keep the job from stopping in good order.
+  if (!unasked_.is_awaited) throw_unseen_failure(own_saves_.size() - 1);
   return saving;
 }
 
 void Keeper::attach(const SaveOptions& options, const Spec& spec, const RequestPointer& request,
                     const Call& first) {
-  throw_if_it_failed(*agent_, *request);
   const Presence in_call = agent_->change([](Board& board) {
     Presence before = board.presence;
     board.presence.leave_call();
@@ -92,7 +98,9 @@ void Keeper::export_to(const Selection& selection, const Path& directory,
   const Entered entered(*this, true);
   check_tracked(selection.object);
   Spec spec{RequestKind::kExport, absolute_path(directory), selection.object, selection.patterns};
+  spec.spelled_path = job_->home.spell(directory);
   std::shared_ptr<Call> call = prepare_call(spec, {selection.object});
+  call->directory = spec.path;
   call->config_json = config_json;
   call->max_file_bytes = selection.max_file_bytes;
   throw_if_it_failed(*agent_, *make_call(spec, std::move(call), &Request::finished));
@@ -107,28 +115,22 @@ std::vector<int> Keeper::call_roll(const std::string& topic) {
   return request->callers;
 }
 
-const Path& Keeper::find(const std::optional<Path>& path) {
+const Path& Keeper::find(const std::optional<Path>& path, const std::string& needed) {
   const Entered entered(*this);
-  const Path source = absolute_path(path.value_or(job_->config.checkpoint_dir));
-  converse_to_load([&](Load& load) { found_ = load.find(source); }, {});
-  return found_;
+  const Path source = found_.original_of(path.value_or(job_->config.checkpoint_dir));
+  converse_to_load([&](Load& load) { found_ = load.find(source, needed); }, {});
+  return found_.local;
 }
 
 void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& only,
                   const sk_receiver& receiver) {
   const Entered entered(*this);
   for (const std::string& name : only.value_or(Names())) check_tracked(name);
-  const std::optional<Path> source = path ? std::optional(absolute_path(*path)) : std::nullopt;
+  const std::optional<Path> source = path ? std::optional(found_.original_of(*path)) : std::nullopt;
   Load::Result result;
   converse_to_load([&](Load& load) { result = load.run(source, only); }, receiver);
   not_loaded_ = result.untracked;
-  Mark mark = make_mark(tracked_names());
-  mark.baseline = trainer().count_collectives();
-  agent_->change([&](Board& board) {
-    board.presence.leave_call();
-    const std::int64_t step = result.step.value_or(board.progress.step());
-    return board.progress.loaded(result.steps, step, std::move(mark));
-  });
+  note_load(result);
 }
 
 void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver) {
@@ -166,7 +168,7 @@ std::shared_ptr<Call> Keeper::prepare_call(Spec& spec, const Names& objects) {
       throw Error(SK_ERROR_CALL,
                   "an optimizer step has begun and not ended, so the state may be half updated");
     }
-    std::shared_ptr<Call> call = take_call(*agent_, *mark, objects, spec);
+    std::shared_ptr<Call> call = take_call(*agent_, *mark, objects, spec, unasked_.as_of_mark);
     if (spec.kind == RequestKind::kSave) {
       job_->pin_for(call->state.objects,
                     {SK_SPREAD_REPLICATED, SK_SPREAD_SHARDED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE});

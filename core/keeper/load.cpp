@@ -1,10 +1,12 @@
 #include "keeper/load.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <deque>
 
-#include "keeper/choice.h"
 #include "keeper/match.h"
+#include "keeper/remote_files.h"
 #include "state/abi_state.h"
 
 namespace shardkeep {
@@ -17,7 +19,13 @@ Json no_objection(const std::vector<Json>& /*reports*/) { return {}; }
 Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only) {
   talk_.wait_for_others([](const Request&) { return true; });
   Result result;
-  if (const std::unique_ptr<Checkpoint> checkpoint = choose_checkpoint(job_, talk_, path)) {
+  const bool resumes = std::any_of(tracked_.begin(), tracked_.end(), [&](const Object& object) {
+    return object.kind == SK_KIND_OPTIMIZER &&
+           (!only || std::count(only->begin(), only->end(), object.name) > 0);
+  });
+  if (resumes && !path && job_.claims) job_.claim(job_.config.checkpoint_dir, talk_.trainer());
+  choice_ = choose_checkpoint(job_, talk_, path);
+  if (Checkpoint* const checkpoint = choice_.checkpoint.get()) {
     job_.verified.clear();
     const std::vector<ObjectInfo> objects = choose_objects(*checkpoint, only);
     restore(*checkpoint, objects);
@@ -38,13 +46,25 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   return result;
 }
 
-Path Load::find(const Path& path) {
+Found Load::find(const Path& path, const std::string& needed) {
   talk_.wait_for_others([](const Request&) { return true; });
   job_.verified.clear();
-  const std::unique_ptr<Checkpoint> checkpoint = choose_checkpoint(job_, talk_, path);
+  choice_ = choose_checkpoint(job_, talk_, path);
+  const Checkpoint& checkpoint = *choice_.checkpoint;
+  Found found{checkpoint.path(), checkpoint.path()};
+  if (FileSystem* const remote = choice_.remote.get()) {
+    found.mirror = std::make_unique<Scratch>(job_.files, std::filesystem::temp_directory_path());
+    found.local = found.mirror->path() / found.original.filename();
+    copy_file(*remote, found.original / kManifestName, job_.files, found.local / kManifestName);
+    for (const Attachment& one : checkpoint.manifest().attached) {
+      if (!one.is_regular() || ::fnmatch(needed.c_str(), one.path.c_str(), 0) != 0) continue;
+      if (!remote->status(found.original / one.path)) continue;
+      copy_file(*remote, found.original / one.path, job_.files, found.local / one.path);
+    }
+  }
   talk_.conclude({}, no_objection);
-  job_.verified = checkpoint->manifest().id;
-  return checkpoint->path();
+  if (!choice_.remote) job_.verified = checkpoint.manifest().id;
+  return found;
 }
 
 std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,

@@ -5,11 +5,22 @@
 #include <optional>
 #include <string>
 
+#include "keeper/choice.h"
 #include "keeper/conversation.h"
 #include "keeper/job.h"
 #include "store/checkpoint.h"
+#include "store/scratch.h"
 
 namespace shardkeep {
+
+// A checkpoint as a trainer's own code can read it.
+struct Found {
+  Path original;
+  Path local;
+  std::unique_ptr<Scratch> mirror;  // where `local` is, on a rank that cannot see the original
+
+  Path original_of(const Path& path) const { return mirror && path == local ? original : path; }
+};
 
 class Load {
  public:
@@ -26,8 +37,8 @@ class Load {
   // Nothing is overwritten until the files are verified and every rank's objects match.
   Result run(const std::optional<Path>& path, const std::optional<Names>& only);
 
-  // Only chooses and verifies.
-  Path find(const Path& path);
+  // Only chooses and verifies. A mirror gets the files of hooks that match `needed`.
+  Found find(const Path& path, const std::string& needed);
 
   bool has_overwritten() const { return overwritten_; }
 
@@ -42,6 +53,7 @@ class Load {
   const State& tracked_;
   const sk_receiver& receiver_;
   bool overwritten_ = false;
+  Choice choice_;  // may serve other ranks until the request is over
 };
 
 // Reads a checkpoint, or the newest in a run's directory, with no keeper.

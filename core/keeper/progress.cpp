@@ -51,6 +51,7 @@ Progress::Dropped Progress::track(const Names& optimizers, Mark&& mark) {
 void Progress::begin_step(const std::string& optimizer) {
   check_tracked(optimizer);
   stepping_.insert(optimizer);
+  if (first_to_step_.empty()) first_to_step_ = optimizer;
 }
 
 Progress::Dropped Progress::end_step(const std::string& optimizer, Mark&& mark) {

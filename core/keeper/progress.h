@@ -52,6 +52,13 @@ class Progress {
   // The first optimizer's count.
   std::int64_t step() const;
   bool is_stepping() const { return !stepping_.empty(); }
+  // Whether this optimizer's fence may be the first of a loop body.
+  bool begins_loop(const std::string& optimizer) const {
+    return !is_stepping() && (optimizer == first_optimizer_ || optimizer == first_to_step_);
+  }
+
+  // Throws unless it is an optimizer that is tracked.
+  void check_tracked(const std::string& optimizer) const;
 
   // Of this rank against a save point. A step that has begun counts as made.
   Standing standing(const Position& point) const;
@@ -71,10 +78,9 @@ class Progress {
   Dropped restart_marks(Mark&& mark);
 
  private:
-  void check_tracked(const std::string& optimizer) const;
-
   Position position_;
   std::string first_optimizer_;
+  std::string first_to_step_;
   std::int64_t step_without_optimizer_ = 0;
   std::set<std::string> stepping_;
   // Since the last step: a rank can pass several explicit marks before a request reaches it.

@@ -40,13 +40,18 @@ struct Request {
   bool staged = false;    // its callers may write in the draft
   bool attached = false;  // this rank has done so, or is a peer
   bool all_attached = false;
-  bool copied = false;  // every rank's state is copied
-  bool writing = false;
-  bool handed_over = false;  // a load, to the trainer's thread
+  bool copied = false;                 // every rank's state is copied
+  std::optional<int> written_percent;  // once it writes
+  bool handed_over = false;            // a load, to the trainer's thread
   bool finished = false;
+
+  // Saves run in this order, which is the same on all ranks. One that all ranks call for gets its
+  // place only when they have, since a rank may have another to make first.
+  std::optional<std::uint64_t> place_in_line;
 
   Counts floor;
   std::deque<Message> inbox;
+  std::deque<Message> file_messages;
   std::optional<Error> failure;  // tells the request's thread to give up
   std::optional<Error> outcome;  // of a finished request, unless it succeeded
   bool outcome_seen = false;

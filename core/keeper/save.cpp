@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "keeper/plans.h"
+#include "keeper/remote_files.h"
 #include "store/commit.h"
 #include "store/retention.h"
 
@@ -25,10 +26,15 @@ void add_outgoing(const PlannedObject& planned, std::vector<OutgoingPiece>& outg
   }
 }
 
-void check_visible(FileSystem& files, const Path& directory) {
-  if (files.status(directory)) return;
-  throw Error(SK_ERROR_IO, "cannot see {}, which rank 0 made; all ranks must share it",
-              directory.string());
+// A final fsync can take this long on a busy disk that is sound.
+constexpr double kLeastWritePatienceSeconds = 60;
+
+bool can_see(FileSystem& files, const Path& directory) {
+  try {
+    return files.status(directory).has_value();
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 }  // namespace
@@ -36,64 +42,99 @@ void check_visible(FileSystem& files, const Path& directory) {
 void Save::run() {
   // One save at a time bounds the memory, orders the commits, and gives this one the last to link
   // from.
-  talk_.wait_for_others([&](const Request& other) {
-    return other.spec.kind == RequestKind::kSave && other.id < talk_.id();
-  });
+  talk_.wait_in_line();
+  if (is_made_already()) return;
   if (talk_.spec().drafts) draft();
   FileSet target;
   Json changes;
   {
     const Description state = talk_.own_state(talk_.mark().objects);
-    const Json setup =
-        talk_.decide(summarize(state.objects), [&](const auto& all) { return stage(all); });
+    const Json setup = talk_.decide(Json::array({summarize(state.objects), talk_.metrics()}),
+                                    [&](const auto& all) { return stage(all); });
+    target_ = setup.at("target").get<std::string>();
     for (const std::string warning : setup.at("warnings")) {
       if (talk_.call() == nullptr) break;
       talk_.trainer().log(SK_LOG_WARNING,
                           fmt::format("{}: {}", target_.filename().string(), warning));
     }
     target = decode(setup.at("staging"));
-    check_visible(job_.files, target.directory);
+    if (own_draft_ || (talk_.rank() != 0 && !can_see(job_.files, target.directory))) {
+      remote_ = talk_.files_of(0);
+    }
     std::optional<FileSet> earlier;
     if (setup.contains("earlier")) earlier = decode(setup.at("earlier"));
 
     std::vector<DataFile> files = plan(state.objects, setup.at("roles"));
-    talk_.set(&Request::writing);
+    talk_.set_written_percent(0);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
-    writer_.emplace(job_.files, pool, std::move(files), talk_.rank(), target, earlier);
-    writer_->copy([&] { talk_.check(); });
+    writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), talk_.rank(), target,
+                    earlier, std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
+    writer_->copy([&] { attend(); });
     changes = talk_.report_changes(state.objects);
   }
   talk_.release();
   agree_on_plans(changes);
   talk_.set(&Request::copied);
 
-  talk_.conclude(writer_->finish([&] { talk_.check(); }),
-                 [&](const auto& all) { return commit_checkpoint(all); });
-  job_.set_latest({target_, target.id});
+  talk_.conclude(write(), [&](const auto& all) { return commit_checkpoint(all); });
+  if (talk_.spec().occasion != Occasion::kTrial) job_.set_latest({target_, target.id});
+}
+
+// The script's own save of this step is no worse, and may have a metric or the files of hooks.
+bool Save::is_made_already() {
+  const Spec& spec = talk_.spec();
+  if (spec.occasion != Occasion::kDue && spec.occasion != Occasion::kLast) return false;
+  const Json made = talk_.decide({}, [&](const auto&) {
+    const auto& [position, path] = job_.last_committed;
+    const bool is_there = spec.is_numbered() ? path.parent_path() == absolute_path(spec.path)
+                                             : path == absolute_path(spec.path);
+    const bool is_made = position == spec.position && is_there && job_.catalog.look_at(path);
+    return is_made ? Json(path.string()) : Json();
+  });
+  if (made.is_null()) return false;
+  talk_.set_path(made);
+  talk_.release();
+  talk_.conclude({}, [](const auto&) { return Json(); });
+  talk_.set(&Request::copied);
+  return true;
 }
 
 void Save::draft() {
   const Json paths = talk_.decide({}, [&](const auto&) {
-    const Staging& staging = staging_.emplace(job_.files, choose_target());
+    const Staging& staging = begin_staging(choose_target());
     create_directories(job_.files, staging.draft());
     return Json::array({staging.target().string(), staging.draft().string()});
   });
   target_ = paths.at(0).get<std::string>();
-  const std::string draft = paths.at(1);
-  check_visible(job_.files, draft);
-  talk_.await_attachments(target_, draft);
+  Path own = draft_ = paths.at(1).get<std::string>();
+  if (talk_.call() != nullptr && talk_.rank() != 0 && !can_see(job_.files, draft_)) {
+    own_draft_.emplace(job_.files, std::filesystem::temp_directory_path());
+    own = own_draft_->path() / draft_.parent_path().filename() / draft_.filename();
+    create_directories(job_.files, own);
+  }
+  talk_.await_attachments(target_, own);
+}
+
+const Staging& Save::begin_staging(const Path& target) {
+  if (staging_) return *staging_;
+  const Path directory = target.parent_path();
+  if (is_numbered_name(target.filename().string()) || directory == job_.config.checkpoint_dir) {
+    job_.claim(directory, talk_.trainer());
+  }
+  return staging_.emplace(job_.files, target);
 }
 
 Path Save::choose_target() {
   const Spec& spec = talk_.spec();
   auto& [last_id, target] = job_.last_drafted;
   is_repeat_ = spec.repeats != 0 && spec.repeats == last_id;
+  const Path path = absolute_path(spec.path);
   if (!spec.is_numbered()) {
-    target = spec.path;
+    target = path;
   } else if (!is_repeat_) {
     const std::int64_t number =
-        std::max(spec.least_number, next_checkpoint_number(job_.files, spec.path));
-    target = Path(spec.path) / fmt::format("checkpoint_{}", number);
+        std::max(spec.least_number, next_checkpoint_number(job_.files, path));
+    target = path / fmt::format("checkpoint_{}", number);
   }
   last_id = talk_.id();
   return target;
@@ -125,20 +166,32 @@ Json Save::summarize(const State& state) const {
   return summaries;
 }
 
-Json Save::stage(const std::vector<Json>& summaries) {
-  std::vector<std::vector<Summary>> decoded;
-  decoded.reserve(summaries.size());
-  for (const Json& rank : summaries) decoded.push_back(rank);
-  const Roles roles = assign_roles(decoded, talk_.callers());
+Json Save::stage(const std::vector<Json>& reports) {
+  std::vector<std::vector<Summary>> summaries;
+  for (const Json& report : reports) {
+    summaries.push_back(report.at(0));
+    manifest_.metrics.merge(report.at(1).get<Metrics>());
+  }
+  Roles roles = assign_roles(summaries, talk_.callers());
+  const std::string& metric = job_.config.retention.metric;
+  if (!metric.empty() && !manifest_.metrics.empty() && !manifest_.metrics.contains(metric)) {
+    roles.warnings.push_back(fmt::format(
+        "it has metrics, but no finite '{}', so it cannot be kept as one of the best", metric));
+  }
   manifest_.step = talk_.spec().step;
   manifest_.ranks = talk_.ranks();
   for (const Role& role : roles.objects) manifest_.objects.push_back(role.info);
 
-  const Staging& staging = staging_ ? *staging_ : staging_.emplace(job_.files, target_);
+  const Staging& staging = begin_staging(absolute_path(target_));
   Json setup = {{"roles", roles.objects},
+                {"target", staging.target().string()},
                 {"warnings", roles.warnings},
                 {"staging", encode({staging.path(), staging.id()})}};
-  if (const std::optional<FileSet> latest = job_.latest()) setup["earlier"] = encode(*latest);
+  const std::optional<FileSet> latest = job_.latest();
+  if (latest) setup["earlier"] = encode(*latest);
+  if (talk_.ranks() > 1) {
+    server_ = talk_.serve_files(job_.files, staging.path(), latest ? latest->directory : Path());
+  }
   return setup;
 }
 
@@ -190,20 +243,38 @@ void Save::agree_on_plans(const Json& changes) {
   cache.agree(talk_.id(), plan_, plan_digest_);
 }
 
+void Save::attend() {
+  talk_.set_written_percent(writer_->written_percent());
+  talk_.check();
+}
+
+std::vector<FileRecord> Save::write() {
+  std::vector<FileRecord> files = writer_->finish([&] { attend(); });
+  if (own_draft_) {
+    const Path parent = draft_.parent_path();
+    add_tree(job_.files, own_draft_->path() / parent.filename(), *remote_, parent);
+  }
+  attend();
+  return files;
+}
+
 Json Save::commit_checkpoint(const std::vector<Json>& written) {
+  server_.reset();
   for (const Json& rank : written) {
     for (const Json& file : rank) manifest_.files.push_back(file);
   }
-  const Spec& spec = talk_.spec();
-  manifest_.index = job_.plans.index();
-  commit(job_.files, job_.catalog, staging_.value(), manifest_, is_repeat_);
-  try {
-    if (staging_->is_merged()) remove_superseded_files(job_.files, target_, manifest_);
+  if (talk_.spec().occasion == Occasion::kTrial) {
     staging_.reset();
-    if (const std::int64_t keep = spec.keep > 0 ? spec.keep : job_.config.keep.value_or(0)) {
-      prune(job_.files, job_.catalog, target_,
-            {.newest = keep, .spared = spec.spared, .takes_foreign_files = spec.keep > 0});
-    }
+    talk_.trainer().log(
+        SK_LOG_INFO, fmt::format("the trial save in {} went well", target_.parent_path().string()));
+    return {};
+  }
+  manifest_.index = job_.plans.index();
+  manifest_.sequence = job_.least_sequence;
+  commit(job_.files, job_.catalog, staging_.value(), manifest_, is_repeat_);
+  job_.last_committed = {talk_.spec().position, target_};
+  try {
+    prune_after_commit();
   } catch (const Error& error) {
     talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
                                                     target_.filename().string(), error.what()));
@@ -211,6 +282,20 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
   talk_.trainer().log(SK_LOG_INFO, fmt::format("saved {} (step {}, {} bytes)", target_.string(),
                                                manifest_.step, manifest_.bytes()));
   return {};
+}
+
+void Save::prune_after_commit() {
+  if (staging_->is_merged()) remove_superseded_files(job_.files, target_, manifest_);
+  staging_.reset();
+  const Spec& spec = talk_.spec();
+  Retention retention = job_.config.retention;
+  if (!spec.spared.empty()) retention.spared = absolute_path(spec.spared);
+  if (spec.keep > 0) {
+    // A framework's own limit removes whole folders, and its scripts count on that.
+    retention.newest = spec.keep;
+    retention.takes_foreign_files = true;
+  }
+  prune(job_.files, job_.catalog, target_, retention);
 }
 
 }  // namespace shardkeep

@@ -20,12 +20,17 @@ class Save {
   void run();
 
  private:
+  bool is_made_already();
   void draft();
   Path choose_target();
+  const Staging& begin_staging(const Path& target);
   Json summarize(const State& state) const;
-  Json stage(const std::vector<Json>& summaries);
+  Json stage(const std::vector<Json>& reports);
   std::vector<DataFile> plan(const State& state, const std::vector<Role>& roles);
+  void attend();
   void agree_on_plans(const Json& changes);
+  std::vector<FileRecord> write();
+  void prune_after_commit();
   Json commit_checkpoint(const std::vector<Json>& written);
 
   Job& job_;
@@ -34,6 +39,11 @@ class Save {
   std::optional<Staging> staging_;  // on rank 0
   Manifest manifest_;               // on rank 0
   bool is_repeat_ = false;          // on rank 0: for a caller that came too late for the last save
+  std::unique_ptr<FileServer> server_;  // on rank 0
+  // On a rank that cannot see the staging directory: rank 0's files, and where its own hooks write.
+  std::unique_ptr<FileSystem> remote_;
+  std::optional<Scratch> own_draft_;
+  Path draft_;
   std::deque<Object> shares_;
   std::vector<PlannedObject> plan_;  // of `shares_`
   std::uint64_t plan_digest_ = 0;

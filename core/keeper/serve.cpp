@@ -1,36 +1,49 @@
 #include "keeper/serve.h"
 
+#include "base/thread.h"
 #include "keeper/conversation.h"
 #include "keeper/gather.h"
 #include "keeper/save.h"
 
 namespace shardkeep {
+namespace {
 
-void serve(Job& job, Agent& agent, const RequestPointer& request) noexcept {
+// These outlive a failure, so that neither the trainer nor the other ranks wait while a writer is
+// stopped and files are removed. Their destructors do not use the conversation.
+struct Work {
+  Work(const std::shared_ptr<Job>& job, Conversation& talk)
+      : job(job), save(*job, talk), gather(*job, talk) {}
+
+  const std::shared_ptr<Job> job;
+  Save save;
+  Gather gather;
+};
+
+}  // namespace
+
+void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& request) noexcept {
   const Spec& spec = request->spec;
   Conversation talk(agent, request);
   std::optional<Error> outcome;
-  {
-    // These outlive the failure, so that neither the trainer nor the other ranks wait while a
-    // writer is stopped and files are removed.
-    Save save(job, talk);
-    Gather gather(job, talk);
-    try {
-      talk.arrive();
-      if (spec.kind == RequestKind::kLoad) {
-        talk.release();
-        return talk.set(&Request::handed_over);
-      }
-      if (spec.kind == RequestKind::kRollCall) {
-        talk.release();
-        talk.conclude({}, [](const auto&) { return Json(); });
-      } else {
-        spec.kind == RequestKind::kSave ? save.run() : gather.run();
-      }
-    } catch (...) {
-      outcome = explain_failure(job, spec, talk.fail(current_error()));
+  std::shared_ptr<Work> work;
+  try {
+    talk.arrive();
+    if (spec.kind == RequestKind::kLoad) {
       talk.release();
+      return talk.set(&Request::handed_over);
     }
+    if (spec.kind == RequestKind::kRollCall) {
+      talk.release();
+      talk.conclude({}, [](const auto&) { return Json(); });
+    } else {
+      work = std::make_shared<Work>(job, talk);
+      spec.kind == RequestKind::kSave ? work->save.run() : work->gather.run();
+      work.reset();
+    }
+  } catch (...) {
+    outcome = explain_failure(*job, spec, talk.fail(current_error()));
+    talk.release();
+    if (work) dispose_of(std::move(work));
   }
   // Whoever waits gets the error itself. A save may have nobody waiting.
   const bool awaited = agent.inspect([&](const Board& board) {

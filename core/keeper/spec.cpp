@@ -13,11 +13,13 @@ NLOHMANN_JSON_SERIALIZE_ENUM(RequestKind, {{RequestKind::kSave, "save"},
                                            {RequestKind::kRollCall, "roll call"}})
 
 bool Spec::joins(const Spec& other) const {
-  if (kind != other.kind) return false;
+  if (kind != other.kind || occasion != other.occasion) return false;
   // Loads always join, so that ranks that ask for different things hear of it.
   if (kind == RequestKind::kLoad) return true;
-  return path == other.path && object == other.object && patterns == other.patterns &&
-         drafts == other.drafts && is_numbered() == other.is_numbered() && step == other.step &&
+  const bool is_spelled_alike = !spelled_path.empty() && spelled_path == other.spelled_path;
+  return (path == other.path || is_spelled_alike) && object == other.object &&
+         patterns == other.patterns && drafts == other.drafts &&
+         is_numbered() == other.is_numbered() && step == other.step &&
          position.loads == other.position.loads &&
          std::all_of(position.steps.begin(), position.steps.end(), [&](const auto& mine) {
            const auto theirs = other.position.steps.find(mine.first);
@@ -28,6 +30,7 @@ bool Spec::joins(const Spec& other) const {
 std::string Spec::title() const {
   switch (kind) {
     case RequestKind::kSave:
+      if (occasion == Occasion::kTrial) return "the trial checkpoint";
       return is_numbered() ? "the next checkpoint in " + path : Path(path).filename().string();
     case RequestKind::kGather:
       return fmt::format("state_dict('{}')", object);
@@ -42,6 +45,7 @@ std::string Spec::title() const {
 
 std::string Spec::goal() const {
   if (kind == RequestKind::kLoad) return "call load, as all ranks must,";
+  if (is_in_turn()) return fmt::format("come to the automatic save of step {}", step);
   return fmt::format(
       "pass the save point at step {} (by a collective, a step, mark() or a call of its own)",
       step);
@@ -67,7 +71,9 @@ void to_json(Json& json, const Spec& spec) {
           {"keep", spec.keep},
           {"spared", spec.spared},
           {"from_hook", spec.from_hook},
-          {"repeats", spec.repeats}};
+          {"repeats", spec.repeats},
+          {"occasion", spec.occasion},
+          {"spelled_path", spec.spelled_path}};
 }
 
 void from_json(const Json& json, Spec& spec) {
@@ -89,7 +95,9 @@ void from_json(const Json& json, Spec& spec) {
           json.at("keep"),
           json.at("spared"),
           json.at("from_hook"),
-          json.at("repeats")};
+          json.at("repeats"),
+          json.at("occasion"),
+          json.at("spelled_path")};
 }
 
 }  // namespace shardkeep

@@ -10,6 +10,10 @@ namespace shardkeep {
 
 enum class RequestKind { kSave, kGather, kExport, kLoad, kRollCall };
 
+// Why a save is made. All ranks call for one that is due and for a trial, and rank 0 for one that
+// is due after the last step.
+enum class Occasion { kCalled, kDue, kTrial, kLast };
+
 // What the first caller tells all ranks.
 struct Spec {
   RequestKind kind = RequestKind::kSave;
@@ -36,8 +40,12 @@ struct Spec {
   bool from_hook = false;
   // The request that the opener was read for before it came to this same call.
   std::uint64_t repeats = 0;
+  Occasion occasion = Occasion::kCalled;
+  std::string spelled_path;  // with no links resolved, since hosts may differ in those
 
   bool depends_on_callers() const { return drafts || kind == RequestKind::kRollCall; }
+  bool is_in_turn() const { return occasion == Occasion::kDue || occasion == Occasion::kTrial; }
+  bool needs_all_callers() const { return kind == RequestKind::kLoad || is_in_turn(); }
   bool is_numbered() const { return least_number >= 0; }
 
   // Whether two ranks' calls ask for the same thing.

@@ -3,6 +3,8 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
+#include <array>
+
 #include "base/error.h"
 #include "shardkeep/abi.hpp"
 #include "state/abi_state.h"
@@ -19,6 +21,14 @@ std::vector<const char*> c_strings(const Names& names) {
 }
 
 }  // namespace
+
+void log_to_standard_error(std::uint32_t level, const std::string& message) {
+  // Never destroyed: a keeper's threads may still run while the process exits.
+  static auto* const logger =
+      new spdlog::logger("shardkeep", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  if (level == SK_LOG_INFO) return logger->info(message);
+  logger->log(level == SK_LOG_WARNING ? spdlog::level::warn : spdlog::level::err, message);
+}
 
 Trainer::Trainer(const sk_trainer* table) : table_(read_sized(table)) {
   if (table_.rank >= table_.ranks || table_.ranks > kMaxRanks) {
@@ -72,6 +82,19 @@ Counts Trainer::count_collectives() const {
   return std::move(sink.counts);
 }
 
+std::string Trainer::locate() const {
+  std::array<char, 256> place{};
+  if (table_.locate != nullptr) {
+    throw_if_failed(table_.locate(table_.context, place.data(), place.size() - 1));
+  }
+  return place.data();
+}
+
+bool Trainer::save(bool is_trial) const {
+  if (table_.save != nullptr) throw_if_failed(table_.save(table_.context, is_trial ? 1 : 0));
+  return table_.save != nullptr;
+}
+
 Driver::Stream Trainer::current_stream(const Device& device) const {
   Driver::Stream stream = nullptr;
   if (table_.current_stream == nullptr) return stream;
@@ -87,11 +110,7 @@ void Trainer::check_interrupt() const {
 
 void Trainer::log(std::uint32_t level, const std::string& message) const {
   if (table_.log != nullptr) return table_.log(table_.context, level, message.c_str());
-  // Never destroyed: a keeper's threads may still run while the process exits.
-  static auto* const logger =
-      new spdlog::logger("shardkeep", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-  if (level == SK_LOG_INFO) return logger->info(message);
-  logger->log(level == SK_LOG_WARNING ? spdlog::level::warn : spdlog::level::err, message);
+  log_to_standard_error(level, message);
 }
 
 Token Trainer::own(std::uint64_t token) const {

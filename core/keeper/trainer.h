@@ -26,6 +26,8 @@ struct Description {
   Token memory;  // keeps the tensors alive
 };
 
+void log_to_standard_error(std::uint32_t level, const std::string& message);
+
 // Thread-safe if the callbacks are.
 class Trainer {
  public:
@@ -43,6 +45,13 @@ class Trainer {
 
   bool counts_collectives() const { return table_.count_collectives != nullptr; }
   Counts count_collectives() const;
+
+  double collective_timeout_seconds() const { return table_.collective_timeout; }
+  // Empty if the trainer does not tell.
+  std::string locate() const;
+
+  // On the trainer's thread. False if it leaves automatic saves to the keeper.
+  bool save(bool is_trial) const;
 
   // On the trainer's thread.
   Driver::Stream current_stream(const Device& device) const;

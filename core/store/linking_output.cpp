@@ -7,8 +7,8 @@
 namespace shardkeep {
 
 LinkingOutput::LinkingOutput(FileSystem& files, Path path, std::uint64_t bytes,
-                             const std::optional<Path>& earlier)
-    : files_(files), path_(std::move(path)) {
+                             const std::optional<Path>& earlier, std::function<void()> on_progress)
+    : files_(files), path_(std::move(path)), on_progress_(std::move(on_progress)) {
   try {
     // A link to a symbolic link would leave the new checkpoint's bytes outside it.
     const std::optional<FileStatus> status = earlier ? files.status(*earlier) : std::nullopt;
@@ -54,6 +54,7 @@ void LinkingOutput::start_writing() {
   const auto write = [&](std::span<const std::byte> run) {
     output_->write(done, run.data(), run.size());
     done += run.size();
+    on_progress_();
   };
   if (position_ > 0) earlier_->scan(0, position_, write);
   earlier_.reset();

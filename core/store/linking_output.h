@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -15,8 +16,10 @@ namespace shardkeep {
 // snapshot that is larger than the pool.
 class LinkingOutput {
  public:
-  LinkingOutput(FileSystem& files, Path path, std::uint64_t bytes,
-                const std::optional<Path>& earlier);
+  // One call may have to copy all bytes before it, and then tells `on_progress` as it goes.
+  LinkingOutput(
+      FileSystem& files, Path path, std::uint64_t bytes, const std::optional<Path>& earlier,
+      std::function<void()> on_progress = [] {});
 
   void append(const std::byte* data, std::size_t bytes);
   void finish();
@@ -27,6 +30,7 @@ class LinkingOutput {
 
   FileSystem& files_;
   const Path path_;
+  const std::function<void()> on_progress_;
   std::uint64_t position_ = 0;
   std::unique_ptr<InputFile> earlier_;  // set while all bytes so far match it
   std::unique_ptr<OutputFile> output_;  // set from then on

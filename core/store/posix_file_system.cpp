@@ -24,6 +24,7 @@ constexpr mode_t kFileMode = 0666;
 constexpr mode_t kDirectoryMode = 0777;
 constexpr std::uint64_t kLeastMappedBytes = 256 << 10;
 constexpr std::uint64_t kWindowBytes = 16 << 20;
+constexpr std::uint64_t kFlushBytes = 16 << 20;
 constexpr std::uint64_t kDirectAlignment = 4096;
 
 [[noreturn]] void fail(const char* action, const Path& path, int code = errno) {
@@ -178,6 +179,7 @@ class PosixOutput final : public OutputFile {
         fail("write", path_);
       }
     }
+    if (!is_direct_ && (unflushed_ += bytes) >= kFlushBytes) flush();
   }
 
   void finish() override {
@@ -185,6 +187,18 @@ class PosixOutput final : public OutputFile {
   }
 
  private:
+  // Waits for the last flush and starts the next. Otherwise all of a slow file system's time would
+  // go into one fsync, which could not be told from one that hangs.
+  void flush() {
+    unflushed_ = 0;
+    constexpr unsigned kFlags = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE;
+    if (::sync_file_range(file_.number(), 0, 0, kFlags) == 0) return;
+    // The fsync would not report it again.
+    if (errno != ENOSYS && errno != EINVAL && errno != EOPNOTSUPP && errno != EPERM) {
+      fail("write", path_);
+    }
+  }
+
   // A direct write costs the trainer's cores no copy, and evicts none of its data from the cache.
   void set_direct(bool wanted) {
     if (wanted == is_direct_) return;
@@ -195,6 +209,7 @@ class PosixOutput final : public OutputFile {
   Descriptor file_;
   bool may_be_direct_ = false;
   bool is_direct_ = false;
+  std::uint64_t unflushed_ = 0;
 };
 
 class PosixLock final : public FileLock {

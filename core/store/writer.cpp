@@ -21,19 +21,21 @@ View view_of_bytes(const std::string& bytes) {
 }  // namespace
 
 Writer::Writer(FileSystem& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
-               std::optional<FileSet> earlier)
+               std::optional<FileSet> earlier, double patience_seconds)
     : files_(files),
       pool_(pool),
       data_(std::move(data)),
       rank_(rank),
       target_(std::move(target)),
       earlier_(std::move(earlier)),
+      patience_seconds_(patience_seconds),
       thread_(start_thread("shardkeep-write", [this] { run(); })) {}
 
 Writer::~Writer() {
   {
     const std::lock_guard lock(mutex_);
     abandoned_ = true;
+    queue_.clear();  // for the next save, even if the thread is stuck in a write
   }
   changed_.notify_all();
   thread_.join();
@@ -62,7 +64,25 @@ std::vector<FileRecord> Writer::finish(const Check& check) {
     changed_.wait_for(lock, kCheckInterval, [&] { return written_ || failure_; });
     if (failure_) std::rethrow_exception(failure_);
     if (written_) return *written_;
+    check_progress();
   }
+}
+
+int Writer::written_percent() const {
+  std::uint64_t all = 0;
+  for (const DataFile& file : data_) all += file.bytes;
+  return all == 0 ? 100 : static_cast<int>(100 * written_bytes_ / all);
+}
+
+// After a wait of one interval.
+void Writer::check_progress() {
+  idle_seconds_ += std::chrono::duration<double>(kCheckInterval).count();
+  if (has_moved_.exchange(false)) idle_seconds_ = 0;
+  if (idle_seconds_ <= patience_seconds_) return;
+  throw Error(SK_ERROR_IO,
+              "writing in {} has made no progress for {:.0f} s, with {}% done. If the file system "
+              "is only slow, raise control.timeout",
+              target_.directory.parent_path().string(), idle_seconds_, written_percent());
 }
 
 // A file's layout aligns every element, so none straddles two blocks.
@@ -109,6 +129,7 @@ Pool::Block Writer::take_block(const Check& check) {
     start_writing();
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
+    if (patience.count() > 0) check_progress();
   }
 }
 
@@ -139,15 +160,19 @@ FileRecord Writer::write_file(const DataFile& file) {
   } else if (earlier_) {
     earlier = earlier_->directory / data_file_name(earlier_->id, rank_, file.part);
   }
-  LinkingOutput output(files_, target_.directory / record.name, file.bytes, earlier);
+  LinkingOutput output(files_, target_.directory / record.name, file.bytes, earlier,
+                       [this] { has_moved_ = true; });
   Checksum sum;
   for (std::uint64_t done = 0; done < file.bytes;) {
     const Chunk chunk = pop();
     sum.add(chunk.block.get(), chunk.bytes);
     output.append(chunk.block.get(), chunk.bytes);
     done += chunk.bytes;
+    written_bytes_ += chunk.bytes;
+    has_moved_ = true;
   }
   output.finish();
+  has_moved_ = true;
   record.checksum = sum.text();
   return record;
 }

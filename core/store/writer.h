@@ -1,6 +1,8 @@
 // Takes one rank's snapshot and writes it in the background.
 #pragma once
 
+#include <atomic>
+#include <cmath>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -31,9 +33,10 @@ class Writer {
   // Called now and then during a wait; throws to end it.
   using Check = std::function<void()>;
 
-  // Files that equal those of `earlier` are linked.
+  // Files that equal those of `earlier` are linked. A wait throws once the file system has taken no
+  // more bytes for `patience_seconds`, however long all of them take.
   Writer(FileSystem& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
-         std::optional<FileSet> earlier);
+         std::optional<FileSet> earlier, double patience_seconds = HUGE_VAL);
   // Abandons what is not yet written.
   ~Writer();
   Writer(const Writer&) = delete;
@@ -47,6 +50,8 @@ class Writer {
   // Waits until the files are durable.
   std::vector<FileRecord> finish(const Check& check);
 
+  int written_percent() const;
+
  private:
   struct Chunk {
     Pool::Block block;
@@ -58,6 +63,7 @@ class Writer {
   Events record_downloads() const;
   void start_writing();
   Pool::Block take_block(const Check& check);
+  void check_progress();
   void push(Chunk& chunk);
   Chunk pop();
   FileRecord write_file(const DataFile& file);
@@ -69,8 +75,13 @@ class Writer {
   const int rank_;
   const FileSet target_;
   const std::optional<FileSet> earlier_;
+  const double patience_seconds_;
 
   std::set<Device*> devices_;  // that have been asked for a copy
+
+  std::atomic<std::uint64_t> written_bytes_ = 0;
+  std::atomic<bool> has_moved_ = false;
+  double idle_seconds_ = 0;  // only those in which this process ran and waited
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -1,5 +1,7 @@
 #include "config/config.h"
 
+#include <csignal>
+
 #include "shardkeep/plugin.h"
 #include "support.h"
 
@@ -23,7 +25,7 @@ TEST_F(ConfigFile, AnEmptyOneGivesTheDefaults) {
   const Config config = read("");
   EXPECT_EQ(config.strategy, "auto");
   EXPECT_EQ(config.checkpoint_dir, absolute_path("checkpoints"));
-  EXPECT_EQ(config.keep, std::nullopt);
+  EXPECT_EQ(config.retention.newest, 0);
   EXPECT_FALSE(config.lazy);
   EXPECT_EQ(config.timeout_seconds, 120);
 }
@@ -36,7 +38,7 @@ TEST_F(ConfigFile, HasEveryKeyAsWindowsSavesIt) {
   EXPECT_EQ(config.strategy, "full_shard");
   EXPECT_THAT(config.plugin_dirs, ElementsAre(root / "a", Path("/b")));
   EXPECT_EQ(config.checkpoint_dir, root / "x");
-  EXPECT_EQ(config.keep, 3);
+  EXPECT_EQ(config.retention.newest, 3);
   EXPECT_TRUE(config.lazy);
   EXPECT_EQ(config.pool_mib, 64);
   EXPECT_EQ(config.timeout_seconds, 0.5);
@@ -64,6 +66,26 @@ TEST_F(ConfigFile, RefusesWhatItWouldHaveToGuessAt) {
   EXPECT_THAT(refusal("strategy.plugin_dirs = [1]"), HasSubstr("each of strategy.plugin_dirs"));
   EXPECT_THAT(refusal("[control]\n[control]"), HasSubstr("line 2: not valid TOML"));
   EXPECT_THAT(refusal(std::string(2 << 20, '#')), HasSubstr("the limit is 1048576"));
+}
+
+TEST_F(ConfigFile, SignalsAreTakenAsPeopleWriteThem) {
+  const auto signals = [&](const std::string& value) {
+    return read("checkpoint.save_on_signal = " + value).automatic.signals;
+  };
+  EXPECT_THAT(signals("true"), ElementsAre(SIGUSR1, SIGTERM));
+  EXPECT_THAT(signals("['SIGTERM', 'usr1', 'Term']"), ElementsAre(SIGUSR1, SIGTERM));
+  EXPECT_THAT(signals("'sigusr2'"), ElementsAre(SIGUSR2));
+  EXPECT_THAT(signals("false"), IsEmpty());
+  for (const char* value : {"'SIGKILL'", "15", "'true'"}) {
+    EXPECT_THAT(message_of([&] { signals(value); }), HasSubstr("names among SIGTERM"));
+  }
+}
+
+TEST_F(ConfigFile, TheBestNeedAMetricAndItsDirection) {
+  EXPECT_THAT(refusal("checkpoint = {keep_best = 1, metric = 'loss'}"), HasSubstr("go together"));
+  EXPECT_THAT(refusal("checkpoint = {metric = 'loss', best = 'min'}"), HasSubstr("go together"));
+  EXPECT_TRUE(read("checkpoint = {keep_best = 1, metric = 'F1', best = 'Highest'}")
+                  .retention.higher_is_better);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ class Coordinating : public ::testing::Test {
  protected:
   static constexpr int kRanks = 3;
   static constexpr double kTimeout = 30;
+  static constexpr double kCollectiveTimeout = 100;
 
   Coordinating() { pass(1); }
 
@@ -20,8 +21,8 @@ class Coordinating : public ::testing::Test {
     for (int second = 0; second < seconds; ++second) {
       for (int rank = 0; rank < kRanks; ++rank) {
         if (silent.contains(rank)) continue;
-        const Json status = {{"step", 7}, {"activity", "busy"}, {"busy", busy.contains(rank)}};
-        coordinator.receive(rank, {MessageType::kHeartbeat, 0, status});
+        pulses[rank].busy = busy.contains(rank);
+        coordinator.receive(rank, {MessageType::kHeartbeat, 0, pulses[rank]});
       }
       coordinator.tick(1);
     }
@@ -43,18 +44,25 @@ class Coordinating : public ::testing::Test {
     }
     return fields;
   }
+  Names warnings() const {
+    Names texts;
+    for (const Json& fields : sent(0, MessageType::kWarning)) texts.push_back(fields.at("text"));
+    return texts;
+  }
   std::string failure() const {
     const std::vector<Json> failures = sent(1, MessageType::kFail);
     return failures.empty() ? "" : failures[0].at("message");
   }
 
+  std::vector<Pulse> pulses = std::vector<Pulse>(kRanks, {7, "busy"});
   std::set<int> silent;
   std::set<int> busy;
   std::vector<std::pair<int, Message>> outbox;
-  Coordinator coordinator{kRanks, kTimeout, [this](int rank, const Message& message) {
-                            outbox.emplace_back(rank, message);
-                            return true;
-                          }};
+  Coordinator coordinator{
+      kRanks, {kTimeout, kCollectiveTimeout}, [this](int rank, const Message& message) {
+        outbox.emplace_back(rank, message);
+        return true;
+      }};
 };
 
 TEST_F(Coordinating, RanksThatOpenAtOnceGetOneRequest) {
@@ -130,6 +138,59 @@ TEST_F(Coordinating, ClosingEndsWhenAllCloseAndNotBefore) {
   EXPECT_THAT(sent(1, MessageType::kFinish), IsEmpty());
   coordinator.receive(0, {MessageType::kClosing, 0, {{"counts", Counts()}}});
   for (int rank = 0; rank < kRanks; ++rank) EXPECT_EQ(sent(rank, MessageType::kFinish).size(), 1);
+}
+
+TEST_F(Coordinating, AStallIsReportedOnceAndAgainOnlyAfterTheJobHasMoved) {
+  for (const std::int64_t entered : {5, 9}) {
+    for (Pulse& pulse : pulses) pulse.counts["0"] = entered;
+    pulses[1].counts["0"] = entered - 1;
+    pulses[1].place = "train.py:40";
+    outbox.clear();
+    pass(30);
+    EXPECT_THAT(warnings(), IsEmpty());
+    pass(40);
+    EXPECT_THAT(warnings(),
+                ElementsAre(fmt::format(
+                    "training has not advanced for 30 s; rank 1 is the odd one: it has not entered "
+                    "the collective that the others wait in\n"
+                    "RANK  STEP  COLLECTIVES  PHASE  PLACE\n"
+                    "0,2   7     {}            busy   -\n"
+                    "1     7     {}            busy   train.py:40",
+                    entered, entered - 1)));
+  }
+}
+
+TEST_F(Coordinating, RanksThatRunOnWithoutACollectiveAreNoStall) {
+  for (int line = 0; line < 200; ++line) {
+    pulses[0].place = fmt::format("evaluate.py:{}", line % 2);
+    pass(1);
+  }
+  EXPECT_THAT(warnings(), IsEmpty());
+  pass(31);
+  EXPECT_THAT(warnings(), ElementsAre(HasSubstr("rank 0 is the odd one: it is not where")));
+}
+
+TEST_F(Coordinating, PeersThatWaitForAWriteAreWarnedOfBeforeTheirGroupGivesUp) {
+  open(0, 0);
+  for (int rank = 0; rank < kRanks; ++rank) report(rank);
+  decide();
+  pulses = {
+      {7, "writing", true, {{"0", 1}}}, {7, "", false, {{"0", 2}}}, {7, "", false, {{"0", 2}}}};
+  pass(75);
+  EXPECT_THAT(warnings(), IsEmpty());
+  pass(1000);
+  EXPECT_THAT(warnings(), ElementsAre(HasSubstr(
+                              "a collective on ranks 1, 2 has waited 75 s for rank 0 (at step 7, "
+                              "writing), and the process group gives up after 100 s")));
+  EXPECT_EQ(failure(), "");
+}
+
+TEST_F(Coordinating, ARankThatIsExpelledIsNamedAndHeardNoMore) {
+  open(0, 0);
+  coordinator.expel(2, "it sent a malformed message");
+  EXPECT_EQ(failure(), "rank 2 left on an error (it sent a malformed message)");
+  open(2, 1);
+  EXPECT_EQ(sent(0, MessageType::kAnnounce).size(), 1);
 }
 
 using AmongSimulatedRanks = InDirectory;

@@ -41,11 +41,12 @@ class SimulatedJob {
     Peer(SimulatedJob& job, const Address& address, int rank)
         : job_(job), rank_(rank), loop_(SocketLoop::connect(address, rank)) {
       loop_->abandon_unsent();
-      const Json state = {{"step", 0}, {"activity", "simulated"}, {"busy", true}};
+      const Json state = Pulse{0, "simulated", true};
       loop_->start("simulated", {[this](int, const Message& message) { answer(message); },
                                  [state, loop = loop_.get()](double) {
                                    loop->send(0, {MessageType::kHeartbeat, 0, state});
-                                 }});
+                                 },
+                                 [](int, const Error& error) { throw Error(error); }});
     }
 
    private:
@@ -62,7 +63,7 @@ class SimulatedJob {
       if (round_ == Round::kArrival) {
         const Summary summary{
             {"model", SK_KIND_MODEL, "dtensor", "full_shard"}, false, 0, digest(Object())};
-        report(Round::kRoles, Json::array({summary}));
+        report(Round::kRoles, Json::array({Json::array({summary}), Metrics()}));
       } else if (round_ == Round::kRoles) {
         staging_ = decision.at("staging");
         report(Round::kCachedPlan, Json::array({Json::object(), plans_.report({}, 0)}));

@@ -161,7 +161,7 @@ TEST_F(TrainerAbi, NumberedSavesTakeTheCallersFilesAndGoOnFromWhatIsThere) {
     };
     EXPECT_EQ(text_of(sk_keeper_save_with(trainer.keeper, &options, nullptr)), "");
     const char* found = nullptr;
-    EXPECT_EQ(text_of(sk_keeper_find(trainer.keeper, nullptr, &found)), "");
+    EXPECT_EQ(text_of(sk_keeper_find(trainer.keeper, nullptr, nullptr, &found)), "");
     EXPECT_EQ(found, root / "checkpoint_8");
 
     auto callers = make_sized<sk_callers>();

@@ -188,6 +188,10 @@ void Keeper::end_step(const std::string& optimizer) {
 
 void Keeper::mark() { check(sk_keeper_mark(handle_)); }
 
+void Keeper::set_metric(const std::string& name, double value) {
+  check(sk_keeper_set_metric(handle_, name.c_str(), value));
+}
+
 void Keeper::note_stream() { check(sk_keeper_note_stream(handle_)); }
 
 std::int64_t Keeper::step() const {

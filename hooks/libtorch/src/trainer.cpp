@@ -23,6 +23,12 @@ sk_trainer Trainer::table() {
   trainer.release = [](void* self, std::uint64_t token) {
     static_cast<Trainer*>(self)->release(token);
   };
+  try {
+    const std::chrono::duration<double> timeout = world_->group()->getBackendOptions()->timeout;
+    trainer.collective_timeout = timeout.count();
+  } catch (const c10::Error&) {
+    trainer.collective_timeout = 0;  // its backend does not tell
+  }
   return trainer;
 }
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardkeep._error import Error
+from shardkeep._error import Error, Preempted
 from shardkeep._frameworks.adoption import patch
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shardkeep._saving import Saving
     from shardkeep._tracked.stateful import per_rank
 
-__all__ = ["Error", "Keeper", "Saving", "patch", "per_rank", "read"]
+__all__ = ["Error", "Keeper", "Preempted", "Saving", "patch", "per_rank", "read"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {

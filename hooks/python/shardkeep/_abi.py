@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Sequence
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int64, c_uint32, c_uint64, c_void_p
 from enum import IntEnum, IntFlag
 from importlib.metadata import version
 from typing import Any, ClassVar
@@ -13,6 +13,8 @@ from shardkeep._native import native_file
 
 ERROR_INTERRUPTED = 8
 ERROR_TRAINER = 9
+ERROR_PREEMPTED = 11
+ERROR_ABSENT = 12
 TENSOR_FROZEN = 1
 TENSOR_FLAT = 2
 SAVE_NUMBERED = 1
@@ -143,6 +145,8 @@ CountCollectives = CFUNCTYPE(_ERROR, _CONTEXT, _HANDLE)
 Interrupted = CFUNCTYPE(c_uint32, _CONTEXT)
 Log = CFUNCTYPE(None, _CONTEXT, c_uint32, c_char_p)
 CurrentStream = CFUNCTYPE(_ERROR, _CONTEXT, c_uint32, POINTER(c_void_p))
+Locate = CFUNCTYPE(_ERROR, _CONTEXT, c_void_p, c_uint64)
+Save = CFUNCTYPE(_ERROR, _CONTEXT, c_uint32)
 Prepare = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(Contents), _HANDLE)
 Finish = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, c_uint32)
 Attach = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, POINTER(Callers))
@@ -162,6 +166,9 @@ class Trainer(Sized):
         ("interrupted", Interrupted),
         ("log", Log),
         ("current_stream", CurrentStream),
+        ("locate", Locate),
+        ("save", Save),
+        ("collective_timeout", c_double),
     )
 
 
@@ -215,11 +222,15 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_end_step": (_ERROR, _HANDLE, c_char_p),
     "sk_keeper_note_stream": (_ERROR, _HANDLE),
     "sk_keeper_mark": (_ERROR, _HANDLE),
+    "sk_keeper_save_if_due": (_ERROR, _HANDLE, c_uint32),
+    "sk_keeper_signals": (c_uint64, _HANDLE),
+    "sk_keeper_set_metric": (_ERROR, _HANDLE, c_char_p, c_double),
     "sk_keeper_step": (_ERROR, _HANDLE, POINTER(c_int64)),
+    "sk_keeper_set_steps": (_ERROR, _HANDLE, c_char_p, c_int64),
     "sk_keeper_save": (_ERROR, _HANDLE, c_char_p, POINTER(_HANDLE)),
     "sk_keeper_save_with": (_ERROR, _HANDLE, POINTER(SaveOptions), POINTER(_HANDLE)),
     "sk_keeper_call_roll": (_ERROR, _HANDLE, c_char_p, POINTER(Callers)),
-    "sk_keeper_find": (_ERROR, _HANDLE, c_char_p, POINTER(c_char_p)),
+    "sk_keeper_find": (_ERROR, _HANDLE, c_char_p, c_char_p, POINTER(c_char_p)),
     "sk_keeper_gather": (_ERROR, _HANDLE, POINTER(Selection), POINTER(Receiver)),
     "sk_keeper_export": (_ERROR, _HANDLE, POINTER(Selection), c_char_p, c_char_p),
     "sk_keeper_load": (_ERROR, _HANDLE, c_char_p, _NAMES, c_uint64, POINTER(Receiver)),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import weakref
 from collections.abc import Callable, Mapping
 from ctypes import c_char_p, c_int64, c_void_p
@@ -58,6 +59,16 @@ class Core:
     def mark(self) -> None:
         check(lib.sk_keeper_mark(self._handle))
 
+    def save_if_due(self, *, is_last: bool = False) -> None:
+        check(lib.sk_keeper_save_if_due(self._handle, is_last))
+
+    def signals(self) -> set[int]:
+        mask = lib.sk_keeper_signals(self._handle)
+        return {number for number in signal.valid_signals() if mask >> number & 1}
+
+    def set_metric(self, name: str, value: float) -> None:
+        check(lib.sk_keeper_set_metric(self._handle, to_c(name), value))
+
     def uses_gpu(self) -> bool:
         return self._trainer.uses_gpu
 
@@ -68,6 +79,9 @@ class Core:
         step = c_int64()
         check(lib.sk_keeper_step(self._handle, step))
         return step.value
+
+    def set_steps(self, optimizer: str, steps: int) -> None:
+        check(lib.sk_keeper_set_steps(self._handle, to_c(optimizer), steps))
 
     def save(self, path: StrPath | None) -> Saving:
         handle = c_void_p()
@@ -141,9 +155,9 @@ class Core:
         config_json = None if config is None else config.encode()
         check(lib.sk_keeper_export(self._handle, selection, to_c(directory), config_json))
 
-    def find(self, path: StrPath | None) -> Path:
+    def find(self, path: StrPath | None, needed: str | None) -> Path:
         found = c_char_p()
-        check(lib.sk_keeper_find(self._handle, _optional(path), found))
+        check(lib.sk_keeper_find(self._handle, _optional(path), _optional(needed), found))
         return Path(os.fsdecode(found.value or b""))
 
     def load(self, path: StrPath | None, only: list[str] | None, receiver: _abi.Receiver) -> None:

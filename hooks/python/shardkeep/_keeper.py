@@ -1,10 +1,11 @@
 import functools
 import multiprocessing.util
 import sys
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ from shardkeep._tracked.optimizer import TrackedOptimizer
 from shardkeep._tracked.registry import Registry
 from shardkeep._trainer import Trainer
 from shardkeep._whole.model import WholeModel
+from shardkeep._workers import shelter_workers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,7 +42,12 @@ class Keeper:
     def __init__(self, config: StrPath | Mapping[str, Any] | None = None) -> None:
         _process_group.install_patches()
         self._registry = Registry()
-        self._core = Core(config, Trainer(self._registry))
+        # A framework's way to make the saves that the configuration asks for.
+        self._saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
+        save = functools.partial(Keeper._save_unasked, weakref.proxy(self))
+        self._core = Core(config, Trainer(self._registry, save))
+        if signals := self._core.signals():
+            shelter_workers(signals)
         self._watchers: dict[str, StepWatcher | EngineStepWatcher] = {}
         self._unchecked: set[str] = set()  # optimizers that have had no state yet
         self._wholes: dict[str, WholeModel] = {}
@@ -117,9 +124,19 @@ class Keeper:
         """Says, on all ranks, that the loop body is over and this rank's state is in place.
 
         Optional. Call it if per-rank state or random streams move on after the optimizer's step.
+        A save that the configuration asks for is made here, or else as the next step begins.
         """
         if not self._registry.is_accumulating():
             self._core.mark()
+
+    def set_metrics(self, /, **metrics: SupportsFloat) -> None:
+        """Gives numbers to the saves of this step, from any rank, for `checkpoint.keep_best`."""
+        for name, value in metrics.items():
+            try:
+                number = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise Error(f"the metric '{name}' is {value!r}, which is no number") from None
+            self._core.set_metric(name, number)
 
     def save(self, path: StrPath | None = None) -> Saving:
         """Starts a checkpoint, from any rank or all. The writing goes on in the background."""
@@ -240,6 +257,13 @@ class Keeper:
             self._core.track([optimizer.name])
             self._watch_streams()
 
+    def _save_unasked(self, is_trial: bool) -> None:
+        saver = self._saver and self._saver()
+        if saver:
+            saver(is_trial)
+        else:
+            self._core.save(None)
+
     def _refuse_private_edits(self, name: str | None = None) -> None:
         for model, whole in self._wholes.items():
             if name in (None, model):
@@ -264,7 +288,11 @@ class Keeper:
         while self._watchers:
             self._watchers.popitem()[1].detach()
         try:
-            self._core.close(exception)
+            try:
+                if exception is None:
+                    self._core.save_if_due(is_last=True)
+            finally:
+                self._core.close(exception)
         finally:
             self._registry.clear()
             self._wholes = {}

@@ -48,6 +48,14 @@ def all_gather(mine: bytes) -> bytes:
     return b"".join(everyone)
 
 
+def collective_timeout() -> float:
+    """The shortest of the default group's backends, in seconds. 0 if it is not known."""
+    group: Any = dist.group.WORLD
+    backends = map(group._get_backend, group._device_types) if group else ()
+    timeouts = (getattr(getattr(one, "options", None), "_timeout", None) for one in backends)
+    return min((timeout.total_seconds() for timeout in timeouts if timeout), default=0)
+
+
 def count_collectives() -> dict[str, int]:
     """By group. Any thread may call this, also while the trainer is in a collective."""
     counts = {}

@@ -3,13 +3,16 @@
 import ctypes
 import itertools
 import logging
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from shardkeep import _abi, _process_group
 from shardkeep._abi import Part, from_c, lib
-from shardkeep._calls import callback, check, interrupt_poll
+from shardkeep._calls import callback, check, infallible, interrupt_poll
+from shardkeep._place import place_of
 from shardkeep._tracked.registry import Registry
 
 logger = logging.getLogger("shardkeep")
@@ -18,8 +21,9 @@ _LEVELS = {1: logging.INFO, 2: logging.WARNING, 3: logging.ERROR}
 
 
 class Trainer:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, save: Callable[[bool], None] | None = None) -> None:
         self._registry = registry
+        self._thread = threading.get_ident()
         self.uses_gpu = False
         self._tokens = itertools.count(1)
         self._held: dict[int, Any] = {}
@@ -30,26 +34,35 @@ class Trainer:
             all_gather=_abi.AllGather(callback(_all_gather)),
             keep=_abi.Keep(callback(self._keep)),
             describe=_abi.Describe(callback(self._describe)),
-            release=_abi.Release(self._release),
+            release=_abi.Release(infallible(self._release)),
             count_collectives=_abi.CountCollectives(callback(_count_collectives)),
             interrupted=_abi.Interrupted(interrupt_poll()),
-            log=_abi.Log(_log),
+            log=_abi.Log(infallible(_log)),
             current_stream=_abi.CurrentStream(callback(self._current_stream)),
+            locate=_abi.Locate(callback(self._locate)),
+            collective_timeout=_process_group.collective_timeout(),
         )
+        if save:
+            self.table.save = _abi.Save(callback(lambda is_trial: save(bool(is_trial))))
 
     def _hold(self, thing: object) -> int:
         token = next(self._tokens)
         self._held[token] = thing
         return token
 
-    def _release(self, _context: object, token: int) -> None:
+    def _release(self, token: int) -> None:
         del self._held[token]
 
     def _current_stream(self, device: int, stream: Any) -> None:
         self.uses_gpu = True
         stream[0] = torch.cuda.current_stream(device - 1).cuda_stream
 
+    def _locate(self, place: int, room: int) -> None:
+        text = place_of(self._thread).encode(errors="backslashreplace")[: room - 1]
+        ctypes.memmove(place, text + b"\0", len(text) + 1)
+
     def _keep(self, token: Any) -> None:
+        self._thread = threading.get_ident()
         # With the objects, in case the script replaces one while a save still reads this mark.
         objects = self._registry.objects
         token[0] = self._hold((objects, {name: one.keep() for name, one in objects.items()}))
@@ -79,5 +92,5 @@ def _count_collectives(counts: int) -> None:
         check(lib.sk_counts_add(counts, group.encode(), count))
 
 
-def _log(_context: object, level: int, message: bytes) -> None:
+def _log(level: int, message: bytes) -> None:
     logger.log(_LEVELS[level], "%s", message.decode(errors="backslashreplace"))

@@ -82,18 +82,9 @@ class Accelerator(accelerate.Accelerator):
         **save_model_func_kwargs: Any,
     ) -> Path:
         """From any rank or all. Returns the folder, by default once it is committed."""
-        project = self.project_configuration
-        if project.automatic_checkpoint_naming:
-            self._saving = self._prepared.save(
-                self._run_save_hooks,
-                self._automatic_folder(),
-                least_number=project.iteration,
-                keep=project.total_limit,
-            )
-        else:
-            self._saving = self._prepared.save(self._run_save_hooks, _expanded(output_dir))
-        self._count_on_from(self._saving.path, project.iteration + 1)
-        return self._saving.path
+        folder = self._save(_expanded(output_dir))
+        self._count_on_from(folder, self.project_configuration.iteration + 1)
+        return folder
 
     def load_state(
         self,
@@ -112,9 +103,10 @@ class Accelerator(accelerate.Accelerator):
             super().load_state(os.fspath(folder), load_kwargs, **load_model_func_kwargs)
             prepared.note_stock_load()
         else:
-            folder = self._find(source)
+            hooks = list(self._load_model_state_pre_hook.values())
+            folder = prepared.keeper._core.find(source, "*" if hooks else None)
             models = [prepared.unwrap(whole.tracked.module) for whole in prepared.models()]
-            for hook in self._load_model_state_pre_hook.values():
+            for hook in hooks:
                 hook(models, os.fspath(folder))
             prepared.track()
             prepared.keeper.load(folder)
@@ -173,6 +165,7 @@ class Accelerator(accelerate.Accelerator):
 
     def end_training(self) -> None:
         """Also waits for the last save. Any rank can still save or unwrap a model afterwards."""
+        self._prepared.end_step(is_last=True)
         if self._saving is not None:
             self._saving.wait()
         super().end_training()
@@ -203,13 +196,23 @@ class Accelerator(accelerate.Accelerator):
             if not left.issuperset(map(id, entry))
         }
 
-    def _find(self, source: Path | None) -> Path:
-        try:
-            return self.keeper._core.find(source)
-        except Error as error:
-            if source is None or folders.is_ours(source) or folders.highest(source):
-                raise
-            raise folders.NoCheckpointError(str(error)) from None
+    def _save(self, folder: Path | None) -> Path:
+        project = self.project_configuration
+        if project.automatic_checkpoint_naming:
+            self._saving = self._prepared.save(
+                self._run_save_hooks,
+                self._automatic_folder(),
+                least_number=project.iteration,
+                keep=project.total_limit,
+            )
+        else:
+            self._saving = self._prepared.save(self._run_save_hooks, folder)
+        return self._saving.path
+
+    def _save_unasked(self, is_trial: bool) -> None:
+        folder = self._save(None)
+        if not is_trial:
+            self._count_on_from(folder, self.project_configuration.iteration)
 
     def _automatic_folder(self) -> Path:
         if self.project_dir is None:

@@ -1,9 +1,12 @@
 """transformers' Trainer, with checkpoints that are whole or absent. See docs/accelerate.md."""
 
+import contextlib
 import copy
 import functools
 import math
+import numbers
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ from transformers.trainer_callback import ExportableState
 
 from shardkeep._abi import Flag
 from shardkeep._core import Callers
-from shardkeep._error import Error
+from shardkeep._error import Error, NoCheckpointError
 from shardkeep._frameworks import folders
 from shardkeep._frameworks.adoption import adopted
 from shardkeep._frameworks.prepared import Prepared, run_on_lowest
@@ -32,8 +35,11 @@ class Trainer(transformers.Trainer):
 
     model: Any
     args: Any
+    control: Any
     _loaded_streams: dict[str, Any] | None = None
     _loads_later = False
+    _trial: Any = None  # upstream's, in a hyperparameter search
+    _saved: frozenset[str] = frozenset()  # folders, which another host may have
     _is_writer: bool | None = None  # in a save hook: whether this rank writes the files
 
     @property
@@ -49,16 +55,20 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = adopted(self.accelerator.__class__, Accelerator)
         self._prepared.follows_data = False  # it finds its place in the data by the step
+        self._prepared.saver = weakref.WeakMethod(self._save_unasked)
 
     @functools.wraps(transformers.Trainer.train)
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         takes_newest = resume_from_checkpoint is True
         folder = folders.highest(self.args.output_dir) if takes_newest else resume_from_checkpoint
-        if folder and folders.is_ours(folder):
-            # Before upstream reads its state from there. A damaged newest one is passed over.
+        # A rank that sees no folder may be on another host than the checkpoint.
+        if resume_from_checkpoint and not folders.is_stock(folder):
             source = self.args.output_dir if takes_newest else folder
-            resume_from_checkpoint = os.fspath(self._prepared.keeper._core.find(source))
-            self._loads_later = True
+            # Before upstream reads its state from there. A damaged newest one is passed over.
+            with contextlib.suppress(NoCheckpointError):
+                found = self._prepared.keeper._core.find(source, TRAINER_STATE_NAME)
+                resume_from_checkpoint, self._loads_later = os.fspath(found), True
+        self._saved = frozenset()
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -124,24 +134,47 @@ class Trainer(transformers.Trainer):
         else:
             self._prepared.keeper.load(self.state.best_model_checkpoint, only=["model"])
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        run, state = self._get_output_dir(trial=trial), self.state
-        folder = os.path.join(run, f"checkpoint-{state.global_step}")
-        best = os.path.join(run, f"checkpoint-{state.best_global_step}")
-        if state.best_global_step and (best == folder or os.path.exists(best)):
-            state.best_model_checkpoint = best
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._prepared.end_step()
 
+    def _determine_best_metric(self, metrics: dict[str, Any], trial: Any) -> Any:
+        scalars = {name: one for name, one in metrics.items() if isinstance(one, numbers.Real)}
+        self._prepared.keeper.set_metrics(**scalars)
+        return super()._determine_best_metric(metrics, trial)
+
+    def _save_unasked(self, is_trial: bool) -> None:
+        if is_trial:
+            self._commit(self._trial)
+        elif self._folder_of(self.state.global_step, self._trial) not in self._saved:
+            self._save_checkpoint(self.model_wrapped, self._trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        state = self.state
+        folder = self._folder_of(state.global_step, trial)
+        best = self._folder_of(state.best_global_step, trial)
+        if state.best_global_step and (best in {folder, *self._saved} or os.path.exists(best)):
+            state.best_model_checkpoint = best
+        self._commit(trial)
+        self._saved |= {folder}
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(folder)
+
+    def _folder_of(self, step: int | None, trial: Any) -> str:
+        return os.path.join(self._get_output_dir(trial=trial), f"checkpoint-{step}")
+
+    def _commit(self, trial: Any) -> None:
         def attach(directory: str, callers: Callers) -> dict[str, Flag]:
             # It sums over the ranks.
             if callers.are_all and self.hp_search_backend is None and trial is None:
                 self.store_flos()
             return self._write_own_files(directory, callers.is_lowest)
 
-        keep, spared = self.args.save_total_limit, state.best_model_checkpoint
+        folder = self._folder_of(self.state.global_step, trial)
+        keep, spared = self.args.save_total_limit, self.state.best_model_checkpoint
         # Callbacks and uploads go on to read the folder.
         self._prepared.save(attach, folder, keep=keep, spared=spared).wait()
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(folder)
 
     # The checkpoint has these. A subclass that extends one still gets to add its files.
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

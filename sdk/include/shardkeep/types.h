@@ -32,7 +32,9 @@ enum {
   SK_ERROR_RANKS = 7,       /* ranks disagree, or one is late or gone */
   SK_ERROR_INTERRUPTED = 8, /* the trainer ended a wait */
   SK_ERROR_TRAINER = 9,     /* a trainer's callback failed */
-  SK_ERROR_INTERNAL = 10
+  SK_ERROR_INTERNAL = 10,
+  SK_ERROR_PREEMPTED = 11, /* a signal came: the job is saved, and the keeper is closed */
+  SK_ERROR_ABSENT = 12     /* there is no checkpoint to load */
 };
 
 /* What a tracked object is. */

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from shardkeep._core import StrPath
-from shardkeep._error import Error
 
 _MANIFEST = "shardkeep.json"
 _STOCK_FILES = (
@@ -16,10 +15,6 @@ _STOCK_FILES = (
     "trainer_state.json",
 )
 _NUMBERED = re.compile(r"checkpoint[-_](\d+)")
-
-
-class NoCheckpointError(Error, FileNotFoundError, ValueError):
-    """Scripts start afresh on the last two, which are what the stock classes raise."""
 
 
 def is_ours(folder: StrPath | None) -> bool:

@@ -41,13 +41,15 @@ class Position:
     """A batch counts once an optimizer step has followed it.
 
     So a look at the data moves nothing, and a rank that saves agrees with those that are read at
-    their last step. `steps` counts those steps.
+    their last step. `steps` counts those steps, and `end_step` is told when the script comes back
+    from one for another batch.
     """
 
-    def __init__(self, loader: Any, steps: Callable[[], int]) -> None:
+    def __init__(self, loader: Any, steps: Callable[[], int], end_step: Callable[[], None]) -> None:
         _install_patches()
         self.loader = loader
         self._steps = steps
+        self._end_step = end_step
         self._trained: _Place | None = None  # None between passes
         self._latest: tuple[_Place, int] | None = None  # with the steps before it
         self._left: State | None = None  # the start of a pass that the script broke out of
@@ -154,7 +156,10 @@ class Position:
                     self._unstepped = place
                 if resumed and self._steps() == steps:
                     _warn_if_skipped_twice(loader, place.batches - first.batches, first.batches)
+                steps_before = self._steps()
                 yield batch
+                if self._steps() != steps_before:
+                    self._end_step()
             self.loader.iteration = first.epoch + 1
             self._settle()
             self._unstepped = self._loaded = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -33,13 +34,16 @@ class Prepared:
         self.counters = Counters(accelerator)
         self.positions = Positions()
         self.follows_data = True
+        # A Trainer's way to make the saves that the configuration asks for.
+        self.saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
 
     @property
     def keeper(self) -> Keeper:
         """Making it takes all ranks, so that waits for a call that all make, such as prepare()."""
         if self._keeper is None:
             self._keeper = open_keeper_for(self)
-            self.positions.registry = self._keeper._registry
+            self._keeper._saver = weakref.WeakMethod(self._save_unasked)
+            self.positions.keeper = self._keeper
             self._keeper._track({"@accelerator": self.counters, "@data": self.positions})
         return self._keeper
 
@@ -138,6 +142,18 @@ class Prepared:
         finally:
             for name, omission in before.items():
                 objects[name].omission = omission
+
+    def end_step(self, *, is_last: bool = False) -> None:
+        """Makes the save that the configuration asks for here, if any."""
+        if self._tracked:
+            self.keeper._core.save_if_due(is_last=is_last)
+
+    def _save_unasked(self, is_trial: bool) -> None:
+        saver = self.saver and self.saver()
+        with contextlib.ExitStack() as stack:
+            for whole in self.keeper._wholes.values():
+                stack.enter_context(whole.as_trained())
+            (saver or self._accelerator._save_unasked)(is_trial)
 
     def _models(self) -> list[nn.Module]:
         listed = {live_module(model): model for model in self._accelerator._models}

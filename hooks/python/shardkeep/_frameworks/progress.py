@@ -12,8 +12,8 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.scheduler import AcceleratedScheduler
 
 from shardkeep._frameworks.position import Position, State
+from shardkeep._keeper import Keeper
 from shardkeep._tracked.base import SelfTracking, Tracked
-from shardkeep._tracked.registry import Registry
 from shardkeep._tracked.stateful import TrackedPerRank
 
 logger = logging.getLogger("shardkeep")
@@ -35,14 +35,16 @@ class Positions(SelfTracking):
     """Of the data loaders, in the order in which they were prepared."""
 
     def __init__(self) -> None:
-        self.registry: Registry | None = None
+        self.keeper: Keeper | None = None
         self._positions: list[Position] = []
         self.loaded: list[State] = []
 
     def follow(self, loaders: list[Any]) -> None:
         known = {id(position.loader): position for position in self._positions}
         ours = [one for one in loaders if type(one) in (DataLoaderShard, DataLoaderDispatcher)]
-        self._positions = [known.get(id(one)) or Position(one, self._count_steps) for one in ours]
+        self._positions = [
+            known.get(id(one)) or Position(one, self._count_steps, self._end_step) for one in ours
+        ]
         # A script may prepare its loaders after the load.
         for position, state in zip(self._positions, self.loaded, strict=False):
             if id(position.loader) not in known and state["batches"]:
@@ -57,7 +59,11 @@ class Positions(SelfTracking):
             position.load_state_dict(state)
 
     def _count_steps(self) -> int:
-        return self.registry.steps_seen if self.registry else 0
+        return self.keeper._registry.steps_seen if self.keeper else 0
+
+    def _end_step(self) -> None:
+        if self.keeper:
+            self.keeper._core.save_if_due()
 
     def _tracked_as(self, name: str) -> Tracked:
         return _TrackedPositions(name, self)

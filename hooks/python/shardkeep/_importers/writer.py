@@ -52,7 +52,7 @@ def write(contents: Contents, out: Path, warn: Callable[[str], None]) -> None:
     try:
         core.track(list(registry.objects))
         for name, count in steps.items():
-            _step(core, name, count)
+            core.set_steps(name, count)
         expected = max(sum(map(_bytes_in, contents.objects.values())), 1)
         with progress.showing("writing", lambda: _bytes_staged(out) / expected):
             core.save_with(lambda folder, _: _copy(contents.attached, Path(folder)), out).wait()
@@ -82,16 +82,6 @@ def _count_steps(contents: Contents) -> dict[str, int]:
         name: (index and one.count_steps()) or contents.step or 0
         for index, (name, one) in enumerate(optimizers)
     }
-
-
-def _step(core: Core, optimizer: str, count: int) -> None:
-    """Core learns an optimizer's count only by seeing its steps."""
-
-    def step_once(_: int) -> None:
-        core.fence(optimizer)
-        core.end_step(optimizer)
-
-    progress.each("counting steps", range(count), step_once)
 
 
 def _copy(paths: list[Path], folder: Path) -> None:

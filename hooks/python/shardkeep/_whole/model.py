@@ -1,8 +1,9 @@
+import contextlib
 import functools
 import gc
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy as shallow_copy
 from typing import Any
 
@@ -45,6 +46,16 @@ class WholeModel:
     def forget(self) -> None:
         self.private, self._private_buffers, self._has_other_values = {}, {}, False
         self._cache = None, {}
+
+    @contextlib.contextmanager
+    def as_trained(self) -> Iterator[None]:
+        """Sets this rank's private edits aside."""
+        edits = self.private, self._private_buffers, self._has_other_values
+        self.forget()
+        try:
+            yield
+        finally:
+            self.private, self._private_buffers, self._has_other_values = edits
 
     def before_step(self) -> None:
         if self._has_other_values:

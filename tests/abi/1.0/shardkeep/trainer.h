@@ -101,6 +101,9 @@ typedef struct sk_query {
 
 SK_EXPORT sk_error* sk_counts_add(sk_counts* counts, const char* group, uint64_t collectives);
 
+/* The exit status for a program that ends on SK_ERROR_PREEMPTED. It is EX_TEMPFAIL. */
+enum { SK_EXIT_PREEMPTED = 75 };
+
 enum { SK_LOG_INFO = 1, SK_LOG_WARNING = 2, SK_LOG_ERROR = 3 };
 
 /* What a trainer lends its keeper. Only `describe` is required, and `all_gather` if there are
@@ -111,7 +114,7 @@ typedef struct sk_trainer {
   uint32_t ranks;
   uint32_t reserved;
   void* context;
-  /* Fills `all` with the `bytes` of every rank's `mine`. Called once, by sk_keeper_create. */
+  /* Fills `all` with the `bytes` of every rank's `mine`. Called only by sk_keeper_create. */
   sk_error* (*all_gather)(void* context, const void* mine, uint64_t bytes, void* all);
   /* Copies what moves on between steps: random streams, data position, buffers. */
   sk_error* (*keep)(void* context, uint64_t* token);
@@ -129,6 +132,14 @@ typedef struct sk_trainer {
   /* The cudaStream_t that the trainer queues its work on, asked for on its own thread. Without it,
    * the default stream. */
   sk_error* (*current_stream)(void* context, uint32_t device, void** stream);
+  /* Writes where the trainer's thread is, such as "train.py:40", in at most `room` bytes with the
+   * NUL. For reports of a job that does not advance. */
+  sk_error* (*locate)(void* context, char* place, uint64_t room);
+  /* For a trainer whose saves need options: makes, on its own thread, a save that the configuration
+   * asks for. What a trial writes is thrown away. Without it, as sk_keeper_save with no path. */
+  sk_error* (*save)(void* context, uint32_t is_trial);
+  /* After how many seconds the trainer's collectives give up, for a warning before they do. */
+  double collective_timeout;
 } sk_trainer;
 
 /* ---- Receiving state ---- */
@@ -184,12 +195,28 @@ SK_EXPORT sk_error* sk_keeper_end_step(sk_keeper* keeper, const char* optimizer)
 /* At the end of the loop body, on all ranks: this rank may be read from here on. */
 SK_EXPORT sk_error* sk_keeper_mark(sk_keeper* keeper);
 
+/* A save that the configuration asks for is made in the first of these after its step: the mark,
+ * this call, or the next step's fence, which takes what moves on between steps as the step left it.
+ * So each of them may fail as a save does, or with SK_ERROR_PREEMPTED. All ranks. With `is_last`,
+ * no step follows: then only rank 0 calls for the save, and no rank waits for another or stops. */
+SK_EXPORT sk_error* sk_keeper_save_if_due(sk_keeper* keeper, uint32_t is_last);
+
+/* The signals on which the job saves and stops, with bit N for signal N. */
+SK_EXPORT uint64_t sk_keeper_signals(const sk_keeper* keeper);
+
+/* Any rank: gives a number to the saves that follow, until the next step or load. The lowest rank's
+ * counts. One that is not finite is left out. */
+SK_EXPORT sk_error* sk_keeper_set_metric(sk_keeper* keeper, const char* name, double value);
+
 /* For a trainer that counts collectives and has state on a GPU: call it before queuing a collective
  * that may follow a change of that state, as on entering a forward. A peer is read after the last
  * such place that no caller is short of. It may be called within another call. */
 SK_EXPORT sk_error* sk_keeper_note_stream(sk_keeper* keeper);
 
 SK_EXPORT sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step);
+
+/* All ranks, between steps: sets an optimizer's count, for state that the trainer loaded itself. */
+SK_EXPORT sk_error* sk_keeper_set_steps(sk_keeper* keeper, const char* optimizer, int64_t steps);
 
 /* Any rank or all. A NULL path means <checkpoint.dir>/checkpoint-<step>. `saving` may be NULL.
  * Also fails, with this save under way, if an earlier one failed and nobody waited for it. */
@@ -219,8 +246,8 @@ typedef struct sk_save_options {
   const char* spared;   /* optional: a checkpoint that counts as kept, whatever its age */
   void* context;
   /* Optional. Runs on each caller's thread, before the state is taken. What it writes in
-   * `directory`, which the callers share, commits with the checkpoint; if it fails, nothing does.
-   * It may gather, export and call the roll. */
+   * `directory` commits with the checkpoint; if it fails, nothing does. The callers that can see
+   * the checkpoint's place share it. It may gather, export and call the roll. */
   sk_error* (*attach)(void* context, const char* directory, const sk_callers* callers);
 } sk_save_options;
 
@@ -256,8 +283,11 @@ SK_EXPORT sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const ch
                                    uint64_t only_count, const sk_receiver* receiver);
 
 /* All ranks: chooses and verifies a checkpoint as a load would, or fails if there is none. A load
- * of it that comes next does not verify it again. `found` is valid until the keeper's next call. */
-SK_EXPORT sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char** found);
+ * of it that comes next does not verify it again. `found` is valid until the keeper's next call. On
+ * a rank that cannot see the checkpoint, it is a temporary directory that stands for it until the
+ * next find, with the manifest and those files of hooks that match the shell pattern `needed`. */
+SK_EXPORT sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char* needed,
+                                   const char** found);
 
 /* Says that this rank trains no more, so others may read it. Does not wait. Call it before the
  * process group is destroyed, unless the keeper is closed by then. */

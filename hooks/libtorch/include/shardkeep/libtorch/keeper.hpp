@@ -107,8 +107,11 @@ class Keeper {
                   const std::function<at::Tensor()>& closure = nullptr);
   // Counts a step that all ranks leave out.
   void skip_step(torch::optim::Optimizer& optimizer);
-  // All ranks, at the end of the loop body: other ranks may read this one from here on.
+  // All ranks, at the end of the loop body: other ranks may read this one from here on. A save
+  // that the configuration asks for is made here, and after a signal it throws SK_ERROR_PREEMPTED.
   void mark();
+  // Any rank: gives a number to the saves of this step, for checkpoint.keep_best.
+  void set_metric(const std::string& name, double value);
   // On a GPU: before a collective of the program's own, if state has changed since the mark.
   void note_stream();
   // The steps that the first optimizer has attempted, those before a load included.

@@ -1,0 +1,64 @@
+// What each rank is doing, and what that says of a job that does not advance.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "control/counts.h"
+
+namespace shardkeep {
+
+// How often a rank looks at its collectives and its place.
+inline constexpr double kLookSeconds = 0.5;
+
+// What a rank tells of itself in each heartbeat.
+struct Pulse {
+  std::int64_t step = 0;
+  std::string activity = "starting";
+  bool busy = false;  // in a keeper call, so what it waits for has a deadline of its own
+  Counts counts;      // since its keeper was made
+  std::string place;  // in its program, once it has stood still for a moment
+
+  std::int64_t collectives() const;
+};
+
+void to_json(Json& json, const Pulse& pulse);
+void from_json(const Json& json, Pulse& pulse);
+
+struct RankStatus {
+  Pulse pulse;
+  std::optional<std::string> lost;  // why it no longer answers
+};
+
+struct JobStatus {
+  std::vector<RankStatus> ranks;
+  double still_seconds = 0;  // since any rank made a step or entered a collective
+};
+
+// The form that `shardkeep status --json` prints.
+void to_json(Json& json, const JobStatus& status);
+void from_json(const Json& json, JobStatus& status);
+
+// "rank 2 (at step 7, running its script at train.py:40)", for the first few.
+std::string describe_ranks(const JobStatus& status, const std::vector<int>& ranks);
+
+// Of the ranks that answer, those in a collective that another has not entered, and the rest.
+struct Standoff {
+  std::vector<int> waiting;
+  std::vector<int> awaited;
+};
+Standoff find_standoff(const JobStatus& status);
+
+struct Diagnosis {
+  std::vector<int> odd;  // empty if no ranks stand out
+  std::string text;
+};
+Diagnosis diagnose(const JobStatus& status);
+
+// A line for each set of ranks that are alike.
+std::string tabulate(const JobStatus& status);
+
+}  // namespace shardkeep

@@ -1,0 +1,145 @@
+#include "base/thread.h"
+#include "keeper/agent.h"
+
+namespace shardkeep {
+
+void Agent::on_message(const Message& message) {
+  change([&](Board& board) {
+    if (leaving_ || coordinator_left_) return;
+    greeted_ = true;
+    silent_seconds_ = 0;
+    coordinator_lost_.reset();
+    const Json& fields = message.fields;
+    switch (message.type) {
+      case MessageType::kAnnounce:
+        return on_announce(message);
+      case MessageType::kPropose:
+        return post_locked(board.schedule.make_offer(message));
+      case MessageType::kAgreed:
+        return on_agreed(fields);
+      case MessageType::kWarning:
+        return lookout_->warn(fields.at("text"));
+      case MessageType::kFinish:
+        dismissed_ = true;
+        if (fields.contains("warning")) closing_notices_.push_back(fields.at("warning"));
+        return;
+      case MessageType::kLeave:
+        coordinator_left_ = true;
+        return lose_coordinator(fields.at("failure"));
+      default:
+        break;
+    }
+    if (message.request != 0) return on_request_message(message);
+    if (message.type == MessageType::kNotice) {
+      closing_notices_.push_back(fields.at("text").get<std::string>() +
+                                 ", which may still need its state");
+    } else if (message.type == MessageType::kFloor) {
+      lookout_->watch_closers(fields.at("counts"));
+    }
+  });
+}
+
+void Agent::on_request_message(const Message& message) {
+  const RequestPointer request = board_.find(message.request);
+  if (!request || request->finished) return;
+  if (message.type == MessageType::kArmed) {
+    request->armed = true;
+  } else if (message.type == MessageType::kFloor) {
+    request->floor = message.fields.at("counts");
+  } else if (message.type == MessageType::kFail) {
+    if (request->failure) return;
+    request->failure =
+        Error(message.fields.at("code"), "{}", message.fields.at("message").get<std::string>());
+  } else if (message.type == MessageType::kFile) {
+    request->file_messages.push_back(message);
+  } else {
+    if (message.type == MessageType::kDecision) board_.note_all_ready(*request);
+    request->inbox.push_back(message);
+  }
+}
+
+void Agent::on_announce(const Message& message) {
+  const RequestPointer request = board_.add(message.request, message.fields.at("spec"));
+  if (pending_call_ != nullptr && !pending_call_->joined) {
+    pending_call_->joined = board_.join(pending_call_->spec, pending_call_->call);
+    board_.presence.own = pending_call_->joined;
+  }
+  if (request->spec.kind == RequestKind::kSave) board_.schedule.note_save();
+  if (request->spec.lazy) post_locked({MessageType::kArmed, request->id});
+  try {
+    request->thread = start_thread("shardkeep-serve", [this, request] { serve_(request); });
+  } catch (const std::system_error& error) {
+    request->failure = request->outcome = Error(
+        SK_ERROR_INTERNAL, "rank {} cannot start a thread: {}", trainer_.rank(), error.what());
+    request->released = request->finished = true;
+    post_locked({MessageType::kFail,
+                 request->id,
+                 {{"code", SK_ERROR_INTERNAL}, {"message", request->failure->what()}}});
+  }
+}
+
+void Agent::on_agreed(const Json& fields) {
+  if (fields.contains("failure")) return abandon_schedule(fields.at("failure"));
+  const std::string stop = fields.at("stop");
+  if (!board_.schedule.agree(fields.at("turn"), stop) || trainer_.rank() != 0) return;
+  lookout_->warn(fmt::format("{}, so the job will save between two steps and stop", stop));
+}
+
+void Agent::on_tick(double elapsed_seconds) {
+  reap();
+  change([&](Board& board) {
+    if (greeted_ && !coordinator_left_) silent_seconds_ += elapsed_seconds;
+    if (silent_seconds_ >= kSilenceSeconds && !coordinator_left_) {
+      const std::string why = fmt::format("rank 0 stopped answering {:.0f} s ago", silent_seconds_);
+      // Rank 0 would report it, were it any other.
+      const bool is_news = !coordinator_lost_ && !board.presence.blocked && !board.presence.closing;
+      if (is_news && trainer_.rank() == 1 && lookout_) {
+        lookout_->warn(why + ", so the job can neither save nor, most likely, advance");
+      }
+      lose_coordinator(why);
+    }
+    Pulse pulse{board.progress.step(), activity(),
+                board.presence.blocked || board.presence.at_fence};
+    if (lookout_) {
+      tend_schedule(elapsed_seconds);
+      lookout_->complete(pulse, elapsed_seconds);
+    }
+    post_locked({MessageType::kHeartbeat, 0, pulse});
+  });
+}
+
+void Agent::tend_schedule(double elapsed_seconds) {
+  std::optional<Message> proposal = board_.schedule.tick(elapsed_seconds);
+  if (coordinator_lost_) return abandon_schedule(*coordinator_lost_);
+  if (proposal) post_locked(std::move(*proposal));
+}
+
+// A launcher ends the survivors of a failed rank with SIGTERM, and they should not keep it waiting.
+void Agent::abandon_schedule(const std::string& why) {
+  const std::optional<int> signal = board_.schedule.abandon();
+  if (!signal || !lookout_) return;
+  lookout_->warn(fmt::format("rank {} got {}, but no step can be saved: {}", trainer_.rank(),
+                             signal_name(*signal), why),
+                 [signal] { SignalCatcher::give_back(*signal); });
+}
+
+void Agent::lose_coordinator(const std::string& why) {
+  coordinator_lost_ = why;
+  board_.fail_unfinished(Error(SK_ERROR_RANKS, "{}", why));
+  abandon_schedule(why);
+}
+
+std::string Agent::activity() const {
+  for (const RequestPointer& request : board_.requests()) {
+    if (!request->written_percent || request->finished) continue;
+    const int percent = *request->written_percent;
+    return percent == 0 ? "writing" : fmt::format("writing, {}% done", percent);
+  }
+  if (board_.is_drafting()) return "running its save hooks";
+  if (board_.presence.done_training) return "closing";
+  if (board_.presence.blocked) return "in a keeper call";
+  if (board_.presence.at_fence) return "about to step";
+  return board_.progress.is_stepping() ? "in an optimizer step" : "running its script";
+}
+
+}  // namespace shardkeep

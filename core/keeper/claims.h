@@ -1,0 +1,40 @@
+// The run directories that a job holds. Rank 0 has them, and a thread that keeps them current.
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "control/hub.h"
+#include "store/claim.h"
+
+namespace shardkeep {
+
+// Thread-safe.
+class Claims {
+ public:
+  explicit Claims(std::shared_ptr<const Hub> hub) : hub_(std::move(hub)) {}
+  ~Claims();
+  Claims(const Claims&) = delete;
+  Claims& operator=(const Claims&) = delete;
+
+  enum class Outcome { kUnchanged, kTaken, kTakenWithoutLock };
+
+  // Throws if another live job has the directory. One that cannot be written in is passed over: a
+  // load does not need to, and a save will say so itself.
+  Outcome claim(const Path& directory);
+
+ private:
+  void keep_beating();
+
+  const std::shared_ptr<const Hub> hub_;
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  bool is_over_ = false;
+  std::list<Claim> held_;  // the latest first
+  std::thread thread_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,24 @@
+// Another rank's files, for a rank that cannot see them. It has one operation of at most a block
+// under way at a time, which bounds the memory on both sides.
+#pragma once
+
+#include <memory>
+
+#include "keeper/agent.h"
+#include "store/file_system.h"
+
+namespace shardkeep {
+
+// It neither renames nor locks. For one thread at a time, and for as long as
+// the request lasts: once that has failed, so does every operation. An `interruptible` one is for
+// the trainer's thread.
+std::unique_ptr<FileSystem> make_remote_files(std::shared_ptr<Agent> agent, RequestPointer request,
+                                              int holder, bool interruptible);
+
+// The file's directory is made if need be.
+void copy_file(FileSystem& from, const Path& source, FileSystem& to, const Path& target);
+
+// Copies the files of a directory that `target` lacks.
+void add_tree(FileSystem& from, const Path& source, FileSystem& to, const Path& target);
+
+}  // namespace shardkeep

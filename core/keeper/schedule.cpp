@@ -1,0 +1,72 @@
+#include "keeper/schedule.h"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+namespace shardkeep {
+
+void Schedule::catch_signals() {
+  if (!catcher_) catcher_ = std::make_unique<SignalCatcher>(settings_.signals);
+}
+
+void Schedule::note_step(std::int64_t step) {
+  ++turn_;
+  has_turn_ = true;
+  is_step_due_ = settings_.every_steps > 0 && step % settings_.every_steps == 0;
+}
+
+std::optional<Message> Schedule::tick(double elapsed_seconds) {
+  if (!catcher_ || has_stopped_) return std::nullopt;
+  if (const std::optional<int> signal = catcher_->take()) {
+    signal_ = signal;
+    if (!agreed_stop_.empty() || std::exchange(has_proposed_stop_, true)) return std::nullopt;
+    const std::string stop = fmt::format("rank {} got {}", rank_, signal_name(*signal));
+    return Message{MessageType::kPropose, 0, {{"stop", stop}}};
+  }
+  if (rank_ != 0 || settings_.every_minutes == 0 || turn_ == 0 || !agreed_turns_.empty()) {
+    return std::nullopt;
+  }
+  unsaved_seconds_ += elapsed_seconds;
+  if (unsaved_seconds_ < 60 * settings_.every_minutes) return std::nullopt;
+  unsaved_seconds_ = 0;
+  return Message{MessageType::kPropose, 0, {{"stop", ""}}};
+}
+
+Message Schedule::make_offer(const Message& proposal) {
+  has_offered_ = true;
+  return {MessageType::kOffer, proposal.request, {{"turn", has_turn_ ? turn_ : turn_ + 1}}};
+}
+
+bool Schedule::agree(std::int64_t turn, const std::string& stop) {
+  has_offered_ = false;
+  has_proposed_stop_ = has_proposed_stop_ && stop.empty();
+  if (!agreed_stop_.empty()) return false;
+  // A rank that is behind may have yet to take the turn of the last agreement.
+  agreed_turns_.insert(turn);
+  agreed_stop_ = stop;
+  return !stop.empty();
+}
+
+std::optional<int> Schedule::abandon() {
+  has_offered_ = has_proposed_stop_ = false;
+  if (has_stopped_) return std::nullopt;
+  agreed_turns_.clear();
+  agreed_stop_.clear();
+  return std::exchange(signal_, std::nullopt);
+}
+
+std::optional<Due> Schedule::take_turn() {
+  if (!std::exchange(has_turn_, false)) return std::nullopt;
+  const bool is_agreed = agreed_turns_.contains(turn_);
+  agreed_turns_.erase(agreed_turns_.begin(), agreed_turns_.upper_bound(turn_));
+  Due due{.is_kept = is_agreed || is_step_due_, .is_trial = settings_.trial && turn_ == 1};
+  if (is_agreed && agreed_turns_.empty() && !agreed_stop_.empty()) {
+    due.stop = agreed_stop_;
+    has_stopped_ = true;
+    if (catcher_) catcher_->outlive();
+  }
+  return due.is_kept || due.is_trial ? std::optional(due) : std::nullopt;
+}
+
+}  // namespace shardkeep

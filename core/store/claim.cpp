@@ -1,0 +1,183 @@
+#include "store/claim.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <system_error>
+#include <thread>
+
+#include "base/error.h"
+#include "base/host.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::uint64_t kMaxClaimBytes = 64 << 20;
+constexpr std::chrono::milliseconds kWatchInterval{100};
+constexpr int kWatches = 50;
+constexpr int kClaimFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
+
+double unix_seconds() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+// A POSIX lock, unlike flock's, is not passed on by fork.
+struct flock whole_file() {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+}
+
+// Opened anew each time, which makes NFS look past its cache.
+std::string read_claim(const Path& path) {
+  try {
+    return read_whole_file(posix_file_system(), path, kMaxClaimBytes);
+  } catch (const Error&) {
+    return "";
+  }
+}
+
+struct Record {
+  Claimant claimant;
+  bool is_of_this_kernel = false;
+};
+
+// Nothing for one that is being written, or that a crash has torn.
+std::optional<Record> decode_record(const std::string& text) {
+  try {
+    const Json json = parse_json(text, SK_ERROR_DAMAGED);
+    const Claimant claimant{json.at("host"), json.at("process"), false,
+                            unix_seconds() - json.at("time").get<double>(), json.at("status")};
+    return Record{claimant, json.at("boot").get<std::string>() == boot_id()};
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::optional<Record> read_record(const Path& path) {
+  for (std::string text, last; (text = read_claim(path)) != last; last = text) {
+    if (std::optional<Record> record = decode_record(text)) return record;
+  }
+  return std::nullopt;
+}
+
+bool keeps_changing(const Path& path) {
+  const std::string first = read_claim(path);
+  for (int watch = 0; watch < kWatches; ++watch) {
+    std::this_thread::sleep_for(kWatchInterval);
+    const std::string now = read_claim(path);
+    if (now != first) return !now.empty();
+  }
+  return false;
+}
+
+[[noreturn]] void refuse(const Path& path) {
+  std::string who;
+  std::string advice = "Stop that job, or give this one another directory";
+  if (const std::optional<Record> record = read_record(path)) {
+    const Claimant& other = record->claimant;
+    who = fmt::format(" (process {} on {})", other.process, other.host);
+    if (other.silent_seconds > 10 * kClaimBeatSeconds) {
+      advice += fmt::format(". It has been silent for {:.0f} s; if its host is down, remove {}",
+                            other.silent_seconds, path.string());
+    }
+  }
+  throw Error(SK_ERROR_CALL, "another live job{} is using {}. {}", who, path.parent_path().string(),
+              advice);
+}
+
+[[noreturn]] void fail_to_write(const Path& directory, int code) {
+  throw Error(SK_ERROR_IO, "cannot write in {}: {}", directory.string(),
+              std::generic_category().message(code));
+}
+
+}  // namespace
+
+Claim::Claim(Path directory) : directory_(std::move(directory)), path_(directory_ / kClaimName) {
+  FileSystem& files = posix_file_system();
+  for (Path missing = directory_; !files.status(missing); missing = missing.parent_path()) {
+    made_.push_back(missing);
+  }
+  create_directories(files, directory_);
+  try {
+    while (!try_to_take()) ::close(std::exchange(file_, -1));
+  } catch (...) {
+    if (file_ >= 0) ::close(file_);
+    throw;
+  }
+  beat(nullptr);
+}
+
+Claim::~Claim() {
+  if (is_intact()) ::unlink(path_.c_str());
+  ::close(file_);
+  for (const Path& directory : made_) ::rmdir(directory.c_str());
+}
+
+bool Claim::is_intact() const {
+  struct stat mine {};
+  struct stat named {};
+  return ::fstat(file_, &mine) == 0 && ::stat(path_.c_str(), &named) == 0 &&
+         mine.st_dev == named.st_dev && mine.st_ino == named.st_ino;
+}
+
+bool Claim::try_to_take() {
+  constexpr mode_t kMode = 0666;
+  file_ = ::open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | kClaimFlags, kMode);
+  const bool is_new = file_ >= 0;
+  if (!is_new && errno != EEXIST) fail_to_write(directory_, errno);
+  std::optional<Record> before;
+  if (!is_new) {
+    before = read_record(path_);
+    file_ = ::open(path_.c_str(), O_RDWR | kClaimFlags);
+  }
+  struct flock lock = whole_file();
+  has_lock_ = file_ >= 0 && ::fcntl(file_, F_SETLK, &lock) == 0;
+  if (file_ >= 0 && !has_lock_ && (errno == EAGAIN || errno == EACCES)) refuse(path_);
+  if (is_new) return is_intact();
+
+  // A mount's locks may be those of one host only, so they vouch for no other.
+  const bool is_local = before && before->is_of_this_kernel;
+  const bool is_own = is_local && before->claimant.process == ::getpid();
+  if (!is_own && !(is_local && has_lock_) && keeps_changing(path_)) refuse(path_);
+  if (file_ >= 0) return is_intact();
+  // It is another user's, whose job is dead.
+  if (::unlink(path_.c_str()) != 0 && errno != ENOENT) fail_to_write(directory_, errno);
+  return false;
+}
+
+void Claim::beat(Json status) noexcept {
+  try {
+    // Closing any descriptor of the file drops the lock, as when the script copies the directory.
+    struct flock lock = whole_file();
+    if (has_lock_) ::fcntl(file_, F_SETLK, &lock);
+    const Json record = {{"host", host_name()},    {"boot", boot_id()},
+                         {"process", ::getpid()},  {"beat", ++beats_},
+                         {"time", unix_seconds()}, {"status", std::move(status)}};
+    std::string text = record.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+    // Rewritten in place, since names that come and go would trip a script that walks the
+    // directory.
+    text.resize(std::max<off_t>(std::ssize(text), ::lseek(file_, 0, SEEK_END)), ' ');
+    if (::pwrite(file_, text.data(), text.size(), 0) < 0) return;
+    // NFS would otherwise keep it on this host for half a minute.
+    ::sync_file_range(file_, 0, 0, SYNC_FILE_RANGE_WRITE);
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
+std::optional<Claimant> find_claimant(const Path& directory) {
+  const Path path = directory / kClaimName;
+  std::optional<Record> record = read_record(path);
+  if (!record) return std::nullopt;
+  const int file = ::open(path.c_str(), O_RDONLY | kClaimFlags);
+  struct flock lock = whole_file();
+  const bool has_locks = ::fcntl(file, F_GETLK, &lock) == 0;
+  ::close(file);
+  const bool is_held = has_locks && lock.l_type != F_UNLCK;
+  record->claimant.is_alive =
+      is_held || (!(has_locks && record->is_of_this_kernel) && keeps_changing(path));
+  return record->claimant;
+}
+
+}  // namespace shardkeep

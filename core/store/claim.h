@@ -1,0 +1,63 @@
+// The file by which a live job holds a run's directory, and tells how it is doing. It is no part of
+// any checkpoint and is never synced, so it does not go through FileSystem.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "store/file_system.h"
+
+namespace shardkeep {
+
+inline constexpr const char* kClaimName = "_shardkeep-job.json";
+
+// A claim is rewritten this often. Where no lock tells, that is how others know that its job lives.
+inline constexpr double kClaimBeatSeconds = 1;
+
+// For one thread at a time. Claims of one process do not exclude each other, and a forked worker
+// that outlives its rank holds none.
+class Claim {
+ public:
+  // Makes the directory if need be. Throws an Error with SK_ERROR_CALL if another live job has it,
+  // and with SK_ERROR_IO if it cannot be written in.
+  explicit Claim(Path directory);
+  // Also removes the directories that it made, if they are empty.
+  ~Claim();
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+
+  const Path& directory() const { return directory_; }
+  // False once the script has removed the file.
+  bool is_intact() const;
+  bool has_lock() const { return has_lock_; }
+
+  // Never fails: a full disk is for saves to report.
+  void beat(Json status) noexcept;
+
+ private:
+  bool try_to_take();
+
+  const Path directory_;
+  const Path path_;
+  std::vector<Path> made_;  // innermost first
+  int file_ = -1;
+  bool has_lock_ = false;
+  std::int64_t beats_ = 0;
+};
+
+struct Claimant {
+  std::string host;
+  std::int64_t process = 0;
+  bool is_alive = false;
+  double silent_seconds = 0;  // by its clock and ours
+  Json status;
+};
+
+// Nothing if no job has claimed the directory. Takes a few seconds if only waiting can tell whether
+// the job lives. Not for a process that holds the claim, which would lose its lock.
+std::optional<Claimant> find_claimant(const Path& directory);
+
+}  // namespace shardkeep
