@@ -10,7 +10,9 @@ for variable in ("SHARDKEEP_CONFIG", "WORLD_SIZE"):
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("ranks", "training", "engines", "frameworks", "native", "sharded")
+pytest.register_assert_rewrite(
+    "ranks", "training", "engines", "frameworks", "native", "sharded", "sandbox"
+)
 
 
 @pytest.fixture(autouse=True)

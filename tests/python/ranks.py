@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,8 @@ import torch.distributed as dist
 import shardkeep
 
 DEADLINE = 60
+IS_SOAK = os.environ.get("SHARDKEEP_SOAK") == "1"
+CLAIM = "_shardkeep-job.json"
 BUILD = Path(__file__).parents[2] / "build"
 
 _fork = multiprocessing.get_context("fork")
@@ -62,17 +65,17 @@ def wait_until(condition):
         time.sleep(0.002)
 
 
+def thread_names():
+    names = set()
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.add((task / "comm").read_text().strip())
+    return names
+
+
 def wait_for_request():
     """Returns once this rank's agent has heard of a request and started a thread for it."""
-
-    def has_thread():
-        names = []
-        for task in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(OSError):
-                names.append((task / "comm").read_text())
-        return "shardkeep-serve\n" in names
-
-    wait_until(has_thread)
+    wait_until(lambda: "shardkeep-serve" in thread_names())
 
 
 def dawdle():
@@ -85,9 +88,11 @@ class _Collector(logging.Handler):
         logged.append(record.getMessage())
 
 
-def _rank_main(function, rank, count, folder, patience, backend):
+def _rank_main(function, rank, count, folder, patience, backend, place):
     faulthandler.dump_traceback_later(max(DEADLINE, patience) - 5, file=sys.__stderr__)
     logging.getLogger("shardkeep").addHandler(_Collector(logging.WARNING))
+    if place:
+        place(rank)
     if backend == "nccl":
         # NCCL refuses two ranks on one card, unless it takes them to be on different hosts.
         if count > torch.cuda.device_count():
@@ -111,16 +116,29 @@ def _rank_main(function, rank, count, folder, patience, backend):
         Path(folder, "error").touch()
 
 
-def launch(count, function, stop_at_error=False, patience=DEADLINE, backend="gloo"):
-    """Every rank's outcome, good or bad. `patience` is the process group's timeout."""
+def launch(
+    count,
+    function,
+    stop_at_error=False,
+    patience=DEADLINE,
+    backend="gloo",
+    place=None,
+    grace=DEADLINE,
+):
+    """Every rank's outcome, good or bad.
+
+    `patience` is the process group's timeout, and `place(rank)` runs before that is made. As
+    a launcher would, it kills the others `grace` seconds after a rank was killed.
+    """
     with tempfile.TemporaryDirectory() as folder:
         processes = [
             _fork.Process(
-                target=_rank_main, args=(function, rank, count, folder, patience, backend)
+                target=_rank_main, args=(function, rank, count, folder, patience, backend, place)
             )
             for rank in range(count)
         ]
         deadline = time.monotonic() + max(DEADLINE, patience)
+        all_lived = time.monotonic()
         try:
             # Or each rank's collector would copy every page of what the tests have imported.
             gc.freeze()
@@ -129,6 +147,10 @@ def launch(count, function, stop_at_error=False, patience=DEADLINE, backend="glo
             gc.unfreeze()
             while hung := [rank for rank, process in enumerate(processes) if process.is_alive()]:
                 if stop_at_error and Path(folder, "error").exists():
+                    hung = []
+                if all(process.exitcode != -signal.SIGKILL for process in processes):
+                    all_lived = time.monotonic()
+                elif time.monotonic() > all_lived + grace:
                     hung = []
                 if not hung or time.monotonic() > deadline:
                     break
@@ -146,9 +168,11 @@ def launch(count, function, stop_at_error=False, patience=DEADLINE, backend="glo
     return outcomes
 
 
-def run(count, function, deadline=DEADLINE, backend="gloo"):
+def run(count, function, deadline=DEADLINE, backend="gloo", place=None):
     """Every rank's return value. All must succeed."""
-    outcomes = launch(count, function, stop_at_error=True, patience=deadline, backend=backend)
+    outcomes = launch(
+        count, function, stop_at_error=True, patience=deadline, backend=backend, place=place
+    )
     failures = [
         f"rank {rank} (exit code {outcome.exit_code}): {outcome.error}"
         for rank, outcome in enumerate(outcomes)
@@ -186,4 +210,5 @@ def cli(*arguments):
 
 
 def names_in(directory="checkpoints"):
-    return sorted(os.listdir(directory))
+    """Apart from the claim of a job that is live, or was killed."""
+    return sorted(set(os.listdir(directory)) - {CLAIM})

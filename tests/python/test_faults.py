@@ -1,6 +1,5 @@
 """The faults that users report most, one test for each kind."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -84,29 +83,6 @@ def test_ranks_that_load_different_paths_are_named():
     for message in run(2, script):
         assert "rank 0 asks for" in message
         assert f"rank 1 for {Path('elsewhere').resolve()}" in message
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="chroot needs root")
-@pytest.mark.parametrize("blind", [0, 1])
-def test_a_rank_that_cannot_see_the_directory_is_named(blind):
-    def script(rank):
-        job = Job("full_shard")
-        with job.keeper() as keeper:
-            keeper.save().wait()
-            job.step()
-            root = os.open("/", os.O_RDONLY)
-            if rank == blind:
-                Path("empty").mkdir()
-                os.chroot("empty")
-            messages = error_of(keeper.load), error_of(keeper.save)
-            os.chdir(root)
-            os.chroot(".")
-            return messages
-
-    for load, save in run(2, script):
-        assert ("rank 1 cannot see" if blind else "rank 0 sees no checkpoint") in load
-        assert "on rank 1: cannot see" in save
-    assert names_in() == ["checkpoint-0"]
 
 
 class Shuffled(Sampler):

@@ -1,6 +1,9 @@
 """Memory stays bounded, and forks do no harm."""
 
+import ctypes
+import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardkeep
-from ranks import cli, error_of, names_in, peak_growth, run
+from ranks import IS_SOAK, cli, error_of, names_in, peak_growth, run, thread_names, wait_until
 from training import (
     Job,
     assert_near,
@@ -59,6 +62,57 @@ def test_a_save_at_every_step_through_a_pool_smaller_than_the_state(snapshot):
     for step, helds in enumerate(zip(*run(2, script), strict=True), start=1):
         assert_same(shardkeep.read(f"checkpoints/checkpoint-{step}"), stitch(helds))
     assert cli("verify", "--all").returncode == 0
+
+
+class _Heap(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in "abcd"] + [
+        (name, ctypes.c_size_t) for name in ("mapped", "f", "g", "used", "i", "j")
+    ]
+
+
+def resources_in_use():
+    def count(directory):
+        return len(os.listdir(f"/proc/self/{directory}"))
+
+    def is_at_rest():
+        return not {"shardkeep-serve", "shardkeep-write", "shardkeep-files"} & thread_names()
+
+    wait_until(is_at_rest)
+    gc.collect()
+    measure = ctypes.CDLL(None).mallinfo2
+    measure.restype = _Heap
+    heap = measure()
+    return count("fd"), count("task"), heap.used + heap.mapped, sys.getallocatedblocks()
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_saves_leak_no_memory_descriptor_or_thread():
+    saves = 10_000 if IS_SOAK else 100
+
+    def script(rank):
+        job, readings = Job("local"), []
+        sharded = wrap(nn.Linear(3, 3), "full_shard")
+        with job.keeper({"checkpoint": {"keep": 2}}, sharded=sharded) as keeper:
+            for count in (20, saves):
+                for index in range(count):
+                    job.step()
+                    keeper.mark()
+                    if index % 3 != rank:
+                        keeper.save("checkpoints/latest" if index % 5 == 0 else None).wait()
+                    dist.barrier()
+                readings.append(resources_in_use())
+                dist.barrier()
+        return [after - before for before, after in zip(*readings, strict=True)]
+
+    for descriptors, threads, heap_bytes, objects in run(2, script, deadline=60 + saves / 4):
+        print(f"{saves} saves: {heap_bytes} more bytes of heap, {objects} more Python objects")
+        assert (descriptors, threads) == (0, 0)
+        # Caches settle, and a few finished requests are remembered for late callers.
+        assert heap_bytes < 150_000
+        assert objects < 100
 
 
 @pytest.mark.parametrize("persistent", [False, True])
