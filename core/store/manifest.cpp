@@ -72,7 +72,7 @@ std::string print_members(const Json& members) {
 }
 
 void check_length(std::size_t length, std::size_t most, const char* what, std::uint32_t code) {
-  if (length > most) throw Error(code, "it has {} {}; the limit is {}", length, what, most);
+  if (length > most) throw Error(code, "'{}' has {} entries; the limit is {}", what, length, most);
 }
 
 void check_rules(const Manifest& manifest, std::uint32_t code) {
@@ -81,9 +81,9 @@ void check_rules(const Manifest& manifest, std::uint32_t code) {
       manifest.sequence < 1 || manifest.sequence > kMaxCount) {
     throw Error(code, "its step, sequence or ranks is out of range");
   }
-  check_length(manifest.files.size(), kMaxListedFiles, "data files", code);
-  check_length(manifest.attached.size(), kMaxListedFiles, "files from hooks", code);
-  check_length(manifest.superseded.size(), kMaxListedFiles, "superseded files", code);
+  check_length(manifest.files.size(), kMaxListedFiles, "files", code);
+  check_length(manifest.attached.size(), kMaxListedFiles, "attached", code);
+  check_length(manifest.superseded.size(), kMaxListedFiles, "superseded", code);
   check_length(manifest.metrics.size(), kMaxMetrics, "metrics", code);
   std::set<std::string_view> names;
   const auto admit = [&](const std::string& name, bool is_possible) {
@@ -130,6 +130,10 @@ Manifest from_members(const Json& json) {
   // Row by row, since a whole conversion would first make room for rows that may be nonsense.
   for (const Json& row : json.at("objects")) manifest.objects.push_back(row);
   from_json(json, manifest.index);
+  for (const char* key : {"files", "attached", "superseded"}) {
+    if (json.contains(key))
+      check_length(json.at(key).size(), kMaxListedFiles, key, SK_ERROR_DAMAGED);
+  }
   for (const Json& row : json.at("files")) manifest.files.push_back(row);
   if (json.contains("attached")) {
     for (const Json& row : json.at("attached")) manifest.attached.push_back(decode_attachment(row));

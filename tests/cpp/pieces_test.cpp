@@ -111,6 +111,22 @@ TEST(Coverage, AnOverlapDoesNotMakeUpForAGap) {
   EXPECT_EQ(fault, "two pieces overlap: [2] at [0] from rank 0 and [2] at [1] from rank 1");
 }
 
+// Rows fill the upper half and columns the lower, so that no sweep can keep them apart.
+TEST(Coverage, IsDecidedForTooManyPiecesToCompare) {
+  constexpr std::int64_t kSide = 3000;
+  std::vector<OwnedBox> tiles;
+  for (std::int64_t i = 0; i < kSide; ++i) {
+    tiles.push_back({{{i, 0}, {1, kSide}}, ""});
+    tiles.push_back({{{kSide, i}, {kSide, 1}}, ""});
+  }
+  const auto fault = [](const std::vector<OwnedBox>& boxes) {
+    return find_coverage_fault({2 * kSide, kSide}, 2 * kSide * kSide, boxes);
+  };
+  EXPECT_EQ(fault(tiles), std::nullopt);
+  tiles.back().box.offsets[1] -= 1;
+  EXPECT_EQ(fault(tiles), "its 6000 pieces overlap or leave a gap");
+}
+
 TEST(Copy, MovesAnyRangeBetweenAnyStrides) {
   Dice dice;
   for (int trial = 0; trial < 1000; ++trial) {
