@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(Shardkeep VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SHARDKEEP_BUILD_TESTS "Build the tests" OFF)
+set(SHARDKEEP_SANITIZER "" CACHE STRING "With Clang: address (with UBSan and the fuzzers) or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -15,6 +16,17 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+if(SHARDKEEP_SANITIZER)
+  set(checks ${SHARDKEEP_SANITIZER})
+  if(SHARDKEEP_SANITIZER STREQUAL address)
+    set(checks address,undefined)
+  endif()
+  add_compile_options(-fsanitize=${checks} -fno-sanitize-recover=all -gline-tables-only)
+  add_link_options(-fsanitize=${checks})
+  # The sanitizer's runtime is in the program. This comes after the libraries' --no-undefined.
+  link_libraries(-Wl,-z,undefs)
+endif()
 
 # The build tree has the installed layout, since core finds its plugins from its own place.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")

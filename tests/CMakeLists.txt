@@ -26,9 +26,36 @@ add_executable(shardkeep_tests ${sources})
 set_target_properties(shardkeep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # Their time goes into compiling, not running.
 target_compile_options(shardkeep_tests PRIVATE -O0)
+if(NOT SHARDKEEP_SANITIZER)
+  set_source_files_properties(cpp/simulated_disk.cpp PROPERTIES COMPILE_OPTIONS -O2)
+endif()
+target_compile_definitions(shardkeep_tests PRIVATE SHARDKEEP_SANITIZER="${SHARDKEEP_SANITIZER}"
+  $<$<STREQUAL:${SHARDKEEP_SANITIZER},thread>:SHARDKEEP_SANITIZES_THREADS>)
 target_link_libraries(shardkeep_tests PRIVATE shardkeep_core shardkeep GTest::gmock_main)
-add_dependencies(shardkeep_tests shardkeep_product)
-gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+add_dependencies(shardkeep_tests ddp zero shard_grad_op full_shard)
+# Their deadline is ctest's --timeout, which is longer for the soak.
+gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+file(GLOB sources CONFIGURE_DEPENDS fuzz/*.cpp)
+if(SHARDKEEP_SANITIZER STREQUAL address)
+  add_custom_target(fuzzers)
+  add_dependencies(shardkeep_tests fuzzers)
+  foreach(source ${sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(fuzz_${name} ${source})
+    target_compile_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    target_link_libraries(fuzz_${name} PRIVATE shardkeep_core)
+    add_dependencies(fuzzers fuzz_${name})
+    add_test(NAME Fuzz.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/run $<TARGET_FILE:fuzz_${name}>)
+  endforeach()
+else()
+  # Only for clang-tidy, as one translation unit in which each entry point has a name of its own.
+  add_library(fuzzers OBJECT EXCLUDE_FROM_ALL ${sources})
+  set_target_properties(fuzzers PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 UNITY_BUILD_UNIQUE_ID LLVMFuzzerTestOneInput)
+  target_link_libraries(fuzzers PRIVATE shardkeep_core)
+endif()
 
 add_executable(coordination EXCLUDE_FROM_ALL benchmarks/coordination.cpp)
 target_link_libraries(coordination PRIVATE shardkeep_core)

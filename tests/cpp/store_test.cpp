@@ -1,10 +1,10 @@
-#include "failing_file_system.h"
+#include <sys/stat.h>
+
+#include <cmath>
+
+#include "sample_checkpoint.h"
 #include "store/attachments.h"
-#include "store/checkpoint.h"
-#include "store/commit.h"
 #include "store/linking_output.h"
-#include "store/retention.h"
-#include "store/writer.h"
 #include "support.h"
 
 namespace shardkeep {
@@ -12,144 +12,73 @@ namespace {
 
 class Store : public InDirectory {
  protected:
-  // Saves one tensor that counts up from `step`, in two files, as rank 0 of a job would.
-  static void save(FileSystem& through, const Path& target, std::int64_t step,
-                   bool attaches = false) {
-    std::vector<std::int64_t> numbers = counting(step, 6);
-    const View whole = view_of(numbers, Box::whole({6}));
-    Manifest manifest{.step = step};
-    const TensorInfo info = make_tensor_info("model/w", "I64", {6}, SK_ERROR_CALL);
-    manifest.index.tensors.push_back(info);
-    Pool pool(kBlockBytes);
-    Catalog catalog(through);
-    {
-      Staging staging(through, target);
-      Writer writer(through, pool,
-                    lay_out_shared({{info.name, info.dtype, whole.part({{0}, {2}})},
-                                    {info.name, info.dtype, whole.part({{2}, {4}})}}),
-                    0, {staging.path(), staging.id()}, std::nullopt);
-      writer.copy([] {});
-      manifest.files = writer.finish([] {});
-      if (attaches) {
-        create_directories(through, staging.draft() / "unet");
-        write_whole_file(through, staging.draft() / "state", std::to_string(step));
-        write_whole_file(through, staging.draft() / "unet" / "weights", std::to_string(step));
-      }
-      commit(through, catalog, staging, manifest);
-      if (staging.is_merged()) remove_superseded_files(through, target, manifest);
-    }
-    prune(through, catalog, target, {.newest = 1});
-  }
-
-  // The step of a checkpoint that is whole and has that step's numbers.
-  std::int64_t whole_step(const Path& path) {
-    Checkpoint checkpoint(files, path);
-    EXPECT_THAT(checkpoint.verify(), IsEmpty());
-    checkpoint.open(std::nullopt, false);
-    std::vector<std::int64_t> numbers(6);
-    checkpoint.read(*checkpoint.find("model/w"), view_of(numbers, Box::whole({6})));
-    EXPECT_EQ(numbers, counting(checkpoint.manifest().step, 6));
-    return checkpoint.manifest().step;
-  }
-
-  // Returns whether the failure was reached.
-  bool save_with_failure(const Path& run, const char* name, int failing, bool dies) {
-    save(files, run / "checkpoint-1", 1);
-    FailingFileSystem faulty(failing, dies);
-    const bool reported =
-        message_of([&] { save(faulty, run / name, 2); }).find("injected") == std::string::npos;
-
-    const std::int64_t newest = whole_step(Catalog(files).resolve(run).front().path);
-    EXPECT_TRUE(newest == 2 || (newest == 1 && !reported));
-    for (const std::string& entry : files.list(run)) {
-      if (entry.starts_with("checkpoint")) whole_step(run / entry);
-    }
-    save(files, run / name, 3);
-    EXPECT_THAT(files.list(run), ElementsAre(name));
-    EXPECT_EQ(files.list(run / name).size(), 3);
-    return faulty.has_failed();
-  }
+  Manifest save(const SavePlan& plan) { return save_sample(files, plan); }
+  std::int64_t whole_step(const Path& path) { return step_of_whole_sample(files, path); }
 };
 
-TEST_F(Store, WhicheverOperationFailsTheOldOrTheNewCheckpointIsWhole) {
-  for (const char* name : {"checkpoint-2", "checkpoint-1"}) {
-    for (const bool dies : {false, true}) {
-      int failing = 0;
-      while (save_with_failure(root / fmt::format("{}-{}-{}", name, dies, failing), name, failing,
-                               dies)) {
-        ASSERT_FALSE(HasFailure()) << name << ", dies " << dies << ", operation " << failing;
-        ++failing;
-      }
-      EXPECT_GT(failing, 15);
-    }
-  }
+TEST_F(Store, TheSequenceIsAboveTheGivenBoundAndEverySibling) {
+  EXPECT_EQ(save({.target = root / "a", .least_sequence = 7}).sequence, 7);
+  EXPECT_EQ(save({.target = root / "b", .least_sequence = 3}).sequence, 8);
+  EXPECT_EQ(save({.target = root / "c", .least_sequence = kMaxCount}).sequence, kMaxCount);
+  save({.target = root / "d", .step = 5});
+  EXPECT_EQ(Catalog(files).list(root).front().step, 5);
 }
 
-TEST_F(Store, WhicheverOperationFailsAHooksFilesAreThoseOfTheCheckpointThatLoads) {
-  for (const char* name : {"checkpoint-2", "checkpoint-1"}) {
-    for (const bool dies : {false, true}) {
-      for (int failing = 0, reached = 1; reached != 0; ++failing) {
-        const Path run = root / fmt::format("{}-{}-{}", name, dies, failing);
-        save(files, run / "checkpoint-1", 1, true);
-        FailingFileSystem faulty(failing, dies);
-        message_of([&] { save(faulty, run / name, 2, true); });
-        reached = static_cast<int>(faulty.has_failed());
-        for (const Listing& listing : Catalog(files).list(run)) {
-          complete_commit(files, listing);
-          const std::string step = std::to_string(whole_step(listing.path));
-          ASSERT_EQ(read_whole_file(files, listing.path / "state", 9), step) << run;
-          ASSERT_EQ(read_whole_file(files, listing.path / "unet" / "weights", 9), step) << run;
-        }
-        save(files, run / name, 3, true);
-        ASSERT_EQ(files.list(run / name).size(), 5) << run;
-      }
-    }
-  }
+TEST_F(Store, MetricsAreInheritedOnlyFromTheSameStep) {
+  const auto listed = [&] { return Catalog(files).resolve(root / "out").front().metrics; };
+  save({.target = root / "out", .step = 1, .metrics = {{"loss", 0.5}, {"score", 1}}});
+  save({.target = root / "out", .step = 1, .metrics = {{"score", 2}}});
+  EXPECT_EQ(listed(), (Metrics{{"loss", 0.5}, {"score", 2}}));
+  save({.target = root / "out", .step = 2});
+  EXPECT_THAT(listed(), IsEmpty());
 }
 
-TEST_F(Store, TheListOfAHooksFilesRemovesNothingOutsideItsCheckpoint) {
-  create_directories(files, root / "out");
-  write_whole_file(files, root / "outside", "");
-  std::filesystem::create_directory_symlink(root, root / "out" / "link");
-  remove_attachments(files, root / "out", {"../outside", "link/outside", root / "outside"});
-  EXPECT_THAT(files.list(root), ElementsAre("out", "outside"));
+TEST_F(Store, WhatAManifestCannotHoldIsNotCommitted) {
+  const auto refusal = [&](SavePlan plan) {
+    plan.target = root / "out";
+    return message_of([&] { save(plan); });
+  };
+  EXPECT_THAT(refusal({.metrics = {{"loss", NAN}}}), HasSubstr("the metric 'loss' is nan"));
+  EXPECT_THAT(refusal({.hook_files = {{"caf\xe9", ""}}}), HasSubstr("not UTF-8"));
+  EXPECT_THAT(refusal({.hook_files = {{kManifestName, ""}}}), HasSubstr("needs for itself"));
+  EXPECT_THAT(files.list(root), IsEmpty());
 }
 
-TEST_F(Store, ASparedCheckpointCountsAsKeptButNeverTakesTheNewestsPlace) {
-  Catalog catalog(files);
-  for (const int number : {1, 2, 3, 4}) {
-    save(files, root / "other", number);
-    files.rename(root / "other", root / fmt::format("checkpoint-{}", number));
-  }
-  prune(files, catalog, root / "checkpoint-4", {.newest = 3, .spared = root / "checkpoint-1"});
-  EXPECT_THAT(files.list(root), ElementsAre("checkpoint-1", "checkpoint-3", "checkpoint-4"));
-  prune(files, catalog, root / "checkpoint-4", {.newest = 1, .spared = root / "checkpoint-1"});
-  EXPECT_THAT(files.list(root), ElementsAre("checkpoint-1", "checkpoint-4"));
-}
-
-TEST_F(Store, AFirstSaveThatDiesInAnExistingDirectoryIsAbsentOrWhole) {
-  for (int failing = 0; failing < 25; ++failing) {
-    const Path run = root / std::to_string(failing);
-    create_directories(files, run / "checkpoint-1");
-    FailingFileSystem faulty(failing, true);
-    message_of([&] { save(faulty, run / "checkpoint-1", 1); });
-    for (const Listing& listing : Catalog(files).list(run)) EXPECT_EQ(whole_step(listing.path), 1);
-  }
+TEST_F(Store, AHooksLinksPipesAndEmptyDirectoriesAreRecordedButNotRead) {
+  const auto hook = [&](const Path& draft) {
+    std::filesystem::create_symlink("/nowhere", draft / "dangling");
+    std::filesystem::create_directory(draft / "empty");
+    std::filesystem::create_directory_symlink(root, draft / "link");
+    ASSERT_EQ(::mkfifo((draft / "pipe").c_str(), S_IRWXU), 0);
+  };
+  const Manifest manifest =
+      save({.target = root / "checkpoint-1", .hook_files = {{"void", ""}}, .hook = hook});
+  EXPECT_THAT(paths_of(manifest.attached),
+              ElementsAre("dangling", "empty", "link", "pipe", "void"));
+  for (const Attachment& file : manifest.attached)
+    EXPECT_EQ(file.is_regular(), file.path == "void");
+  whole_step(root / "checkpoint-1");
+  save({.target = root / "checkpoint-2", .retention = {.newest = 1}});
+  EXPECT_THAT(files.list(root), ElementsAre("checkpoint-2"));
 }
 
 TEST_F(Store, TwoJobsThatSaveToOneDirectoryLeaveOneWholeCheckpoint) {
-  for (int round = 0; round < 30; ++round) {
-    std::thread other([&] { save(files, root / "out", 1); });
-    save(files, root / "out", 2);
+  const auto save_step = [&](std::int64_t step) {
+    save({.target = root / "out", .step = step, .hook_files = {{std::to_string(step), "mine"}}});
+  };
+  for (int round = 0; round < trials(30); ++round) {
+    if (round % 2 == 0) files.remove(root / "out");
+    std::thread other(save_step, 1);
+    save_step(2);
     other.join();
-    whole_step(root / "out");
-    ASSERT_EQ(files.list(root / "out").size(), 3);
+    ASSERT_TRUE(files.status(root / "out" / std::to_string(whole_step(root / "out"))));
+    ASSERT_EQ(files.list(root / "out").size(), kSampleFiles + 1);
   }
 }
 
 TEST_F(Store, ALiveJobsStagingIsNotCleared) {
   const Staging other(files, root / "other");
-  save(files, root / "mine", 1);
+  save({.target = root / "mine"});
   EXPECT_TRUE(files.status(other.path()));
 }
 
@@ -163,14 +92,6 @@ TEST_F(Store, ADirectoryThatAppearsDuringASaveIsKept) {
   }
   EXPECT_THAT(files.list(root / "out"), ElementsAre("record", "tokenizer.json"));
   EXPECT_THAT(files.list(root), ElementsAre("out"));
-}
-
-TEST_F(Store, PruningLeavesLinksAndWhatTheyPointTo) {
-  save(files, root / "archive/old", 1);
-  create_directories(files, root / "run");
-  std::filesystem::create_directory_symlink(root / "archive/old", root / "run/checkpoint-1");
-  save(files, root / "run/checkpoint-2", 2);
-  EXPECT_EQ(whole_step(root / "run/checkpoint-1"), 1);
 }
 
 class Linking : public InDirectory {
@@ -195,6 +116,16 @@ TEST_F(Linking, EqualBytesAreLinked) { EXPECT_TRUE(is_linked({"abcd", "ef"})); }
 TEST_F(Linking, ALateDifferenceIsWritten) { EXPECT_FALSE(is_linked({"ab", "cd", "eX"})); }
 TEST_F(Linking, APrefixIsWritten) { EXPECT_FALSE(is_linked({"abcd"})); }
 TEST_F(Linking, ASourceThatVanishesIsWritten) { EXPECT_FALSE(is_linked({"abcd", "ef"}, true)); }
+
+TEST_F(Linking, ASymbolicLinkIsNoSource) {
+  write_whole_file(files, root / "blob", "ab");
+  std::filesystem::create_symlink(root / "blob", root / "earlier");
+  LinkingOutput output(files, root / "new", 2, root / "earlier");
+  output.append(reinterpret_cast<const std::byte*>("ab"), 2);
+  output.finish();
+  files.remove(root / "blob");
+  EXPECT_EQ(read_whole_file(files, root / "new", 100), "ab");
+}
 
 TEST(Pool, StaysWithinItsLimitAndReusesBlocks) {
   constexpr std::chrono::milliseconds kAtOnce{0};

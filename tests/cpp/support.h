@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <barrier>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <functional>
@@ -24,6 +25,20 @@ using ::testing::AllOf;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
+
+inline bool is_soak() {
+  const char* value = std::getenv("SHARDKEEP_SOAK");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+// "address", "thread" or empty.
+inline constexpr std::string_view kSanitizer = SHARDKEEP_SANITIZER;
+
+// How many random cases to try, given how many suit CI's optimized build.
+inline int trials(int quick) {
+  const int full = is_soak() ? 50 * quick : quick;
+  return kSanitizer.empty() ? full : std::max(1, full / 10);
+}
 
 // A fixture with an empty directory.
 class InDirectory : public ::testing::Test {
@@ -76,6 +91,11 @@ std::string message_of(const Action& action) {
 // Seeded, so that a failure can be repeated.
 class Dice {
  public:
+  Dice() = default;
+  explicit Dice(std::uint64_t seed) : engine_(seed) {}
+
+  bool one_in(std::int64_t count) { return roll(1, count) == 1; }
+
   std::int64_t roll(std::int64_t least, std::int64_t most) {
     return std::uniform_int_distribution(least, most)(engine_);
   }
