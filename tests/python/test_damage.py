@@ -11,6 +11,8 @@ import shardkeep
 from ranks import cli, error_of, run
 from training import Job, Lora, assert_same, stitch
 
+pytestmark = pytest.mark.soak
+
 SAMPLES = 40 if os.environ.get("SHARDKEEP_SOAK") == "1" else 1
 
 
