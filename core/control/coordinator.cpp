@@ -98,7 +98,7 @@ void Coordinator::leave(int rank, const std::string& failure) {
 // can still take the latest that is offered.
 void Coordinator::propose(const std::string& stop) {
   if (!poll_) {
-    poll_.emplace();
+    poll_ = Poll();
     broadcast({MessageType::kPropose, ++last_poll_});
   }
   if (poll_->stop.empty()) poll_->stop = stop;
