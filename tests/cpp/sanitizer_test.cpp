@@ -13,11 +13,11 @@ extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
   return "halt_on_error=1";
 }
 
-// libzmq is not instrumented, so the atomics of its queues are invisible. This ignores only its own
-// calls of memcpy and the like; `race:libzmq` would also hide a race of ours under any of its
-// frames.
+// libzmq is not instrumented, so the atomics of its queues are invisible. This ignores only the
+// calls of memcpy and the like that it and its cipher make. `race:libzmq` would also hide a race of
+// ours under any of its frames.
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
-  return "called_from_lib:libzmq.so\n";
+  return "called_from_lib:libzmq.so\ncalled_from_lib:libsodium.so\n";
 }
 
 extern "C" [[gnu::visibility("default")]] const char* __ubsan_default_options() {
