@@ -131,11 +131,25 @@ sk_error* sk_keeper_mark(sk_keeper* keeper) {
   return catch_errors([&] { (*required(keeper, "keeper"))->mark(); });
 }
 
-sk_error* sk_keeper_save_if_due(sk_keeper* keeper, uint32_t is_last) {
+sk_error* sk_keeper_save_if_due(sk_keeper* keeper, uint32_t place) {
   return catch_errors([&] {
-    if (is_last == 0) return (*required(keeper, "keeper"))->save_if_due();
-    if (!required(keeper, "keeper")->is_forked()) (*keeper)->save_last_if_due();
+    if (place > SK_PLACE_AT_END) throw Error(SK_ERROR_CALL, "there is no place {}", place);
+    if (!required(keeper, "keeper")->is_forked()) (*keeper)->save_if_due(place);
   });
+}
+
+uint32_t sk_keeper_is_due(const sk_keeper* keeper) {
+  return !keeper->is_forked() && keeper->unchecked().is_due() ? 1 : 0;
+}
+
+void sk_shelter_process(uint64_t signals, int64_t rank_process) {
+  for (const auto& [name, signal] : preemption_signals()) {
+    if ((signals >> signal & 1) != 0) obey_only(signal, static_cast<pid_t>(rank_process));
+  }
+}
+
+sk_error* sk_keeper_claim(sk_keeper* keeper, const char* directory) {
+  return catch_errors([&] { (*required(keeper, "keeper"))->claim(unless_null<Path>(directory)); });
 }
 
 uint64_t sk_keeper_signals(const sk_keeper* keeper) {
@@ -247,6 +261,16 @@ uint32_t sk_saving_done(const sk_saving* saving) {
 
 sk_error* sk_saving_wait(sk_saving* saving) {
   return catch_errors([&] { (*required(saving, "saving"))->wait(); });
+}
+
+uint32_t sk_saving_report(const sk_saving* saving, sk_save_report* report) {
+  const std::optional<SaveReport> found =
+      saving->is_forked() ? std::nullopt : saving->unchecked().report();
+  if (!found) return 0;
+  report->bytes = found->bytes;
+  report->blocked_seconds = found->blocked_seconds;
+  report->total_seconds = found->total_seconds;
+  return 1;
 }
 
 void sk_saving_destroy(sk_saving* saving) { delete saving; }

@@ -62,6 +62,17 @@ std::string signal_name(int signal) {
   return "signal " + std::to_string(signal);
 }
 
+void obey_only(int signal, pid_t master) {
+  static std::atomic<pid_t> obeyed;
+  obeyed = master;
+  struct sigaction action {};
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  action.sa_sigaction = [](int, siginfo_t* info, void*) {
+    if (info->si_pid == obeyed) ::_exit(0);
+  };
+  ::sigaction(signal, &action, nullptr);
+}
+
 SignalCatcher::SignalCatcher(const std::vector<int>& signals) {
   const std::lock_guard lock(dispositions_mutex);
   for (const int signal : signals) {

@@ -14,6 +14,9 @@ namespace shardkeep {
 const std::map<std::string, int>& preemption_signals();
 std::string signal_name(int signal);
 
+// From now on the signal is ignored unless `master` sent it, and then the process exits with 0.
+void obey_only(int signal, pid_t master);
+
 // Notes signals in place of their default action, for as long as it lives. A handler that the
 // program had installed still runs, and a forked child behaves as if there were no catcher.
 class SignalCatcher {

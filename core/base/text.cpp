@@ -1,6 +1,7 @@
 #include "base/text.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <random>
 
@@ -38,6 +39,14 @@ std::string list_ranks(const std::vector<int>& ranks) {
 }
 
 std::string show_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+
+std::string show_bytes(std::uint64_t bytes) {
+  constexpr std::array kUnits{"B", "kB", "MB", "GB", "TB"};
+  auto amount = static_cast<double>(bytes);
+  std::size_t unit = 0;
+  for (; amount >= 1000 && unit + 1 < kUnits.size(); ++unit) amount /= 1000;
+  return fmt::format("{:.{}f} {}", amount, unit == 0 ? 0 : 1, kUnits.at(unit));
+}
 
 std::string format_table(const std::vector<Names>& rows) {
   std::vector<std::size_t> widths(rows.front().size());

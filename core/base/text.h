@@ -23,6 +23,9 @@ std::string list_ranks(const std::vector<int>& ranks);
 // "[3, 4]".
 std::string show_shape(const Shape& shape);
 
+// "1.5 GB".
+std::string show_bytes(std::uint64_t bytes);
+
 // Aligned columns, with no line feed at the end. A row may be shorter than the first; its last
 // cell then runs on.
 std::string format_table(const std::vector<Names>& rows);

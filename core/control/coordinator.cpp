@@ -15,7 +15,10 @@ constexpr double kLongestNoticeSeconds = 600;
 }  // namespace
 
 Coordinator::Coordinator(int ranks, Patience patience, Send send)
-    : patience_(patience), send_(std::move(send)), watchdog_(ranks, patience), peers_(ranks) {}
+    : timeout_seconds_(patience.timeout_seconds),
+      send_(std::move(send)),
+      watchdog_(ranks, patience),
+      peers_(ranks) {}
 
 void Coordinator::receive(int rank, const Message& message) {
   Peer& peer = peers_.at(rank);
@@ -125,10 +128,9 @@ void Coordinator::abandon_poll(int lost) {
 void Coordinator::open(const Json& fields) {
   // The rank has yet to see a request that may be the one it wants. It asks again if not.
   if (fields.at("seen") != last_request_) return;
-  // Without a save that they did not ask for, ranks would have waited that long in a collective.
-  const double least = fields.value("patient", false) ? patience_.collective_seconds : 0;
+  const double least = fields.value("least_timeout", 0.0);
   requests_[++last_request_] = {.goal = fields.at("goal"),
-                                .timeout_seconds = std::max(least, patience_.timeout_seconds),
+                                .timeout_seconds = std::max(least, timeout_seconds_),
                                 .round_began_at = now_,
                                 .next_notice_at = now_ + notice_delay(0),
                                 .reports = std::vector<int>(peers_.size()),
@@ -295,7 +297,7 @@ std::string Coordinator::describe(const std::vector<int>& ranks) const {
 
 // Doubles, so that an hour's wait takes a dozen lines.
 double Coordinator::notice_delay(double waited_seconds) const {
-  return std::clamp(waited_seconds, std::min(kFirstNoticeSeconds, patience_.timeout_seconds / 2),
+  return std::clamp(waited_seconds, std::min(kFirstNoticeSeconds, timeout_seconds_ / 2),
                     kLongestNoticeSeconds);
 }
 

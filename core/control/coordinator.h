@@ -80,7 +80,7 @@ class Coordinator {
   std::string describe(const std::vector<int>& ranks) const;
   double notice_delay(double waited_seconds) const;
 
-  const Patience patience_;
+  const double timeout_seconds_;
   const Send send_;
   Watchdog watchdog_;
   double now_ = 0;

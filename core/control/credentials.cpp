@@ -4,7 +4,6 @@
 
 #include <array>
 
-#include "base/error.h"
 #include "base/text.h"
 
 namespace shardkeep {
@@ -13,9 +12,7 @@ KeyPair KeyPair::make() {
   constexpr std::size_t kKeyLetters = 40;
   std::array<char, kKeyLetters + 1> public_key{};
   std::array<char, kKeyLetters + 1> secret_key{};
-  if (zmq_curve_keypair(public_key.data(), secret_key.data()) != 0) {
-    throw Error(SK_ERROR_INTERNAL, "ZeroMQ was built without CURVE, which several hosts need");
-  }
+  zmq_curve_keypair(public_key.data(), secret_key.data());
   return {public_key.data(), secret_key.data()};
 }
 

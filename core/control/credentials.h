@@ -10,6 +10,7 @@ struct KeyPair {
   std::string public_key;
   std::string secret_key;
 
+  // Both are empty if ZeroMQ was built without CURVE.
   static KeyPair make();
 };
 

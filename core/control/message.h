@@ -21,7 +21,7 @@ enum class MessageType : std::uint8_t {
   kLeave,      // this rank's keeper is gone; from the coordinator: rank 0's is: {failure}
   kPropose,    // let all ranks save soon, and with a reason stop: {stop}
   // From a rank.
-  kOpen,     // {seen, goal, patient, spec}
+  kOpen,     // {seen, goal, least_timeout, spec}
   kReport,   // this rank's part of a round, in the payload: {last, counts}; rank 0 gets {rank}
   kClosing,  // this rank will open no more requests: {counts}
   kStuck,    // this rank is in a collective that a closing rank has not entered

@@ -84,7 +84,7 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
                    0,
                    {{"seen", board.last_id()},
                     {"goal", spec.goal()},
-                    {"patient", spec.is_in_turn()},
+                    {"least_timeout", spec.least_timeout_seconds},
                     {"spec", opened}}});
     }
     return false;

@@ -67,6 +67,7 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
       request->ready = true;
     }
     request->called = true;
+    request->stopwatch.start(call->made_at);
     call->is_late = request->call != call;
     if (!call->is_late || can_share(*request, spec, *call)) return request;
     if (!spec.drafts || request->failure || goes_beyond(spec.counts, request->spec.counts))
@@ -107,6 +108,13 @@ void Board::fail_unfinished(const Error& error) {
 }
 
 void Board::update() {
+  for (const RequestPointer& request : requests_) {
+    if (presence.at_fence && request->ready && !request->released) {
+      request->stopwatch.hold();
+    } else if (request->has_returned) {
+      request->stopwatch.let_go();
+    }
+  }
   for (const RequestPointer& pointer : requests_) {
     Request& request = *pointer;
     if (!is_waiting(request)) continue;

@@ -141,6 +141,9 @@ Terms agree_on_terms(const Trainer& trainer, const Config& config, std::optional
   if (remote_keys.empty()) return terms;
 
   const std::vector<Json> endpoints = swap_or_fail(trainer, std::nullopt, [&] {
+    if (terms.address.keys.public_key.empty()) {
+      throw Error(SK_ERROR_INTERNAL, "ZeroMQ was built without CURVE, which several hosts need");
+    }
     if (!terms.listener) return Json::object();
     const Interface interface = choose_own_interface(config.interface);
     return Json{{"endpoint", terms.listener->listen_to_hosts(interface.address, config.port,

@@ -7,6 +7,7 @@
 
 #include "keeper/progress.h"
 #include "keeper/spec.h"
+#include "keeper/stopwatch.h"
 
 namespace shardkeep {
 
@@ -16,12 +17,14 @@ inline constexpr std::uint32_t kEveryPart =
     SK_PART_WATCH | SK_PART_STEADY | SK_PART_REPLICATED | SK_PART_MOVING;
 
 struct Call {
+  Stopwatch::Clock::time_point made_at = Stopwatch::Clock::now();
   Description state;
   Samples samples;
   Counts counts;  // since the baseline
   // The objects whose moving state is no longer the mark's, each with the digest that its local
   // state had there.
   std::map<std::string, std::uint64_t> moved;
+  bool has_other_model = false;  // than at the step whose save is due
   sk_receiver receiver{};
   // Of an export. Another caller's host may spell the directory differently.
   std::string directory;

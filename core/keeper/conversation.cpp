@@ -254,6 +254,13 @@ void Conversation::set_written_percent(int percent) {
   agent_.inspect([&](const Board&) { request_->written_percent = percent; });
 }
 
+SaveReport Conversation::stop_stopwatch(std::uint64_t bytes) {
+  return agent_.inspect([&](const Board&) {
+    request_->stopwatch.stop(bytes);
+    return request_->stopwatch.report().value();
+  });
+}
+
 Metrics Conversation::metrics() const {
   return agent_.inspect([](const Board& board) { return board.metrics; });
 }

@@ -71,6 +71,7 @@ class Conversation {
   void set(bool Request::*flag);
   void set_path(const std::string& path);
   void set_written_percent(int percent);
+  SaveReport stop_stopwatch(std::uint64_t bytes);
   // Lets the trainer go on: the call, the mark and the rank's tensors are not used again.
   void release();
   // Fails the request on every rank with this rank's error, unless it has failed already. Returns

@@ -104,7 +104,11 @@ void Keeper::track(const Names& objects) {
     if (!optimizers.empty()) board.schedule.catch_signals();
     return board.progress.track(optimizers, std::move(mark));
   });
-  if (!optimizers.empty()) claim_named_directory();
+  std::error_code ignored;
+  // Scripts take the directory's being there for a sign to resume, so only a step may make it.
+  if (!optimizers.empty() && std::filesystem::exists(job_->config.checkpoint_dir, ignored)) {
+    claim_named_directory();
+  }
 }
 
 // A job without an optimizer may only evaluate another's checkpoints, and one that names no
@@ -124,7 +128,8 @@ void Keeper::fence(const std::optional<std::string>& optimizer) {
   const auto begins_loop = [&](const Board& board) {
     return board.progress.begins_loop(*optimizer);
   };
-  if (optimizer && automatic_.is_on() && agent_->inspect(begins_loop)) take_turn(true);
+  if (optimizer && automatic_.is_on() && agent_->inspect(begins_loop))
+    save_if_due(SK_PLACE_BETWEEN_STEPS, true);
   const Entered entered(*this);
   agent_->change([](Board& board) { board.presence = {.at_fence = true}; });
   // A host that ran ahead of its gradients would begin a step while a caller is still at the last.
@@ -154,7 +159,8 @@ void Keeper::end_step(const std::string& optimizer) {
     is_due = board.schedule.is_step_due();
     return dropped;
   });
-  if (is_due && trainer().rank() == 0) model_when_due_ = sample_first_model();
+  if (is_due) model_when_due_ = sample_first_model();
+  claim_named_directory();
 }
 
 void Keeper::mark() {
@@ -164,7 +170,7 @@ void Keeper::mark() {
     mark.counts = trainer().count_collectives();
     agent_->change([&](Board& board) { return board.progress.add_explicit_mark(std::move(mark)); });
   }
-  take_turn(false);
+  save_if_due(SK_PLACE_BETWEEN_STEPS);
 }
 
 void Keeper::set_metric(const std::string& name, double value) {

@@ -56,8 +56,9 @@ class Keeper {
   void set_steps(const std::string& optimizer, std::int64_t steps);
 
   const Automatic& automatic() const { return automatic_; }
-  void save_if_due() { take_turn(false); }
-  void save_last_if_due();
+  bool is_due() const;
+  void save_if_due(std::uint32_t place, bool at_fence = false);
+  void claim(const std::optional<Path>& directory);
   void set_metric(const std::string& name, double value);
 
   Saving save(const SaveOptions& options);
@@ -89,6 +90,8 @@ class Keeper {
     Occasion occasion = Occasion::kCalled;
     bool as_of_mark = false;
     bool is_awaited = false;
+    bool has_other_model = false;
+    double least_timeout_seconds = 0;
   };
 
   const Trainer& trainer() const { return agent_->trainer(); }
@@ -104,9 +107,8 @@ class Keeper {
               const Call& first);
   void converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver);
   void warn_if_step_is_stuck(const Spec& spec, const Call& call);
-  void take_turn(bool as_of_mark);
   void save_unasked(const Unasked& how);
-  [[noreturn]] void stop(const std::string& reason);
+  [[noreturn]] void stop(const std::string& reason, bool has_saved);
   Samples sample_first_model();
   void claim_named_directory();
   void throw_unseen_failure(std::size_t count);

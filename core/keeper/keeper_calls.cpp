@@ -12,7 +12,8 @@ Saving Keeper::save(const SaveOptions& options) {
             .least_number = options.least_number,
             .lazy = config.lazy && !options.attach,
             .keep = options.keep,
-            .occasion = unasked_.occasion};
+            .occasion = unasked_.occasion,
+            .least_timeout_seconds = unasked_.least_timeout_seconds};
   if (options.spared) spec.spared = job_->home.locate(*options.spared);
   const Path unnamed = spec.is_numbered()
                            ? config.checkpoint_dir
@@ -20,6 +21,7 @@ Saving Keeper::save(const SaveOptions& options) {
   spec.path = job_->home.locate(options.path.value_or(unnamed));
   spec.spelled_path = job_->home.spell(options.path.value_or(unnamed));
   std::shared_ptr<Call> call = prepare_call(spec, tracked_names());
+  call->has_other_model = unasked_.has_other_model;
   if (!options.path && !spec.is_numbered()) warn_if_step_is_stuck(spec, *call);
 
   RequestPointer request;
@@ -42,6 +44,7 @@ Saving Keeper::save(const SaveOptions& options) {
   own_saves_.push_back(request);
   Saving saving(agent_, request);
   if (unasked_.is_awaited || (options.awaited && !config.asynchronous)) saving.wait();
+  agent_->change([&](Board&) { request->has_returned = true; });
   // An earlier failure has been logged, and must not keep the job from stopping in good order.
   if (!unasked_.is_awaited) throw_unseen_failure(own_saves_.size() - 1);
   return saving;
@@ -113,6 +116,15 @@ std::vector<int> Keeper::call_roll(const std::string& topic) {
   const RequestPointer request = make_call(spec, std::move(call), &Request::finished);
   throw_if_it_failed(*agent_, *request);
   return request->callers;
+}
+
+// A roll call with a path, in which rank 0 claims it.
+void Keeper::claim(const std::optional<Path>& directory) {
+  const Entered entered(*this);
+  const Path path = job_->home.locate(directory.value_or(job_->config.checkpoint_dir));
+  Spec spec{.kind = RequestKind::kRollCall, .path = path, .object = "taking the run's directory"};
+  std::shared_ptr<Call> call = prepare_call(spec, {});
+  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), &Request::finished));
 }
 
 const Path& Keeper::find(const std::optional<Path>& path, const std::string& needed) {

@@ -1,39 +1,42 @@
 #include <algorithm>
+#include <cmath>
 
 #include "keeper/keeper.h"
 
 namespace shardkeep {
 
-void Keeper::take_turn(bool as_of_mark) {
-  if (closed_ || !automatic_.is_on()) return;
-  std::optional<Due> due;
-  {
-    const Entered entered(*this);
-    due = agent_->take_turn();
-  }
-  if (!due) return;
-  save_unasked({due->is_kept ? Occasion::kDue : Occasion::kTrial, as_of_mark,
-                due->is_trial || !due->stop.empty()});
-  if (!due->stop.empty()) stop(due->stop);
+bool Keeper::is_due() const {
+  return agent_->inspect([](const Board& board) { return board.schedule.is_step_due(); });
 }
 
-// Rank 0 alone calls, since it may have worked on for an hour after the others' scripts ended.
-void Keeper::save_last_if_due() {
+void Keeper::save_if_due(std::uint32_t place, bool at_fence) {
   if (closed_ || !automatic_.is_on()) return;
+  const bool at_end = place == SK_PLACE_AT_END;
+  std::optional<Due> due;
+  // Without a save that they did not ask for, ranks would wait in a collective or in closing.
+  Unasked how{.as_of_mark = at_fence || at_end,
+              .least_timeout_seconds = at_end ? HUGE_VAL : trainer().collective_timeout_seconds()};
   {
     const Entered entered(*this);
-    const bool is_due =
-        agent_->change([](Board& board) { return board.schedule.take_last_turn(); });
-    if (!is_due || trainer().rank() != 0) return;
-    if (!agree(model_when_due_, sample_first_model())) {
-      return trainer().log(
-          SK_LOG_WARNING,
-          fmt::format("step {} was due to be saved, but no step followed and the script has since "
-                      "changed the model. Call mark() at the end of the loop body",
-                      step()));
-    }
+    due = at_end ? agent_->change([](Board& board) { return board.schedule.take_turn_at_end(); })
+                 : agent_->take_turn();
+    if (!due) return;
+    how.has_other_model = at_end && !agree(model_when_due_, sample_first_model());
   }
-  save_unasked({Occasion::kLast, true, false});
+  how.occasion = due->is_kept ? Occasion::kDue : Occasion::kTrial;
+  how.is_awaited = due->is_trial || !due->stop.empty();
+  const auto end_stop = [&](bool has_stopped) {
+    if (due->stop.empty()) return;
+    agent_->change([&](Board& board) { board.schedule.end_stop(has_stopped); });
+  };
+  try {
+    if (due->is_kept || due->is_trial) save_unasked(how);
+  } catch (...) {
+    end_stop(false);
+    throw;
+  }
+  end_stop(true);
+  if (!due->stop.empty() && place == SK_PLACE_BETWEEN_STEPS) stop(due->stop, due->is_kept);
 }
 
 void Keeper::save_unasked(const Unasked& how) {
@@ -49,10 +52,12 @@ void Keeper::save_unasked(const Unasked& how) {
 
 // No rank leaves before all have heard of the commit: a launcher ends the rest when the first
 // exits.
-void Keeper::stop(const std::string& reason) {
+void Keeper::stop(const std::string& reason, bool has_saved) {
   const std::optional<FileSet> latest = job_->latest();
-  const Error stopped(SK_ERROR_PREEMPTED, "{}, so the job stops after step {}{}", reason, step(),
-                      latest ? ", which is saved as " + latest->directory.string() : "");
+  const Error stopped(SK_ERROR_PREEMPTED, "{}, so the job stops {}", reason,
+                      has_saved && latest ? fmt::format("after step {}, which is saved as {}",
+                                                        step(), latest->directory.string())
+                                          : "before it has made a step");
   if (trainer().rank() == 0) trainer().log(SK_LOG_WARNING, stopped.what());
   own_saves_.clear();
   close(std::nullopt);

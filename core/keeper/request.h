@@ -28,6 +28,7 @@ struct Request {
 
   // This rank has made the call. If that was after it was ready, it shares the result only.
   bool called = false;
+  bool has_returned = false;
   std::vector<int> callers{spec.opener};  // as far as is known
   std::shared_ptr<Call> call;
   MarkPointer mark;
@@ -49,6 +50,7 @@ struct Request {
   // place only when they have, since a rank may have another to make first.
   std::optional<std::uint64_t> place_in_line;
 
+  Stopwatch stopwatch;
   Counts floor;
   std::deque<Message> inbox;
   std::deque<Message> file_messages;

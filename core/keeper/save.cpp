@@ -43,7 +43,7 @@ void Save::run() {
   // One save at a time bounds the memory, orders the commits, and gives this one the last to link
   // from.
   talk_.wait_in_line();
-  if (is_made_already()) return;
+  if (is_passed_over()) return;
   if (talk_.spec().drafts) draft();
   FileSet target;
   Json changes;
@@ -76,27 +76,46 @@ void Save::run() {
   agree_on_plans(changes);
   talk_.set(&Request::copied);
 
-  talk_.conclude(write(), [&](const auto& all) { return commit_checkpoint(all); });
-  if (talk_.spec().occasion != Occasion::kTrial) job_.set_latest({target_, target.id});
+  const Json bytes =
+      talk_.conclude(write(), [&](const auto& all) { return commit_checkpoint(all); });
+  const bool is_trial = talk_.spec().occasion == Occasion::kTrial;
+  if (!is_trial) job_.set_latest({target_, target.id});
+  const SaveReport report = talk_.stop_stopwatch(bytes);
+  if (talk_.rank() != talk_.callers().front()) return;
+  talk_.trainer().log(
+      SK_LOG_INFO,
+      fmt::format("{} {} (step {}): {}, blocked for {:.3f} s, {:.3f} s in all",
+                  is_trial ? "tried" : "saved", target_.string(), talk_.spec().step,
+                  show_bytes(report.bytes), report.blocked_seconds, report.total_seconds));
 }
 
-// The script's own save of this step is no worse, and may have a metric or the files of hooks.
-bool Save::is_made_already() {
-  const Spec& spec = talk_.spec();
-  if (spec.occasion != Occasion::kDue && spec.occasion != Occasion::kLast) return false;
-  const Json made = talk_.decide({}, [&](const auto&) {
-    const auto& [position, path] = job_.last_committed;
-    const bool is_there = spec.is_numbered() ? path.parent_path() == absolute_path(spec.path)
-                                             : path == absolute_path(spec.path);
-    const bool is_made = position == spec.position && is_there && job_.catalog.look_at(path);
-    return is_made ? Json(path.string()) : Json();
+bool Save::is_passed_over() {
+  if (talk_.spec().occasion != Occasion::kDue) return false;
+  const Json path = talk_.decide(talk_.call()->has_other_model, [&](const std::vector<Json>& all) {
+    // The script's own save of this step is no worse, and may have the files of hooks.
+    if (is_made_already()) return Json(job_.last_committed.second.string());
+    if (std::count(all.begin(), all.end(), Json(true)) == 0) return Json();
+    talk_.trainer().log(
+        SK_LOG_WARNING,
+        fmt::format("step {} was due to be saved, but no step followed and the script has since "
+                    "changed the model. Call mark() at the end of the loop body",
+                    talk_.spec().step));
+    return Json(talk_.spec().path);
   });
-  if (made.is_null()) return false;
-  talk_.set_path(made);
+  if (path.is_null()) return false;
+  talk_.set_path(path);
   talk_.release();
   talk_.conclude({}, [](const auto&) { return Json(); });
   talk_.set(&Request::copied);
   return true;
+}
+
+bool Save::is_made_already() const {
+  const Spec& spec = talk_.spec();
+  const auto& [position, path] = job_.last_committed;
+  const bool is_there =
+      absolute_path(spec.path) == (spec.is_numbered() ? path.parent_path() : path);
+  return position == spec.position && is_there && job_.catalog.look_at(path);
 }
 
 void Save::draft() {
@@ -265,9 +284,7 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
   }
   if (talk_.spec().occasion == Occasion::kTrial) {
     staging_.reset();
-    talk_.trainer().log(
-        SK_LOG_INFO, fmt::format("the trial save in {} went well", target_.parent_path().string()));
-    return {};
+    return manifest_.bytes();
   }
   manifest_.index = job_.plans.index();
   manifest_.sequence = job_.least_sequence;
@@ -279,9 +296,7 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
     talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
                                                     target_.filename().string(), error.what()));
   }
-  talk_.trainer().log(SK_LOG_INFO, fmt::format("saved {} (step {}, {} bytes)", target_.string(),
-                                               manifest_.step, manifest_.bytes()));
-  return {};
+  return manifest_.bytes();
 }
 
 void Save::prune_after_commit() {

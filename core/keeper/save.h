@@ -20,7 +20,8 @@ class Save {
   void run();
 
  private:
-  bool is_made_already();
+  bool is_passed_over();
+  bool is_made_already() const;
   void draft();
   Path choose_target();
   const Staging& begin_staging(const Path& target);

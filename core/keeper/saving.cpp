@@ -6,6 +6,10 @@ bool Saving::done() const {
   return agent_->inspect([&](const Board&) { return request_->finished; });
 }
 
+std::optional<SaveReport> Saving::report() const {
+  return agent_->inspect([&](const Board&) { return request_->stopwatch.report(); });
+}
+
 void Saving::wait() const {
   const auto is_finished = [&](const Board&) { return request_->finished; };
   // A wait on another thread says nothing of where the trainer is.

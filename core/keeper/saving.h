@@ -18,6 +18,8 @@ class Saving {
   const std::string& path() const { return request_->path; }
   bool done() const;
   void wait() const;
+  // Nothing unless it is committed.
+  std::optional<SaveReport> report() const;
 
  private:
   std::shared_ptr<Agent> agent_;

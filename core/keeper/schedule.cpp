@@ -17,7 +17,7 @@ void Schedule::note_step(std::int64_t step) {
 }
 
 std::optional<Message> Schedule::tick(double elapsed_seconds) {
-  if (!catcher_ || has_stopped_) return std::nullopt;
+  if (!catcher_ || is_stopping_) return std::nullopt;
   if (const std::optional<int> signal = catcher_->take()) {
     signal_ = signal;
     if (!agreed_stop_.empty() || std::exchange(has_proposed_stop_, true)) return std::nullopt;
@@ -50,7 +50,7 @@ bool Schedule::agree(std::int64_t turn, const std::string& stop) {
 
 std::optional<int> Schedule::abandon() {
   has_offered_ = has_proposed_stop_ = false;
-  if (has_stopped_) return std::nullopt;
+  if (is_stopping_) return std::nullopt;
   agreed_turns_.clear();
   agreed_stop_.clear();
   return std::exchange(signal_, std::nullopt);
@@ -60,13 +60,25 @@ std::optional<Due> Schedule::take_turn() {
   if (!std::exchange(has_turn_, false)) return std::nullopt;
   const bool is_agreed = agreed_turns_.contains(turn_);
   agreed_turns_.erase(agreed_turns_.begin(), agreed_turns_.upper_bound(turn_));
-  Due due{.is_kept = is_agreed || is_step_due_, .is_trial = settings_.trial && turn_ == 1};
-  if (is_agreed && agreed_turns_.empty() && !agreed_stop_.empty()) {
-    due.stop = agreed_stop_;
-    has_stopped_ = true;
-    if (catcher_) catcher_->outlive();
-  }
-  return due.is_kept || due.is_trial ? std::optional(due) : std::nullopt;
+  // Before the first step there is nothing new to save, and what was loaded is the better.
+  Due due{.is_kept = turn_ > 0 && (is_agreed || is_step_due_),
+          .is_trial = settings_.trial && turn_ == 1};
+  if (is_agreed && agreed_turns_.empty()) due.stop = agreed_stop_;
+  is_stopping_ = !due.stop.empty();
+  return due.is_kept || due.is_trial || is_stopping_ ? std::optional(due) : std::nullopt;
+}
+
+std::optional<Due> Schedule::take_turn_at_end() {
+  if (!std::exchange(has_turn_, false) || !is_step_due_) return std::nullopt;
+  return Due{.is_kept = true};
+}
+
+void Schedule::end_stop(bool has_stopped) {
+  if (has_stopped && catcher_) catcher_->outlive();
+  if (has_stopped) return;
+  is_stopping_ = false;
+  agreed_stop_.clear();
+  signal_.reset();
 }
 
 }  // namespace shardkeep

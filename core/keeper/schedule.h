@@ -7,7 +7,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <utility>
 
 #include "base/signals.h"
 #include "config/config.h"
@@ -16,9 +15,9 @@
 namespace shardkeep {
 
 struct Due {
-  bool is_kept = false;   // a checkpoint, and not only a trial
-  bool is_trial = false;  // so it is waited for
-  std::string stop;       // why the job then ends, if it does
+  bool is_kept = false;
+  bool is_trial = false;
+  std::string stop;  // why the job then ends, if it does
 };
 
 // Plain state, guarded by the agent's mutex.
@@ -46,8 +45,10 @@ class Schedule {
   bool is_step_due() const { return has_turn_ && is_step_due_; }
   bool must_wait_for_turn() const { return has_turn_ && (has_offered_ || has_proposed_stop_); }
   std::optional<Due> take_turn();
-  // Heeds every_steps alone, and returns whether that asks for a save.
-  bool take_last_turn() { return std::exchange(has_turn_, false) && is_step_due_; }
+  // Heeds every_steps alone.
+  std::optional<Due> take_turn_at_end();
+  // After a turn that was to stop the job.
+  void end_stop(bool has_stopped);
 
  private:
   Automatic settings_;
@@ -64,7 +65,7 @@ class Schedule {
   std::optional<int> signal_;
   std::set<std::int64_t> agreed_turns_;
   std::string agreed_stop_;  // after the last of those
-  bool has_stopped_ = false;
+  bool is_stopping_ = false;
 };
 
 }  // namespace shardkeep

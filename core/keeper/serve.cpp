@@ -34,7 +34,10 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
     }
     if (spec.kind == RequestKind::kRollCall) {
       talk.release();
-      talk.conclude({}, [](const auto&) { return Json(); });
+      talk.conclude({}, [&](const auto&) {
+        if (!spec.path.empty()) job->claim(absolute_path(spec.path), agent.trainer());
+        return Json();
+      });
     } else {
       work = std::make_shared<Work>(job, talk);
       spec.kind == RequestKind::kSave ? work->save.run() : work->gather.run();

@@ -97,6 +97,7 @@ void from_json(const Json& json, Spec& spec) {
           json.at("from_hook"),
           json.at("repeats"),
           json.at("occasion"),
+          0,
           json.at("spelled_path")};
 }
 

@@ -10,9 +10,8 @@ namespace shardkeep {
 
 enum class RequestKind { kSave, kGather, kExport, kLoad, kRollCall };
 
-// Why a save is made. All ranks call for one that is due and for a trial, and rank 0 for one that
-// is due after the last step.
-enum class Occasion { kCalled, kDue, kTrial, kLast };
+// Why a save is made. For the last two, all ranks call in their turn.
+enum class Occasion { kCalled, kDue, kTrial };
 
 // What the first caller tells all ranks.
 struct Spec {
@@ -41,10 +40,11 @@ struct Spec {
   // The request that the opener was read for before it came to this same call.
   std::uint64_t repeats = 0;
   Occasion occasion = Occasion::kCalled;
-  std::string spelled_path;  // with no links resolved, since hosts may differ in those
+  double least_timeout_seconds = 0;  // for the opener to tell the coordinator
+  std::string spelled_path;          // with no links resolved, since hosts may differ in those
 
   bool depends_on_callers() const { return drafts || kind == RequestKind::kRollCall; }
-  bool is_in_turn() const { return occasion == Occasion::kDue || occasion == Occasion::kTrial; }
+  bool is_in_turn() const { return occasion != Occasion::kCalled; }
   bool needs_all_callers() const { return kind == RequestKind::kLoad || is_in_turn(); }
   bool is_numbered() const { return least_number >= 0; }
 

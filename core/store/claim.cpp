@@ -17,6 +17,7 @@ namespace {
 constexpr std::uint64_t kMaxClaimBytes = 64 << 20;
 constexpr std::chrono::milliseconds kWatchInterval{100};
 constexpr int kWatches = 50;
+constexpr double kDownSeconds = 60;
 constexpr int kClaimFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
 double unix_seconds() {
@@ -73,17 +74,12 @@ bool keeps_changing(const Path& path) {
 
 [[noreturn]] void refuse(const Path& path) {
   std::string who;
-  std::string advice = "Stop that job, or give this one another directory";
   if (const std::optional<Record> record = read_record(path)) {
-    const Claimant& other = record->claimant;
-    who = fmt::format(" (process {} on {})", other.process, other.host);
-    if (other.silent_seconds > 10 * kClaimBeatSeconds) {
-      advice += fmt::format(". It has been silent for {:.0f} s; if its host is down, remove {}",
-                            other.silent_seconds, path.string());
-    }
+    who = fmt::format(" (process {} on {})", record->claimant.process, record->claimant.host);
   }
-  throw Error(SK_ERROR_CALL, "another live job{} is using {}. {}", who, path.parent_path().string(),
-              advice);
+  throw Error(SK_ERROR_CALL,
+              "another live job{} is using {}. Stop that job, or give this one another directory",
+              who, path.parent_path().string());
 }
 
 [[noreturn]] void fail_to_write(const Path& directory, int code) {
@@ -133,15 +129,17 @@ bool Claim::try_to_take() {
   }
   struct flock lock = whole_file();
   has_lock_ = file_ >= 0 && ::fcntl(file_, F_SETLK, &lock) == 0;
-  if (file_ >= 0 && !has_lock_ && (errno == EAGAIN || errno == EACCES)) refuse(path_);
-  if (is_new) return is_intact();
-
-  // A mount's locks may be those of one host only, so they vouch for no other.
+  const bool is_held = file_ >= 0 && !has_lock_ && (errno == EAGAIN || errno == EACCES);
   const bool is_local = before && before->is_of_this_kernel;
-  const bool is_own = is_local && before->claimant.process == ::getpid();
-  if (!is_own && !(is_local && has_lock_) && keeps_changing(path_)) refuse(path_);
-  if (file_ >= 0) return is_intact();
-  // It is another user's, whose job is dead.
+  // An NFS server keeps the locks of a host that has crashed, for minutes or until it is back.
+  const bool may_be_down = before && !is_local && before->claimant.silent_seconds > kDownSeconds;
+  if (is_held && !may_be_down) refuse(path_);
+  if (is_new || (file_ >= 0 && is_local && before->claimant.process == ::getpid())) {
+    return is_intact();
+  }
+  // A mount's locks may be those of one host only, so they vouch for no other.
+  if (!(is_local && has_lock_) && keeps_changing(path_)) refuse(path_);
+  // With a new file, a job that was only frozen finds at its next save that it has lost its claim.
   if (::unlink(path_.c_str()) != 0 && errno != ENOENT) fail_to_write(directory_, errno);
   return false;
 }

@@ -58,8 +58,8 @@ class Signal:
         wait_until(self.is_set)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE / 2
+def wait_until(condition, seconds=DEADLINE / 2):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.002)
@@ -211,4 +211,4 @@ def cli(*arguments):
 
 def names_in(directory="checkpoints"):
     """Apart from the claim of a job that is live, or was killed."""
-    return sorted(set(os.listdir(directory)) - {CLAIM})
+    return sorted({path.name for path in Path(directory).glob("*")} - {CLAIM})

@@ -1,8 +1,11 @@
 """The saves that the configuration asks for: every N steps or minutes, and the trial."""
 
+import gc
 import json
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,7 +19,7 @@ from frameworks import Script, numbered
 from ranks import Signal, dawdle, error_of, logged, names_in, run
 from test_accelerator_resume import Loop, after
 from test_trainer import losses_of, make_trainer, untied_gpt
-from training import Ema, Job, assert_near, assert_same, stitch, twin
+from training import Ema, Job, assert_near, assert_same, stitch, twin, under
 
 
 def every(steps, **more):
@@ -197,7 +200,7 @@ def test_a_trial_runs_accelerates_hooks_and_takes_no_number():
     assert names_in("run/checkpoints") == ["checkpoint_0"]
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp1 full_shard", "deepspeed 3"])
+@pytest.mark.parametrize("kind", ["fsdp1 full_shard", "deepspeed 3"])
 def test_accelerate_saves_before_the_next_batch_so_a_scripts_own_counters_are_right(kind):
     def unbroken(rank):
         loop = Loop(kind, 0)
@@ -223,8 +226,65 @@ def test_accelerate_saves_before_the_next_batch_so_a_scripts_own_counters_are_ri
     assert run(2, resumed) == expected
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
-def test_a_preempted_trainer_saves_its_own_kind_of_checkpoint_and_resumes_exactly(kind):
+def test_accelerate_saves_an_epochs_last_step_after_the_script_has_ended_the_epoch():
+    def script(rank, source):
+        loop = Loop("ddp", int(bool(source)))
+        if source:
+            loop.accelerator.load_state(source)
+            assert loop.count.state == {"steps": 5, "epoch": 1, "batches": 0}
+        return loop.run_to(8)
+
+    configure("every_steps = 5")
+    expected = after(5, run(2, lambda rank: script(rank, None)))
+    assert run(2, lambda rank: script(rank, "checkpoints/checkpoint-5")) == expected
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_the_last_step_is_saved_with_every_ranks_hooks(ends):
+    def main(rank):
+        script = Script("ddp")
+        script.accelerator.register_save_state_pre_hook(
+            lambda *given: (Path(given[2], str(rank)).touch(), dist.barrier())
+        )
+        script.train(2)
+        if ends:
+            script.accelerator.end_training()
+
+    configure("every_steps = 2")
+    run(2, lambda rank: (main(rank), gc.collect()))
+    assert names_in("checkpoints/checkpoint-2")[:2] == ["0", "1"]
+
+
+def test_a_thread_that_fetches_the_batches_makes_no_save():
+    def script(rank):
+        loop = Loop("local", 0)
+        batches = iter(loop.loader)
+        loop.accelerator.register_save_state_pre_hook(
+            lambda *_: savers.append(threading.get_ident())
+        )
+        with ThreadPoolExecutor(1) as pool:
+            loop.run_to(3, (pool.submit(next, batches).result() for _ in range(9)))
+        assert savers == [threading.get_ident()]
+
+    savers = []
+    configure("every_steps = 2")
+    run(1, script)
+    assert names_in() == ["checkpoint-2"]
+
+
+def test_a_trainer_that_gets_a_signal_in_its_last_step_saves_it_whole_and_ends_as_usual():
+    class Preempt(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    configure("save_on_signal = true")
+    options = {"save_strategy": "no", "save_only_model": True, "callbacks": [Preempt()]}
+    assert run(1, lambda rank: make_trainer("local", **options).train().global_step) == [3]
+    assert under("optimizer", shardkeep.read("run/checkpoint-3"))
+
+
+def test_a_preempted_trainer_saves_its_own_kind_of_checkpoint_and_resumes_exactly():
     class Preempt(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if (state.global_step, dist.get_rank()) == (2, 1):
@@ -235,7 +295,7 @@ def test_a_preempted_trainer_saves_its_own_kind_of_checkpoint_and_resumes_exactl
 
     def script(rank, callbacks=None, resume=False):
         options = {"max_steps": 5, "save_strategy": "no", "callbacks": callbacks}
-        trainer = make_trainer(kind, model=lambda: untied_gpt(0.2), **options)
+        trainer = make_trainer("fsdp2", model=lambda: untied_gpt(0.2), **options)
         try:
             trainer.train(resume_from_checkpoint=resume)
         except shardkeep.Preempted:

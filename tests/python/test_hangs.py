@@ -1,9 +1,12 @@
 """A job that does not advance says why, in its log and to `shardkeep status`."""
 
 import ctypes
+import datetime
 import inspect
 import json
+import logging
 import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -12,7 +15,7 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
-from ranks import Signal, cli, error_of, launch, logged, names_in, run, wait_until
+from ranks import DEADLINE, Signal, cli, error_of, launch, logged, names_in, run, wait_until
 from training import Job, assert_near, twin
 
 IMPATIENT = {"checkpoint": {"dir": "checkpoints"}, "control": {"timeout": 1}}
@@ -117,16 +120,21 @@ def test_a_rank_that_holds_pythons_lock_is_reported_all_the_same(capfd):
 def test_peers_that_near_the_process_groups_timeout_are_warned_of():
     def script(rank):
         job = Job("ddp")
+        set_timeout(2)
         with job.keeper():
+            set_timeout(DEADLINE)  # only the keeper need believe in the first
             job.step()
             if rank == 0:
-                wait_until(lambda: len(logged) == 2)
+                wait_until(lambda: any("gives up" in line for line in logged))
             dist.barrier()
         return logged
 
-    warning = run(2, script, deadline=8)[0][1]
-    assert warning.startswith("a collective on rank 1 has waited 6 s for rank 0 (at step 1, runn")
-    assert "the process group gives up after 8 s" in warning
+    def set_timeout(seconds):
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds))
+
+    (warning,) = (line for line in run(2, script)[0] if "gives up" in line)
+    assert re.match(r"a collective on rank 1 has waited \d s for rank 0 \(at step 1, runn", warning)
+    assert "the process group gives up after 2 s" in warning
 
 
 @pytest.mark.parametrize("frozen", [0, 2])
@@ -136,6 +144,7 @@ def test_a_frozen_rank_is_named_to_every_caller_and_the_job_goes_on_when_it_wake
     def script(rank):
         job, message = Job("full_shard"), None
         with job.keeper({"checkpoint": {"dir": "checkpoints"}}) as keeper:
+            keeper.load()
             processes = [None] * 3
             dist.all_gather_object(processes, os.getpid())
             job.step()
@@ -154,7 +163,9 @@ def test_a_frozen_rank_is_named_to_every_caller_and_the_job_goes_on_when_it_wake
         return message
 
     for rank, message in enumerate(run(3, script)):
-        assert rank == frozen or f"not saved: rank {frozen} stopped answering 8 s ago" in message
+        assert rank == frozen or re.search(
+            f"saved: rank {frozen} stopped answering [89] s", message
+        )
     assert names_in() == ["checkpoint-2"]
     assert_near(shardkeep.read("checkpoints"), twin(2))
 
@@ -205,16 +216,38 @@ def test_ctrl_c_ends_the_wait_in(call):
 
     def script(rank):
         job = Job("full_shard")
-        keeper = job.keeper({"control": {"timeout": 2}})
+        keeper = job.keeper({"checkpoint": {"dir": "checkpoints"}})
         job.step()
         if rank == 0:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            in_background(lambda: (wait_until(lambda: logged), os.kill(os.getpid(), signal.SIGINT)))
+            in_background(lambda: (wait_until(is_waiting), os.kill(os.getpid(), signal.SIGINT)))
             with pytest.raises(KeyboardInterrupt):
                 getattr(keeper, call)(*(["model"] if call == "state_dict" else []))
             interrupted.set()
         interrupted.wait()
         keeper.close()
-        return logged
 
-    assert "has waited 1 s for rank 1 (at step 1, running its script" in run(2, script)[0][0]
+    def is_waiting():
+        return status()["ranks"][0]["phase"] in ("in a keeper call", "closing")
+
+    run(2, script)
+
+
+def test_ctrl_c_in_the_log_is_not_lost():
+    class Interrupted(logging.Handler):
+        def emit(self, record):
+            signal.raise_signal(signal.SIGINT)
+
+    interrupted = Signal()
+
+    def script(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        keeper = Job("local").keeper(IMPATIENT)
+        if rank == 0:
+            logging.getLogger("shardkeep").addHandler(Interrupted())
+            with pytest.raises(KeyboardInterrupt):
+                keeper.close()
+            interrupted.set()
+        interrupted.wait()
+
+    run(2, script)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import threading
@@ -167,8 +168,8 @@ def test_a_partition_in_the_middle_of_a_save_costs_only_that_save():
             return any(path.stat().st_size > 1 << 20 for path in files)
 
     (first, second), survivors = sandboxed(story)
-    assert "checkpoint-2 was not saved: rank 1 stopped answering 8 s ago" in first
-    assert "checkpoint-2 was not saved: rank 0 stopped answering 8 s ago" in second
+    assert re.match("checkpoint-2 was not saved: rank 1 stopped answering [89] s ago", first)
+    assert re.match("checkpoint-2 was not saved: rank 0 stopped answering [89] s ago", second)
     assert survivors == ["checkpoint-1"]
     assert names_in("disk0/run") == ["checkpoint-1", "checkpoint-3"]
     assert cli("verify", "--all", "disk0/run").returncode == 0

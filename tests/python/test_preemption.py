@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardkeep
 from ranks import DEADLINE, IS_SOAK, Signal, error_of, launch, names_in, run, wait_until
@@ -70,6 +72,7 @@ def test_signals_at_random_moments_each_give_one_agreed_step():
         dice.seed(seed + rank)
         with pytest.raises(shardkeep.Preempted), job.keeper(CONFIG) as keeper:  # noqa: PT012
             job.steps = keeper.load()
+            job.step()
             if rank == victim:
                 signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
                 signal.setitimer(signal.ITIMER_REAL, delay)
@@ -158,6 +161,53 @@ def test_a_last_save_that_fails_is_an_error_and_no_orderly_stop():
         assert "checkpoints is not a directory" in message
 
 
+def test_a_signal_before_the_first_step_leaves_the_checkpoint_that_was_loaded_alone():
+    def script(rank):
+        job = Job("ddp")
+        with job.keeper(CONFIG) as keeper:
+            keeper.load()
+            os.kill(os.getpid(), signal.SIGTERM)
+            with pytest.raises(shardkeep.Preempted, match="stops before it has made a step"):
+                job.step()
+
+    with Job("local").keeper() as keeper:
+        manifest = keeper.save().wait() / "shardkeep.json"
+    before = manifest.read_bytes()
+    run(2, script)
+    assert manifest.read_bytes() == before
+
+
+def test_after_a_last_save_that_failed_the_next_signal_counts():
+    def script(rank):
+        job = Job("local")
+        with job.keeper(CONFIG):
+            job.step()
+            Path("checkpoints").touch()
+            os.kill(os.getpid(), signal.SIGTERM)
+            error_of(job.step)
+            Path("checkpoints").unlink()
+            job.step()
+            os.kill(os.getpid(), signal.SIGTERM)
+            with pytest.raises(shardkeep.Preempted):
+                job.step()
+
+    run(1, script)
+    assert_near(shardkeep.read("checkpoints"), twin(2))
+
+
+@pytest.mark.parametrize(("kind", "start"), [(StatefulDataLoader, "fork"), (DataLoader, "spawn")])
+def test_a_loaders_workers_outlive_a_signal_from_the_launcher(kind, start):
+    def script(rank):
+        with Job("local").keeper(CONFIG):
+            batches = iter(kind(range(9), num_workers=1, multiprocessing_context=start))
+            next(batches)
+            (worker,) = batches._workers
+            subprocess.run(["sh", "-c", f"kill {worker.pid}"], check=True)
+            return torch.cat(list(batches)).tolist()
+
+    assert run(1, script) == [list(range(1, 9))]
+
+
 SCRIPT = """
 import json, os, pathlib, signal, torch, torch.distributed as dist, shardkeep
 
@@ -193,7 +243,7 @@ def test_torchrun_restarts_a_job_that_stopped_and_passes_its_own_signal_on():
         )
     try:
         for name in ("start-0", "start-1", "running"):
-            wait_until(Path(name).exists)
+            wait_until(Path(name).exists, DEADLINE)
     finally:
         torchrun.terminate()
         torchrun.wait(DEADLINE)

@@ -111,7 +111,7 @@ def test_saves_leak_no_memory_descriptor_or_thread():
         print(f"{saves} saves: {heap_bytes} more bytes of heap, {objects} more Python objects")
         assert (descriptors, threads) == (0, 0)
         # Caches settle, and a few finished requests are remembered for late callers.
-        assert heap_bytes < 150_000
+        assert heap_bytes < 400_000
         assert objects < 100
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
+from frameworks import Script
 from ranks import CLAIM, Signal, cli, error_of, launch, logged, names_in, run
 from sandbox import refuse_system_call
 from test_trainer import make_trainer
@@ -147,6 +148,48 @@ def test_a_job_that_only_reads_or_saves_elsewhere_is_welcome():
     assert beside_a_live_job(second)[1] == (1, [])
 
 
+def test_accelerate_and_trainer_are_refused_before_they_train():
+    def script(rank):
+        resumed = Script("ddp").accelerator.load_state
+        return error_of(resumed), error_of(make_trainer("ddp", output_dir="checkpoints").train)
+
+    with Job("local").keeper() as keeper:
+        keeper.save().wait()
+        for messages in run(2, script):
+            assert all("another live job" in message for message in messages)
+
+
+def test_a_lock_that_a_crashed_host_has_left_is_overruled_and_its_job_told_if_it_wakes():
+    def second():
+        claim = Path("checkpoints", CLAIM)
+        record = json.loads(claim.read_text())
+        os.kill(record["process"], signal.SIGSTOP)
+        claim.write_text(json.dumps(record | {"boot": "another host's", "time": 0}))
+        with Job("local").keeper() as keeper:
+            step = keeper.load()
+            os.kill(record["process"], signal.SIGCONT)
+            woken.set()
+            refused.wait()
+        return step
+
+    def either(rank):
+        dist.destroy_process_group()
+        if rank == 1:
+            saved.wait()
+            return second()
+        with Job("local").keeper() as keeper:
+            keeper.save().wait()
+            saved.set()
+            woken.wait()
+            message = error_of(keeper.save)
+            refused.set()
+        return message
+
+    saved, woken, refused = Signal(), Signal(), Signal()
+    message, step = run(2, either)
+    assert ("another live job" in message, step) == (True, 0)
+
+
 def test_all_ranks_hear_of_the_refusal():
     def script(rank):
         with Job("ddp").keeper() as keeper:
@@ -192,6 +235,7 @@ def test_a_killed_job_blocks_nobody_and_its_leftovers_are_cleared(has_locks):
 
 def test_a_job_that_saves_nothing_leaves_no_directory():
     with Job("local").keeper({"checkpoint": {"dir": "runs/one"}}) as keeper:
+        assert os.listdir() == []  # or a script would take it that there is a checkpoint
         assert keeper.load() == 0
         assert os.listdir("runs/one") == [CLAIM]
     assert os.listdir() == []

@@ -72,6 +72,11 @@ std::filesystem::path Saving::wait() const {
   return path();
 }
 
+std::optional<sk_save_report> Saving::report() const {
+  auto report = make_sized<sk_save_report>();
+  return sk_saving_report(handle_.get(), &report) != 0 ? std::optional(report) : std::nullopt;
+}
+
 Keeper::Keeper(const Config& config, std::shared_ptr<World> world)
     : world_(std::move(world)), trainer_(std::make_unique<detail::Trainer>(world_)) {
   const sk_config source{sizeof(sk_config), 0, or_null(config.path.native()), or_null(config.json)};

@@ -51,6 +51,12 @@ class Part(IntFlag):
     MOVING = 8
 
 
+class Place(IntEnum):
+    BETWEEN_STEPS = 0
+    AFTER_LAST_STEP = 1
+    AT_END = 2
+
+
 class Repair(IntFlag):
     DROP_GATHERED = 1
     COPY_TO_MASTERS = 2
@@ -206,6 +212,15 @@ class SaveOptions(Sized):
     )
 
 
+class SaveReport(Sized):
+    _fields_ = (
+        ("reserved", c_uint32),
+        ("bytes", c_uint64),
+        ("blocked_seconds", c_double),
+        ("total_seconds", c_double),
+    )
+
+
 _NAMES = POINTER(c_char_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_version": (c_char_p,),
@@ -223,6 +238,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_note_stream": (_ERROR, _HANDLE),
     "sk_keeper_mark": (_ERROR, _HANDLE),
     "sk_keeper_save_if_due": (_ERROR, _HANDLE, c_uint32),
+    "sk_keeper_is_due": (c_uint32, _HANDLE),
+    "sk_keeper_claim": (_ERROR, _HANDLE, c_char_p),
+    "sk_shelter_process": (None, c_uint64, c_int64),
     "sk_keeper_signals": (c_uint64, _HANDLE),
     "sk_keeper_set_metric": (_ERROR, _HANDLE, c_char_p, c_double),
     "sk_keeper_step": (_ERROR, _HANDLE, POINTER(c_int64)),
@@ -240,6 +258,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_saving_path": (c_char_p, _HANDLE),
     "sk_saving_done": (c_uint32, _HANDLE),
     "sk_saving_wait": (_ERROR, _HANDLE),
+    "sk_saving_report": (c_uint32, _HANDLE, POINTER(SaveReport)),
     "sk_saving_destroy": (None, _HANDLE),
     "sk_read": (_ERROR, c_char_p, c_int64, POINTER(Receiver)),
 }

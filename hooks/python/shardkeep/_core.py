@@ -2,7 +2,7 @@
 
 import json
 import os
-import signal
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from ctypes import c_char_p, c_int64, c_void_p
@@ -59,12 +59,20 @@ class Core:
     def mark(self) -> None:
         check(lib.sk_keeper_mark(self._handle))
 
-    def save_if_due(self, *, is_last: bool = False) -> None:
-        check(lib.sk_keeper_save_if_due(self._handle, is_last))
+    def is_due(self) -> bool:
+        return bool(lib.sk_keeper_is_due(self._handle))
 
-    def signals(self) -> set[int]:
-        mask = lib.sk_keeper_signals(self._handle)
-        return {number for number in signal.valid_signals() if mask >> number & 1}
+    def save_if_due(self, place: _abi.Place = _abi.Place.BETWEEN_STEPS) -> None:
+        check(lib.sk_keeper_save_if_due(self._handle, place))
+
+    def is_on_trainers_thread(self) -> bool:
+        return self._trainer.thread == threading.get_ident()
+
+    def signals(self) -> int:
+        return int(lib.sk_keeper_signals(self._handle))
+
+    def claim(self, directory: StrPath | None) -> None:
+        check(lib.sk_keeper_claim(self._handle, _optional(directory)))
 
     def set_metric(self, name: str, value: float) -> None:
         check(lib.sk_keeper_set_metric(self._handle, to_c(name), value))

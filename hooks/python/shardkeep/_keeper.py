@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from shardkeep import _process_group
+from shardkeep._abi import Place
 from shardkeep._core import Core, StrPath
 from shardkeep._description import Description
 from shardkeep._error import Error
@@ -44,6 +45,7 @@ class Keeper:
         self._registry = Registry()
         # A framework's way to make the saves that the configuration asks for.
         self._saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
+        self._due_saver: Callable[[bool], None] | None = None  # keeps it alive for a last step
         save = functools.partial(Keeper._save_unasked, weakref.proxy(self))
         self._core = Core(config, Trainer(self._registry, save))
         if signals := self._core.signals():
@@ -251,6 +253,7 @@ class Keeper:
     def _end_step(self, optimizer: TrackedOptimizer) -> None:
         self._registry.after_step()
         self._core.end_step(optimizer.name)
+        self._due_saver = self._saver() if self._saver and self._core.is_due() else None
         # State that cannot be saved is refused now, and not at the first save, hours later.
         if optimizer.name in self._unchecked and optimizer.stateful.state:
             self._unchecked.remove(optimizer.name)
@@ -258,7 +261,7 @@ class Keeper:
             self._watch_streams()
 
     def _save_unasked(self, is_trial: bool) -> None:
-        saver = self._saver and self._saver()
+        saver, self._due_saver = self._saver and self._saver(), None
         if saver:
             saver(is_trial)
         else:
@@ -290,12 +293,12 @@ class Keeper:
         try:
             try:
                 if exception is None:
-                    self._core.save_if_due(is_last=True)
+                    self._core.save_if_due(Place.AT_END)
             finally:
                 self._core.close(exception)
         finally:
             self._registry.clear()
-            self._wholes = {}
+            self._wholes, self._due_saver = {}, None
 
 
 def _uncaught_exception() -> BaseException | None:

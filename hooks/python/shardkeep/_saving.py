@@ -3,7 +3,7 @@ import weakref
 from ctypes import c_void_p
 from pathlib import Path
 
-from shardkeep._abi import lib
+from shardkeep._abi import SaveReport, lib
 from shardkeep._calls import check
 
 
@@ -27,6 +27,25 @@ class Saving:
         """Returns the path once the checkpoint is committed, or raises why it never will be."""
         check(lib.sk_saving_wait(self._handle))
         return self.path
+
+    @property
+    def bytes(self) -> int | None:
+        """Of all ranks' data files. Like the times, None until the checkpoint is committed."""
+        return report.bytes if (report := self._report()) else None
+
+    @property
+    def blocked_seconds(self) -> float | None:
+        """For which `save`, and the next step's wait for the copy, held this rank."""
+        return report.blocked_seconds if (report := self._report()) else None
+
+    @property
+    def total_seconds(self) -> float | None:
+        """From this rank's call to the commit."""
+        return report.total_seconds if (report := self._report()) else None
+
+    def _report(self) -> SaveReport | None:
+        report = SaveReport()
+        return report if lib.sk_saving_report(self._handle, report) else None
 
     def __repr__(self) -> str:
         return f"<Saving {self.path}>"

@@ -23,7 +23,7 @@ _LEVELS = {1: logging.INFO, 2: logging.WARNING, 3: logging.ERROR}
 class Trainer:
     def __init__(self, registry: Registry, save: Callable[[bool], None] | None = None) -> None:
         self._registry = registry
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self.uses_gpu = False
         self._tokens = itertools.count(1)
         self._held: dict[int, Any] = {}
@@ -58,11 +58,11 @@ class Trainer:
         stream[0] = torch.cuda.current_stream(device - 1).cuda_stream
 
     def _locate(self, place: int, room: int) -> None:
-        text = place_of(self._thread).encode(errors="backslashreplace")[: room - 1]
+        text = place_of(self.thread).encode(errors="backslashreplace")[: room - 1]
         ctypes.memmove(place, text + b"\0", len(text) + 1)
 
     def _keep(self, token: Any) -> None:
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         # With the objects, in case the script replaces one while a save still reads this mark.
         objects = self._registry.objects
         token[0] = self._hold((objects, {name: one.keep() for name, one in objects.items()}))

@@ -4,28 +4,40 @@ torchrun and Slurm signal the workers too, and the death of one raises an error 
 """
 
 import functools
+import importlib
 import os
-import signal
-import threading
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import signal_handling
 
-_worker_loop = worker._worker_loop
+from shardkeep._abi import lib
+
+_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
+
+_set_torchs_handlers = signal_handling._set_worker_signal_handlers
+_loops: dict[str, Callable[..., None]] = {}
 
 
-def shelter_workers(signals: set[int]) -> None:
+def shelter_workers(signals: int) -> None:
     """For workers that start from now on."""
-    worker._worker_loop = functools.partial(_sheltered_loop, signals, os.getpid())
+    _follow_torchs_handlers(signals, os.getpid())
+    # A worker that is not forked has none of this process's patches, only its loop.
+    for name in sys.modules.keys() & _MODULES:
+        module: Any = sys.modules[name]
+        _loops.setdefault(name, module._worker_loop)
+        module._worker_loop = functools.partial(_sheltered_loop, name, signals, os.getpid())
 
 
-def _sheltered_loop(signals: set[int], rank: int, *args: Any, **kwargs: Any) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    threading.Thread(target=_obey_only_the_rank, args=(signals, rank), daemon=True).start()
-    _worker_loop(*args, **kwargs)
+def _follow_torchs_handlers(signals: int, rank_process: int) -> None:
+    def set_handlers(*args: Any) -> None:
+        _set_torchs_handlers(*args)
+        lib.sk_shelter_process(signals, rank_process)
+
+    signal_handling._set_worker_signal_handlers = set_handlers
 
 
-def _obey_only_the_rank(signals: set[int], rank: int) -> None:
-    while signal.sigwaitinfo(signals).si_pid != rank:
-        pass
-    os._exit(0)
+def _sheltered_loop(module: str, signals: int, rank_process: int, *args: Any) -> None:
+    _follow_torchs_handlers(signals, rank_process)
+    (_loops.get(module) or importlib.import_module(module)._worker_loop)(*args)

@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
-from shardkeep._abi import Flag
+from shardkeep._abi import Flag, Place
 from shardkeep._core import Callers, StrPath
 from shardkeep._engines.own import own_weight
 from shardkeep._error import Error
@@ -105,6 +105,8 @@ class Accelerator(accelerate.Accelerator):
         else:
             hooks = list(self._load_model_state_pre_hook.values())
             folder = prepared.keeper._core.find(source, "*" if hooks else None)
+            if input_dir is None and self._optimizers:
+                prepared.keeper._core.claim(source)
             models = [prepared.unwrap(whole.tracked.module) for whole in prepared.models()]
             for hook in hooks:
                 hook(models, os.fspath(folder))
@@ -165,7 +167,7 @@ class Accelerator(accelerate.Accelerator):
 
     def end_training(self) -> None:
         """Also waits for the last save. Any rank can still save or unwrap a model afterwards."""
-        self._prepared.end_step(is_last=True)
+        self._prepared.end_step(Place.AT_END)
         if self._saving is not None:
             self._saving.wait()
         super().end_training()

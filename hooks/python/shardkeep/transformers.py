@@ -16,7 +16,7 @@ from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from shardkeep._abi import Flag
+from shardkeep._abi import Flag, Place
 from shardkeep._core import Callers
 from shardkeep._error import Error, NoCheckpointError
 from shardkeep._frameworks import folders
@@ -59,6 +59,8 @@ class Trainer(transformers.Trainer):
 
     @functools.wraps(transformers.Trainer.train)
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self.args.save_strategy != "no":
+            self._prepared.keeper._core.claim(self.args.output_dir)
         takes_newest = resume_from_checkpoint is True
         folder = folders.highest(self.args.output_dir) if takes_newest else resume_from_checkpoint
         # A rank that sees no folder may be on another host than the checkpoint.
@@ -136,7 +138,8 @@ class Trainer(transformers.Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        self._prepared.end_step()
+        is_last = self.control.should_training_stop
+        self._prepared.end_step(Place.AFTER_LAST_STEP if is_last else Place.BETWEEN_STEPS)
 
     def _determine_best_metric(self, metrics: dict[str, Any], trial: Any) -> Any:
         scalars = {name: one for name, one in metrics.items() if isinstance(one, numbers.Real)}
@@ -147,7 +150,12 @@ class Trainer(transformers.Trainer):
         if is_trial:
             self._commit(self._trial)
         elif self._folder_of(self.state.global_step, self._trial) not in self._saved:
-            self._save_checkpoint(self.model_wrapped, self._trial)
+            # It is there to be resumed from.
+            only_model, self.args.save_only_model = self.args.save_only_model, False
+            try:
+                self._save_checkpoint(self.model_wrapped, self._trial)
+            finally:
+                self.args.save_only_model = only_model
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:

@@ -195,14 +195,34 @@ SK_EXPORT sk_error* sk_keeper_end_step(sk_keeper* keeper, const char* optimizer)
 /* At the end of the loop body, on all ranks: this rank may be read from here on. */
 SK_EXPORT sk_error* sk_keeper_mark(sk_keeper* keeper);
 
+/* Where a trainer is, for sk_keeper_save_if_due. */
+enum {
+  SK_PLACE_BETWEEN_STEPS = 0,
+  /* At the end of the last loop body, so a signal gives a save but no stop. */
+  SK_PLACE_AFTER_LAST_STEP = 1,
+  /* Some time after that. Only checkpoint.every_steps counts, a rank waits for the others as in
+   * closing, and there is a warning in place of the save if the first model has changed. */
+  SK_PLACE_AT_END = 2
+};
+
 /* A save that the configuration asks for is made in the first of these after its step: the mark,
  * this call, or the next step's fence, which takes what moves on between steps as the step left it.
- * So each of them may fail as a save does, or with SK_ERROR_PREEMPTED. All ranks. With `is_last`,
- * no step follows: then only rank 0 calls for the save, and no rank waits for another or stops. */
-SK_EXPORT sk_error* sk_keeper_save_if_due(sk_keeper* keeper, uint32_t is_last);
+ * So each of them may fail as a save does, or with SK_ERROR_PREEMPTED. All ranks. */
+SK_EXPORT sk_error* sk_keeper_save_if_due(sk_keeper* keeper, uint32_t place);
+
+/* Whether checkpoint.every_steps asks for a save that is yet to be made. */
+SK_EXPORT uint32_t sk_keeper_is_due(const sk_keeper* keeper);
 
 /* The signals on which the job saves and stops, with bit N for signal N. */
 SK_EXPORT uint64_t sk_keeper_signals(const sk_keeper* keeper);
+
+/* For a rank's worker process, which a launcher signals too: from now on these signals end it, with
+ * status 0, only if `rank_process` sent them. */
+SK_EXPORT void sk_shelter_process(uint64_t signals, int64_t rank_process);
+
+/* Any rank or all: takes a run's directory for this job, or fails if another live one has it. NULL
+ * means checkpoint.dir. Saves, and loads with no path, do that themselves. */
+SK_EXPORT sk_error* sk_keeper_claim(sk_keeper* keeper, const char* directory);
 
 /* Any rank: gives a number to the saves that follow, until the next step or load. The lowest rank's
  * counts. One that is not finite is left out. */
@@ -305,6 +325,18 @@ SK_EXPORT const char* sk_saving_path(const sk_saving* saving);
 SK_EXPORT uint32_t sk_saving_done(const sk_saving* saving);
 /* Returns once the checkpoint is committed, or with the reason why it never will be. */
 SK_EXPORT sk_error* sk_saving_wait(sk_saving* saving);
+
+typedef struct sk_save_report {
+  uint32_t struct_size;
+  uint32_t reserved;
+  uint64_t bytes;         /* of all ranks' data files, linked ones included */
+  double blocked_seconds; /* for which the call, and the next fence, held this rank */
+  double total_seconds;   /* from this rank's call to the commit */
+} sk_save_report;
+
+/* Fills the report and returns 1 once the checkpoint is committed, and otherwise returns 0. */
+SK_EXPORT uint32_t sk_saving_report(const sk_saving* saving, sk_save_report* report);
+
 SK_EXPORT void sk_saving_destroy(sk_saving* saving);
 
 /* Verifies a checkpoint and reads it with no keeper. With a rank that is not negative, that

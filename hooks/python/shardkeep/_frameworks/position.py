@@ -50,6 +50,7 @@ class Position:
         self.loader = loader
         self._steps = steps
         self._end_step = end_step
+        self._owes_end = False
         self._trained: _Place | None = None  # None between passes
         self._latest: tuple[_Place, int] | None = None  # with the steps before it
         self._left: State | None = None  # the start of a pass that the script broke out of
@@ -120,6 +121,7 @@ class Position:
 
     def iterate(self, iterate: Iterate, loader: Any, skipped: int) -> Iterator[Any]:
         """`loader` is this one, or one from skip_first_batches: then the script's count wins."""
+        self._pay_end()
         self._settle()
         pending = self._loaded or {"batches": None}
         if loader is self.loader:
@@ -157,9 +159,13 @@ class Position:
                 if resumed and self._steps() == steps:
                     _warn_if_skipped_twice(loader, place.batches - first.batches, first.batches)
                 steps_before = self._steps()
-                yield batch
-                if self._steps() != steps_before:
-                    self._end_step()
+                try:
+                    yield batch
+                finally:
+                    self._owes_end = self._steps() != steps_before
+                # After the last batch, the script has yet to end its epoch.
+                if not is_last:
+                    self._pay_end()
             self.loader.iteration = first.epoch + 1
             self._settle()
             self._unstepped = self._loaded = None
@@ -173,6 +179,11 @@ class Position:
                 self._trained = earlier
             else:
                 self._left = first.start
+
+    def _pay_end(self) -> None:
+        if self._owes_end:
+            self._owes_end = False
+            self._end_step()
 
     def _settle(self) -> None:
         if self._latest is None or self._latest[1] == self._steps():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
-from shardkeep._abi import Flag
+from shardkeep._abi import Flag, Place
 from shardkeep._calls import summarize
 from shardkeep._core import Callers, StrPath
 from shardkeep._engines import deepspeed, wrappers
@@ -143,10 +143,10 @@ class Prepared:
             for name, omission in before.items():
                 objects[name].omission = omission
 
-    def end_step(self, *, is_last: bool = False) -> None:
+    def end_step(self, place: Place) -> None:
         """Makes the save that the configuration asks for here, if any."""
         if self._tracked:
-            self.keeper._core.save_if_due(is_last=is_last)
+            self.keeper._core.save_if_due(place)
 
     def _save_unasked(self, is_trial: bool) -> None:
         saver = self.saver and self.saver()

@@ -62,7 +62,8 @@ class Positions(SelfTracking):
         return self.keeper._registry.steps_seen if self.keeper else 0
 
     def _end_step(self) -> None:
-        if self.keeper:
+        # A thread that prefetches does not know where the script is.
+        if self.keeper and self.keeper._core.is_on_trainers_thread():
             self.keeper._core.save_if_due()
 
     def _tracked_as(self, name: str) -> Tracked:
