@@ -54,9 +54,24 @@ set_target_properties(shardkeep_conformance PROPERTIES UNITY_BUILD ON UNITY_BUIL
 target_compile_options(shardkeep_conformance PRIVATE -O0)
 target_link_libraries(shardkeep_conformance PRIVATE shardkeep_core ${CMAKE_DL_LIBS})
 
-add_executable(shardkeep_cli cli/commands.cpp cli/main.cpp)
-target_link_libraries(shardkeep_cli PRIVATE shardkeep_conformance shardkeep_core CLI11::CLI11)
-set_target_properties(shardkeep_cli PROPERTIES OUTPUT_NAME shardkeep UNITY_BUILD ON)
+# The loops of export's --dtype and of diff.
+add_library(shardkeep_numbers STATIC numbers/cast.cpp numbers/distance.cpp)
+set_target_properties(shardkeep_numbers PROPERTIES UNITY_BUILD ON)
+target_compile_options(shardkeep_numbers PRIVATE -O3)
+target_include_directories(shardkeep_numbers PRIVATE .)
+target_link_libraries(shardkeep_numbers PRIVATE Shardkeep::sdk)
+
+# Its time goes into core and those loops, so more optimizing would only slow the build.
+file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp engine_config/*.cpp)
+add_executable(shardkeep_cli ${sources})
+target_compile_options(shardkeep_cli PRIVATE -O1)
+find_library(YAML_LIBRARY NAMES libyaml.a yaml REQUIRED)
+find_path(YAML_INCLUDE_DIR yaml.h REQUIRED)
+target_include_directories(shardkeep_cli SYSTEM PRIVATE ${YAML_INCLUDE_DIR})
+target_link_libraries(shardkeep_cli
+  PRIVATE shardkeep_conformance shardkeep_numbers shardkeep_core CLI11::CLI11 ${YAML_LIBRARY})
+set_target_properties(shardkeep_cli
+  PROPERTIES OUTPUT_NAME shardkeep UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 find_package(CUDAToolkit QUIET)
 if(CUDAToolkit_NVCC_EXECUTABLE AND TARGET CUDA::cuda_driver)

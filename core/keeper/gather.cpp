@@ -1,13 +1,11 @@
 #include "keeper/gather.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
-#include <set>
 
 #include "keeper/plans.h"
 #include "state/abi_state.h"
 #include "state/copy.h"
+#include "state/patterns.h"
 
 namespace shardkeep {
 namespace {
@@ -16,28 +14,31 @@ namespace {
 constexpr std::int64_t kRoundBytes = 16 << 20;
 constexpr std::int64_t kLeastRankBytes = 256 << 10;
 
-bool matches(const std::string& pattern, const std::string& name) {
-  const std::string key(key_of(name));
-  return key == pattern || ::fnmatch(pattern.c_str(), key.c_str(), 0) == 0;
+// Among an export's patterns, it asks for the layout that the object's value gives.
+bool asks_for_layout(const Spec& spec) {
+  return spec.kind == RequestKind::kExport &&
+         std::count(spec.patterns.begin(), spec.patterns.end(), kExportKey) > 0;
 }
 
-Object select(Object object, const Names& patterns) {
+Names patterns_of_tensors(const Spec& spec) {
+  Names patterns = spec.patterns;
+  if (asks_for_layout(spec)) std::erase(patterns, kExportKey);
+  return patterns;
+}
+
+Object select(Object object, const Spec& spec) {
+  const Names patterns = patterns_of_tensors(spec);
+  std::erase_if(object.values, [&](const Value& value) {
+    return key_of(value.name) == kExportKey ? !asks_for_layout(spec) : !patterns.empty();
+  });
   if (patterns.empty()) return object;
-  // There may be as many plain keys as tensors.
-  const std::set<std::string_view> keys(patterns.begin(), patterns.end());
-  Names wild = patterns;
-  std::erase_if(wild, [](const auto& one) { return one.find_first_of("*?[\\") == one.npos; });
-  const auto is_wanted = [&](const std::string& name) {
-    return keys.contains(key_of(name)) ||
-           std::any_of(wild.begin(), wild.end(),
-                       [&](const std::string& pattern) { return matches(pattern, name); });
-  };
+  const KeyPatterns wanted(patterns);
   // A tensor that is wanted only under an alias takes that name.
   std::map<std::string, std::string> renamed;
   std::vector<Alias> aliases;
   for (const Alias& alias : object.aliases) {
-    if (!is_wanted(alias.name)) continue;
-    if (is_wanted(alias.target)) {
+    if (!wanted.match(alias.name)) continue;
+    if (wanted.match(alias.target)) {
       aliases.push_back(alias);
     } else if (const auto [first, added] = renamed.emplace(alias.target, alias.name); !added) {
       aliases.push_back({alias.name, first->second});
@@ -46,26 +47,9 @@ Object select(Object object, const Names& patterns) {
   for (Tensor& tensor : object.tensors) {
     if (renamed.contains(tensor.info.name)) tensor.info.name = renamed[tensor.info.name];
   }
-  std::erase_if(object.tensors, [&](const Tensor& tensor) { return !is_wanted(tensor.info.name); });
+  std::erase_if(object.tensors, [&](const Tensor& tensor) { return !wanted.match(tensor.info.name); });
   object.aliases = std::move(aliases);
-  object.values.clear();
   return object;
-}
-
-void check_all_match(const Spec& spec, const Index& index) {
-  std::set<std::string_view> keys;
-  for (const TensorInfo& info : index.tensors) keys.insert(key_of(info.name));
-  for (const std::string& pattern : spec.patterns) {
-    if (keys.contains(pattern)) continue;
-    const auto is_match = [&](const auto& entry) { return matches(pattern, entry.name); };
-    if (std::none_of(index.tensors.begin(), index.tensors.end(), is_match) &&
-        std::none_of(index.aliases.begin(), index.aliases.end(), is_match)) {
-      throw Error(SK_ERROR_CALL,
-                  "the pattern '{}' matches no tensor of '{}'; it must match a whole name, and * "
-                  "stands for any text",
-                  pattern, spec.object);
-    }
-  }
 }
 
 // Packs a rank's pieces, a bounded batch at a time.
@@ -116,7 +100,7 @@ void Gather::run() {
     const Names& tracked = talk_.mark().objects;
     const bool tracks = std::count(tracked.begin(), tracked.end(), spec.object) > 0;
     const Description state = talk_.own_state(tracks ? Names{spec.object} : Names{});
-    const Object mine = tracks ? select(state.objects.at(0), spec.patterns) : Object{};
+    const Object mine = tracks ? select(state.objects.at(0), spec) : Object{};
     const Object sharded = mine.only({SK_SPREAD_SHARDED});
     std::vector<PlannedObject> plan;
     if (tracks) {
@@ -134,13 +118,12 @@ void Gather::run() {
     exchange(other_receivers_.empty() ? std::vector<HeldPiece>() : pieces);
     changes = talk_.report_changes(state.objects);
   }
-  const std::string config_json = export_ ? talk_.call()->config_json : "";
   talk_.release();
   talk_.decide(changes, [](const auto& all) {
     check_changes(all);
     return Json();
   });
-  if (export_) export_->publish(config_json);
+  if (export_) export_->publish();
   export_.reset();
   talk_.conclude({}, [](const auto&) { return Json(); });
 }
@@ -153,14 +136,11 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
   Index index;
   index.add(mine);
   index.merge(sharded, false);
-  check_all_match(talk_.spec(), index);
+  KeyPatterns(patterns_of_tensors(talk_.spec())).check_all_match(index, "'" + mine.name + "'");
   for (const TensorInfo& info : index.tensors) element_bytes_[info.name] = info.dtype.bytes;
 
   if (talk_.spec().kind == RequestKind::kExport) {
-    if (index.tensors.empty()) throw Error(SK_ERROR_CALL, "'{}' has no tensors", mine.name);
-    const std::uint64_t limit = talk_.call()->max_file_bytes;
-    export_.emplace(job_.files, talk_.call()->directory, index,
-                    limit > 0 ? limit : kMaxExportFileBytes);
+    open_export(index);
   } else {
     const TensorsByName offered(index, SK_ERROR_CALL);
     const Origin origin{talk_.spec().step, talk_.ranks(), talk_.rank()};
@@ -177,6 +157,21 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
     if (tensor.spread == SK_SPREAD_SHARDED) continue;
     for (const View& view : tensor.views) put(tensor.info.name, view);
   }
+}
+
+void Gather::open_export(const Index& index) {
+  const Call& call = *talk_.call();
+  ExportPlan plan = plan_export(index, talk_.spec().object);
+  if (!call.config_json.empty()) plan[0].configs[kModelConfig] = call.config_json;
+  if (const auto rivals = find_rival_files(job_.files, call.directory, plan)) {
+    // Bare weights are what a framework's own save_model() writes, wherever it is told to.
+    if (!talk_.spec().patterns.empty() || !call.config_json.empty()) {
+      throw Error(SK_ERROR_CALL, "{}", *rivals);
+    }
+    talk_.trainer().log(SK_LOG_WARNING, *rivals);
+  }
+  export_.emplace(job_.files, call.directory, plan,
+                  call.max_file_bytes > 0 ? call.max_file_bytes : kMaxExportFileBytes);
 }
 
 void Gather::put(const std::string& name, const View& piece) {

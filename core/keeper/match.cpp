@@ -62,7 +62,10 @@ void check_match(const Checkpoint& checkpoint, const Object& destination) {
     const std::string key(key_of(tensor.info.name));
     if (there.contains(key) && checkpoint.find(tensor.info.name) == nullptr) missing.push_back(key);
   }
-  const Names unexpected = destination.kind == SK_KIND_MODEL ? difference(there, here) : Names();
+  Names unexpected = destination.kind == SK_KIND_MODEL ? difference(there, here) : Names();
+  std::erase_if(unexpected, [&](const std::string& key) {
+    return key.starts_with('@') && checkpoint.find(destination.name + '/' + key) == nullptr;
+  });
   const Names misfits = find_misfits(checkpoint, destination);
 
   Names problems;

@@ -1,48 +1,48 @@
-// Whole tensors in Hugging Face's layout: model.safetensors, or numbered files and their index.
+// Whole tensors in Hugging Face's layout: one safetensors file, or numbered ones and their index.
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "state/index.h"
-#include "store/safetensors.h"
-#include "store/staging.h"
+#include "store/export_plan.h"
+#include "store/export_target.h"
 
 namespace shardkeep {
 
 inline constexpr std::uint64_t kMaxExportFileBytes = 5'000'000'000;
 
-// Takes pieces in any order and writes each straight to its place, so no tensor is ever whole in
+// Takes pieces in any order and writes each straight to its places, so no tensor is ever whole in
 // memory. Nothing shows in the directory before `publish`.
 class Export {
  public:
-  // Names lose their object's. Tied tensors are stored once.
-  Export(FileSystem& files, const Path& directory, const Index& index,
+  // A tensor that is larger than `max_file_bytes` gets a file to itself.
+  Export(FileSystem& files, const Path& directory, const ExportPlan& plan,
          std::uint64_t max_file_bytes = kMaxExportFileBytes);
 
-  void put(const std::string& name, const View& piece);
+  // The piece has the dtype that the plan gives. One of a tensor that is not in the plan is ignored.
+  void put(const std::string& source, const View& piece);
 
-  // Also removes the weight files of an earlier export. An empty `config_json` is not written.
-  void publish(const std::string& config_json);
+  // Replaces the weights of an earlier export. Returns the files' paths within the directory.
+  Names publish();
 
  private:
   struct Place {
-    std::size_t file;
+    OutputFile* file;
     StoredPiece whole;
   };
 
-  void write_packed(const Place& place, const View& piece);
-  std::string encode_index() const;
-  void remove_earlier_weights(const std::string& spared);
+  void stage(const ExportFolder& folder, StagedFolder& staged, std::uint64_t max_file_bytes);
+  static void write_packed(const Place& place, const View& piece);
 
   FileSystem& files_;
-  Staging staging_;
-  Names names_;
+  const Path directory_;
+  std::deque<StagedFolder> folders_;
   std::vector<std::unique_ptr<OutputFile>> outputs_;
-  std::map<std::string, Place, std::less<>> places_;
+  std::map<std::string, std::vector<Place>> places_;  // by source
 };
 
 }  // namespace shardkeep

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "calls.h"
 #include "sharded_model.h"
 #include "tracked.h"
@@ -19,6 +21,26 @@ void note_type(Description& description, const std::vector<at::Tensor>& paramete
   const auto owners = owners_of(parameters);
   if (owners.empty()) description.flags |= SK_OBJECT_UNWRAPPED;
   if (!owners.empty()) description.distributed_type = (*owners.begin())->distributed_type();
+}
+
+// What `shardkeep import` could not settle without the live model.
+Json import_notes(const Offer& offer) {
+  const auto found = offer.values.find(offer.name + "/@imported");
+  const Json notes = found != offer.values.end() ? found->second : Json::object();
+  if (notes.value("by_hooks", false)) {
+    throw Error(c10::str("'", offer.name, "' was imported without weights, which are only in the "
+                         "files of a Python script's save hook"),
+                SK_ERROR_MISMATCH);
+  }
+  return notes;
+}
+
+bool were_equal(const Json& notes, const std::string& key, const std::string& other) {
+  const auto has_both = [&](const Json& group) {
+    return std::count(group.begin(), group.end(), key) > 0 &&
+           std::count(group.begin(), group.end(), other) > 0;
+  };
+  return notes.contains("equal") && std::any_of(notes["equal"].begin(), notes["equal"].end(), has_both);
 }
 
 }  // namespace
@@ -68,12 +90,24 @@ Restoration TrackedModel::prepare_load(const Offer& offer, const Objects& /*obje
   Restoration restoration(offer);
   note_type(restoration.destination, module->parameters());
   std::vector<std::string> cast;
+  const Json notes = import_notes(offer);
   for (const auto& tensors : {module->named_parameters(), module->named_buffers()}) {
+    // Other tools keep only one name of a tied weight, or a copy under each.
+    std::map<const void*, std::string> stored_keys;
+    for (const auto& [key, tensor] : tensors.pairs()) {
+      if (offer.find(c10::str(offer.name, "/", key)) == nullptr) continue;
+      stored_keys.emplace(tensor.unsafeGetTensorImpl(), key);
+    }
     for (const auto& [key, tensor] : tensors.pairs()) {
       const std::string name = c10::str(offer.name, "/", key);
       const Stored* stored = offer.find(name);
       const bool was_left_out = (offer.flags & SK_OBJECT_WITHOUT_FROZEN) != 0 && is_frozen(tensor);
-      if (stored == nullptr && was_left_out) continue;
+      const auto first = stored_keys.find(tensor.unsafeGetTensorImpl());
+      if (stored == nullptr && (was_left_out || first != stored_keys.end())) continue;
+      if (stored != nullptr && first->second != key && were_equal(notes, first->second, key)) {
+        restoration.destination.add_value(name, nullptr, SK_SPREAD_REPLICATED);
+        continue;
+      }
       if (!restoration.destination.is_first(name, tensor)) continue;
       Piece piece = piece_of(tensor);
       const at::Tensor live = piece.local;

@@ -21,6 +21,7 @@ from shardkeep._sharding.groups import Groups
 from shardkeep._sharding.model import ShardedModel
 from shardkeep._steps import EngineStepWatcher, StepWatcher
 from shardkeep._streams import StreamWatcher
+from shardkeep._tracked import export_layout
 from shardkeep._tracked.base import Loading, Restoration
 from shardkeep._tracked.optimizer import TrackedOptimizer
 from shardkeep._tracked.registry import Registry
@@ -193,12 +194,15 @@ class Keeper:
     def export(self, name: str, directory: StrPath, *, keys: Iterable[str] | None = None) -> Path:
         """Writes one model in Hugging Face's safetensors layout, from any rank or all.
 
-        Returns the directory once the files are on disk. `keys` are as in `state_dict`.
+        The folder is the one that `shardkeep export` would write. `keys` are as in `state_dict`.
+        Returns the directory once the files are on disk.
         """
         self._refuse_private_edits(name)
-        tracked = self._registry.objects.get(name)
-        config = tracked.config_json() if tracked and keys is None else None
-        self._core.export(name, _as_list(keys), directory, config)
+        if keys is None:
+            tracked = self._registry.objects.get(name)
+            layout = tracked.export_layout() if tracked else None
+            keys = [export_layout.KEY, *(layout.needed_keys() if layout else ())]
+        self._core.export(name, _as_list(keys), directory, None)
         return Path(directory).resolve()
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardkeep._engines.pieces import Shard
 from shardkeep._error import Error
-from shardkeep._frameworks.average import Target, TrackedAverage, locate
+from shardkeep._frameworks.average import Target, TrackedAverage, identify, locate
 from shardkeep._keeper import Keeper
 from shardkeep._tracked.base import SelfTracking, Tracked
 from shardkeep._whole.model import WholeModel
@@ -38,13 +38,16 @@ class EMAModel(training_utils.EMAModel, SelfTracking):
     _stored_targets: list[Target] | None = None
     _written_by_all = False
     _is_unsharded = False  # known from its first step, so that later ones need not look
+    _identities: list[int]  # of the parameters that it was given
 
     @functools.wraps(_Stock.__init__)  # type: ignore[misc]
     def __init__(self, parameters: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(parameters, nn.Module):
+            self._identities = list(map(id, parameters.parameters()))
             super().__init__(parameters, *args, **kwargs)
             return
         parameters = list(parameters)
+        self._identities = list(map(id, parameters))
         found = locate(parameters)
         pieces = [target.piece().local for target in found[1]] if found else parameters
         super().__init__(pieces, *args, **kwargs)
@@ -54,7 +57,7 @@ class EMAModel(training_utils.EMAModel, SelfTracking):
     def step(self, parameters: Any) -> None:
         given = list(parameters.parameters() if isinstance(parameters, nn.Module) else parameters)
         if self._targets is None and not self._is_unsharded:
-            found = locate(given)
+            found, self._identities = locate(given), list(map(id, given))
             self._is_unsharded = found is None
             if found:
                 self.shadow_params = _cut(self.shadow_params, found[1])
@@ -148,7 +151,16 @@ class EMAModel(training_utils.EMAModel, SelfTracking):
             self.shadow_params = state.pop("shadow_params")
             self.__dict__.update(state)
 
-        return TrackedAverage(name, read, write)
+        known: tuple[list[int], list[Target] | None] = [], None
+
+        def targets() -> list[Target] | None:
+            nonlocal known
+            if self._targets is None and (known[0] is not self._identities or known[1] is None):
+                shapes = [shadow.shape for shadow in self.shadow_params]
+                known = self._identities, identify(shapes, self._identities)
+            return self._targets or known[1]
+
+        return TrackedAverage(name, read, write, targets)
 
 
 def _check_shapes(shadows: list[torch.Tensor], targets: list[Target]) -> None:

@@ -16,6 +16,8 @@ from shardkeep._error import Error
 from shardkeep._keeper import Keeper, open_keepers
 from shardkeep._offer import Offer, Stored
 from shardkeep._tracked.base import Loading, Restoration, Tracked, prepare_tree, whole_tree
+from shardkeep._tracked.export_layout import Folder, Layout
+from shardkeep._tracked.export_libraries import tied_keys
 from shardkeep._whole.model import WholeModel
 
 
@@ -62,18 +64,62 @@ def locate(parameters: list[torch.Tensor]) -> tuple[Keeper, list[Target]] | None
     return None
 
 
+def identify(shapes: list[torch.Size], identities: list[int]) -> list[Target] | None:
+    """The tracked weights that are averaged, by the parameters that the script gave.
+
+    Before the first step those may be a copy's. Then it is the one model whose shapes fit.
+    """
+    fitting = []
+    for whole in (whole for keeper in open_keepers for whole in keeper._wholes.values()):
+        anatomy = whole.tracked.anatomy
+        keys = dict.fromkeys(anatomy.first_keys[w.identity()] for w in anatomy.weights.values())
+        targets = [Target(whole, key) for key in keys]
+        faces = {id(face): target for target in targets for face in target.weight.faces()}
+        given = [faces[one] for one in identities if one in faces]
+        trainable = [target for target in targets if target.weight.tensor().requires_grad]
+        for choice in (given, targets, trainable):
+            if choice and [target.piece().shape for target in choice] == shapes:
+                if choice is given:
+                    return given
+                fitting.append(choice)
+                break
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _lay_out(name: str, targets: list[Target] | None) -> Layout:
+    """As the model is, with the averages in place of its weights."""
+    if not targets or len({target.whole for target in targets}) > 1:
+        return Layout(name, refusal="it is not known to average the weights of one tracked model")
+    model = targets[0].whole.tracked
+    anatomy = model.anatomy
+    layout = model.layouts.find(anatomy) or Layout(model.name, [Folder(tied=tied_keys(anatomy))])
+    averages = {t.weight.identity(): f"{name}/shadow_params/{i}" for i, t in enumerate(targets)}
+    instead = {
+        f"{model.name}/{key}": averages[weight.identity()]
+        for key, weight in anatomy.weights.items()
+        if weight.identity() in averages
+    }
+    return layout.with_tensors_of(name, anatomy.keys, instead)
+
+
 class TrackedAverage(Tracked):
-    """`read` gives diffusers' state with this rank's pieces in it, and where each of those lies."""
+    """`read` gives diffusers' state with this rank's pieces in it, and where each of those lies.
+
+    `targets` gives the weights that it averages, as the same list for as long as those stay.
+    """
 
     def __init__(
         self,
         name: str,
         read: Callable[[], tuple[dict[str, Any], list[Shard | None]]],
         write: Callable[[dict[str, Any]], None],
+        targets: Callable[[], list[Target] | None],
     ) -> None:
         super().__init__(name)
         self._read = read
         self._write = write
+        self._targets = targets
+        self._known: tuple[list[Target] | None, object, Layout] | None = None
         # The script saves it, in a hook or by registering it. This one is only for gathering.
         self.omission = Flag.LEFT_OUT if name.startswith("@") else Flag(0)
 
@@ -88,6 +134,8 @@ class TrackedAverage(Tracked):
             description.add_value(self.name, node)
         if Part.REPLICATED not in parts:
             description.keep_only((Spread.SHARDED,))
+        elif not self.name.startswith("@"):
+            self.export_layout().add_to(description)
         description.watch(piece.local for piece in pieces.values() if piece.shard)
         return description
 
@@ -114,6 +162,14 @@ class TrackedAverage(Tracked):
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> Any:
         return whole_tree(offer.value(self.name), tensors)
+
+    def export_layout(self) -> Layout:
+        targets = self._targets()
+        model = targets[0].whole.tracked if targets else None
+        basis = model and (model.anatomy.keys, model.layouts.find(model.anatomy))
+        if self._known is None or self._known[0] is not targets or self._known[1] != basis:
+            self._known = targets, basis, _lay_out(self.name, targets)
+        return self._known[2]
 
     def _start(self, shards: list[Shard | None]) -> Description:
         return Description(self.name, Kind.OTHER, "dtensor" if any(shards) else "local")

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +70,7 @@ def run(request: Request) -> int:
     except (Error, OSError) as error:
         if request.json:
             print(json.dumps({"error": str(error)}))
-        print(f"shardkeep: {error}", file=sys.stderr)
+        print(_printable(f"shardkeep: {error}"), file=sys.stderr)
         return 2 if isinstance(error, CallError) else 1
     except KeyboardInterrupt:
         return 130
@@ -98,9 +99,15 @@ def _show(report: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(report, indent=2))
         return
     for warning in report["warnings"]:
-        print(f"shardkeep: warning: {warning}", file=sys.stderr)
-    print(
+        print(_printable(f"shardkeep: warning: {warning}"), file=sys.stderr)
+    summary = (
         f"imported {report['source']} ({report['format']}) as {report['path']}: step "
         f"{report['step']}, {', '.join(report['objects'])}; {report['tensors']} tensors, "
         f"{report['bytes']:,} bytes"
     )
+    print(_printable(summary))
+
+
+def _printable(text: str) -> str:
+    """Names come from the source, so no control character in one may reach a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)

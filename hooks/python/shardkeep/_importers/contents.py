@@ -11,12 +11,15 @@ from shardkeep import _tree
 from shardkeep._abi import Flag, Kind, Spread
 from shardkeep._description import Description
 from shardkeep._error import Error
-from shardkeep._importers.notes import Notes
+from shardkeep._importers.notes import Notes, without_adapter_name
+from shardkeep._tracked.export_layout import Folder, Layout
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _DDP_PREFIX = "module."
 _BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
 _SAMPLED_ELEMENTS = 16
+_MODEL_CONFIGS = ["config.json", "generation_config.json"]
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass
@@ -24,12 +27,22 @@ class Model:
     state: dict[str, Any]
     notes: Notes = field(default_factory=Notes)
     without_frozen: bool = False
+    configs: dict[str, str] = field(default_factory=dict)  # for an export, by file name
 
     @classmethod
     def of(cls, state: Mapping[str, Any], without_frozen: bool = False) -> "Model":
         """From a state_dict(), perhaps of a wrapper."""
         bare = dict(zip(bare_keys(state), state.values(), strict=True))
         return cls(bare, Notes(adapter=_lacks_peft_base(bare)), without_frozen)
+
+    def read_configs(self, folder: Path) -> None:
+        """Those that a Hugging Face library has saved beside it."""
+        names = [_ADAPTER_CONFIG] if (folder / _ADAPTER_CONFIG).is_file() else _MODEL_CONFIGS
+        for path in filter(Path.is_file, map(folder.joinpath, names)):
+            try:
+                self.configs[path.name] = path.read_bytes().decode()
+            except UnicodeDecodeError:
+                raise Error(f"{path} is not UTF-8") from None
 
     @property
     def lacks_frozen(self) -> bool:
@@ -49,7 +62,17 @@ class Model:
                 description.add_alias(f"{name}/{key}", f"{name}/{first}")
         self.notes.equal = _find_equal({key: tensors[key] for key in first_keys.values()})
         self.notes.add_to(description)
+        if self.configs:
+            self._layout(name).add_to(description)
         return description
+
+    def _layout(self, name: str) -> Layout:
+        if _ADAPTER_CONFIG not in self.configs:
+            return Layout(name, [Folder(configs=self.configs)])
+        if not _lacks_peft_base(self.state):
+            return Layout(name, refusal="its adapter is in the files that were imported with it")
+        tensors = [(without_adapter_name(key), f"{name}/{key}") for key in self.state]
+        return Layout(name, [Folder("adapter_model", self.configs, tensors=tensors)])
 
 
 @dataclass

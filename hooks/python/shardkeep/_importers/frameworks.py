@@ -160,6 +160,7 @@ def read_trainer(path: Path, reading: Reading) -> Contents:
         folder.contents.objects["model"] = Model.of(weights.read(found, reading))
     if (path / "adapter_config.json").exists():
         folder.contents.models()[0].notes.adapter = True
+    folder.contents.models()[0].read_configs(path)
     folder.add_optimizer(0)
     folder.add_other("scheduler", "scheduler.pt")
     folder.add_streams(folder.take_all("rng_state*.pth"), ("python", "numpy", "cpu"), "cuda")

@@ -31,11 +31,10 @@ class Notes:
     of_engine: bool = False  # it is a copy of the scheduler inside DeepSpeed
 
     @classmethod
-    def receive(cls, offer: Offer, destination: Description) -> "Notes":
+    def of(cls, offer: Offer) -> "Notes":
         name = f"{offer.name}/{_KEY}"
         if name not in offer.values:
             return cls()
-        destination.add_value(name, None)
         known = {one.name for one in dataclasses.fields(cls)}
         return cls(**{key: value for key, value in offer.values[name].items() if key in known})
 
@@ -55,6 +54,12 @@ class Notes:
     def are_equal(self, first: str, second: str) -> bool:
         keys = {name.partition("/")[2] for name in (first, second)}
         return any(keys.issubset(group) for group in self.equal)
+
+
+def without_adapter_name(key: str) -> str:
+    """A model's key as PEFT saves it."""
+    dora = key.replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector")
+    return dora.replace(".modules_to_save.default", "").replace(".default", "")
 
 
 def unflatten(stored: Any, live: Any) -> Any:

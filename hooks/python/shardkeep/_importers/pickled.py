@@ -11,7 +11,9 @@ from shardkeep._importers.reading import Reading
 
 def read(source: Path, reading: Reading) -> Contents:
     if found := weights.find(source, "pytorch_model.bin"):
-        return Contents({"model": Model.of(weights.read(found, reading))})
+        model = Model.of(weights.read(found, reading))
+        model.read_configs(source)
+        return Contents({"model": model})
     tree = reading.load(source)
     if not isinstance(tree, Mapping):
         raise Error(f"{source} holds a {type(tree).__name__}, and not a dict of state")

@@ -9,6 +9,7 @@ from shardkeep import _tree
 from shardkeep._abi import Flag, Part, Repair, Spread
 from shardkeep._description import Description
 from shardkeep._offer import Offer, Stored
+from shardkeep._tracked.export_layout import Layout
 
 
 @dataclass
@@ -59,8 +60,8 @@ class Tracked(ABC):
     def note_sharded(self) -> None:  # noqa: B027
         """Another rank has found sharded tensors in this object."""
 
-    def config_json(self) -> str | None:
-        """The config.json of an export."""
+    def export_layout(self) -> Layout | None:
+        """None if it is exported as it is stored."""
         return None
 
 

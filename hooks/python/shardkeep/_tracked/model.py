@@ -23,6 +23,8 @@ from shardkeep._tracked.base import (
     whole_tree,
 )
 from shardkeep._tracked.buffers import BufferCopies
+from shardkeep._tracked.export_layout import Layout
+from shardkeep._tracked.export_libraries import LayoutFinder
 from shardkeep._tracked.extras import Extras
 from shardkeep._tracked.memo import DescriptionMemo
 
@@ -46,6 +48,7 @@ class TrackedModel(Tracked):
         if trains and self.distributed_type == "local" and ddp.rounding_depends_on_buckets():
             around = wrappers.find_ddp_around(module)
             self.ddp_wrappers = {} if around is None else {"": around}
+        self.layouts = LayoutFinder(name)
         self._buffer_copies = BufferCopies()
         self._memo = DescriptionMemo()
         self._edits = 0
@@ -83,6 +86,8 @@ class TrackedModel(Tracked):
         if Part.REPLICATED in parts:
             for key, value in Extras(self.name, anatomy).read().items():
                 add_tree(description, f"{self.name}/{key}", value, Spread.REPLICATED)
+            if layout := self.layouts.find(anatomy):
+                layout.add_to(description)
             if self.is_accumulating():
                 description.flags |= Flag.ACCUMULATING
         return description
@@ -100,7 +105,7 @@ class TrackedModel(Tracked):
         read: dict[Hashable, Piece] = {}
         casts: dict[str, tuple[Hashable, torch.Tensor]] = {}
         grown: list[tuple[torch.Tensor, torch.Tensor]] = []
-        notes = Notes.receive(offer, destination)
+        notes = Notes.of(offer)
         for key, name, weight in self._choose_reads(offer, notes, destination):
             identity, stored = weight.identity(), offer.find(name)
             local, shard = weight.piece(name)
@@ -169,16 +174,8 @@ class TrackedModel(Tracked):
             state[name.partition("/")[2]] = whole_tree(node, tensors)
         return state
 
-    def config_json(self) -> str | None:
-        bare = wrappers.layers(self.module)[-1]
-        # diffusers' models write their own; transformers' leave it to their config.
-        for holder in (bare, getattr(bare, "config", None)):
-            to_json = getattr(holder, "to_json_string", None)
-            if callable(to_json):
-                return str(to_json()).replace(
-                    f'"{type(bare).__name__}"', f'"{wrappers.bare_class(bare).__name__}"'
-                )
-        return None
+    def export_layout(self) -> Layout | None:
+        return self.layouts.find(self.look())
 
     @property
     def distributed_type(self) -> str:

@@ -95,7 +95,7 @@ class TrackedOptimizer(Tracked):
         names, destination = self._start(layout)
         live = self._settings(layout)
         read_settings = prepare_tree(offer, destination, self.name, live)
-        notes = Notes.receive(offer, destination)
+        notes = Notes.of(offer)
         match = optimizer_imported.match(offer, notes, layout, read_settings(), names)
         names = match.names if match else names
 

@@ -91,7 +91,7 @@ class TrackedStateful(Tracked):
             return tensor
 
         loading.schedulers.add(type(getattr(self._stateful, "scheduler", self._stateful)).__name__)
-        notes = Notes.receive(offer, destination)
+        notes = Notes.of(offer)
         if notes.of_engine:
             loading.schedulers.add(UNKNOWN_SCHEDULER)
         now = self._read()

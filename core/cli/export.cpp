@@ -1,0 +1,177 @@
+// `shardkeep export`.
+#include <algorithm>
+#include <array>
+
+#include "cli/commands.h"
+#include "cli/output.h"
+#include "cli/progress.h"
+#include "cli/source.h"
+#include "numbers/cast.h"
+#include "state/patterns.h"
+
+namespace shardkeep {
+namespace {
+
+struct Precision {
+  const char* brief;
+  const char* torch;
+  const char* dtype;
+};
+
+constexpr std::array<Precision, 3> kPrecisions{
+    {{"bf16", "bfloat16", "BF16"}, {"fp16", "float16", "F16"}, {"fp32", "float32", "F32"}}};
+
+const Precision& find_precision(const std::string& given) {
+  for (const Precision& precision : kPrecisions) {
+    if (fold_name(given) == precision.brief || fold_name(given) == precision.torch) return precision;
+  }
+  throw Error(SK_ERROR_CALL, "--dtype must be bf16, fp16 or fp32, not '{}'", given);
+}
+
+// In the text, since Python writes configs that are no JSON, with Infinity. A model's parts may each
+// have one.
+void set_config_dtype(std::string& config, const Precision& precision) {
+  for (const std::string_view key : {R"("dtype")", R"("torch_dtype")"}) {
+    for (auto at = config.find(key); at != std::string::npos; at = config.find(key, at + 1)) {
+      const std::size_t value = config.find_first_not_of(": \t\r\n", at + key.size());
+      for (const std::string_view old :
+           {R"("bfloat16")", R"("float16")", R"("float32")", R"("float64")"}) {
+        if (value == std::string::npos || config.compare(value, old.size(), old) != 0) continue;
+        config.replace(value + 1, old.size() - 2, precision.torch);
+      }
+    }
+  }
+}
+
+void set_precision(ExportFolder& folder, const Precision& precision) {
+  for (auto& [info, source] : folder.tensors) {
+    if (is_castable(info.dtype)) info.dtype = *find_dtype(precision.dtype);
+  }
+  const auto config = folder.configs.find(kModelConfig);
+  if (config == folder.configs.end()) return;
+  if (config->second.find(R"("quantization_config": {)") != std::string::npos) {
+    throw Error(SK_ERROR_CALL, "the model is quantized, and --dtype would also round its scales");
+  }
+  set_config_dtype(config->second, precision);
+}
+
+ExportPlan plan_for(const Source& source, const std::string& object, const Invocation& invocation,
+                    Names& warnings) {
+  Index own = source.index();
+  std::erase_if(own.tensors, [&](const auto& one) { return object_of(one.name) != object; });
+  std::erase_if(own.aliases, [&](const auto& one) { return object_of(one.name) != object; });
+  KeyPatterns(invocation.keys).check_all_match(own, "'" + object + "'");
+  if (!invocation.keys.empty()) return plan_plain_export(source.index(), object, invocation.keys);
+  ExportPlan plan = plan_export(source.index(), object);
+  if (!plan[0].configs.empty()) return plan;
+  warnings.push_back(fmt::format("'{}' has no config, so the export has only weights", object));
+  if (source.manifest()->find_object(object)->without_frozen) {
+    warnings.push_back(fmt::format("the save left out any frozen weights of '{}'", object));
+  }
+  return plan;
+}
+
+void check_destination_folder(const Path& out, const ExportPlan& plan, Names& warnings) {
+  FileSystem& files = posix_file_system();
+  const std::optional<FileStatus> status = files.status(out);
+  if (status && !status->is_directory) {
+    throw Error(SK_ERROR_CALL, "{} is a file; an export is a directory", out.string());
+  }
+  if (const auto rivals = find_rival_files(files, out, plan)) throw Error(SK_ERROR_CALL, "{}", *rivals);
+  if (plan[0].configs.empty() && files.status(out / kModelConfig)) {
+    warnings.push_back(fmt::format("{} stays, though it is not of this export",
+                                   (out / kModelConfig).string()));
+  }
+}
+
+// Returns the tensors in which the cast made a number infinite.
+Names copy_tensors(Source& source, const ExportPlan& plan, Export& output) {
+  std::map<std::string, DType> dtypes;
+  for (const ExportFolder& folder : plan) {
+    for (const auto& [info, name] : folder.tensors) dtypes[name] = info.dtype;
+  }
+  std::set<std::string> names;
+  std::vector<const TensorInfo*> tensors;
+  std::uint64_t bytes = 0;
+  for (const TensorInfo& tensor : source.index().tensors) {
+    if (!dtypes.contains(tensor.name)) continue;
+    names.insert(tensor.name);
+    bytes += tensors.emplace_back(&tensor)->bytes();
+  }
+  source.open(names);
+
+  const Progress progress("exporting", bytes);
+  std::vector<std::byte> stored(kRunElements * sizeof(double));
+  std::vector<std::byte> cast(kRunElements * sizeof(float));
+  Names overflowed;
+  for (const TensorInfo* tensor : tensors) {
+    const DType& dtype = dtypes.at(tensor->name);
+    const std::int64_t volume = element_count(tensor->shape);
+    std::int64_t overflows = 0;
+    for (std::int64_t begin = 0; begin < volume; begin += kRunElements) {
+      const std::int64_t count = std::min(kRunElements, volume - begin);
+      std::byte* next = stored.data();
+      source.read(*tensor, begin, count, next);
+      if (dtype != tensor->dtype) {
+        next = cast.data();
+        overflows += cast_numbers(tensor->dtype, stored.data(), count, dtype, next);
+      }
+      for (Box& box : cut_flat_range(Box::whole(tensor->shape), begin, count)) {
+        const View part = View::packed(next, std::move(box), dtype.bytes);
+        output.put(tensor->name, part);
+        next += part.bytes();
+      }
+    }
+    if (overflows > 0) overflowed.push_back(tensor->name);
+  }
+  return overflowed;
+}
+
+}  // namespace
+
+int export_model(const Invocation& invocation) {
+  const Precision* precision = invocation.dtype ? &find_precision(*invocation.dtype) : nullptr;
+  const Path path = chosen_path(invocation);
+  const Path out = absolute_path(invocation.second_path);
+  if (is_safetensors_path(path)) {
+    throw Error(SK_ERROR_CALL, "{} is no checkpoint; `shardkeep import` makes one of it", path.string());
+  }
+  Names warnings;
+  Source source(path, warnings);
+  const std::string object = source.choose_object(invocation.object);
+  ExportPlan plan = plan_for(source, object, invocation, warnings);
+  std::size_t tensors = 0;
+  std::uint64_t bytes = 0;
+  for (ExportFolder& folder : plan) {
+    if (precision != nullptr) set_precision(folder, *precision);
+    tensors += folder.tensors.size();
+    for (const ExportedTensor& tensor : folder.tensors) bytes += tensor.info.bytes();
+  }
+  check_destination_folder(out, plan, warnings);
+
+  Export output(posix_file_system(), out, plan, invocation.max_file_bytes);
+  if (const Names overflowed = copy_tensors(source, plan, output); !overflowed.empty()) {
+    warnings.push_back(fmt::format("numbers of {} are too large for that dtype, and became infinite",
+                                   list_names(overflowed)));
+  }
+  const Names files = output.publish();
+
+  const std::int64_t step = source.manifest()->step;
+  if (invocation.json) {
+    print_json({{"path", out.string()},
+                {"source", source.path().string()},
+                {"step", step},
+                {"object", object},
+                {"files", files},
+                {"tensors", tensors},
+                {"bytes", bytes},
+                {"warnings", warnings}});
+  } else {
+    print_warnings(warnings);
+    print_line("exported '{}' of {} (step {}) to {}: {}, {}; {}", object, source.path().string(), step,
+               out.string(), show_count(tensors, "tensor"), show_bytes(bytes), list_names(files, 4));
+  }
+  return kExitGood;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,100 @@
+#include "cli/progress.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "cli/output.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int kBarWidth = 30;
+
+class MeteredInput final : public InputFile {
+ public:
+  explicit MeteredInput(std::unique_ptr<InputFile> file) : file_(std::move(file)) {}
+
+  std::uint64_t size() const override { return file_->size(); }
+  bool link(const Path& name) override { return file_->link(name); }
+
+  void read(std::uint64_t offset, void* data, std::size_t bytes) override {
+    file_->read(offset, data, bytes);
+    Progress::note_read(bytes);
+  }
+
+  void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
+    file_->scan(offset, bytes, [&](std::span<const std::byte> run) {
+      visit(run);
+      Progress::note_read(run.size());
+    });
+  }
+
+ private:
+  std::unique_ptr<InputFile> file_;
+};
+
+class MeteredFiles final : public FileSystem {
+ public:
+  std::unique_ptr<InputFile> open(const Path& path) override {
+    return std::make_unique<MeteredInput>(files_.open(path));
+  }
+
+  std::optional<FileStatus> status(const Path& path) override { return files_.status(path); }
+  Names list(const Path& directory) override { return files_.list(directory); }
+  std::unique_ptr<OutputFile> create(const Path& path) override { return files_.create(path); }
+  void create_directory(const Path& path) override { files_.create_directory(path); }
+  void rename(const Path& from, const Path& to) override { files_.rename(from, to); }
+  void remove(const Path& path) override { files_.remove(path); }
+  void sync_file(const Path& path) override { files_.sync_file(path); }
+  void sync_directory(const Path& path) override { files_.sync_directory(path); }
+  std::unique_ptr<FileLock> create_lock(const Path& path) override {
+    return files_.create_lock(path);
+  }
+  std::unique_ptr<FileLock> take_abandoned_lock(const Path& path) override {
+    return files_.take_abandoned_lock(path);
+  }
+
+ private:
+  FileSystem& files_ = posix_file_system();
+};
+
+}  // namespace
+
+Progress::Progress(std::string label, std::uint64_t bytes)
+    : label_(std::move(label)), bytes_(bytes), is_shown_(::isatty(STDERR_FILENO) != 0) {
+  draw();
+  current_ = this;
+}
+
+Progress::~Progress() {
+  current_ = nullptr;
+  if (is_shown_) std::fputs("\r\x1b[K", stderr);
+}
+
+void Progress::note_read(std::uint64_t bytes) {
+  if (current_ == nullptr) return;
+  current_->done_ += bytes;
+  current_->draw();
+  if (const std::optional<int> signal = current_->catcher_.take()) {
+    signal_ = *signal;
+    throw Error(SK_ERROR_INTERRUPTED, "interrupted while {}", current_->label_);
+  }
+}
+
+void Progress::draw() {
+  const int percent = done_ >= bytes_ ? 100 : static_cast<int>(100.0 * done_ / bytes_);
+  if (!is_shown_ || std::exchange(percent_, percent) == percent) return;
+  const std::string bar(percent * kBarWidth / 100, '#');
+  const std::string line =
+      fmt::format("\r{} [{:{}}] {:3}% of {}", label_, bar, kBarWidth, percent, show_bytes(bytes_));
+  std::fputs(line.c_str(), stderr);
+}
+
+FileSystem& metered_files() {
+  static MeteredFiles files;
+  return files;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,137 @@
+#include "cli/source.h"
+
+#include <algorithm>
+
+#include "cli/progress.h"
+#include "store/catalog.h"
+#include "store/file_check.h"
+
+namespace shardkeep {
+namespace {
+
+bool has_weights(const Path& directory) {
+  try {
+    const Names names = posix_file_system().list(directory);
+    return std::any_of(names.begin(), names.end(), is_weight_set_name);
+  } catch (const Error&) {
+    return false;  // a file, or another user's directory
+  }
+}
+
+Path choose_newest(const Path& path, Names& warnings) {
+  const std::vector<Listing> listings = Catalog(posix_file_system()).resolve(path);
+  for (const Listing& listing : listings) {
+    if (!listing.problem) return listing.path;
+    const Error problem = listing.problem->within(listing.path.string() + " cannot be read");
+    if (&listing == &listings.back()) throw Error(problem);
+    warnings.push_back(fmt::format("{}; it is passed over, and may be the newest", problem.what()));
+  }
+  return path;
+}
+
+// A header that cannot be read may be that of a file which is needed.
+bool may_have_any(const Path& file, const std::set<std::string>& tensors) {
+  try {
+    const Header header = read_header(*posix_file_system().open(file));
+    return std::any_of(header.pieces.begin(), header.pieces.end(),
+                       [&](const StoredPiece& piece) { return tensors.contains(piece.name); });
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+}  // namespace
+
+std::vector<Path> find_weight_folders(const Path& directory) {
+  Catalog catalog(posix_file_system());
+  if (catalog.look_at(directory) || !catalog.list(directory).empty()) return {};
+  std::vector<Path> folders{directory};
+  for (const std::string& name : posix_file_system().list(directory)) {
+    if (!is_scratch_name(name) && !name.starts_with('.')) folders.push_back(directory / name);
+  }
+  std::erase_if(folders, [](const Path& folder) { return !has_weights(folder); });
+  return folders;
+}
+
+bool is_safetensors_path(const Path& path) {
+  const std::optional<FileStatus> status = posix_file_system().status(path);
+  if (!status) return false;
+  return status->is_directory ? !find_weight_folders(path).empty()
+                              : is_weight_set_name(path.filename());
+}
+
+Source::Source(const Path& path, Names& warnings) {
+  if (!is_safetensors_path(path)) {
+    checkpoint_ = std::make_unique<Checkpoint>(metered_files(), choose_newest(path, warnings));
+    return;
+  }
+  weights_ = std::make_unique<WeightSet>(choose_weight_set(path));
+  weights_->require_sound();
+  warnings.insert(warnings.end(), weights_->warnings.begin(), weights_->warnings.end());
+  const auto name_of = [](const std::string& key) { return kDefaultObject + ('/' + key); };
+  for (const WeightSet::Tensor& tensor : weights_->tensors) {
+    const StoredPiece& piece = tensor.piece;
+    index_.tensors.push_back({name_of(piece.name), piece.dtype, piece.box.sizes});
+    places_[name_of(piece.name)] = &tensor;
+  }
+  for (const auto& [key, kept] : weights_->ties) {
+    index_.aliases.push_back({name_of(key), name_of(kept)});
+  }
+}
+
+std::string Source::choose_object(const std::optional<std::string>& named) const {
+  if (!checkpoint_) return kDefaultObject;
+  const Manifest& manifest = checkpoint_->manifest();
+  std::string name = named.value_or(kDefaultObject);
+  if (manifest.find_object(name) != nullptr) return name;
+  Names all;
+  Names models;
+  for (const ObjectInfo& object : manifest.objects) {
+    if (!object.name.starts_with('@')) all.push_back(object.name);
+    if (object.kind == SK_KIND_MODEL) models.push_back(object.name);
+  }
+  if (!named && models.size() == 1) return models[0];
+  throw Error(SK_ERROR_CALL, "{} has no object '{}'; with --object, choose among {}",
+              path().string(), name, list_names(all, 20));
+}
+
+void Source::open(const std::set<std::string>& tensors) {
+  if (!checkpoint_) return;
+  std::vector<const FileRecord*> needed;
+  std::uint64_t bytes = 0;
+  for (const FileRecord& file : checkpoint_->manifest().files) {
+    if (file.rank || !may_have_any(path() / file.name, tensors)) continue;
+    bytes += needed.emplace_back(&file)->bytes;
+  }
+  const Progress progress("verifying", bytes);
+  try {
+    for (const FileRecord* file : needed) {
+      const auto damage =
+          find_damage(metered_files(), path(), {file->name, file->bytes, file->checksum}, [] {});
+      if (damage) throw Error(SK_ERROR_DAMAGED, "{}", *damage);
+    }
+    checkpoint_->open(std::nullopt, false);
+  } catch (const Error& error) {
+    if (error.code() != SK_ERROR_DAMAGED) throw;
+    throw error.within(path().string() + " is damaged");
+  }
+}
+
+void Source::read(const TensorInfo& tensor, std::int64_t begin, std::int64_t count,
+                  std::byte* packed) {
+  const std::int64_t width = tensor.dtype.bytes;
+  if (checkpoint_) {
+    for (Box& box : cut_flat_range(Box::whole(tensor.shape), begin, count)) {
+      const View part = View::packed(packed, std::move(box), width);
+      checkpoint_->read(tensor, part);
+      packed += part.bytes();
+    }
+    return;
+  }
+  const auto& [file, piece] = *places_.at(tensor.name);
+  if (!input_ || open_file_ != file) input_ = metered_files().open(weights_->files[file]);
+  open_file_ = file;
+  input_->read(piece.offset + begin * width, packed, count * width);
+}
+
+}  // namespace shardkeep
