@@ -154,7 +154,7 @@ class Arguments {
     command.add_option("--object", given_.object, "The name of the weights (default: model)");
     command.add_option("--step", given_.step, "The step (default: the source's, else 0)")
         ->check(CLI::Range(std::int64_t{0}, kMaxCount).description(""));
-    command.add_flag("--allow-pickle", "Let the source's pickles run their code");
+    command.add_flag("--allow-pickle")->description("Let the source's pickles run their code");
   }
 
   void add_setup() {

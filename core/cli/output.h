@@ -27,8 +27,6 @@ void print_json(const Json& report);
 void print_complaint(std::string_view text);
 void print_warnings(const Names& warnings);
 
-// "1.5 GB".
-std::string show_bytes(std::uint64_t bytes);
 // "1 tensor", or "2 tensors".
 std::string show_count(std::size_t count, std::string_view noun);
 // "accuracy=0.9, loss=0.25".

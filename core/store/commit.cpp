@@ -38,7 +38,7 @@ std::int64_t next_sequence(Catalog& catalog, const Path& directory, std::int64_t
 // What a hook wrote beside its folder is no part of the checkpoint, and goes beside that.
 void move_neighbours(FileSystem& files, const Staging& staging) {
   const Path parent = staging.draft().parent_path();
-  if (files.list(parent).size() == 1) return;
+  if (!files.status(staging.draft()) || files.list(parent).size() == 1) return;
   const Path aside = staging.path() / pending_name(staging.id());
   files.rename(staging.draft(), aside);
   check_fit(files, parent, staging.target().parent_path());
@@ -114,6 +114,7 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
   const std::optional<Manifest> old = settle(files, target);
   const bool has_draft = !manifest.attached.empty();
   if (has_draft) check_fit(files, staging.draft(), target);
+  move_neighbours(files, staging);
   if (old) inherit(*old, manifest, adds);
   stage_manifest(files, staging, manifest);
 
@@ -144,11 +145,9 @@ void commit(FileSystem& files, Catalog& catalog, Staging& staging, Manifest& man
   manifest.sequence = next_sequence(catalog, target.parent_path(), manifest.sequence);
   manifest.attached.clear();
   manifest.superseded.clear();
-  if (files.status(staging.draft())) {
-    manifest.attached = seal_attachments(files, staging.draft());
-    move_neighbours(files, staging);
-  }
+  if (files.status(staging.draft())) manifest.attached = seal_attachments(files, staging.draft());
   if (!files.status(target)) {
+    move_neighbours(files, staging);
     stage_manifest(files, staging, manifest);
     if (staging.publish_as_new(kManifestName)) return;
     files.remove(staging.path() / kManifestName);

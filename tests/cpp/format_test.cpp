@@ -1,6 +1,5 @@
 #include "base/checksum.h"
 #include "sample_checkpoint.h"
-#include "store/export.h"
 #include "store/manifest.h"
 #include "store/safetensors.h"
 #include "support.h"
@@ -95,39 +94,6 @@ TEST_F(Safetensors, EveryByteMustBelongToATensor) {
 TEST_F(Safetensors, TheHeaderMustBeAnObjectOfEntries) {
   EXPECT_THAT(refusal("[]", 0), HasSubstr("no JSON object"));
   EXPECT_THAT(refusal(R"({"a":1})", 0), HasSubstr("malformed"));
-}
-
-using Exporting = InDirectory;
-
-TEST_F(Exporting, SplitsLargeModelsAndLeavesNoEarlierWeights) {
-  Index index;
-  for (const char* name : {"model/a", "model/b"}) {
-    index.tensors.push_back(make_tensor_info(name, "I64", {2, 4}, SK_ERROR_CALL));
-  }
-  const auto write = [&](std::uint64_t max_file_bytes) {
-    Export output(files, root / "out", index, max_file_bytes);
-    std::vector<std::int64_t> numbers = counting(0, 8);
-    std::vector<std::int64_t> right{2, 3, 6, 7};
-    output.put("model/a", view_of(numbers, Box::whole({2, 4})));
-    output.put("model/b", view_of(numbers, Box::whole({2, 4})).part({{0, 0}, {2, 2}}));
-    output.put("model/b", view_of(right, {{0, 2}, {2, 2}}));
-    output.publish("{}");
-  };
-  write(1000);
-  write(100);
-  EXPECT_THAT(files.list(root / "out"),
-              ElementsAre("config.json", "model-00001-of-00002.safetensors",
-                          "model-00002-of-00002.safetensors", "model.safetensors.index.json"));
-  EXPECT_THAT(read_whole_file(files, root / "out/model.safetensors.index.json", 1000),
-              AllOf(HasSubstr(R"("b": "model-00002-of-00002.safetensors")"),
-                    HasSubstr(R"("total_size": 128)")));
-  const auto second = files.open(root / "out/model-00002-of-00002.safetensors");
-  std::vector<std::int64_t> stored(8);
-  second->read(read_header(*second).pieces.at(0).offset, stored.data(), 64);
-  EXPECT_EQ(stored, counting(0, 8));
-
-  write(1000);
-  EXPECT_THAT(files.list(root / "out"), ElementsAre("config.json", "model.safetensors"));
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import faulthandler
 import gc
+import json
 import logging
 import multiprocessing
 import os
@@ -207,6 +208,12 @@ def peak_growth(action):
 def cli(*arguments):
     command = [Path(sys.executable).with_name("shardkeep"), *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=False)
+
+
+def report(*arguments, status=0):
+    result = cli(*arguments, "--json")
+    assert result.returncode == status, result.stdout + result.stderr
+    return json.loads(result.stdout)
 
 
 def names_in(directory="checkpoints"):

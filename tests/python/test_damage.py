@@ -1,6 +1,5 @@
 """Damage is caught by verify, read and load. These sample the bytes; tests/cpp tries them all."""
 
-import os
 import random
 import shutil
 from pathlib import Path
@@ -8,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import shardkeep
-from ranks import cli, error_of, run
+from ranks import IS_SOAK, cli, error_of, run
 from training import Job, Lora, assert_same, stitch
 
 pytestmark = pytest.mark.soak
 
-SAMPLES = 40 if os.environ.get("SHARDKEEP_SOAK") == "1" else 1
+SAMPLES = 40 if IS_SOAK else 1
 
 
 def flipped(sound, dice):
@@ -82,9 +81,16 @@ def test_damage_to_a_hooks_file_is_named():
 
     with Job("local").keeper() as keeper:
         keeper._core.save_with(attach, "saved").wait()
-    for name in each_damage([Path("saved/config.json"), Path("saved/unet/weights.bin")]):
-        assert_verify_names(name)
+        for name in each_damage([Path("saved/config.json"), Path("saved/unet/weights.bin")]):
+            assert_verify_names(name)
+            assert name in error_of(keeper.load, "saved")
     assert cli("verify", "saved").returncode == 0
+
+    Path("saved/config.json").unlink()
+    job = Job("local", seed=9)
+    with job.keeper({"checkpoint": {"verify_hook_files": False}}) as keeper:
+        keeper.load("saved")
+    assert_same(job.model.state_dict(), Job("local").model.state_dict())
 
 
 def test_a_checkpoint_of_symbolic_links_loads_and_the_next_does_not_depend_on_it(saved):

@@ -1,0 +1,255 @@
+"""Exports, from the command line and from a keeper, as from_pretrained() then loads them."""
+
+import copy
+import json
+import math
+import os
+import resource
+from pathlib import Path
+
+import diffusers
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import shardkeep
+from frameworks import UNET_UNITS, Script, denoising_loss, language_loss, tiny_gpt, tiny_unet, twin
+from native import attempt
+from ranks import BUILD, error_of, names_in, report, run
+from shardkeep.diffusers import EMAModel
+from training import assert_near, assert_same, seeded, under
+
+TOKENS = torch.tensor([[3, 1, 4, 15, 9, 2, 6]])
+load_language_model = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def save(path="saved", **objects):
+    with shardkeep.Keeper() as keeper:
+        keeper.track(**objects)
+        keeper.save(path)
+
+
+def contents(folder):
+    return {
+        str(path.relative_to(folder)): load_file(path) if "tensors" in path.suffix else path.read_text()
+        for path in Path(folder).rglob("*.*")
+    }
+
+
+def assert_same_folder(actual, expected):
+    actual, expected = contents(actual), contents(expected)
+    assert actual.keys() == expected.keys()
+    for name, content in expected.items():
+        if isinstance(content, dict):
+            assert_same(actual[name], content)
+        else:
+            assert json.loads(actual[name]) == json.loads(content), name
+
+
+def assert_same_logits(actual, expected):
+    assert torch.equal(actual.eval()(TOKENS).logits, expected.eval()(TOKENS).logits)
+
+
+def train_and_save(kind, make):
+    def rank_main(rank):
+        script = Script(kind, make, language_loss, units=("GPT2Block",))
+        script.train(2)
+        if rank == 0:
+            script.accelerator.save_state("saved")
+            script.accelerator.keeper.export("model", "live")
+        script.accelerator.end_training()
+
+    run(2, rank_main)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1 full_shard", "fsdp2", "deepspeed 3"])
+def test_a_trained_language_model_gives_its_twins_outputs(kind):
+    train_and_save(kind, tiny_gpt)
+    assert report("export", "saved", "out")["warnings"] == []
+    assert_same_folder("out", "live")
+    model, loading = load_language_model("out", output_loading_info=True)
+    assert not any(loading.values())
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert_near(model(TOKENS).logits, twin(2, tiny_gpt, language_loss)(TOKENS).logits)
+    assert report("diff", "saved", "out")["same"]
+
+
+def tiny_t5():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=23, **sizes))
+
+
+@pytest.mark.parametrize("make", [tiny_gpt, lambda: tiny_gpt(tied=False), tiny_t5, tiny_unet])
+def test_the_folder_is_the_one_that_the_library_saves(make):
+    model = seeded(make)
+    save(model=model)
+    report("export", "saved", "out")
+    model.save_pretrained("stock")
+    assert_same_folder("out", "stock")
+
+
+def test_a_model_whose_library_renames_its_keys_on_saving_loads_too():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    config = transformers.MixtralConfig(vocab_size=23, **sizes, **heads)
+    model = seeded(lambda: transformers.MixtralForCausalLM(config))
+    save(model=model)
+    report("export", "saved", "out")
+    assert_same_logits(load_language_model("out"), model)
+
+
+def test_files_have_a_size_limit_and_none_of_an_earlier_export_stays():
+    for seed, limit in enumerate(["5GB", "4kB", "4kB", "8kB", "5GB"]):
+        model = seeded(tiny_gpt, seed)
+        save(model=model)
+        files = report("export", "saved", "out", "--max-file-size", limit)["files"]
+        assert names_in("out") == sorted(files + ["notes"] * (seed > 0))
+        Path("out/notes").touch()
+        assert ("model.safetensors.index.json" in files) == (limit != "5GB")
+        for file in Path("out").glob("model-*"):
+            assert sum(t.nbytes for t in load_file(file).values()) <= 1000 * int(limit[0])
+        assert report("verify", "out")["warnings"] == []
+        assert_same_logits(load_language_model("out"), model)
+
+
+@pytest.mark.parametrize("rival", ["pytorch_model.bin", "adapter_config.json"])
+def test_a_file_that_would_be_loaded_in_its_place_is_named_and_left_alone(rival):
+    os.mkdir("out")
+    Path("out", rival).touch()
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=tiny_gpt())
+        keeper.save("saved").wait()
+        assert rival in error_of(keeper.export, "model", "out")
+    assert rival in report("export", "saved", "out", status=2)["error"]
+    assert names_in("out") == [rival]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_dtype_rounds_as_torch_does(dtype):
+    bits = torch.randint(-(2**31), 2**31, (1_100_000,), generator=torch.Generator().manual_seed(1))
+    halves = torch.arange(-(2**15), 2**15).short()
+    ties = halves.view(torch.float16)[:-1].float().lerp(halves.view(torch.float16)[1:].float(), 0.5)
+    tensors = {
+        "single": torch.cat([bits.int().view(torch.float32), ties]),
+        "half": halves.view(torch.float16).clone(),
+        "brain": halves.view(torch.bfloat16).clone(),
+        "count": halves.long(),
+    }
+    model = nn.Module()
+    for key, tensor in tensors.items():
+        model.register_buffer(f"{key}_", tensor.nan_to_num(0, math.inf, -math.inf))
+    save(model=model)
+    warnings = report("export", "saved", "out", "--dtype", dtype)["warnings"]
+    assert ("became infinite" in warnings[-1]) == (dtype != "float32")
+    assert_same(load_file("out/model.safetensors"), model.to(getattr(torch, dtype)).state_dict())
+
+
+def test_the_config_follows_the_dtype():
+    save(model=seeded(tiny_gpt))
+    report("export", "saved", "out", "--dtype", "BF16")
+    assert_same_logits(load_language_model("out"), seeded(tiny_gpt).bfloat16())
+
+
+def test_keys_choose_tensors_and_among_two_models_one_must_be_named():
+    save(student=seeded(tiny_gpt), teacher=seeded(tiny_gpt, 1))
+    assert "choose among student, teacher" in report("export", "saved", "out", status=2)["error"]
+    report("export", "saved", "out", "--object", "teacher", "--keys", "lm_*", "--keys", "*ln_f.b*")
+    teacher = seeded(tiny_gpt, 1).state_dict()
+    expected = {key: teacher[key] for key in ("lm_head.weight", "transformer.ln_f.bias")}
+    assert_same(load_file("out/model.safetensors"), expected)
+
+
+def test_torchs_averaged_model_exports_as_the_model():
+    average = AveragedModel(seeded(tiny_gpt, 1))
+    save(model=seeded(tiny_gpt), ema=average)
+    report("export", "saved", "out", "--object", "ema")
+    assert_same_logits(load_language_model("out"), average.module)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_diffusers_average_exports_as_its_unet(kind):
+    def rank_main(rank):
+        script = Script(kind, tiny_unet, denoising_loss, units=UNET_UNITS)
+        ema = EMAModel(seeded(tiny_unet).parameters(), decay=0.5, min_decay=0.5)
+        script.accelerator.register_for_checkpointing(ema)
+        for _ in range(3):
+            script.step()
+            ema.step(script.model.parameters())
+        script.accelerator.save_state("saved")
+        return ema.state_dict()["shadow_params"]
+
+    averages = run(2, rank_main)[0]
+    report("export", "saved", "out", "--object", "custom")
+    unet = diffusers.UNet2DConditionModel.from_pretrained("out")
+    assert_same(dict(enumerate(unet.parameters())), dict(enumerate(averages)))
+    assert not torch.equal(unet.conv_in.weight, shardkeep.read("saved")["model/conv_in.weight"])
+
+
+def lora_config(**options):
+    return peft.LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False, **options)
+
+
+def with_lora():
+    return peft.get_peft_model(seeded(tiny_gpt), lora_config(task_type="CAUSAL_LM"))
+
+
+@pytest.mark.parametrize("kind", ["fsdp2", "deepspeed 3"])
+def test_a_trained_adapter_gives_its_twins_outputs(kind):
+    train_and_save(kind, with_lora)
+    files = report("export", "saved", "out")["files"]
+    assert files == ["adapter_config.json", "adapter_model.safetensors"]
+    assert_same_folder("out", "live")
+    model = peft.PeftModel.from_pretrained(seeded(tiny_gpt), "out")
+    assert_near(model(TOKENS).logits, twin(2, with_lora, language_loss)(TOKENS).logits)
+
+
+ADAPTERS = {
+    "dora": lora_config(use_dora=True),
+    "with a head": lora_config(modules_to_save=["ln_f"], bias="lora_only"),
+    "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    "two": lora_config(),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapters_folder_is_the_one_that_peft_saves(kind):
+    model = peft.get_peft_model(seeded(tiny_gpt), copy.deepcopy(ADAPTERS[kind]))
+    if kind == "two":
+        model.add_adapter("second", lora_config(target_modules=["c_fc"]))
+    save(model=model)
+    report("export", "saved", "out")
+    model.save_pretrained("stock")
+    Path("stock/README.md").unlink()
+    assert_same_folder("out", "stock")
+
+
+def test_what_a_checkpoint_lacks_or_has_damaged_is_never_exported():
+    def rank_main(rank):
+        model = seeded(tiny_gpt)
+        model.transformer.wpe.requires_grad_(False)
+        accelerator = Script("local", lambda: model).accelerator
+        accelerator.register_save_state_pre_hook(lambda models, weights, folder: weights.pop())
+        accelerator.save_state("partial")
+
+    run(1, rank_main)
+    assert "left 1 of them out as frozen" in report("export", "partial", "out", status=1)["error"]
+    save(model=tiny_gpt())
+    (file,) = Path("saved").glob("*data0*")
+    file.write_bytes(file.read_bytes()[:-1] + b"x")
+    assert file.name in report("export", "saved", "out", status=1)["error"]
+    assert names_in(".") == ["partial", "saved"]
+
+
+def test_a_tensor_is_never_whole_in_memory():
+    def cap_memory():
+        resource.setrlimit(resource.RLIMIT_AS, (100 << 20, 100 << 20))
+
+    save(model=nn.Embedding.from_pretrained(torch.arange(2.0**25).reshape(2, -1)))
+    for command in ("export saved out", "import out again", "diff saved again --object model"):
+        result = attempt(BUILD / "bin/shardkeep", *command.split(), preexec_fn=cap_memory)
+        assert result.returncode == 0, result.stdout + result.stderr
+    assert under("model", shardkeep.read("again"))["weight"][1, -4] == 2**25 - 4
