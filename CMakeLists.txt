@@ -36,6 +36,7 @@ add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(plugins)
 install(DIRECTORY hooks/libtorch hooks/nccl DESTINATION share/shardkeep)
+install(FILES LICENSE NOTICE DESTINATION share/doc/shardkeep)
 
 # What is installed, without the tests.
 add_custom_target(shardkeep_product)

@@ -1,12 +1,4 @@
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-find_package(Boost 1.74 CONFIG REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(spdlog REQUIRED)
-pkg_check_modules(ZeroMQ REQUIRED IMPORTED_TARGET libzmq cppzmq)
-pkg_check_modules(HeaderOnly REQUIRED tomlplusplus libxxhash)
+include(dependencies.cmake)
 
 # What the library, the CLI and the unit tests share. All libraries but ZeroMQ are compiled in.
 add_library(shardkeep_core STATIC)
@@ -28,7 +20,7 @@ if(SHARDKEEP_SANITIZER STREQUAL address)
   target_compile_options(shardkeep_core PRIVATE -fsanitize=fuzzer-no-link)
 endif()
 target_include_directories(shardkeep_core PUBLIC .)
-target_include_directories(shardkeep_core SYSTEM PRIVATE ${HeaderOnly_INCLUDE_DIRS})
+target_include_directories(shardkeep_core SYSTEM PRIVATE ${Toml_INCLUDE_DIRS} ${XxHash_INCLUDE_DIRS})
 target_compile_definitions(shardkeep_core
   PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}"
   PRIVATE SHARDKEEP_PLUGIN_DIR="${SHARDKEEP_PLUGIN_DIR}"
@@ -65,8 +57,6 @@ target_link_libraries(shardkeep_numbers PRIVATE Shardkeep::sdk)
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp engine_config/*.cpp)
 add_executable(shardkeep_cli ${sources})
 target_compile_options(shardkeep_cli PRIVATE -O1)
-find_library(YAML_LIBRARY NAMES libyaml.a yaml REQUIRED)
-find_path(YAML_INCLUDE_DIR yaml.h REQUIRED)
 target_include_directories(shardkeep_cli SYSTEM PRIVATE ${YAML_INCLUDE_DIR})
 target_link_libraries(shardkeep_cli
   PRIVATE shardkeep_conformance shardkeep_numbers shardkeep_core CLI11::CLI11 ${YAML_LIBRARY})

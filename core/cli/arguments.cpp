@@ -5,6 +5,7 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 
+#include "base/installation.h"
 #include "store/manifest.h"
 
 namespace shardkeep {
@@ -20,8 +21,12 @@ class Arguments {
     app_.footer(
         "A run's directory stands for its newest checkpoint.\n"
         "`shardkeep COMMAND --help` has examples.\n"
-        "Exit status: 0 if all is good, 1 for a bad checkpoint, plugin or file, 2 for a wrong call.");
+        "Exit status: 0 if all is good, 1 for a bad checkpoint, plugin or file, 2 for a wrong "
+        "call.");
     app_.set_version_flag("--version", SHARDKEEP_VERSION);
+    app_.add_flag_callback(
+        "--prefix", [] { throw CLI::CallForVersion(installed_tree().string(), kExitGood); },
+        "Print the installed tree, for CMAKE_PREFIX_PATH, and exit");
     app_.require_subcommand(0, 1);
     add_reports();
     add_export();
@@ -86,7 +91,9 @@ class Arguments {
 
   void add_selection(CLI::App& command, const char* object) {
     command.add_option("--object", given_.object, object);
-    command.add_option("--keys", given_.keys, "Only the keys that match this shell pattern; repeatable")
+    command
+        .add_option("--keys", given_.keys,
+                    "Only the keys that match this shell pattern; repeatable")
         ->allow_extra_args(false);
   }
 
@@ -97,7 +104,8 @@ class Arguments {
 
     CLI::App& inspect =
         add("inspect", inspect_checkpoint, "Show a checkpoint's objects, files and tensors",
-            {"inspect checkpoints/checkpoint-400", "inspect checkpoints --object model --keys '*lora*'"});
+            {"inspect checkpoints/checkpoint-400",
+             "inspect checkpoints --object model --keys '*lora*'"});
     add_optional_path(inspect, kReadable);
     add_selection(inspect, "List only this object's tensors");
 
@@ -128,7 +136,8 @@ class Arguments {
     command.add_option("out", given_.second_path, "The folder, whose earlier export is replaced")
         ->required();
     add_selection(command, "The object to export (default: the model)");
-    command.add_option("--dtype", given_.dtype, "Round floating-point tensors to bf16, fp16 or fp32");
+    command.add_option("--dtype", given_.dtype,
+                       "Round floating-point tensors to bf16, fp16 or fp32");
     command
         .add_option("--max-file-size", given_.max_file_bytes,
                     "Start a new file at this size, such as 500MB or 2GiB (default: 5GB)")
@@ -140,7 +149,8 @@ class Arguments {
   void add_import() {
     CLI::App& command = add(
         "import", import_safetensors, "Make a checkpoint of another tool's files",
-        {"import my-model/ checkpoints/checkpoint-0", "import run/checkpoint-400 new/checkpoint-400"},
+        {"import my-model/ checkpoints/checkpoint-0",
+         "import run/checkpoint-400 new/checkpoint-400"},
         "Sources:\n"
         "  safetensors  a file or folder of transformers, diffusers or PEFT\n"
         "These need the `shardkeep` command of the Python package, which reads them with torch:\n"
@@ -195,7 +205,8 @@ class Arguments {
 
 }  // namespace
 
-std::function<int(const Invocation&)> parse_arguments(int argc, char** argv, Invocation& invocation) {
+std::function<int(const Invocation&)> parse_arguments(int argc, char** argv,
+                                                      Invocation& invocation) {
   return Arguments(invocation).parse(argc, argv);
 }
 

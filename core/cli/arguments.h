@@ -9,6 +9,7 @@ namespace shardkeep {
 
 // Fills the invocation, and returns what runs it. For --help and --version, that has nothing left
 // to do. Throws an Error with SK_ERROR_CALL, and sets `json` even then.
-std::function<int(const Invocation&)> parse_arguments(int argc, char** argv, Invocation& invocation);
+std::function<int(const Invocation&)> parse_arguments(int argc, char** argv,
+                                                      Invocation& invocation);
 
 }  // namespace shardkeep

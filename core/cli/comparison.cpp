@@ -140,7 +140,8 @@ Comparison::Comparison(Source& first, Source& second, const std::optional<std::s
   const bool are_checkpoints = first.manifest() != nullptr && second.manifest() != nullptr;
   const auto choose = [&](const Source& source) {
     if (!are_checkpoints) return by_exported_key(source, object, keys);
-    const ObjectInfo* info = object ? source.manifest()->find_object(source.choose_object(object)) : nullptr;
+    const ObjectInfo* info =
+        object ? source.manifest()->find_object(source.choose_object(object)) : nullptr;
     if (info != nullptr && (info->per_rank || info->bound_to_layout) && warnings.empty()) {
       warnings.push_back(fmt::format("what each rank has of '{}' is not compared", info->name));
     }
@@ -210,9 +211,9 @@ void Comparison::compare_json(const std::string& name, const Json* first, const 
 // Equal state gives equal files.
 void Comparison::compare_own_files(const Manifest& first, const Manifest& second) {
   if (first.ranks != second.ranks) {
-    return warnings.push_back(fmt::format(
-        "{} and {} ranks saved them, so what each rank has for itself is not compared", first.ranks,
-        second.ranks));
+    return warnings.push_back(
+        fmt::format("{} and {} ranks saved them, so what each rank has for itself is not compared",
+                    first.ranks, second.ranks));
   }
   std::map<int, std::pair<std::multiset<std::string>, std::multiset<std::string>>> checksums;
   for (const FileRecord& file : first.files) {

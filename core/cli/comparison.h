@@ -26,8 +26,8 @@ struct ValueDifference {
 
 // Borrows from the sources.
 struct Comparison {
-  // Two checkpoints are compared by name. Against safetensors, a checkpoint counts as what an export
-  // with that object and those keys would have.
+  // Two checkpoints are compared by name. Against safetensors, a checkpoint counts as what an
+  // export with that object and those keys would have.
   Comparison(Source& first, Source& second, const std::optional<std::string>& object,
              const Names& keys);
 

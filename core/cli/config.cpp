@@ -15,7 +15,8 @@ void check_toml(const Path& file, bool json) {
   Names warnings;
   for (const Path& directory : config.plugin_dirs) {
     if (files.status(directory)) continue;
-    warnings.push_back(fmt::format("{}, in strategy.plugin_dirs, does not exist", directory.string()));
+    warnings.push_back(
+        fmt::format("{}, in strategy.plugin_dirs, does not exist", directory.string()));
   }
   if (json) {
     return print_json({{"format", "shardkeep"},
@@ -48,7 +49,8 @@ int show_config(const Invocation& invocation) {
   const Path file = chosen_path(invocation);
   const std::optional<FileStatus> status = posix_file_system().status(file);
   if (!status || status->is_directory) {
-    throw Error(SK_ERROR_CALL, "{} {}", file.string(), status ? "is a directory" : "does not exist");
+    throw Error(SK_ERROR_CALL, "{} {}", file.string(),
+                status ? "is a directory" : "does not exist");
   }
   const std::string suffix = fold_name(file.extension().string());
   const bool is_yaml = suffix == ".yaml" || suffix == ".yml";

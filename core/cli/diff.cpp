@@ -65,7 +65,8 @@ std::string show_value(const std::optional<Json>& value) {
 
 void print_comparison(const Comparison& comparison, const Path& first, const Path& second) {
   std::vector<Names> tensors{{"TENSOR", "DIFFERING", "LARGEST", "RELATIVE", "NOTES"}};
-  for (const TensorDifference& one : comparison.tensors) tensors.push_back(tabulate_difference(one));
+  for (const TensorDifference& one : comparison.tensors)
+    tensors.push_back(tabulate_difference(one));
   std::vector<Names> unpaired{{"TENSOR", "ONLY IN"}};
   for (const std::string& name : comparison.only_in_first) unpaired.push_back({name, "first"});
   for (const std::string& name : comparison.only_in_second) unpaired.push_back({name, "second"});
@@ -78,10 +79,12 @@ void print_comparison(const Comparison& comparison, const Path& first, const Pat
     print_table(*table);
     print_line("");
   }
-  Names parts{fmt::format("{} of {}", tensors.size() - 1, show_count(comparison.compared, "tensor"))};
+  Names parts{
+      fmt::format("{} of {}", tensors.size() - 1, show_count(comparison.compared, "tensor"))};
   if (unpaired.size() > 1) parts.push_back(fmt::format("{} in only one", unpaired.size() - 1));
   if (values.size() > 1) parts.push_back(show_count(values.size() - 1, "value"));
-  if (!comparison.ranks.empty()) parts.push_back("the own state of " + list_ranks(comparison.ranks));
+  if (!comparison.ranks.empty())
+    parts.push_back("the own state of " + list_ranks(comparison.ranks));
   if (comparison.is_same()) {
     print_line("{} and {} are the same: {}", first.string(), second.string(),
                show_count(comparison.compared, "tensor"));

@@ -23,13 +23,14 @@ constexpr std::array<Precision, 3> kPrecisions{
 
 const Precision& find_precision(const std::string& given) {
   for (const Precision& precision : kPrecisions) {
-    if (fold_name(given) == precision.brief || fold_name(given) == precision.torch) return precision;
+    if (fold_name(given) == precision.brief || fold_name(given) == precision.torch)
+      return precision;
   }
   throw Error(SK_ERROR_CALL, "--dtype must be bf16, fp16 or fp32, not '{}'", given);
 }
 
-// In the text, since Python writes configs that are no JSON, with Infinity. A model's parts may each
-// have one.
+// In the text, since Python writes configs that are no JSON, with Infinity. A model's parts may
+// each have one.
 void set_config_dtype(std::string& config, const Precision& precision) {
   for (const std::string_view key : {R"("dtype")", R"("torch_dtype")"}) {
     for (auto at = config.find(key); at != std::string::npos; at = config.find(key, at + 1)) {
@@ -77,10 +78,11 @@ void check_destination_folder(const Path& out, const ExportPlan& plan, Names& wa
   if (status && !status->is_directory) {
     throw Error(SK_ERROR_CALL, "{} is a file; an export is a directory", out.string());
   }
-  if (const auto rivals = find_rival_files(files, out, plan)) throw Error(SK_ERROR_CALL, "{}", *rivals);
+  if (const auto rivals = find_rival_files(files, out, plan))
+    throw Error(SK_ERROR_CALL, "{}", *rivals);
   if (plan[0].configs.empty() && files.status(out / kModelConfig)) {
-    warnings.push_back(fmt::format("{} stays, though it is not of this export",
-                                   (out / kModelConfig).string()));
+    warnings.push_back(
+        fmt::format("{} stays, though it is not of this export", (out / kModelConfig).string()));
   }
 }
 
@@ -134,7 +136,8 @@ int export_model(const Invocation& invocation) {
   const Path path = chosen_path(invocation);
   const Path out = absolute_path(invocation.second_path);
   if (is_safetensors_path(path)) {
-    throw Error(SK_ERROR_CALL, "{} is no checkpoint; `shardkeep import` makes one of it", path.string());
+    throw Error(SK_ERROR_CALL, "{} is no checkpoint; `shardkeep import` makes one of it",
+                path.string());
   }
   Names warnings;
   Source source(path, warnings);
@@ -151,8 +154,8 @@ int export_model(const Invocation& invocation) {
 
   Export output(posix_file_system(), out, plan, invocation.max_file_bytes);
   if (const Names overflowed = copy_tensors(source, plan, output); !overflowed.empty()) {
-    warnings.push_back(fmt::format("numbers of {} are too large for that dtype, and became infinite",
-                                   list_names(overflowed)));
+    warnings.push_back(fmt::format(
+        "numbers of {} are too large for that dtype, and became infinite", list_names(overflowed)));
   }
   const Names files = output.publish();
 
@@ -168,8 +171,9 @@ int export_model(const Invocation& invocation) {
                 {"warnings", warnings}});
   } else {
     print_warnings(warnings);
-    print_line("exported '{}' of {} (step {}) to {}: {}, {}; {}", object, source.path().string(), step,
-               out.string(), show_count(tensors, "tensor"), show_bytes(bytes), list_names(files, 4));
+    print_line("exported '{}' of {} (step {}) to {}: {}, {}; {}", object, source.path().string(),
+               step, out.string(), show_count(tensors, "tensor"), show_bytes(bytes),
+               list_names(files, 4));
   }
   return kExitGood;
 }

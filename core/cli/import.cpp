@@ -16,11 +16,20 @@ namespace shardkeep {
 namespace {
 
 // In a folder, these show that its safetensors are only a part of what was saved.
-constexpr std::array kTrainingStateFiles{
-    "trainer_state.json", "optimizer*.bin",     "optimizer.pt",        "optimizer_[0-9]*",
-    "scheduler*.bin",     "scheduler.pt",       "rng_state*.pth",      "random_states_*.pkl",
-    "custom_checkpoint_*.pkl", "pytorch_model_fsdp*", "*_model_states.pt", "*_optim_states.pt",
-    ".metadata",          "*.distcp"};
+constexpr std::array kTrainingStateFiles{"trainer_state.json",
+                                         "optimizer*.bin",
+                                         "optimizer.pt",
+                                         "optimizer_[0-9]*",
+                                         "scheduler*.bin",
+                                         "scheduler.pt",
+                                         "rng_state*.pth",
+                                         "random_states_*.pkl",
+                                         "custom_checkpoint_*.pkl",
+                                         "pytorch_model_fsdp*",
+                                         "*_model_states.pt",
+                                         "*_optim_states.pt",
+                                         ".metadata",
+                                         "*.distcp"};
 constexpr std::array kPickleSuffixes{".bin", ".pt", ".pth", ".ckpt"};
 
 bool has_pickles_to_import(const Path& source) {
@@ -65,8 +74,8 @@ bool is_within(const Path& inner, const Path& outer) {
 
 void check_out(const Path& out, const Path& source) {
   if (is_within(out, source) || is_within(source, out)) {
-    throw Error(SK_ERROR_CALL, "{} overlaps the source, {}; choose a folder beside it", out.string(),
-                source.string());
+    throw Error(SK_ERROR_CALL, "{} overlaps the source, {}; choose a folder beside it",
+                out.string(), source.string());
   }
   const std::optional<FileStatus> status = posix_file_system().status(out);
   if (!status) return;
@@ -108,7 +117,8 @@ int import_safetensors(const Invocation& invocation) {
   FileSystem& files = posix_file_system();
   const std::string name = invocation.object.value_or(kDefaultObject);
   if (name.empty() || name.starts_with('@') || name.find('/') != std::string::npos) {
-    throw Error(SK_ERROR_CALL, "'{}' is no name for an object: use no '/' and no leading '@'", name);
+    throw Error(SK_ERROR_CALL, "'{}' is no name for an object: use no '/' and no leading '@'",
+                name);
   }
   const Path source = chosen_path(invocation);
   const Path out = absolute_path(invocation.second_path);
@@ -143,8 +153,9 @@ int import_safetensors(const Invocation& invocation) {
                 {"warnings", warnings}});
   } else {
     print_warnings(warnings);
-    print_line("imported {} (safetensors) as {}: step {}, {}; {}, {}", source.string(), out.string(),
-               manifest.step, name, show_count(tensors, "tensor"), show_bytes(manifest.bytes()));
+    print_line("imported {} (safetensors) as {}: step {}, {}; {}, {}", source.string(),
+               out.string(), manifest.step, name, show_count(tensors, "tensor"),
+               show_bytes(manifest.bytes()));
   }
   return kExitGood;
 }

@@ -38,7 +38,8 @@ std::map<std::string, std::string> find_bare_keys(const WeightSet& set) {
       throw Error(SK_ERROR_DAMAGED, "{} has a key that is empty or has a NUL", set.path.string());
     }
     if (taken.insert(own).second) continue;
-    throw Error(SK_ERROR_DAMAGED, "{} has {} twice, once under a wrapper's name", set.path.string(), own);
+    throw Error(SK_ERROR_DAMAGED, "{} has {} twice, once under a wrapper's name", set.path.string(),
+                own);
   }
   return bare;
 }
@@ -92,7 +93,8 @@ void ImportedModel::write(const Staging& staging, Manifest& manifest) {
     const StoredPiece& piece = set_.tensors[i].piece;
     const std::string name = name_of(bare_keys_.at(piece.name));
     index.tensors.push_back({name, piece.dtype, piece.box.sizes});
-    if (name.ends_with("_extra_state")) index.values.push_back({name, Json{{"$tensor", name}}.dump()});
+    if (name.ends_with("_extra_state"))
+      index.values.push_back({name, Json{{"$tensor", name}}.dump()});
     if (bytes >= kTargetFileBytes) {
       parts.emplace_back();
       bytes = 0;
@@ -100,7 +102,8 @@ void ImportedModel::write(const Staging& staging, Manifest& manifest) {
     parts.back().push_back(i);
     bytes += piece.bytes();
   }
-  for (const auto& [key, kept] : folder_.ties) index.aliases.push_back({name_of(key), name_of(kept)});
+  for (const auto& [key, kept] : folder_.ties)
+    index.aliases.push_back({name_of(key), name_of(kept)});
 
   const Progress progress("importing", set_.tensor_bytes());
   for (std::size_t i = 0; i < parts.size(); ++i) {

@@ -40,7 +40,8 @@ std::map<std::string, Tally, std::less<>> tally_objects(const Path& path, const 
   for (const FileRecord& file : manifest.files) {
     if (!file.rank) continue;
     try {
-      for (const StoredPiece& piece : read_header(*posix_file_system().open(path / file.name)).pieces) {
+      for (const StoredPiece& piece :
+           read_header(*posix_file_system().open(path / file.name)).pieces) {
         tallies[std::string(object_of(key_of(piece.name)))].own_bytes += piece.bytes();
       }
     } catch (const Error& error) {
@@ -57,7 +58,8 @@ void add_objects(Inspection& report, const Path& path, const Manifest& manifest)
   for (const ObjectInfo& object : manifest.objects) {
     const Tally& tally = tallies[object.name];
     Json& entry = entries.emplace_back(object);
-    entry.update({{"tensors", tally.tensors}, {"bytes", tally.bytes}, {"own_bytes", tally.own_bytes}});
+    entry.update(
+        {{"tensors", tally.tensors}, {"bytes", tally.bytes}, {"own_bytes", tally.own_bytes}});
     Names notes;
     if (object.per_rank) notes.emplace_back("per rank");
     if (object.bound_to_layout) notes.emplace_back("bound to its layout");
@@ -95,10 +97,9 @@ void add_sharing(Inspection& report, const Path& path, const Manifest& manifest)
     shared_bytes += file.bytes;
   }
   report.json["shared_bytes"] = shared_bytes;
-  report.heading.push_back(fmt::format("{} in {}, of which {} are hard links",
-                                       show_bytes(manifest.bytes()),
-                                       show_count(manifest.files.size(), "data file"),
-                                       show_bytes(shared_bytes)));
+  report.heading.push_back(
+      fmt::format("{} in {}, of which {} are hard links", show_bytes(manifest.bytes()),
+                  show_count(manifest.files.size(), "data file"), show_bytes(shared_bytes)));
   Json entries = Json::array();
   std::vector<Names> rows{{"SHARED WITH", "FILES", "SIZE"}};
   std::vector<Listing> siblings;

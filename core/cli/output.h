@@ -1,4 +1,5 @@
-// What the commands print. Names come from files, so no control character in one reaches a terminal.
+// What the commands print. Names come from files, so no control character in one reaches a
+// terminal.
 #pragma once
 
 #include <cstdint>

@@ -54,7 +54,8 @@ int check_plugin(const Invocation& invocation) {
     const char* outcome = kOutcomes.at(static_cast<std::size_t>(verdict.outcome));
     if (verdict.outcome == conformance::Outcome::kFailed) failed.emplace_back(check);
     checks.push_back({{"name", check}, {"outcome", outcome}, {"detail", verdict.detail}});
-    if (!invocation.json) print_lines(fmt::format("{:7}  {:14}  {}", outcome, check, verdict.detail));
+    if (!invocation.json)
+      print_lines(fmt::format("{:7}  {:14}  {}", outcome, check, verdict.detail));
   });
   if (invocation.json) {
     print_json({{"file", subject.file.string()}, {"passes", failed.empty()}, {"checks", checks}});

@@ -38,10 +38,10 @@ int show_status(const Invocation& invocation) {
     print_json(report);
   } else {
     print_lines(fmt::format("the job of process {} on {}{}: {}\n{}", job->process, job->host,
-               advances || !is_current
-                   ? ""
-                   : fmt::format(" has not advanced for {:.0f} s", status.still_seconds),
-               diagnosis.text, tabulate(status)));
+                            advances || !is_current ? ""
+                                                    : fmt::format(" has not advanced for {:.0f} s",
+                                                                  status.still_seconds),
+                            diagnosis.text, tabulate(status)));
   }
   return job->is_alive ? kExitGood : kExitBad;
 }

@@ -10,13 +10,14 @@ namespace shardkeep {
 namespace {
 
 // How the names of modules end whose weight has two dimensions or more.
-constexpr std::array kMatrixModules{
-    "c_attn", "c_fc",   "conv",   "conv1",  "conv2",   "dense",  "embed_tokens", "embeddings",
-    "fc1",    "fc2",    "linear", "lora_a", "lora_b",  "lm_head", "proj",        "to_k",
-    "to_q",   "to_v",   "wpe",    "wte"};
+constexpr std::array kMatrixModules{"c_attn", "c_fc",         "conv",       "conv1",   "conv2",
+                                    "dense",  "embed_tokens", "embeddings", "fc1",     "fc2",
+                                    "linear", "lora_a",       "lora_b",     "lm_head", "proj",
+                                    "to_k",   "to_q",         "to_v",       "wpe",     "wte"};
 
 bool names_a_matrix(std::string_view module_path) {
-  if (module_path.ends_with(".default")) module_path = module_path.substr(0, module_path.rfind('.'));
+  if (module_path.ends_with(".default"))
+    module_path = module_path.substr(0, module_path.rfind('.'));
   const std::string module = fold_name(module_path.substr(module_path.rfind('.') + 1));
   const bool is_norm = module.find("norm") != std::string::npos || module.starts_with("ln_");
   return !is_norm && std::any_of(kMatrixModules.begin(), kMatrixModules.end(),
@@ -49,8 +50,9 @@ Names find_ungathered(const WeightSet& set) {
   Names findings;
   const auto note = [&](const Names& found, const char* kind, const char* engines) {
     if (found.empty()) return;
-    findings.push_back(fmt::format("it has {}, as {} when a model is saved without gathering it: {}",
-                                   show_count(found.size(), kind), engines, list_names(found, 4)));
+    findings.push_back(
+        fmt::format("it has {}, as {} when a model is saved without gathering it: {}",
+                    show_count(found.size(), kind), engines, list_names(found, 4)));
   };
   note(empty, "empty tensor", "ZeRO stage 3 and FSDP leave");
   note(flat, "flat weight", "FSDP leaves");

@@ -18,7 +18,8 @@ struct Finding {
 };
 
 Finding verify_checkpoint(const Listing& listing) {
-  Finding finding{listing.path, fmt::format("step {}, {}", listing.step, show_bytes(listing.bytes))};
+  Finding finding{listing.path,
+                  fmt::format("step {}, {}", listing.step, show_bytes(listing.bytes))};
   try {
     Checkpoint checkpoint(metered_files(), listing.path);
     std::uint64_t bytes = checkpoint.manifest().bytes();
@@ -52,7 +53,8 @@ Finding verify_neighbours(const Path& path, const WeightFolder& folder) {
   }
   if (!folder.strays.empty()) {
     (folder.has_index ? finding.warnings : finding.problems)
-        .push_back(fmt::format("no index in {} lists {}", path.string(), list_names(folder.strays)));
+        .push_back(
+            fmt::format("no index in {} lists {}", path.string(), list_names(folder.strays)));
   }
   return finding;
 }
@@ -97,7 +99,8 @@ int verify_checkpoints(const Invocation& invocation) {
     for (const Path& directory : find_weight_folders(path)) {
       const WeightFolder folder(directory);
       checks.emplace_back([directory, folder] { return verify_neighbours(directory, folder); });
-      for (const Path& set : folder.sets) checks.emplace_back([set] { return verify_weight_set(set); });
+      for (const Path& set : folder.sets)
+        checks.emplace_back([set] { return verify_weight_set(set); });
     }
   }
   return report_findings(invocation, checks);

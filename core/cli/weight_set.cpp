@@ -157,7 +157,8 @@ WeightFolder::WeightFolder(const Path& directory) {
     has_index = true;
     sets.push_back(directory / name);
     try {
-      for (const auto& [key, file] : read_weight_index(sets.back()).file_of_key) listed.insert(file);
+      for (const auto& [key, file] : read_weight_index(sets.back()).file_of_key)
+        listed.insert(file);
     } catch (const Error&) {
       continue;  // reading the set says what is wrong
     }
@@ -169,7 +170,8 @@ WeightFolder::WeightFolder(const Path& directory) {
       continue;
     }
     sets.push_back(directory / name);
-    if (std::binary_search(names.begin(), names.end(), name + ".index.json")) doubled.push_back(name);
+    if (std::binary_search(names.begin(), names.end(), name + ".index.json"))
+      doubled.push_back(name);
   }
 }
 

@@ -43,8 +43,8 @@ struct WeightFolder {
   explicit WeightFolder(const Path& directory);
 
   std::vector<Path> sets;
-  Names strays;    // numbered files that no index lists
-  Names doubled;   // single files that have an index of the same name beside them
+  Names strays;   // numbered files that no index lists
+  Names doubled;  // single files that have an index of the same name beside them
   bool has_index = false;
 };
 

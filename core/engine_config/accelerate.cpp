@@ -78,9 +78,10 @@ Translation translate_fsdp1(const Entry& named, const Entry& reshard) {
   const std::optional<bool> reshards = reshard.as_boolean();
   const FsdpSharding& meant = reshards ? kFsdpShardings[*reshards ? 0 : 1] : read_sharding(reshard);
   if (translation.strategy == meant.strategy || (named && reshards)) return translation;
-  reshard.warn(fmt::format("is ignored under FSDP1, where Accelerate 1.16 runs {}; to get {}, set "
-                           "fsdp_sharding_strategy to it",
-                           sharding.name, meant.name));
+  reshard.warn(
+      fmt::format("is ignored under FSDP1, where Accelerate 1.16 runs {}; to get {}, set "
+                  "fsdp_sharding_strategy to it",
+                  sharding.name, meant.name));
   if (named) return translation;
   translation.engine = "FSDP1";
   leave_to_engine(translation, "The file asks for one sharding, and Accelerate may run another.");

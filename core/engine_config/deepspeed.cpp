@@ -81,7 +81,8 @@ Translation translate_deepspeed(const Entry& root, std::optional<std::int64_t> a
   if (zero.is_map()) {
     zero.warn_of_unknown_keys(kZeroKeys, "stage3_");
     refuse_zero_features(zero);
-    if (zero["stage"]) stage = zero["stage"].is_auto() ? auto_stage : read_zero_stage(zero["stage"]);
+    if (zero["stage"])
+      stage = zero["stage"].is_auto() ? auto_stage : read_zero_stage(zero["stage"]);
   } else if (zero.boolean()) {
     stage = 1;
   }

@@ -78,9 +78,9 @@ class HjsonReader {
 
   void read_members(Node& map, std::string_view end, int depth) {
     while (!take_end(end)) {
-      const Node& key = is_at_quote() ? read_quoted()
-                                      : add(Node::Kind::kScalar,
-                                            consume(rest_.find_first_of(":{}[], \t\r\n")));
+      const Node& key =
+          is_at_quote() ? read_quoted()
+                        : add(Node::Kind::kScalar, consume(rest_.find_first_of(":{}[], \t\r\n")));
       skip_blanks();
       if (!take(":")) fail("a key and a colon should come here");
       map.members.emplace_back(&key, &read_value(depth));
@@ -137,7 +137,8 @@ class HjsonReader {
     if (word == "null") return add(Node::Kind::kNull, consume(word.size()));
     const bool is_short = is_number || word == "true" || word == "false";
     const std::size_t next = rest_.find_first_not_of(" \t", word.size());
-    const bool ends = next == rest_.npos || std::string_view(",]}#/\r\n").find(rest_[next]) != rest_.npos;
+    const bool ends =
+        next == rest_.npos || std::string_view(",]}#/\r\n").find(rest_[next]) != rest_.npos;
     return add(Node::Kind::kScalar,
                consume(is_short && ends ? word.size() : rest_.find_first_of("\r\n")));
   }

@@ -42,7 +42,8 @@ class YamlReader {
   }
 
   [[noreturn]] void fail(std::string_view problem) const {
-    throw Error(SK_ERROR_CONFIG, "line {}: not valid YAML: {}", event_.start_mark.line + 1, problem);
+    throw Error(SK_ERROR_CONFIG, "line {}: not valid YAML: {}", event_.start_mark.line + 1,
+                problem);
   }
 
   yaml_event_type_t advance() {
@@ -67,8 +68,9 @@ class YamlReader {
       anchor = text_of(event_.data.scalar.anchor);
       node.text.assign(reinterpret_cast<const char*>(event_.data.scalar.value),
                        event_.data.scalar.length);
-      const bool is_null = event_.data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
-                           (node.text.empty() || node.text == "~" || fold_name(node.text) == "null");
+      const bool is_null =
+          event_.data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
+          (node.text.empty() || node.text == "~" || fold_name(node.text) == "null");
       node.kind = is_null ? Node::Kind::kNull : Node::Kind::kScalar;
     } else if (event_.type == YAML_SEQUENCE_START_EVENT) {
       anchor = text_of(event_.data.sequence_start.anchor);
@@ -92,7 +94,8 @@ class YamlReader {
       return;
     }
     // Merged keys go in front, where the map's own and those merged earlier override them.
-    for (const Node* merged : value->kind == Node::Kind::kList ? value->items : std::vector{value}) {
+    for (const Node* merged :
+         value->kind == Node::Kind::kList ? value->items : std::vector{value}) {
       merged_keys_ += merged->members.size() + map.members.size() + 1;
       if (merged_keys_ > kMostMergedKeys) fail("it merges too many keys");
       map.members.insert(map.members.begin(), merged->members.begin(), merged->members.end());

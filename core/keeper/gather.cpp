@@ -47,7 +47,8 @@ Object select(Object object, const Spec& spec) {
   for (Tensor& tensor : object.tensors) {
     if (renamed.contains(tensor.info.name)) tensor.info.name = renamed[tensor.info.name];
   }
-  std::erase_if(object.tensors, [&](const Tensor& tensor) { return !wanted.match(tensor.info.name); });
+  std::erase_if(object.tensors,
+                [&](const Tensor& tensor) { return !wanted.match(tensor.info.name); });
   object.aliases = std::move(aliases);
   return object;
 }

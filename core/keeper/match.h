@@ -6,8 +6,8 @@
 namespace shardkeep {
 
 // Throws an Error with SK_ERROR_MISMATCH that lists the keys and shapes that differ. A model must
-// take all of its stored keys, except for values whose keys start with '@', which are notes about it
-// and no state. Another object may leave some to other ranks.
+// take all of its stored keys, except for values whose keys start with '@', which are notes about
+// it and no state. Another object may leave some to other ranks.
 void check_match(const Checkpoint& checkpoint, const Object& destination);
 
 // Throws if the object's state was saved for another layout of shards than the destination has.

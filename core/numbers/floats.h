@@ -16,7 +16,9 @@ Number load_number(const std::byte* numbers, std::int64_t index) {
   return number;
 }
 
-inline float from_bf16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+inline float from_bf16(std::uint16_t bits) {
+  return std::bit_cast<float>(std::uint32_t{bits} << 16);
+}
 
 inline float from_fp16(std::uint16_t bits) {
   const std::uint32_t shifted = (bits & 0x7fffU) << 13;

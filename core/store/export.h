@@ -23,7 +23,8 @@ class Export {
   Export(FileSystem& files, const Path& directory, const ExportPlan& plan,
          std::uint64_t max_file_bytes = kMaxExportFileBytes);
 
-  // The piece has the dtype that the plan gives. One of a tensor that is not in the plan is ignored.
+  // The piece has the dtype that the plan gives. One of a tensor that is not in the plan is
+  // ignored.
   void put(const std::string& source, const View& piece);
 
   // Replaces the weights of an earlier export. Returns the files' paths within the directory.

@@ -19,15 +19,15 @@ std::string single_file_name(std::string_view stem) {
   return fmt::format("{}{}", stem, kSafetensorsSuffix);
 }
 
-std::string index_file_name(std::string_view stem) { return single_file_name(stem) + ".index.json"; }
+std::string index_file_name(std::string_view stem) {
+  return single_file_name(stem) + ".index.json";
+}
 
 std::string numbered_file_name(std::string_view stem, std::size_t number, std::size_t count) {
   return single_file_name(fmt::format("{}-{:05}-of-{:05}", stem, number, count));
 }
 
-bool is_index_name(const std::string& name) {
-  return has_form(name, "*.safetensors.*index.*json");
-}
+bool is_index_name(const std::string& name) { return has_form(name, "*.safetensors.*index.*json"); }
 
 bool is_numbered_file_name(const std::string& name) {
   return has_form(name, "*-+([0-9])-of-+([0-9])?(.*).safetensors");

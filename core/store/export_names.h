@@ -36,7 +36,8 @@ bool is_numbered_file_name(const std::string& name);
 // Whether an export with this stem may have given the name to a file of weights or to their index.
 bool is_exported_name(const std::string& name, std::string_view stem);
 
-// Whether some call of from_pretrained() starts from a file of this name: a pickle or a variant too.
+// Whether some call of from_pretrained() starts from a file of this name: a pickle or a variant
+// too.
 bool is_loadable_name(const std::string& name);
 
 }  // namespace shardkeep

@@ -9,7 +9,8 @@
 namespace shardkeep {
 namespace {
 
-constexpr const char* kTakeKeys = "To export the tensors that it has as they are, choose the keys '*'";
+constexpr const char* kTakeKeys =
+    "To export the tensors that it has as they are, choose the keys '*'";
 
 struct WantedTensor {
   std::string key;

@@ -188,9 +188,10 @@ void StagedFolder::replace_earlier(const Names& others, const std::string& recor
   const Path& target = staging_.target();
   const Names earlier = find_earlier();
   const std::set<std::string_view> kept(weights_.begin(), weights_.end());
-  const bool takes_names = weights_.size() > 1 &&
-                           std::any_of(earlier.begin(), earlier.end(),
-                                       [&](const std::string& name) { return kept.contains(name); });
+  const bool takes_names = weights_.size() > 1 && std::any_of(earlier.begin(), earlier.end(),
+                                                              [&](const std::string& name) {
+                                                                return kept.contains(name);
+                                                              });
   const bool has_new_configs = changes_configs();
   Moves moves(files_, staging_.path() / "earlier");
   try {

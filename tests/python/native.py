@@ -11,8 +11,8 @@ HEADERS = ROOT / "sdk/include"
 TEMPLATE = ROOT / "sdk/template/minimal.c"
 
 
-def attempt(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
+def attempt(*command, timeout=DEADLINE, **options):
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 def output_of(*command, **options):

@@ -129,9 +129,9 @@ def test_inspect_shows_the_layout_the_tensors_and_what_is_shared():
     found = report("inspect")
     assert (Path(found["path"]).name, found["step"], found["ranks"]) == ("checkpoint-2", 2, 2)
     tensors = shardkeep.read("checkpoints")
-    assert {one["name"]: (one["dtype"], one["shape"], one["bytes"]) for one in found["tensors"]} == {
-        name: ("F32", list(tensor.shape), tensor.nbytes) for name, tensor in tensors.items()
-    }
+    assert {
+        one["name"]: (one["dtype"], one["shape"], one["bytes"]) for one in found["tensors"]
+    } == {name: ("F32", list(tensor.shape), tensor.nbytes) for name, tensor in tensors.items()}
     model = next(one for one in found["objects"] if one["name"] == "model")
     assert (model["strategy"], model["tensors"]) == ("full_shard", 4)
     assert model["bytes"] == 4 * sum(weight.numel() for weight in Lora().parameters())

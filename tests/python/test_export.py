@@ -35,7 +35,9 @@ def save(path="saved", **objects):
 
 def contents(folder):
     return {
-        str(path.relative_to(folder)): load_file(path) if "tensors" in path.suffix else path.read_text()
+        str(path.relative_to(folder)): load_file(path)
+        if "tensors" in path.suffix
+        else path.read_text()
         for path in Path(folder).rglob("*.*")
     }
 

@@ -58,6 +58,11 @@ def test_the_cpp_suite(suite, ranks):
     run_cpp(ranks, f"{suite}.*")
 
 
+def test_the_guides_example():
+    run_cpp(1, "Manual.*")
+    assert shardkeep.read("checkpoints/checkpoint-1000")["model/head.weight"].shape == (1, 7)
+
+
 # As in saving_test.cpp, which takes their settings from the checkpoint.
 OPTIMIZERS = {
     "Adam": lambda model: torch.optim.Adam(model.parameters(), 0.002, eps=1e-3, amsgrad=True),

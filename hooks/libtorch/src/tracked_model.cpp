@@ -28,7 +28,8 @@ Json import_notes(const Offer& offer) {
   const auto found = offer.values.find(offer.name + "/@imported");
   const Json notes = found != offer.values.end() ? found->second : Json::object();
   if (notes.value("by_hooks", false)) {
-    throw Error(c10::str("'", offer.name, "' was imported without weights, which are only in the "
+    throw Error(c10::str("'", offer.name,
+                         "' was imported without weights, which are only in the "
                          "files of a Python script's save hook"),
                 SK_ERROR_MISMATCH);
   }
@@ -40,7 +41,8 @@ bool were_equal(const Json& notes, const std::string& key, const std::string& ot
     return std::count(group.begin(), group.end(), key) > 0 &&
            std::count(group.begin(), group.end(), other) > 0;
   };
-  return notes.contains("equal") && std::any_of(notes["equal"].begin(), notes["equal"].end(), has_both);
+  return notes.contains("equal") &&
+         std::any_of(notes["equal"].begin(), notes["equal"].end(), has_both);
 }
 
 }  // namespace
