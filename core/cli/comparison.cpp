@@ -189,6 +189,10 @@ void Comparison::compare_values(const Index& first, const Index& second,
 
 void Comparison::compare_json(const std::string& name, const Json* first, const Json* second) {
   const bool are_there = first != nullptr && second != nullptr;
+  if (are_there && first->contains("$tensor") && second->contains("$tensor") &&
+      first->at("$tensor") == second->at("$tensor")) {
+    return;  // Its other members tell how the tensor was laid out, which is no difference of state.
+  }
   if (are_there && first->is_object() && second->is_object()) {
     JsonPairs members;
     for (auto one = first->begin(); one != first->end(); ++one) members[one.key()].first = &*one;

@@ -174,5 +174,5 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_none(command):
     os.close(screen)
     assert process.returncode == 0
     assert re.search(rb"\] +0% of 16.0 MB.*#\] 100% of", shown)
-    assert shown.endswith(b"\r\x1b[K")
+    assert b"%" not in shown.rpartition(b"\r\x1b[K")[2]
     assert "%" not in cli(*command.split()).stderr

@@ -146,7 +146,7 @@ def test_each_command_and_option_has_an_entry():
         options = set(re.findall(r"^  (--[a-z-]+)", usage, re.M)) - {"--json"}
         if "[PATH]" in entry:
             options.remove("--config")
-        assert options == set(re.findall(r"--[a-z-]+", entry)), command
+        assert options == set(re.findall(r"--[a-z][a-z-]*", entry)), command
 
 
 def test_each_public_name_has_an_entry_and_no_other_is_public():
