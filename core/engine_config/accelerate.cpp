@@ -139,7 +139,7 @@ Translation translate_fsdp(const Entry& root) {
 
 // Accelerate takes the path from the working directory.
 Path find_deepspeed_file(FileSystem& files, const Path& beside, const Entry& entry) {
-  const Path given = entry.text();
+  Path given = entry.text();
   if (entry.text().find('\0') != std::string::npos) entry.refuse("a path");
   if (files.status(given)) return given;
   if (!files.status(beside / given)) entry.refuse("a file that exists");

@@ -83,8 +83,9 @@ def main():
         seconds, peaks, written = zip(*figures, strict=True)
         median, peak = statistics.median(seconds), max(peaks)
         peer = peer or (median, peak)
+        spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
         print(
-            f"| {name} | {written[0]:,.0f} | {median:.1f} ({min(seconds):.1f} to {max(seconds):.1f}) "
+            f"| {name} | {written[0]:,.0f} | {median:.1f} ({spread}) "
             f"| {median / peer[0]:.2f} | {peak:,.0f} | {peak / peer[1]:.3f} |"
         )
 

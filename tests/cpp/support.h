@@ -32,7 +32,7 @@ inline bool is_soak() {
 }
 
 // "address", "thread" or empty.
-inline constexpr std::string_view kSanitizer = SHARDKEEP_SANITIZER;
+inline constexpr std::string_view kSanitizer = SHARDKEEP_SANITIZER;  // NOLINT: it may be ""
 
 // How many random cases to try, given how many suit CI's optimized build.
 inline int trials(int quick) {

@@ -48,7 +48,10 @@ def test_the_same_state_on_two_layouts_is_the_same_and_a_step_later_it_is_not():
 
 @pytest.mark.parametrize(
     "dtype",
-    "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int32 int16 int8 uint8".split(),  # noqa: SIM905
+    [
+        *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+        *("int64", "int32", "int16", "int8", "uint8"),
+    ],
 )
 def test_every_dtype_is_measured_as_torch_reads_it(dtype):
     numbers = torch.randn(2, 3000, generator=torch.Generator().manual_seed(1)) * 20

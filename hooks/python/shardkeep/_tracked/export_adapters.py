@@ -1,4 +1,4 @@
-"""The folders that PEFT would save of a model, found by running its code on a copy with no memory."""
+"""The folders that PEFT would save of a model, found by running its code on an empty copy."""
 
 import copy
 import functools

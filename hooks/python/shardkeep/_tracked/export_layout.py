@@ -1,4 +1,4 @@
-"""How an object's library lays it out in a folder. Saves store that, so an export needs no torch."""
+"""How an object's library lays it out in a folder. Saves store that, so exports need no torch."""
 
 import functools
 from dataclasses import dataclass, field, replace
