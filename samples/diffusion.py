@@ -81,6 +81,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(unet.parameters(), lr=2e-3)
     loader = DataLoader(images, batch_size=8, shuffle=True)
     unet, optimizer, loader = accelerator.prepare(unet, optimizer, loader)
+    ema.to(accelerator.device)
     try:
         accelerator.load_state()
     except FileNotFoundError:
@@ -90,6 +91,7 @@ def main() -> None:
         for clean in loader:
             noise = torch.randn_like(clean)
             times = torch.randint(noising.config.num_train_timesteps, (len(clean),))
+            times = times.to(clean.device)
             loss = (
                 (unet(noising.add_noise(clean, noise, times), times).sample - noise).square().mean()
             )

@@ -1,10 +1,10 @@
 // shardkeep/trainer.h: checks arguments, and turns exceptions into errors.
 #include "abi/handles.h"
 #include "keeper/keeper.h"
-#include "keeper/load.h"
 #include "shardkeep/abi.hpp"
 #include "shardkeep/trainer.h"
 #include "state/abi_state.h"
+#include "store/read.h"
 
 namespace shardkeep {
 namespace {

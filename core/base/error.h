@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -30,6 +31,26 @@ class Error : public std::runtime_error {
 
  private:
   std::uint32_t code_;
+};
+
+// Goes on after a failure, so that one stubborn item does not hold up the rest.
+class FirstFailure {
+ public:
+  template <typename Action>
+  void attempt(const Action& action) {
+    try {
+      action();
+    } catch (const Error& error) {
+      if (!failure_) failure_ = error;
+    }
+  }
+
+  void raise() const {
+    if (failure_) throw Error(*failure_);
+  }
+
+ private:
+  std::optional<Error> failure_;
 };
 
 // The exception being handled, whatever its type.

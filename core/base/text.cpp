@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <numeric>
 #include <random>
 
@@ -40,6 +41,10 @@ std::string list_ranks(const std::vector<int>& ranks) {
 
 std::string show_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
+std::string show_count(std::size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string show_bytes(std::uint64_t bytes) {
   constexpr std::array kUnits{"B", "kB", "MB", "GB", "TB"};
   auto amount = static_cast<double>(bytes);
@@ -62,6 +67,29 @@ std::string format_table(const std::vector<Names>& rows) {
     text += row.back();
   }
   return text;
+}
+
+std::string trimmed(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return std::string(text.substr(0, text.find_last_not_of(kBlanks) + 1));
+}
+
+Names split_at(std::string_view text, char separator) {
+  Names parts;
+  for (std::size_t begin = 0; begin < text.size();) {
+    const std::size_t end = std::min(text.find(separator, begin), text.size());
+    if (auto part = trimmed(text.substr(begin, end - begin)); !part.empty()) parts.push_back(part);
+    begin = end + 1;
+  }
+  return parts;
+}
+
+std::optional<double> parse_number(const std::string& text) {
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return number;
 }
 
 std::string fold_name(std::string_view name) {

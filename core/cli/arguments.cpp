@@ -15,6 +15,17 @@ namespace {
 constexpr int kMostRanksChecked = 64;
 constexpr const char* kReadable = "A checkpoint, a run's directory, or safetensors";
 
+// CLI11 knows the units, but takes only whole numbers.
+std::string to_bytes(const std::string& size) {
+  const std::size_t end = std::min(size.find_first_not_of("0123456789."), size.size());
+  const std::optional<double> number = parse_number(size.substr(0, end));
+  std::string unit = "1" + size.substr(end);
+  if (!number || !CLI::AsSizeValue(true)(unit).empty()) {
+    throw CLI::ValidationError(fmt::format("'{}' is no size such as 500MB or 1.5GiB", size));
+  }
+  return fmt::format("{:.0f}", *number * std::stod(unit));
+}
+
 class Arguments {
  public:
   explicit Arguments(Invocation& invocation) : given_(invocation) {
@@ -63,7 +74,7 @@ class Arguments {
       if (*command) return {SK_ERROR_CALL, "{}; see `shardkeep {} --help`", error.what(), name};
     }
     const Names rest = app_.remaining();
-    if (rest.empty() || rest[0].starts_with('-')) {
+    if (rest.empty() || rest[0].starts_with('-') || rest[0] == "help") {
       return {SK_ERROR_CALL, "{}; see `shardkeep --help`", error.what()};
     }
     return {SK_ERROR_CALL, "there is no command '{}'; did you mean '{}'?", rest[0],
@@ -141,7 +152,7 @@ class Arguments {
     command
         .add_option("--max-file-size", given_.max_file_bytes,
                     "Start a new file at this size, such as 500MB or 2GiB (default: 5GB)")
-        ->transform(CLI::AsSizeValue(true).description(""))
+        ->transform(to_bytes)
         ->check(CLI::Range(std::int64_t{1}, kMaxCount).description(""))
         ->type_name("SIZE");
   }

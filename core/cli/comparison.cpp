@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "cli/progress.h"
 #include "state/patterns.h"
@@ -31,7 +32,7 @@ Comparands by_name(const Index& index, const std::optional<std::string>& object,
 }
 
 Comparands by_exported_key(const Source& source, const std::optional<std::string>& named,
-                           const Names& keys) {
+                           const Names& keys, Names& warnings) {
   const Index& index = source.index();
   const std::string object = source.choose_object(named);
   Comparands chosen;
@@ -42,7 +43,11 @@ Comparands by_exported_key(const Source& source, const std::optional<std::string
     return chosen;
   }
   const TensorsByName stored(index, SK_ERROR_DAMAGED);
-  const ExportFolder folder = plan_export(index, object).at(0);
+  const ExportPlan plan = plan_export(index, object);
+  const ExportFolder& folder = plan.at(0);
+  for (const ExportFolder& further : std::span(plan).subspan(1)) {
+    warnings.push_back(fmt::format("the adapter '{}' is not compared", further.name));
+  }
   for (const auto& [info, name] : folder.tensors) chosen[info.name] = {stored.find(name)};
   for (const auto& [key, kept] : folder.ties) chosen[key] = {chosen.at(kept).stored, true};
   return chosen;
@@ -139,7 +144,7 @@ Comparison::Comparison(Source& first, Source& second, const std::optional<std::s
   patterns.check_all_match(both, "either");
   const bool are_checkpoints = first.manifest() != nullptr && second.manifest() != nullptr;
   const auto choose = [&](const Source& source) {
-    if (!are_checkpoints) return by_exported_key(source, object, keys);
+    if (!are_checkpoints) return by_exported_key(source, object, keys, warnings);
     const ObjectInfo* info =
         object ? source.manifest()->find_object(source.choose_object(object)) : nullptr;
     if (info != nullptr && (info->per_rank || info->bound_to_layout) && warnings.empty()) {

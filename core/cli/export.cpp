@@ -1,6 +1,5 @@
 // `shardkeep export`.
 #include <algorithm>
-#include <array>
 
 #include "cli/commands.h"
 #include "cli/output.h"
@@ -8,36 +7,29 @@
 #include "cli/source.h"
 #include "numbers/cast.h"
 #include "state/patterns.h"
+#include "state/precision.h"
+#include "store/catalog.h"
 
 namespace shardkeep {
 namespace {
 
-struct Precision {
-  const char* brief;
-  const char* torch;
-  const char* dtype;
-};
-
-constexpr std::array<Precision, 3> kPrecisions{
-    {{"bf16", "bfloat16", "BF16"}, {"fp16", "float16", "F16"}, {"fp32", "float32", "F32"}}};
-
-const Precision& find_precision(const std::string& given) {
-  for (const Precision& precision : kPrecisions) {
-    if (fold_name(given) == precision.brief || fold_name(given) == precision.torch)
-      return precision;
+// Where the key's values start, the last first: a model's parts may each have one. In the text,
+// since Python writes configs that are no JSON, with Infinity.
+std::vector<std::size_t> find_values(const std::string& config, std::string_view key) {
+  std::vector<std::size_t> places;
+  for (auto at = config.find(key); at != std::string::npos; at = config.find(key, at + 1)) {
+    const std::size_t value = config.find_first_not_of(": \t\r\n", at + key.size());
+    if (value != std::string::npos) places.insert(places.begin(), value);
   }
-  throw Error(SK_ERROR_CALL, "--dtype must be bf16, fp16 or fp32, not '{}'", given);
+  return places;
 }
 
-// In the text, since Python writes configs that are no JSON, with Infinity. A model's parts may
-// each have one.
 void set_config_dtype(std::string& config, const Precision& precision) {
   for (const std::string_view key : {R"("dtype")", R"("torch_dtype")"}) {
-    for (auto at = config.find(key); at != std::string::npos; at = config.find(key, at + 1)) {
-      const std::size_t value = config.find_first_not_of(": \t\r\n", at + key.size());
+    for (const std::size_t value : find_values(config, key)) {
       for (const std::string_view old :
            {R"("bfloat16")", R"("float16")", R"("float32")", R"("float64")"}) {
-        if (value == std::string::npos || config.compare(value, old.size(), old) != 0) continue;
+        if (config.compare(value, old.size(), old) != 0) continue;
         config.replace(value + 1, old.size() - 2, precision.torch);
       }
     }
@@ -50,7 +42,8 @@ void set_precision(ExportFolder& folder, const Precision& precision) {
   }
   const auto config = folder.configs.find(kModelConfig);
   if (config == folder.configs.end()) return;
-  if (config->second.find(R"("quantization_config": {)") != std::string::npos) {
+  for (const std::size_t value : find_values(config->second, R"("quantization_config")")) {
+    if (config->second[value] != '{') continue;
     throw Error(SK_ERROR_CALL, "the model is quantized, and --dtype would also round its scales");
   }
   set_config_dtype(config->second, precision);
@@ -65,7 +58,8 @@ ExportPlan plan_for(const Source& source, const std::string& object, const Invoc
   if (!invocation.keys.empty()) return plan_plain_export(source.index(), object, invocation.keys);
   ExportPlan plan = plan_export(source.index(), object);
   if (!plan[0].configs.empty()) return plan;
-  warnings.push_back(fmt::format("'{}' has no config, so the export has only weights", object));
+  warnings.push_back(fmt::format(
+      "'{}' has no config, so the export has only weights, under their stored keys", object));
   if (source.manifest()->find_object(object)->without_frozen) {
     warnings.push_back(fmt::format("the save left out any frozen weights of '{}'", object));
   }
@@ -83,6 +77,14 @@ void check_destination_folder(const Path& out, const ExportPlan& plan, Names& wa
   if (plan[0].configs.empty() && files.status(out / kModelConfig)) {
     warnings.push_back(
         fmt::format("{} stays, though it is not of this export", (out / kModelConfig).string()));
+  }
+  if (!plan[0].configs.contains(kAdapterConfig)) return;
+  for (const std::string& name : files.list(out)) {
+    const auto is_it = [&](const ExportFolder& folder) { return folder.name == name; };
+    if (is_numbered_name(name) || std::any_of(plan.begin(), plan.end(), is_it)) continue;
+    if (!files.status(out / name / kAdapterConfig)) continue;
+    warnings.push_back(fmt::format("the adapter in {} stays, though it is not of this export",
+                                   (out / name).string()));
   }
 }
 
@@ -118,10 +120,9 @@ Names copy_tensors(Source& source, const ExportPlan& plan, Export& output) {
         next = cast.data();
         overflows += cast_numbers(tensor->dtype, stored.data(), count, dtype, next);
       }
-      for (Box& box : cut_flat_range(Box::whole(tensor->shape), begin, count)) {
-        const View part = View::packed(next, std::move(box), dtype.bytes);
+      for (const View& part :
+           packed_views(next, Box::whole(tensor->shape), begin, count, dtype.bytes)) {
         output.put(tensor->name, part);
-        next += part.bytes();
       }
     }
     if (overflows > 0) overflowed.push_back(tensor->name);
@@ -132,7 +133,10 @@ Names copy_tensors(Source& source, const ExportPlan& plan, Export& output) {
 }  // namespace
 
 int export_model(const Invocation& invocation) {
-  const Precision* precision = invocation.dtype ? &find_precision(*invocation.dtype) : nullptr;
+  const Precision* precision = find_precision(invocation.dtype.value_or(""));
+  if (invocation.dtype && precision == nullptr) {
+    throw Error(SK_ERROR_CALL, "--dtype must be bf16, fp16 or fp32, not '{}'", *invocation.dtype);
+  }
   const Path path = chosen_path(invocation);
   const Path out = absolute_path(invocation.second_path);
   if (is_safetensors_path(path)) {

@@ -68,10 +68,6 @@ void check_source(const Path& source) {
   }
 }
 
-bool is_within(const Path& inner, const Path& outer) {
-  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
-}
-
 void check_out(const Path& out, const Path& source) {
   if (is_within(out, source) || is_within(source, out)) {
     throw Error(SK_ERROR_CALL, "{} overlaps the source, {}; choose a folder beside it",

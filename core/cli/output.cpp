@@ -47,10 +47,6 @@ void print_warnings(const Names& warnings) {
   for (const std::string& warning : warnings) print_complaint("warning: " + warning);
 }
 
-std::string show_count(std::size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string show_metrics(const Metrics& metrics) {
   Names shown;
   for (const auto& [name, value] : metrics) shown.push_back(fmt::format("{}={:.6g}", name, value));

@@ -28,8 +28,6 @@ void print_json(const Json& report);
 void print_complaint(std::string_view text);
 void print_warnings(const Names& warnings);
 
-// "1 tensor", or "2 tensors".
-std::string show_count(std::size_t count, std::string_view noun);
 // "accuracy=0.9, loss=0.25".
 std::string show_metrics(const Metrics& metrics);
 

@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "cli/output.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace shardkeep {
 namespace {

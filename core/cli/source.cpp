@@ -18,6 +18,8 @@ bool has_weights(const Path& directory) {
   }
 }
 
+bool is_run(const Path& directory) { return !Catalog(posix_file_system()).list(directory).empty(); }
+
 Path choose_newest(const Path& path, Names& warnings) {
   const std::vector<Listing> listings = Catalog(posix_file_system()).resolve(path);
   for (const Listing& listing : listings) {
@@ -43,10 +45,10 @@ bool may_have_any(const Path& file, const std::set<std::string>& tensors) {
 }  // namespace
 
 std::vector<Path> find_weight_folders(const Path& directory) {
-  Catalog catalog(posix_file_system());
-  if (catalog.look_at(directory) || !catalog.list(directory).empty()) return {};
+  if (Catalog(posix_file_system()).look_at(directory)) return {};
   std::vector<Path> folders{directory};
-  for (const std::string& name : posix_file_system().list(directory)) {
+  for (const std::string& name :
+       is_run(directory) ? Names() : posix_file_system().list(directory)) {
     if (!is_scratch_name(name) && !name.starts_with('.')) folders.push_back(directory / name);
   }
   std::erase_if(folders, [](const Path& folder) { return !has_weights(folder); });
@@ -56,13 +58,17 @@ std::vector<Path> find_weight_folders(const Path& directory) {
 bool is_safetensors_path(const Path& path) {
   const std::optional<FileStatus> status = posix_file_system().status(path);
   if (!status) return false;
-  return status->is_directory ? !find_weight_folders(path).empty()
+  return status->is_directory ? !is_run(path) && !find_weight_folders(path).empty()
                               : is_weight_set_name(path.filename());
 }
 
 Source::Source(const Path& path, Names& warnings) {
   if (!is_safetensors_path(path)) {
     checkpoint_ = std::make_unique<Checkpoint>(metered_files(), choose_newest(path, warnings));
+    if (find_weight_folders(path).empty()) return;
+    warnings.push_back(
+        fmt::format("{} stands for {}; for the safetensors beside that, name their file or index",
+                    path.string(), checkpoint_->path().filename().string()));
     return;
   }
   weights_ = std::make_unique<WeightSet>(choose_weight_set(path));
@@ -121,10 +127,8 @@ void Source::read(const TensorInfo& tensor, std::int64_t begin, std::int64_t cou
                   std::byte* packed) {
   const std::int64_t width = tensor.dtype.bytes;
   if (checkpoint_) {
-    for (Box& box : cut_flat_range(Box::whole(tensor.shape), begin, count)) {
-      const View part = View::packed(packed, std::move(box), width);
+    for (const View& part : packed_views(packed, Box::whole(tensor.shape), begin, count, width)) {
       checkpoint_->read(tensor, part);
-      packed += part.bytes();
     }
     return;
   }

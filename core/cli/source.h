@@ -18,8 +18,8 @@ inline constexpr const char* kDefaultObject = "model";
 // How many elements are read at once, of up to 8 bytes each.
 inline constexpr std::int64_t kRunElements = 1 << 20;
 
-// The directory itself if it has safetensors files, and those in it that do. None for a checkpoint
-// or a run.
+// The directory itself if it has safetensors files, and those in it that do. None for a checkpoint,
+// and of a run only itself, where Trainer leaves the final model.
 std::vector<Path> find_weight_folders(const Path& directory);
 
 // Whether the path stands for safetensors files, and not for a checkpoint.

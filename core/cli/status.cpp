@@ -35,6 +35,7 @@ int show_status(const Invocation& invocation) {
                    {"host", job->host},          {"process", job->process},
                    {"summary", diagnosis.text},  {"odd", diagnosis.odd}};
     to_json(report, status);
+    for (Json& rank : report.at("ranks")) rank.erase("busy");  // only the coordinator's concern
     print_json(report);
   } else {
     print_lines(fmt::format("the job of process {} on {}{}: {}\n{}", job->process, job->host,

@@ -95,7 +95,8 @@ int verify_checkpoints(const Invocation& invocation) {
     }
   } else if (!std::filesystem::is_directory(path)) {
     checks.emplace_back([path] { return verify_weight_set(path); });
-  } else {
+  }
+  if (std::filesystem::is_directory(path)) {
     for (const Path& directory : find_weight_folders(path)) {
       const WeightFolder folder(directory);
       checks.emplace_back([directory, folder] { return verify_neighbours(directory, folder); });

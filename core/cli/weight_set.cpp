@@ -4,7 +4,6 @@
 #include <set>
 
 #include "base/json.h"
-#include "cli/output.h"
 #include "store/export_names.h"
 #include "store/file_check.h"
 #include "store/names.h"

@@ -13,6 +13,7 @@
 #include "base/signals.h"
 #include "base/text.h"
 #include "shardkeep/plugin.h"
+#include "state/precision.h"
 
 namespace shardkeep {
 namespace {
@@ -173,12 +174,9 @@ constexpr std::array kKeys{
         }},
     Key{"strategy", "compute",
         [](const Setting& s, Config& c) {
-          const std::map<std::string, std::string> dtypes{{"bf16", "BF16"}, {"bfloat16", "BF16"},
-                                                          {"fp16", "F16"},  {"float16", "F16"},
-                                                          {"fp32", "F32"},  {"float32", "F32"}};
-          const auto found = dtypes.find(fold_name(s.node().value_or(std::string())));
-          if (found == dtypes.end()) s.refuse(R"("bf16", "fp16" or "fp32")");
-          c.compute_dtype = found->second;
+          const Precision* found = find_precision(s.node().value_or(std::string()));
+          if (found == nullptr) s.refuse(R"("bf16", "fp16" or "fp32")");
+          c.compute_dtype = found->dtype;
         }},
     Key{"checkpoint", "dir",
         [](const Setting& s, Config& c) {

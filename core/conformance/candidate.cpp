@@ -102,9 +102,7 @@ Refusal refusal_of_all(int ranks, const std::function<void(int rank)>& action) {
   return first;
 }
 
-std::string count_ranks(int ranks) {
-  return fmt::format("{} rank{}", ranks, ranks == 1 ? "" : "s");
-}
+std::string count_ranks(int ranks) { return show_count(ranks, "rank"); }
 
 bool Tally::add(const Refusal& refusal) {
   if (!refusal) {
@@ -117,7 +115,7 @@ bool Tally::add(const Refusal& refusal) {
 
 Verdict Tally::verdict(Outcome if_all_refused) const {
   if (accepted_ == 0) return {if_all_refused, "it refused every case, such as " + first_refusal_};
-  std::string detail = fmt::format("{} case{}", accepted_, accepted_ == 1 ? "" : "s");
+  std::string detail = show_count(accepted_, "case");
   if (refused_ > 0) detail += fmt::format("; it refused {}, such as {}", refused_, first_refusal_);
   return {Outcome::kPassed, detail};
 }

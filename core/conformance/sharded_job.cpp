@@ -1,6 +1,5 @@
 #include "conformance/sharded_job.h"
 
-#include "conformance/isolation.h"
 #include "shardkeep/abi.hpp"
 
 namespace shardkeep::conformance {

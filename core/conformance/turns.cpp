@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <thread>
 
-#include "base/text.h"
 #include "conformance/isolation.h"
 
 namespace shardkeep::conformance {

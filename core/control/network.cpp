@@ -68,21 +68,12 @@ std::string variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
-Names split_list(const std::string& list) {
-  Names items;
-  std::istringstream stream(list);
-  for (std::string item; std::getline(stream, item, ',');) {
-    if (!item.empty()) items.push_back(item);
-  }
-  return items;
-}
-
 Filter as_nccl_reads(std::string list) {
   const bool avoids = list.starts_with('^');
   if (avoids) list.erase(0, 1);
   const bool is_whole = list.starts_with('=');
   if (is_whole) list.erase(0, 1);
-  return [=, names = split_list(list)](const Interface& one) {
+  return [=, names = split_at(list, ',')](const Interface& one) {
     return avoids != std::any_of(names.begin(), names.end(), [&](const std::string& name) {
              return is_whole ? one.name == name : one.name.starts_with(name);
            });
@@ -115,7 +106,7 @@ Interface choose_interface(const std::vector<Interface>& interfaces,
                 wishes.configured, show(interfaces));
   }
   std::vector<Filter> filters;
-  for (const std::string& name : split_list(wishes.gloo)) {
+  for (const std::string& name : split_at(wishes.gloo, ',')) {
     filters.push_back(as_nccl_reads("=" + name));
   }
   if (!wishes.nccl.empty()) filters.push_back(as_nccl_reads(wishes.nccl));

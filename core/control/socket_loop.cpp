@@ -104,6 +104,8 @@ std::unique_ptr<SocketLoop> SocketLoop::connect(const Address& address, int rank
   auto socket = std::make_unique<Socket>(zmq::socket_type::dealer);
   socket->zmq.set(zmq::sockopt::routing_id, identity(address, rank));
   if (address.server_key.empty()) {
+    // Once rank 0 is gone, any process could take the socket's name and be sent the token.
+    socket->zmq.set(zmq::sockopt::reconnect_ivl, -1);
     socket->zmq.set(zmq::sockopt::plain_username, "rank");
     socket->zmq.set(zmq::sockopt::plain_password, address.token);
   } else {

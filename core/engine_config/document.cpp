@@ -1,7 +1,6 @@
 #include "engine_config/document.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <set>
 
@@ -10,29 +9,6 @@ namespace {
 
 constexpr std::size_t kMostKeysWarnedOf = 20;
 constexpr std::size_t kLongestKeyCompared = 100;
-
-std::string trimmed(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return std::string(text.substr(0, text.find_last_not_of(kBlanks) + 1));
-}
-
-Names split_at(std::string_view text, char separator) {
-  Names parts;
-  for (std::size_t begin = 0; begin < text.size();) {
-    const std::size_t end = std::min(text.find(separator, begin), text.size());
-    if (auto part = trimmed(text.substr(begin, end - begin)); !part.empty()) parts.push_back(part);
-    begin = end + 1;
-  }
-  return parts;
-}
-
-std::optional<double> parse_number(const std::string& text) {
-  double number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
-}
 
 }  // namespace
 

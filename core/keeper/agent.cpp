@@ -14,7 +14,9 @@ bool all_finished(const Board& board) {
 
 }  // namespace
 
-void Agent::connect(const Address& address, const Config& config, Serve serve) {
+void Agent::connect(const Address& address, const Config& config, bool is_first_on_host,
+                    Serve serve) {
+  speaks_for_rank_0_ = trainer_.rank() == 1 || (is_first_on_host && trainer_.rank() != 0);
   serve_ = std::move(serve);
   first_counts_ = trainer_.count_collectives();
   board_.progress.restart_marks({.baseline = first_counts_});

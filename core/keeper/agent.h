@@ -26,7 +26,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   explicit Agent(const Trainer& trainer) : trainer_(trainer), board_(trainer.rank()) {}
 
   // Returns once the coordinator has heard from every rank.
-  void connect(const Address& address, const Config& config, Serve serve);
+  void connect(const Address& address, const Config& config, bool is_first_on_host, Serve serve);
 
   const Trainer& trainer() const { return trainer_; }
   Timeline& timeline() { return timeline_; }
@@ -113,6 +113,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   Timeline timeline_{trainer_};
   Serve serve_;
   Counts first_counts_;
+  bool speaks_for_rank_0_ = false;  // once that is lost, perhaps with its whole host
 
   std::mutex mutex_;
   std::condition_variable changed_;

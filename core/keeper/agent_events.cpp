@@ -50,6 +50,10 @@ void Agent::on_request_message(const Message& message) {
     if (request->failure) return;
     request->failure =
         Error(message.fields.at("code"), "{}", message.fields.at("message").get<std::string>());
+  } else if (message.type == MessageType::kNotice) {
+    // Not from the request's thread, which may be what is stuck, as in a mount that hangs.
+    const std::string text = message.fields.at("text");
+    if (request->called) lookout_->warn(fmt::format("{} {}", request->spec.title(), text));
   } else if (message.type == MessageType::kFile) {
     request->file_messages.push_back(message);
   } else {
@@ -93,7 +97,7 @@ void Agent::on_tick(double elapsed_seconds) {
       const std::string why = fmt::format("rank 0 stopped answering {:.0f} s ago", silent_seconds_);
       // Rank 0 would report it, were it any other.
       const bool is_news = !coordinator_lost_ && !board.presence.blocked && !board.presence.closing;
-      if (is_news && trainer_.rank() == 1 && lookout_) {
+      if (is_news && speaks_for_rank_0_ && lookout_) {
         lookout_->warn(why + ", so the job can neither save nor, most likely, advance");
       }
       lose_coordinator(why);

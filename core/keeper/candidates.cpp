@@ -8,11 +8,12 @@
 namespace shardkeep {
 
 void to_json(Json& json, const Candidate& one) {
-  json = Json::array({one.path, one.lister, one.damage, one.id, one.created, one.sequence});
+  json = Json::array(
+      {one.path, one.lister, one.damage, one.id, one.created, one.sequence, one.obstacle});
 }
 
 void from_json(const Json& json, Candidate& one) {
-  one = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4), json.at(5)};
+  one = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4), json.at(5), json.at(6)};
 }
 
 namespace {
@@ -61,8 +62,12 @@ Json list_own_candidates(Job& job, const std::optional<Path>& path, int rank) {
   std::vector<Candidate> candidates;
   for (const Listing& listing : listings) {
     if (!listing.problem) {
-      complete_commit(job.files, listing);
       candidates.push_back({listing.path, rank, "", listing.id, listing.created, listing.sequence});
+      try {
+        complete_commit(job.files, listing);
+      } catch (const Error& error) {
+        candidates.back().obstacle = error.what();
+      }
     } else if (listing.problem->code() == SK_ERROR_DAMAGED) {
       candidates.push_back({listing.path, rank, listing.problem->what()});
     } else {

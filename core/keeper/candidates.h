@@ -17,6 +17,7 @@ struct Candidate {
   std::string id;
   std::string created;
   std::int64_t sequence = 0;
+  std::string obstacle;  // why its hooks' files could not be put in place after a crash
 };
 
 // All ranks. In the order in which to try them. Throws if a path was given and there is none.

@@ -78,6 +78,10 @@ Json collect_damage(const Copies& copies, const std::vector<Json>& reports) {
 std::optional<std::string> try_candidate(Job& job, Conversation& talk, const Candidate& candidate,
                                          Choice& choice) {
   if (!candidate.damage.empty()) return candidate.damage;
+  if (!candidate.obstacle.empty()) {
+    talk.fail_for_all(Error(SK_ERROR_IO, "a crash left the hooks' files of {} out of place: {}",
+                            candidate.path, candidate.obstacle));
+  }
   const int rank = talk.rank();
   const Copies copies = talk.decide(open_own_copy(job, rank, candidate, choice), tell_copies_apart);
   const Damage damage = talk.decide(

@@ -98,7 +98,7 @@ void Conversation::await_attachments(const std::string& path, const std::string&
   });
   wait([&](const Board&) { return request_->attached; });
   call_ = agent_.inspect([&](const Board&) { return request_->call; });
-  decide({}, [](const auto&) { return Json(); });
+  decide();
   set(&Request::all_attached);
 }
 
@@ -147,7 +147,7 @@ Json Conversation::round(const Json& report, Json fields, const Judge& judge) {
   check();
   Json decision;
   try {
-    decision = judge(reports);
+    if (judge) decision = judge(reports);
   } catch (...) {
     fail_for_all(current_error());
   }
@@ -219,7 +219,7 @@ void Conversation::wait(const std::function<bool(const Board&)>& condition) {
     });
     if (holds) return;
     if (failure) throw Error(*failure);
-    attend();
+    if (interruptible_) trainer().check_interrupt();
   }
 }
 
@@ -227,19 +227,7 @@ void Conversation::check() {
   if (auto failure = agent_.inspect([&](const Board&) { return request_->failure; })) {
     throw Error(*failure);
   }
-  attend();
-}
-
-void Conversation::attend() {
   if (interruptible_) trainer().check_interrupt();
-  const std::vector<Message> notices = agent_.inspect([&](const Board&) {
-    std::vector<Message> all = take_all(request_->inbox, MessageType::kNotice);
-    return request_->called ? all : std::vector<Message>();
-  });
-  for (const Message& notice : notices) {
-    const std::string text = notice.fields.at("text");
-    trainer().log(SK_LOG_WARNING, fmt::format("{} {}", spec().title(), text));
-  }
 }
 
 void Conversation::set(bool Request::*flag) {

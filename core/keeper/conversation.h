@@ -47,9 +47,10 @@ class Conversation {
   // For the trainer's thread, before it writes to memory that the trainer has just described.
   void wait_for_devices_with(const State& destinations);
 
-  Json decide(const Json& report, const Judge& judge);
+  // With no judge, a round is a barrier.
+  Json decide(const Json& report = {}, const Judge& judge = nullptr);
   // The last round. From its report on, only rank 0 can fail the request.
-  Json conclude(const Json& report, const Judge& judge);
+  Json conclude(const Json& report = {}, const Judge& judge = nullptr);
 
   // What is sent before a report reaches its ranks before the decision.
   void send_data(const std::vector<int>& to, Json pieces, std::string bytes);
@@ -84,8 +85,6 @@ class Conversation {
  private:
   void wait_until_ready();
   void wait(const std::function<bool(const Board&)>& condition);
-  // Passes on notices of whom the request waits for, and heeds an interrupt.
-  void attend();
   Message receive(MessageType type);
   Json round(const Json& report, Json fields, const Judge& judge);
 

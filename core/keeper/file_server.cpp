@@ -8,10 +8,8 @@
 namespace shardkeep {
 namespace {
 
-bool is_within(const Path& directory, const Path& path) {
-  return !directory.empty() && path == path.lexically_normal() &&
-         std::mismatch(directory.begin(), directory.end(), path.begin(), path.end()).first ==
-             directory.end();
+bool is_served_from(const Path& directory, const Path& path) {
+  return !directory.empty() && path == path.lexically_normal() && is_within(path, directory);
 }
 
 void check_allowed(bool is_allowed, const Path& path) {
@@ -70,7 +68,7 @@ Json FileServer::carry_out(const Message& call, std::string& bytes) {
   const std::string operation = call.fields.at("operation");
   const Path path = call.fields.at("path").get<std::string>();
   const Json& argument = call.fields.at("argument");
-  check_allowed(is_within(readable_, path) || is_within(writable_, path), path);
+  check_allowed(is_served_from(readable_, path) || is_served_from(writable_, path), path);
   if (operation == "status") {
     const std::optional<FileStatus> found = files_.status(path);
     if (!found) return nullptr;
@@ -85,7 +83,7 @@ Json FileServer::carry_out(const Message& call, std::string& bytes) {
     return nullptr;
   }
   const Path changed = operation == "link" ? Path(argument.get<std::string>()) : path;
-  check_allowed(is_within(writable_, changed), changed);
+  check_allowed(is_served_from(writable_, changed), changed);
   if (operation == "link") return files_.status(path) && files_.open(path)->link(changed);
   change(operation, path, call);
   return nullptr;

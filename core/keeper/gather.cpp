@@ -126,7 +126,7 @@ void Gather::run() {
   });
   if (export_) export_->publish();
   export_.reset();
-  talk_.conclude({}, [](const auto&) { return Json(); });
+  talk_.conclude();
 }
 
 void Gather::open_sink(const Object& mine, const Index& sharded) {

@@ -1,5 +1,7 @@
 #include "keeper/job.h"
 
+#include "store/leftovers.h"
+
 namespace shardkeep {
 
 void Job::claim(const Path& directory, const Trainer& trainer) {

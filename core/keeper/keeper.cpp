@@ -52,7 +52,7 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
   }
 
   try {
-    agent_->connect(terms.address, config,
+    agent_->connect(terms.address, config, terms.home.host == trainer.rank(),
                     [this](const RequestPointer& request) { serve(job_, *agent_, request); });
   } catch (...) {
     leave(current_error().what());

@@ -6,15 +6,10 @@
 #include <deque>
 
 #include "keeper/match.h"
-#include "keeper/remote_files.h"
 #include "state/abi_state.h"
+#include "store/file_copy.h"
 
 namespace shardkeep {
-namespace {
-
-Json no_objection(const std::vector<Json>& /*reports*/) { return {}; }
-
-}  // namespace
 
 Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only) {
   talk_.wait_for_others([](const Request&) { return true; });
@@ -42,7 +37,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     }
     job_.set_latest({checkpoint->path(), checkpoint->manifest().id});
   }
-  talk_.conclude({}, no_objection);
+  talk_.conclude();
   return result;
 }
 
@@ -62,7 +57,7 @@ Found Load::find(const Path& path, const std::string& needed) {
       copy_file(*remote, found.original / one.path, job_.files, found.local / one.path);
     }
   }
-  talk_.conclude({}, no_objection);
+  talk_.conclude();
   if (!choice_.remote) job_.verified = checkpoint.manifest().id;
   return found;
 }
@@ -112,7 +107,7 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
       pieces.insert(pieces.end(), planned.begin(), planned.end());
     }
   }
-  talk_.decide({}, no_objection);
+  talk_.decide();
 
   overwritten_ = true;
   for (const HeldPiece& piece : pieces) {
@@ -143,34 +138,6 @@ void Load::warn_of_other_ranks(const Checkpoint& checkpoint,
                   "exact, but what each rank had for itself ({}) cannot go on as it would have",
                   checkpoint.path().filename().string(), saved_by, talk_.ranks(),
                   list_names(per_rank)));
-}
-
-void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
-                     const sk_receiver& receiver) {
-  const Path newest = Catalog(files).resolve(path).front().path;
-  try {
-    Checkpoint checkpoint(files, newest);
-    const Manifest& manifest = checkpoint.manifest();
-    if (rank && *rank >= manifest.ranks) {
-      throw Error(SK_ERROR_CALL, "there is no rank {} among its {}", *rank, manifest.ranks);
-    }
-    const Names damage = checkpoint.check_files(0, 1, [] {});
-    if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
-    checkpoint.open(rank, true);
-    const Origin origin{manifest.step, manifest.ranks, rank.value_or(0)};
-    for (const Object& object :
-         ask_for_destinations(receiver, checkpoint.index(), manifest.objects, origin)) {
-      for (const Tensor& tensor : object.tensors) {
-        const TensorInfo* stored = checkpoint.find(tensor.info.name);
-        check_destination(stored, tensor);
-        for (const View& view : tensor.views) checkpoint.read(*stored, view);
-      }
-    }
-  } catch (const Error& error) {
-    throw error.within(
-        fmt::format("{} {}", newest.string(),
-                    error.code() == SK_ERROR_DAMAGED ? "is damaged" : "cannot be read"));
-  }
 }
 
 }  // namespace shardkeep

@@ -56,8 +56,4 @@ class Load {
   Choice choice_;  // may serve other ranks until the request is over
 };
 
-// Reads a checkpoint, or the newest in a run's directory, with no keeper.
-void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
-                     const sk_receiver& receiver);
-
 }  // namespace shardkeep

@@ -15,10 +15,4 @@ namespace shardkeep {
 std::unique_ptr<FileSystem> make_remote_files(std::shared_ptr<Agent> agent, RequestPointer request,
                                               int holder, bool interruptible);
 
-// The file's directory is made if need be.
-void copy_file(FileSystem& from, const Path& source, FileSystem& to, const Path& target);
-
-// Copies the files of a directory that `target` lacks.
-void add_tree(FileSystem& from, const Path& source, FileSystem& to, const Path& target);
-
 }  // namespace shardkeep

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "keeper/plans.h"
-#include "keeper/remote_files.h"
 #include "store/commit.h"
+#include "store/file_copy.h"
 #include "store/retention.h"
 
 namespace shardkeep {
@@ -105,7 +105,7 @@ bool Save::is_passed_over() {
   if (path.is_null()) return false;
   talk_.set_path(path);
   talk_.release();
-  talk_.conclude({}, [](const auto&) { return Json(); });
+  talk_.conclude();
   talk_.set(&Request::copied);
   return true;
 }
@@ -136,11 +136,15 @@ void Save::draft() {
 
 const Staging& Save::begin_staging(const Path& target) {
   if (staging_) return *staging_;
+  claim_run_of(target);
+  return staging_.emplace(job_.files, target);
+}
+
+void Save::claim_run_of(const Path& target) {
   const Path directory = target.parent_path();
   if (is_numbered_name(target.filename().string()) || directory == job_.config.checkpoint_dir) {
     job_.claim(directory, talk_.trainer());
   }
-  return staging_.emplace(job_.files, target);
 }
 
 Path Save::choose_target() {
@@ -200,6 +204,9 @@ Json Save::stage(const std::vector<Json>& reports) {
   manifest_.step = talk_.spec().step;
   manifest_.ranks = talk_.ranks();
   for (const Role& role : roles.objects) manifest_.objects.push_back(role.info);
+  lacks_an_optimizer_ = std::any_of(summaries[0].begin(), summaries[0].end(), [&](const auto& one) {
+    return one.info.kind == SK_KIND_OPTIMIZER && manifest_.find_object(one.info.name) == nullptr;
+  });
 
   const Staging& staging = begin_staging(absolute_path(target_));
   Json setup = {{"roles", roles.objects},
@@ -288,8 +295,11 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
   }
   manifest_.index = job_.plans.index();
   manifest_.sequence = job_.least_sequence;
+  // Another job may have taken over while this one was suspended.
+  claim_run_of(target_);
   commit(job_.files, job_.catalog, staging_.value(), manifest_, is_repeat_);
-  job_.last_committed = {talk_.spec().position, target_};
+  if (job_.least_sequence != 0) job_.least_sequence = manifest_.sequence + 1;
+  job_.last_committed = {talk_.spec().position, lacks_an_optimizer_ ? Path() : target_};
   try {
     prune_after_commit();
   } catch (const Error& error) {

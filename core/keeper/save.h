@@ -25,6 +25,7 @@ class Save {
   void draft();
   Path choose_target();
   const Staging& begin_staging(const Path& target);
+  void claim_run_of(const Path& target);
   Json summarize(const State& state) const;
   Json stage(const std::vector<Json>& reports);
   std::vector<DataFile> plan(const State& state, const std::vector<Role>& roles);
@@ -37,9 +38,10 @@ class Save {
   Job& job_;
   Conversation& talk_;
   Path target_ = talk_.spec().path;
-  std::optional<Staging> staging_;  // on rank 0
-  Manifest manifest_;               // on rank 0
-  bool is_repeat_ = false;          // on rank 0: for a caller that came too late for the last save
+  std::optional<Staging> staging_;   // on rank 0
+  Manifest manifest_;                // on rank 0
+  bool is_repeat_ = false;           // on rank 0: for a caller that came too late for the last save
+  bool lacks_an_optimizer_ = false;  // on rank 0: so it cannot stand for an automatic save
   std::unique_ptr<FileServer> server_;  // on rank 0
   // On a rank that cannot see the staging directory: rank 0's files, and where its own hooks write.
   std::unique_ptr<FileSystem> remote_;

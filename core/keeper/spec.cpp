@@ -51,54 +51,42 @@ std::string Spec::goal() const {
       step);
 }
 
+namespace {
+
+template <typename AnySpec, typename Visit>
+void visit_sent_fields(AnySpec& spec, const Visit& visit) {
+  visit("kind", spec.kind);
+  visit("path", spec.path);
+  visit("object", spec.object);
+  visit("patterns", spec.patterns);
+  visit("drafts", spec.drafts);
+  visit("least_number", spec.least_number);
+  visit("opener", spec.opener);
+  visit("loads", spec.position.loads);
+  visit("steps", spec.position.steps);
+  visit("step", spec.step);
+  visit("mark_index", spec.mark_index);
+  visit("at_explicit_mark", spec.at_explicit_mark);
+  visit("counts", spec.counts);
+  visit("sharded_objects", spec.sharded_objects);
+  visit("replicated", spec.replicated);
+  visit("lazy", spec.lazy);
+  visit("keep", spec.keep);
+  visit("spared", spec.spared);
+  visit("from_hook", spec.from_hook);
+  visit("repeats", spec.repeats);
+  visit("occasion", spec.occasion);
+  visit("spelled_path", spec.spelled_path);
+}
+
+}  // namespace
+
 void to_json(Json& json, const Spec& spec) {
-  json = {{"kind", spec.kind},
-          {"path", spec.path},
-          {"object", spec.object},
-          {"patterns", spec.patterns},
-          {"drafts", spec.drafts},
-          {"least_number", spec.least_number},
-          {"opener", spec.opener},
-          {"loads", spec.position.loads},
-          {"steps", spec.position.steps},
-          {"step", spec.step},
-          {"mark_index", spec.mark_index},
-          {"at_explicit_mark", spec.at_explicit_mark},
-          {"counts", spec.counts},
-          {"sharded_objects", spec.sharded_objects},
-          {"replicated", spec.replicated},
-          {"lazy", spec.lazy},
-          {"keep", spec.keep},
-          {"spared", spec.spared},
-          {"from_hook", spec.from_hook},
-          {"repeats", spec.repeats},
-          {"occasion", spec.occasion},
-          {"spelled_path", spec.spelled_path}};
+  visit_sent_fields(spec, [&](const char* name, const auto& field) { json[name] = field; });
 }
 
 void from_json(const Json& json, Spec& spec) {
-  spec = {json.at("kind"),
-          json.at("path"),
-          json.at("object"),
-          json.at("patterns"),
-          json.at("drafts"),
-          json.at("least_number"),
-          json.at("opener"),
-          {json.at("loads"), json.at("steps")},
-          json.at("step"),
-          json.at("mark_index"),
-          json.at("at_explicit_mark"),
-          json.at("counts"),
-          json.at("sharded_objects"),
-          json.at("replicated"),
-          json.at("lazy"),
-          json.at("keep"),
-          json.at("spared"),
-          json.at("from_hook"),
-          json.at("repeats"),
-          json.at("occasion"),
-          0,
-          json.at("spelled_path")};
+  visit_sent_fields(spec, [&](const char* name, auto& field) { json.at(name).get_to(field); });
 }
 
 }  // namespace shardkeep

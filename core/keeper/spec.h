@@ -52,7 +52,7 @@ struct Spec {
   bool joins(const Spec& other) const;
   // "checkpoint-400", "state_dict('model')", ...
   std::string title() const;
-  // What a late rank has not done: "reach the save point at step 400".
+  // What a late rank has not done: "pass the save point at step 400".
   std::string goal() const;
 };
 

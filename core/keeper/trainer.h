@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/text.h"
-#include "control/message.h"
+#include "control/counts.h"
 #include "shardkeep/trainer.h"
 #include "state/state.h"
 

@@ -182,7 +182,7 @@ void Sharding::enter_one(std::size_t block) {
 }
 
 bool Sharding::begin_gradient(std::size_t parameter) {
-  const PackedParameter& packed = units_.parameters.at(parameter);
+  const PackedParameter& packed = units_.parameters[checked(parameter)];
   const std::size_t block = units_.flats[packed.flat].block;
   if (!in_backward_ || !progress_[block].entered || block >= unfinished_) {
     throw Error(SK_ERROR_CALL,
@@ -194,7 +194,7 @@ bool Sharding::begin_gradient(std::size_t parameter) {
 }
 
 void Sharding::end_gradient(std::size_t parameter) {
-  if (!seen_.at(parameter))
+  if (!seen_[checked(parameter)])
     ++progress_[units_.flats[units_.parameters[parameter].flat].block].gradients;
   seen_[parameter] = true;
   leave_complete(false);
@@ -265,6 +265,11 @@ void Sharding::begin_step() {
 }
 
 void Sharding::end_step() { notify(strategy_->hooks().after_step); }
+
+std::size_t Sharding::checked(std::size_t parameter) const {
+  if (parameter < units_.parameters.size()) return parameter;
+  throw Error(SK_ERROR_CALL, "the model has no parameter {}", parameter);
+}
 
 std::size_t Sharding::block_at(std::size_t module) const {
   const auto found = blocks_by_module_.find(module);

@@ -30,7 +30,7 @@ class Sharding {
   void end_gradient(std::size_t parameter);
   void end_backward(std::size_t module);
   void finish_backward(std::uint8_t* used);
-  void discard_gradient(std::size_t parameter) { written_.at(parameter) = 0; }
+  void discard_gradient(std::size_t parameter) { written_[checked(parameter)] = 0; }
   void begin_step();
   void end_step();
 
@@ -50,6 +50,7 @@ class Sharding {
   };
 
   void lay_out(std::size_t flat);
+  std::size_t checked(std::size_t parameter) const;
   std::size_t block_at(std::size_t module) const;
   void notify(Hook hook, std::int64_t flat = -1, std::int64_t next = -1);
   void open(std::size_t block, bool prefetches);

@@ -27,17 +27,15 @@ std::vector<View> flat_views(const sk_tensor& source, const TensorInfo& info) {
   if (!contains(Box::whole({elements}), {{source.flat_begin}, {source.flat_count}})) {
     throw Error(SK_ERROR_CALL, "the flat range held of {} lies outside it", info.name);
   }
-  std::vector<View> views;
-  auto* data = static_cast<std::byte*>(source.data);
-  for (Box& box : cut_flat_range(Box::whole(info.shape), source.flat_begin, source.flat_count)) {
-    views.push_back(View::packed(data, std::move(box), info.dtype.bytes));
-    data += views.back().bytes();
-  }
-  return views;
+  return packed_views(static_cast<std::byte*>(source.data), Box::whole(info.shape),
+                      source.flat_begin, source.flat_count, info.dtype.bytes);
 }
 
 std::vector<View> box_views(const sk_tensor& source, const TensorInfo& info) {
   Box box = Box::whole(info.shape);
+  if (source.ndim > 0 && (source.sizes == nullptr) != (source.offsets == nullptr)) {
+    throw Error(SK_ERROR_CALL, "the box held of {} needs both offsets and sizes", info.name);
+  }
   if (source.sizes != nullptr && source.offsets != nullptr) {
     box.offsets.assign(source.offsets, source.offsets + source.ndim);
     box.sizes.assign(source.sizes, source.sizes + source.ndim);

@@ -66,11 +66,9 @@ void fill_view(const View& to, const std::function<void(const View&)>& fill) {
   }
   to.device->write(
       to.data, to.bytes(), [&](std::byte* run, std::int64_t offset, std::int64_t size) {
-        for (Box& box :
-             cut_flat_range(to.box, offset / to.element_bytes, size / to.element_bytes)) {
-          const View part = View::packed(run, std::move(box), to.element_bytes);
+        const std::int64_t width = to.element_bytes;
+        for (const View& part : packed_views(run, to.box, offset / width, size / width, width)) {
           fill(part);
-          run += part.bytes();
         }
       });
 }
@@ -105,20 +103,16 @@ void copy_shared(const View& from, const View& to) {
 }
 
 void read_elements(const View& from, std::int64_t begin, std::int64_t count, std::byte* packed) {
-  for (Box& box : cut_flat_range(from.box, begin, count)) {
-    const View to = View::packed(packed, std::move(box), from.element_bytes);
+  for (const View& to : packed_views(packed, from.box, begin, count, from.element_bytes)) {
     copy_shared(from, to);
-    packed += to.bytes();
   }
 }
 
 void write_elements(const std::byte* packed, const Box& box, std::int64_t begin, std::int64_t count,
                     const View& to) {
-  for (Box& cut : cut_flat_range(box, begin, count)) {
-    const View from =
-        View::packed(const_cast<std::byte*>(packed), std::move(cut), to.element_bytes);
+  auto* const data = const_cast<std::byte*>(packed);
+  for (const View& from : packed_views(data, box, begin, count, to.element_bytes)) {
     copy_shared(from, to);
-    packed += from.bytes();
   }
 }
 

@@ -35,7 +35,8 @@ void KeyPatterns::check_all_match(const Index& index, const std::string& holder)
     const auto fits = [&](const std::string& key) { return fits_pattern(pattern, key); };
     if (keys.contains(pattern) || std::any_of(keys.begin(), keys.end(), fits)) continue;
     throw Error(SK_ERROR_CALL,
-                "the pattern '{}' matches no tensor of {}; it must match a whole name, and * "
+                "the pattern '{}' matches no tensor of {}; it must match a whole name after the "
+                "object's and its slash, and * "
                 "stands for any text",
                 pattern, holder);
   }

@@ -30,6 +30,15 @@ View View::packed(std::byte* data, Box box, std::int64_t element_bytes) {
   return {data, std::move(box), std::move(strides), element_bytes};
 }
 
+std::vector<View> packed_views(std::byte* data, const Box& box, std::int64_t begin,
+                               std::int64_t count, std::int64_t element_bytes) {
+  std::vector<View> views;
+  for (Box& cut : cut_flat_range(box, begin, count)) {
+    data += views.emplace_back(View::packed(data, std::move(cut), element_bytes)).bytes();
+  }
+  return views;
+}
+
 View View::part(const Box& inner) const {
   std::int64_t skipped = 0;
   for (std::size_t d = 0; d < strides.size(); ++d) {

@@ -39,7 +39,7 @@ struct View {
   Box box;
   Shape strides;  // in elements
   std::int64_t element_bytes = 0;
-  Device* device = nullptr;  // null for the host. Only state/copy.h reaches the others' memory.
+  Device* device = nullptr;  // null for the host
 
   static View packed(std::byte* data, Box box, std::int64_t element_bytes);
   // The view of a box inside this one.
@@ -47,6 +47,10 @@ struct View {
   bool is_packed() const;
   std::int64_t bytes() const { return box.volume() * element_bytes; }
 };
+
+// The views of `count` elements of a box in row-major order, from `begin` on, that lie at `data`.
+std::vector<View> packed_views(std::byte* data, const Box& box, std::int64_t begin,
+                               std::int64_t count, std::int64_t element_bytes);
 
 struct Tensor {
   TensorInfo info;

@@ -114,8 +114,10 @@ std::vector<Listing> Catalog::resolve(const Path& path) {
   if (auto listing = look_at(path)) return {std::move(*listing)};
   std::vector<Listing> listings = list(path);
   if (listings.empty()) {
-    throw Error(SK_ERROR_DAMAGED, "{} has no {} and no checkpoints in it", path.string(),
-                kManifestName);
+    throw Error(
+        SK_ERROR_DAMAGED,
+        "{} has no {} and no checkpoints in it. For those of other tools, see `shardkeep import`",
+        path.string(), kManifestName);
   }
   return listings;
 }

@@ -173,8 +173,9 @@ std::optional<Claimant> find_claimant(const Path& directory) {
   const bool has_locks = ::fcntl(file, F_GETLK, &lock) == 0;
   ::close(file);
   const bool is_held = has_locks && lock.l_type != F_UNLCK;
-  record->claimant.is_alive =
-      is_held || (!(has_locks && record->is_of_this_kernel) && keeps_changing(path));
+  const bool beats = !(has_locks && record->is_of_this_kernel) && keeps_changing(path);
+  if (beats) record->claimant.silent_seconds = 0;  // whatever the two hosts' clocks say
+  record->claimant.is_alive = is_held || beats;
   return record->claimant;
 }
 

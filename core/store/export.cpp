@@ -29,7 +29,7 @@ std::vector<Header> divide(const ExportFolder& folder, std::uint64_t max_file_by
 
 Export::Export(FileSystem& files, const Path& directory, const ExportPlan& plan,
                std::uint64_t max_file_bytes)
-    : files_(files), directory_(directory) {
+    : directory_(directory) {
   for (const ExportFolder& folder : plan) check_replaceable(files, directory, folder);
   // The folder that is loaded by default shows last.
   for (auto folder = plan.rbegin(); folder != plan.rend(); ++folder) {

@@ -39,7 +39,6 @@ class Export {
   void stage(const ExportFolder& folder, StagedFolder& staged, std::uint64_t max_file_bytes);
   static void write_packed(const Place& place, const View& piece);
 
-  FileSystem& files_;
   const Path directory_;
   std::deque<StagedFolder> folders_;
   std::vector<std::unique_ptr<OutputFile>> outputs_;

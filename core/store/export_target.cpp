@@ -8,6 +8,8 @@
 namespace shardkeep {
 namespace {
 
+constexpr std::string_view kPipelineIndex = "model_index.json";
+
 Path place_of(const Path& directory, const ExportFolder& folder) {
   return folder.name.empty() ? directory : directory / folder.name;
 }
@@ -23,7 +25,7 @@ bool is_replaced(const std::string& name, const ExportFolder& folder) {
 
 bool is_rival(const std::string& name, const ExportFolder& folder) {
   return !is_replaced(name, folder) &&
-         (is_loadable_name(name) || name == kAdapterConfig ||
+         (is_loadable_name(name) || name == kAdapterConfig || name == kPipelineIndex ||
           (name == kGenerationConfig && folder.configs.contains(kModelConfig)));
 }
 

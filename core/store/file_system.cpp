@@ -1,5 +1,7 @@
 #include "store/file_system.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace shardkeep {
@@ -22,6 +24,10 @@ Path absolute_path(const Path& path) {
   } catch (const std::filesystem::filesystem_error& error) {
     throw Error(SK_ERROR_IO, "cannot reach {}: {}", path.string(), error.code().message());
   }
+}
+
+bool is_within(const Path& inner, const Path& outer) {
+  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
 }
 
 std::string read_whole_file(FileSystem& files, const Path& path, std::uint64_t max_bytes) {
@@ -49,6 +55,10 @@ void create_directories(FileSystem& files, const Path& path) {
   create_directories(files, path.parent_path());
   files.create_directory(path);
   files.sync_directory(path.parent_path());
+}
+
+void remove_if_empty(FileSystem& files, const Path& directory) {
+  if (files.list(directory).empty()) files.remove(directory);
 }
 
 }  // namespace shardkeep

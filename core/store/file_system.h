@@ -79,7 +79,8 @@ class FileSystem {
   // Makes the directory's names durable.
   virtual void sync_directory(const Path& path) = 0;
 
-  // Creates a lock file and holds it, or only creates it on a file system without locks.
+  // Creates a lock file and holds it, or only creates it on a file system without locks. Null if
+  // another holds it.
   virtual std::unique_ptr<FileLock> create_lock(const Path& path) = 0;
   // Null unless the file exists and it is certain that nobody holds it.
   virtual std::unique_ptr<FileLock> take_abandoned_lock(const Path& path) = 0;
@@ -90,10 +91,15 @@ FileSystem& posix_file_system();
 // The one spelling of a path: absolute, with links resolved and no slash at the end.
 Path absolute_path(const Path& path);
 
+// By their spelling. A directory is within itself.
+bool is_within(const Path& inner, const Path& outer);
+
 std::string read_whole_file(FileSystem& files, const Path& path, std::uint64_t max_bytes);
 void write_whole_file(FileSystem& files, const Path& path, std::string_view content);
 
 // With its parents, all durable.
 void create_directories(FileSystem& files, const Path& path);
+
+void remove_if_empty(FileSystem& files, const Path& directory);
 
 }  // namespace shardkeep

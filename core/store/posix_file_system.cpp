@@ -293,7 +293,8 @@ class PosixFileSystem final : public FileSystem {
     while (true) {
       auto lock = std::make_unique<PosixLock>(path, O_CREAT);
       if (!lock->file.is_open()) fail("write in", path.parent_path());
-      const bool held = TEMP_FAILURE_RETRY(::flock(lock->file.number(), LOCK_EX)) == 0;
+      const bool held = TEMP_FAILURE_RETRY(::flock(lock->file.number(), LOCK_EX | LOCK_NB)) == 0;
+      if (!held && errno == EWOULDBLOCK) return nullptr;
       // Another job may have taken it for abandoned, and removed it, before we held it.
       if (!held || lock->file.is_named(path)) return lock;
     }

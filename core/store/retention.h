@@ -1,4 +1,4 @@
-// Removing old checkpoints, and what dead jobs left. Neither follows a symbolic link.
+// Removing old checkpoints. It follows no symbolic link.
 #pragma once
 
 #include <cstdint>
@@ -30,10 +30,5 @@ struct Retention {
 // Applies to the numbered checkpoints beside `saved`, if that is one itself. Each that goes is
 // whole or absent at every moment. Tries each before it throws for one.
 void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Retention& retention);
-
-// Finishes or removes what dead saves and prunings left in a run's directory and in the directories
-// in it. With `trust_no_locks` the caller vouches that no save is under way there. Tries each
-// directory before it throws for one.
-void clear_leftovers(FileSystem& files, Catalog& catalog, const Path& run, bool trust_no_locks);
 
 }  // namespace shardkeep

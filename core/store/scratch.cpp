@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <set>
+#include <thread>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -64,6 +65,20 @@ void clear_if_abandoned(FileSystem& files, const Path& path, bool trust_no_locks
   remove_scratch(files, path);
 }
 
+std::unique_ptr<FileLock> wait_for_lock(FileSystem& files, const Path& path,
+                                        std::chrono::seconds patience) {
+  constexpr std::chrono::milliseconds kPause{5};
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  for (;; std::this_thread::sleep_for(kPause)) {
+    if (std::unique_ptr<FileLock> lock = files.create_lock(path)) return lock;
+    if (std::chrono::steady_clock::now() < deadline) continue;
+    throw Error(
+        SK_ERROR_IO,
+        "another job has held {} for {} s. If that job or its host is dead, remove the file",
+        path.string(), patience.count());
+  }
+}
+
 // One that leads nowhere is listed, but has no status.
 bool is_symbolic_link(FileSystem& files, const Path& path) {
   if (const std::optional<FileStatus> status = files.status(path)) return status->is_link;
@@ -78,7 +93,7 @@ Scratch::Scratch(FileSystem& files, const Path& parent)
     : files_(files), id_(random_token(kIdDigits)), path_(scratch_path(parent, id_)) {
   try_to_clear_abandoned(files, parent);
   try {
-    lock_ = files.create_lock(with_suffix(path_, kLockSuffix));
+    lock_ = wait_for_lock(files, with_suffix(path_, kLockSuffix), kLockPatience);
     files.create_directory(path_);
   } catch (const Error&) {
     ignoring_failure([&] { remove_scratch(files_, path_); });
@@ -90,11 +105,11 @@ Scratch::~Scratch() {
   ignoring_failure([&] { remove_scratch(files_, path_); });
 }
 
-CommitLock::CommitLock(FileSystem& files, const Path& directory)
+CommitLock::CommitLock(FileSystem& files, const Path& directory, std::chrono::seconds patience)
     : files_(files), path_(directory / kCommitLockName) {
   // Locking through a link would create a file wherever that leads.
   if (is_symbolic_link(files, path_)) files.remove(path_);
-  lock_ = files.create_lock(path_);
+  lock_ = wait_for_lock(files, path_, patience);
 }
 
 CommitLock::~CommitLock() {
@@ -106,15 +121,11 @@ void clear_abandoned(FileSystem& files, const Path& parent, bool trust_no_locks)
   for (const std::string& name : files.list(parent)) {
     if (is_scratch_name(name) && is_clearable(name)) stems.insert(Path(name).stem());
   }
-  std::optional<Error> failure;
+  FirstFailure failure;
   for (const Path& stem : stems) {
-    try {
-      clear_if_abandoned(files, parent / stem, trust_no_locks);
-    } catch (const Error& error) {
-      failure = failure.value_or(error);
-    }
+    failure.attempt([&] { clear_if_abandoned(files, parent / stem, trust_no_locks); });
   }
-  if (failure) throw Error(*failure);
+  failure.raise();
 }
 
 void try_to_clear_abandoned(FileSystem& files, const Path& parent) {

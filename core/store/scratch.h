@@ -1,12 +1,16 @@
 // Temporary directories and locks, and how to tell those of a dead job.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 
 #include "store/file_system.h"
 
 namespace shardkeep {
+
+// A commit takes seconds. NFS can keep the lock of a crashed host for good.
+inline constexpr std::chrono::seconds kLockPatience{60};
 
 // A directory named _shardkeep-<id>, removed with all that is in it when this is destroyed. For as
 // long as it is in use, a lock file beside it is held.
@@ -28,10 +32,12 @@ class Scratch {
   std::unique_ptr<FileLock> lock_;
 };
 
-// Keeps other jobs from changing the checkpoint in an existing directory. Waits for them.
+// Keeps other jobs from changing the checkpoint in an existing directory. Waits for one that is
+// at it, and throws if that takes too long.
 class CommitLock {
  public:
-  CommitLock(FileSystem& files, const Path& directory);
+  CommitLock(FileSystem& files, const Path& directory,
+             std::chrono::seconds patience = kLockPatience);
   ~CommitLock();
   CommitLock(const CommitLock&) = delete;
   CommitLock& operator=(const CommitLock&) = delete;

@@ -29,12 +29,6 @@ void Staging::discard_draft(FileSystem& files, const Path& draft) noexcept {
   }
 }
 
-void Staging::publish(const Names& others, const std::string& record) {
-  if (publish_as_new(record)) return;
-  lock_target();
-  publish_into_target(others, record);
-}
-
 bool Staging::publish_as_new(const std::string& record) {
   if (files_.status(target_)) return false;
   const Names attached = files_.list(draft());

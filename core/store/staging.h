@@ -24,12 +24,10 @@ class Staging {
   // For any rank, once that staging has failed.
   static void discard_draft(FileSystem& files, const Path& draft) noexcept;
 
-  // Makes the staged files, which are durable, visible in the target: `record` only after all
-  // `others`. After a failure or a crash the target has the old record or the new one.
-  void publish(const Names& others, const std::string& record);
-
-  // The steps of `publish`, for a record that depends on what it replaces. The first makes the
-  // staged files and the draft's the target, or returns false if that exists. The others follow it.
+  // These make the staged files, which are durable, visible in the target: `record` only after all
+  // `others`. After a failure or a crash the target has the old record or the new one. The first
+  // makes the staged files and the draft's the target, or returns false if that exists, and then
+  // the other two follow.
   bool publish_as_new(const std::string& record);
   void lock_target();
   void publish_into_target(const Names& others, const std::string& record);

@@ -6,6 +6,7 @@
 
 #include "sample_checkpoint.h"
 #include "simulated_disk.h"
+#include "store/leftovers.h"
 
 namespace shardkeep {
 

@@ -7,6 +7,7 @@
 
 #include "sample_checkpoint.h"
 #include "simulated_disk.h"
+#include "store/leftovers.h"
 #include "support.h"
 
 namespace shardkeep {

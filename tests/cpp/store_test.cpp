@@ -76,6 +76,13 @@ TEST_F(Store, TwoJobsThatSaveToOneDirectoryLeaveOneWholeCheckpoint) {
   }
 }
 
+TEST_F(Store, ALockThatIsNeverGivenBackIsNamed) {
+  const CommitLock held(files, root);
+  EXPECT_THAT(message_of([&] { CommitLock(files, root, std::chrono::seconds(0)); }),
+              HasSubstr("another job has held " + (root / kCommitLockName).string()));
+  EXPECT_TRUE(files.status(root / kCommitLockName));
+}
+
 TEST_F(Store, ALiveJobsStagingIsNotCleared) {
   const Staging other(files, root / "other");
   save({.target = root / "mine"});
@@ -88,7 +95,9 @@ TEST_F(Store, ADirectoryThatAppearsDuringASaveIsKept) {
     write_whole_file(files, staging.path() / "record", "new");
     create_directories(files, root / "out");
     write_whole_file(files, root / "out/tokenizer.json", "theirs");
-    staging.publish({}, "record");
+    ASSERT_FALSE(staging.publish_as_new("record"));
+    staging.lock_target();
+    staging.publish_into_target({}, "record");
   }
   EXPECT_THAT(files.list(root / "out"), ElementsAre("record", "tokenizer.json"));
   EXPECT_THAT(files.list(root), ElementsAre("out"));

@@ -50,11 +50,10 @@ class Receiver {
   Receiver& operator=(const Receiver&) = delete;
 
   const sk_receiver* table() const { return &table_; }
-  // Core does this for each object of a load.
-  void finish(const char* object, std::uint32_t repairs = 0);
 
  private:
   void prepare(const sk_contents* contents, sk_state* destinations);
+  void finish(const char* object, std::uint32_t repairs);
 
   const std::function<Restoration(const Offer&)> prepare_;
   sk_receiver table_;

@@ -293,6 +293,10 @@ def to_c(text: str | os.PathLike[str]) -> bytes:
     return encoded
 
 
+def path_to_c(path: str | os.PathLike[str]) -> bytes:
+    return os.path.expanduser(to_c(path))
+
+
 def from_c(text: bytes) -> str:
     return text.decode(errors=_ESCAPE)
 

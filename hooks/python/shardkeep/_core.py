@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardkeep import _abi
-from shardkeep._abi import lib, names_to_c, to_c
+from shardkeep._abi import lib, names_to_c, path_to_c, to_c
 from shardkeep._calls import callback, check, summarize
 from shardkeep._description import Description
 from shardkeep._error import Error
@@ -72,7 +72,7 @@ class Core:
         return int(lib.sk_keeper_signals(self._handle))
 
     def claim(self, directory: StrPath | None) -> None:
-        check(lib.sk_keeper_claim(self._handle, _optional(directory)))
+        check(lib.sk_keeper_claim(self._handle, _optional_path(directory)))
 
     def set_metric(self, name: str, value: float) -> None:
         check(lib.sk_keeper_set_metric(self._handle, to_c(name), value))
@@ -93,7 +93,7 @@ class Core:
 
     def save(self, path: StrPath | None) -> Saving:
         handle = c_void_p()
-        check(lib.sk_keeper_save(self._handle, _optional(path), handle))
+        check(lib.sk_keeper_save(self._handle, _optional_path(path), handle))
         return Saving(handle)
 
     def save_with(
@@ -117,10 +117,10 @@ class Core:
 
         options = _abi.SaveOptions(
             flags=_abi.SAVE_AWAITED | (0 if least_number is None else _abi.SAVE_NUMBERED),
-            path=_optional(path),
+            path=_optional_path(path),
             least_number=least_number or 0,
             keep=max(keep or 0, 0),
-            spared=_optional(spared),
+            spared=_optional_path(spared),
             attach=_abi.Attach(callback(on_attach)),
         )
         handle = c_void_p()
@@ -151,21 +151,15 @@ class Core:
         return received.pop()
 
     def export(
-        self,
-        name: str,
-        keys: list[str] | None,
-        directory: StrPath,
-        config: str | None,
-        max_file_bytes: int = 0,
+        self, name: str, keys: list[str] | None, directory: StrPath, max_file_bytes: int = 0
     ) -> None:
         selection = _select(name, keys)
         selection.max_file_bytes = max_file_bytes
-        config_json = None if config is None else config.encode()
-        check(lib.sk_keeper_export(self._handle, selection, to_c(directory), config_json))
+        check(lib.sk_keeper_export(self._handle, selection, path_to_c(directory), None))
 
     def find(self, path: StrPath | None, needed: str | None) -> Path:
         found = c_char_p()
-        check(lib.sk_keeper_find(self._handle, _optional(path), _optional(needed), found))
+        check(lib.sk_keeper_find(self._handle, _optional_path(path), _optional(needed), found))
         return Path(os.fsdecode(found.value or b""))
 
     def load(self, path: StrPath | None, only: list[str] | None, receiver: _abi.Receiver) -> None:
@@ -173,7 +167,9 @@ class Core:
         # Tensors that are made in inference mode could not be trained on.
         with torch.inference_mode(False):
             check(
-                lib.sk_keeper_load(self._handle, _optional(path), names, len(only or ()), receiver)
+                lib.sk_keeper_load(
+                    self._handle, _optional_path(path), names, len(only or ()), receiver
+                )
             )
 
     def begin_close(self) -> None:
@@ -187,7 +183,11 @@ class Core:
         return Callers(callers.count == table.ranks, callers.lowest == table.rank)
 
 
-def _optional(text: StrPath | None) -> bytes | None:
+def _optional_path(path: StrPath | None) -> bytes | None:
+    return None if path is None else path_to_c(path)
+
+
+def _optional(text: str | None) -> bytes | None:
     return None if text is None else to_c(text)
 
 
@@ -203,7 +203,7 @@ def _config_to_c(config: StrPath | Mapping[str, Any] | None) -> _abi.Config:
     if config is None:
         return _abi.Config()
     if not isinstance(config, Mapping):
-        return _abi.Config(path=to_c(config))
+        return _abi.Config(path=path_to_c(config))
     return _abi.Config(json=json.dumps(config, default=_plain_setting).encode())
 
 

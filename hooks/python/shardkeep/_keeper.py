@@ -1,5 +1,6 @@
 import functools
 import multiprocessing.util
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -10,11 +11,12 @@ from typing import Any, SupportsFloat, TypeVar
 import torch
 from torch import nn
 
-from shardkeep import _process_group
+from shardkeep import _dtypes, _process_group
 from shardkeep._abi import Place
 from shardkeep._core import Core, StrPath
 from shardkeep._description import Description
 from shardkeep._error import Error
+from shardkeep._names import check_object_name
 from shardkeep._offer import Offer, make_receiver
 from shardkeep._saving import Saving
 from shardkeep._sharding.groups import Groups
@@ -86,7 +88,8 @@ class Keeper:
         and each that has `unit_size` elements of its own. `compute` is the dtype of the forward and
         the backward. The defaults are the configuration's.
         """
-        given = [units] if isinstance(units, type) else list(units)
+        are_several = isinstance(units, Iterable) and not isinstance(units, str)
+        given: list[Any] = list(units) if are_several else [units]
         classes = tuple(one for one in given if isinstance(one, type))
         modules = {one for one in given if isinstance(one, nn.Module)}
         present = {one for module in model.modules() for one in (module, *type(module).__mro__)}
@@ -97,6 +100,8 @@ class Keeper:
                 )
         if unit_size is not None and unit_size < 1:
             raise Error(f"unit_size is {unit_size}, but it counts elements, from 1")
+        if compute is not None and compute not in _dtypes.NAMES:
+            raise Error(f"compute is {compute!r}, and not a dtype such as torch.bfloat16")
 
         def is_chosen(module: nn.Module) -> bool:
             return isinstance(module, classes) or module in modules
@@ -112,10 +117,7 @@ class Keeper:
         if not objects:
             raise Error("track() needs objects by name, as in track(model=model)")
         for name in objects:
-            if not name or "/" in name or name.startswith("@"):
-                raise Error(
-                    f"{name!r} is no name for a tracked object: use no '/' and no leading '@'"
-                )
+            check_object_name(name)
         self._track(objects)
 
     @property
@@ -202,8 +204,8 @@ class Keeper:
             tracked = self._registry.objects.get(name)
             layout = tracked.export_layout() if tracked else None
             keys = [export_layout.KEY, *(layout.needed_keys() if layout else ())]
-        self._core.export(name, _as_list(keys), directory, None)
-        return Path(directory).resolve()
+        self._core.export(name, _as_list(keys), directory)
+        return Path(os.path.expanduser(directory)).resolve()
 
     def close(self) -> None:
         """Finishes pending saves, and serves the other ranks until they close too."""

@@ -2,7 +2,7 @@ import os
 
 import torch
 
-from shardkeep._abi import lib, to_c
+from shardkeep._abi import lib, path_to_c
 from shardkeep._calls import check
 from shardkeep._description import Description
 from shardkeep._error import Error
@@ -26,5 +26,5 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
         tensors.update(whole)
         return destination
 
-    check(lib.sk_read(to_c(path), -1 if rank is None else rank, make_receiver(prepare)))
+    check(lib.sk_read(path_to_c(path), -1 if rank is None else rank, make_receiver(prepare)))
     return tensors

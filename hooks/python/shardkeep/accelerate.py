@@ -144,7 +144,7 @@ class Accelerator(accelerate.Accelerator):
         safe_serialization: bool = True,
     ) -> None:
         """From any rank or all."""
-        whole = self._prepared.whole_of(model)
+        whole, save_directory = self._prepared.whole_of(model), os.path.expanduser(save_directory)
         if whole is None:
             super().save_model(model, save_directory, max_shard_size, safe_serialization)
             return
@@ -153,7 +153,7 @@ class Accelerator(accelerate.Accelerator):
 
         def write() -> None:
             if safe_serialization and is_root and not whole.private:
-                self.keeper._core.export(whole.tracked.name, None, save_directory, None, limit)
+                self.keeper._core.export(whole.tracked.name, None, save_directory, limit)
                 return
             os.makedirs(save_directory, exist_ok=True)
             huggingface_hub.save_torch_state_dict(

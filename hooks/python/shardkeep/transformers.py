@@ -149,7 +149,10 @@ class Trainer(transformers.Trainer):
     def _save_unasked(self, is_trial: bool) -> None:
         if is_trial:
             self._commit(self._trial)
-        elif self._folder_of(self.state.global_step, self._trial) not in self._saved:
+        elif (
+            self.args.save_only_model
+            or self._folder_of(self.state.global_step, self._trial) not in self._saved
+        ):
             # It is there to be resumed from.
             only_model, self.args.save_only_model = self.args.save_only_model, False
             try:

@@ -64,13 +64,16 @@ class Options {
     return option->integer;
   }
 
+ private:
+  template <typename Strategy>
+  friend class Plugin;
+
   void refuse_unread() const {
     if (unread_.empty()) return;
     throw std::invalid_argument("unknown option '" + std::string(unread_.front().key) +
                                 "'; it takes " + (known_.empty() ? "none" : known_));
   }
 
- private:
   std::vector<sk_option> unread_;
   std::string known_;
 };

@@ -74,7 +74,7 @@ typedef struct sk_tensor {
   uint32_t spread;        /* SK_SPREAD_* */
   uint32_t ndim;          /* at most 64 */
   const int64_t* shape;   /* of the global tensor */
-  const int64_t* offsets; /* of the box held; NULL with `sizes` for the whole tensor */
+  const int64_t* offsets; /* of the box held; this and `sizes` are NULL for the whole tensor */
   const int64_t* sizes;
   const int64_t* strides; /* of the box in memory, in elements; NULL for row-major */
   int64_t flat_begin;     /* a range of the global tensor's elements in row-major order */

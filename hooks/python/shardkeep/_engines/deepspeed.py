@@ -18,8 +18,8 @@ from shardkeep._engines.weights import Weight
 from shardkeep._error import Error
 from shardkeep._patching import patch
 
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
-_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 _adapters: weakref.WeakKeyDictionary[nn.Module, "Engine"] = weakref.WeakKeyDictionary()
 
@@ -81,14 +81,14 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         engine, scaler = self._engine, self._scaler()
-        state = {name: getattr(engine, name) for name in _COUNTERS}
-        state["scaler"] = {k: getattr(scaler, k) for k in _SCALER_STATE if hasattr(scaler, k)}
+        state = {name: getattr(engine, name) for name in COUNTERS}
+        state["scaler"] = {k: getattr(scaler, k) for k in SCALER_STATE if hasattr(scaler, k)}
         for name, part in self._parts().items():
             state[name] = {"class": type(part).__name__, "state": part.state_dict()}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in state.keys() & _COUNTERS:
+        for name in state.keys() & COUNTERS:
             setattr(self._engine, name, state[name])
         scaler = self._scaler()
         # A scale that is fixed comes from the configuration.

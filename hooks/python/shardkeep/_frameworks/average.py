@@ -43,10 +43,7 @@ def locate(parameters: list[torch.Tensor]) -> tuple[Keeper, list[Target]] | None
         faces: dict[int, list[Target]] = {}
         order: dict[Target, int] = {}
         for whole in keeper._wholes.values():
-            anatomy = whole.tracked.anatomy
-            for key in dict.fromkeys(
-                anatomy.first_keys[w.identity()] for w in anatomy.weights.values()
-            ):
+            for key in whole.tracked.anatomy.stored_keys():
                 target = Target(whole, key)
                 order[target] = len(order)
                 for face in {id(face) for face in target.weight.faces()}:
@@ -71,9 +68,7 @@ def identify(shapes: list[torch.Size], identities: list[int]) -> list[Target] | 
     """
     fitting = []
     for whole in (whole for keeper in open_keepers for whole in keeper._wholes.values()):
-        anatomy = whole.tracked.anatomy
-        keys = dict.fromkeys(anatomy.first_keys[w.identity()] for w in anatomy.weights.values())
-        targets = [Target(whole, key) for key in keys]
+        targets = [Target(whole, key) for key in whole.tracked.anatomy.stored_keys()]
         faces = {id(face): target for target in targets for face in target.weight.faces()}
         given = [faces[one] for one in identities if one in faces]
         trainable = [target for target in targets if target.weight.tensor().requires_grad]

@@ -12,10 +12,9 @@ _owners: weakref.WeakKeyDictionary[Keeper, weakref.ref[object]] = weakref.WeakKe
 
 def open_keeper_for(owner: object) -> Keeper:
     """All ranks. One that has dropped its Accelerator must serve the others until they have too."""
-    earlier = [keeper for keeper in open_keepers if keeper in _owners]
-    if earlier:
-        gc.collect()
-    for keeper in earlier:
+    if any(keeper in _owners for keeper in open_keepers):
+        gc.collect()  # which may close some
+    for keeper in [keeper for keeper in open_keepers if keeper in _owners]:
         if _owners[keeper]() is None and keeper._core.call_roll("the release").are_all:
             keeper.close()
     keeper = Keeper()

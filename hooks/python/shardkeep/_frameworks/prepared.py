@@ -18,6 +18,7 @@ from shardkeep._error import Error
 from shardkeep._frameworks.lifetime import open_keeper_for
 from shardkeep._frameworks.progress import Counters, Positions
 from shardkeep._keeper import Keeper
+from shardkeep._names import numbered
 from shardkeep._saving import Saving
 from shardkeep._whole.model import WholeModel
 from shardkeep._whole.view import Views, live_module, without_autocast
@@ -189,4 +190,4 @@ def _trains(optimizer: Any) -> bool:
 
 
 def _numbered(name: str, objects: Iterable[Any]) -> dict[str, Any]:
-    return {f"{name}_{index}" if index else name: one for index, one in enumerate(objects)}
+    return {numbered(name, index): one for index, one in enumerate(objects)}

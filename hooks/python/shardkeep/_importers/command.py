@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from shardkeep._error import Error
 from shardkeep._importers import formats
+from shardkeep._names import check_object_name
 
 
 class CallError(Error):
@@ -80,10 +81,9 @@ def run(request: Request) -> int:
 
 def _check(request: Request) -> None:
     source, out, name = request.source, request.out, request.object
-    if not name or "/" in name or name.startswith("@"):
-        raise CallError(f"{name!r} is no name for an object: use no '/' and no leading '@'")
-    if request.step is not None and request.step < 0:
-        raise CallError(f"--step is {request.step}, but steps count from 0")
+    check_object_name(name, CallError)
+    if request.step is not None and not 0 <= request.step <= 2**53:
+        raise CallError(f"--step is {request.step}, but steps count from 0 to 2**53")
     if out.is_relative_to(source) or source.is_relative_to(out):
         raise CallError(f"{out} overlaps the source, {source}; choose a folder beside it")
     if out.exists() and not (out.is_dir() and all(map(_is_staging, out.iterdir()))):

@@ -145,10 +145,6 @@ class Contents:
         return [one for one in self.objects.values() if isinstance(one, Model)]
 
 
-def numbered(name: str, index: int) -> str:
-    return f"{name}_{index}" if index else name
-
-
 def as_kept(state: Any) -> Any:
     """One parameter's state as its optimizer keeps it. bitsandbytes' state_dict() nests it."""
     if not isinstance(state, dict) or _BITSANDBYTES_STATE not in state:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardkeep._error import Error
-from shardkeep._importers import dcp, deepspeed, frameworks, pickled, writer
+from shardkeep._importers import dcp, deepspeed, frameworks, plain, writer
 from shardkeep._importers.command import CallError, Request
 from shardkeep._importers.contents import Contents, Model, Optimizer
 from shardkeep._importers.reading import Reading
@@ -16,7 +16,8 @@ _READERS: dict[str, Callable[[Path, Reading], Contents]] = {
     "trainer": frameworks.read_trainer,
     "deepspeed": deepspeed.read,
     "dcp": dcp.read,
-    "torch": pickled.read,
+    "torch": plain.read,
+    "safetensors": plain.read,
 }
 
 

@@ -7,6 +7,7 @@ with torch.load and follows the same layout.
 from pathlib import Path
 from typing import Any
 
+from shardkeep._engines.deepspeed import COUNTERS, SCALER_STATE
 from shardkeep._error import Error
 from shardkeep._importers.contents import Contents, Model, Optimizer, Other
 from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes
@@ -14,8 +15,6 @@ from shardkeep._importers.reading import Reading, member_of
 from shardkeep._importers.zero import Partitions, join_frozen
 
 _MODEL_FILE = "mp_rank_00_model_states.pt"
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
-_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _UNSUPPORTED = {
     "tensor or pipeline parallelism": "*mp_rank_01_*",
     "pipeline parallelism": "layer_*-model_*",
@@ -24,7 +23,7 @@ _UNSUPPORTED = {
 }
 # Whatever else is in a model's file is the script's client_state.
 _ENGINE_KEYS = {
-    *_COUNTERS,
+    *COUNTERS,
     *("module", "buffer_names", "param_shapes", "shared_params", "optimizer", "lr_scheduler"),
     *("frozen_param_shapes", "frozen_param_fragments", "sparse_tensor_module_names"),
     *("dp_world_size", "mp_world_size", "ds_config", "ds_version", "data_sampler", "random_ltd"),
@@ -118,9 +117,9 @@ def _complete_stage3(
 
 
 def _engine_state(engine: dict[str, Any], outer: Any) -> dict[str, Any]:
-    state = {name: engine[name] for name in _COUNTERS if name in engine}
+    state = {name: engine[name] for name in COUNTERS if name in engine}
     scaler = vars(outer["loss_scaler"]) if "loss_scaler" in outer else outer
-    state["scaler"] = {name: scaler[name] for name in _SCALER_STATE if name in scaler}
+    state["scaler"] = {name: scaler[name] for name in SCALER_STATE if name in scaler}
     if engine.get("lr_scheduler"):
         state["scheduler"] = {"class": UNKNOWN_SCHEDULER, "state": engine["lr_scheduler"]}
     return state

@@ -1,4 +1,4 @@
-"""Tells a source's format from the names of its files, without torch."""
+"""Tells a source's format, from the names of its files where it can, so without torch."""
 
 import os
 from pathlib import Path
@@ -31,7 +31,15 @@ def detect(source: Path) -> str | None:
             return name
     if _has_any(source, _PICKLED_WEIGHTS) and not _has_any(source, ("*.safetensors",)):
         return "torch"
-    return None
+    return "safetensors" if _needs_conversion(source) else None
+
+
+def _needs_conversion(folder: Path) -> bool:
+    if not (_has_any(folder, ("config.json",)) and _has_any(folder, ("model.safetensors*",))):
+        return False
+    from shardkeep._importers import converted
+
+    return converted.is_needed(folder)
 
 
 def _has_any(folder: Path, patterns: tuple[str, ...]) -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from shardkeep._error import Error
-from shardkeep._importers import dcp, deepspeed, nesting, weights
-from shardkeep._importers.contents import Contents, Model, Optimizer, Other, numbered
+from shardkeep._importers import converted, dcp, deepspeed, nesting, weights
+from shardkeep._importers.contents import Contents, Model, Optimizer, Other
 from shardkeep._importers.notes import Notes
 from shardkeep._importers.reading import Reading, read_json
+from shardkeep._names import numbered
 
 _TRAINER_STATE = "trainer_state.json"
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -157,7 +158,10 @@ def read_trainer(path: Path, reading: Reading) -> Contents:
         found = weights.find(path, "model.safetensors", "pytorch_model.bin", *_ADAPTER_FILES)
         if found is None:
             raise Error(f"{path} has no model.safetensors, nor weights in any other form")
-        folder.contents.objects["model"] = Model.of(weights.read(found, reading))
+        state = weights.read(found, reading)
+        if found.name not in _ADAPTER_FILES:
+            state = converted.as_live(path, state, reading)
+        folder.contents.objects["model"] = Model.of(state)
     if (path / "adapter_config.json").exists():
         folder.contents.models()[0].notes.adapter = True
     folder.contents.models()[0].read_configs(path)

@@ -8,6 +8,7 @@ import torch
 
 from shardkeep._importers.contents import Contents, Model, Optimizer, Other, bare_keys, is_weight
 from shardkeep._importers.notes import Notes
+from shardkeep._names import numbered
 
 KeyPath = tuple[str, ...]
 
@@ -59,8 +60,7 @@ def _split(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         yield path, node
     elif isinstance(node, list):
         for index, child in enumerate(node):
-            name = f"{path[-1]}_{index}" if index else path[-1]
-            yield from _split(child, (*path[:-1], name))
+            yield from _split(child, (*path[:-1], numbered(path[-1], index)))
     else:
         # Some scripts put the model's own keys beside the other objects.
         loose = {k: v for k, v in node.items() if "." in str(k) and isinstance(v, torch.Tensor)}

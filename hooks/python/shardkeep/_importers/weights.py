@@ -15,6 +15,10 @@ def find(folder: Path, *names: str) -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
+def files_of(path: Path) -> set[str]:
+    return set(read_json(path)["weight_map"].values()) if path.name.endswith(_INDEX) else set()
+
+
 def read(path: Path, reading: Reading) -> dict[str, Any]:
     if not path.name.endswith(_INDEX):
         return _read_file(path, reading)

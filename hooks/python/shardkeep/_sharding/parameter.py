@@ -1,9 +1,8 @@
-import ctypes
-
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardkeep import _heap
 from shardkeep._engines.own import Owner, OwnWeight, own_weight
 from shardkeep._engines.pieces import Piece, Shard, Slot
 from shardkeep._error import Error
@@ -12,7 +11,6 @@ from shardkeep._sharding.lender import Lender
 from shardkeep._sharding.outline import Entry
 
 # glibc keeps the pages of freed tensors, and does not reuse them for the next aligned one.
-_libc = ctypes.CDLL(None)
 _LARGE_BYTES = 1 << 18
 
 
@@ -39,7 +37,7 @@ class ShardedParameter:
             )
             self.master.data, self.master.grad = self._own, None
             if self._own.nbytes >= _LARGE_BYTES:
-                _libc.malloc_trim(0)
+                _heap.trim()
         else:
             torch.utils.swap_tensors(
                 self.master, nn.Parameter(self._own, self.master.requires_grad)

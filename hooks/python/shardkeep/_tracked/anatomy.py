@@ -68,6 +68,11 @@ class Anatomy:
         """Whether the modules' own parameters are placeholders, or not there at all."""
         return bool(self.fsdp1 or self.zero3 or self.own)
 
+    def stored_keys(self, prefix: str = "") -> list[str]:
+        """Of the weights under a module, in order and each once."""
+        weights = (weight for key, weight in self.weights.items() if key.startswith(prefix))
+        return list(dict.fromkeys(self.first_keys[weight.identity()] for weight in weights))
+
     @functools.cached_property
     def first_keys(self) -> dict[Hashable, str]:
         """By identity: the name that each weight is stored under."""

@@ -81,6 +81,7 @@ def _lists_its_parameters(optimizer: torch.optim.Optimizer) -> bool:
     return any(group["params"] for group in optimizer.param_groups)
 
 
-def _some(keys: set[str], most: int = 8) -> str:
+def _some(keys: set[str]) -> str:
+    most = 8
     more = f" and {len(keys) - most} more" if len(keys) > most else ""
     return (", ".join(sorted(keys)[:most]) or "none") + more

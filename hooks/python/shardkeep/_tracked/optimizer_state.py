@@ -63,7 +63,9 @@ def adapt(optimizer: torch.optim.Optimizer, stepped: torch.Tensor, state: dict[s
         if value.dtype != stepped.dtype and stepped.is_floating_point()
     }
     state.update({key: value.to(stepped.dtype) for key, value in others.items()})
-    return bool(others) and stepped.element_size() <= 2
+    # Of the two 16-bit types, each rounds the other.
+    size = stepped.element_size()
+    return any(size <= 2 or value.element_size() > size for value in others.values())
 
 
 def _move_to_gpu(

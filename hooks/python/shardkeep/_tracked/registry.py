@@ -110,7 +110,7 @@ class Registry:
         if isinstance(given, SelfTracking):
             return given._tracked_as(name)
         declared = isinstance(given, PerRank)
-        one = wrappers.bare_optimizer(given.wrapped if declared else given)
+        one = wrappers.bare_optimizer(given._wrapped if declared else given)
         is_optimizer = isinstance(one, torch.optim.Optimizer) or deepspeed.is_optimizer_wrapper(one)
         if isinstance(self.objects.get(name), TrackedOptimizer) and not is_optimizer:
             raise Error(f"'{name}' is tracked as an optimizer, so only another can replace it")

@@ -28,14 +28,14 @@ from shardkeep._tracked.schedules import regroup
 
 @dataclass(frozen=True)
 class PerRank:
-    wrapped: Any
+    _wrapped: Any
 
     # For Accelerate, which registers only what has these.
     def state_dict(self) -> Any:
-        return self.wrapped.state_dict()
+        return self._wrapped.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
-        self.wrapped.load_state_dict(state)
+        self._wrapped.load_state_dict(state)
 
 
 def per_rank(stateful: Any) -> PerRank:

@@ -171,8 +171,7 @@ class WholeModel:
         anatomy = self.tracked.look()
         root = anatomy.modules[0] if module is None else module
         prefix = next(prefix for prefix, one in anatomy.by_prefix.items() if one is root)
-        weights = (weight for key, weight in anatomy.weights.items() if key.startswith(prefix))
-        return list(dict.fromkeys(anatomy.first_keys[weight.identity()] for weight in weights))
+        return anatomy.stored_keys(prefix)
 
     def _at_hand(self, keys: list[str]) -> Tensors:
         """Those that need no other rank. Their memory is not the caller's."""

@@ -293,7 +293,8 @@ SK_EXPORT sk_error* sk_keeper_gather(sk_keeper* keeper, const sk_selection* sele
                                      const sk_receiver* receiver);
 
 /* Any rank or all: writes whole tensors in Hugging Face's safetensors layout, with
- * `config_json`, unless NULL, as config.json. Returns when the files are on disk. */
+ * `config_json`, unless NULL, as config.json. Returns when the files are on disk. With the pattern
+ * "@export", the object's value of that key, if it has one, gives the keys and the configs. */
 SK_EXPORT sk_error* sk_keeper_export(sk_keeper* keeper, const sk_selection* selection,
                                      const char* directory, const char* config_json);
 
@@ -340,7 +341,8 @@ SK_EXPORT uint32_t sk_saving_report(const sk_saving* saving, sk_save_report* rep
 SK_EXPORT void sk_saving_destroy(sk_saving* saving);
 
 /* Verifies a checkpoint and reads it with no keeper. With a rank that is not negative, that
- * rank's own state is offered too. */
+ * rank's own state is offered too. In a run's directory it takes the newest, and fails if any
+ * manifest there is damaged. */
 SK_EXPORT sk_error* sk_read(const char* path, int64_t rank, const sk_receiver* receiver);
 
 #ifdef __cplusplus

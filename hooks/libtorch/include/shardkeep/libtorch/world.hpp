@@ -12,6 +12,10 @@
 
 namespace shardkeep {
 
+namespace detail {
+class Lender;
+}
+
 using Group = c10::intrusive_ptr<c10d::Backend>;
 using Store = c10::intrusive_ptr<c10d::Store>;
 
@@ -42,13 +46,16 @@ class World {
   // All ranks, in one order: this rank's group of `size` ranks that are `stride` apart. Calls with
   // the same arguments give the same group.
   Group split(int size, int stride, const std::string& purpose);
-  // Throws if the ranks do not divide so.
-  void check_split(int size, int stride) const;
 
   // By group. Any thread may ask, also while another is in a collective.
   std::map<std::string, std::uint64_t> count_collectives() const;
 
  private:
+  friend class detail::Lender;
+
+  // Throws if the ranks do not divide so.
+  void check_split(int size, int stride) const;
+
   const Store store_;
   const int rank_;
   const int ranks_;

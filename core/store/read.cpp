@@ -1,0 +1,49 @@
+#include "store/read.h"
+
+#include "state/abi_state.h"
+#include "store/catalog.h"
+#include "store/checkpoint.h"
+
+namespace shardkeep {
+namespace {
+
+Path find_newest(FileSystem& files, const Path& path) {
+  try {
+    return Catalog(files).resolve(path).front().path;
+  } catch (const Error& error) {
+    if (error.code() == SK_ERROR_IO) throw;
+    throw Error(SK_ERROR_ABSENT, "{}", error.what());
+  }
+}
+
+}  // namespace
+
+void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
+                     const sk_receiver& receiver) {
+  const Path newest = find_newest(files, path);
+  try {
+    Checkpoint checkpoint(files, newest);
+    const Manifest& manifest = checkpoint.manifest();
+    if (rank && *rank >= manifest.ranks) {
+      throw Error(SK_ERROR_CALL, "there is no rank {} among its {}", *rank, manifest.ranks);
+    }
+    const Names damage = checkpoint.check_files(0, 1, [] {});
+    if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
+    checkpoint.open(rank, true);
+    const Origin origin{manifest.step, manifest.ranks, rank.value_or(0)};
+    for (const Object& object :
+         ask_for_destinations(receiver, checkpoint.index(), manifest.objects, origin)) {
+      for (const Tensor& tensor : object.tensors) {
+        const TensorInfo* stored = checkpoint.find(tensor.info.name);
+        check_destination(stored, tensor);
+        for (const View& view : tensor.views) checkpoint.read(*stored, view);
+      }
+    }
+  } catch (const Error& error) {
+    throw error.within(
+        fmt::format("{} {}", newest.string(),
+                    error.code() == SK_ERROR_DAMAGED ? "is damaged" : "cannot be read"));
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+
+#include "shardkeep/trainer.h"
+#include "store/file_system.h"
+
+namespace shardkeep {
+
+// Reads a checkpoint, or the newest in a run's directory, with no keeper. It has no way to warn, so
+// it fails where a load would pass over a damaged one.
+void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
+                     const sk_receiver& receiver);
+
+}  // namespace shardkeep
