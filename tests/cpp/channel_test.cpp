@@ -6,6 +6,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <semaphore>
 
 #include "control/network.h"
 #include "control/socket_loop.h"
@@ -195,6 +196,30 @@ TEST_F(Channel, NoBytesFromAStrangerDoHarmOrGetMoreThanAGreeting) {
 TEST_F(Channel, AMalformedMessageFromARankIsAFaultOfThatRank) {
   const Stranger rank(local, with_password(local.token), {std::string(100'000, '\x91'), ""});
   EXPECT_THAT(inbox.wait_for(1), ElementsAre("2: fault"));
+}
+
+TEST(LocalChannel, ARankDoesNotJoinWhoeverTakesRank0sPlace) {
+  const Address address = Address::make_local();
+  Inbox first_inbox;
+  auto first = SocketLoop::listen(address, 2);
+  first_inbox.attach(*first, false);
+  std::counting_semaphore<> ticks{0};
+  const auto survivor = SocketLoop::connect(address, 0);
+  survivor->abandon_unsent();
+  const auto on_tick = [&](double) {
+    survivor->post({});
+    ticks.release();
+  };
+  survivor->start("test", {[](int, const Message&) {}, on_tick, [](int, const Error&) {}});
+  first_inbox.wait_for(1);
+  first.reset();
+
+  Inbox inbox;
+  const auto second = SocketLoop::listen(address, 2);
+  inbox.attach(*second, false);
+  while (ticks.try_acquire()) continue;
+  for (int tick = 0; tick < 3; ++tick) ticks.acquire();  // ZeroMQ would be back within 0.2 s
+  EXPECT_THAT(inbox.wait_for(0), IsEmpty());
 }
 
 TEST(Network, TheInterfaceIsChosenAsGlooAndNcclChooseTheirs) {

@@ -1,11 +1,14 @@
 // Real keepers, with threads for ranks, on disks that some cannot see or that are slow.
 #include <csignal>
+#include <cstring>
 #include <semaphore>
 
 #include "keeper/keeper.h"
 #include "odd_disk.h"
 #include "shardkeep/abi.hpp"
+#include "simulated_disk.h"
 #include "state/abi_state.h"
+#include "store/checkpoint.h"
 #include "support.h"
 
 namespace shardkeep {
@@ -75,7 +78,10 @@ class RowTrainer {
       }
       return static_cast<sk_error*>(nullptr);
     };
-    table.log = [](void*, std::uint32_t, const char*) {};
+    table.log = [](void* self, std::uint32_t, const char* text) {
+      if (std::strstr(text, "has waited") != nullptr)
+        static_cast<RowTrainer*>(self)->notices.release();
+    };
     return Trainer(&table);
   }
 
@@ -83,6 +89,7 @@ class RowTrainer {
   const int rank_;
 
  public:
+  std::counting_semaphore<> notices{0};
   std::vector<std::int64_t> row;
   Keeper keeper;
 };
@@ -95,6 +102,7 @@ class Cluster : public InDirectory {
     ThreadGroup::run(ranks, [&](ThreadGroup& group, int rank) {
       OddDisk disk;
       if (blind.contains(rank)) disk.hidden = config.checkpoint_dir;
+      std::tie(disk.mount_point, disk.mounted) = std::pair(root, mounted);
       RowTrainer trainer(group, rank, disk, config, width);
       script(trainer, rank);
       trainer.keeper.close(std::nullopt);
@@ -103,6 +111,7 @@ class Cluster : public InDirectory {
 
   Config config{.checkpoint_dir = root / "run"};
   std::int64_t width = 4;
+  FileSystem* mounted = nullptr;
 };
 
 TEST_F(Cluster, RanksThatCannotSeeTheDirectorySaveAndLoadThroughOneThatCan) {
@@ -114,6 +123,66 @@ TEST_F(Cluster, RanksThatCannotSeeTheDirectorySaveAndLoadThroughOneThatCan) {
   on_ranks(3, {0, 1}, [](RowTrainer& trainer, int) {
     trainer.load();
     EXPECT_TRUE(trainer.row == trainer.expected(2));
+  });
+}
+
+// crash_test.cpp has every kind of commit, for one rank.
+TEST_F(Cluster, AStreamedSaveIsWholeWhicheverOperationFailsAndWheneverPowerIsLost) {
+  const Path target = config.checkpoint_dir / "unclaimed/latest";
+  // Returns whether the save was reported as committed.
+  const auto save_step = [&](SimulatedDisk& disk, int step) {
+    bool is_committed = false;
+    mounted = &disk;
+    on_ranks(3, {1}, [&](RowTrainer& trainer, int rank) {
+      while (trainer.keeper.step() < step) trainer.step();
+      if (rank != 2) return;
+      is_committed = message_of([&] { trainer.keeper.save({.path = target}).wait(); }).empty();
+    });
+    return is_committed;
+  };
+  std::mt19937_64 random(1);
+  const auto steps_after_power_loss = [&](const DiskImage& moment) {
+    std::set<std::int64_t> steps;
+    for (const DiskImage& image : moment.after_power_loss(1, random)) {
+      SimulatedDisk disk(image);
+      Checkpoint checkpoint(disk, target);
+      EXPECT_THAT(checkpoint.verify(), IsEmpty());
+      steps.insert(checkpoint.manifest().step);
+    }
+    return steps;
+  };
+
+  SimulatedDisk first;
+  ASSERT_TRUE(save_step(first, 1));
+  SimulatedDisk second(first.image());
+  std::vector<DiskImage> moments;
+  second.on_change = [&](const DiskImage& image) { moments.push_back(image); };
+  ASSERT_TRUE(save_step(second, 2));
+  EXPECT_THAT(steps_after_power_loss(second.image()), ElementsAre(2));
+  const int stride = kSanitizer.empty() || is_soak() ? 1 : 10;
+  for (std::size_t at = 0; at < moments.size(); at += stride) steps_after_power_loss(moments[at]);
+  for (int failing = 0; failing < std::ssize(second.operations()); failing += stride) {
+    SimulatedDisk disk(first.image(), {.failing_operation = failing});
+    const bool is_committed = save_step(disk, 2);
+    EXPECT_GE(*steps_after_power_loss(disk.image()).begin(), is_committed ? 2 : 1) << failing;
+  }
+}
+
+TEST_F(Cluster, ACommitThatHangsIsNotSilent) {
+  config.timeout_seconds = 0.2;
+  ThreadGroup::run(1, [&](ThreadGroup& group, int rank) {
+    OddDisk disk;
+    RowTrainer trainer(group, rank, disk, config, width);
+    std::once_flag once;
+    disk.before_rename = [&] {
+      std::call_once(once, [&] {
+        while (trainer.notices.try_acquire()) continue;
+        trainer.notices.acquire();
+      });
+    };
+    const Saving saving = trainer.keeper.save({});
+    EXPECT_EQ(message_of([&] { saving.wait(); }), "");
+    trainer.keeper.close(std::nullopt);
   });
 }
 

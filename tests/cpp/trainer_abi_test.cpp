@@ -4,6 +4,7 @@
 
 #include "shardkeep/abi.hpp"
 #include "shardkeep/trainer.h"
+#include "state/abi_state.h"
 #include "support.h"
 
 namespace shardkeep {
@@ -172,6 +173,34 @@ TEST_F(TrainerAbi, NumberedSavesTakeTheCallersFilesAndGoOnFromWhatIsThere) {
   for (const char* name : {"0", "1", "2"}) {
     EXPECT_EQ(read_whole_file(files, root / "checkpoint_8" / name, 99), "3 from 0");
   }
+}
+
+TEST_F(TrainerAbi, AnExportGetsTheCallersConfig) {
+  on_ranks(2, {4}, [&](FlatTrainer& trainer, int rank) {
+    trainer.step(1);
+    auto selection = make_sized<sk_selection>();
+    selection.object = "model";
+    if (rank == 0) return;
+    EXPECT_EQ(text_of(sk_keeper_export(trainer.keeper, &selection, (root / "out").c_str(), "{}")),
+              "");
+  });
+  EXPECT_THAT(files.list(root / "out"), ElementsAre("config.json", "model.safetensors"));
+  EXPECT_EQ(read_whole_file(files, root / "out/config.json", 99), "{}");
+}
+
+TEST(AbiState, ABoxWithSizesAndNoOffsetsIsNotTakenForTheWhole) {
+  const std::array<std::int64_t, 2> extents{4, 2};
+  auto tensor = make_sized<sk_tensor>();
+  tensor.name = "model/w";
+  tensor.dtype = "I64";
+  tensor.ndim = 1;
+  tensor.shape = extents.data();
+  tensor.sizes = &extents[1];
+  auto object = make_sized<sk_object>();
+  object.name = "model";
+  object.tensors = &tensor;
+  object.tensor_count = 1;
+  EXPECT_THAT(message_of([&] { object_from_abi(&object); }), HasSubstr("both offsets and sizes"));
 }
 
 TEST_F(TrainerAbi, ASavingOutlivesItsKeeper) {

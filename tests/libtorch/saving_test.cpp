@@ -7,6 +7,8 @@
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/optim/sgd.h>
 
+#include <csignal>
+
 #include "support.h"
 
 namespace shardkeep {
@@ -54,6 +56,20 @@ TEST(Saving, FromOneRankResumesBitForBit) {
     EXPECT_EQ(losses[true], losses[false]);
     expect_near(ends[true], ends[false], 0);
   }
+}
+
+TEST(Saving, OnASignalStopsAllRanksAtAStepThatResumes) {
+  const Config config{.json = R"({"strategy": {"name": "full_shard"},
+      "checkpoint": {"dir": "signalled", "save_on_signal": ["SIGUSR2"]}})"};
+  std::int64_t step = 0;
+  {
+    Job<Net> job(config);
+    job.train_to(1);
+    if (is_last_rank()) std::raise(SIGUSR2);
+    expect_error("so the job stops after step", [&] { job.train_to(INT64_MAX, [&] { ++step; }); });
+  }
+  Job<Net> job(config);
+  EXPECT_EQ(job.keeper.load(), 1 + step);
 }
 
 TEST(Saving, ReadsPeersThatWaitInABarrierOrHaveLeftTheirScope) {

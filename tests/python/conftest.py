@@ -11,7 +11,16 @@ for variable in ("SHARDKEEP_CONFIG", "WORLD_SIZE"):
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite(
-    "ranks", "training", "engines", "frameworks", "native", "sharded", "sandbox"
+    "ranks",
+    "training",
+    "engines",
+    "frameworks",
+    "native",
+    "sharded",
+    "sandbox",
+    "trainers",
+    "importing",
+    "loops",
 )
 
 

@@ -219,3 +219,12 @@ def report(*arguments, status=0):
 def names_in(directory="checkpoints"):
     """Apart from the claim of a job that is live, or was killed."""
     return sorted({path.name for path in Path(directory).glob("*")} - {CLAIM})
+
+
+def manifest_of(path):
+    return json.loads(Path(path, "shardkeep.json").read_text())
+
+
+def strategies_in(checkpoint):
+    objects = manifest_of(checkpoint)["objects"]
+    return {one["name"]: one["strategy"] for one in objects}

@@ -65,7 +65,7 @@ class Hosts:
     Unless they share it, each has its own directory `disk`, which from here is `disk<n>`.
     """
 
-    def __init__(self, count, share_disk=False, prefix="10.9.0.{}/24"):
+    def __init__(self, count, share_disk=False):
         self.share_disk = share_disk
         command("mount -t tmpfs run /run")
         command("ip link add switch up type bridge")
@@ -74,8 +74,7 @@ class Hosts:
             Path(f"disk{host}").mkdir()
             command(f"ip netns add host{host}")
             command(f"ip link add port{host} up master switch type veth peer eth0 netns host{host}")
-            extra = "nodad" if ":" in prefix else ""
-            self.on(host, f"ip address add {prefix.format(host + 1)} dev eth0 {extra}")
+            self.on(host, f"ip address add 10.9.0.{host + 1}/24 dev eth0")
             self.on(host, "ip link set eth0 up")
             self.on(host, "ip link set lo up")
 

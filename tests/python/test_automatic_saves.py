@@ -1,7 +1,6 @@
 """The saves that the configuration asks for: every N steps or minutes, and the trial."""
 
 import gc
-import json
 import os
 import signal
 import threading
@@ -16,9 +15,9 @@ import transformers
 import engines
 import shardkeep
 from frameworks import Script, numbered
-from ranks import Signal, dawdle, error_of, logged, names_in, run
-from test_accelerator_resume import Loop, after
-from test_trainer import losses_of, make_trainer, untied_gpt
+from loops import Loop, after
+from ranks import Signal, dawdle, error_of, logged, manifest_of, names_in, run
+from trainers import losses_of, make_trainer, untied_gpt
 from training import Ema, Job, assert_near, assert_same, stitch, twin, under
 
 
@@ -120,7 +119,7 @@ def test_one_ranks_own_calls_before_the_mark_do_not_wait_behind_the_automatic_sa
 
     run(2, script)
     assert_near(shardkeep.read("checkpoints/checkpoint-1"), twin(1))
-    assert json.loads(Path("checkpoints/checkpoint-1/shardkeep.json").read_text())["sequence"] == 1
+    assert manifest_of("checkpoints/checkpoint-1")["sequence"] == 1
 
 
 def test_ranks_that_differ_in_their_marks_or_settings_are_told():
@@ -272,14 +271,15 @@ def test_a_thread_that_fetches_the_batches_makes_no_save():
     assert names_in() == ["checkpoint-2"]
 
 
-def test_a_trainer_that_gets_a_signal_in_its_last_step_saves_it_whole_and_ends_as_usual():
+@pytest.mark.parametrize("own_saves", ["no", "steps"])
+def test_a_trainer_that_gets_a_signal_in_its_last_step_saves_it_whole_and_ends_as_usual(own_saves):
     class Preempt(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 3:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     configure("save_on_signal = true")
-    options = {"save_strategy": "no", "save_only_model": True, "callbacks": [Preempt()]}
+    options = {"save_strategy": own_saves, "save_only_model": True, "callbacks": [Preempt()]}
     assert run(1, lambda rank: make_trainer("local", **options).train().global_step) == [3]
     assert under("optimizer", shardkeep.read("run/checkpoint-3"))
 

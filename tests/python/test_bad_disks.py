@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardkeep
-from ranks import cli, error_of, logged, names_in, run
+from ranks import cli, error_of, logged, manifest_of, names_in, run
 from sandbox import command, refuse_system_call, sandboxed
 from training import Job, Lora, assert_same, stitch
 
@@ -72,6 +72,22 @@ def test_a_read_only_directory_loads_and_refuses_a_save_by_name():
         assert (step, warnings) == (1, [])
         assert f"{Path('checkpoints').resolve()}: Read-only file system" in message
     assert names_in() == ["checkpoint-1"]
+
+
+def test_an_unfinished_commit_in_a_read_only_directory_stops_only_its_own_load():
+    def story():
+        command("mount --bind -o ro checkpoints checkpoints")
+        with Job("local").keeper() as keeper:
+            return keeper.load(), error_of(keeper.load, older)
+
+    job = Job("local")
+    with job.keeper() as keeper:
+        older = keeper.save().wait()
+        job.step()
+        keeper.save().wait()
+    (older / f"shardkeep-{manifest_of(older)['id']}-attached").mkdir()
+    step, message = sandboxed(story)
+    assert (step, "out of place" in message) == (1, True)
 
 
 def without_links():

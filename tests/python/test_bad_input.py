@@ -1,6 +1,5 @@
 """Bad input gets a message that names the cause, and loses nothing."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 import shardkeep
-from ranks import cli, error_of, names_in, run
+from ranks import cli, error_of, manifest_of, names_in, run
 from training import Box, Job, Net, assert_same, stitch, twin
 
 
@@ -284,7 +283,7 @@ def test_weights_in_another_dtype_are_cast_with_a_warning(caplog):
 def test_what_cannot_be_saved_is_refused_when_it_is_tracked(make, expected):
     with Job("local").keeper() as keeper:
         assert expected in error_of(keeper.track, thing=make())
-        saved = json.loads((keeper.save().wait() / "shardkeep.json").read_text())
+        saved = manifest_of(keeper.save().wait())
     assert [one["name"] for one in saved["objects"]] == ["model", "optimizer", "@random"]
 
 
@@ -314,3 +313,23 @@ def test_wrong_calls():
     assert "closed" in error_of(keeper.save)
     assert Path("file").read_text() == "mine"
     assert names_in(".") == ["file"]
+
+
+def test_a_tilde_is_the_home_directory(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=Net())
+        assert keeper.save("~/saved").wait() == tmp_path / "home/saved"
+        assert keeper.export("model", "~/exported") == tmp_path / "home/exported"
+        keeper.load("~/saved")
+    assert shardkeep.read("~/saved")
+    assert os.listdir() == ["home"]
+    with pytest.raises(FileNotFoundError):
+        shardkeep.read("~/absent")
+
+
+def test_wrong_arguments_of_shard():
+    with shardkeep.Keeper() as keeper:
+        assert "not a dtype" in error_of(keeper.shard, Net(), compute="bf16")
+        assert "units has 'Linear'" in error_of(keeper.shard, Net(), "Linear")
+        assert "no module in the model" in error_of(keeper.shard, Net(), Net())

@@ -125,3 +125,15 @@ def test_one_file_is_imported_without_wrappers_and_never_over_anything():
     assert_same(shardkeep.read("out"), {"net/w": weight, "net/n": torch.tensor(3)})
     assert "not an empty folder" in report("import", "é x.safetensors", "out", status=2)["error"]
     assert "checkpoint already" in report("import", "out", "more", status=2)["error"]
+
+
+def test_the_final_model_beside_a_runs_checkpoints_is_not_overlooked():
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=seeded(tiny_gpt))
+        keeper.save("run/checkpoint-0")
+    Path("run/model.safetensors").write_text("junk")
+    assert [one["whole"] for one in report("verify", "run", status=1)["checkpoints"]] == [
+        True,
+        False,
+    ]
+    assert "stands for checkpoint-0" in report("inspect", "run")["warnings"][0]

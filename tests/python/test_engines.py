@@ -1,8 +1,5 @@
 """Keeper under FSDP1, DeepSpeed and two-dimensional meshes."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +7,7 @@ from torch import nn
 
 import shardkeep
 from engines import Job, Wide, at_full_precision, ranks_for, twin, with_lora
-from ranks import logged, run
+from ranks import logged, run, strategies_in
 from training import assert_near, assert_same, under
 
 FP32 = {
@@ -44,11 +41,6 @@ NARROW = {
     "deepspeed 2 fp16 offload": "zero",
     "deepspeed 3 bf16": "zero",
 }
-
-
-def strategies_in(checkpoint):
-    objects = json.loads(Path(checkpoint, "shardkeep.json").read_text())["objects"]
-    return {one["name"]: one["strategy"] for one in objects}
 
 
 @pytest.mark.parametrize("engine", FP32 | NARROW)

@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -244,6 +244,35 @@ def test_what_a_checkpoint_lacks_or_has_damaged_is_never_exported():
     file.write_bytes(file.read_bytes()[:-1] + b"x")
     assert file.name in report("export", "saved", "out", status=1)["error"]
     assert names_in(".") == ["partial", "saved"]
+
+
+def test_what_an_earlier_export_or_a_pipeline_has_left_is_pointed_out():
+    model = with_lora()
+    save("one", model=model)
+    model.add_adapter("second", lora_config(target_modules=["c_fc"]))
+    save("two", model=model)
+    assert report("export", "two", "out")["warnings"] == []
+    assert "out/second stays" in report("export", "one", "out")["warnings"][0]
+    assert "'second' is not compared" in report("diff", "two", "out")["warnings"][0]
+    Path("out/model_index.json").touch()
+    assert "model_index.json" in report("export", "one", "out", status=2)["error"]
+
+
+def test_a_quantized_models_scales_are_not_rounded():
+    Path("hf").mkdir()
+    save_file({"scale": torch.ones(1)}, "hf/model.safetensors")
+    Path("hf/config.json").write_text('{"quantization_config":{"bits":4}}')
+    attempt(BUILD / "bin/shardkeep", "import", "hf", "saved")
+    assert "is quantized" in report("export", "saved", "out", "--dtype", "bf16", status=2)["error"]
+
+
+def test_a_file_size_may_have_a_fraction():
+    save(model=nn.ParameterList([torch.ones(150) for _ in range(4)]))
+    assert len(report("export", "saved", "out", "--max-file-size", "1.5kB")["files"]) == 2 + 1
+    assert (
+        "is no size"
+        in report("export", "saved", "out", "--max-file-size", "5XB", status=2)["error"]
+    )
 
 
 def test_a_tensor_is_never_whole_in_memory():

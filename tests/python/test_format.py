@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardkeep
-from ranks import run
+from ranks import manifest_of, run
 from training import STRATEGIES, Box, Job, Net, assert_near, assert_same, stitch, twin, under
 
 
@@ -44,7 +44,7 @@ def test_safetensors_and_pytorchs_reader_open_the_files(strategy):
     truth = stitch([held for held, _ in results])
     truth |= {f"model/{name}": buffer for name, buffer in results[0][1].items()}
 
-    manifest = json.loads(Path("saved/shardkeep.json").read_text())
+    manifest = manifest_of("saved")
     names = [file["name"] for file in manifest["files"]]
     assert sorted([*names, "shardkeep.json"]) == sorted(p.name for p in Path("saved").iterdir())
     elements = collections.Counter()
@@ -196,7 +196,7 @@ def test_generators_and_a_modules_extra_state():
 def test_the_manifest_grows_with_tensors_plus_files():
     def script(rank):
         with Job("full_shard").keeper() as keeper:
-            return json.loads((keeper.save(f"on-{ranks}").wait() / "shardkeep.json").read_text())
+            return manifest_of(keeper.save(f"on-{ranks}").wait())
 
     sizes = []
     for ranks in (1, 4):

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import signal
 from pathlib import Path
 
 import accelerate
@@ -117,6 +118,11 @@ def test_a_with_offload_fp16_and_8_bit_adam(kind, ranks):
     assert any(t.dtype == torch.uint8 for t in shardkeep.read("checkpoint-2", rank=1).values())
 
 
+def assert_a_collective_failed(outcomes):
+    """Gloo aborts, or raises, when it pairs calls that differ."""
+    assert any(one.exit_code == -signal.SIGABRT or "gloo" in (one.error or "") for one in outcomes)
+
+
 def test_a_breaks_the_job_with_the_stock_class():
     def rank_main(rank):
         script = Script(
@@ -130,6 +136,7 @@ def test_a_breaks_the_job_with_the_stock_class():
     outcomes = launch(2, rank_main, patience=6)
     assert all(outcome.error or outcome.exit_code for outcome in outcomes)
     assert not list(Path("checkpoint-1").glob("random_states*"))
+    assert_a_collective_failed(outcomes)
 
 
 def unet_with_lora():
@@ -163,6 +170,7 @@ def test_b_breaks_the_job_with_the_stock_class():
         2, lambda rank: keep_lora_keys("fsdp2", True, make=accelerate.Accelerator), patience=6
     )
     assert all(outcome.value is None for outcome in outcomes)
+    assert_a_collective_failed(outcomes)
     assert run(2, lambda rank: keep_lora_keys("fsdp2", False, make=accelerate.Accelerator))
 
 

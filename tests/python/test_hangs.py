@@ -15,7 +15,7 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
-from ranks import DEADLINE, Signal, cli, error_of, launch, logged, names_in, run, wait_until
+from ranks import CLAIM, DEADLINE, Signal, cli, error_of, launch, logged, names_in, run, wait_until
 from training import Job, assert_near, twin
 
 IMPATIENT = {"checkpoint": {"dir": "checkpoints"}, "control": {"timeout": 1}}
@@ -208,6 +208,27 @@ def test_status_tells_an_advancing_job_from_a_dead_one_and_from_none():
         pass
     none = cli("status", "checkpoints")
     assert (none.returncode, "no job is using" in none.stderr) == (1, True)
+
+
+def test_status_is_not_misled_by_another_hosts_clock():
+    def beat():
+        while not is_over.wait(0.05):
+            record["beat"] += 1
+            with claim.open("r+") as file:
+                file.write(json.dumps(record))
+
+    with Job("local").keeper(IMPATIENT) as keeper:
+        keeper.save().wait()
+        claim, is_over = Path("checkpoints", CLAIM), threading.Event()
+        wait_until(lambda: "summary" in status())
+        text = claim.read_text()
+    record = json.loads(text) | {"boot": "another host's", "time": 0}
+    claim.write_text(json.dumps(record))
+    in_background(beat)
+    shown = status()
+    is_over.set()
+    assert shown["alive"]
+    assert shown["ranks"][0].keys() == {"step", "phase", "collectives", "place"}
 
 
 @pytest.mark.parametrize("call", ["load", "state_dict", "close"])

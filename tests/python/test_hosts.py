@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import threading
 from pathlib import Path
@@ -18,20 +19,20 @@ from torch.distributed.fsdp import fully_shard
 
 import shardkeep
 from frameworks import Script, numbered
-from ranks import Signal, cli, error_of, logged, names_in, peak_growth, run, wait_until
+from ranks import Signal, cli, error_of, launch, logged, names_in, peak_growth, run, wait_until
 from sandbox import Hosts, command, sandboxed
-from test_trainer import losses_of, make_trainer
+from trainers import losses_of, make_trainer
 from training import Job, Lora, assert_near, assert_same, stitch, twin
 
 CONFIG = {"checkpoint": {"dir": "disk/run"}}
 
 
-def train_and_save(rank, savers=(1,), steps=2):
+def train_and_save(rank):
     job = Job("full_shard")
     with job.keeper(CONFIG) as keeper:
         job.steps = keeper.load()
-        job.train(steps)
-        if rank in savers:
+        job.train(2)
+        if rank == 1:
             keeper.save().wait()
     return job.held()
 
@@ -151,8 +152,8 @@ def test_a_partition_in_the_middle_of_a_save_costs_only_that_save():
         def cut():
             wait_until(is_half_sent)
             with hosts.cut_off(1):
-                for signal in failed:
-                    signal.wait()
+                for one in failed:
+                    one.wait()
                 wait_until(lambda: "lost" in cli("status", "disk0/run").stdout)
                 hosts.on(1, "tc qdisc del dev eth0 root")
                 survivors.extend(names_in("disk0/run"))
@@ -173,6 +174,18 @@ def test_a_partition_in_the_middle_of_a_save_costs_only_that_save():
     assert survivors == ["checkpoint-1"]
     assert names_in("disk0/run") == ["checkpoint-1", "checkpoint-3"]
     assert cli("verify", "--all", "disk0/run").returncode == 0
+
+
+def test_a_host_that_outlives_rank_0s_says_so():
+    def script(rank):
+        with Job("local").keeper(CONFIG):
+            dist.barrier()
+            if rank < 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            wait_until(lambda: logged)
+
+    outcomes = sandboxed(lambda: launch(3, script, place=Hosts(2).placing(0, 0, 1)))
+    assert "rank 0 stopped answering" in outcomes[2].logs[0]
 
 
 def listening():

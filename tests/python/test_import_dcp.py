@@ -13,8 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import shardkeep
 from engines import Job
-from ranks import error_of, logged, run
-from test_import import (
+from importing import (
     Awkward,
     MakesFolder,
     assert_needs_the_flag,
@@ -23,6 +22,7 @@ from test_import import (
     refusal,
     values_in,
 )
+from ranks import error_of, logged, run
 from training import assert_near, assert_same, seeded, under
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -12,8 +12,7 @@ import torch
 
 import shardkeep
 from engines import Job
-from ranks import DEADLINE, cli, logged, run
-from test_import import (
+from importing import (
     Awkward,
     MakesFolder,
     assert_needs_the_flag,
@@ -23,6 +22,7 @@ from test_import import (
     refusal,
     values_in,
 )
+from ranks import DEADLINE, cli, logged, run
 from training import assert_near, assert_same, seeded, under
 
 ZERO = [

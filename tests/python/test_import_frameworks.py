@@ -15,11 +15,11 @@ from torch.distributed import fsdp
 
 import shardkeep
 from frameworks import Script, assert_runs_as, tiny_gpt
-from ranks import logged, run
+from importing import Awkward, cut, import_, refusal, values_in
+from ranks import cli, logged, run
 from shardkeep.accelerate import Accelerator
-from test_import import Awkward, cut, import_, refusal, values_in
-from test_trainer import losses_of, make_trainer, untied_gpt, weights_in
-from training import Box, assert_near, assert_same, under
+from trainers import losses_of, make_trainer, untied_gpt, weights_in
+from training import Box, assert_near, assert_same, seeded, under
 
 
 def two_groups(parameters):
@@ -239,6 +239,34 @@ def lora_gpt():
     return peft.get_peft_model(untied_gpt(), config)
 
 
+SMALL = {"vocab_size": 23, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
+
+
+def with_renamed_head():
+    return transformers.GPTNeoXForCausalLM(
+        transformers.GPTNeoXConfig(num_attention_heads=2, **SMALL)
+    )
+
+
+def with_joined_experts():
+    config = transformers.MixtralConfig(num_attention_heads=2, num_key_value_heads=2, **SMALL)
+    return transformers.MixtralForCausalLM(config)
+
+
+@pytest.mark.parametrize("make", [with_renamed_head, with_joined_experts])
+def test_weights_that_transformers_converts_on_saving_are_converted_back(make):
+    original, model = seeded(make).bfloat16(), seeded(make, 1).bfloat16()
+    original.save_pretrained("hf")
+    assert load_file("hf/model.safetensors").keys() != original.state_dict().keys()
+    assert import_("hf")["format"] == "safetensors"
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=model)
+        keeper.load("out")
+    assert_same(model.state_dict(), original.state_dict())
+    assert cli("export", "out", "back").returncode == 0
+    assert_same(weights_in("back"), original.state_dict())
+
+
 @pytest.mark.parametrize(
     ("saver", "saving_ranks", "loader", "ranks", "model"),
     [
@@ -247,6 +275,7 @@ def lora_gpt():
         ("deepspeed 2", 2, "local", 1, tiny_gpt),
         ("local", 1, "fsdp2", 2, lora_gpt),
         ("deepspeed 3", 2, "local", 1, lora_gpt),
+        ("local", 1, "fsdp2", 2, with_joined_experts),
     ],
 )
 def test_trainer_resumes_on_another_engine_and_rank_count(
@@ -259,9 +288,9 @@ def test_trainer_resumes_on_another_engine_and_rank_count(
         return losses_of(trainer), trainer.state.log_history[-2]["learning_rate"]
 
     unbroken = run(saving_ranks, lambda rank: train(saver, make=transformers.Trainer))[0]
-    report = import_("run/checkpoint-2")
-    assert (report["format"], report["step"]) == ("trainer", 2)
-    assert report["objects"][:3] == ["model", "optimizer", "scheduler"]
+    found = import_("run/checkpoint-2")
+    assert (found["format"], found["step"]) == ("trainer", 2)
+    assert found["objects"][:3] == ["model", "optimizer", "scheduler"]
     resumed = run(ranks, lambda rank: train(loader, "out", seed=1, output_dir="resumed"))[0]
     assert_near(resumed, unbroken)
 

@@ -1,6 +1,5 @@
 """Calls on several ranks: which are one save, and whose view it has."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -9,14 +8,20 @@ import torch.distributed as dist
 from safetensors import safe_open
 
 import shardkeep
-from ranks import Signal, dawdle, error_of, logged, names_in, run, wait_for_request, wait_until
+from ranks import (
+    Signal,
+    dawdle,
+    error_of,
+    logged,
+    manifest_of,
+    names_in,
+    run,
+    wait_for_request,
+    wait_until,
+)
 from training import Box, Job, assert_near, assert_same, stitch, twin, under
 
 pytestmark = pytest.mark.races
-
-
-def manifest(path):
-    return json.loads(Path(path, "shardkeep.json").read_text())
 
 
 def bytes_by_writer(path):
@@ -36,9 +41,9 @@ def test_calls_with_the_same_step_and_path_are_one_save_and_a_second_call_a_seco
             if rank == 2:
                 wait_for_request()
                 dawdle()
-            first = manifest(keeper.save("checkpoints/checkpoint-1" if rank else None).wait())
+            first = manifest_of(keeper.save("checkpoints/checkpoint-1" if rank else None).wait())
             dist.barrier()
-            second = manifest(keeper.save().wait())
+            second = manifest_of(keeper.save().wait())
             return first["sequence"], second["sequence"]
 
     assert run(3, script) == [(1, 2)] * 3
@@ -55,7 +60,7 @@ def test_a_call_after_the_save_is_over_still_joins_it():
             keeper.mark()
             if rank == 1:
                 over.wait()
-            sequence = manifest(keeper.save().wait())["sequence"]
+            sequence = manifest_of(keeper.save().wait())["sequence"]
             over.set()
             return sequence
 

@@ -51,6 +51,8 @@ class Counter:
                 else whole.chunk(dist.get_world_size())[dist.get_rank()]
             )
             assert torch.equal(local(held), mine), (name, step)
+        if step > 0:
+            assert (local(self.optimizer.state[self.model.weight]["momentum_buffer"]) == -1).all()
 
 
 def life(rank, seed, committed, resumed):

@@ -91,9 +91,11 @@ def test_toml(code):
 
 @pytest.mark.parametrize("code", blocks("cmake"))
 def test_cmake_is_as_in_a_sample_that_is_built(code):
-    samples = [file.read_text() for file in ROOT.glob("samples/*/CMakeLists.txt")]
-    lines = [line.replace("(trainer", "") for line in code.splitlines()]
-    assert any(all(line.split(" ", 1)[1] in text for line in lines) for text in samples)
+    def lines_of(text):
+        return set(re.sub(r"(target_\w+\()\w+", r"\1", text).splitlines())
+
+    samples = ROOT.glob("samples/*/CMakeLists.txt")
+    assert any(lines_of(code) <= lines_of(file.read_text()) for file in samples)
 
 
 @pytest.mark.parametrize("code", blocks("sh"))
@@ -152,8 +154,9 @@ def test_each_command_and_option_has_an_entry():
 def test_each_public_name_has_an_entry_and_no_other_is_public():
     modules = [module.name for module in pkgutil.iter_modules(shardkeep.__path__)]
     assert sorted(n for n in modules if n[0] != "_" and n != "native") == PUBLIC_MODULES
-    code = " ".join(re.findall(r"`([^`\n]+)`", PAGES["python.md"] + PAGES["accelerate.md"]))
-    words = set(re.findall(r"\w+", code))
+    # The name that a code span starts with, or ends a dotted path with.
+    spans = re.findall(r"`([^`\n]+)`", PAGES["python.md"] + PAGES["accelerate.md"])
+    words = set(re.findall(r"^(?:shardkeep\.[\w.]*?)?(\w+)(?:\(|$)", "\n".join(spans), re.M))
     for name in ("shardkeep", *(f"shardkeep.{name}" for name in PUBLIC_MODULES)):
         module = importlib.import_module(name)
         for public in module.__all__:

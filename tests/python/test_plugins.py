@@ -1,6 +1,5 @@
 """Finding plugins, choosing among them, and not trusting their plans."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep
-from ranks import BUILD, cli, error_of, names_in, run
+from ranks import BUILD, cli, error_of, names_in, run, strategies_in
 from training import STRATEGIES, Job, Net, assert_near, assert_same, stitch, twin
 
 
@@ -21,11 +20,6 @@ def install(name, as_name=None):
 
 def config(name="row_by_row", **options):
     return {"strategy": {"name": name, "plugin_dirs": ["plugins"], "options": options}}
-
-
-def strategies_in(checkpoint):
-    objects = json.loads(Path(checkpoint, "shardkeep.json").read_text())["objects"]
-    return {one["name"]: one["strategy"] for one in objects}
 
 
 @pytest.mark.parametrize("name", ["ROW-by_row", "auto"])

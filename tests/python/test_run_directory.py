@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 import shardkeep
 from frameworks import Script
-from ranks import CLAIM, Signal, cli, error_of, launch, logged, names_in, run
+from ranks import CLAIM, Signal, cli, error_of, launch, logged, manifest_of, names_in, run
 from sandbox import refuse_system_call
-from test_trainer import make_trainer
+from trainers import make_trainer
 from training import Job, assert_near, twin
 
 
@@ -77,9 +77,7 @@ def test_a_trainers_evaluation_gives_the_metrics():
     Path("shardkeep.toml").write_text('[checkpoint]\nkeep_best=1\nmetric="eval_loss"\nbest="max"')
     (losses,) = run(1, script)
     assert steps_in("run") == [1, 3]
-    assert json.loads(Path("run/checkpoint-1/shardkeep.json").read_text())["metrics"][
-        "eval_loss"
-    ] == max(losses)
+    assert manifest_of("run/checkpoint-1")["metrics"]["eval_loss"] == max(losses)
 
 
 def test_pruning_leaves_what_the_script_added():
@@ -159,7 +157,8 @@ def test_accelerate_and_trainer_are_refused_before_they_train():
             assert all("another live job" in message for message in messages)
 
 
-def test_a_lock_that_a_crashed_host_has_left_is_overruled_and_its_job_told_if_it_wakes():
+@pytest.mark.parametrize("when", ["before a save", "in a save"])
+def test_a_lock_that_a_crashed_host_has_left_is_overruled_and_its_job_told_if_it_wakes(when):
     def second():
         claim = Path("checkpoints", CLAIM)
         record = json.loads(claim.read_text())
@@ -179,15 +178,23 @@ def test_a_lock_that_a_crashed_host_has_left_is_overruled_and_its_job_told_if_it
             return second()
         with Job("local").keeper() as keeper:
             keeper.save().wait()
-            saved.set()
-            woken.wait()
-            message = error_of(keeper.save)
+            if when == "before a save":
+                be_suspended()
+                message = error_of(keeper.save)
+            else:
+                save = keeper._core.save_with
+                message = error_of(lambda: save(be_suspended, "checkpoints/checkpoint-9").wait())
             refused.set()
         return message
+
+    def be_suspended(*_):
+        saved.set()
+        woken.wait()
 
     saved, woken, refused = Signal(), Signal(), Signal()
     message, step = run(2, either)
     assert ("another live job" in message, step) == (True, 0)
+    assert names_in() == ["checkpoint-0"]
 
 
 def test_all_ranks_hear_of_the_refusal():

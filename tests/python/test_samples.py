@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import transformers
 
 import shardkeep
 from frameworks import pretend_to_have_gpus, tiny_gpt, tiny_tokenizer
+from native import output_of
 from ranks import logged, names_in, run
 from training import assert_near, assert_same, seeded, under
 
@@ -21,11 +21,7 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 
 
 def python(*arguments):
-    result = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, timeout=220, check=False
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return output_of(sys.executable, *arguments, timeout=220)
 
 
 # What `accelerate launch` sets.

@@ -1,5 +1,6 @@
 """transformers' Trainer, fault E, and patch()."""
 
+import gc
 import json
 import os
 import subprocess
@@ -15,83 +16,12 @@ import trl
 from safetensors.torch import load_file
 
 import shardkeep
-from engines import deepspeed_config
-from frameworks import TYPES, assert_runs_as, pretend_to_have_gpus, tiny_gpt, tiny_tokenizer
+from frameworks import TYPES, assert_runs_as, tiny_gpt, tiny_tokenizer
+from native import output_of
 from ranks import DEADLINE, cli, launch, logged, names_in, run
 from shardkeep.transformers import Trainer
+from trainers import ROWS, TOKENS, arguments, losses_of, make_trainer, untied_gpt, weights_in
 from training import assert_near, assert_same, seeded, under
-
-BATCH = 30  # divides among 1, 2, 3 and 5 ranks
-TOKENS = torch.randint(1, 23, (3 * BATCH, 7), generator=torch.Generator().manual_seed(0))
-ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
-
-datasets.disable_progress_bars()
-
-
-def untied_gpt(dropout=0.0):
-    """FSDP1 cannot share a weight between the units that wrapping by size makes."""
-    return tiny_gpt(dropout, tied=False)
-
-
-def arguments(kind, make=transformers.TrainingArguments, **options):
-    words, ranks = kind.split(), torch.distributed.get_world_size()
-    pretend_to_have_gpus(words[0])
-    if words[0] in ("fsdp1", "fsdp2"):
-        config = {"version": int(words[0][-1]), "sync_module_states": False}
-        config["state_dict_type"] = (
-            "SHARDED_STATE_DICT" if "sharded" in words else "FULL_STATE_DICT"
-        )
-        if words[0] == "fsdp1":
-            os.environ["FSDP_SHARDING_STRATEGY"] = words[1].upper()
-            config |= {"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 500}
-            config |= {"reshard_after_forward": words[1], "use_orig_params": "flat" not in words}
-        options |= {"fsdp": True, "fsdp_config": config}
-    elif words[0] == "deepspeed":
-        automatic = (
-            "train_micro_batch_size_per_gpu",
-            "gradient_accumulation_steps",
-            "gradient_clipping",
-        )
-        options["deepspeed"] = deepspeed_config(words) | dict.fromkeys(automatic, "auto")
-    if "compile" in words:
-        options |= {"torch_compile": True, "torch_compile_backend": "eager"}
-    accumulation = options.get("gradient_accumulation_steps", 1)
-    defaults = {
-        "output_dir": "run",
-        "use_cpu": words[0] in ("ddp", "local"),
-        "per_device_train_batch_size": BATCH // ranks // accumulation,
-        "max_steps": 3,
-        "save_steps": 1,
-        "logging_steps": 1,
-        "learning_rate": 0.02,
-        "adam_epsilon": 1e-3,
-        "optim": "adamw_torch",
-        "disable_tqdm": True,
-        "dataloader_pin_memory": False,
-        "report_to": [],
-    }
-    return make(**defaults | options)
-
-
-def make_trainer(kind, make=Trainer, model=untied_gpt, seed=0, callbacks=None, **options):
-    args = arguments(kind, **options)
-    return make(
-        seeded(model, seed),
-        args,
-        train_dataset=ROWS,
-        eval_dataset=ROWS[:6],
-        processing_class=tiny_tokenizer(),
-        data_collator=transformers.default_data_collator,
-        callbacks=callbacks,
-    )
-
-
-def losses_of(trainer):
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-
-
-def weights_in(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
 @pytest.fixture(scope="module")
@@ -102,8 +32,8 @@ def twin(tmp_path_factory):
     return folder
 
 
-def several_saves(kind, make=Trainer):
-    trainer = make_trainer(kind, make)
+def several_saves(kind):
+    trainer = make_trainer(kind)
     trainer.train()
     assert_runs_as(kind, trainer.model_wrapped)
     trainer.save_model("final")
@@ -247,7 +177,15 @@ def test_a_save_that_one_rank_asks_for_is_whole_and_one_that_fails_is_absent(twi
     assert_near(weights_in("run/checkpoint-1"), weights_in(twin / "checkpoint-1"))
 
 
-def test_save_only_model_leaves_out_the_rest_and_resumes_from_the_weights(twin):
+def test_trainers_follow_each_other_in_one_process():
+    def rank_main(rank):
+        gc.disable()  # so that each is collected as the next one starts
+        return [make_trainer("local", max_steps=n).train(n > 1).global_step for n in (1, 2, 3)]
+
+    assert run(1, rank_main) == [[1, 2, 3]]
+
+
+def test_save_only_model_leaves_out_the_rest_and_resumes_from_the_weights():
     run(2, lambda rank: make_trainer("fsdp2", save_only_model=True, max_steps=1).train())
     assert {name.split("/")[0] for name in shardkeep.read("run/checkpoint-1")} == {"model"}
     run(2, lambda rank: make_trainer("ddp", seed=1, max_steps=2, learning_rate=0.0).train(True))
@@ -391,3 +329,9 @@ def test_running_a_script_that_is_not_there_is_a_wrong_call():
     command = [sys.executable, "-m", "shardkeep.run", "missing.py"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=False)
     assert (result.returncode, "missing.py does not exist" in result.stderr) == (2, True)
+
+
+def test_a_module_runs_as_a_script_does():
+    Path("mine.py").write_text("import sys; print(__name__, sys.argv[1:])")
+    printed = output_of(sys.executable, "-m", "shardkeep.run", "-m", "mine", "--fast")
+    assert printed == "__main__ ['--fast']\n"

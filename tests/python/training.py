@@ -11,6 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 import shardkeep
+from ranks import run
 
 STRATEGIES = ["ddp", "zero", "shard_grad_op", "full_shard"]
 BATCH = 6  # divides among 1, 2 and 3 ranks
@@ -204,3 +205,15 @@ class Lora(nn.Module):
 
     def forward(self, x):
         return self.base(x) + self.lora_b(self.lora_a(x))
+
+
+def train_and_save(ranks, strategy, **options):
+    def script(rank):
+        job = Job(strategy, **options)
+        with job.keeper() as keeper:
+            job.train(3)
+            if rank == 0:
+                keeper.save()
+            return job.held()
+
+    return stitch(run(ranks, script))

@@ -1,0 +1,196 @@
+"""Where an Accelerate script's loaders go on after a resume."""
+
+import random
+import re
+
+import pytest
+import torch
+from accelerate.utils import DataLoaderConfiguration
+from torch.utils import data
+
+from frameworks import Script
+from loops import SAMPLES, Loop, Noisy, after, shuffled, streamed
+from ranks import logged, run
+
+LOADERS = {
+    "own generator": {
+        "loader": lambda: shuffled(generator=torch.Generator().manual_seed(random.getrandbits(9)))
+    },
+    "seedable": {"dataloader_config": DataLoaderConfiguration(use_seedable_sampler=True)},
+    "dispatched": {"dataloader_config": DataLoaderConfiguration(dispatch_batches=True)},
+    "streamed": {"loader": streamed},
+    "streamed to each": {
+        "loader": streamed,
+        "dataloader_config": DataLoaderConfiguration(dispatch_batches=False),
+    },
+    "default": {},
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("skips", ["never", "by its own count"])
+def test_each_loader_resumes_wherever_it_was_whether_or_not_the_script_skips(loader, skips):
+    # The first step, one in the middle, an epoch's last, and one in the second epoch.
+    steps = [1, 3, 5, 9]
+
+    def resumed(rank):
+        loop, seen = Loop("ddp", 1, **LOADERS[loader]), []
+        for step in steps:
+            loop.accelerator.load_state(f"step-{step}")
+            first, loop.seen = None, []
+            if skips != "never":
+                done = loop.count.state["batches"]
+                first = loop.accelerator.skip_first_batches(
+                    loop.loader, done % 10 if "stream" in loader else done
+                )
+            seen.append(loop.run_to(12, first))
+        assert logged == []
+        return seen
+
+    unbroken = run(
+        2, lambda rank: Loop("ddp", 0, **LOADERS[loader]).run_to(12, None, steps, (0, 1))
+    )
+    for index, actual in enumerate(zip(*run(2, resumed), strict=True)):
+        assert list(actual) == after(steps[index], unbroken), steps[index]
+
+
+def test_a_stateful_loader_keeps_its_own_position():
+    options = {"dataloader_config": DataLoaderConfiguration(use_stateful_dataloader=True)}
+    options["loader"] = lambda: data.DataLoader(Noisy(), batch_size=2)
+
+    def resumed(rank):
+        loop = Loop("ddp", 1, **options)
+        loop.accelerator.load_state("step-2")
+        return [indices for _, indices, _ in loop.run_to(7)]
+
+    unbroken = after(2, run(2, lambda rank: Loop("ddp", 0, **options).run_to(7, save_at=[2])))
+    assert run(2, resumed) == [[indices for _, indices, _ in seen] for seen in unbroken]
+
+
+def test_a_save_after_breaking_out_keeps_the_place_but_a_look_at_other_data_keeps_none():
+    def make(seed):
+        loop = Loop("ddp", seed)
+        return loop, loop.accelerator.prepare(data.DataLoader(range(SAMPLES), batch_size=2))
+
+    def look_at(loader):
+        with torch.random.fork_rng():
+            return [batch.tolist() for batch, _ in zip(loader, range(2), strict=False)]
+
+    def stopped(rank):
+        loop, validation = make(0)
+        look_at(validation)
+        loop.run_to(2)
+        look_at(validation)
+        loop.accelerator.save_state("out")
+
+    def resumed(rank):
+        loop, validation = make(1)
+        loop.accelerator.load_state("out")
+        assert "had left a data loader after batch 4" in logged[0]
+        return look_at(validation)[0], loop.run_to(6)
+
+    run(2, stopped)
+    unbroken = after(2, run(2, lambda rank: make(0)[0].run_to(6)))
+    assert run(2, resumed) == [([0, 1], unbroken[0]), ([2, 3], unbroken[1])]
+
+
+def plain_loaders(seed, *lengths):
+    script = Script("ddp", seed=seed)
+    torch.manual_seed(seed)
+    loaders = (data.DataLoader(range(length), batch_size=2, shuffle=True) for length in lengths)
+    return script, [script.accelerator.prepare(loader) for loader in loaders]
+
+
+@pytest.mark.parametrize("cut_by", ["zip", "break"])
+def test_a_loader_that_every_epoch_cuts_short_starts_the_next_epoch_afresh(cut_by):
+    def epochs(script, loaders, count):
+        seen = []
+        for _ in range(count):
+            for index, (batch, _) in enumerate(zip(*loaders, strict=False)):
+                if cut_by == "break" and index == 2:
+                    break
+                script.step()
+                seen.append(batch.tolist())
+            if script.accelerator.is_main_process and script.steps <= 6:
+                script.accelerator.save_state(f"step-{script.steps}")
+        return seen
+
+    def resumed(rank):
+        script, loaders = plain_loaders(1, 40, 12)
+        script.accelerator.load_state(f"step-{2 * length}")
+        script.steps = 9
+        return epochs(script, loaders, 2)
+
+    length = {"zip": 3, "break": 2}[cut_by]
+    unbroken = run(2, lambda rank: epochs(*plain_loaders(0, 40, 12), 4))
+    assert run(2, resumed) == [seen[2 * length :] for seen in unbroken]
+
+
+def test_a_batch_that_no_step_has_followed_comes_again_from_each_of_two_loaders():
+    def alternate(script, loaders, steps, saves):
+        iterators, seen = [iter(loader) for loader in loaders], []
+        for _ in range(steps):
+            seen.append(next(iterators[script.steps % 2]).tolist())
+            if saves and script.steps == 4:
+                script.accelerator.save_state("out")
+            script.step()
+        return seen
+
+    def resumed(rank):
+        script, loaders = plain_loaders(1, 40, 40)
+        script.accelerator.load_state("out")
+        return alternate(script, loaders, 4, False)
+
+    unbroken = run(2, lambda rank: alternate(*plain_loaders(0, 40, 40), 8, saves=rank == 0))
+    assert run(2, resumed) == [seen[4:] for seen in unbroken]
+
+
+def test_a_script_that_never_steps_resumes_after_the_batches_that_it_has_had():
+    def first(rank):
+        script, (loader,) = plain_loaders(0, 24)
+        list(loader)
+        batches = iter(loader)
+        for _ in range(3):
+            next(batches)
+        script.accelerator.save_state("out")
+        return [batch.tolist() for batch in (*batches, *loader)]
+
+    def resumed(rank):
+        script, (loader,) = plain_loaders(1, 24)
+        script.accelerator.load_state("out")
+        next(iter(loader))
+        return [batch.tolist() for batch in (*loader, *loader)]
+
+    assert run(2, first) == run(2, resumed)
+
+
+def test_a_script_that_passes_over_batches_by_hand_is_warned():
+    def resumed(rank):
+        loop = Loop("ddp", 1)
+        loop.accelerator.load_state("step-2")
+        assert len(list(loop.loader)) == 6
+        assert "have it call skip_first_batches" in logged[0]
+
+    run(2, lambda rank: Loop("ddp", 0).run_to(2, save_at=[2]))
+    run(2, resumed)
+
+
+def test_another_rank_count_warns_with_the_old_and_new_rate_and_position():
+    def resumed(rank):
+        loop = Loop("deepspeed 2", 1)
+        loop.accelerator.load_state("step-3")
+        loop.run_to(4)
+        return logged, loop.scheduler.get_last_lr()[0], loop.seen
+
+    before = run(2, lambda rank: Loop("fsdp2", 0).run_to(5, save_at=[3]))
+    results = run(3, resumed)
+    logs, rate, _ = results[0]
+    warning = next(line for line in logs if line.startswith("saved on 2 ranks and loaded on 3"))
+    old, new = re.search(r"which was (\S+), will be (\S+) after", warning).groups()
+    assert (float(old), float(new)) == pytest.approx((0.02 * 6 / 24, rate))
+    assert "was batch 6 of epoch 0 at 4 samples a batch, and is batch 4 at 6" in warning
+
+    def samples(runs):
+        return {index for seen in runs for _, indices, _ in seen for index in indices}
+
+    assert samples(seen for _, _, seen in results) < samples(after(3, before))
