@@ -92,7 +92,7 @@ class Extras:
             ):
                 raise Error(
                     f"state_dict() of '{self._name}' adds {key}, which cannot be loaded back under "
-                    "FSDP1, ZeRO stage 3 or keeper.shard; make it a buffer, or use get_extra_state()"
+                    "FSDP1, ZeRO stage 3 or keeper.shard; use a buffer, or get_extra_state()"
                 )
         return extras
 
