@@ -19,6 +19,8 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr int kLingerMilliseconds = 1000;
 constexpr int kHandshakeMilliseconds = 60'000;
+// Not ZeroMQ's own -1, with which a closed connection takes its unread messages with it.
+constexpr int kNeverMilliseconds = 1 << 30;
 constexpr int kBacklog = 4096;
 // ZeroMQ takes in a whole frame before it knows who sent it, so frames are small, and a message
 // is several: those of its head, an empty one, and those of its payload.
@@ -105,7 +107,7 @@ std::unique_ptr<SocketLoop> SocketLoop::connect(const Address& address, int rank
   socket->zmq.set(zmq::sockopt::routing_id, identity(address, rank));
   if (address.server_key.empty()) {
     // Once rank 0 is gone, any process could take the socket's name and be sent the token.
-    socket->zmq.set(zmq::sockopt::reconnect_ivl, -1);
+    socket->zmq.set(zmq::sockopt::reconnect_ivl, kNeverMilliseconds);
     socket->zmq.set(zmq::sockopt::plain_username, "rank");
     socket->zmq.set(zmq::sockopt::plain_password, address.token);
   } else {

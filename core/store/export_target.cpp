@@ -45,11 +45,15 @@ class Moves {
     done_.emplace_back(from, to);
   }
 
+  // A rename is durable once the directory that it leads to is synced.
+  void sync_aside() { files_.sync_directory(aside_); }
+
   // A rename that a later one rests on must not be the one that a crash loses.
-  void take_back(const Path& directory) {
+  void take_back(Path changed) {
     for (; !done_.empty(); done_.pop_back()) {
-      files_.sync_directory(directory);
+      files_.sync_directory(changed);
       files_.rename(done_.back().second, done_.back().first);
+      changed = done_.back().first.parent_path();
     }
   }
 
@@ -202,6 +206,7 @@ void StagedFolder::replace_earlier(const Names& others, const std::string& recor
       for (const std::string& name : earlier) {
         if (is_loadable_name(name)) moves.set_aside(target / name);
       }
+      moves.sync_aside();
     }
     files_.sync_directory(target);
     // 2. All that the record needs.

@@ -222,6 +222,31 @@ TEST(LocalChannel, ARankDoesNotJoinWhoeverTakesRank0sPlace) {
   EXPECT_THAT(inbox.wait_for(0), IsEmpty());
 }
 
+TEST(LocalChannel, ARankGetsWhatRank0SentBeforeItWent) {
+  const Address address = Address::make_local();
+  auto hub = SocketLoop::listen(address, 1);
+  std::binary_semaphore greeted{0};
+  std::binary_semaphore busy{0};
+  std::binary_semaphore gone{0};
+  std::binary_semaphore received{0};
+  const auto late = SocketLoop::connect(address, 0);
+  late->abandon_unsent();
+  const auto ignore = [](int, const Error&) {};
+  hub->start("test", {[&](int, const Message&) { greeted.release(); }, [](double) {}, ignore});
+  const auto on_tick = [&](double) {
+    if (!greeted.try_acquire()) return;
+    busy.release();
+    gone.acquire();
+  };
+  late->start("test", {[&](int, const Message&) { received.release(); }, on_tick, ignore});
+  late->post({});
+  busy.acquire();
+  hub->post({});
+  hub.reset();
+  gone.release();
+  EXPECT_TRUE(received.try_acquire_for(std::chrono::seconds(30)));
+}
+
 TEST(Network, TheInterfaceIsChosenAsGlooAndNcclChooseTheirs) {
   std::vector<Interface> host{{"lo", "127.0.0.1", true},
                               {"docker0", "172.17.0.1"},

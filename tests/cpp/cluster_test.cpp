@@ -136,7 +136,10 @@ TEST_F(Cluster, AStreamedSaveIsWholeWhicheverOperationFailsAndWheneverPowerIsLos
     on_ranks(3, {1}, [&](RowTrainer& trainer, int rank) {
       while (trainer.keeper.step() < step) trainer.step();
       if (rank != 2) return;
-      is_committed = message_of([&] { trainer.keeper.save({.path = target}).wait(); }).empty();
+      message_of([&] {
+        trainer.keeper.save({.path = target}).wait();
+        is_committed = true;
+      });
     });
     return is_committed;
   };
@@ -153,6 +156,7 @@ TEST_F(Cluster, AStreamedSaveIsWholeWhicheverOperationFailsAndWheneverPowerIsLos
   };
 
   SimulatedDisk first;
+  create_directories(first, root);
   ASSERT_TRUE(save_step(first, 1));
   SimulatedDisk second(first.image());
   std::vector<DiskImage> moments;
@@ -180,8 +184,7 @@ TEST_F(Cluster, ACommitThatHangsIsNotSilent) {
         trainer.notices.acquire();
       });
     };
-    const Saving saving = trainer.keeper.save({});
-    EXPECT_EQ(message_of([&] { saving.wait(); }), "");
+    EXPECT_NO_THROW(trainer.keeper.save({}).wait());
     trainer.keeper.close(std::nullopt);
   });
 }

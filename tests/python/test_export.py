@@ -269,10 +269,8 @@ def test_a_quantized_models_scales_are_not_rounded():
 def test_a_file_size_may_have_a_fraction():
     save(model=nn.ParameterList([torch.ones(150) for _ in range(4)]))
     assert len(report("export", "saved", "out", "--max-file-size", "1.5kB")["files"]) == 2 + 1
-    assert (
-        "is no size"
-        in report("export", "saved", "out", "--max-file-size", "5XB", status=2)["error"]
-    )
+    for size, cause in (("5XB", "xb unit not recognized"), ("big", "'big' is no size")):
+        assert cause in report("export", "saved", "out", "--max-file-size", size, status=2)["error"]
 
 
 def test_a_tensor_is_never_whole_in_memory():

@@ -143,6 +143,8 @@ def test_a_partition_in_the_middle_of_a_save_costs_only_that_save():
             job.step()
             if rank == 0:
                 keeper.save().wait()
+            # Rank 1 may not have heard from rank 0 yet, and would then close without waiting.
+            dist.barrier()
         return message
 
     def story():

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -36,7 +37,9 @@ def checkout(tmp_path, monkeypatch):
     git = "git", "-C", "checkout", "-c", "user.name=test", "-c", "user.email=test@localhost"
     for arguments in (["init"], ["add", "."], ["commit", "-m", "All"]):
         output_of(*git, *arguments)
-    # With the relative paths of ./dev's build, ccache has every object.
+    # With the compilers and the relative paths of ./dev's build, ccache has every object.
+    for compiler in ("CC", "CXX"):
+        monkeypatch.setenv(compiler, os.environ.get(compiler, sysconfig.get_config_var(compiler)))
     monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", "ccache")
     monkeypatch.setenv("SKBUILD_BUILD_DIR", "build")
     monkeypatch.setenv("CCACHE_BASEDIR", str(tmp_path))

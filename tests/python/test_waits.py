@@ -95,7 +95,7 @@ def test_closing_outlasts_the_timeout_and_says_for_whom():
                 threading.Thread(target=watch).start()
         return logged
 
-    assert "for rank 0 (at step 1, running its script)" in run(2, script)[1][2]
+    assert "for rank 0 (at step 1, running its script" in run(2, script)[1][2]
     assert_near(shardkeep.read("checkpoints"), twin(1))
 
 
