@@ -26,7 +26,7 @@ void note_type(Description& description, const std::vector<at::Tensor>& paramete
 // What `shardkeep import` could not settle without the live model.
 Json import_notes(const Offer& offer) {
   const auto found = offer.values.find(offer.name + "/@imported");
-  const Json notes = found != offer.values.end() ? found->second : Json::object();
+  Json notes = found != offer.values.end() ? found->second : Json::object();
   if (notes.value("by_hooks", false)) {
     throw Error(c10::str("'", offer.name,
                          "' was imported without weights, which are only in the "
