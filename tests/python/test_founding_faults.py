@@ -1,5 +1,6 @@
 """Faults A to D, as scripts for Accelerate. E is in test_trainer.py."""
 
+import faulthandler
 import functools
 import json
 import os
@@ -166,9 +167,11 @@ def test_b_the_main_process_alone_takes_the_weights(kind):
 
 
 def test_b_breaks_the_job_with_the_stock_class():
-    outcomes = launch(
-        2, lambda rank: keep_lora_keys("fsdp2", True, make=accelerate.Accelerator), patience=6
-    )
+    def rank_main(rank):
+        faulthandler.disable()  # Gloo may abort, and its trace would look like a failed test's
+        return keep_lora_keys("fsdp2", True, make=accelerate.Accelerator)
+
+    outcomes = launch(2, rank_main, patience=6)
     assert all(outcome.value is None for outcome in outcomes)
     assert_a_collective_failed(outcomes)
     assert run(2, lambda rank: keep_lora_keys("fsdp2", False, make=accelerate.Accelerator))

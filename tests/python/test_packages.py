@@ -69,7 +69,13 @@ def run_main_job(environment):
     return Path(output_of(command, "--prefix").strip())
 
 
-@pytest.mark.parametrize("source", ["{}", "git+file://{}"], ids=["directory", "git"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param("git+file://{}", id="git"),
+        pytest.param("{}", id="directory", marks=pytest.mark.variant),
+    ],
+)
 def test_pip_installs_from_source(checkout, environment, source):
     add(environment, "numpy", "torch")
     slowly(environment / "bin/pip", "install", source.format(checkout))

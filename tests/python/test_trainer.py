@@ -45,7 +45,11 @@ def several_saves(kind):
         ("fsdp1 full_shard compile", 5),
         ("fsdp1 full_shard flat sharded", 2),
         ("fsdp2 sharded", 2),
-        *((f"{kind} compile", 2) for kind in TYPES if kind != "fsdp1 full_shard"),
+        ("ddp compile", 2),
+        ("fsdp2 compile", 2),
+        ("deepspeed 2 compile", 2),
+        pytest.param("fsdp1 shard_grad_op compile", 2, marks=pytest.mark.variant),
+        pytest.param("deepspeed 3 compile", 2, marks=pytest.mark.variant),
     ],
 )
 def test_e_every_save_is_whole(kind, ranks, twin):
