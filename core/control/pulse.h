@@ -13,6 +13,8 @@ namespace shardkeep {
 
 // How often a rank looks at its collectives and its place.
 inline constexpr double kLookSeconds = 0.5;
+// A look that the trainer has not answered in this time finds it blocked.
+inline constexpr double kMuteSeconds = 2;
 
 // What a rank tells of itself in each heartbeat.
 struct Pulse {

@@ -62,8 +62,8 @@ bool Watchdog::is_stalled(const JobStatus& status, double now) const {
   if (patience_.collective_seconds > 0) {
     limit = std::min(limit, kStalledAt * patience_.collective_seconds);
   }
-  // A rank tells its place only after it has stood still for a moment.
-  limit = std::max(limit, 4 * kLookSeconds);
+  // A rank tells its place only after it has stood still for a moment, and later if it is blocked.
+  limit = std::max(limit, 4 * kLookSeconds + kMuteSeconds);
   if (ranks_.size() == 1 || now - std::max(moved_at_, explained_at_) < limit) return false;
   return now - ran_at_ >= limit || !find_standoff(status).waiting.empty();
 }

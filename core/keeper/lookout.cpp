@@ -4,11 +4,6 @@
 #include "base/thread.h"
 
 namespace shardkeep {
-namespace {
-
-constexpr double kMuteSeconds = 2;
-
-}  // namespace
 
 Lookout::Lookout(const Trainer& trainer, Counts first_counts, std::function<void()> on_stuck)
     : trainer_(trainer),

@@ -193,6 +193,17 @@ TEST_F(Coordinating, ARankThatIsExpelledIsNamedAndHeardNoMore) {
   EXPECT_EQ(sent(0, MessageType::kAnnounce).size(), 1);
 }
 
+TEST(Watchdog, WaitsForABlockedRankToBeKnownAsSuchHoweverShortTheTimeout) {
+  Watchdog watchdog(2, {.timeout_seconds = 1});
+  JobStatus status{{{}, {}}};
+  status.ranks[0].pulse.counts["0"] = 0;
+  status.ranks[1].pulse.counts["0"] = 1;
+  EXPECT_THAT(watchdog.watch(status, 0, false), IsEmpty());
+  EXPECT_THAT(watchdog.watch(status, kLookSeconds + kMuteSeconds + 1, false), IsEmpty());
+  status.ranks[0].pulse.place = "a blocking call";
+  EXPECT_THAT(watchdog.watch(status, 4, false), ElementsAre(HasSubstr("a blocking call")));
+}
+
 using AmongSimulatedRanks = InDirectory;
 
 TEST_F(AmongSimulatedRanks, OnlyTheFirstSaveHasTrafficThatGrowsWithTheTensors) {
