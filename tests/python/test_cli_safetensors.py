@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import shardkeep
 from frameworks import make_accelerator, tiny_gpt, tiny_unet
-from ranks import cli, report, run
+from native import attempt
+from ranks import BUILD, cli, report, run
 from training import assert_same, seeded
 
 INDEX = Path("hf/model.safetensors.index.json")
@@ -61,7 +62,14 @@ BREAKAGES = {
 def test_a_broken_folder_is_pointed_out_and_not_imported(parts, problem):
     BREAKAGES[problem](parts)
     assert problem in problems()
-    assert cli("import", "hf", "out").returncode != 0
+    # Python's command ends in this program too, after seconds of importing transformers.
+    assert attempt(BUILD / "bin/shardkeep", "import", "hf", "out").returncode != 0
+    assert os.listdir() == ["hf"]
+
+
+def test_pythons_command_leaves_a_broken_folder_to_the_native_program(parts):
+    parts[1].unlink()
+    assert "is missing" in cli("import", "hf", "out").stderr
     assert os.listdir() == ["hf"]
 
 

@@ -9,6 +9,7 @@ import shardkeep
 from engines import Job, Wide, at_full_precision, ranks_for, twin, with_lora
 from ranks import logged, run, strategies_in
 from training import assert_near, assert_same, under
+from variants import leaving_to_soak
 
 FP32 = {
     "fsdp1 full_shard": "full_shard",
@@ -43,7 +44,9 @@ NARROW = {
 }
 
 
-@pytest.mark.parametrize("engine", FP32 | NARROW)
+@pytest.mark.parametrize(
+    "engine", leaving_to_soak(FP32 | NARROW, "deepspeed 3 compile checkpointing")
+)
 def test_one_rank_saves_the_whole_state_and_a_resume_repeats_the_losses(engine):
     def unbroken(rank):
         job, losses = Job(engine), []

@@ -22,6 +22,7 @@ def test_the_tests_for_a_gpu_pass_on_the_cpu():
     assert output_of(sys.executable, ROOT / "tests/gpu/checks.py", *options).count("passed") == 6
 
 
+@pytest.mark.variant
 def test_the_benchmark_for_a_gpu_reads_back_every_contenders_save_on_the_cpu():
     options = "--only", "training", "rest", "--model", "1", "24", "--rounds", "1"
     printed = output_of(sys.executable, ROOT / "tests/benchmarks/saves.py", *options)

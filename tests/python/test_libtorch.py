@@ -19,6 +19,7 @@ import shardkeep
 from ranks import BUILD, logged, run
 from sharded import Block, Net, assert_matches, loss_of, make_optimizer, train
 from training import seeded
+from variants import leaving_to_soak
 
 TESTS = BUILD / "installed/libtorch_tests"
 SAMPLE = BUILD / "installed/train_gpt"
@@ -52,7 +53,7 @@ def run_cpp(ranks, pattern):
     return logs
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", leaving_to_soak([1, 2, 3], 2))
 @pytest.mark.parametrize("suite", ["Training", "Saving"])
 def test_the_cpp_suite(suite, ranks):
     run_cpp(ranks, f"{suite}.*")

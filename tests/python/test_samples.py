@@ -55,6 +55,7 @@ def test_the_demo_survives_its_kill():
     assert "Equal: all 109 tensors" in output
 
 
+@pytest.mark.variant
 def test_the_trainer_under_torchrun():
     Path("shardkeep.toml").write_text("strategy.name = 'shard-grad-op'")
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")

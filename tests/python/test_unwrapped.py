@@ -31,6 +31,7 @@ from ranks import Signal, dawdle, error_of, logged, run
 from shardkeep._process_group import count_collectives
 from shardkeep.diffusers import EMAModel
 from training import assert_near, assert_same, seeded, under
+from variants import leaving_to_soak
 
 X = torch.linspace(-1, 1, 10).view(2, 5)
 PROMPT = torch.tensor([[3, 1, 4]])
@@ -48,7 +49,10 @@ def gpt_with_lora():
     return peft.get_peft_model(tiny_gpt(), config)
 
 
-@pytest.mark.parametrize("kind", [*TYPES, "fsdp1 full_shard flat compile", "fsdp2 compile"])
+@pytest.mark.parametrize(
+    "kind",
+    leaving_to_soak([*TYPES, "fsdp1 full_shard flat compile", "fsdp2 compile"], "fsdp2 compile"),
+)
 def test_one_rank_generates_and_saves_with_no_collective_and_training_goes_on(kind):
     def rank_main(rank):
         script, tokens = Script(kind, tiny_gpt, language_loss, **GPT), []
@@ -230,7 +234,9 @@ def stock_average(steps, make=Wide, **options):
     return script.model.eval()
 
 
-@pytest.mark.parametrize("kind", [*TYPES, "fsdp1 full_shard flat"])
+@pytest.mark.parametrize(
+    "kind", leaving_to_soak([*TYPES, "fsdp1 full_shard flat"], "fsdp1 shard_grad_op", "deepspeed 2")
+)
 def test_the_ema_of_diffusers_examples_is_sampled_saved_and_resumed(kind):
     def make(seed):
         model_cls, start = diffusers.UNet2DConditionModel, seeded(tiny_unet, seed)
