@@ -89,7 +89,9 @@ def resources_in_use():
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-def test_saves_leak_no_memory_descriptor_or_thread():
+def test_saves_leak_no_memory_descriptor_or_thread(monkeypatch):
+    # torch keeps a record of its last 2,000 collectives, which takes 3.4 MB once it is full.
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
     saves = 10_000 if IS_SOAK else 100
 
     def script(rank):
