@@ -4,19 +4,66 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "base/error.h"
 
 namespace shardkeep {
 
+template <typename Integer, typename AnyJson>
+std::optional<Integer> to_integer(const AnyJson& json) {
+  const auto narrow = [](const auto* stored) -> std::optional<Integer> {
+    if (stored == nullptr || !std::in_range<Integer>(*stored)) return std::nullopt;
+    return static_cast<Integer>(*stored);
+  };
+  return json.is_number_unsigned() ? narrow(json.template get_ptr<const std::uint64_t*>())
+                                   : narrow(json.template get_ptr<const std::int64_t*>());
+}
+
+// The library's own conversion to an integer would round a fraction and wrap what is out of range,
+// and is undefined for a large float.
+template <typename Value, typename = void>
+struct ExactSerializer : nlohmann::adl_serializer<Value> {};
+
+template <typename Integer>
+struct ExactSerializer<
+    Integer, std::enable_if_t<std::is_integral_v<Integer> && !std::is_same_v<Integer, bool>>> {
+  static void to_json(auto& json, Integer value) { nlohmann::to_json(json, value); }
+
+  template <typename AnyJson>
+  static void from_json(const AnyJson& json, Integer& value) {
+    const std::optional<Integer> exact = to_integer<Integer>(json);
+    if (!exact) throw AnyJson::type_error::create(302, "out of range, or no whole number", &json);
+    value = *exact;
+  }
+};
+
+template <typename Enum>
+struct ExactSerializer<Enum, std::enable_if_t<std::is_enum_v<Enum>>> {
+  static void to_json(auto& json, Enum value) {
+    json = static_cast<std::underlying_type_t<Enum>>(value);
+  }
+  static void from_json(const auto& json, Enum& value) {
+    value = static_cast<Enum>(json.template get<std::underlying_type_t<Enum>>());
+  }
+};
+
+template <template <typename, typename, typename...> typename Object>
+using ExactJson = nlohmann::basic_json<Object, std::vector, std::string, bool, std::int64_t,
+                                       std::uint64_t, double, std::allocator, ExactSerializer>;
+
 // Keeps the order of keys, and finds one by a linear search: long tables are arrays.
-using Json = nlohmann::ordered_json;
+using Json = ExactJson<nlohmann::ordered_map>;
 
 // Sorts its keys, for the formats of others that have long objects.
-using SortedJson = nlohmann::json;
+using SortedJson = ExactJson<std::map>;
 
 // Copying and printing JSON recurse, so deeper input is refused before it is parsed.
 inline constexpr int kMaxJsonDepth = 256;
@@ -39,10 +86,10 @@ std::string pack(const Json& value);
 // Throws an Error with SK_ERROR_DAMAGED on bytes that are malformed or past the limits.
 Json unpack(std::string_view bytes);
 
-// The library's own conversions would round a fraction and wrap what is out of range.
+// For files, whose errors name the value.
 template <typename AnyJson>
 std::int64_t to_count(const AnyJson& json, std::string_view what, std::int64_t most = INT64_MAX) {
-  const std::int64_t count = json.is_number_integer() ? json.template get<std::int64_t>() : -1;
+  const std::int64_t count = to_integer<std::int64_t>(json).value_or(-1);
   if (count < 0 || count > most) {
     throw Error(SK_ERROR_DAMAGED, "{:.200} is out of range, or no whole number", what);
   }

@@ -306,9 +306,9 @@ void convert(const Json& json, const std::function<void(toml::node&&)>& add) {
     add(toml::value<std::string>(json.get<std::string>()));
   } else if (json.is_boolean()) {
     add(toml::value<bool>(json.get<bool>()));
-  } else if (json.is_number_integer()) {
-    add(toml::value<std::int64_t>(json.get<std::int64_t>()));
-  } else if (json.is_number_float()) {
+  } else if (const auto integer = to_integer<std::int64_t>(json)) {
+    add(toml::value<std::int64_t>(*integer));
+  } else if (json.is_number()) {
     add(toml::value<double>(json.get<double>()));
   }
 }

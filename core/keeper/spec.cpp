@@ -6,12 +6,6 @@
 
 namespace shardkeep {
 
-NLOHMANN_JSON_SERIALIZE_ENUM(RequestKind, {{RequestKind::kSave, "save"},
-                                           {RequestKind::kGather, "gather"},
-                                           {RequestKind::kExport, "export"},
-                                           {RequestKind::kLoad, "load"},
-                                           {RequestKind::kRollCall, "roll call"}})
-
 bool Spec::joins(const Spec& other) const {
   if (kind != other.kind || occasion != other.occasion) return false;
   // Loads always join, so that ranks that ask for different things hear of it.

@@ -141,6 +141,22 @@ TEST(Unpack, GivesBackWhatWasPacked) {
   EXPECT_THAT(message_of([&] { unpack(pack(Json::array({value}))); }), HasSubstr("nested more"));
 }
 
+TEST(JsonIntegers, AreReadExactlyOrNotAtAll) {
+  enum class Small : std::uint8_t { kLast = 255 };
+  const auto read = [](const Json& value) { return unpack(pack(value)); };
+  EXPECT_EQ(read(INT64_MIN).get<std::int64_t>(), INT64_MIN);
+  EXPECT_EQ(read(UINT64_MAX).get<std::uint64_t>(), UINT64_MAX);
+  EXPECT_EQ(read(255).get<Small>(), Small::kLast);
+  for (const Json& bad : {Json(4e38), Json(0.5), Json(UINT64_MAX), Json(true), Json("1")}) {
+    EXPECT_THROW(read(bad).get<std::int64_t>(), Json::exception) << bad;
+    EXPECT_THROW(read(bad).get<Small>(), Json::exception) << bad;
+    EXPECT_THROW(read(Json::array({bad})).get<std::vector<int>>(), Json::exception) << bad;
+    EXPECT_THROW((read({{"a", bad}}).get<std::map<std::string, int>>()), Json::exception) << bad;
+  }
+  EXPECT_THROW(read(-1).get<std::size_t>(), Json::exception);
+  EXPECT_THROW(read(256).get<Small>(), Json::exception);
+}
+
 TEST(Unpack, RefusesDeepNestingAndMalformedBytes) {
   EXPECT_THAT(message_of([] { unpack(std::string(1'000'000, '\x91')); }), HasSubstr("nested more"));
   const std::string sound = pack({{"a", {1, 2.5, "three"}}});
