@@ -1,9 +1,9 @@
 """Memory stays bounded, and forks do no harm."""
 
-import ctypes
-import gc
+import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardkeep
-from ranks import IS_SOAK, cli, error_of, names_in, peak_growth, run, thread_names, wait_until
+from native import output_of
+from ranks import DEADLINE, IS_SOAK, cli, error_of, names_in, peak_growth, run
 from training import (
     Job,
     assert_near,
@@ -64,56 +65,23 @@ def test_a_save_at_every_step_through_a_pool_smaller_than_the_state(snapshot):
     assert cli("verify", "--all").returncode == 0
 
 
-class _Heap(ctypes.Structure):
-    """glibc's mallinfo2."""
-
-    _fields_ = [(name, ctypes.c_size_t) for name in "abcd"] + [
-        (name, ctypes.c_size_t) for name in ("mapped", "f", "g", "used", "i", "j")
-    ]
-
-
-def resources_in_use():
-    def count(directory):
-        return len(os.listdir(f"/proc/self/{directory}"))
-
-    def is_at_rest():
-        return not {"shardkeep-serve", "shardkeep-write", "shardkeep-files"} & thread_names()
-
-    wait_until(is_at_rest)
-    gc.collect()
-    measure = ctypes.CDLL(None).mallinfo2
-    measure.restype = _Heap
-    heap = measure()
-    return count("fd"), count("task"), heap.used + heap.mapped, sys.getallocatedblocks()
-
-
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
 def test_saves_leak_no_memory_descriptor_or_thread(monkeypatch):
     # torch keeps a record of its last 2,000 collectives, which takes 3.4 MB once it is full.
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    # glibc counts the freed blocks and stacks that it caches as used: up to 400 kB of noise.
+    monkeypatch.setenv(
+        "GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.pthread.stack_cache_size=0"
+    )
     saves = 10_000 if IS_SOAK else 100
-
-    def script(rank):
-        job, readings = Job("local"), []
-        sharded = wrap(nn.Linear(3, 3), "full_shard")
-        with job.keeper({"checkpoint": {"keep": 2}}, sharded=sharded) as keeper:
-            for count in (20, saves):
-                for index in range(count):
-                    job.step()
-                    keeper.mark()
-                    if index % 3 != rank:
-                        keeper.save("checkpoints/latest" if index % 5 == 0 else None).wait()
-                    dist.barrier()
-                readings.append(resources_in_use())
-                dist.barrier()
-        return [after - before for before, after in zip(*readings, strict=True)]
-
-    for descriptors, threads, heap_bytes, objects in run(2, script, deadline=60 + saves / 4):
+    job = Path(__file__).with_name("many_saves.py")
+    report = output_of(sys.executable, job, str(saves), timeout=2 * DEADLINE + saves / 4)
+    first, second = json.loads(report)
+    for descriptors, threads, heap_bytes, objects in (first, second):
         print(f"{saves} saves: {heap_bytes} more bytes of heap, {objects} more Python objects")
         assert (descriptors, threads) == (0, 0)
-        # Caches settle, and a few finished requests are remembered for late callers.
-        assert heap_bytes < 400_000
+        assert heap_bytes < 64_000
         assert objects < 100
 
 
