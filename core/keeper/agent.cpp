@@ -96,15 +96,25 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
   return pending.joined;
 }
 
-void Agent::fail(Request& request, const Error& error) {
-  change([&](Board&) {
-    if (!request.failure) request.failure = error;
+bool Agent::fail(Request& request, const Error& error) {
+  return change([&](Board&) {
+    const bool is_first = !request.failure;
+    if (is_first) request.failure = error;
     has_failed_a_request_ = true;
     // The coordinator ignores this if the failure came from it.
     post_locked({MessageType::kFail,
                  request.id,
                  {{"code", request.failure->code()}, {"message", request.failure->what()}}});
+    return is_first;
   });
+}
+
+std::optional<Error> Agent::await_verdict(const Request& request) {
+  Lock lock(mutex_);
+  changed_.wait_for(lock, std::chrono::duration<double>(kSilenceSeconds), [&] {
+    return request.verdict || coordinator_lost_ || (leaving_ && trainer_.rank() != 0);
+  });
+  return request.verdict;
 }
 
 void Agent::stop_reading(const Error& cause) {

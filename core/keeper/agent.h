@@ -62,8 +62,10 @@ class Agent : public std::enable_shared_from_this<Agent> {
   // Makes this rank a caller of the request that `spec` asks for, opening one if there is none.
   RequestPointer call(const Spec& spec, const std::shared_ptr<Call>& call);
 
-  // Ends a request on every rank, unless it has failed already.
-  void fail(Request& request, const Error& error);
+  // Ends a request on every rank, unless it has failed already. Says whether it had not.
+  bool fail(Request& request, const Error& error);
+  // For a request that has failed. There is none if the coordinator is out of reach.
+  std::optional<Error> await_verdict(const Request& request);
 
   // For a trainer that stops waiting: fails the requests that may still read this rank, and waits
   // until they do not.

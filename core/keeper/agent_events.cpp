@@ -5,7 +5,7 @@ namespace shardkeep {
 
 void Agent::on_message(const Message& message) {
   change([&](Board& board) {
-    if (leaving_ || coordinator_left_) return;
+    if (coordinator_left_ || (leaving_ && message.type != MessageType::kFail)) return;
     greeted_ = true;
     silent_seconds_ = 0;
     coordinator_lost_.reset();
@@ -47,9 +47,9 @@ void Agent::on_request_message(const Message& message) {
   } else if (message.type == MessageType::kFloor) {
     request->floor = message.fields.at("counts");
   } else if (message.type == MessageType::kFail) {
-    if (request->failure) return;
-    request->failure =
+    request->verdict =
         Error(message.fields.at("code"), "{}", message.fields.at("message").get<std::string>());
+    if (!request->failure) request->failure = request->verdict;
   } else if (message.type == MessageType::kNotice) {
     // Not from the request's thread, which may be what is stuck, as in a mount that hangs.
     const std::string text = message.fields.at("text");

@@ -135,9 +135,12 @@ Json Conversation::conclude(const Json& report, const Judge& judge) {
 
 Json Conversation::round(const Json& report, Json fields, const Judge& judge) {
   check();
-  const Json last = {{"last", fields.at("last")}};
+  const bool is_last = fields.at("last");
   agent_.post({MessageType::kReport, request_->id, std::move(fields), make_payload(pack(report))});
-  if (rank() != 0) return unpack(*receive(MessageType::kDecision).payload);
+  if (rank() != 0) {
+    has_a_say_ = !is_last;
+    return unpack(*receive(MessageType::kDecision).payload);
+  }
 
   std::vector<Json> reports(ranks());
   for (int count = 0; count < ranks(); ++count) {
@@ -151,9 +154,11 @@ Json Conversation::round(const Json& report, Json fields, const Judge& judge) {
   } catch (...) {
     fail_for_all(current_error());
   }
-  agent_.post({MessageType::kDecision, request_->id, last, make_payload(pack(decision))});
+  agent_.post(
+      {MessageType::kDecision, request_->id, {{"last", is_last}}, make_payload(pack(decision))});
+  has_a_say_ = !is_last;
   // The echo comes after all data of this round. Nothing can undo the last decision.
-  if (!last.at("last").get<bool>()) receive(MessageType::kDecision);
+  if (!is_last) receive(MessageType::kDecision);
   return decision;
 }
 
@@ -265,7 +270,15 @@ void Conversation::release() {
 }
 
 Error Conversation::fail(const Error& error) {
-  agent_.fail(*request_, ranks() > 1 ? error.within(fmt::format("on rank {}", rank())) : error);
+  const bool is_own =
+      agent_.fail(*request_, ranks() > 1 ? error.within(fmt::format("on rank {}", rank())) : error);
+  // An error may be only the effect of a failure that this rank has yet to hear of, as when rank 0
+  // has removed the staging directory. So that the cause comes first, rank 0 waits before it does.
+  // A load removes nothing, and its interrupt must not wait.
+  if (has_a_say_ && !interruptible_ && (is_own || rank() == 0)) {
+    const std::optional<Error> verdict = agent_.await_verdict(*request_);
+    if (verdict && is_own) return *verdict;
+  }
   return agent_.inspect([&](const Board&) { return request_->failure.value_or(error); });
 }
 

@@ -91,6 +91,7 @@ class Conversation {
   Agent& agent_;
   const RequestPointer request_;
   const bool interruptible_;
+  bool has_a_say_ = true;  // this rank's failure would still end the request
   std::vector<int> callers_;
   Counts floor_;  // the collectives since the baseline that every rank has entered
   std::shared_ptr<Call> call_;

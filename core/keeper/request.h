@@ -55,6 +55,7 @@ struct Request {
   std::deque<Message> inbox;
   std::deque<Message> file_messages;
   std::optional<Error> failure;  // tells the request's thread to give up
+  std::optional<Error> verdict;  // the failure that reached the coordinator first
   std::optional<Error> outcome;  // of a finished request, unless it succeeded
   bool outcome_seen = false;
 

@@ -142,3 +142,21 @@ def test_a_disk_that_fails_to_sync_commits_nothing():
         assert "on rank 1: cannot write" in message
         assert "Input/output error" in message
     assert not list(Path().glob("checkpoints/*"))
+
+
+@pytest.mark.races
+def test_ranks_that_fail_at_once_all_report_the_first_cause():
+    """A later one may only be its effect, such as a staging directory that is gone."""
+
+    def script(rank):
+        job, messages = Job("full_shard"), []
+        with job.keeper() as keeper:
+            for _ in range(30):
+                job.step()
+                messages.append(error_of(lambda: keeper.save().wait()))
+        return messages
+
+    place = lambda rank: rank and refuse_system_call("fsync", errno.EIO)  # noqa: E731
+    first, second, third = run(3, script, place=place)
+    assert first == second == third
+    assert all("Input/output error" in message for message in first)
