@@ -5,6 +5,7 @@ namespace shardkeep {
 
 void Agent::on_message(const Message& message) {
   change([&](Board& board) {
+    // Rank 0 awaits the verdict on a failed save even as it leaves.
     if (coordinator_left_ || (leaving_ && message.type != MessageType::kFail)) return;
     greeted_ = true;
     silent_seconds_ = 0;

@@ -70,7 +70,7 @@ def test_a_save_at_every_step_through_a_pool_smaller_than_the_state(snapshot):
 def test_saves_leak_no_memory_descriptor_or_thread(monkeypatch):
     # torch keeps a record of its last 2,000 collectives, which takes 3.4 MB once it is full.
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
-    # glibc counts the freed blocks and stacks that it caches as used: up to 400 kB of noise.
+    # glibc counts the freed blocks and stacks that it caches as used: up to 430 kB of noise.
     monkeypatch.setenv(
         "GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.pthread.stack_cache_size=0"
     )
