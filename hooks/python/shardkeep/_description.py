@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardkeep import _abi, _dtypes
+from shardkeep import _abi, _devices, _dtypes
 from shardkeep._abi import Flag, Kind, Spread, array_of, lib, to_c
 from shardkeep._calls import check
 from shardkeep._engines.dtensor import piece_of
@@ -109,7 +109,7 @@ def _tensor_to_c(
         shape=_extents(shape),
         strides=_extents(local.stride()),
         data=local.data_ptr(),
-        device=local.get_device() + 1,
+        device=_devices.number_of(local),
     )
     if shard is None:
         return result

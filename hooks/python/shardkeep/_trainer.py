@@ -7,9 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from shardkeep import _abi, _process_group
+from shardkeep import _abi, _devices, _process_group
 from shardkeep._abi import Part, from_c, lib
 from shardkeep._calls import callback, check, infallible, interrupt_poll
 from shardkeep._place import place_of
@@ -55,7 +53,7 @@ class Trainer:
 
     def _current_stream(self, device: int, stream: Any) -> None:
         self.uses_gpu = True
-        stream[0] = torch.cuda.current_stream(device - 1).cuda_stream
+        stream[0] = _devices.current_stream(device)
 
     def _locate(self, place: int, room: int) -> None:
         text = place_of(self.thread).encode(errors="backslashreplace")[: room - 1]
