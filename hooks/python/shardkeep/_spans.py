@@ -4,34 +4,28 @@ This runs at every step, so its loops over the tensors are those of `map`.
 """
 
 from array import array
-from itertools import compress
+from itertools import compress, filterfalse
 from operator import attrgetter, is_not
 
 import torch
 from torch import Tensor
 
-from shardkeep import _abi
+from shardkeep import _abi, _devices
 from shardkeep._engines.dtensor import locals_of
 
-_BYTES, _ON_CPU, _VERSION = map(attrgetter, ("nbytes", "is_cpu", "_version"))
+_BYTES, _IS_META, _VERSION = map(attrgetter, ("nbytes", "is_meta", "_version"))
 
 
 class Spans:
     def __init__(self) -> None:
         self._held: list[Tensor] = []
-        self._has_gpu = False
         self._version = 0
         self.writes = 0
 
     def add(self, tensors: list[Tensor]) -> None:
         """They must be dense."""
         shards = locals_of(tensors)
-        on_cpu = list(map(_ON_CPU, shards))
-        if not all(on_cpu):
-            self._has_gpu = True
-            self._held += [shard for shard in shards if shard.is_cuda]
-            tensors, shards = list(compress(tensors, on_cpu)), list(compress(shards, on_cpu))
-        self._held += shards
+        self._held += filterfalse(_IS_META, shards)
         # A write through a DTensor moves its own version and not its shard's.
         writes = _sum_of_versions(list(compress(tensors, map(is_not, tensors, shards))))
         self._version += writes + _sum_of_versions(shards)
@@ -47,9 +41,8 @@ class Spans:
         self._addresses = array("Q", list(map(Tensor.data_ptr, held)))
         result.span_bytes = self._sizes.buffer_info()[0]
         result.span_addresses, result.span_count = self._addresses.buffer_info()
-        if self._has_gpu:
-            self._devices = array("I", [shard.get_device() + 1 for shard in held])
-            result.span_devices = self._devices.buffer_info()[0]
+        self._devices = array("I", list(map(_devices.number_of, held)))
+        result.span_devices = self._devices.buffer_info()[0]
 
 
 def _sum_of_versions(tensors: list[Tensor]) -> int:

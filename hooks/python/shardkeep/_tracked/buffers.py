@@ -4,6 +4,7 @@ import ctypes
 
 import torch
 
+from shardkeep import _devices
 from shardkeep._engines.dtensor import local_of
 from shardkeep._engines.weights import Getter
 
@@ -41,7 +42,8 @@ class BufferCopies:
         if buffer.is_meta or buffer.layout != torch.strided:
             return buffer  # refused when it is described
         # Looking at a sample would wait for a GPU.
-        if buffer.nbytes <= _ALWAYS_COPIED_BYTES or buffer.is_inference() or not buffer.is_cpu:
+        is_on_gpu = _devices.number_of(buffer)
+        if buffer.nbytes <= _ALWAYS_COPIED_BYTES or buffer.is_inference() or is_on_gpu:
             return buffer.detach().clone()
         signature = signature_of(buffer)
         if key not in self._large or self._large[key][0] != signature:
@@ -56,7 +58,7 @@ def signature_of(tensor: torch.Tensor) -> object:
 
 
 def samples_of(tensor: torch.Tensor) -> list[bytes]:
-    if tensor.is_cuda:
+    if _devices.number_of(tensor):
         flat = tensor.detach().reshape(-1).view(torch.uint8)
         runs = (flat[at:][:_SAMPLE_BYTES] for at in (0, len(flat) // 2, -_SAMPLE_BYTES))
         return [torch.cat([*runs]).cpu().numpy().tobytes()]

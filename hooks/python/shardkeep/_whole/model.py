@@ -57,6 +57,12 @@ class WholeModel:
         finally:
             self.private, self._private_buffers, self._has_other_values = edits
 
+    def before_pass(self) -> None:
+        """Frees the whole weights that copies ran on, since training now needs their memory."""
+        if self._cache[1]:
+            self._cache = None, {}
+            self._collect_copies()
+
     def before_step(self) -> None:
         if self._has_other_values:
             logger.warning(
@@ -65,10 +71,7 @@ class WholeModel:
                 self.tracked.name,
             )
         self.forget()
-        # A module with a wrapped forward refers to itself, and Python seldom looks for old cycles.
-        if self._copies_since_step:
-            self._copies_since_step.clear()
-            gc.collect()
+        self._collect_copies()
 
     def refuse_edits(self) -> None:
         if self._has_other_values:
@@ -166,6 +169,12 @@ class WholeModel:
         like = {key: self.private.get(key, weights[key].piece(key).local) for key in whole}
         self.private |= self._as_parameters({k: t.to(like[k], copy=True) for k, t in whole.items()})
         self._has_other_values = True
+
+    def _collect_copies(self) -> None:
+        # A module with a wrapped forward refers to itself, and Python seldom looks for old cycles.
+        if self._copies_since_step:
+            self._copies_since_step.clear()
+            gc.collect()
 
     def _keys(self, module: nn.Module | None) -> list[str]:
         anatomy = self.tracked.look()
