@@ -2,8 +2,11 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "cuda/sample_arguments.h"
 #include "sample_ptx.h"
@@ -19,6 +22,19 @@ void check(CUresult result, const char* action) {
                            (cause != nullptr ? cause : "an unknown error"));
 }
 
+// While any thread captures a CUDA graph in the default mode, a call that is deemed unsafe, such as
+// the query of an event, fails on every thread and spoils the capture. Ours touch no captured work.
+class BesideCaptures {
+ public:
+  BesideCaptures() { check(cuThreadExchangeStreamCaptureMode(&mode_), "work beside a capture"); }
+  ~BesideCaptures() { cuThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 // Leaves the thread's own context as it was.
 class Within {
  public:
@@ -29,25 +45,61 @@ class Within {
   }
   Within(const Within&) = delete;
   Within& operator=(const Within&) = delete;
+
+ private:
+  const BesideCaptures beside_captures_;
+};
+
+// Events are used again and never destroyed, since that call too could be held up.
+class SpareEvents {
+ public:
+  CUevent take() {
+    CUevent event = nullptr;
+    std::unique_lock lock(mutex_);
+    if (events_.empty()) {
+      lock.unlock();
+      check(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event");
+    } else {
+      event = events_.back();
+      events_.pop_back();
+    }
+    return event;
+  }
+
+  void give_back(CUevent event) {
+    const std::lock_guard lock(mutex_);
+    events_.push_back(event);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<CUevent> events_;
 };
 
 class CudaEvent final : public Driver::Event {
  public:
-  CudaEvent() { check(cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING), "make an event"); }
-  ~CudaEvent() override { cuEventDestroy(event_); }
+  CudaEvent(CUcontext context, SpareEvents& spares)
+      : context_(context), spares_(spares), event_(spares.take()) {}
+  ~CudaEvent() override { spares_.give_back(event_); }
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
 
   void record(CUstream stream) { check(cuEventRecord(event_, stream), "record an event"); }
 
   bool is_done() const override {
+    if (was_done_) return true;
+    const Within within(context_);
     const CUresult result = cuEventQuery(event_);
-    if (result != CUDA_ERROR_NOT_READY) check(result, "finish its work");
-    return result == CUDA_SUCCESS;
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    check(result, "finish its work");
+    return was_done_ = true;
   }
 
  private:
-  CUevent event_ = nullptr;
+  CUcontext context_;
+  SpareEvents& spares_;
+  CUevent event_;
+  mutable std::atomic<bool> was_done_ = false;
 };
 
 class CudaDriver final : public Driver {
@@ -79,7 +131,7 @@ class CudaDriver final : public Driver {
 
   std::unique_ptr<Event> record(Stream stream) override {
     const Within within(context_);
-    auto event = std::make_unique<CudaEvent>();
+    auto event = std::make_unique<CudaEvent>(context_, spare_events_);
     event->record(static_cast<CUstream>(stream));
     return event;
   }
@@ -115,6 +167,7 @@ class CudaDriver final : public Driver {
   CUcontext context_ = nullptr;
   CUstream stream_ = nullptr;
   CUfunction sample_ = nullptr;
+  SpareEvents spare_events_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ namespace shardkeep {
 namespace {
 
 constexpr std::chrono::microseconds kPoll{20};
-constexpr int kPollsPerCheck = 500;
+constexpr std::chrono::milliseconds kWatchInterval{20};
 constexpr std::size_t kDigests = kBlockBytes / sizeof(std::uint64_t);
 
 struct Devices {
@@ -26,6 +26,60 @@ struct Devices {
 Devices& devices() {
   static auto* const all = new Devices;  // a keeper's threads may still run while the process exits
   return *all;
+}
+
+// Shows each call to the thread's watch.
+class WatchedDriver final : public Driver {
+ public:
+  WatchedDriver(std::uint32_t number, std::unique_ptr<Driver> inner)
+      : number_(number), inner_(std::move(inner)) {}
+
+  Stream own_stream() override { return inner_->own_stream(); }
+
+  void pin(std::byte* memory, std::size_t bytes) override {
+    const DeviceWait wait("CUDA to pin memory", number_);
+    inner_->pin(memory, bytes);
+  }
+
+  std::unique_ptr<Event> record(Stream stream) override {
+    const DeviceWait wait("CUDA to record an event", number_);
+    std::unique_ptr<Event> event = inner_->record(stream);
+    event->device = number_;
+    return event;
+  }
+
+  void download(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) override {
+    const DeviceWait wait("CUDA to start a copy to the host", number_);
+    inner_->download(stream, to, from, bytes);
+  }
+
+  void upload(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) override {
+    const DeviceWait wait("CUDA to start a copy from the host", number_);
+    inner_->upload(stream, to, from, bytes);
+  }
+
+  void sample(Stream stream, std::span<const DeviceSpan> spans, std::uint64_t* digest) override {
+    const DeviceWait wait("CUDA to launch the check for changed tensors", number_);
+    inner_->sample(stream, spans, digest);
+  }
+
+ private:
+  const std::uint32_t number_;
+  const std::unique_ptr<Driver> inner_;
+};
+
+// The driver's own waits have no deadline, and could not be ended if a rank were lost.
+template <typename Condition>
+void poll_until(std::string_view what, std::uint32_t device, const Condition& condition) {
+  using Clock = std::chrono::steady_clock;
+  DeviceWait wait(what, device);
+  for (Clock::time_point checked = Clock::now(); !condition();) {
+    if (Clock::now() - checked > kWatchInterval) {
+      wait.check();
+      checked = Clock::now();
+    }
+    std::this_thread::sleep_for(kPoll);
+  }
 }
 
 std::unique_ptr<Driver> open_cuda(int ordinal) {
@@ -47,15 +101,20 @@ std::unique_ptr<Driver> open_cuda(int ordinal) {
 }  // namespace
 
 bool are_done(const Events& events) {
-  return std::all_of(events.begin(), events.end(), [](const auto& one) { return one->is_done(); });
+  return std::all_of(events.begin(), events.end(), [](const auto& event) {
+    const DeviceWait wait("CUDA to say whether its work is done", event->device);
+    return event->is_done();
+  });
 }
 
-// By polling, since the driver's own wait could not be ended if a rank were lost.
+void wait_until_done(const Events& events, std::string_view what) {
+  for (const auto& event : events)
+    poll_until(what, event->device, [&] { return event->is_done(); });
+}
+
 void wait_until_done(const Events& events, const std::function<void()>& check) {
-  for (std::int64_t polls = 1; !are_done(events); ++polls) {
-    if (check && polls % kPollsPerCheck == 0) check();
-    std::this_thread::sleep_for(kPoll);
-  }
+  const DeviceWatch::Scope scope(DeviceWatch::current(), check);
+  wait_until_done(events, "the work that the trainer has queued");
 }
 
 Device* Device::find(std::uint32_t number) {
@@ -73,12 +132,44 @@ void Device::provide(std::uint32_t number, std::unique_ptr<Driver> driver) {
 
 Device::Device(std::uint32_t number, std::unique_ptr<Driver> driver)
     : number_(number),
-      driver_(std::move(driver)),
+      driver_(std::make_unique<WatchedDriver>(number, std::move(driver))),
       transit_(map_pinned(kTransitBytes)),
       digests_(reinterpret_cast<std::uint64_t*>(map_pinned(kBlockBytes))) {
   // A kernel is loaded when it first runs, which waits for the device.
   sample(driver_->own_stream(), {});
-  wait_until_done(record());
+  wait_until_done(record(), "a first kernel to run");
+}
+
+void Device::finish_copies(std::string_view what) {
+  try {
+    wait_until_done(record(), what);
+  } catch (...) {
+    ++abandonments_;
+    throw;
+  }
+}
+
+void Device::drain_abandoned_copies() {
+  std::unique_lock lock(devices().mutex);
+  const std::map<std::uint32_t, Device*> all = devices().by_number;
+  lock.unlock();
+  for (const auto& [number, device] : all) {
+    if (device != nullptr) device->drain();
+  }
+}
+
+void Device::drain() {
+  const std::uint64_t abandonments = abandonments_;
+  if (abandonments == drained_abandonments_) return;
+  wait_until_done(record(), "copies that an earlier failure has left behind");
+  drained_abandonments_ = abandonments;
+}
+
+std::unique_lock<std::mutex> Device::take_transit() {
+  std::unique_lock lock(transit_mutex_, std::defer_lock);
+  poll_until("another thread's copy", number_, [&] { return lock.try_lock(); });
+  drain();
+  return lock;
 }
 
 void Device::read(std::byte* to, const std::byte* from, std::size_t bytes) {
@@ -87,23 +178,23 @@ void Device::read(std::byte* to, const std::byte* from, std::size_t bytes) {
 
 void Device::scan(const std::byte* from, std::size_t bytes,
                   const std::function<void(std::span<const std::byte>)>& visit) {
-  const std::lock_guard lock(transit_mutex_);
+  const std::unique_lock lock = take_transit();
   for (std::size_t done = 0; done < bytes; done += kTransitBytes) {
     const std::size_t size = std::min(kTransitBytes, bytes - done);
     driver_->download(driver_->own_stream(), transit_, from + done, size);
-    wait_until_done(record());
+    finish_copies("a copy to the host");
     visit({transit_, size});
   }
 }
 
 void Device::write(std::byte* to, std::size_t bytes,
                    const std::function<void(std::byte*, std::size_t, std::size_t)>& fill) {
-  const std::lock_guard lock(transit_mutex_);
+  const std::unique_lock lock = take_transit();
   for (std::size_t done = 0; done < bytes; done += kTransitBytes) {
     const std::size_t size = std::min(kTransitBytes, bytes - done);
     fill(transit_, done, size);
     driver_->upload(driver_->own_stream(), to + done, transit_, size);
-    wait_until_done(record());
+    finish_copies("a copy from the host");
   }
 }
 

@@ -5,19 +5,24 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string_view>
 #include <vector>
 
 #include "device/driver.h"
+#include "device/watch.h"
 
 namespace shardkeep {
 
 using Events = std::vector<std::shared_ptr<const Driver::Event>>;
 
 bool are_done(const Events& events);
+// Under this thread's DeviceWatch, whose error says that it waited for `what`.
+void wait_until_done(const Events& events, std::string_view what);
 // `check` is called now and then, and throws to end the wait.
-void wait_until_done(const Events& events, const std::function<void()>& check = nullptr);
+void wait_until_done(const Events& events, const std::function<void()>& check);
 
-// Thread-safe, and never destroyed.
+// Thread-safe, and never destroyed. Its waits and its driver's calls are under the DeviceWatch of
+// the thread that makes them.
 class Device {
  public:
   static constexpr std::size_t kTransitBytes = std::size_t{8} << 20;
@@ -34,6 +39,11 @@ class Device {
   Driver& driver() const { return *driver_; }
   // For what has been queued on its own stream.
   Events record() const { return {driver_->record(driver_->own_stream())}; }
+
+  // Waits for its own stream. If that fails, copies may stay queued, which nothing can take back.
+  void finish_copies(std::string_view what);
+  // Waits for those, on every device. Call it before the host writes to a pinned block.
+  static void drain_abandoned_copies();
 
   // These return once the bytes have arrived, and wait for no stream of the trainer's.
   void read(std::byte* to, const std::byte* from, std::size_t bytes);
@@ -52,9 +62,13 @@ class Device {
 
  private:
   std::byte* map_pinned(std::size_t bytes);
+  void drain();
+  std::unique_lock<std::mutex> take_transit();
 
   const std::uint32_t number_;
   const std::unique_ptr<Driver> driver_;
+  std::atomic<std::uint64_t> abandonments_ = 0;
+  std::atomic<std::uint64_t> drained_abandonments_ = 0;
   std::mutex transit_mutex_;
   std::byte* const transit_;
   std::uint64_t* const digests_;

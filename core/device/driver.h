@@ -19,16 +19,18 @@ inline constexpr std::uint64_t kSampleBytes = 32;
 // As many as fit in the arguments of one kernel.
 inline constexpr std::size_t kSpansPerSample = 240;
 
-// Thread-safe. A failure throws a std::exception. Only `pin` may wait for the device, on which
-// another stream can be stuck in a collective for as long as a save takes.
+// Thread-safe. A failure throws a std::exception. Only `pin` may wait for the device, but any call
+// can be held up by another thread's that does.
 class Driver {
  public:
   using Stream = void*;
 
   class Event {
    public:
-    virtual ~Event() = default;
+    virtual ~Event() = default;  // never blocks, so that any thread may drop one under a lock
     virtual bool is_done() const = 0;
+
+    std::uint32_t device = 0;  // its number, which core fills in
   };
 
   virtual ~Driver() = default;

@@ -99,7 +99,7 @@ Sampling::Sampling(const State& state, const StreamOf& stream_of) {
 }
 
 Samples Sampling::get() const {
-  wait_until_done(taken_);
+  wait_until_done(taken_, "the check for changed tensors");
   Samples samples = of_host_;
   for (const auto& [object, digest] : of_devices_) samples[object] = samples[object] * 31 + *digest;
   return samples;

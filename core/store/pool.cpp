@@ -34,6 +34,11 @@ void Pool::pin(Device& device, std::size_t bytes) {
   freed_.notify_all();
 }
 
+bool Pool::is_pinned() const {
+  const std::lock_guard lock(mutex_);
+  return lender_ != nullptr;
+}
+
 Pool::Block Pool::take(std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
   if (free_.empty() && allocated_ < limit_blocks_ && lender_ == nullptr) {

@@ -30,6 +30,8 @@ class Pool {
   // pinning waits for the device. For the trainer's thread, and a pool that no one has taken from.
   void pin(Device& device, std::size_t bytes);
 
+  bool is_pinned() const;
+
   // Null if none came free within `patience`.
   Block take(std::chrono::milliseconds patience);
 
@@ -37,7 +39,7 @@ class Pool {
   void give_back(std::byte* block);
 
   const std::size_t limit_blocks_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable freed_;
   std::vector<std::byte*> free_;
   std::size_t allocated_ = 0;

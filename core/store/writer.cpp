@@ -12,6 +12,9 @@ namespace shardkeep {
 namespace {
 
 constexpr std::chrono::milliseconds kCheckInterval{50};
+constexpr std::string_view kSnapshotCopy = "the copy of its tensors to the host";
+
+Error abandonment() { return {SK_ERROR_INTERRUPTED, "the save was abandoned"}; }
 
 View view_of_bytes(const std::string& bytes) {
   return View::packed(reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data())),
@@ -29,6 +32,7 @@ Writer::Writer(FileSystem& files, Pool& pool, std::vector<DataFile> data, int ra
       target_(std::move(target)),
       earlier_(std::move(earlier)),
       patience_seconds_(patience_seconds),
+      watch_(DeviceWatch::current().patience_seconds()),
       thread_(start_thread("shardkeep-write", [this] { run(); })) {}
 
 Writer::~Writer() {
@@ -42,6 +46,7 @@ Writer::~Writer() {
 }
 
 void Writer::copy(const Check& check) {
+  if (pool_.is_pinned()) Device::drain_abandoned_copies();
   Chunk chunk;
   try {
     for (const DataFile& file : data_) {
@@ -50,10 +55,14 @@ void Writer::copy(const Check& check) {
       if (chunk.block) push(chunk);
     }
   } catch (...) {
-    wait_until_done(record_downloads());
+    FirstFailure less_telling;
+    less_telling.attempt([&] { finish_downloads(); });
     throw;
   }
-  wait_until_done(record_downloads());
+  finish_downloads();
+  // From here on the trainer runs, and a call of the driver could be held up by one of its own.
+  const std::lock_guard lock(mutex_);
+  for (Chunk& queued : queue_) queued.filled.clear();
 }
 
 std::vector<FileRecord> Writer::finish(const Check& check) {
@@ -76,6 +85,7 @@ int Writer::written_percent() const {
 
 // After a wait of one interval.
 void Writer::check_progress() {
+  if (const std::optional<Error> error = watch_.overdue()) throw Error(*error);
   idle_seconds_ += std::chrono::duration<double>(kCheckInterval).count();
   if (has_moved_.exchange(false)) idle_seconds_ = 0;
   if (idle_seconds_ <= patience_seconds_) return;
@@ -116,6 +126,14 @@ Events Writer::record_downloads() const {
   return events;
 }
 
+// Only the deadline ends this wait, since the trainer may free its tensors afterwards.
+void Writer::finish_downloads() {
+  const DeviceWatch::Scope scope(DeviceWatch::current(), nullptr);
+  FirstFailure failure;
+  for (Device* device : devices_) failure.attempt([&] { device->finish_copies(kSnapshotCopy); });
+  failure.raise();
+}
+
 void Writer::start_writing() {
   const std::lock_guard lock(mutex_);
   may_write_ = true;
@@ -143,11 +161,11 @@ void Writer::push(Chunk& chunk) {
 Writer::Chunk Writer::pop() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return abandoned_ || (may_write_ && !queue_.empty()); });
-  if (abandoned_) throw Error(SK_ERROR_INTERRUPTED, "the save was abandoned");
+  if (abandoned_) throw abandonment();
   Chunk chunk = std::move(queue_.front());
   queue_.pop_front();
   lock.unlock();
-  wait_until_done(chunk.filled);
+  wait_until_done(chunk.filled, kSnapshotCopy);
   return chunk;
 }
 
@@ -180,6 +198,11 @@ FileRecord Writer::write_file(const DataFile& file) {
 void Writer::run() {
   std::vector<FileRecord> records;
   std::exception_ptr failure;
+  const DeviceWatch::Scope scope(watch_, [this] {
+    has_moved_ = true;  // the file system is not to blame
+    const std::lock_guard lock(mutex_);
+    if (abandoned_) throw abandonment();
+  });
   try {
     for (const DataFile& file : data_) records.push_back(write_file(file));
   } catch (...) {

@@ -43,7 +43,8 @@ class Writer {
   Writer& operator=(const Writer&) = delete;
 
   // Copies the tensors into the pool, at the pace of the disk once the pool is full. Afterwards,
-  // also if it throws, their memory is not needed. For a device's, the pool must be pinned.
+  // also if it throws, their memory is not needed, unless a device has missed its deadline: that
+  // of the DeviceWatch under which the writer was made. For a device, the pool must be pinned.
   void copy(const Check& check);
 
   // Starts the writing, unless a full pool has. Until then it would slow the copies of all ranks.
@@ -61,6 +62,7 @@ class Writer {
 
   void copy_view(const View& view, Chunk& chunk, const Check& check);
   Events record_downloads() const;
+  void finish_downloads();
   void start_writing();
   Pool::Block take_block(const Check& check);
   void check_progress();
@@ -78,6 +80,7 @@ class Writer {
   const double patience_seconds_;
 
   std::set<Device*> devices_;  // that have been asked for a copy
+  DeviceWatch watch_;          // over the thread that writes
 
   std::atomic<std::uint64_t> written_bytes_ = 0;
   std::atomic<bool> has_moved_ = false;

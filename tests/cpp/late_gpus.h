@@ -26,6 +26,7 @@ class LateGpus {
     std::uint64_t done = 0;
     std::uint64_t collectives_done = 0;
     std::atomic<std::uint64_t> collectives_queued = 0;
+    std::atomic<bool> is_stalled = false;
   };
 
   explicit LateGpus(int ranks) : trainers_(ranks), own_(ranks) {
@@ -35,6 +36,7 @@ class LateGpus {
   }
   ~LateGpus() {
     EXPECT_TRUE(are_idle()) << "a copy has outlived its memory";
+    Device::drain_abandoned_copies();  // or a later test would, when these are gone
     ::munmap(addresses_, kBytes);
   }
   LateGpus(const LateGpus&) = delete;
@@ -42,6 +44,9 @@ class LateGpus {
 
   std::uint32_t number(int rank) const { return first_number_ + rank; }
   Stream& trainers_stream(int rank) { return trainers_[rank]; }
+  Stream& own_stream(int rank) { return own_[rank]; }
+  // Holds up every call of the drivers, as a thread that waits for a device may.
+  std::unique_lock<std::mutex> hold_up_calls() { return std::unique_lock(mutex_); }
   std::byte* allocate(std::size_t bytes) { return addresses_ + allocated_.fetch_add(bytes); }
   // For a task.
   std::byte* reach(const std::byte* address) { return &memory_[address - addresses_]; }
@@ -136,7 +141,7 @@ class LateGpus {
   };
 
   bool advance(Stream& stream) {
-    if (stream.tasks.empty()) return false;
+    if (stream.tasks.empty() || stream.is_stalled) return false;
     if (stream.tasks.front().run) {
       stream.tasks.front().run();
       pop(stream);
