@@ -60,3 +60,8 @@ endif()
 add_executable(coordination EXCLUDE_FROM_ALL benchmarks/coordination.cpp)
 target_link_libraries(coordination PRIVATE shardkeep_core)
 add_dependencies(coordination shardkeep_product)
+
+if(TARGET shardkeep_cuda)
+  find_package(CUDAToolkit REQUIRED)
+  add_subdirectory(cuda)
+endif()

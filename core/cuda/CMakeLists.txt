@@ -13,7 +13,7 @@ execute_process(COMMAND_ERROR_IS_FATAL ANY
   COMMAND "${CUDAToolkit_BIN_DIR}/ptxas" -arch=sm_75 "${ptx}" -o "${ptx}.cubin")
 file(CONFIGURE OUTPUT "${header}" CONTENT "constexpr char kSamplePtx[] = R\"ptx(@text@)ptx\";\n" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
-  sample.cu sample_arguments.h ../device/driver.h)
+  sample.cu sample_arguments.h sample_span.h ../device/driver.h)
 
 add_library(shardkeep_cuda MODULE cuda_driver.cpp)
 target_include_directories(shardkeep_cuda PRIVATE .. "${CMAKE_CURRENT_BINARY_DIR}")

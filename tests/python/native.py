@@ -1,14 +1,23 @@
 """Runs the compilers and the build's own `shardkeep` program."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
+
+import pytest
+import torch.distributed as dist
 
 from ranks import BUILD, DEADLINE
 
 ROOT = Path(__file__).parents[2]
 HEADERS = ROOT / "sdk/include"
 TEMPLATE = ROOT / "sdk/template/minimal.c"
+
+needs_stand_in = pytest.mark.skipif(
+    not shutil.which("nvcc") or not hasattr(dist.ProcessGroup, "register_pre_hook"),
+    reason="the stand-in GPU needs the CUDA toolkit, and torch's hooks on collectives",
+)
 
 
 def attempt(*command, timeout=DEADLINE, **options):
