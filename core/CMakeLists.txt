@@ -4,7 +4,7 @@ include(dependencies.cmake)
 add_library(shardkeep_core STATIC)
 # Three translation units, since most of the time goes into the JSON templates.
 set_target_properties(shardkeep_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(directory base config control device keeper sharding state store strategy)
+foreach(directory base config control device keeper protocol readiness sharding state store strategy)
   file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cpp)
   target_sources(shardkeep_core PRIVATE ${sources})
   if(NOT directory MATCHES "keeper|store")
@@ -33,7 +33,7 @@ target_link_libraries(shardkeep_core
   PRIVATE Boost::headers PkgConfig::ZeroMQ ${CMAKE_DL_LIBS})
 
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map")
-add_library(shardkeep SHARED abi/sharding_api.cpp abi/trainer_api.cpp)
+add_library(shardkeep SHARED abi/gate_api.cpp abi/sharding_api.cpp abi/trainer_api.cpp)
 target_link_libraries(shardkeep PRIVATE "$<BUILD_INTERFACE:shardkeep_core>" INTERFACE Shardkeep::sdk)
 target_link_options(shardkeep PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
 set_target_properties(shardkeep PROPERTIES UNITY_BUILD ON

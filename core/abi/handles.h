@@ -3,7 +3,9 @@
 
 #include <unistd.h>
 
+#include <map>
 #include <memory>
+#include <mutex>
 
 #include "keeper/keeper.h"
 
@@ -44,6 +46,14 @@ T* required(T* pointer, const char* name) {
 
 }  // namespace shardkeep
 
+struct sk_gate {
+  const shardkeep::ProcessBound<shardkeep::Keeper>& keeper;
+  shardkeep::Gate::Group& group;
+};
+
 struct sk_keeper : shardkeep::ProcessBound<shardkeep::Keeper> {
   using ProcessBound::ProcessBound;
+
+  std::mutex mutex;
+  std::map<const shardkeep::Gate::Group*, sk_gate> gates;
 };

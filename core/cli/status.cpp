@@ -29,13 +29,26 @@ int show_status(const Invocation& invocation) {
   const bool is_whole = std::none_of(status.ranks.begin(), status.ranks.end(), is_lost);
   // Ranks that advance are never looked at in the same instant, so they would seem to differ.
   const bool advances = is_whole && status.still_seconds < 4 * kLookSeconds;
+  if (advances) {
+    for (RankStatus& rank : status.ranks) rank.pulse.gate.reset();
+  }
   const Diagnosis diagnosis = advances ? Diagnosis{{}, "it is advancing"} : diagnose(status);
   if (invocation.json) {
     Json report = {{"path", directory.string()}, {"alive", job->is_alive},
                    {"host", job->host},          {"process", job->process},
                    {"summary", diagnosis.text},  {"odd", diagnosis.odd}};
     to_json(report, status);
-    for (Json& rank : report.at("ranks")) rank.erase("busy");  // only the coordinator's concern
+    for (Json& rank : report.at("ranks")) {
+      rank.erase("busy");  // only the coordinator's concern
+      rank.erase("gate");
+    }
+    Json& waits = report["waits"] = Json::array();
+    for (const auto& [gate, waiting, missing] : find_gate_waits(status)) {
+      waits.push_back({{"collective", gate.collective},
+                       {"group", gate.group},
+                       {"ranks", waiting},
+                       {"missing", missing}});
+    }
     print_json(report);
   } else {
     print_lines(fmt::format("the job of process {} on {}{}: {}\n{}", job->process, job->host,

@@ -225,6 +225,7 @@ constexpr std::array kKeys{
         }},
     Key{"control", "timeout",
         [](const Setting& s, Config& c) { c.timeout_seconds = s.duration("seconds"); }},
+    Key{"control", "gate", [](const Setting& s, Config& c) { c.gate = s.boolean(); }},
     Key{"control", "interface", [](const Setting& s, Config& c) { c.interface = s.text(); }},
     Key{"control", "port",
         [](const Setting& s, Config& c) {

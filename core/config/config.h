@@ -55,6 +55,7 @@ struct Config {
   std::int64_t pool_mib = 4096;
 
   double timeout_seconds = 120;
+  bool gate = true;
   std::string interface;
   int port = 0;
 };

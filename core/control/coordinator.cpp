@@ -14,11 +14,12 @@ constexpr double kLongestNoticeSeconds = 600;
 
 }  // namespace
 
-Coordinator::Coordinator(int ranks, Patience patience, Send send)
+Coordinator::Coordinator(const std::vector<int>& hosts, Patience patience, Send send)
     : timeout_seconds_(patience.timeout_seconds),
       send_(std::move(send)),
-      watchdog_(ranks, patience),
-      peers_(ranks) {}
+      watchdog_(static_cast<int>(hosts.size()), patience),
+      gates_(hosts, send_),
+      peers_(hosts.size()) {}
 
 void Coordinator::receive(int rank, const Message& message) {
   Peer& peer = peers_.at(rank);
@@ -28,6 +29,7 @@ void Coordinator::receive(int rank, const Message& message) {
   // The first heartbeat that ranks get tells them that all of them can be reached.
   if (!std::exchange(peer.greeted, true) && ++greeted_ == std::ssize(peers_)) broadcast({});
 
+  if (concerns_gates(message.type)) return gates_.receive(rank, message);
   switch (message.type) {
     case MessageType::kHeartbeat:
       peer.pulse = message.fields;
@@ -67,6 +69,10 @@ void Coordinator::tick(double elapsed_seconds) {
   now_ += elapsed_seconds;
   if (greeted_ < std::ssize(peers_)) return;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) peers_[rank].connected = send_(rank, {});
+  // Not for one that is only silent: it may wake, and save.
+  gates_.set_lifted(std::any_of(peers_.begin(), peers_.end(),
+                                [](const Peer& peer) { return peer.left || !peer.connected; }));
+  gates_.tick();
   heed_lost_ranks();
   for (auto next = requests_.begin(); next != requests_.end();) {
     auto& [id, request] = *next++;

@@ -11,6 +11,7 @@
 
 #include "control/message.h"
 #include "control/watchdog.h"
+#include "protocol/gate_relay.h"
 
 namespace shardkeep {
 
@@ -20,7 +21,8 @@ class Coordinator {
   // Returns false if the rank is not connected.
   using Send = std::function<bool(int rank, const Message&)>;
 
-  Coordinator(int ranks, Patience patience, Send send);
+  // `hosts` has an entry for each rank, as for GateRelay.
+  Coordinator(const std::vector<int>& hosts, Patience patience, Send send);
 
   // Throws on a message that is malformed.
   void receive(int rank, const Message& message);
@@ -83,6 +85,7 @@ class Coordinator {
   const double timeout_seconds_;
   const Send send_;
   Watchdog watchdog_;
+  GateRelay gates_;
   double now_ = 0;
   std::vector<Peer> peers_;
   int greeted_ = 0;

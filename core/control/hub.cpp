@@ -2,8 +2,8 @@
 
 namespace shardkeep {
 
-Hub::Hub(std::unique_ptr<SocketLoop> loop, int ranks, Patience patience)
-    : coordinator_(ranks, patience,
+Hub::Hub(std::unique_ptr<SocketLoop> loop, const std::vector<int>& hosts, Patience patience)
+    : coordinator_(hosts, patience,
                    [socket = loop.get()](int rank, const Message& message) {
                      return socket->send(rank, message);
                    }),

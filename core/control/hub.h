@@ -13,7 +13,7 @@ namespace shardkeep {
 class Hub {
  public:
   // Takes a loop that listens and has not started.
-  Hub(std::unique_ptr<SocketLoop> loop, int ranks, Patience patience);
+  Hub(std::unique_ptr<SocketLoop> loop, const std::vector<int>& hosts, Patience patience);
 
   // From any thread: as of the last tick.
   JobStatus status() const;

@@ -11,7 +11,7 @@ std::string encode_head(const Message& message) {
 Message decode_head(std::string_view bytes) {
   Json head = unpack(bytes);
   if (!head.is_array() || head.size() != 3 || !head[0].is_number_unsigned() ||
-      head[0].get<std::uint64_t>() > static_cast<std::uint64_t>(MessageType::kFinish) ||
+      head[0].get<std::uint64_t>() > static_cast<std::uint64_t>(MessageType::kMissingRanks) ||
       !head[1].is_number_unsigned() || !head[2].is_object()) {
     throw Error(SK_ERROR_RANKS, "it has no type, request and fields");
   }

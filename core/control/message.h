@@ -33,7 +33,15 @@ enum class MessageType : std::uint8_t {
   kWarning,   // for rank 0 to log: {text}
   kAgreed,    // the answer to proposals: {turn, stop}, or {failure}
   kFinish,    // closing ranks need wait no longer: {warning}
+  // Of gates; see protocol/gate_messages.h.
+  kHostReached,
+  kSurvey,
+  kHostCounters,
+  kPermits,
+  kMissingRanks,
 };
+
+inline bool concerns_gates(MessageType type) { return type >= MessageType::kHostReached; }
 
 struct Message {
   MessageType type = MessageType::kHeartbeat;

@@ -63,6 +63,12 @@ Diagnosis diagnose_standoff(const Standoff& standoff) {
 
 }  // namespace
 
+std::string describe_wait(const GateWait& wait, const std::vector<int>& missing) {
+  return fmt::format("{} on group '{}', which {} {} not reached", wait.collective, wait.group,
+                     missing.empty() ? "other ranks" : list_ranks(missing),
+                     missing.size() == 1 ? "has" : "have");
+}
+
 std::int64_t Pulse::collectives() const {
   std::uint64_t total = 0;
   for (const auto& [group, count] : counts) total += count;
@@ -75,11 +81,17 @@ void to_json(Json& json, const Pulse& pulse) {
           {"busy", pulse.busy},
           {"collectives", pulse.counts},
           {"place", pulse.place}};
+  if (!pulse.gate) return;
+  const auto& [collective, group, count] = *pulse.gate;
+  json["gate"] = {{"collective", collective}, {"group", group}, {"count", count}};
 }
 
 void from_json(const Json& json, Pulse& pulse) {
   pulse = {json.at("step"), json.at("phase"), json.at("busy"), json.at("collectives"),
            json.at("place")};
+  if (!json.contains("gate")) return;
+  const Json& gate = json.at("gate");
+  pulse.gate = {gate.at("collective"), gate.at("group"), gate.at("count")};
 }
 
 void to_json(Json& json, const JobStatus& status) {
@@ -153,13 +165,36 @@ Diagnosis diagnose(const JobStatus& status) {
   return single_out(odd, "is not where the others are", "are not where the others are");
 }
 
+std::vector<SharedWait> find_gate_waits(const JobStatus& status) {
+  std::map<GateWait, std::vector<int>> waiting;
+  for (int rank = 0; rank < std::ssize(status.ranks); ++rank) {
+    const auto& [pulse, lost] = status.ranks[rank];
+    if (pulse.gate && !lost) waiting[*pulse.gate].push_back(rank);
+  }
+  std::vector<SharedWait> waits;
+  for (const auto& [gate, ranks] : waiting) {
+    SharedWait& wait = waits.emplace_back(SharedWait{gate, ranks});
+    for (int rank = 0; rank < std::ssize(status.ranks); ++rank) {
+      const Counts& counts = status.ranks[rank].pulse.counts;
+      const auto own = counts.find(gate.group);
+      if (own != counts.end() && own->second < gate.count) wait.missing.push_back(rank);
+    }
+  }
+  return waits;
+}
+
 std::string tabulate(const JobStatus& status) {
   std::vector<Names> rows{{"RANK", "STEP", "COLLECTIVES", "PHASE", "PLACE"}};
   for (const std::vector<int>& group : group_alike(status)) {
     Names& row = rows.emplace_back(cells_of(status.ranks[group.front()]));
     row.insert(row.begin(), show_ranges(group));
   }
-  return format_table(rows);
+  std::string text = format_table(rows);
+  for (const auto& [gate, waiting, missing] : find_gate_waits(status)) {
+    text += fmt::format("\n{} {} to begin {}", list_ranks(waiting),
+                        waiting.size() == 1 ? "waits" : "wait", describe_wait(gate, missing));
+  }
+  return text;
 }
 
 }  // namespace shardkeep

@@ -16,6 +16,18 @@ inline constexpr double kLookSeconds = 0.5;
 // A look that the trainer has not answered in this time finds it blocked.
 inline constexpr double kMuteSeconds = 2;
 
+// A collective that a rank waits to begin.
+struct GateWait {
+  std::string collective;
+  std::string group;
+  std::int64_t count = 0;  // of the group's collectives, with this one
+
+  auto operator<=>(const GateWait&) const = default;
+};
+
+// "barrier on group '0', which ranks 0, 2 have not reached".
+std::string describe_wait(const GateWait& wait, const std::vector<int>& missing);
+
 // What a rank tells of itself in each heartbeat.
 struct Pulse {
   std::int64_t step = 0;
@@ -23,6 +35,7 @@ struct Pulse {
   bool busy = false;  // in a keeper call, so what it waits for has a deadline of its own
   Counts counts;      // since its keeper was made
   std::string place;  // in its program, once it has stood still for a moment
+  std::optional<GateWait> gate;
 
   std::int64_t collectives() const;
 };
@@ -60,7 +73,14 @@ struct Diagnosis {
 };
 Diagnosis diagnose(const JobStatus& status);
 
-// A line for each set of ranks that are alike.
+struct SharedWait {
+  GateWait gate;
+  std::vector<int> waiting;
+  std::vector<int> missing;
+};
+std::vector<SharedWait> find_gate_waits(const JobStatus& status);
+
+// A line for each set of ranks that are alike, and then one for each gate that some wait at.
 std::string tabulate(const JobStatus& status);
 
 }  // namespace shardkeep

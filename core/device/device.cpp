@@ -112,11 +112,6 @@ void wait_until_done(const Events& events, std::string_view what) {
     poll_until(what, event->device, [&] { return event->is_done(); });
 }
 
-void wait_until_done(const Events& events, const std::function<void()>& check) {
-  const DeviceWatch::Scope scope(DeviceWatch::current(), check);
-  wait_until_done(events, "the work that the trainer has queued");
-}
-
 Device* Device::find(std::uint32_t number) {
   if (number == 0) return nullptr;
   const std::lock_guard lock(devices().mutex);

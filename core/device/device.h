@@ -18,8 +18,6 @@ using Events = std::vector<std::shared_ptr<const Driver::Event>>;
 bool are_done(const Events& events);
 // Under this thread's DeviceWatch, whose error says that it waited for `what`.
 void wait_until_done(const Events& events, std::string_view what);
-// `check` is called now and then, and throws to end the wait.
-void wait_until_done(const Events& events, const std::function<void()>& check);
 
 // Thread-safe, and never destroyed. Its waits and its driver's calls are under the DeviceWatch of
 // the thread that makes them.

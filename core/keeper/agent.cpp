@@ -6,6 +6,15 @@ namespace shardkeep {
 namespace {
 
 constexpr std::chrono::milliseconds kInterruptInterval{50};
+constexpr double kUsualCollectiveTimeoutSeconds = 1800;
+
+// Unless a gate holds it back, a trainer's stream may rightly be in a collective for long.
+double patience_with_own_stream(const Trainer& trainer, const Config& config) {
+  if (trainer.ranks() == 1 || (trainer.is_gated() && config.gate)) return config.timeout_seconds;
+  const double collective = trainer.collective_timeout_seconds();
+  return std::max(config.timeout_seconds,
+                  collective > 0 ? collective : kUsualCollectiveTimeoutSeconds);
+}
 
 bool all_finished(const Board& board) {
   return std::all_of(board.requests().begin(), board.requests().end(),
@@ -14,16 +23,25 @@ bool all_finished(const Board& board) {
 
 }  // namespace
 
-void Agent::connect(const Address& address, const Config& config, bool is_first_on_host,
-                    Serve serve) {
-  speaks_for_rank_0_ = trainer_.rank() == 1 || (is_first_on_host && trainer_.rank() != 0);
+void Agent::connect(Terms& terms, const Config& config, Serve serve) {
+  const Address& address = terms.address;
+  const int rank = trainer_.rank();
+  speaks_for_rank_0_ = rank == 1 || (terms.home.host == rank && rank != 0);
   serve_ = std::move(serve);
-  first_counts_ = trainer_.count_collectives();
+  trainers_watch_.emplace(patience_with_own_stream(trainer_, config));
+  requests_watch_.emplace(config.timeout_seconds);
+  if (terms.counters) {
+    const bool has_other_hosts = std::ranges::max(terms.gate_hosts) > 0;
+    collectives_.set_gate(std::make_unique<Gate>(
+        Gate::Settings{rank, trainer_.ranks(), config.gate, has_other_hosts},
+        std::move(terms.counters), [this](Message message) { post(std::move(message)); }));
+  }
+  first_counts_ = collectives_.baseline();
   board_.progress.restart_marks({.baseline = first_counts_});
   board_.schedule = Schedule(config.automatic, trainer_.rank());
   loop_ = SocketLoop::connect(address, trainer_.rank());
-  lookout_ =
-      std::make_unique<Lookout>(trainer_, first_counts_, [this] { post({MessageType::kStuck}); });
+  lookout_ = std::make_unique<Lookout>(trainer_, collectives_, first_counts_,
+                                       [this] { post({MessageType::kStuck}); });
   const auto on_fault = [this](int, const Error& error) {
     change([&](Board&) {
       const std::string why = error.within("rank 0 sent a malformed message").what();
@@ -50,7 +68,7 @@ void Agent::wait(const std::function<bool(const Board&)>& condition) {
 }
 
 void Agent::wait_for_devices() {
-  wait_until_done(timeline_.record(), [&] { trainer_.check_interrupt(); });
+  wait_until_done(timeline().record(), "the work that the trainer has queued");
 }
 
 void Agent::post(Message message) {
@@ -157,8 +175,9 @@ std::optional<Due> Agent::take_turn() {
 }
 
 void Agent::end_training() {
-  timeline_.record();
-  Counts counts = counts_since(first_counts_, trainer_.count_collectives());
+  timeline().record();
+  Counts counts = counts_since(first_counts_, collectives_.count());
+  if (Gate* gate = collectives_.find_gate()) gate->set_away();
   change([&](Board& board) {
     board.presence.done_training = true;
     counts.merge(last_counts_);  // of groups that have been destroyed since
@@ -193,6 +212,7 @@ void Agent::wait_to_close() {
 void Agent::leave(const std::string& failure) {
   std::vector<std::thread> threads;
   std::unique_ptr<Lookout> lookout;
+  collectives_.leave();
   change([&](Board& board) {
     leaving_ = true;
     board.schedule = {};

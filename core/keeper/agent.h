@@ -12,8 +12,9 @@
 
 #include "control/socket_loop.h"
 #include "keeper/board.h"
+#include "keeper/bootstrap.h"
+#include "keeper/collectives.h"
 #include "keeper/lookout.h"
-#include "keeper/timeline.h"
 
 namespace shardkeep {
 
@@ -26,10 +27,14 @@ class Agent : public std::enable_shared_from_this<Agent> {
   explicit Agent(const Trainer& trainer) : trainer_(trainer), board_(trainer.rank()) {}
 
   // Returns once the coordinator has heard from every rank.
-  void connect(const Address& address, const Config& config, bool is_first_on_host, Serve serve);
+  void connect(Terms& terms, const Config& config, Serve serve);
 
   const Trainer& trainer() const { return trainer_; }
-  Timeline& timeline() { return timeline_; }
+  Collectives& collectives() { return collectives_; }
+  Timeline& timeline() { return collectives_.timeline(); }
+  // The deadlines for waits on a device, once it is connected.
+  DeviceWatch& trainers_watch() { return trainers_watch_.value(); }
+  DeviceWatch& requests_watch() { return requests_watch_.value(); }
   // On the trainer's thread: waits until the devices have done what it has queued.
   void wait_for_devices();
 
@@ -106,13 +111,16 @@ class Agent : public std::enable_shared_from_this<Agent> {
   void on_agreed(const Json& fields);
   void tend_schedule(double elapsed_seconds);
   void abandon_schedule(const std::string& why);
+  void watch_devices();
   void on_tick(double elapsed_seconds);
   void lose_coordinator(const std::string& why);
   void post_locked(Message message);
   std::string activity() const;
 
   const Trainer trainer_;
-  Timeline timeline_{trainer_};
+  Collectives collectives_{trainer_};
+  std::optional<DeviceWatch> trainers_watch_;
+  std::optional<DeviceWatch> requests_watch_;
   Serve serve_;
   Counts first_counts_;
   bool speaks_for_rank_0_ = false;  // once that is lost, perhaps with its whole host

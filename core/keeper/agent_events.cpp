@@ -10,6 +10,13 @@ void Agent::on_message(const Message& message) {
     greeted_ = true;
     silent_seconds_ = 0;
     coordinator_lost_.reset();
+    if (Gate* gate = collectives_.find_gate()) {
+      gate->set_coordinator_lost(false);
+      if (concerns_gates(message.type)) {
+        if (std::optional<Message> answer = gate->receive(message)) post_locked(std::move(*answer));
+        return;
+      }
+    }
     const Json& fields = message.fields;
     switch (message.type) {
       case MessageType::kAnnounce:
@@ -90,8 +97,22 @@ void Agent::on_agreed(const Json& fields) {
   lookout_->warn(fmt::format("{}, so the job will save between two steps and stop", stop));
 }
 
+// From here, since a request's own thread may be blocked inside the driver.
+void Agent::watch_devices() {
+  const std::optional<Error> overdue = requests_watch_->overdue();
+  if (!overdue) return;
+  const Error error = overdue->within(fmt::format("on rank {}", trainer_.rank()));
+  for (const RequestPointer& request : inspect([](const Board& all) { return all.requests(); })) {
+    const auto is_reading = [&](const Board&) {
+      return request->ready && !request->released && !request->failure;
+    };
+    if (inspect(is_reading)) fail(*request, error);
+  }
+}
+
 void Agent::on_tick(double elapsed_seconds) {
   reap();
+  watch_devices();
   change([&](Board& board) {
     if (greeted_ && !coordinator_left_) silent_seconds_ += elapsed_seconds;
     if (silent_seconds_ >= kSilenceSeconds && !coordinator_left_) {
@@ -105,6 +126,7 @@ void Agent::on_tick(double elapsed_seconds) {
     }
     Pulse pulse{board.progress.step(), activity(),
                 board.presence.blocked || board.presence.at_fence};
+    if (const Gate* gate = collectives_.find_gate()) pulse.gate = gate->current_wait();
     if (lookout_) {
       tend_schedule(elapsed_seconds);
       lookout_->complete(pulse, elapsed_seconds);
@@ -130,6 +152,7 @@ void Agent::abandon_schedule(const std::string& why) {
 
 void Agent::lose_coordinator(const std::string& why) {
   coordinator_lost_ = why;
+  if (Gate* gate = collectives_.find_gate()) gate->set_coordinator_lost(true);
   board_.fail_unfinished(Error(SK_ERROR_RANKS, "{}", why));
   abandon_schedule(why);
 }

@@ -125,6 +125,8 @@ void Board::update() {
     } else if (spec.kind == RequestKind::kLoad) {
       // It will not call, which the request goes on to say.
       request.ready = standing == Standing::kAhead || presence.closing;
+    } else if (standing == Standing::kAhead && spec.lacks_gate) {
+      request.failure = refuse_lone_call({rank_});
     } else if (standing == Standing::kAhead) {
       request.failure = Error(
           SK_ERROR_RANKS,
@@ -173,9 +175,13 @@ bool Board::depends_on_collectives(const Request& request) const {
          progress.standing(request.spec.position) == Standing::kLevel;
 }
 
-void Board::consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts) {
+void Board::consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts,
+                                 Counts openers_new_groups) {
   if (!depends_on_collectives(request) || mark != progress.latest_mark()) return;
-  if (goes_beyond(counts_since(mark->baseline, counts), request.floor)) make_ready(request);
+  Counts floor = request.floor;
+  for (const auto& [group, count] : request.spec.counts) openers_new_groups.erase(group);
+  floor.merge(openers_new_groups);
+  if (goes_beyond(counts_since(mark->baseline, counts), floor)) make_ready(request);
 }
 
 bool Board::is_being_read() const {

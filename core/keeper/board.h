@@ -55,8 +55,9 @@ class Board {
 
   // Whether only this rank's collectives can tell if it has passed the save point.
   bool depends_on_collectives(const Request& request) const;
-  // `counts` were read after `mark` was the latest.
-  void consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts);
+  // `counts` were read after `mark` was the latest. The last are from Gate::new_groups_with.
+  void consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts,
+                            Counts openers_new_groups);
 
   // Whether a request may still read this rank's state. While it is drafting, no save does yet.
   bool is_being_read() const;

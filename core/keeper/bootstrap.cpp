@@ -25,9 +25,13 @@ std::uint64_t digest_options(const Config& config) {
 }
 
 Json make_card(const Config& config, const Terms& terms) {
+  const CountersAddress counters = terms.counters ? terms.counters->address() : CountersAddress();
   const Automatic& automatic = config.automatic;
   return {{"version", SHARDKEEP_VERSION},
           {"host", network_identity()},
+          {"memory", SharedCounters::host_identity()},
+          {"counters", {counters.counters, counters.sign_of_life}},
+          {"gate", {terms.counters != nullptr, config.gate}},
           {"strategy", config.strategy.substr(0, NAME_MAX)},
           {"options", digest_options(config)},
           {"automatic",
@@ -97,6 +101,29 @@ void check_alike(const Json& first, const Json& card, int rank) {
                 "configuration",
                 rank);
   }
+  if (card.at("gate") != first.at("gate")) {
+    throw Error(SK_ERROR_CONFIG,
+                "rank 0 and rank {} differ in whether they gate their collectives; give all ranks "
+                "the same control.gate",
+                rank);
+  }
+}
+
+void find_neighbours(const std::vector<Json>& cards, int own_rank, Terms& terms) {
+  std::map<std::pair<std::string, std::string>, int> hosts;
+  for (int rank = 0; rank < std::ssize(cards); ++rank) {
+    const Json& card = cards[rank];
+    terms.gate_hosts.push_back(
+        hosts.try_emplace({card.at("host"), card.at("memory")}, rank).first->second);
+    terms.ranks_on_host += card.at("host") == cards[own_rank].at("host") ? 1 : 0;
+  }
+  std::map<int, CountersAddress> neighbours;
+  for (int rank = 0; rank < std::ssize(cards); ++rank) {
+    if (terms.gate_hosts[rank] != terms.gate_hosts[own_rank]) continue;
+    const Json& address = cards[rank].at("counters");
+    neighbours[rank] = {address.at(0), address.at(1)};
+  }
+  if (terms.counters) terms.counters->connect(neighbours);
 }
 
 }  // namespace
@@ -121,6 +148,7 @@ Terms agree_on_terms(const Trainer& trainer, const Config& config, std::optional
       terms.listener = SocketLoop::listen(terms.address, trainer.ranks());
     }
     if (trainer.ranks() > 1) terms.address.keys = KeyPair::make();
+    if (trainer.is_gated()) terms.counters = std::make_unique<SharedCounters>(trainer.rank());
     terms.home.own_start = std::filesystem::current_path();
     return make_card(config, terms);
   });
@@ -134,6 +162,7 @@ Terms agree_on_terms(const Trainer& trainer, const Config& config, std::optional
     if (host != 0) remote_keys.push_back(cards[rank].at("key"));
     if (rank == trainer.rank()) terms.home.host = host;
   }
+  find_neighbours(cards, trainer.rank(), terms);
   terms.address.endpoint = first.at("endpoint");
   terms.address.token = first.at("token");
   terms.checkpoint_dir = first.at("dir").get<std::string>();

@@ -7,6 +7,7 @@
 #include "config/config.h"
 #include "control/socket_loop.h"
 #include "keeper/trainer.h"
+#include "readiness/gate.h"
 
 namespace shardkeep {
 
@@ -28,6 +29,10 @@ struct Terms {
   std::unique_ptr<SocketLoop> listener;  // on rank 0, and not started
   Path checkpoint_dir;                   // rank 0's
   Home home;
+  int ranks_on_host = 0;
+  // For each rank, the lowest one that it can share memory with.
+  std::vector<int> gate_hosts;
+  std::unique_ptr<SharedCounters> counters;  // if the trainer has gates
 };
 
 // All ranks. One that could not set itself up passes its `failure`, so that no other waits for it.

@@ -33,7 +33,7 @@ std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& obj
                                 bool as_of_mark) {
   const Trainer& trainer = agent.trainer();
   auto call = std::make_shared<Call>();
-  call->counts = counts_since(mark.baseline, trainer.count_collectives());
+  call->counts = counts_since(mark.baseline, agent.collectives().count());
   spec.opener = trainer.rank();
   spec.counts = call->counts;
   spec.mark_index = mark.index;
@@ -58,9 +58,11 @@ std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& obj
                 object.name);
   }
   spec.replicated = sample_replicated(call->state.objects);
+  spec.lacks_gate =
+      spec.kind != RequestKind::kRollCall && agent.collectives().are_unheld_on_a_gpu();
   // Without counts of collectives, the mark is all that there is to go by.
-  spec.at_explicit_mark =
-      mark.is_explicit && (!trainer.counts_collectives() || is_still_at(mark, *call, spec));
+  spec.at_explicit_mark = mark.is_explicit && !spec.lacks_gate &&
+                          (!agent.collectives().are_counted() || is_still_at(mark, *call, spec));
   return call;
 }
 

@@ -24,14 +24,17 @@ std::vector<Message> take_all(std::deque<Message>& inbox, MessageType type) {
   return messages;
 }
 
+// A report says whether its rank called, and gives its places as for find_common_floor.
 Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
   std::vector<int> callers;
   std::vector<int> others;
-  Counts floor;
+  std::vector<std::vector<Counts>> places;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
     (reports[rank].at(0).get<bool>() ? callers : others).push_back(rank);
-    lower_floor(floor, reports[rank].at(1));
+    places.push_back(reports[rank].at(2));
+    places.back().push_back(reports[rank].at(1));
   }
+  const Counts floor = find_common_floor(places);
   if (callers.empty()) throw Error(SK_ERROR_RANKS, "its caller gave up");
   if (spec.kind == RequestKind::kLoad && !others.empty()) {
     throw Error(SK_ERROR_RANKS, "{} called load, but {} went on without it. Call load on all ranks",
@@ -43,6 +46,8 @@ Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
                 "same place on all ranks, or on none",
                 list_ranks(callers), list_ranks(others));
   }
+  std::erase_if(others, [&](int rank) { return !goes_beyond(places[rank].back(), floor); });
+  if (spec.lacks_gate && !others.empty()) throw refuse_lone_call(others);
   return Json::array({callers, floor});
 }
 
@@ -60,11 +65,13 @@ void Conversation::arrive() {
   });
   // This rank is past the save point, and so is any that enters a collective which it has not.
   Counts counts;
+  std::vector<Counts> earlier;
   if (level && mark_) {
-    counts = call_ ? call_->counts : counts_since(mark_->baseline, trainer().count_collectives());
+    counts = call_ ? call_->counts : counts_since(mark_->baseline, agent_.collectives().count());
+    if (!call_ && !trainer().is_gated()) earlier = agent_.timeline().places(mark_->baseline);
   }
   const Json verdict =
-      round(Json::array({call_ != nullptr, counts}), {{"last", false}, {"counts", counts}},
+      round(Json::array({call_ != nullptr, counts, earlier}), {{"last", false}, {"counts", counts}},
             [&](const auto& reports) { return judge_arrival(spec(), reports); });
   callers_ = verdict.at(0).get<std::vector<int>>();
   floor_ = verdict.at(1);
@@ -75,7 +82,7 @@ void Conversation::wait_until_ready() {
   const auto is_ready = [&](const Board&) { return request_->ready; };
   const auto needs_attention = [&](const Board& board) {
     return request_->ready || request_->failure ||
-           (trainer().counts_collectives() && board.depends_on_collectives(*request_));
+           (agent_.collectives().are_counted() && board.depends_on_collectives(*request_));
   };
   for (microseconds pause = kFirstPoll;; pause = std::min(2 * pause, kSlowestPoll)) {
     wait(needs_attention);
@@ -83,8 +90,11 @@ void Conversation::wait_until_ready() {
     if (agent_.inspect(is_ready)) return;
     const MarkPointer mark =
         agent_.inspect([](const Board& board) { return board.progress.latest_mark(); });
-    const Counts counts = trainer().count_collectives();
-    agent_.change([&](Board& board) { board.consider_collectives(*request_, mark, counts); });
+    const Counts counts = agent_.collectives().count();
+    const Gate* gate = agent_.collectives().find_gate();
+    const Counts unknown = gate != nullptr ? gate->new_groups_with(spec().opener) : Counts();
+    agent_.change(
+        [&](Board& board) { board.consider_collectives(*request_, mark, counts, unknown); });
     agent_.wait_for(pause, is_ready);
   }
 }
@@ -103,16 +113,27 @@ void Conversation::await_attachments(const std::string& path, const std::string&
 }
 
 Description Conversation::own_state(const Names& objects) {
-  constexpr std::uint32_t kPeersParts = SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING;
-  Description state =
-      call_ ? call_->state
-            : trainer().describe(kPeersParts, mark_->kept, objects, spec().sharded_objects);
-  if (!call_) {
-    wait_until_done(mark_->reached, [&] { check(); });
-    wait_until_done(agent_.timeline().events_within(mark_->baseline, floor_), [&] { check(); });
-  }
+  Description state = call_ ? call_->state : describe_as_peer(objects);
   served_ = call_ ? call_->samples : take_samples(state.objects);
   agent_.change([&](Board&) { request_->served = served_; });
+  return state;
+}
+
+// The description may itself queue work, as a state_dict() that clones does. That must follow the
+// trainer's, and the copy must follow it.
+Description Conversation::describe_as_peer(const Names& objects) {
+  constexpr std::uint32_t kPeersParts = SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING;
+  Timeline& timeline = agent_.timeline();
+  wait_until_done(mark_->reached, "the optimizer's step");
+  wait_until_done(timeline.events_within(mark_->baseline, floor_),
+                  "the work that was queued before the save point");
+  std::optional<DeviceWait> blocked;
+  if (timeline.has_devices()) blocked.emplace("the trainer to describe its state");
+  Description state = trainer().describe(kPeersParts, mark_->kept, objects, spec().sharded_objects);
+  blocked.reset();
+  if (trainer().is_gated()) {
+    wait_until_done(timeline.record_own_work(state.objects), "the work that state_dict() queued");
+  }
   return state;
 }
 
@@ -122,7 +143,7 @@ Json Conversation::report_changes(const State& copied) const {
 
 void Conversation::wait_for_devices_with(const State& destinations) {
   agent_.timeline().add_devices_of(destinations);
-  wait_until_done(agent_.timeline().record(), [&] { check(); });
+  agent_.wait_for_devices();
 }
 
 Json Conversation::decide(const Json& report, const Judge& judge) {

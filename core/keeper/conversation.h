@@ -84,6 +84,7 @@ class Conversation {
 
  private:
   void wait_until_ready();
+  Description describe_as_peer(const Names& objects);
   void wait(const std::function<bool(const Board&)>& condition);
   Message receive(MessageType type);
   Json round(const Json& report, Json fields, const Judge& judge);

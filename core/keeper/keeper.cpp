@@ -9,7 +9,10 @@
 
 namespace shardkeep {
 
-Keeper::Entered::Entered(Keeper& keeper, bool only_reads) : keeper_(keeper) {
+Keeper::Entered::Entered(Keeper& keeper, bool only_reads)
+    : keeper_(keeper), deadlines_(keeper.agent_->trainers_watch(), [&keeper] {
+        keeper.trainer().check_interrupt();
+      }) {
   if (keeper.attaching_ && !only_reads) {
     throw Error(SK_ERROR_CALL, "a save hook can read state, but not track, step, save or load it");
   }
@@ -46,13 +49,13 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
   job_->home = terms.home;
   if (terms.listener) {
     hub_ = std::make_shared<Hub>(
-        std::move(terms.listener), trainer.ranks(),
+        std::move(terms.listener), terms.gate_hosts,
         Patience{config.timeout_seconds, trainer.collective_timeout_seconds()});
     job_->claims = std::make_shared<Claims>(hub_);
   }
 
   try {
-    agent_->connect(terms.address, config, terms.home.host == trainer.rank(),
+    agent_->connect(terms, config,
                     [this](const RequestPointer& request) { serve(job_, *agent_, request); });
   } catch (...) {
     leave(current_error().what());
@@ -131,9 +134,11 @@ void Keeper::fence(const std::optional<std::string>& optimizer) {
   if (optimizer && automatic_.is_on() && agent_->inspect(begins_loop))
     save_if_due(SK_PLACE_BETWEEN_STEPS, true);
   const Entered entered(*this);
+  agent_->timeline().record();
   agent_->change([](Board& board) { board.presence = {.at_fence = true}; });
-  // A host that ran ahead of its gradients would begin a step while a caller is still at the last.
-  if (trainer().ranks() > 1) agent_->wait_for_devices();
+  // With no gate, a host that ran ahead of its gradients would begin a step while a caller is still
+  // at the last.
+  if (trainer().ranks() > 1 && !trainer().is_gated()) agent_->wait_for_devices();
   // A request that arrives at the last moment is either served or finds the step begun.
   const auto pass = [&](Board& board) {
     if (board.is_being_read()) return false;
@@ -147,7 +152,7 @@ void Keeper::fence(const std::optional<std::string>& optimizer) {
 void Keeper::end_step(const std::string& optimizer) {
   const Entered entered(*this);
   Mark mark = make_mark(tracked_names());
-  mark.baseline = trainer().count_collectives();
+  mark.baseline = collectives().baseline();
   bool is_due = false;
   agent_->change([&](Board& board) {
     const std::int64_t before = board.progress.step();
@@ -167,7 +172,7 @@ void Keeper::mark() {
   {
     const Entered entered(*this);
     Mark mark = make_mark(tracked_names());
-    mark.counts = trainer().count_collectives();
+    mark.counts = collectives().count();
     agent_->change([&](Board& board) { return board.progress.add_explicit_mark(std::move(mark)); });
   }
   save_if_due(SK_PLACE_BETWEEN_STEPS);
@@ -200,7 +205,7 @@ void Keeper::set_steps(const std::string& optimizer, std::int64_t steps) {
 
 void Keeper::note_load(const Load::Result& result) {
   Mark mark = make_mark(tracked_names());
-  mark.baseline = trainer().count_collectives();
+  mark.baseline = collectives().baseline();
   agent_->change([&](Board& board) {
     board.presence.leave_call();
     board.schedule.note_load();
@@ -246,7 +251,7 @@ Mark Keeper::make_mark(Names objects) const {
   job_->pin_for(watched.objects, {});
   mark.samples =
       Sampling(watched.objects, [&](Device& device) { return trainer().current_stream(device); });
-  mark.reached = agent_->timeline().record();
+  mark.reached = agent_->timeline().record_mark();
   mark.writes = count_writes(watched.objects);
   return mark;
 }

@@ -52,6 +52,8 @@ class Keeper {
   void end_step(const std::string& optimizer);
   void mark();
   void note_stream() { agent_->timeline().record(); }
+  // For any thread.
+  Collectives& collectives() const { return agent_->collectives(); }
   std::int64_t step() const;
   void set_steps(const std::string& optimizer, std::int64_t steps);
 
@@ -83,6 +85,7 @@ class Keeper {
 
    private:
     Keeper& keeper_;
+    const DeviceWatch::Scope deadlines_;
   };
 
   // How the calls are made while the keeper saves unasked.

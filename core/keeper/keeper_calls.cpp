@@ -24,6 +24,11 @@ Saving Keeper::save(const SaveOptions& options) {
   call->has_other_model = unasked_.has_other_model;
   if (!options.path && !spec.is_numbered()) warn_if_step_is_stuck(spec, *call);
 
+  // Where a lone call would be refused, even a lazy one waits to hear who calls.
+  const bool waits_for_arrival = spec.lazy && spec.lacks_gate;
+  bool Request::*const awaited = waits_for_arrival ? &Request::all_ready
+                                 : spec.lazy       ? &Request::armed
+                                                   : &Request::copied;
   RequestPointer request;
   if (spec.drafts) {
     const Call first{.moved = call->moved};
@@ -35,10 +40,11 @@ Saving Keeper::save(const SaveOptions& options) {
     }
     await(spec, *request, config.lazy ? &Request::all_attached : &Request::copied);
   } else {
-    request = make_call(spec, std::move(call), spec.lazy ? &Request::armed : &Request::copied);
+    request = make_call(spec, std::move(call), awaited);
   }
   // A failure after the copy is for whoever waits, however soon it comes.
-  if (!spec.lazy && !agent_->inspect([&](const Board&) { return request->copied; })) {
+  if (awaited != &Request::armed &&
+      !agent_->inspect([&](const Board&) { return (*request).*awaited; })) {
     throw_if_it_failed(*agent_, *request);
   }
   own_saves_.push_back(request);
@@ -152,6 +158,7 @@ void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_r
   throw_if_it_failed(*agent_, *request);
 
   Conversation talk(*agent_, request, true);
+  const DeviceWatch::Scope deadlines(agent_->trainers_watch(), [&] { talk.check(); });
   Load load(*job_, talk, tracked_, receiver);
   try {
     part(load);

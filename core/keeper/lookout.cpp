@@ -5,8 +5,10 @@
 
 namespace shardkeep {
 
-Lookout::Lookout(const Trainer& trainer, Counts first_counts, std::function<void()> on_stuck)
+Lookout::Lookout(const Trainer& trainer, const Collectives& collectives, Counts first_counts,
+                 std::function<void()> on_stuck)
     : trainer_(trainer),
+      collectives_(collectives),
       first_counts_(std::move(first_counts)),
       on_stuck_(std::move(on_stuck)),
       seen_{.counts = counts_since(first_counts_, first_counts_)},
@@ -80,7 +82,7 @@ void Lookout::look(Lock& lock) {
   Counts counts = before;
   std::string place;
   try {
-    for (const auto& [group, count] : counts_since(first_counts_, trainer_.count_collectives())) {
+    for (const auto& [group, count] : counts_since(first_counts_, collectives_.count())) {
       counts[group] = count;
     }
     if (!has_stepped && counts == before) place = trainer_.locate();

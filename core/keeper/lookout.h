@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "control/pulse.h"
-#include "keeper/trainer.h"
+#include "keeper/collectives.h"
 
 namespace shardkeep {
 
@@ -19,7 +19,8 @@ namespace shardkeep {
 class Lookout {
  public:
   // `on_stuck` is called if this rank is in a collective that a closing rank never entered.
-  Lookout(const Trainer& trainer, Counts first_counts, std::function<void()> on_stuck);
+  Lookout(const Trainer& trainer, const Collectives& collectives, Counts first_counts,
+          std::function<void()> on_stuck);
   ~Lookout();
   Lookout(const Lookout&) = delete;
   Lookout& operator=(const Lookout&) = delete;
@@ -45,6 +46,7 @@ class Lookout {
   void look(Lock& lock);
 
   const Trainer& trainer_;
+  const Collectives& collectives_;
   const Counts first_counts_;
   std::function<void()> on_stuck_;
 

@@ -24,6 +24,7 @@ struct Work {
 void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& request) noexcept {
   const Spec& spec = request->spec;
   Conversation talk(agent, request);
+  const DeviceWatch::Scope deadlines(agent.requests_watch(), [&] { talk.check(); });
   std::optional<Error> outcome;
   std::shared_ptr<Work> work;
   try {

@@ -45,6 +45,13 @@ std::string Spec::goal() const {
       step);
 }
 
+Error refuse_lone_call(const std::vector<int>& others) {
+  return {SK_ERROR_CALL,
+          "{} went on without making this call, which on a GPU could deadlock the job, since "
+          "control.gate is false. Make the call on all ranks, or leave the gate on",
+          list_ranks(others)};
+}
+
 namespace {
 
 template <typename AnySpec, typename Visit>
@@ -61,6 +68,7 @@ void visit_sent_fields(AnySpec& spec, const Visit& visit) {
   visit("step", spec.step);
   visit("mark_index", spec.mark_index);
   visit("at_explicit_mark", spec.at_explicit_mark);
+  visit("lacks_gate", spec.lacks_gate);
   visit("counts", spec.counts);
   visit("sharded_objects", spec.sharded_objects);
   visit("replicated", spec.replicated);

@@ -30,6 +30,8 @@ struct Spec {
   std::int64_t mark_index = 0;
   // The save point is an explicit mark, so a peer at that mark is ready.
   bool at_explicit_mark = false;
+  // control.gate is off on a GPU, so a peer that has run on into a collective cannot be read.
+  bool lacks_gate = false;
   Counts counts;
   Names sharded_objects;
   Samples replicated;  // the opener's view
@@ -55,6 +57,9 @@ struct Spec {
   // What a late rank has not done: "pass the save point at step 400".
   std::string goal() const;
 };
+
+// For a request that `lacks_gate`, if these ranks did not call.
+Error refuse_lone_call(const std::vector<int>& others);
 
 void to_json(Json& json, const Spec& spec);
 void from_json(const Json& json, Spec& spec);

@@ -43,6 +43,8 @@ class Trainer {
   Description describe(std::uint32_t parts, const Token& kept, const Names& objects,
                        const Names& sharded_objects = {}) const;
 
+  bool is_gated() const { return (table_.flags & SK_TRAINER_GATED) != 0; }
+  // Of a trainer that is not.
   bool counts_collectives() const { return table_.count_collectives != nullptr; }
   Counts count_collectives() const;
 
@@ -53,7 +55,7 @@ class Trainer {
   // On the trainer's thread. False if it leaves automatic saves to the keeper.
   bool save(bool is_trial) const;
 
-  // On the trainer's thread.
+  // On the trainer's thread, unless it is gated.
   Driver::Stream current_stream(const Device& device) const;
 
   // Throws an Error with SK_ERROR_INTERRUPTED if the trainer wants its wait to end.

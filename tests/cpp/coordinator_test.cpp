@@ -58,11 +58,12 @@ class Coordinating : public ::testing::Test {
   std::set<int> silent;
   std::set<int> busy;
   std::vector<std::pair<int, Message>> outbox;
-  Coordinator coordinator{
-      kRanks, {kTimeout, kCollectiveTimeout}, [this](int rank, const Message& message) {
-        outbox.emplace_back(rank, message);
-        return true;
-      }};
+  Coordinator coordinator{std::vector<int>(kRanks),
+                          {kTimeout, kCollectiveTimeout},
+                          [this](int rank, const Message& message) {
+                            outbox.emplace_back(rank, message);
+                            return true;
+                          }};
 };
 
 TEST_F(Coordinating, RanksThatOpenAtOnceGetOneRequest) {

@@ -12,7 +12,8 @@ namespace {
 class ScheduledJob {
  public:
   explicit ScheduledJob(int ranks)
-      : ranks_(ranks), coordinator_(ranks, {30}, [this](int rank, const Message& message) {
+      : ranks_(ranks),
+        coordinator_(std::vector<int>(ranks), {30}, [this](int rank, const Message& message) {
           ranks_[rank].inbox.push_back(message);
           return true;
         }) {}

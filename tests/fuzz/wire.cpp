@@ -27,7 +27,7 @@ void receive(Coordinator& coordinator, const std::string& line) {
 }
 
 void play(const std::string& input) {
-  Coordinator coordinator(kRanks, {2, 6}, [](int rank, const Message& message) {
+  Coordinator coordinator({0, 0, 2}, {2, 6}, [](int rank, const Message& message) {
     if (rank < 0 || rank >= kRanks) std::abort();
     if (rank == 0 && decode_head(encode_head(message)).type != message.type) std::abort();
     return true;

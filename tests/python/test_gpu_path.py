@@ -13,7 +13,6 @@ from native import ROOT, output_of
 from ranks import BUILD, run
 from sharded import Block, Net, assert_matches, config_for, make_optimizer, train
 from shardkeep._sharding import lender, memory
-from shardkeep._streams import StreamWatcher
 from training import Job, seeded
 
 
@@ -60,25 +59,6 @@ def test_strategies_train_with_the_memory_and_the_collectives_that_a_gpu_gets(mo
                 assert_matches(keeper.state_dict("model"), twin.state_dict())
 
     run(2, script)
-
-
-def test_the_stream_is_noted_before_a_forward_and_before_collectives_outside_the_passes():
-    def script(_):
-        job, notes = Job("full_shard"), []
-        watcher = StreamWatcher([job.model], lambda: notes.append(None))
-        counts = []
-        gather = next(job.model.parameters()).full_tensor
-        for action in (job.step, dist.barrier, lambda: dist.all_reduce(torch.ones(1)), gather):
-            action()
-            counts.append(len(notes))
-        watcher.detach()
-        job.step()
-        dist.barrier()
-        return [*counts, len(notes)]
-
-    for *outside, after_gather, at_end in run(2, script):
-        assert outside == [1, 2, 3]
-        assert 3 < after_gather == at_end
 
 
 def test_a_peer_is_ready_in_a_collective_on_either_backend_of_its_group():

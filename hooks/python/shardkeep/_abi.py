@@ -1,9 +1,19 @@
-"""shardkeep/trainer.h, for ctypes."""
+"""shardkeep/trainer.h and gate.h, for ctypes."""
 
 import ctypes
 import os
 from collections.abc import Sequence
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_int64,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from enum import IntEnum, IntFlag
 from importlib.metadata import version
 from typing import Any, ClassVar
@@ -19,6 +29,9 @@ TENSOR_FROZEN = 1
 TENSOR_FLAT = 2
 SAVE_NUMBERED = 1
 SAVE_AWAITED = 2
+TRAINER_GATED = 1
+BYPASS_WITHIN_PASS = 0
+BYPASS_BACKGROUND = 1
 
 
 class Kind(IntEnum):
@@ -147,7 +160,6 @@ AllGather = CFUNCTYPE(_ERROR, _CONTEXT, c_void_p, c_uint64, c_void_p)
 Keep = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(c_uint64))
 Describe = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(Query), _HANDLE, POINTER(c_uint64))
 Release = CFUNCTYPE(None, _CONTEXT, c_uint64)
-CountCollectives = CFUNCTYPE(_ERROR, _CONTEXT, _HANDLE)
 Interrupted = CFUNCTYPE(c_uint32, _CONTEXT)
 Log = CFUNCTYPE(None, _CONTEXT, c_uint32, c_char_p)
 CurrentStream = CFUNCTYPE(_ERROR, _CONTEXT, c_uint32, POINTER(c_void_p))
@@ -168,13 +180,14 @@ class Trainer(Sized):
         ("keep", Keep),
         ("describe", Describe),
         ("release", Release),
-        ("count_collectives", CountCollectives),
+        ("count_collectives", c_void_p),
         ("interrupted", Interrupted),
         ("log", Log),
         ("current_stream", CurrentStream),
         ("locate", Locate),
         ("save", Save),
         ("collective_timeout", c_double),
+        ("flags", c_uint64),
     )
 
 
@@ -229,13 +242,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_error_message": (c_char_p, _ERROR),
     "sk_error_destroy": (None, _ERROR),
     "sk_state_add": (_ERROR, _HANDLE, POINTER(Object)),
-    "sk_counts_add": (_ERROR, _HANDLE, c_char_p, c_uint64),
     "sk_keeper_create": (_ERROR, POINTER(Config), POINTER(Trainer), POINTER(_HANDLE)),
     "sk_keeper_strategy": (c_char_p, _HANDLE),
     "sk_keeper_track": (_ERROR, _HANDLE, _NAMES, c_uint64),
     "sk_keeper_fence": (_ERROR, _HANDLE, c_char_p),
     "sk_keeper_end_step": (_ERROR, _HANDLE, c_char_p),
-    "sk_keeper_note_stream": (_ERROR, _HANDLE),
+    "sk_keeper_gate": (_ERROR, _HANDLE, c_char_p, POINTER(c_uint32), c_uint64, POINTER(_HANDLE)),
+    "sk_keeper_note_transfer": (_ERROR, _HANDLE, c_int32, c_int32),
+    "sk_gate_reach": (_ERROR, _HANDLE, c_char_p, POINTER(c_uint32)),
+    "sk_gate_wait": (_ERROR, _HANDLE, c_double, POINTER(c_uint32)),
+    "sk_gate_withdraw": (None, _HANDLE),
     "sk_keeper_mark": (_ERROR, _HANDLE),
     "sk_keeper_save_if_due": (_ERROR, _HANDLE, c_uint32),
     "sk_keeper_is_due": (c_uint32, _HANDLE),

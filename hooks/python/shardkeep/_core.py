@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from ctypes import c_char_p, c_int64, c_void_p
+from ctypes import c_char_p, c_int64, c_uint32, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardkeep import _abi
-from shardkeep._abi import lib, names_to_c, path_to_c, to_c
+from shardkeep._abi import array_of, lib, names_to_c, path_to_c, to_c
 from shardkeep._calls import callback, check, summarize
 from shardkeep._description import Description
 from shardkeep._error import Error
@@ -35,6 +35,8 @@ class Callers:
 class Core:
     def __init__(self, config: StrPath | Mapping[str, Any] | None, trainer: Trainer) -> None:
         self._trainer = trainer
+        self.rank: int = trainer.table.rank
+        self.ranks: int = trainer.table.ranks
         self._handle = c_void_p()
         check(lib.sk_keeper_create(_config_to_c(config), trainer.table, self._handle))
         weakref.finalize(self, lib.sk_keeper_destroy, self._handle).atexit = False
@@ -80,8 +82,13 @@ class Core:
     def uses_gpu(self) -> bool:
         return self._trainer.uses_gpu
 
-    def note_stream(self) -> None:
-        check(lib.sk_keeper_note_stream(self._handle))
+    def gate(self, group: str, members: list[int]) -> c_void_p:
+        gate, ranks = c_void_p(), array_of(c_uint32, members)
+        check(lib.sk_keeper_gate(self._handle, to_c(group), ranks, len(members), gate))
+        return gate
+
+    def note_transfer(self, sender: int, receiver: int) -> None:
+        check(lib.sk_keeper_note_transfer(self._handle, sender, receiver))
 
     def step(self) -> int:
         step = c_int64()
@@ -179,8 +186,7 @@ class Core:
         check(lib.sk_keeper_close(self._handle, failure and summarize(failure)))
 
     def _callers(self, callers: _abi.Callers) -> Callers:
-        table = self._trainer.table
-        return Callers(callers.count == table.ranks, callers.lowest == table.rank)
+        return Callers(callers.count == self.ranks, callers.lowest == self.rank)
 
 
 def _optional_path(path: StrPath | None) -> bytes | None:

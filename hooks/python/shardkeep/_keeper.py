@@ -16,13 +16,14 @@ from shardkeep._abi import Place
 from shardkeep._core import Core, StrPath
 from shardkeep._description import Description
 from shardkeep._error import Error
+from shardkeep._gate import graphs, groups
+from shardkeep._gate.gate import Gates
 from shardkeep._names import check_object_name
 from shardkeep._offer import Offer, make_receiver
 from shardkeep._saving import Saving
 from shardkeep._sharding.groups import Groups
 from shardkeep._sharding.model import ShardedModel
 from shardkeep._steps import EngineStepWatcher, StepWatcher
-from shardkeep._streams import StreamWatcher
 from shardkeep._tracked import export_layout
 from shardkeep._tracked.base import Loading, Restoration
 from shardkeep._tracked.optimizer import TrackedOptimizer
@@ -45,6 +46,7 @@ class Keeper:
 
     def __init__(self, config: StrPath | Mapping[str, Any] | None = None) -> None:
         _process_group.install_patches()
+        graphs.install_patches()
         self._registry = Registry()
         # A framework's way to make the saves that the configuration asks for.
         self._saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
@@ -57,7 +59,8 @@ class Keeper:
         self._unchecked: set[str] = set()  # optimizers that have had no state yet
         self._wholes: dict[str, WholeModel] = {}
         self._groups = Groups()
-        self._streams: StreamWatcher | None = None
+        self._gates = Gates(self._core, functools.partial(Keeper._before_pass, weakref.proxy(self)))
+        groups.add_keeper(self._gates)
         open_keepers.append(self)
         _process_group.on_destroy.append(self._core.begin_close)
         # Unlike atexit, this also runs in a rank that multiprocessing forked, and not in the
@@ -131,6 +134,7 @@ class Keeper:
         Optional. Call it if per-rank state or random streams move on after the optimizer's step.
         A save that the configuration asks for is made here, or else as the next step begins.
         """
+        self._end_unknown_graphs()
         if not self._registry.is_accumulating():
             self._core.mark()
 
@@ -145,6 +149,7 @@ class Keeper:
 
     def save(self, path: StrPath | None = None) -> Saving:
         """Starts a checkpoint, from any rank or all. The writing goes on in the background."""
+        self._end_unknown_graphs()
         self._refuse_private_edits()
         return self._core.save(path)
 
@@ -178,6 +183,7 @@ class Keeper:
         `keys` are shell patterns such as "*lora*". With them, only the tensors that match are
         gathered, and the result is a flat dict.
         """
+        self._end_unknown_graphs()
         self._refuse_private_edits(name)
         offer, tensors = self._core.gather(name, _as_list(keys))
         if keys is not None:
@@ -199,6 +205,7 @@ class Keeper:
         The folder is the one that `shardkeep export` would write. `keys` are as in `state_dict`.
         Returns the directory once the files are on disk.
         """
+        self._end_unknown_graphs()
         self._refuse_private_edits(name)
         if keys is None:
             tracked = self._registry.objects.get(name)
@@ -224,15 +231,8 @@ class Keeper:
         for optimizer in self._registry.optimizers():
             if optimizer.name in objects:
                 self._watch(optimizer)
-        self._watch_streams()
-
-    def _watch_streams(self) -> None:
-        if self._streams:
-            self._streams.detach()
-        # A lone rank is never a peer.
-        if self._core.uses_gpu() and _process_group.rank_and_ranks()[1] > 1:
-            models = [model.module for model in self._registry.models()]
-            self._streams = StreamWatcher(models, self._core.note_stream)
+        modules = (one for model in self._registry.models() for one in model.module.modules())
+        self._gates.module_ids = frozenset(map(id, modules))
 
     def _watch(self, tracked: TrackedOptimizer) -> None:
         name = tracked.name
@@ -247,16 +247,21 @@ class Keeper:
         self._unchecked.add(name)
 
     def _fence(self, optimizer: str, begins_step: bool) -> None:
-        if self._core.uses_gpu() and torch.cuda.is_current_stream_capturing():
-            raise Error(
-                f"the step of '{optimizer}' cannot be captured in a CUDA graph, whose replays "
-                "would not wait for a save; capture only the forward and the backward"
-            )
+        groups.connect_new_groups()
         self._core.fence(optimizer if begins_step else None)
         for whole in self._wholes.values():
             whole.before_step()
 
+    def _end_unknown_graphs(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.end_unknown_graph()
+
+    def _before_pass(self) -> None:
+        for whole in self._wholes.values():
+            whole.before_pass()
+
     def _end_step(self, optimizer: TrackedOptimizer) -> None:
+        groups.end_passes()  # a module's forward may hold the whole loop
         self._registry.after_step()
         self._core.end_step(optimizer.name)
         self._due_saver = self._saver() if self._saver and self._core.is_due() else None
@@ -264,7 +269,6 @@ class Keeper:
         if optimizer.name in self._unchecked and optimizer.stateful.state:
             self._unchecked.remove(optimizer.name)
             self._core.track([optimizer.name])
-            self._watch_streams()
 
     def _save_unasked(self, is_trial: bool) -> None:
         saver, self._due_saver = self._saver and self._saver(), None
@@ -292,8 +296,6 @@ class Keeper:
         if self in open_keepers:
             open_keepers.remove(self)
             _process_group.on_destroy.remove(self._core.begin_close)
-        if self._streams:
-            self._streams.detach()
         while self._watchers:
             self._watchers.popitem()[1].detach()
         try:
@@ -303,6 +305,7 @@ class Keeper:
             finally:
                 self._core.close(exception)
         finally:
+            groups.remove_keeper(self._gates)
             self._registry.clear()
             self._wholes, self._due_saver = {}, None
 

@@ -8,6 +8,8 @@ import sysconfig
 import traceback
 from types import FrameType
 
+from shardkeep._gate.calls import skip_interception
+
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
     *site.getsitepackages(),
@@ -22,6 +24,7 @@ def place_of(thread: int) -> str:
     innermost = _frame_of(thread)
     if innermost is None:
         return ""
+    innermost = skip_interception(innermost)
     stack = traceback.walk_stack(innermost)
     own = (one for one in stack if not one[0].f_code.co_filename.startswith(_LIBRARIES))
     frame, line = next(own, (innermost, innermost.f_lineno))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardkeep import _devices
 from shardkeep._engines.deepspeed import Engine
 from shardkeep._engines.wrappers import bare_optimizer
 from shardkeep._patching import patch
@@ -29,6 +30,7 @@ class StepWatcher:
         self._end_step = end_step
         self._owes_fence = False
         self._steps_seen = 0
+        self._is_in_unknown_graph = False
         self._hooks = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
@@ -49,7 +51,28 @@ class StepWatcher:
             self._end_step()
         return result
 
+    def replay(self, graph: Callable[[], Any]) -> Any:
+        """Runs a CUDA graph that has the step in it."""
+        self._fence(True)
+        result = graph()
+        self._end_step()
+        return result
+
+    def before_unknown_graph(self) -> None:
+        """One that was captured before the keeper was made. It is taken to begin the step, if that
+        can be captured and has never run outside a graph."""
+        if not self._steps_seen and any(g.get("capturable") for g in self.optimizer.param_groups):
+            self._fence(True)
+            self._is_in_unknown_graph = True
+
+    def end_unknown_graph(self) -> None:
+        if self._is_in_unknown_graph:
+            self._is_in_unknown_graph = False
+            self._end_step()
+
     def _before_step(self, _optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if _devices.is_capturing():
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         self._owes_fence = callable(closure)
         self._fence(not self._owes_fence)
@@ -67,9 +90,11 @@ class StepWatcher:
         return args, {**kwargs, "closure": fenced_closure}
 
     def _after_step(self, *_: Any) -> None:
-        self._pay_fence()
         self._steps_seen += 1
-        self._end_step()
+        if not _devices.is_capturing():
+            self._is_in_unknown_graph = False
+            self._pay_fence()
+            self._end_step()
 
     def _pay_fence(self) -> None:
         if self._owes_fence:
@@ -91,11 +116,26 @@ class EngineStepWatcher:
     def detach(self) -> None:
         self._engine.around_step.remove(self._around_step)
 
+    def end_unknown_graph(self) -> None:
+        """No graph can have the engine's step, which waits for the GPU."""
+
     def _around_step(self, step: Callable[[], Any]) -> Any:
         self._fence(True)
         result = step()
         self._end_step()
         return result
+
+
+def as_step_of(optimizer: torch.optim.Optimizer, graph: Callable[[], Any]) -> Callable[[], Any]:
+    for watcher in list(_watchers):
+        if watcher.optimizer is optimizer:
+            graph = functools.partial(watcher.replay, graph)
+    return graph
+
+
+def before_unknown_graph() -> None:
+    for watcher in list(_watchers):
+        watcher.before_unknown_graph()
 
 
 def _around_scaler_step(original: Any, scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:

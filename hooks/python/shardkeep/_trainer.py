@@ -7,9 +7,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
 from shardkeep import _abi, _devices, _process_group
-from shardkeep._abi import Part, from_c, lib
-from shardkeep._calls import callback, check, infallible, interrupt_poll
+from shardkeep._abi import Part, from_c
+from shardkeep._calls import callback, infallible, interrupt_poll
+from shardkeep._compat import c10d
 from shardkeep._place import place_of
 from shardkeep._tracked.registry import Registry
 
@@ -33,12 +36,12 @@ class Trainer:
             keep=_abi.Keep(callback(self._keep)),
             describe=_abi.Describe(callback(self._describe)),
             release=_abi.Release(infallible(self._release)),
-            count_collectives=_abi.CountCollectives(callback(_count_collectives)),
             interrupted=_abi.Interrupted(interrupt_poll()),
             log=_abi.Log(infallible(_log)),
             current_stream=_abi.CurrentStream(callback(self._current_stream)),
             locate=_abi.Locate(callback(self._locate)),
-            collective_timeout=_process_group.collective_timeout(),
+            collective_timeout=c10d.timeout_of(dist.group.WORLD),
+            flags=_abi.TRAINER_GATED,
         )
         if save:
             self.table.save = _abi.Save(callback(lambda is_trial: save(bool(is_trial))))
@@ -83,11 +86,6 @@ class Trainer:
 def _all_gather(mine: int, size: int, everyone: int) -> None:
     gathered = _process_group.all_gather(ctypes.string_at(mine, size))
     ctypes.memmove(everyone, gathered, len(gathered))
-
-
-def _count_collectives(counts: int) -> None:
-    for group, count in _process_group.count_collectives().items():
-        check(lib.sk_counts_add(counts, group.encode(), count))
 
 
 def _log(level: int, message: bytes) -> None:

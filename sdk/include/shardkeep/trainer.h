@@ -73,8 +73,7 @@ typedef struct sk_object {
   uint64_t version;
   /* Optional: a count of such writes that moves equally on all ranks that run the same code. */
   uint64_t writes;
-  /* As sk_tensor.device, for each span. NULL if all are on the host. A GPU may be steps behind its
-   * host, so writes to its spans count in neither number. */
+  /* As sk_tensor.device, for each span. NULL if all are on the host. */
   const uint32_t* span_devices;
 } sk_object;
 
@@ -106,6 +105,12 @@ enum { SK_EXIT_PREEMPTED = 75 };
 
 enum { SK_LOG_INFO = 1, SK_LOG_WARNING = 2, SK_LOG_ERROR = 3 };
 
+enum {
+  /* It takes its collectives through the gates of gate.h, which then count them. Its streams last
+   * as long as the keeper, and any thread may ask for `current_stream`. On all ranks or none. */
+  SK_TRAINER_GATED = 1
+};
+
 /* What a trainer lends its keeper. Only `describe` is required, and `all_gather` if there are
  * several ranks. A token is any number but 0; core hands each to `release` once. */
 typedef struct sk_trainer {
@@ -122,15 +127,15 @@ typedef struct sk_trainer {
    * stays valid until the token, if one is set, is released. Must issue no collective. */
   sk_error* (*describe)(void* context, const sk_query* query, sk_state* state, uint64_t* token);
   void (*release)(void* context, uint64_t token);
-  /* Adds, for each group that this rank is in, how many collectives it has entered there. Leaves
-   * out point-to-point traffic. */
+  /* For a trainer with no gates: adds, for each group that this rank is in, how many collectives it
+   * has entered there. Leaves out point-to-point traffic. */
   sk_error* (*count_collectives)(void* context, sk_counts* counts);
   /* Polled on the trainer's thread while it waits. Not 0 ends the wait with an error. */
   uint32_t (*interrupted)(void* context);
   /* Without it, messages go to standard error. */
   void (*log)(void* context, uint32_t level, const char* message);
-  /* The cudaStream_t that the trainer queues its work on, asked for on its own thread. Without it,
-   * the default stream. */
+  /* The cudaStream_t that this thread queues its work on. Without it, the default stream. A trainer
+   * with no gates is asked on its own thread only. */
   sk_error* (*current_stream)(void* context, uint32_t device, void** stream);
   /* Writes where the trainer's thread is, such as "train.py:40", in at most `room` bytes with the
    * NUL. For reports of a job that does not advance. */
@@ -140,6 +145,7 @@ typedef struct sk_trainer {
   sk_error* (*save)(void* context, uint32_t is_trial);
   /* After how many seconds the trainer's collectives give up, for a warning before they do. */
   double collective_timeout;
+  uint64_t flags; /* SK_TRAINER_*, since ABI 1.1 */
 } sk_trainer;
 
 /* ---- Receiving state ---- */
@@ -184,8 +190,8 @@ SK_EXPORT sk_error* sk_keeper_create(const sk_config* config, const sk_trainer* 
 SK_EXPORT sk_error* sk_keeper_track(sk_keeper* keeper, const char* const* objects, uint64_t count);
 
 /* Before an optimizer's step: holds the rank until its pieces are copied. With a NULL optimizer
- * it holds the rank likewise, but no step begins. With several ranks it also waits for the work
- * that is queued on a GPU. */
+ * it holds the rank likewise, but no step begins. With several ranks and no gates it also waits for
+ * the work that is queued on a GPU. */
 SK_EXPORT sk_error* sk_keeper_fence(sk_keeper* keeper, const char* optimizer);
 
 /* After each attempted step, skipped or not. Counts it and makes a mark that is too early for
@@ -228,9 +234,9 @@ SK_EXPORT sk_error* sk_keeper_claim(sk_keeper* keeper, const char* directory);
  * counts. One that is not finite is left out. */
 SK_EXPORT sk_error* sk_keeper_set_metric(sk_keeper* keeper, const char* name, double value);
 
-/* For a trainer that counts collectives and has state on a GPU: call it before queuing a collective
- * that may follow a change of that state, as on entering a forward. A peer is read after the last
- * such place that no caller is short of. It may be called within another call. */
+/* For a trainer with state on a GPU that counts collectives itself: call it before queuing one that
+ * may follow a change of that state, as on entering a forward. A peer is read after the last such
+ * place that no caller is short of. It may be called within another call. */
 SK_EXPORT sk_error* sk_keeper_note_stream(sk_keeper* keeper);
 
 SK_EXPORT sk_error* sk_keeper_step(const sk_keeper* keeper, int64_t* step);

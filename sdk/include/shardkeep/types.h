@@ -15,7 +15,7 @@
 #include <stdint.h>
 
 #define SK_ABI_MAJOR 1
-#define SK_ABI_MINOR 0
+#define SK_ABI_MINOR 1
 
 #define SK_EXPORT __attribute__((visibility("default")))
 

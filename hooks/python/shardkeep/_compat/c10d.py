@@ -1,0 +1,163 @@
+"""Sees each operation of a process group on its calling thread, before it is queued.
+
+Wrappers around torch.distributed's functions would miss DDP's reducer, DTensor and compiled graphs,
+which reach a group from C++.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C import DispatchKey, _distributed_c10d
+from torch._C._dynamo import eval_frame
+from torch.distributed import distributed_c10d
+
+from shardkeep._patching import patch
+
+HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")  # which torch 2.11 lacks
+
+_HOOK_ID = -0x5B  # hooks run in the order of their numbers
+_COLLECTIVES = ("all", "_all", "barrier", "broadcast", "gather", "reduce", "_reduce", "scatter")
+_NO_COLLECTIVES = ("allocate_tensor",)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Watcher(Protocol):
+    """Of one group. Peers are its own ranks."""
+
+    collectives: int  # that it has seen
+
+    def before_collective(self, operation: object) -> None: ...
+
+    def before_transfer(self, peer: int, is_send: bool) -> None:
+        """A negative peer stands for any."""
+
+    def before_monitored_barrier(self) -> None: ...
+
+
+watchers: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
+_libraries: list[torch.library.Library] = []  # whose end would undo their kernels
+
+
+def members_of(group: dist.ProcessGroup) -> list[int] | None:
+    """Its global ranks in its own order. None while it is being made, and once it is destroyed."""
+    ranks = distributed_c10d._world.pg_group_ranks.get(group)
+    return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
+
+
+def timeout_of(group: Any) -> float:
+    """The shortest of its backends', in seconds. 0 if it is not known."""
+    backends = map(group._get_backend, group._device_types) if group else ()
+    timeouts = (getattr(getattr(one, "options", None), "_timeout", None) for one in backends)
+    return min((timeout.total_seconds() for timeout in timeouts if timeout), default=0)
+
+
+def install(
+    make_watcher: Callable[[dist.ProcessGroup], Watcher],
+    before_new_group: Callable[[list[int]], None],
+) -> None:
+    """Once. From then on every group has a watcher."""
+
+    def watch(group: dist.ProcessGroup) -> None:
+        if group not in watchers:
+            watchers[group] = make_watcher(group)
+            if HAS_HOOKS:
+                group.register_pre_hook(_HOOK_ID, _hook_for(watchers[group]))
+
+    def register(original: Any, name: str, group: dist.ProcessGroup) -> None:
+        original(name, group)
+        watch(group)
+
+    def connect(original: Any, size: int, rank: int, members: Any, *args: Any, **kw: Any) -> Any:
+        before_new_group(members)
+        return original(size, rank, members, *args, **kw)
+
+    patch(distributed_c10d, "_register_process_group", register)
+    patch(distributed_c10d, "_new_process_group_helper", connect)
+    patch(dist.ProcessGroup, "monitored_barrier", _around_monitored_barrier)
+    for name in dir(_distributed_c10d.Backend):
+        if _is_collective(name):
+            patch(_distributed_c10d.Backend, name, functools.partial(_around_backend, name))
+    if not HAS_HOOKS:
+        _install_kernels()
+    for group in list(distributed_c10d._world.pg_names):
+        watch(group)
+
+
+def _never_compiled(function: Function) -> Function:
+    """As torch.compiler.disable, which would take longer than the function."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _hook_for(watcher: Watcher) -> Callable[[Any], None]:
+    names = _distributed_c10d.HookOpName
+    send, receive = names.SEND, names.RECV
+    # Not every member makes these.
+    others = frozenset([send, receive, names.SPLIT, names.NEW_WINDOW, names.RECONFIGURE])
+    before_collective = watcher.before_collective
+
+    @_never_compiled
+    def hook(args: Any) -> None:
+        operation = args.name
+        if operation not in others:
+            before_collective(operation)
+        elif operation in (send, receive):
+            watcher.before_transfer(args.root, operation == send)
+
+    return hook
+
+
+def _is_collective(name: str) -> bool:
+    return name.startswith(_COLLECTIVES) and name not in _NO_COLLECTIVES
+
+
+@_never_compiled
+def _around_monitored_barrier(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    if watcher := watchers.get(group):
+        watcher.before_monitored_barrier()
+    return original(group, *args, **kwargs)
+
+
+@_never_compiled
+def _around_backend(name: str, original: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a script that goes around the group."""
+    for group, watcher in list(watchers.items()):
+        if any(group._get_backend(device) is backend for device in group._device_types):
+            watcher.before_collective(name)
+    return original(backend, *args, **kwargs)
+
+
+def _install_kernels() -> None:
+    """Every operation of a group goes through the dispatcher, and so through its BackendSelect."""
+    library = torch.library.Library("c10d", "IMPL")
+    _libraries.append(library)
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace == "c10d" and (_is_collective(name) or name.startswith(("send", "recv"))):
+            library.impl(name, _kernel_for(name), "BackendSelect", with_keyset=True)
+
+
+def _kernel_for(name: str) -> Callable[..., Any]:
+    operator = getattr(torch.ops.c10d, name).default
+    place = [argument.name for argument in operator._schema.arguments].index("process_group")
+    backends = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+    is_collective = _is_collective(name)
+
+    @_never_compiled
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_traced = keys.has(DispatchKey.Meta)
+        watcher = None if is_traced else watchers.get(dist.ProcessGroup.unbox(args[place]))
+        if watcher and is_collective:
+            watcher.before_collective(name)
+        elif watcher:
+            peer = -1 if name == "recv_any_source_" else args[place + 1]
+            watcher.before_transfer(peer, name == "send")
+        return operator.redispatch(keys & backends, *args, **kwargs)
+
+    return kernel

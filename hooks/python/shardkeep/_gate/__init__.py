@@ -1,0 +1,1 @@
+"""Takes the trainer's collectives through core's gate. See docs/architecture.md."""

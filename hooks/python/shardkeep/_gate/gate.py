@@ -1,0 +1,85 @@
+"""One keeper's gates, and the wait at those of all keepers."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from ctypes import c_uint32, c_void_p
+
+import torch.distributed as dist
+
+from shardkeep._abi import lib
+from shardkeep._calls import check
+from shardkeep._core import Core
+from shardkeep._error import Error
+from shardkeep._gate.calls import Call
+
+logger = logging.getLogger("shardkeep")
+
+# For how long a collective is held that the script leaves running. To let it through is harmless on
+# the CPU. On a GPU a lone save may then fail, so only a likely deadlock is worth it.
+_PATIENCE_SECONDS = 10.0
+_PATIENCE_ON_GPU_SECONDS = 120.0
+
+
+class GateTimeoutError(Error, dist.DistBackendError):
+    """Scripts catch the second, or RuntimeError, which the collective would have raised."""
+
+
+class Gates:
+    def __init__(self, core: Core, before_pass: Callable[[], None]) -> None:
+        self.core = core
+        self.before_pass = before_pass
+        self.module_ids: frozenset[int] = frozenset()  # of the tracked models
+        self.has_warned = False
+
+
+# With its keeper's, without which it would not last.
+Gate = tuple[Gates, c_void_p]
+
+
+def reach(gates: Sequence[Gate], name: str) -> list[Gate]:
+    """Returns those that are shut."""
+    shut = []
+    is_open = c_uint32()
+    for gate in gates:
+        check(lib.sk_gate_reach(gate[1], name.encode(), is_open))
+        if not is_open:
+            shut.append(gate)
+    return shut
+
+
+def withdraw(gates: Sequence[Gate]) -> None:
+    for _, handle in gates:
+        lib.sk_gate_withdraw(handle)
+
+
+def wait(shut: Sequence[Gate], call: Call, group_timeout: float) -> None:
+    timeout = call.timeout or group_timeout or math.inf
+    for owner, handle in shut:
+        patience = _PATIENCE_ON_GPU_SECONDS if owner.core.uses_gpu() else _PATIENCE_SECONDS
+        if not call.is_left_running or timeout <= patience:
+            _wait_or_fail(handle, timeout)
+            continue
+        is_open = c_uint32()
+        check(lib.sk_gate_wait(handle, patience, is_open))
+        if not is_open:
+            return _warn_of_release(owner, call, patience)
+    return None
+
+
+def _wait_or_fail(handle: c_void_p, timeout: float) -> None:
+    try:
+        check(lib.sk_gate_wait(handle, timeout, None))
+    except Error as error:
+        raise GateTimeoutError(str(error)) from None
+
+
+def _warn_of_release(owner: Gates, call: Call, patience: float) -> None:
+    if not owner.has_warned:
+        owner.has_warned = True
+        logger.warning(
+            "an asynchronous %s has waited %.0f s for the other ranks, and now starts without "
+            "them, in case they wait for this rank in some other way. If they do so in every "
+            "step, set control.gate = false",
+            *(call.name, patience),
+        )

@@ -1,0 +1,186 @@
+"""Decides which of a process group's collectives stop at the gate.
+
+No rank saves within a forward or a backward. So there only a group's first collective stops, and
+the host still runs ahead of its GPU.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardkeep import _abi, _devices
+from shardkeep._compat import c10d
+from shardkeep._gate import calls, gate
+from shardkeep._gate.gate import Gate, Gates
+
+# Keeps Python's lock, which would take longer to give up and take again than the call does.
+_bypass = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32)(("sk_gate_bypass", _abi.lib))
+_current_backward = torch._C._current_graph_task_id  # -1 outside any
+
+_keepers: list[Gates] = []
+_unconnected: weakref.WeakSet["Group"] = weakref.WeakSet()
+# While a CUDA graph is captured: its collectives, which run only when it is replayed.
+captured: list["Group"] | None = None
+
+os.register_at_fork(after_in_child=_keepers.clear)
+
+
+def _no_forward() -> None:
+    return None
+
+
+class Group:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = weakref.ref(group)  # which holds this one, from C++
+        self._members: list[int] = []
+        self._gates: Sequence[Gate] = ()
+        self.collectives = 0
+        self.end_pass()
+        _unconnected.add(self)
+
+    def before_collective(self, operation: object) -> None:
+        """This is all that most collectives cost."""
+        self.collectives += 1
+        backward = _current_backward()
+        if backward == self._backward or (backward < 0 and self._forward()):
+            for _, handle in self._gates:
+                _bypass(handle, _abi.BYPASS_WITHIN_PASS)
+        elif _keepers:
+            self._stop(operation, backward)
+
+    def before_transfer(self, peer: int, is_send: bool) -> None:
+        connect_new_groups()
+        for owner, _ in () if _devices.is_capturing() else self._gates:
+            own, other = owner.core.rank, self._members[peer] if peer >= 0 else -1
+            owner.core.note_transfer(*((own, other) if is_send else (other, own)))
+
+    def before_monitored_barrier(self) -> None:
+        """It waits on the host already, with a timeout and an error of its own."""
+        self.collectives += 1
+        connect_new_groups()
+        gate.reach(self._gates, "monitored_barrier")
+
+    def end_pass(self) -> None:
+        self._backward: int | None = None
+        self._forward: Callable[[], object] = _no_forward
+
+    def connect(self) -> None:
+        """To the gates of the keepers that are open now."""
+        group = self._group()
+        members = group and c10d.members_of(group)
+        if group is None or members is None:
+            self._gates = ()
+            return
+        self._members = members
+        self._gates = _gates_of(group.group_name, members)
+        self.end_pass()
+        _unconnected.discard(self)
+
+    def _stop(self, operation: object, backward: int) -> None:
+        connect_new_groups()
+        gates = self._gates
+        if not gates:
+            return
+        if _devices.is_capturing():
+            if captured is not None:
+                captured.append(self)
+            return
+        forward = None if backward >= 0 else calls.current_forward(_Tracked())
+        is_in_pass = backward >= 0 or forward is not None
+        if not is_in_pass and not any(owner.core.is_on_trainers_thread() for owner, _ in gates):
+            for _, handle in gates:
+                _bypass(handle, _abi.BYPASS_BACKGROUND)
+            return
+        call = calls.current_call(operation)
+        if is_in_pass:
+            call = dataclasses.replace(call, is_left_running=False)
+            for owner, _ in gates:
+                owner.before_pass()
+        _pass_gates([self], call)
+        self._backward = backward if backward >= 0 else None
+        self._forward = forward or _no_forward
+
+
+class _Tracked:
+    def __contains__(self, module_id: object) -> bool:
+        return any(module_id in keeper.module_ids for keeper in _keepers)
+
+
+def _pass_gates(groups: Sequence[Group], call: calls.Call) -> None:
+    """Reaches all before it waits at any, since the rank that saves may be behind any."""
+    reached = [(group, group._gates, gate.reach(group._gates, call.name)) for group in groups]
+    try:
+        for group, _, shut in reached:
+            if shut:
+                gate.wait(shut, call, c10d.timeout_of(group._group()))
+    except BaseException:
+        for _, gates, _ in reached:
+            gate.withdraw(gates)
+        raise
+
+
+def before_replay(collectives: list[Group]) -> None:
+    """Counts them as a rank does that runs them with no graph."""
+    counts = Counter(collectives)
+    _pass_gates(list(counts), calls.Call("a CUDA graph's collectives"))
+    for group, count in counts.items():
+        for _, handle in list(group._gates) * (count - 1):
+            _bypass(handle, _abi.BYPASS_WITHIN_PASS)
+
+
+def _gates_of(name: str, members: list[int]) -> list[Gate]:
+    # A script may make its default group anew, of other processes.
+    world = dist.get_rank(), dist.get_world_size()
+    return [
+        (keeper, keeper.core.gate(name, members))
+        for keeper in _keepers
+        if (keeper.core.rank, keeper.core.ranks) == world and len(members) > 1
+    ]
+
+
+def _before_new_group(members: list[int]) -> None:
+    """Its members may wait for each other as they connect."""
+    if members and _keepers and dist.get_rank() in members:
+        name = f"new_group {zlib.crc32(repr(sorted(members)).encode()):08x}"
+        gate.reach(_gates_of(name, members), "new_group")
+
+
+def connect_new_groups() -> None:
+    for group in list(_unconnected) if _unconnected else ():
+        group.connect()
+
+
+def end_passes() -> None:
+    for group in list(c10d.watchers.values()):
+        group.end_pass()
+
+
+def add_keeper(gates: Gates) -> None:
+    _install()
+    if gates.core.ranks > 1:
+        _keepers.append(gates)
+        _reconnect()
+
+
+def remove_keeper(gates: Gates) -> None:
+    if gates in _keepers:
+        _keepers.remove(gates)
+        _reconnect()
+
+
+def _reconnect() -> None:
+    for group in list(c10d.watchers.values()):
+        group.connect()
+
+
+@functools.cache
+def _install() -> None:
+    c10d.install(Group, _before_new_group)
