@@ -52,7 +52,7 @@ struct Config {
   bool verifies_hook_files = true;
   bool lazy = false;
   bool asynchronous = false;
-  std::int64_t pool_mib = 4096;
+  std::int64_t pool_mib = 0;  // for a share of the memory that is available
 
   double timeout_seconds = 120;
   bool gate = true;

@@ -1,5 +1,6 @@
 #include "keeper/job.h"
 
+#include "base/available_memory.h"
 #include "store/leftovers.h"
 
 namespace shardkeep {
@@ -12,6 +13,13 @@ void Job::claim(const Path& directory, const Trainer& trainer) {
   } catch (const Error& error) {
     trainer.log(SK_LOG_WARNING, error.within("files of a dead job remain").what());
   }
+}
+
+Pool Job::make_pool() const {
+  if (config.pool_mib > 0) return Pool(static_cast<std::size_t>(config.pool_mib) << 20);
+  return Pool([this](std::size_t held) {
+    return fair_pool_bytes(available_memory(), ranks_on_host, held);
+  });
 }
 
 void Job::pin_for(const State& state, const std::set<std::uint32_t>& spreads) {

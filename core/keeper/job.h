@@ -23,13 +23,14 @@ class Job {
         config(std::move(settings)),
         dispatcher(files, config, rank, ranks),
         catalog(files),
-        pool(static_cast<std::size_t>(config.pool_mib) << 20),
-        pinned_pool(static_cast<std::size_t>(config.pool_mib) << 20) {}
+        pool(make_pool()),
+        pinned_pool(make_pool()) {}
 
   FileSystem& files;
   Config config;
   Dispatcher dispatcher;
   Catalog catalog;
+  int ranks_on_host = 1;  // which share its memory; set before a pool is used
   Pool pool;
   Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
 
@@ -65,6 +66,8 @@ class Job {
   std::string verified;
 
  private:
+  Pool make_pool() const;
+
   mutable std::mutex mutex_;
   std::optional<FileSet> latest_;
 };
