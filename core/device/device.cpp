@@ -193,6 +193,29 @@ void Device::write(std::byte* to, std::size_t bytes,
   }
 }
 
+void Device::read_batch(std::span<const DeviceSpan> from, std::byte* to) {
+  const std::unique_lock lock = take_transit();
+  std::size_t done = 0;
+  for (const auto& [data, bytes] : from) {
+    if (bytes > 0) driver_->download(driver_->own_stream(), transit_ + done, data, bytes);
+    done += bytes;
+  }
+  finish_copies("a copy to the host");
+  std::copy_n(transit_, done, to);
+}
+
+void Device::write_batch(std::span<const DeviceSpan> to, const std::byte* from) {
+  const std::unique_lock lock = take_transit();
+  std::size_t done = 0;
+  for (const auto& [data, bytes] : to) {
+    if (bytes == 0) continue;
+    std::copy_n(from + done, bytes, transit_ + done);
+    driver_->upload(driver_->own_stream(), const_cast<std::byte*>(data), transit_ + done, bytes);
+    done += bytes;
+  }
+  finish_copies("a copy from the host");
+}
+
 const std::uint64_t* Device::sample(Driver::Stream stream, std::span<const DeviceSpan> spans) {
   std::uint64_t* digest = digests_ + samplings_++ % kDigests;
   driver_->sample(stream, spans, digest);

@@ -50,6 +50,9 @@ class Device {
   // `fill` gets each run of pinned memory that goes to `to`, and its offset there.
   void write(std::byte* to, std::size_t bytes,
              const std::function<void(std::byte* run, std::size_t offset, std::size_t size)>& fill);
+  // In one round trip. The spans lie end to end on the host, in at most kTransitBytes.
+  void read_batch(std::span<const DeviceSpan> from, std::byte* to);
+  void write_batch(std::span<const DeviceSpan> to, const std::byte* from);
 
   // Queues a sampling, and returns where its digest will be. That lasts for 250,000 more.
   const std::uint64_t* sample(Driver::Stream stream, std::span<const DeviceSpan> spans);

@@ -4,6 +4,7 @@
 
 #include "keeper/plans.h"
 #include "state/abi_state.h"
+#include "state/batches.h"
 #include "state/copy.h"
 #include "state/patterns.h"
 
@@ -53,16 +54,25 @@ Object select(Object object, const Spec& spec) {
   return object;
 }
 
+BatchedReader reader_of(const std::vector<HeldPiece>& pieces) {
+  std::vector<const View*> views;
+  views.reserve(pieces.size());
+  for (const HeldPiece& piece : pieces) views.push_back(&piece.view);
+  return BatchedReader(std::move(views));
+}
+
 // Packs a rank's pieces, a bounded batch at a time.
 class Packer {
  public:
-  explicit Packer(const std::vector<HeldPiece>& pieces) : pieces_(pieces) {}
+  explicit Packer(const std::vector<HeldPiece>& pieces)
+      : pieces_(pieces), reader_(reader_of(pieces)) {}
 
   bool done() const { return next_ == pieces_.size(); }
 
   void pack(std::int64_t room, Json& boxes, std::string& bytes) {
     while (!done()) {
-      const View& view = pieces_[next_].view;
+      if (view_ == nullptr) view_ = &reader_.next();
+      const View& view = *view_;
       const std::int64_t count =
           std::min(view.box.volume() - packed_, (room - std::ssize(bytes)) / view.element_bytes);
       if (count == 0) return;
@@ -73,13 +83,18 @@ class Packer {
       bytes.resize(at + count * view.element_bytes);
       read_elements(view, packed_, count, reinterpret_cast<std::byte*>(bytes.data() + at));
       packed_ += count;
-      if (packed_ == view.box.volume()) std::tie(next_, packed_) = std::pair(next_ + 1, 0);
+      if (packed_ < view.box.volume()) continue;
+      ++next_;
+      view_ = nullptr;
+      packed_ = 0;
     }
   }
 
  private:
   const std::vector<HeldPiece>& pieces_;
+  BatchedReader reader_;
   std::size_t next_ = 0;
+  const View* view_ = nullptr;  // of that piece, once it has been read
   std::int64_t packed_ = 0;
 };
 
@@ -114,7 +129,7 @@ void Gather::run() {
     const std::vector<HeldPiece> pieces = tracks ? plan[0].pieces : std::vector<HeldPiece>();
     if (receiving_) {
       open_sink(mine, index);
-      for (const HeldPiece& piece : pieces) put(piece.tensor->info.name, piece.view);
+      put_own(pieces);
     }
     exchange(other_receivers_.empty() ? std::vector<HeldPiece>() : pieces);
     changes = talk_.report_changes(state.objects);
@@ -154,10 +169,12 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
       }
     }
   }
+  std::vector<HeldPiece> unsharded;
   for (const Tensor& tensor : mine.tensors) {
     if (tensor.spread == SK_SPREAD_SHARDED) continue;
-    for (const View& view : tensor.views) put(tensor.info.name, view);
+    for (const View& view : tensor.views) unsharded.push_back({&tensor, view});
   }
+  put_own(unsharded);
 }
 
 void Gather::open_export(const Index& index) {
@@ -173,6 +190,11 @@ void Gather::open_export(const Index& index) {
   }
   export_.emplace(job_.files, call.directory, plan,
                   call.max_file_bytes > 0 ? call.max_file_bytes : kMaxExportFileBytes);
+}
+
+void Gather::put_own(const std::vector<HeldPiece>& pieces) {
+  BatchedReader reader = reader_of(pieces);
+  for (const HeldPiece& piece : pieces) put(piece.tensor->info.name, reader.next());
 }
 
 void Gather::put(const std::string& name, const View& piece) {

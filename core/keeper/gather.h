@@ -21,6 +21,7 @@ class Gather {
  private:
   void open_sink(const Object& mine, const Index& sharded);
   void open_export(const Index& index);
+  void put_own(const std::vector<HeldPiece>& pieces);
   void put(const std::string& name, const View& piece);
   void exchange(const std::vector<HeldPiece>& pieces);
   void receive(const Message& data);

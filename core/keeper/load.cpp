@@ -7,6 +7,7 @@
 
 #include "keeper/match.h"
 #include "state/abi_state.h"
+#include "state/batches.h"
 #include "store/file_copy.h"
 
 namespace shardkeep {
@@ -110,10 +111,13 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
   talk_.decide();
 
   overwritten_ = true;
+  BatchedWriter writer;
   for (const HeldPiece& piece : pieces) {
     talk_.check();
-    checkpoint.read(*checkpoint.find(piece.tensor->info.name), piece.view);
+    const TensorInfo& stored = *checkpoint.find(piece.tensor->info.name);
+    writer.fill(piece.view, [&](const View& part) { checkpoint.read(stored, part); });
   }
+  writer.flush();
   const auto is_optimizer = [](const auto& object) { return object.kind == SK_KIND_OPTIMIZER; };
   const bool weights_only = std::count_if(objects.begin(), objects.end(), is_optimizer) <
                             std::count_if(tracked_.begin(), tracked_.end(), is_optimizer);

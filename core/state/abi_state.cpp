@@ -79,6 +79,24 @@ Tensor tensor_from_abi(const sk_tensor& source, std::string name) {
   return tensor;
 }
 
+// This runs at every step, over thousands of them.
+std::vector<Span> spans_from_abi(const sk_object& given) {
+  std::vector<Span> spans;
+  spans.reserve(given.span_count);
+  std::uint32_t number = SK_HOST;
+  Device* device = nullptr;
+  for (std::uint64_t i = 0; i < given.span_count; ++i) {
+    if (given.span_bytes[i] == 0) continue;
+    if (given.span_devices != nullptr && given.span_devices[i] != number) {
+      number = given.span_devices[i];
+      device = Device::find(number);
+    }
+    spans.push_back(
+        {static_cast<const std::byte*>(given.span_addresses[i]), given.span_bytes[i], device});
+  }
+  return spans;
+}
+
 sk_tensor info_to_abi(const TensorInfo& info) {
   auto tensor = make_sized<sk_tensor>();
   tensor.name = info.name.c_str();
@@ -119,12 +137,7 @@ Object object_from_abi(const sk_object* source) {
                              value.json != nullptr ? value.json : "null",
                              checked_spread(value.spread, value.name)});
   }
-  for (std::uint64_t i = 0; i < given.span_count; ++i) {
-    if (given.span_bytes[i] == 0) continue;
-    object.spans.push_back(
-        {static_cast<const std::byte*>(given.span_addresses[i]), given.span_bytes[i],
-         Device::find(given.span_devices != nullptr ? given.span_devices[i] : SK_HOST)});
-  }
+  object.spans = spans_from_abi(given);
   object.version = given.version;
   object.writes = given.writes;
   return object;

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <utility>
 #include <vector>
 
 #include "base/checksum.h"
+#include "state/batches.h"
 #include "state/copy.h"
 
 namespace shardkeep {
@@ -39,7 +42,8 @@ void add_some_elements(Checksum& sum, const View& view) {
   }
 }
 
-std::uint64_t digest_with(const Object& object, void (*add_view)(Checksum&, const View&)) {
+template <typename AddView>
+std::uint64_t digest_with(const Object& object, const AddView& add_view) {
   Checksum sum;
   for (const Tensor& tensor : object.tensors) {
     sum.add_field(tensor.info.name);
@@ -60,42 +64,68 @@ std::uint64_t digest_with(const Object& object, void (*add_view)(Checksum&, cons
   return sum.value();
 }
 
+// Nearly every read misses the cache and the TLB. So a batch is read with no work in between, which
+// lets the misses overlap, into a buffer that stays in the cache.
+std::uint64_t sample_on_host(const Object& object) {
+  constexpr std::size_t kBatchBytes = 3 * kSampleBytes * 128;
+  std::array<std::byte, kBatchBytes + 3 * kSampleBytes> batch;
+  std::size_t filled = 0;
+  Checksum sum;
+  sum.add(&object.version, sizeof object.version);
+  for (const auto& [data, size, device] : object.spans) {
+    if (device != nullptr) continue;
+    if (size < kSampleBytes) {
+      std::memcpy(&batch[filled], data, size);
+      filled += size;
+    } else {
+      for (std::uint64_t half = 0; half <= 2; ++half, filled += kSampleBytes) {
+        std::memcpy(&batch[filled], data + (size - kSampleBytes) * half / 2, kSampleBytes);
+      }
+    }
+    if (filled >= kBatchBytes) sum.add(batch.data(), std::exchange(filled, 0));
+  }
+  sum.add(batch.data(), filled);
+  return sum.value();
+}
+
+std::map<Device*, std::vector<DeviceSpan>> spans_by_device(const Object& object) {
+  std::map<Device*, std::vector<DeviceSpan>> by_device;
+  for (const auto& [data, size, device] : object.spans) {
+    if (device == nullptr) continue;
+    std::vector<DeviceSpan>& spans = by_device[device];
+    if (spans.empty()) spans.reserve(object.spans.size());
+    spans.push_back({data, size});
+  }
+  return by_device;
+}
+
 }  // namespace
 
-std::uint64_t digest(const Object& object) { return digest_with(object, add_elements); }
+std::uint64_t digest(const Object& object) {
+  std::vector<const View*> views;
+  for (const Tensor& tensor : object.tensors) {
+    for (const View& view : tensor.views) views.push_back(&view);
+  }
+  BatchedReader reader(std::move(views));
+  return digest_with(object, [&](Checksum& sum, const View&) { add_elements(sum, reader.next()); });
+}
 
 Sampling::Sampling(const State& state, const StreamOf& stream_of) {
+  std::map<Device*, Driver::Stream> streams;
   for (const Object& object : state) {
     if (object.spans.empty()) continue;
-    Checksum sum;
-    sum.add(&object.version, sizeof object.version);
-    std::map<Device*, std::vector<DeviceSpan>> by_device;
-    // Gathered first, so that the misses of the cache overlap.
-    std::vector<std::array<std::byte, kSampleBytes>> gathered(3 * object.spans.size());
-    auto next = gathered.begin();
-    for (const auto& [data, size, device] : object.spans) {
-      if (device != nullptr) {
-        by_device[device].push_back({data, size});
-      } else if (size < kSampleBytes) {
-        std::copy_n(data, size, next++->begin());
-      } else {
-        for (const std::uint64_t half : {0, 1, 2}) {
-          std::copy_n(data + (size - kSampleBytes) * half / 2, kSampleBytes, next++->begin());
-        }
+    of_host_[object.name] = sample_on_host(object);
+    for (const auto& [device, spans] : spans_by_device(object)) {
+      if (!streams.contains(device)) {
+        streams[device] = stream_of ? stream_of(*device) : device->driver().own_stream();
       }
-    }
-    sum.add_field(gathered);
-    of_host_[object.name] = sum.value();
-
-    for (const auto& [device, spans] : by_device) {
-      Driver::Stream stream = stream_of ? stream_of(*device) : device->driver().own_stream();
       for (std::size_t at = 0; at < spans.size(); at += kSpansPerSample) {
         const std::span some(&spans[at], std::min(kSpansPerSample, spans.size() - at));
-        of_devices_.emplace_back(object.name, device->sample(stream, some));
+        of_devices_.emplace_back(object.name, device->sample(streams[device], some));
       }
-      taken_.push_back(device->driver().record(stream));
     }
   }
+  for (const auto& [device, stream] : streams) taken_.push_back(device->driver().record(stream));
 }
 
 Samples Sampling::get() const {

@@ -79,8 +79,11 @@ Object Object::only(const std::set<std::uint32_t>& spreads) const {
 
 std::set<Device*> devices_of(const State& state) {
   std::set<Device*> devices;
+  const Device* last = nullptr;
   for (const Object& object : state) {
-    for (const Span& span : object.spans) devices.insert(span.device);
+    for (const Span& span : object.spans) {
+      if (span.device != last) last = *devices.insert(span.device).first;
+    }
     for (const Tensor& tensor : object.tensors) {
       for (const View& view : tensor.views) devices.insert(view.device);
     }

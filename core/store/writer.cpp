@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "state/batches.h"
 #include "state/copy.h"
 #include "store/linking_output.h"
 
@@ -19,6 +20,19 @@ Error abandonment() { return {SK_ERROR_INTERRUPTED, "the save was abandoned"}; }
 View view_of_bytes(const std::string& bytes) {
   return View::packed(reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data())),
                       Box::whole({static_cast<std::int64_t>(bytes.size())}), 1);
+}
+
+// A device copies only runs of bytes, so these are packed on the host.
+bool is_strided_on_device(const View& view) { return view.device != nullptr && !view.is_packed(); }
+
+std::vector<const View*> strided_views_on_devices(const std::vector<DataFile>& files) {
+  std::vector<const View*> views;
+  for (const DataFile& file : files) {
+    for (const View& view : file.views) {
+      if (is_strided_on_device(view)) views.push_back(&view);
+    }
+  }
+  return views;
 }
 
 }  // namespace
@@ -47,11 +61,14 @@ Writer::~Writer() {
 
 void Writer::copy(const Check& check) {
   if (pool_.is_pinned()) Device::drain_abandoned_copies();
+  BatchedReader strided(strided_views_on_devices(data_));
   Chunk chunk;
   try {
     for (const DataFile& file : data_) {
       copy_view(view_of_bytes(file.header), chunk, check);
-      for (const View& view : file.views) copy_view(view, chunk, check);
+      for (const View& view : file.views) {
+        copy_view(is_strided_on_device(view) ? OnHost(strided.next()).view() : view, chunk, check);
+      }
       if (chunk.block) push(chunk);
     }
   } catch (...) {
@@ -98,7 +115,6 @@ void Writer::check_progress() {
 // A file's layout aligns every element, so none straddles two blocks.
 void Writer::copy_view(const View& view, Chunk& chunk, const Check& check) {
   const bool is_packed = view.is_packed();
-  if (view.device != nullptr && !is_packed) return copy_view(OnHost(view).view(), chunk, check);
   const std::int64_t volume = view.box.volume();
   for (std::int64_t done = 0; done < volume;) {
     if (!chunk.block) chunk = {take_block(check), 0};

@@ -69,7 +69,8 @@ CUresult queue_copy(CUstream stream, Bytes to, Bytes from, bool is_download) {
       std::memcpy(to.data(), from.data(), to.size());
       if (races(queue, is_download ? from : to)) poison(to);
     };
-    return unless_late(call.launch(queue, {.run = copy}));
+    const auto is_blocked = [] { return gpu().are_copies_stalled.load(); };
+    return unless_late(call.launch(queue, {copy, is_blocked}));
   });
 }
 

@@ -75,6 +75,7 @@ struct Gpu {
   Settings settings;
   Counts counts{};
   std::atomic<bool> is_stalled = false;
+  std::atomic<bool> are_copies_stalled = false;
   std::atomic<bool> is_capturing = false;
   std::atomic<bool> is_capture_spoiled = false;
 

@@ -23,7 +23,10 @@ void stand_in_configure(const Settings* settings) {
 
 const Counts* stand_in_counts() { return &gpu().counts; }
 
-void stand_in_stall(bool is_stalled) { gpu().is_stalled = is_stalled; }
+void stand_in_stall(bool all, bool copies) {
+  gpu().is_stalled = all;
+  gpu().are_copies_stalled = copies;
+}
 
 // Returns whether the capture that ends, if any, was spoiled.
 bool stand_in_capture(bool is_capturing) {

@@ -88,7 +88,6 @@ def switch_on(hazard="worst", one_queue=False, queue_length=1024, pinnable_mib=N
     _devices.number_of = _number_of
     _devices.current_stream = lambda number: current_stream()
     _devices.is_capturing = lambda: getattr(_thread, "is_capturing", False)
-    torch.cuda.is_current_stream_capturing = _devices.is_capturing
     patch(_offer.Stored, "allocate", _allocate)
     register_optimizer_step_pre_hook(torch.compiler.disable(_declare_steps_of))
     patch(dist.distributed_c10d, "_register_process_group", _register_group)
@@ -147,13 +146,13 @@ def keep_on_host(tensor):
 
 
 @contextlib.contextmanager
-def stalled():
-    """No stream moves meanwhile."""
-    library().stand_in_stall(True)
+def stalled(only_copies=False):
+    """No stream moves meanwhile, or none past a copy."""
+    library().stand_in_stall(not only_copies, True)
     try:
         yield
     finally:
-        library().stand_in_stall(False)
+        library().stand_in_stall(False, False)
 
 
 @contextlib.contextmanager
