@@ -69,8 +69,7 @@ CUresult queue_copy(CUstream stream, Bytes to, Bytes from, bool is_download) {
       std::memcpy(to.data(), from.data(), to.size());
       if (races(queue, is_download ? from : to)) poison(to);
     };
-    const auto is_blocked = [] { return gpu().are_copies_stalled.load(); };
-    return unless_late(call.launch(queue, {copy, is_blocked}));
+    return unless_late(call.launch(queue, {.run = copy}));
   });
 }
 
@@ -192,8 +191,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
-  return unless_capturing([&](Call&) {
-    ++gpu().counts.queries;
+  const CUresult result = unless_capturing([&](Call&) {
     if (event->queue == nullptr || event->queue->done >= event->goal) return CUDA_SUCCESS;
     if (!event->first_query) {
       event->first_query = Clock::now();
@@ -204,6 +202,8 @@ CUresult cuEventQuery(CUevent event) {
         Clock::now() > *event->first_query + kLatency && advance(*event->queue, event->goal);
     return is_done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
   });
+  ++gpu().counts.queries;
+  return result;
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t size, CUstream stream) {

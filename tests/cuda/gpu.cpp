@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 namespace stand_in {
 namespace {
-
-constexpr std::chrono::microseconds kPoll{200};
 
 bool overlap(Bytes a, Bytes b) {
   return std::max(a.data(), b.data()) < std::min(a.data() + a.size(), b.data() + b.size());
@@ -43,6 +42,7 @@ bool Call::wait_until(const std::function<bool()>& condition, bool lets_others_t
   const auto deadline =
       Clock::now() + std::chrono::duration<double>(gpu().settings.patience_seconds);
   ++gpu().counts.blocked_threads;
+  if (auto* flag = std::exchange(gpu().blocked_flag, nullptr)) *flag = true;
   bool holds = false;
   while (!holds && Clock::now() < deadline) {
     if (lets_others_through) lock_.unlock();

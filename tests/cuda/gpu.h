@@ -20,6 +20,8 @@ namespace stand_in {
 using Bytes = std::span<std::byte>;
 using Clock = std::chrono::steady_clock;
 
+inline constexpr std::chrono::microseconds kPoll{200};
+
 struct Task {
   std::function<void()> run;
   std::function<bool()> is_blocked;
@@ -29,6 +31,7 @@ struct Task {
 struct Queue {
   std::deque<Task> tasks;
   std::uint64_t done = 0;
+  std::function<bool()> is_last_collective_blocked = [] { return false; };
 
   std::uint64_t end() const { return done + tasks.size(); }
 };
@@ -74,8 +77,8 @@ class Call {
 struct Gpu {
   Settings settings;
   Counts counts{};
+  std::atomic<bool>* blocked_flag = nullptr;  // set by the next call that has to wait
   std::atomic<bool> is_stalled = false;
-  std::atomic<bool> are_copies_stalled = false;
   std::atomic<bool> is_capturing = false;
   std::atomic<bool> is_capture_spoiled = false;
 

@@ -1,5 +1,7 @@
 // What a trainer does to its GPU, for stand_in.py. A call that waits returns false if it gave up.
 #include <algorithm>
+#include <thread>
+#include <utility>
 
 #include "gpu.h"
 
@@ -23,10 +25,12 @@ void stand_in_configure(const Settings* settings) {
 
 const Counts* stand_in_counts() { return &gpu().counts; }
 
-void stand_in_stall(bool all, bool copies) {
-  gpu().is_stalled = all;
-  gpu().are_copies_stalled = copies;
+void stand_in_flag_next_block(std::atomic<bool>* flag) {
+  const Call call;
+  gpu().blocked_flag = flag;
 }
+
+void stand_in_stall(bool is_stalled) { gpu().is_stalled = is_stalled; }
 
 // Returns whether the capture that ends, if any, was spoiled.
 bool stand_in_capture(bool is_capturing) {
@@ -50,16 +54,25 @@ bool stand_in_launch(void* stream, const Range* writes, std::uint64_t write_coun
   return call.launch(queue, std::move(task));
 }
 
-// `queued` lies in memory that the members share, and counts the collectives of each.
-bool stand_in_collective(void* stream, std::atomic<std::uint64_t>* queued, std::uint64_t members,
+// `reached` lies in memory that the members share, and counts the collectives that the stream of
+// each has come to. One that is queued behind a stuck one has not been reached.
+bool stand_in_collective(void* stream, std::atomic<std::uint64_t>* reached, std::uint64_t members,
                          std::uint64_t member) {
+  static std::map<const void*, std::uint64_t> queued;
   Call call;
-  const auto is_blocked = [=, number = queued[member] + 1] {
-    return std::any_of(queued, queued + members, [&](const auto& one) { return one < number; });
+  Queue& queue = queue_of(stream);
+  const std::uint64_t number = ++queued[reached];
+  const auto is_blocked = [=] {
+    return std::any_of(reached, reached + members, [&](const auto& one) { return one < number; });
   };
-  if (!call.launch(queue_of(stream), {.is_blocked = is_blocked})) return false;
-  ++queued[member];
+  if (!call.launch(queue, {.is_blocked = is_blocked})) return false;
   ++gpu().counts.collectives;
+  const auto is_behind = std::exchange(queue.is_last_collective_blocked, is_blocked);
+  const auto reach = [=] {
+    while (is_behind()) std::this_thread::sleep_for(kPoll);
+    ++reached[member];
+  };
+  is_behind() ? std::thread(reach).detach() : reach();
   return true;
 }
 

@@ -47,13 +47,13 @@ class Signal:
     """Forces an order between ranks, without a collective. Make it before the ranks."""
 
     def __init__(self):
-        self._flag = _fork.RawValue("b", 0)
+        self.flag = _fork.RawValue("b", 0)
 
     def set(self):
-        self._flag.value = 1
+        self.flag.value = 1
 
     def is_set(self):
-        return bool(self._flag.value)
+        return bool(self.flag.value)
 
     def wait(self):
         wait_until(self.is_set)

@@ -8,8 +8,8 @@ torch still computes at once, on the host. What a GPU would do later is declared
 - `produce` queues a write on the thread's stream, as each optimizer step does by itself. A copy
   or a sample that does not wait for it gets poison.
 - The trainer's thread has a stream of its own, and all others have the default one.
-- Each collective queues one that blocks the stream until all members have queued theirs. The
-  thread then runs on into a hazard, as it would on NCCL.
+- Each collective queues one that blocks the stream until the streams of all members have come
+  to theirs. The thread then runs on into a hazard, as it would on NCCL.
 """
 
 import argparse
@@ -140,19 +140,24 @@ def produce(tensors, sources=()):
     _call("launch", *_ranges(tensors), *_ranges(_dense(sources)), ctypes.byref(is_done))
 
 
+def signal_when_blocked(signal):
+    """Sets a `ranks.Signal` once a call waits for the GPU, which may then keep the GIL."""
+    library().stand_in_flag_next_block(ctypes.byref(signal.flag))
+
+
 def keep_on_host(tensor):
     tensor.untyped_storage().is_on_host = True
     return tensor
 
 
 @contextlib.contextmanager
-def stalled(only_copies=False):
-    """No stream moves meanwhile, or none past a copy."""
-    library().stand_in_stall(not only_copies, True)
+def stalled():
+    """No stream moves meanwhile."""
+    library().stand_in_stall(True)
     try:
         yield
     finally:
-        library().stand_in_stall(False, False)
+        library().stand_in_stall(False)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 import shardkeep
 import stand_in
 from native import needs_stand_in
-from ranks import error_of, run, wait_until
+from ranks import Signal, error_of, run, wait_until
 from training import Box, Job, assert_same, seeded, under
 
 pytestmark = needs_stand_in
@@ -118,16 +118,21 @@ def test_the_default_pool_makes_do_with_what_can_be_pinned_and_one_that_is_set_d
     assert 20 < pinned <= 40
 
 
-def test_a_copy_under_way_does_not_spoil_a_graph_capture():
-    def script(_):
-        job = Job("local")
-        with job.keeper({"checkpoint": {"snapshot": "lazy"}}) as keeper:
-            job.step()
-            with stand_in.stalled(only_copies=True):
-                saving = keeper.save("out")
-                with stand_in.capturing():
-                    before = stand_in.counts().queries
-                    wait_until(lambda: stand_in.counts().queries > before + 1)
-            saving.wait()
+def test_reading_a_rank_does_not_spoil_the_graph_that_it_is_capturing():
+    is_capturing = Signal()
 
-    run(1, script, place=stand_in.gpus())
+    def script(rank):
+        job = Job("full_shard")
+        with job.keeper() as keeper:
+            job.step()
+            keeper.mark()
+            if rank == 0:
+                is_capturing.wait()
+                keeper.save("out").wait()
+                return
+            with stand_in.stalled(), stand_in.capturing():
+                before = stand_in.counts().queries
+                is_capturing.set()
+                wait_until(lambda: stand_in.counts().queries > before)
+
+    run(2, script, place=stand_in.gpus())

@@ -118,6 +118,29 @@ def test_a_collective_blocks_its_stream_until_all_members_have_queued_theirs(one
     assert run(3, script, place=stand_in.gpus(hazard=None, one_queue=one_queue)) == [1, 0, 1]
 
 
+def test_a_collective_behind_a_stuck_one_blocks_its_other_members_too():
+    has_queued, has_looked = Signal(), Signal()
+
+    def script(rank):
+        driver, groups = Driver(), [dist.new_group([0, 1]), dist.new_group([1, 2])]
+        if rank == 0:
+            has_looked.wait()
+        own = [group for group in groups if dist.get_rank(group) >= 0]
+        works = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in own]
+        if rank == 1:
+            has_queued.set()
+        if rank == 2:
+            has_queued.wait()
+            assert driver.is_stuck(stand_in.TRAINERS_STREAM)
+            has_looked.set()
+        for work in works:
+            work.wait()
+        driver.finish(stand_in.TRAINERS_STREAM)
+        dist.barrier()
+
+    run(3, script, place=stand_in.gpus(hazard=None))
+
+
 @pytest.mark.parametrize("hazard", ["pageable copy", "kernel load", "free"])
 def test_a_hazard_waits_for_the_collective_and_holds_up_other_threads_calls(hazard):
     has_looked = Signal()
