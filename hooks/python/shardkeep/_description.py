@@ -30,7 +30,7 @@ class Description:
     values: list[_abi.Value] = field(default_factory=list)
     # Keeps the tensors' memory valid, even if the script gives them new data.
     storages: list[torch.UntypedStorage] = field(default_factory=list)
-    spans: Spans = field(default_factory=Spans)
+    spans: Spans | None = None
 
     def add_tensor(
         self, name: str, tensor: torch.Tensor, spread: Spread = Spread.REPLICATED
@@ -59,7 +59,7 @@ class Description:
         self.values.append(_abi.Value(spread=spread, name=to_c(name), json=_json(encoded).encode()))
 
     def watch(self, tensors: Iterable[torch.Tensor]) -> None:
-        self.spans.add(list(tensors))
+        self.spans = Spans.of(list(tensors))
 
     def keep_only(self, spreads: Collection[Spread]) -> None:
         self.tensors = [tensor for tensor in self.tensors if tensor.spread in spreads]
@@ -67,20 +67,57 @@ class Description:
         names = {tensor.name for tensor in self.tensors}
         self.aliases = [alias for alias in self.aliases if alias.alias_of in names]
 
+    def copy(self, storages: list[torch.UntypedStorage]) -> "Description":
+        """One to add to, with no spans."""
+        head = self.name, self.kind, self.distributed_type, self.flags, self.layout
+        entries = self.tensors.copy(), self.aliases.copy(), self.values.copy()
+        return Description(*head, *entries, storages)
+
     def send(self, state: int) -> None:
-        result = _abi.Object(
+        result = self._head()
+        if self.spans:
+            self.spans.fill(result)
+        if tensors := self.tensors + self.aliases:
+            result.tensors, result.tensor_count = _packed(tensors), len(tensors)
+        if self.values:
+            result.values, result.value_count = _packed(self.values), len(self.values)
+        check(lib.sk_state_add(state, result))
+
+    def _head(self) -> _abi.Object:
+        return _abi.Object(
             kind=self.kind,
             name=to_c(self.name),
             distributed_type=self.distributed_type.encode(),
             layout=self.layout.encode(),
             flags=self.flags,
         )
-        self.spans.fill(result)
-        if tensors := self.tensors + self.aliases:
-            result.tensors, result.tensor_count = _packed(tensors), len(tensors)
-        if self.values:
-            result.values, result.value_count = _packed(self.values), len(self.values)
-        check(lib.sk_state_add(state, result))
+
+
+class MarkDescription(Description):
+    """Has only spans. One serves all of an object's marks, which are made on one thread."""
+
+    __slots__ = ("_columns", "_result")
+
+    def __init__(self, name: str, kind: Kind) -> None:
+        super().__init__(name, kind)
+        self._result = self._head()
+        self._columns: object = None
+
+    def of(self, spans: Spans | None) -> "MarkDescription":
+        """It holds no tensor, so they must be the object's own, which outlive the mark's making."""
+        result = self._result
+        if spans is None:
+            result.span_count = result.version = result.writes = 0
+            self._columns = None
+        elif spans.columns is self._columns:
+            result.version, result.writes = spans.version, spans.writes
+        else:
+            spans.fill(result)
+            self._columns = spans.columns
+        return self
+
+    def send(self, state: int) -> None:
+        check(lib.sk_state_add(state, self._result))
 
 
 _json = json.JSONEncoder(allow_nan=False).encode

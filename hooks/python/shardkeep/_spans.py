@@ -1,11 +1,9 @@
-"""The memory that core samples at each mark, to tell whether it changes before a save.
-
-This runs at every step, so its loops over the tensors are those of `map`.
-"""
+"""The memory that core samples at each mark, to tell whether it changes before a save."""
 
 from array import array
-from itertools import compress, filterfalse
+from itertools import compress
 from operator import attrgetter, is_not
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,44 +11,51 @@ from torch import Tensor
 from shardkeep import _abi, _devices
 from shardkeep._engines.dtensor import locals_of
 
-_BYTES, _IS_META, _VERSION = map(attrgetter, ("nbytes", "is_meta", "_version"))
+_VERSION = attrgetter("_version")
 
 
-class Spans:
-    def __init__(self) -> None:
-        self._held: list[Tensor] = []
-        self._version = 0
-        self.writes = 0
+class Spans(NamedTuple):
+    columns: "tuple[array[int], ...]"  # addresses, bytes and devices
+    version: int  # the sum of all counters
+    # A write through a DTensor moves its own version and not its shard's, on all ranks alike.
+    writes: int
+    held: object  # keeps the memory valid
 
-    def add(self, tensors: list[Tensor]) -> None:
+    @classmethod
+    def of(cls, tensors: list[Tensor]) -> "Spans":
         """They must be dense."""
-        shards = locals_of(tensors)
-        self._held += filterfalse(_IS_META, shards)
-        # A write through a DTensor moves its own version and not its shard's.
-        writes = _sum_of_versions(list(compress(tensors, map(is_not, tensors, shards))))
-        self._version += writes + _sum_of_versions(shards)
-        self.writes += writes
+        with torch._C.DisableTorchFunction():  # whose check takes longer than the reads
+            shards = locals_of(tensors)
+            held = list(filter(_has_memory, shards))
+            columns = (
+                array("Q", map(Tensor.data_ptr, held)),
+                array("Q", map(_own_bytes, held)),
+                array("I", map(_devices.number_of, held)),
+            )
+            writes = _sum_of_versions(wrappers_among(tensors))
+            return cls(columns, _sum_of_versions(shards) + writes, writes, held)
 
     def fill(self, result: _abi.Object) -> None:
-        result.version, result.writes = self._version, self.writes
-        held = self._held
-        if not held:
-            return
-        is_packed = all(map(Tensor.is_contiguous, held))
-        self._sizes = array("Q", list(map(_BYTES if is_packed else _own_bytes, held)))
-        self._addresses = array("Q", list(map(Tensor.data_ptr, held)))
-        result.span_bytes = self._sizes.buffer_info()[0]
-        result.span_addresses, result.span_count = self._addresses.buffer_info()
-        self._devices = array("I", list(map(_devices.number_of, held)))
-        result.span_devices = self._devices.buffer_info()[0]
+        addresses, sizes, devices = self.columns
+        result.version, result.writes = self.version, self.writes
+        result.span_addresses, result.span_count = addresses.buffer_info()
+        result.span_bytes, result.span_devices = sizes.buffer_info()[0], devices.buffer_info()[0]
+
+
+def wrappers_among(tensors: list[Tensor]) -> list[Tensor]:
+    return list(compress(tensors, map(is_not, tensors, locals_of(tensors))))
 
 
 def _sum_of_versions(tensors: list[Tensor]) -> int:
     try:
-        with torch._C.DisableTorchFunction():  # whose check takes longer than the read
-            return sum(map(_VERSION, tensors))
+        return sum(map(_VERSION, tensors))
     except RuntimeError:
         return sum(tensor._version for tensor in tensors if not tensor.is_inference())
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Offloading may leave a tensor its shape, and free its storage."""
+    return not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
 
 
 def _own_bytes(tensor: Tensor) -> int:

@@ -14,7 +14,7 @@ from shardkeep._engines import deepspeed_optimizers
 from shardkeep._engines.deepspeed_optimizers import zero3_slot
 from shardkeep._engines.internals import find_instance, known_internals
 from shardkeep._engines.pieces import Piece
-from shardkeep._engines.weights import Weight
+from shardkeep._engines.weights import Getter, Weight
 from shardkeep._error import Error
 from shardkeep._patching import patch
 
@@ -136,6 +136,13 @@ class Zero3Weight(Weight):
     def watched(self) -> torch.Tensor:
         stored: torch.Tensor = self._parameter.ds_tensor
         return stored
+
+    def holders(self) -> list[Getter]:
+        return [functools.partial(getattr, self._parameter, "ds_tensor")]
+
+    def compute_device(self) -> torch.device:
+        device: torch.device = self._parameter.device  # of its placeholder, or of the whole
+        return device
 
     def summoned(self) -> torch.Tensor | None:
         return self._parameter if self._parameter.ds_status.name == "AVAILABLE" else None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
@@ -22,7 +23,7 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def locals_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def locals_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 

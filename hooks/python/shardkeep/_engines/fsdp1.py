@@ -1,6 +1,8 @@
 """FSDP1's shards. Each unit lays its parameters end to end, and a rank keeps one run of that."""
 
+import functools
 from collections.abc import Hashable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
 
 from shardkeep._engines.internals import known_internals
 from shardkeep._engines.pieces import Piece, Shard, Slot, Stepped
-from shardkeep._engines.weights import Weight
+from shardkeep._engines.weights import Getter, Weight
 from shardkeep._error import Error
 
 _GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard")
@@ -31,9 +33,14 @@ class Units:
             for unit in self._wrappers:
                 if unit._handle:
                     self._add(unit)
+            self._identities = self._find_identities()
 
     def __bool__(self) -> bool:
         return bool(self._wrappers)
+
+    def is_current(self) -> bool:
+        """A unit takes over a parameter that a script has put in the place of one of its own."""
+        return self._find_identities() == self._identities
 
     @property
     def distributed_type(self) -> str:
@@ -68,13 +75,19 @@ class Units:
                 handle.reshard(True)
                 handle._prefetched = False
 
+    def _find_identities(self) -> list[int]:
+        flats = [unit._handle.flat_param for unit in self._wrappers if unit._handle]
+        return list(map(id, chain(flats, *(flat._params or () for flat in flats))))
+
     def _add(self, unit: Any) -> None:
         flat = unit._handle.flat_param
+        # Until the first forward, the flat parameter itself is the shard.
+        shard = functools.partial(getattr, flat, "_local_shard", flat)
         slots = self._slots(unit)
         by_place = {}
         for index, (slot, info) in enumerate(zip(slots, flat._param_infos, strict=True)):
             own = flat._params[index] if flat._params else flat
-            weight = _FlatWeight(unit, own, slot, info)
+            weight = _FlatWeight(unit, shard, own, slot, info)
             by_place[id(info.module), info.param_name] = weight
             self._weights.setdefault(id(info.module), {})[info.param_name] = weight
             if flat._params:
@@ -123,9 +136,12 @@ class Units:
 
 
 class _FlatWeight(Weight):
-    def __init__(self, unit: Any, parameter: torch.Tensor, slot: Slot, info: Any) -> None:
+    def __init__(
+        self, unit: Any, shard: Getter, parameter: torch.Tensor, slot: Slot, info: Any
+    ) -> None:
         super().__init__(lambda: parameter)
         self._unit = unit
+        self._shard = shard
         self._slot = slot
         self._info = info
 
@@ -150,6 +166,17 @@ class _FlatWeight(Weight):
 
     def watched(self) -> torch.Tensor:
         return self.piece("").local
+
+    def holders(self) -> list[Getter]:
+        return [self._shard]
+
+    def steady_holders(self) -> list[Getter]:
+        # One that has no part in this rank's shard gets a new empty tensor after each pass.
+        return [self.tensor] if self._unit._handle.flat_param._params and self._slot.count else []
+
+    def compute_device(self) -> torch.device:
+        device: torch.device = self._unit.compute_device
+        return device
 
     def summoned(self) -> torch.Tensor | None:
         if self._unit.training_state.name != "SUMMON_FULL_PARAMS":

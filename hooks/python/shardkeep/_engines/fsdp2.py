@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from shardkeep._engines.internals import known_internals
-from shardkeep._engines.weights import Weight
+from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._patching import patch
 
 _reading = threading.local()
@@ -27,6 +28,7 @@ class Units:
         self._groups: list[tuple[Any, Any]] = []  # each with its unit's state
         with known_internals("FSDP2", "torch"):
             for unit in self._units:
+                _watch_replacements()
                 self._add(unit._get_fsdp_state())
 
     def _add(self, state: Any) -> None:
@@ -75,6 +77,16 @@ class _ManagedWeight(Weight):
         super().__init__(functools.partial(getattr, managed, "sharded_param"))
         self._managed = managed
 
+    def holders(self) -> list[Getter]:
+        return []
+
+    def steady_holders(self) -> list[Getter]:
+        return [self.tensor]
+
+    def compute_device(self) -> torch.device:
+        device: torch.device = self._managed.device
+        return device
+
     def faces(self) -> list[torch.Tensor]:
         return [self.tensor(), getattr(self._managed, "_unsharded_param", self.tensor())]
 
@@ -92,6 +104,21 @@ def reading_shards(weights_of: Callable[[nn.Module], Mapping[str, Weight]]) -> I
         yield
     finally:
         del _reading.weights_of
+
+
+@functools.cache
+def _watch_replacements() -> None:
+    """This is where FSDP2 takes over the new parameters that a cast or a load has made."""
+
+    def reset(original: Any, managed: Any) -> None:
+        before = managed.sharded_param
+        try:
+            original(managed)
+        finally:
+            if managed.sharded_param is not before:
+                Holders.forget_all()
+
+    patch(FSDPParam, "reset_sharded_param", reset)
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """The weights that one of our own strategies shards."""
 
+from itertools import repeat
 from typing import Protocol
 
 import torch
 
 from shardkeep._engines.pieces import Piece, Slot, Stepped
-from shardkeep._engines.weights import Weight
+from shardkeep._engines.weights import Getter, Weight
 
 
 class Owner(Protocol):
@@ -31,6 +32,12 @@ class OwnWeight(Weight):
     def piece(self, name: str) -> Piece:
         return Piece(self.tensor(), self.slot.shard)
 
+    def holders(self) -> list[Getter]:
+        return []
+
+    def steady_holders(self) -> list[Getter]:
+        return [self.tensor]
+
     def stepped(self) -> Stepped:
         if self.slot.shard is None:
             return Stepped(self.tensor(), self.slot.weight)
@@ -39,3 +46,7 @@ class OwnWeight(Weight):
 
 def own_weight(parameter: object) -> OwnWeight | None:
     return getattr(parameter, "_shardkeep_weight", None)
+
+
+def own_weights(parameters: list[object]) -> list[OwnWeight | None]:
+    return list(map(getattr, parameters, repeat("_shardkeep_weight"), repeat(None)))

@@ -1,4 +1,6 @@
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Collection, Hashable
+from typing import ClassVar
 
 import torch
 
@@ -32,6 +34,18 @@ class Weight:
         """A tensor that shows whether the piece has changed."""
         return self.tensor()
 
+    def holders(self) -> list[Getter]:
+        """Of the tensors that the piece is found from. While these stay in place, so does it."""
+        return [self.tensor]
+
+    def steady_holders(self) -> list[Getter]:
+        """More of them, which give the same tensors until `Holders.forget_all` is called."""
+        return []
+
+    def compute_device(self) -> torch.device:
+        """Where a forward uses it, which under offload is not where it is kept."""
+        return self.piece("").local.device
+
     def faces(self) -> list[torch.Tensor]:
         """What `parameters()` may give for it."""
         return [self.tensor()]
@@ -39,3 +53,31 @@ class Weight:
     def summoned(self) -> torch.Tensor | None:
         """The whole of a sharded weight, while the engine lends it to the script."""
         return None
+
+
+class Holders:
+    """Those of some weights."""
+
+    _all: ClassVar[weakref.WeakSet["Holders"]] = weakref.WeakSet()
+
+    def __init__(self, weights: Collection[Weight]) -> None:
+        self._steady = list(dict.fromkeys(get for one in weights for get in one.steady_holders()))
+        self._others = list(dict.fromkeys(get for one in weights for get in one.holders()))
+        self._known: tuple[torch.Tensor, ...] | None = None
+        self._all.add(self)
+
+    @classmethod
+    def forget_all(cls) -> None:
+        for one in list(cls._all):
+            one._known = None
+
+    def read(self) -> tuple[torch.Tensor, ...]:
+        return tuple([get() for get in self._steady + self._others])
+
+    def recent(self) -> tuple[torch.Tensor, ...]:
+        """The same, for the trainer's thread. At every step, it has no time to ask each weight."""
+        if self._known is None:
+            self._known = tuple([get() for get in self._steady])
+        if not self._others:
+            return self._known
+        return (*self._known, *[get() for get in self._others])

@@ -12,9 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardkeep._engines import deepspeed, fsdp1, fsdp2, wrappers
 from shardkeep._engines.dtensor import is_sharded
-from shardkeep._engines.own import OwnWeight, own_weight
-from shardkeep._engines.weights import Getter, Weight
+from shardkeep._engines.own import OwnWeight, own_weight, own_weights
+from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._error import Error
+from shardkeep._tracked.watch import Watch
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
 _CHILDREN, _PARAMETERS, _BUFFERS, _UNSAVED = map(
@@ -44,20 +45,26 @@ class Anatomy:
         self.sharded = [weight for weight in self.weights.values() if weight.is_sharded()]
         self._getters = [weight.tensor for weight in self.weights.values()]
         self._identities = list(map(id, self.tensors()))
+        self.holders = Holders(self.weights.values())
+        self.sharded_holders = Holders(self.sharded)
+        self.watch = Watch()  # of the sharded weights
         self.own = [one for one in self.weights.values() if isinstance(one, OwnWeight)]
         self.owners = list(dict.fromkeys(weight.owner for weight in self.own))
         self.zero3 = [one for one in self.sharded if isinstance(one, deepspeed.Zero3Weight)]
 
     def is_current(self) -> bool:
-        """Whether a new one would be the same. FSDP1 and ZeRO stage 3 keep too much elsewhere."""
+        """Whether a new one would be the same."""
         return (
-            not (self.fsdp1 or self.zero3)
+            self.fsdp1.is_current()
             and _signature_of(self._with_wrappers) == self._signature
             and list(map(id, self.tensors())) == self._identities
         )
 
     def tensors(self) -> list[torch.Tensor]:
         return [get() for get in self._getters]
+
+    def watched(self) -> list[torch.Tensor]:
+        return [weight.watched() for weight in self.sharded]
 
     def is_placeholder(self, key: str) -> bool:
         """Whether it is a buffer that its module sizes when it loads, as an observer does."""
@@ -154,6 +161,6 @@ def _signature_of(modules: list[nn.Module]) -> object:
         list(map(type, chain(modules, parameters, buffers))),
         list(chain.from_iterable(map(_UNSAVED, modules))),
         # These two engines take over a parameter in place.
-        list(map(own_weight, parameters)),
-        any(map(hasattr, parameters, repeat("ds_id"))),
+        own_weights(parameters),
+        list(map(hasattr, parameters, repeat("ds_id"))),
     )

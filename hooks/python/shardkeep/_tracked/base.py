@@ -6,10 +6,13 @@ from typing import Any
 import torch
 
 from shardkeep import _tree
-from shardkeep._abi import Flag, Part, Repair, Spread
+from shardkeep._abi import Part, Repair, Spread
 from shardkeep._description import Description
 from shardkeep._offer import Offer, Stored
 from shardkeep._tracked.export_layout import Layout
+
+# The parts that each mark asks for, on the trainer's thread.
+AT_MARK = int(Part.WATCH)
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Loading:
 class Tracked(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
-        self.omission = Flag(0)  # what a save leaves out of it
+        self.omission: int = 0  # the flags for what a save leaves out of it
 
     def keep(self) -> Any:
         """A copy of what moves on between steps. Runs at every mark."""

@@ -1,71 +1,175 @@
-"""Copies of a model's buffers for its marks, since a peer's next forward moves them."""
+"""Copies of a model's buffers for its marks, since a peer's next forward moves them.
 
-import ctypes
+Small ones are packed, in one operation for each dtype and device. Large ones, such as attention
+masks, are copied again only when they have changed. A change through `.data` shows only in samples,
+and the host must not wait for a GPU's at every step. So those are left on the device, and are
+looked at by a save and at ever rarer marks. A buffer that they catch is from then on always copied.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardkeep import _devices
 from shardkeep._engines.dtensor import local_of
 from shardkeep._engines.weights import Getter
+from shardkeep._error import Error
+from shardkeep._tracked.samples import (
+    SAMPLE_BYTES,
+    queue_samples,
+    samples_of,
+    signature_of,
+    to_bytes,
+)
 
 # Below this, a copy costs less than finding out whether one is needed.
 _ALWAYS_COPIED_BYTES = 64 * 1024
-_SAMPLE_BYTES = 32
+# These marks look at a GPU's samples, and after them each whose number is a power of two.
+_FIRST_MARKS = 16
+_flatten = torch._C._nn.flatten_dense_tensors
+
+
+@dataclass
+class _Large:
+    """What is known of a large buffer."""
+
+    signature: object = None
+    copy: Tensor | None = None
+    cast: tuple[Tensor, Tensor] | None = None  # a copy, and the same in the dtype that is saved
+    is_restless: bool = False  # it has changed with the same signature
+
+    def in_dtype(self, copy: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.cast is None or self.cast[0] is not copy or self.cast[1].dtype != dtype:
+            self.cast = copy, copy.to(dtype)
+        return self.cast[1]
+
+
+@dataclass
+class _Reused:
+    """A GPU's buffer whose copy is from an earlier mark."""
+
+    key: str
+    get: Getter
+    copy: Tensor
+    large: _Large
+
+
+@dataclass
+class KeptBuffers:
+    """One mark's copies, each under its buffer's first key."""
+
+    dtypes: dict[str, torch.dtype]
+    first_keys: dict[str, str] = field(default_factory=dict)
+    alone: dict[str, Tensor] = field(default_factory=dict)
+    packs: list[tuple[Tensor, dict[str, torch.Size]]] = field(default_factory=list)
+    unconfirmed: list[tuple[Tensor, list[_Reused]]] = field(default_factory=list)  # with samples
+
+    def unpack(self, name: str, *, is_saved: bool) -> dict[str, Tensor]:
+        """A buffer under two keys gives one copy. One that is only to be compared may be stale."""
+        copies = dict(self.alone)
+        for flat, shapes in self.packs:
+            runs = flat.split([shape.numel() for shape in shapes.values()])
+            copies.update(zip(shapes, map(Tensor.view, runs, shapes.values()), strict=True))
+        for samples, some in self.unconfirmed:
+            at_mark = _split(samples)
+            copied = _split(queue_samples([one.copy for one in some]))
+            for one, sample, of_copy in zip(some, at_mark, copied, strict=True):
+                if sample != of_copy:
+                    copies[one.key] = self._recover(name, one, sample, is_saved)
+        return {key: copies[first] for key, first in self.first_keys.items()}
+
+    def _recover(self, name: str, one: _Reused, sample: bytes, is_saved: bool) -> Tensor:
+        one.large.is_restless = True
+        now = local_of(one.get()).detach().clone()
+        if samples_of([now]) == [sample]:
+            return now.to(self.dtypes.get(one.key, now.dtype))
+        if not is_saved:
+            return self.alone[one.key]
+        raise Error(
+            f"{name}/{one.key} was changed through .data both before and after the last step, so "
+            "its value at that step is lost. Save again after the next step; from now on it is "
+            "copied at each"
+        )
 
 
 class BufferCopies:
-    """Large buffers, such as attention masks, are copied again only when they have changed."""
-
     def __init__(self) -> None:
-        self._large: dict[str, tuple[object, torch.Tensor]] = {}
+        self._large: dict[str, _Large] = {}
+        self._marks = 0
 
-    def take(
-        self, buffers: dict[str, Getter], dtypes: dict[str, torch.dtype]
-    ) -> dict[str, torch.Tensor]:
-        """A buffer under two keys gives one copy."""
-        by_identity: dict[int, torch.Tensor] = {}
-        copies = {}
-        for key, get in buffers.items():
-            buffer = get()
-            if buffer is not None:
-                if id(buffer) not in by_identity:
-                    # Cast here, since an agent can queue nothing on the trainer's GPU.
-                    copy = self._copy(key, local_of(buffer))
-                    by_identity[id(buffer)] = copy.to(dtypes[key]) if key in dtypes else copy
-                copies[key] = by_identity[id(buffer)]
-        return copies
+    def take(self, buffers: dict[str, Getter], dtypes: dict[str, torch.dtype]) -> KeptBuffers:
+        """Casts them here, so that a save need queue nothing on the trainer's GPU."""
+        kept = KeptBuffers(dtypes)
+        if not buffers:
+            return kept
+        self._marks += 1
+        first_keys: dict[int, str] = {}
+        small: dict[Any, dict[str, Tensor]] = defaultdict(dict)
+        reused: dict[torch.device, list[_Reused]] = defaultdict(list)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            for key, get in buffers.items():
+                if (buffer := get()) is None:
+                    continue
+                kept.first_keys[key] = first = first_keys.setdefault(id(buffer), key)
+                if first is not key:
+                    continue
+                if type(buffer) is not Tensor:
+                    buffer = local_of(buffer).detach()
+                dtype = dtypes.get(key, buffer.dtype)
+                if not _is_dense(buffer):
+                    kept.alone[key] = buffer  # refused when it is described
+                elif type(buffer) is not Tensor:
+                    kept.alone[key] = buffer.clone().to(dtype)
+                elif buffer.nbytes <= _ALWAYS_COPIED_BYTES:
+                    small[buffer.device, buffer.dtype, dtype][key] = buffer
+                else:
+                    copy, unconfirmed = self._copy_large(key, buffer)
+                    kept.alone[key] = self._large[key].in_dtype(copy, dtype)
+                    if unconfirmed:
+                        reused[buffer.device].append(_Reused(key, get, copy, unconfirmed))
+            for (_, _, dtype), some in small.items():
+                # A lone tensor is flattened into a view of itself.
+                flat = _flatten(list(some.values())).to(dtype, copy=len(some) == 1)
+                kept.packs.append((flat, {key: buffer.shape for key, buffer in some.items()}))
+            for others in reused.values():
+                samples = queue_samples([local_of(one.get()) for one in others])
+                kept.unconfirmed.append((samples, others))
+        return kept
 
     def forget(self) -> None:
-        self._large.clear()
+        for large in self._large.values():
+            large.signature = large.copy = large.cast = None
 
-    def _copy(self, key: str, buffer: torch.Tensor) -> torch.Tensor:
-        if buffer.is_meta or buffer.layout != torch.strided:
-            return buffer  # refused when it is described
-        # Looking at a sample would wait for a GPU.
-        is_on_gpu = _devices.number_of(buffer)
-        if buffer.nbytes <= _ALWAYS_COPIED_BYTES or buffer.is_inference() or is_on_gpu:
-            return buffer.detach().clone()
-        signature = signature_of(buffer)
-        if key not in self._large or self._large[key][0] != signature:
-            self._large[key] = signature, buffer.detach().clone()
-        return self._large[key][1]
+    def _copy_large(self, key: str, buffer: Tensor) -> tuple[Tensor, _Large | None]:
+        """The second is set if only samples can tell whether the copy is still right."""
+        large = self._large.setdefault(key, _Large())
+        is_on_gpu = _devices.number_of(buffer) > 0
+        is_hard_to_sample = not buffer.is_contiguous() or buffer.is_conj() or buffer.is_neg()
+        if large.is_restless or buffer.is_inference() or (is_on_gpu and is_hard_to_sample):
+            large.signature = large.copy = None
+            return buffer.clone(), None
+        signature = signature_of(buffer), is_on_gpu or samples_of([buffer])
+        if large.copy is None or large.signature != signature:
+            large.signature, large.copy = signature, buffer.clone()
+            return large.copy, None
+        if not is_on_gpu:
+            return large.copy, None
+        if self._marks > _FIRST_MARKS and self._marks.bit_count() > 1:
+            return large.copy, large
+        now, then = _split(queue_samples([buffer, large.copy]))
+        large.is_restless = now != then
+        return buffer.clone() if large.is_restless else large.copy, None
 
 
-def signature_of(tensor: torch.Tensor) -> object:
-    """Differs after a rewrite. One through .data moves no version, so a few bytes are in it too."""
-    version = None if tensor.is_inference() else tensor._version
-    return tensor.data_ptr(), version, tensor.shape, tensor.dtype, samples_of(tensor)
+def _is_dense(tensor: Tensor) -> bool:
+    is_odd = tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    return tensor.layout == torch.strided and not is_odd
 
 
-def samples_of(tensor: torch.Tensor) -> list[bytes]:
-    if _devices.number_of(tensor):
-        flat = tensor.detach().reshape(-1).view(torch.uint8)
-        runs = (flat[at:][:_SAMPLE_BYTES] for at in (0, len(flat) // 2, -_SAMPLE_BYTES))
-        return [torch.cat([*runs]).cpu().numpy().tobytes()]
-    storage = tensor.untyped_storage()
-    packed = tensor.is_contiguous()
-    start, span = (
-        (tensor.data_ptr(), tensor.nbytes) if packed else (storage.data_ptr(), storage.nbytes())
-    )
-    size = min(_SAMPLE_BYTES, span)
-    return [ctypes.string_at(start + at, size) for at in (0, (span - size) // 2, span - size)]
+def _split(samples: Tensor) -> list[bytes]:
+    """Waits for their device."""
+    joined = to_bytes(samples)
+    return [joined[at : at + SAMPLE_BYTES] for at in range(0, len(joined), SAMPLE_BYTES)]

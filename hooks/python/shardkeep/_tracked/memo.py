@@ -1,16 +1,16 @@
 """Descriptions that are used again while their tensors stay where they are."""
 
-import dataclasses
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from shardkeep._description import Description
 from shardkeep._engines.dtensor import locals_of
-from shardkeep._spans import Spans
+from shardkeep._tracked.imprint import Imprint
 
 _OF_SHARD = (
     attrgetter("shape", "dtype"),
@@ -22,40 +22,51 @@ _OF_SHARD = (
 )
 
 
+@dataclass
+class _Known:
+    basis: object
+    places: object
+    description: Description
+    imprint: Imprint | None = None  # a quicker way to see that the places are the same
+
+
 class DescriptionMemo:
     """Holds no tensor but through a basis, so drop it with an outdated one. Thread-safe."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[object, Description]] = {}
+        self._known: dict[Hashable, _Known] = {}
 
     def describe(
-        self, variant: Hashable, basis: object, tensors: list[Any], make: Callable[[], Description]
+        self,
+        variant: Hashable,
+        basis: object,
+        tensors: tuple[Any, ...],
+        make: Callable[[], Description],
+        *,
+        is_at_rest: bool,
     ) -> Description:
-        """What `make` gives. That may depend on `basis` and on how the tensors lie, and no more."""
+        """What `make` gives. That may depend on `basis` and on how the tensors lie, and no more.
+
+        `is_at_rest` says that no other thread is using the tensors.
+        """
+        known = self._known.get(variant)
+        known = known if known and known.basis == basis else None
         shards = locals_of(tensors)
         try:
-            places = [list(map(read, shards)) for read in _OF_SHARD]
             storages = list(map(Tensor.untyped_storage, shards))
+            if known and known.imprint and is_at_rest and known.imprint.fits(tensors):
+                return known.description.copy(storages)
+            places = (
+                [list(map(read, shards)) for read in _OF_SHARD],
+                list(map(getattr, tensors, repeat("_spec"), repeat(None))),
+                list(map(type, tensors)),
+            )
         except (AttributeError, TypeError, RuntimeError, ValueError):
             return make()  # not all are dense tensors
-        spreads = list(map(getattr, tensors, repeat("_spec"), repeat(None)))
-        signature = basis, places, spreads, list(map(type, tensors))
-        known_signature, known = self._known.get(variant, (None, None))
-        if known is not None and signature == known_signature:
-            return _copy(known, storages)
-        description = make()
+        description = known.description if known and known.places == places else make()
         # One that has made a copy of a tensor would give that copy's values again.
-        if set(map(id, description.storages)) <= set(map(id, storages)):
-            self._known[variant] = signature, _copy(description, [])
-        return description
-
-
-def _copy(description: Description, storages: list[UntypedStorage]) -> Description:
-    return dataclasses.replace(
-        description,
-        tensors=description.tensors.copy(),
-        aliases=description.aliases.copy(),
-        values=description.values.copy(),
-        storages=storages,
-        spans=Spans(),
-    )
+        if not set(map(id, description.storages)) <= set(map(id, storages)):
+            return description
+        imprint = Imprint.of(tensors, exact=True) if is_at_rest else None
+        self._known[variant] = _Known(basis, places, description.copy([]), imprint)
+        return description.copy(storages)

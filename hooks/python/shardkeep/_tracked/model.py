@@ -7,14 +7,16 @@ import torch
 from torch import nn
 
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
-from shardkeep._description import Description, check_storable
+from shardkeep._description import Description, MarkDescription, check_storable
 from shardkeep._engines import ddp, deepspeed, wrappers
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
 from shardkeep._importers.notes import Notes
 from shardkeep._offer import Offer
+from shardkeep._spans import Spans
 from shardkeep._tracked.anatomy import Anatomy
 from shardkeep._tracked.base import (
+    AT_MARK,
     Loading,
     Restoration,
     Tracked,
@@ -22,7 +24,7 @@ from shardkeep._tracked.base import (
     prepare_tree,
     whole_tree,
 )
-from shardkeep._tracked.buffers import BufferCopies
+from shardkeep._tracked.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.export_layout import Layout
 from shardkeep._tracked.export_libraries import LayoutFinder
 from shardkeep._tracked.extras import Extras
@@ -51,6 +53,7 @@ class TrackedModel(Tracked):
         self.layouts = LayoutFinder(name)
         self._buffer_copies = BufferCopies()
         self._memo = DescriptionMemo()
+        self._for_marks = MarkDescription(name, Kind.MODEL)
         self._edits = 0
 
     def look(self) -> Anatomy:
@@ -58,10 +61,12 @@ class TrackedModel(Tracked):
             self.anatomy, self._memo = Anatomy(self.name, self.module), DescriptionMemo()
         return self.anatomy
 
-    def keep(self) -> dict[str, torch.Tensor]:
+    def keep(self) -> KeptBuffers:
         return self._buffer_copies.take(self.anatomy.buffers, self.anatomy.fsdp1.buffer_dtypes())
 
     def describe(self, parts: Part, kept: Any) -> Description:
+        if parts == AT_MARK:
+            return self._for_marks.of(self._spans(self.anatomy, True))
         if Part.STEADY in parts:
             anatomy = self.look()
             description = self._recall_weights(anatomy, parts)
@@ -69,17 +74,15 @@ class TrackedModel(Tracked):
             anatomy = self.anatomy
             description = self._start(anatomy)
         if Part.WATCH in parts:
-            description.watch([weight.watched() for weight in anatomy.sharded])
-            description.spans.writes += self._edits
-        if parts == Part.WATCH:
-            return description
+            description.spans = self._spans(anatomy, Part.REPLICATED in parts)
 
         first_names: dict[Hashable, str] = {}
         dtypes = anatomy.fsdp1.buffer_dtypes()
+        copies = kept.unpack(self.name, is_saved=Part.STEADY in parts)
         for key, get in anatomy.buffers.items():
             # One that is newer than the mark is only known to a caller.
-            name, buffer = f"{self.name}/{key}", kept.get(key, get())
-            wanted = (Part.MOVING if key in kept else Part.REPLICATED) in parts
+            name, buffer = f"{self.name}/{key}", copies.get(key, get())
+            wanted = (Part.MOVING if key in copies else Part.REPLICATED) in parts
             if wanted and _is_first(description, first_names, name, id(buffer)):
                 buffer = buffer.to(dtypes[key]) if key in dtypes else buffer
                 description.add_tensor(name, buffer, Spread.LOCAL)
@@ -205,11 +208,28 @@ class TrackedModel(Tracked):
             elif _is_first(destination, first_names, name, identity):
                 yield key, name, weight
 
+    def _spans(self, anatomy: Anatomy, is_at_rest: bool) -> Spans | None:
+        if not anatomy.sharded:
+            return None
+        if is_at_rest:
+            spans = anatomy.watch.spans(anatomy.sharded_holders.recent(), anatomy.watched)
+        else:
+            spans = Spans.of(anatomy.watched())
+        if not self._edits:
+            return spans
+        return spans._replace(writes=spans.writes + self._edits)
+
     def _recall_weights(self, anatomy: Anatomy, parts: Part) -> Description:
-        tensors = anatomy.tensors()
-        basis = anatomy, self.distributed_type, [tensor.requires_grad for tensor in tensors]
-        describe = functools.partial(self._describe_weights, anatomy, parts)
-        return self._memo.describe(parts, basis, tensors, describe)
+        with torch._C.DisableTorchFunction():  # whose check takes longer than the reads
+            trained = [tensor.requires_grad for tensor in anatomy.tensors()]
+        is_caller = Part.REPLICATED in parts
+        return self._memo.describe(
+            parts,
+            (anatomy, self.distributed_type, trained),
+            anatomy.holders.recent() if is_caller else anatomy.sharded_holders.read(),
+            functools.partial(self._describe_weights, anatomy, parts),
+            is_at_rest=is_caller,
+        )
 
     def _describe_weights(self, anatomy: Anatomy, parts: Part) -> Description:
         description = self._start(anatomy)

@@ -1,12 +1,12 @@
-import functools
 import logging
 from collections.abc import Callable, Hashable
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
-from shardkeep._description import Description
+from shardkeep._description import Description, MarkDescription
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
 from shardkeep._engines.pieces import Stepped
 from shardkeep._error import Error
@@ -18,8 +18,10 @@ from shardkeep._tracked import (
     optimizer_imported,
     optimizer_settings,
     optimizer_state,
+    step_counts,
 )
 from shardkeep._tracked.base import (
+    AT_MARK,
     Loading,
     Restoration,
     Tracked,
@@ -31,10 +33,12 @@ from shardkeep._tracked.gradients import UsedGradients
 from shardkeep._tracked.memo import DescriptionMemo
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.optimizer_layout import UNNAMED, Layout
+from shardkeep._tracked.optimizer_watch import StateWatch
 
 logger = logging.getLogger("shardkeep")
 
 Names = dict[Hashable, str]  # by the weight's identity
+_NO_STATE: dict[str, Any] = {}
 
 
 class TrackedOptimizer(Tracked):
@@ -56,7 +60,8 @@ class TrackedOptimizer(Tracked):
         self.is_zero = inner is not None
         # The optimizer whose `state` is real.
         self.stateful = inner or self.optimizer
-        self._flat_shards: list[Stepped] = []  # as last found, for marks
+        self._watch = StateWatch([], self.is_zero)  # for the layout that was found last
+        self._for_marks = MarkDescription(name, Kind.OPTIMIZER)
         self._memo = DescriptionMemo()
         self._last_layout: tuple[object, Layout] | None = None
 
@@ -73,6 +78,8 @@ class TrackedOptimizer(Tracked):
         return self._gradients is not None and self._gradients.has_unused(self._unseen_gradients())
 
     def describe(self, parts: Part, kept: Any) -> Description:
+        if parts == AT_MARK:
+            return self._for_marks.of(self._watch.at_mark(self.stateful.state))
         if Part.STEADY in parts:
             layout = self._layout()
             description = self._recall_state(layout, Part.REPLICATED in parts)
@@ -82,7 +89,8 @@ class TrackedOptimizer(Tracked):
         else:
             description = Description(self.name, Kind.OPTIMIZER)
         if Part.WATCH in parts:
-            description.watch(self._sharded_state())
+            find = self._watch.spans if Part.REPLICATED in parts else self._watch.walk
+            description.spans = find(self.stateful.state)
         return description
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
@@ -91,6 +99,7 @@ class TrackedOptimizer(Tracked):
                 f"'{self.name}' is in mid-accumulation, and DeepSpeed cannot drop the gradients "
                 "that it has gathered; load after its step"
             )
+        self._last_layout = None
         layout = self._new_layout()
         names, destination = self._start(layout)
         live = self._settings(layout)
@@ -141,53 +150,56 @@ class TrackedOptimizer(Tracked):
 
     def _unseen_gradients(self) -> list[torch.Tensor]:
         """FSDP1's, on a rank whose shards are all of frozen weights."""
-        shards = self._flat_shards
-        if not shards or any(one.size and one.tensor.requires_grad for one in shards):
+        if not self._watch.has_only_frozen_shards():
             return []
         return [grad for model in self._models() for grad in model.anatomy.fsdp1.gradients()]
 
-    def _sharded_state(self) -> list[torch.Tensor]:
-        flat = {id(one.tensor) for one in self._flat_shards}
-        sharded = dtensor.DTensor
-        return [one.tensor for one in self._flat_shards if one.is_master] + [
-            value
-            for parameter, state in list(self.stateful.state.items())
-            if isinstance(parameter, sharded)
-            or id(parameter) in flat
-            or (self.is_zero and type(state) is dict)
-            for key, value in state.items()
-            if key != "step" and (type(value) is sharded or _has_dense_elements(value))
-        ]
-
     def _new_layout(self) -> Layout:
         layout = Layout(self.name, self.optimizer, self.engine, self._models())
-        self._flat_shards = layout.flat_shards
-        if self.is_zero and self._flat_shards:
+        self._watch = StateWatch(layout.flat_shards, self.is_zero)
+        if self.is_zero and layout.flat_shards:
             raise Error(f"'{self.name}' shards what FSDP1 has sharded, which is not supported")
         return layout
 
     def _layout(self) -> Layout:
         """The last one, if the same parameters are in the same models."""
-        if self.engine or self.is_zero:
-            return self._new_layout()
-        groups = [list(map(id, group["params"])) for group in self.optimizer.param_groups]
-        basis = groups, [(model.look(), model.distributed_type) for model in self._models()]
+        # DeepSpeed's own groups never change, but it swaps others in and out of the optimizer's.
+        is_fixed = self.engine and self.engine.groups
+        groups = [] if is_fixed else self.optimizer.param_groups
+        groups = groups + (self.stateful.param_groups if self.is_zero else [])
+        basis = (
+            [list(map(id, group["params"])) for group in groups],
+            [(model.look(), model.distributed_type) for model in self._models()],
+        )
         last = self._last_layout
         if last is None or last[0] != basis:
             last = self._last_layout = basis, self._new_layout()
             self._memo = DescriptionMemo()
-        self._flat_shards = last[1].flat_shards
         return last[1]
 
     def _recall_state(self, layout: Layout, as_caller: bool) -> Description:
-        stepped = [one.tensor for one in layout.stepped]
-        by_identity = {id(tensor): state for tensor, state in list(self.stateful.state.items())}
-        states = [by_identity.get(id(tensor), {}) for tensor in stepped]
-        describe = functools.partial(self._describe_state, layout, states, as_caller)
-        if any(type(state) is not dict for state in states):
-            return describe()
-        tensors = stepped + [value for state in states for value in state.values()]
-        return self._memo.describe(as_caller, (layout, list(map(tuple, states))), tensors, describe)
+        live = dict(self.stateful.state)
+        by_identity = dict(zip(map(id, live), live.values(), strict=True))
+        states = list(map(by_identity.get, layout.identities, repeat(_NO_STATE)))
+        if set(map(type, states)) - {dict}:
+            return self._describe_state(layout, states, as_caller)
+        values = list(chain.from_iterable(map(dict.values, states)))
+        kinds = list(map(type, values))
+        keys = list(chain.from_iterable(states))
+        has_counts = int in kinds
+        if has_counts or type(None) in kinds:
+            pairs = zip(keys, values, strict=True)
+            values = [v for k, v in pairs if v is not None and (k, type(v)) != ("step", int)]
+
+        def describe() -> Description:
+            return self._describe_state(layout, step_counts.with_blanks(states), as_caller)
+
+        basis = layout, list(map(len, states)), keys, kinds
+        tensors = (*layout.described, *values)
+        description = self._memo.describe(as_caller, basis, tensors, describe, is_at_rest=as_caller)
+        if has_counts:
+            step_counts.fill_blanks(description, states)
+        return description
 
     def _start(self, layout: Layout) -> tuple[Names, Description]:
         """The description has all but the entries."""
@@ -270,10 +282,6 @@ class TrackedOptimizer(Tracked):
     def _settings(self, layout: Layout) -> optimizer_settings.Settings:
         settings = optimizer_settings.read(self.optimizer, self.stateful, layout)
         return settings | ({"deepspeed": self.engine.state_dict()} if self.engine else {})
-
-
-def _has_dense_elements(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() > 0 and not value.is_sparse
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -32,6 +32,9 @@ class Layout:
         ]
         self.stepped = list({id(one.tensor): one for g in self.groups for one in g}.values())
         self.flat_shards = [one for one in self.stepped if one.is_sharded]
+        self.identities = [id(one.tensor) for one in self.stepped]
+        # An engine may gather into the others at any time, which moves nothing that is saved.
+        self.described = [one.tensor for one in self.stepped if one.is_master or not one.slots]
         self.keys: dict[Hashable, str] = {}  # by the weight's identity
         self.weights: dict[Hashable, Weight] = {}  # of the models that have any of them
         self.frozen_keys: set[str] = set()

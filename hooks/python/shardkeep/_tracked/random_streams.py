@@ -1,15 +1,18 @@
 """Random number generators, which each rank has for itself."""
 
+import ctypes
+import functools
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardkeep._abi import Kind
+from shardkeep._abi import Kind, Part
 from shardkeep._description import Description
 from shardkeep._offer import Offer
-from shardkeep._tracked.base import Loading, Restoration
+from shardkeep._tracked.base import AT_MARK, Loading, Restoration
 from shardkeep._tracked.stateful import TrackedPerRank
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -37,10 +40,18 @@ class ProcessStreams(Streams):
     def __init__(self, gpu: torch.device | None) -> None:
         super().__init__(PROCESS_WIDE)
         self._gpu = gpu or "cuda"  # not every script makes its model's GPU the current one
+        self._python = _Reread(random.getstate.__self__)  # type: ignore[attr-defined]
+        self._numpy = _Reread(np.random.get_state.__self__)  # type: ignore[attr-defined]
 
     def state_dict(self) -> dict[str, Any]:
-        gpu = {"cuda": torch.cuda.get_rng_state(self._gpu)} if torch.cuda.is_initialized() else {}
-        return super().state_dict() | gpu
+        state = {
+            "python": self._python.state(),
+            "numpy": self._numpy.state(),
+            "torch": torch.default_generator.get_state(),
+        }
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state(self._gpu)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -52,6 +63,7 @@ class TrackedStreams(TrackedPerRank):
     def __init__(self, name: str, streams: Streams, rank: int) -> None:
         super().__init__(name, streams)
         self._rank = rank
+        self._last: tuple[dict[str, Any], Description] | None = None
 
     @classmethod
     def process_wide(cls, rank: int, gpu: torch.device | None) -> "TrackedStreams":
@@ -60,11 +72,80 @@ class TrackedStreams(TrackedPerRank):
     def keep(self) -> Any:
         return self._stateful.state_dict()  # copies already
 
+    def describe(self, parts: Part, kept: Any) -> Description:
+        """A save asks for the mark's and the call's, which are mostly the same."""
+        if parts == AT_MARK or Part.MOVING not in parts:
+            return super().describe(parts, kept)
+        last = self._last
+        if last is None or not _are_same(last[0], kept):
+            last = self._last = kept, super().describe(parts, kept)
+        return last[1].copy(last[1].storages)
+
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         # A rank that the saving job did not have keeps its own seed, not another's draws.
         if offer.source_rank != self._rank:
             return Restoration(Description(self.name, Kind.OTHER), lambda _: None)
         return super().prepare_load(offer, loading)
+
+
+class _Reread:
+    """Python's and NumPy's global streams seldom move in a training loop, and are slow to read."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._glance: Callable[[], object] | None = None
+        self._seen: object = None
+        self._state: Any = None
+
+    def state(self) -> Any:
+        """Shared with earlier results, so not to be changed."""
+        if self._glance is None or self._glance() != self._seen:
+            generator = self._generator
+            kind: type = type(generator)
+            self._glance = _glance_at(generator) if _shows_draws(kind) else None
+            self._seen = self._glance and self._glance()
+            self._state = _get_state(generator)
+        return self._state
+
+
+def _glance_at(generator: Any) -> Callable[[], object] | None:
+    """A function that gives the bytes of the generator's own C structs, and holds them."""
+    if isinstance(generator, random.Random):
+        own = _struct_of(generator)
+        return lambda: (own.raw, generator.gauss_next)  # type: ignore[attr-defined]
+    bits = getattr(generator, "_bit_generator", None)
+    if type(bits) is not np.random.MT19937:
+        return None
+    own, of_bits = _struct_of(generator), _struct_of(bits)
+    return lambda: (own.raw, of_bits.raw, generator, bits)
+
+
+def _struct_of(one: object) -> Any:
+    """Without the count of references."""
+    head = object.__basicsize__
+    return (ctypes.c_char * (type(one).__basicsize__ - head)).from_address(id(one) + head)
+
+
+@functools.cache
+def _shows_draws(kind: type) -> bool:
+    """Normal numbers come in pairs, so every other draw only takes one that was put by."""
+    generator = kind(0)
+    glance = _glance_at(generator)
+    if glance is None:
+        return False
+    draw = getattr(generator, "gauss", None) or generator.normal
+    seen = [glance()]
+    for step in (generator.random, generator.random, *[lambda: draw(0, 1)] * 2):
+        step()
+        seen.append(glance())
+    return len(set(seen)) == len(seen)
+
+
+def _are_same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(
+        one is second[key] or (isinstance(one, torch.Tensor) and one.equal(second[key]))
+        for key, one in first.items()
+    )
 
 
 def _get_state(generator: Any) -> Any:

@@ -29,6 +29,8 @@ class Registry:
         self._rank = _process_group.rank_and_ranks()[0]
         # Replaced, never changed, since other threads read it.
         self.objects: dict[str, Tracked] = {}
+        self._models: list[TrackedModel] = []
+        self._optimizers: list[TrackedOptimizer] = []
         self.buckets = BucketOrders()
         self.steps_seen = 0  # of all optimizers, by this process
 
@@ -87,13 +89,15 @@ class Registry:
         return _with_masters(restoration, pairs)
 
     def models(self) -> list[TrackedModel]:
-        return [one for one in self.objects.values() if isinstance(one, TrackedModel)]
+        return self._models
 
     def optimizers(self) -> list[TrackedOptimizer]:
-        return [one for one in self.objects.values() if isinstance(one, TrackedOptimizer)]
+        return self._optimizers
 
     def _set(self, objects: dict[str, Tracked]) -> None:
         self.objects = objects
+        self._models = [one for one in objects.values() if isinstance(one, TrackedModel)]
+        self._optimizers = [one for one in objects.values() if isinstance(one, TrackedOptimizer)]
         under_zero = {p for one in self.optimizers() if one.is_zero for p in one.parameters()}
         for model in self.models():
             weights = model.look().weights.values()

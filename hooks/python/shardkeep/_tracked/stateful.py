@@ -8,12 +8,13 @@ import torch
 
 from shardkeep import _process_group
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
-from shardkeep._description import Description
+from shardkeep._description import Description, MarkDescription
 from shardkeep._engines.dtensor import DTensor, is_sharded
 from shardkeep._error import Error
 from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes, unflatten
 from shardkeep._offer import Offer, Stored
 from shardkeep._tracked.base import (
+    AT_MARK,
     Loading,
     Restoration,
     Tracked,
@@ -53,6 +54,7 @@ class TrackedStateful(Tracked):
         super().__init__(name)
         self._stateful = stateful
         self._sharded = False
+        self._without_spans = MarkDescription(name, Kind.OTHER)
         before = _process_group.count_collectives()
         self._read()
         if _process_group.count_collectives() != before:
@@ -65,6 +67,8 @@ class TrackedStateful(Tracked):
         self._sharded = True
 
     def describe(self, parts: Part, kept: Any) -> Description:
+        if parts == AT_MARK and not self._sharded:
+            return self._without_spans
         description = Description(self.name, Kind.OTHER)
         if Part.REPLICATED in parts or (self._sharded and parts & (Part.WATCH | Part.STEADY)):
             state = self._read()
@@ -115,6 +119,8 @@ class TrackedPerRank(TrackedStateful):
         return copy.deepcopy(self._read())
 
     def describe(self, parts: Part, kept: Any) -> Description:
+        if parts == AT_MARK:
+            return self._without_spans
         description = Description(self.name, Kind.OTHER, flags=Flag.PER_RANK)
         if Part.MOVING in parts:
             add_tree(description, self.name, kept, Spread.PRIVATE)

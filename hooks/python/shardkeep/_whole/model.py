@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep._core import Callers, Core
 from shardkeep._error import Error
-from shardkeep._tracked.buffers import samples_of, signature_of
 from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.samples import samples_of, signature_of
 from shardkeep._tracked.skeleton import Skeleton, placeholder
 from shardkeep._whole.deferred import Deferred
 
@@ -97,13 +97,14 @@ class WholeModel:
 
     def for_running(self, module: nn.Module) -> nn.Module:
         keys, anatomy = self._keys(module), self.tracked.anatomy
-        signature = [signature_of(weight.piece("").local) for weight in anatomy.sharded]
+        shards = [weight.piece("").local for weight in anatomy.sharded]
+        signature = list(map(signature_of, shards)), samples_of(shards)
         if self._cache[0] != signature:
             self._cache = signature, {}
         cached, at_hand = self._cache[1], self._at_hand(keys)
         missing = [key for key in keys if key not in at_hand and key not in cached]
         cached.update(self._placed(self._gather(missing)))
-        return self._copy(module, cached | at_hand).root
+        return self._copy(module, cached | self._placed(at_hand)).root
 
     def convert(self, module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """What `to()` and its kind do."""
@@ -166,8 +167,12 @@ class WholeModel:
     def show(self, whole: Tensors) -> None:
         """Puts copies of these among the private weights."""
         weights = self.tracked.anatomy.weights
-        like = {key: self.private.get(key, weights[key].piece(key).local) for key in whole}
-        self.private |= self._as_parameters({k: t.to(like[k], copy=True) for k, t in whole.items()})
+        copies = {}
+        for key, tensor in whole.items():
+            like = self.private.get(key, weights[key].piece(key).local)
+            device = like.device if key in self.private else weights[key].compute_device()
+            copies[key] = tensor.to(device, like.dtype, copy=True)
+        self.private |= self._as_parameters(copies)
         self._has_other_values = True
 
     def _collect_copies(self) -> None:
@@ -211,7 +216,7 @@ class WholeModel:
         away = [key for key in keys if key not in tensors]
 
         def sample() -> object:
-            return [samples_of(weights[key].piece(key).local) for key in away]
+            return samples_of([weights[key].piece(key).local for key in away])
 
         @functools.cache
         def fetch() -> Tensors:
@@ -229,10 +234,10 @@ class WholeModel:
         return tensors
 
     def _placed(self, tensors: Tensors) -> Tensors:
-        """On the devices of their shards."""
+        """On the devices where the engine would run them, which under offload have no shards."""
         weights = self.tracked.anatomy.weights
         return {
-            key: whole if key in self.private else whole.to(weights[key].piece(key).local.device)
+            key: whole if key in self.private else whole.to(weights[key].compute_device())
             for key, whole in tensors.items()
         }
 

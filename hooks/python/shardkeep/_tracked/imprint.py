@@ -1,0 +1,288 @@
+"""Tells whether thousands of tensors are still where they were, from torch's own memory.
+
+Asking a tensor through Python takes several misses of the cache, one after another, and a step
+leaves every cache cold. NumPy's `take` over the address space overlaps those of all tensors.
+
+No offset is assumed: a probe finds each by how known tensors differ. If it fails there are no
+imprints, and the callers ask each tensor. Nothing is written, and no freed memory is read: a check
+starts from objects that the caller holds, and follows a pointer only once it has been found
+unchanged. So an imprint itself holds nothing, but no other thread may be changing the tensors.
+"""
+
+import contextlib
+import ctypes
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+Indices = NDArray[np.int64]  # of words. NumPy takes no null pointer, so address 8 has index 0.
+_Level = tuple[Indices, bytes]  # some words, and what they were
+
+_INLINE_DIMENSIONS = 5  # the sizes of more lie outside the TensorImpl
+_MOST_WORDS = 40  # of any struct here
+_FIRST_ITEM = tuple.__basicsize__ // 8
+_TYPE = object.__basicsize__ // 8 - 1
+
+
+@dataclass(frozen=True)
+class _Offsets:
+    """In words, from the start of each struct."""
+
+    impl: int  # in the Python object, as are the next two
+    local: int
+    spec: int
+    storage: int  # in the TensorImpl, as are the next three
+    counter: int
+    extent: Indices  # what decides the bytes that it covers
+    layout: Indices  # and what decides the elements in them
+    memory: Indices  # in the StorageImpl
+    version: int  # in the counter, in half words
+
+
+class Imprint:
+    """Of a tuple of objects: which they are, and where the tensors among them lie."""
+
+    def __init__(
+        self, offsets: _Offsets, objects: tuple[Any, ...], chosen: Sequence[int], is_exact: bool
+    ) -> None:
+        self._offsets = offsets
+        self._count = len(objects)
+        self._chosen = np.array(chosen, np.int64) + _FIRST_ITEM
+        self._items = 0, self._chosen  # for the tuple at that address
+        members = [objects[index] for index in chosen]
+        self._identities = np.fromiter(map(id, members), np.int64).tobytes()
+        # Another object may get the address of one that is gone, but no class that of one of these.
+        self._classes = set(map(type, members))
+        self._types = [_level(_indices(members) + _TYPE)]
+        wrappers = _indices([one for one in members if isinstance(one, DTensor)])
+        plain = _indices([one for one in members if _is_plain(one)])
+        # Each level's words lie in structs that the levels before it point to.
+        self._levels: list[_Level] = []
+        slots = [offsets.impl, offsets.local, *[offsets.spec] * is_exact]
+        self._add(_fields(wrappers, slots), plain + offsets.impl)
+        outer, shards = _follow(wrappers + offsets.impl), _follow(wrappers + offsets.local)
+        self._add(outer + offsets.counter, shards + offsets.impl)
+        impls = _follow(np.concatenate([shards, plain]) + offsets.impl)
+        self._add(_fields(impls, offsets.layout if is_exact else offsets.extent))
+        self._storages = np.unique(_follow(impls + offsets.storage))
+        self._add(_fields(self._storages, offsets.memory))
+        self._counters = _follow(np.concatenate([outer, impls]) + offsets.counter)
+
+    @classmethod
+    def of(
+        cls, objects: tuple[Any, ...], chosen: Sequence[int] | None = None, *, exact: bool = False
+    ) -> "Imprint | None":
+        """Of all, or of those at `chosen`. None unless their tensors are dense, or such DTensors.
+
+        An exact one also covers each size and stride, and the identity of a DTensor's spec.
+        """
+        offsets = _probe()
+        chosen = range(len(objects)) if chosen is None else chosen
+        tensors = [one for index in chosen if isinstance(one := objects[index], Tensor)]
+        shards = [one._local_tensor if isinstance(one, DTensor) else one for one in tensors]
+        if offsets is None or not all(_is_plain(one) and _is_dense(one, exact) for one in shards):
+            return None
+        return cls(offsets, objects, chosen, exact)
+
+    def fits(self, objects: tuple[Any, ...]) -> bool:
+        if len(objects) != self._count:
+            return False
+        address, items = self._items
+        if address != id(objects):
+            _, items = self._items = id(objects), self._chosen + _index(id(objects))
+        are_in_place = _reader(np.int64)(items).tobytes() == self._identities
+        return are_in_place and _are_unchanged(self._types + self._levels)
+
+    def is_unmoved(self) -> bool:
+        """Only for a caller that knows in another way that the very same objects are alive."""
+        return _are_unchanged(self._levels)
+
+    def covers(self, shards: list[Tensor]) -> bool:
+        """Whether their memory is that of the objects, and so is valid while those fit."""
+        storages = _follow(_follow(_indices(shards) + self._offsets.impl) + self._offsets.storage)
+        return bool(np.isin(storages, self._storages).all())
+
+    def sum_of_versions(self, tensors: list[Tensor]) -> Callable[[], int]:
+        """A function that may be called while the objects are held, and have been found to fit.
+
+        It counts those of `tensors` that share a counter with one of the objects or its shard.
+        """
+        offsets = self._offsets
+        counters = _follow(_follow(_indices(tensors) + offsets.impl) + offsets.counter)
+        # A tensor of inference mode has none.
+        known = counters[np.isin(counters, self._counters) & (counters != _index(0))]
+        if not len(known):
+            return int
+        take, versions = _reader(np.uint32), np.sort(2 * known + offsets.version)
+        return lambda: int(np.add.reduce(take(versions)))
+
+    def _add(self, *parts: Indices) -> None:
+        self._levels.append(_level(np.concatenate(parts)))
+
+
+class DictsImprint:
+    """Of a dict of dicts. While it fits, they have the very same values.
+
+    Up to 3.13, CPython gives a dict a tag that no other has had, and a new one at each change.
+    """
+
+    def __init__(self, outer: dict[Any, Any], tag: int) -> None:
+        self._address = id(outer)
+        self._levels = [_level(_indices(dicts) + tag) for dicts in ([outer], [*outer.values()])]
+
+    @classmethod
+    def of(cls, outer: Any) -> "DictsImprint | None":
+        tag = _find_dict_tag() if _probe() else None
+        if tag is None or type(outer) not in (dict, defaultdict):
+            return None
+        return cls(outer, tag) if set(map(type, outer.values())) <= {dict} else None
+
+    def fits(self, outer: object) -> bool:
+        is_same = id(outer) == self._address and isinstance(outer, dict)
+        return is_same and _are_unchanged(self._levels)
+
+
+def _level(indices: Indices) -> _Level:
+    indices = np.sort(indices)  # neighbours share a page
+    return indices, _reader(np.int64)(indices).tobytes()
+
+
+def _are_unchanged(levels: list[_Level]) -> bool:
+    take = _reader(np.int64)
+    for indices, words in levels:  # noqa: SIM110, as a generator costs more
+        if take(indices).tobytes() != words:
+            return False
+    return True
+
+
+def _is_plain(one: object) -> bool:
+    return isinstance(one, Tensor) and type(one).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _is_dense(tensor: Tensor, is_exact: bool) -> bool:
+    return (
+        tensor.layout == torch.strided
+        and not tensor.is_nested
+        and torch._C._has_storage(tensor)
+        and not (is_exact and tensor.dim() > _INLINE_DIMENSIONS)
+    )
+
+
+@functools.cache
+def _reader(dtype: type) -> Callable[[Any], Any]:
+    """The array itself is kept out of reach, since printing it would crash."""
+    everything: Any = (ctypes.c_char * (1 << 60)).from_address(8)
+    take: Callable[[Any], Any] = np.frombuffer(everything, dtype).take
+    return take
+
+
+def _index(address: Any) -> Any:
+    return (address >> 3) - 1
+
+
+def _indices(objects: Sequence[object]) -> Any:
+    return _index(np.fromiter(map(id, objects), np.int64, len(objects)))
+
+
+def _follow(pointers: Any) -> Any:
+    return _index(_reader(np.int64)(pointers))
+
+
+def _fields(structs: Indices, offsets: Sequence[int] | Indices) -> Indices:
+    return np.add.outer(structs, offsets).ravel()
+
+
+@functools.cache
+def _probe() -> _Offsets | None:
+    # Whatever the script has switched on, these must be ordinary tensors.
+    with (
+        contextlib.suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
+        torch.inference_mode(False),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+    ):
+        return _find_offsets()
+    return None
+
+
+def _find_offsets() -> _Offsets:
+    base = torch.zeros(2, 3, 4, 5, 6, dtype=torch.complex64, device="cpu")
+    held = (base,)
+    if _find(id(base), id(Tensor)) != _TYPE or _find(id(held), id(base)) != _FIRST_ITEM:
+        raise LookupError("these are not CPython's objects")
+    storage = base.untyped_storage()
+    # The dispatch keys are the last member.
+    size = _find(base._cdata, torch._C._dispatch_keys(base).raw_repr()) + 1
+
+    def words_of(tensor: Tensor) -> Any:
+        return _reader(np.int64)(_index(tensor._cdata) + np.arange(size))
+
+    def moved_by(views: list[Tensor]) -> Indices:
+        moved = []
+        for view in views:
+            tensor = base.data
+            before = words_of(tensor)
+            tensor.data = view
+            moved.append(np.flatnonzero(before != words_of(tensor)))
+            if not len(moved[-1]):
+                raise LookupError("a change does not show")
+        return np.unique(np.concatenate(moved))
+
+    shares_counter, has_another = base.detach(), base.data
+    own = words_of(base)
+    is_counter = (own == words_of(shares_counter)) & (own != words_of(has_another))
+    (counter,) = np.flatnonzero(is_counter)
+    for _ in range(37):
+        base.zero_()
+
+    extents = [base.clone(), base[1:], base.view(torch.int64), base.transpose(0, 1)]
+    layouts = [base[..., :1, :], base.permute(1, 2, 3, 4, 0), base[0], base.conj()]
+    layouts += [torch._neg_view(base), base.as_strided((1,) * 5, (7,) * 5)]
+    # Their product and a flag say enough about the extent, and each word costs time at each step.
+    sizes_and_strides = np.flatnonzero(np.isin(own, [*base.shape, *base.stride()]))
+    local, spec = object(), object()
+    wrapper = Tensor._make_wrapper_subclass(DTensor, (), device=base.device)
+    wrapper._local_tensor, wrapper._spec = local, spec  # type: ignore[assignment]
+    return _Offsets(
+        impl=_find(id(base), base._cdata),
+        local=_find(id(wrapper), id(local)),
+        spec=_find(id(wrapper), id(spec)),
+        storage=_find(base._cdata, storage._cdata),
+        counter=int(counter),
+        extent=np.union1d(np.setdiff1d(moved_by(extents), sizes_and_strides), [counter]),
+        layout=np.union1d(moved_by(extents + layouts), [counter]),
+        memory=np.array([_find(storage._cdata, n) for n in (storage.data_ptr(), storage.nbytes())]),
+        version=_find(int(own[counter]), base._version, ctypes.c_uint32),
+    )
+
+
+@functools.cache
+def _find_dict_tag() -> int | None:
+    def words_of(one: dict[str, object]) -> Any:
+        return _reader(np.int64)(_index(id(one)) + np.arange(dict.__basicsize__ // 8))
+
+    first, second = {"key": object()}, {"key": object()}
+    before = words_of(first)
+    first["key"] = object()
+    second["key"] = object()
+    moved = np.flatnonzero(before != words_of(first))
+    if len(moved) != 1:
+        return None
+    # Two dicts with one history must differ in it, or a new one could pass for an old.
+    return int(moved[0]) if words_of(first)[moved[0]] != words_of(second)[moved[0]] else None
+
+
+def _find(struct: int, value: int, kind: Any = ctypes.c_uint64) -> int:
+    """The first place where the struct has that value. Nothing after it is read."""
+    for offset in range(_MOST_WORDS):
+        if kind.from_address(struct + offset * ctypes.sizeof(kind)).value == value:
+            return offset
+    raise LookupError("no such member")

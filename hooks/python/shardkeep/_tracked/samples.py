@@ -1,0 +1,53 @@
+"""A few bytes of a tensor, which tell of a rewrite that moves no version, as through `.data`."""
+
+import ctypes
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from shardkeep import _devices
+
+_RUN_BYTES = 32
+SAMPLE_BYTES = 3 * _RUN_BYTES  # of a tensor that has as many
+
+
+def signature_of(tensor: Tensor) -> object:
+    """What the host knows without reading it."""
+    version = None if tensor.is_inference() else tensor._version
+    return tensor.data_ptr(), version, tensor.shape, tensor.dtype, tensor.device
+
+
+def samples_of(tensors: list[Tensor]) -> list[bytes]:
+    """Waits once for each GPU."""
+    samples = []
+    by_device = defaultdict(list)
+    for tensor in tensors:
+        if _devices.number_of(tensor):
+            by_device[tensor.device].append(tensor)
+        else:
+            samples.append(_sample_on_host(tensor))
+    return samples + [to_bytes(queue_samples(some)) for some in by_device.values()]
+
+
+def queue_samples(tensors: list[Tensor]) -> Tensor:
+    """End to end on their device, in one operation and without a wait."""
+    runs = []
+    for tensor in tensors:
+        flat = tensor.detach().reshape(-1).view(torch.uint8)
+        runs += [flat[at:][:_RUN_BYTES] for at in (0, len(flat) // 2, -_RUN_BYTES)]
+    return torch.cat(runs)
+
+
+def to_bytes(samples: Tensor) -> bytes:
+    return samples.cpu().numpy().tobytes()
+
+
+def _sample_on_host(tensor: Tensor) -> bytes:
+    if tensor.is_contiguous():
+        start, span = tensor.data_ptr(), tensor.nbytes
+    else:
+        start, span = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+    size = min(_RUN_BYTES, span)
+    places = 0, (span - size) // 2, span - size
+    return b"".join([ctypes.string_at(start + at, size) for at in places])
