@@ -104,6 +104,7 @@ void Sharding::begin_forward(std::size_t module, std::uint32_t flags) {
   }
   Progress& progress = progress_[block];
   ++progress.running;
+  progress.has_run = true;
   if (records_) {
     // A call that is not recorded may be repeated by the backward, which then reports it.
     const bool reports =
@@ -154,7 +155,9 @@ void Sharding::begin_backward(std::size_t module, std::uint32_t flags) {
   if (!std::exchange(in_backward_, true)) {
     synchronizes_ = (flags & SK_BACKWARD_SYNCHRONIZES) != 0;
     unentered_ = unfinished_ = progress_.size();
+    knows_skips_ = progress_[0].awaited_calls > 0 || progress_[0].has_unreported_call;
   }
+  knows_skips_ = knows_skips_ && (flags & SK_BACKWARD_OF_OLD_FORWARD) == 0;
   if ((flags & SK_BACKWARD_OF_OLD_FORWARD) != 0 && block >= unfinished_ && !is_whole_) {
     throw Error(SK_ERROR_CALL,
                 "this backward goes through forwards from before and after the last one, and the "
@@ -166,8 +169,10 @@ void Sharding::begin_backward(std::size_t module, std::uint32_t flags) {
 // An enclosing block is reached before those in it, and so is out of turn.
 void Sharding::enter(std::size_t block) {
   const std::size_t last = is_whole_ ? 0 : block;
-  while ((is_whole_ || !units_.blocks[block].encloses) && unentered_ > last)
+  while ((is_whole_ || !units_.blocks[block].encloses) && unentered_ > last) {
     enter_one(--unentered_);
+    if (is_skipped(unentered_)) leave_complete(false);
+  }
   enter_one(block);
 }
 
@@ -208,9 +213,16 @@ void Sharding::end_backward(std::size_t module) {
   leave_complete(false);
 }
 
+// It is reduced at the place where the ranks that ran it do that. Their gathers and reductions then
+// come in one order, which NCCL needs of two groups.
+bool Sharding::is_skipped(std::size_t block) const {
+  return knows_skips_ && !is_whole_ && !progress_[block].has_run;
+}
+
 // Its gradients may all be in while a frozen layer before them still needs its weights, even in a
 // call that seems to have no input with a gradient: prefix tuning hides one in a cache.
 bool Sharding::is_complete(std::size_t block) const {
+  if (is_skipped(block)) return true;
   const Progress& progress = progress_[block];
   std::size_t trainable = 0;
   bool has_frozen = false;

@@ -40,6 +40,7 @@ class Sharding {
   struct Progress {
     bool is_open = false;  // it has had before_forward, and not yet after_forward
     int running = 0;
+    bool has_run = false;  // since the last backward
     // Its calls since the last backward that have yet to report their inputs' gradients, and
     // whether it has any that never will.
     int awaited_calls = 0;
@@ -58,6 +59,7 @@ class Sharding {
   void sweep_forward_to(std::size_t block);
   void enter(std::size_t block);
   void enter_one(std::size_t block);
+  bool is_skipped(std::size_t block) const;
   bool is_complete(std::size_t block) const;
   void leave_complete(bool all);
 
@@ -77,6 +79,7 @@ class Sharding {
   bool records_ = false;
   bool in_backward_ = false;
   bool synchronizes_ = false;
+  bool knows_skips_ = false;  // this backward is of whole forwards since the last
   // The blocks below these have had before_forward in this pass; have not had before_backward; and
   // have not had after_backward.
   std::size_t opened_ = 0;
