@@ -24,3 +24,21 @@ target_include_directories(shardkeep_libtorch SYSTEM
 target_link_libraries(shardkeep_libtorch
   PUBLIC Shardkeep::shardkeep "${SHARDKEEP_TORCH_LIBRARY}" "${torch_libraries}/libc10.so"
   PRIVATE nlohmann_json::nlohmann_json)
+
+# Shardkeep::libtorch_nccl, if that libtorch has CUDA. torch's structs hold NCCL's by value, so the
+# header must be of the NCCL that torch was built with, which pip puts beside it.
+find_package(CUDAToolkit QUIET)
+if(CUDAToolkit_FOUND AND EXISTS "${torch_libraries}/libtorch_cuda.so")
+  find_path(SHARDKEEP_TORCH_NCCL_HEADERS nccl.h
+    HINTS "${torch_libraries}/../../nvidia/nccl/include" ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+if(SHARDKEEP_TORCH_NCCL_HEADERS)
+  add_library(shardkeep_libtorch_nccl STATIC EXCLUDE_FROM_ALL nccl/nccl_groups.cpp)
+  add_library(Shardkeep::libtorch_nccl ALIAS shardkeep_libtorch_nccl)
+  set_target_properties(shardkeep_libtorch_nccl PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_definitions(shardkeep_libtorch_nccl PRIVATE USE_C10D_NCCL)
+  target_include_directories(shardkeep_libtorch_nccl SYSTEM
+    PRIVATE "${SHARDKEEP_TORCH_NCCL_HEADERS}" ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(shardkeep_libtorch_nccl PUBLIC Shardkeep::libtorch
+    "${torch_libraries}/libtorch_cuda.so" "${torch_libraries}/libc10_cuda.so")
+endif()

@@ -15,6 +15,12 @@ if(CUDAToolkit_NVCC_EXECUTABLE)
   add_subdirectory(../../samples/cuda cuda)
 endif()
 
+# Only linked, since it needs a GPU.
+if(TARGET Shardkeep::libtorch_nccl)
+  add_executable(nccl_world nccl_world.cpp)
+  target_link_libraries(nccl_world PRIVATE Shardkeep::libtorch_nccl)
+endif()
+
 find_package(GTest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS ../libtorch/*.cpp)
 add_executable(libtorch_tests ${sources})

@@ -59,6 +59,11 @@ def test_the_cpp_suite(suite, ranks):
     run_cpp(ranks, f"{suite}.*")
 
 
+@pytest.mark.parametrize("ranks", leaving_to_soak([2, 3], 2))
+def test_the_gate(ranks):
+    run_cpp(ranks, "Gate.*")
+
+
 def test_the_guides_example():
     run_cpp(1, "Manual.*")
     assert shardkeep.read("checkpoints/checkpoint-1000")["model/head.weight"].shape == (1, 7)

@@ -5,6 +5,7 @@
 #include <torch/optim/lbfgs.h>
 
 #include "calls.h"
+#include "gates.h"
 #include "sharded_model.h"
 #include "shardkeep/abi.hpp"
 #include "tracked_optimizer.h"
@@ -83,6 +84,7 @@ Keeper::Keeper(const Config& config, std::shared_ptr<World> world)
   const sk_trainer table = trainer_->table();
   check(sk_keeper_create(&source, &table, &handle_));
   shared_handle_.reset(handle_, sk_keeper_destroy);
+  world_->gates_->add_keeper(shared_handle_);
 }
 
 Keeper::~Keeper() {
@@ -101,7 +103,7 @@ void Keeper::close() {
 
 void Keeper::shard_module(const std::shared_ptr<torch::nn::Module>& root,
                           const ShardOptions& options) {
-  detail::ShardedModel::shard(shared_handle_, world_, root, options);
+  detail::ShardedModel::shard(handle_, world_, root, options);
 }
 
 void Keeper::track(const std::string& name, const detail::ModulePointer& model) {

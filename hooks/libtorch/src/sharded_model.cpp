@@ -1,5 +1,6 @@
 #include "sharded_model.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include <unordered_map>
 
 #include "calls.h"
+#include "gates.h"
 
 namespace shardkeep::detail {
 namespace {
@@ -86,7 +88,7 @@ void UnitBase::leave(const Tensors& outputs) {
   if (model_) model_->after_forward(number_, outputs);
 }
 
-void ShardedModel::shard(const std::shared_ptr<sk_keeper>& keeper, std::shared_ptr<World> world,
+void ShardedModel::shard(sk_keeper* keeper, std::shared_ptr<World> world,
                          const std::shared_ptr<torch::nn::Module>& root,
                          const ShardOptions& options) {
   Outline outline(*root);
@@ -100,9 +102,8 @@ void ShardedModel::shard(const std::shared_ptr<sk_keeper>& keeper, std::shared_p
   const sk_model model = outline.to_c(options);
   const sk_lender lender = self->lender_.table();
   sk_sharding* handle = nullptr;
-  check(sk_keeper_shard(keeper.get(), &model, &lender, &handle));
+  check(sk_keeper_shard(keeper, &model, &lender, &handle));
   self->handle_.reset(handle);
-  self->keeper_ = keeper;
   self->root_ = root;
   for (const at::Tensor& buffer : root->buffers()) {
     check_storable("a buffer", buffer);
@@ -182,6 +183,7 @@ void ShardedModel::watch_gradient(std::size_t index) {
 
 void ShardedModel::before_forward(std::uint64_t unit, const Tensors& inputs) {
   ++depth_;
+  lender_.world().gates_->begin_forward();
   ++units_.at(unit).running;
   recover();
   if (depth_ == 1 && !in_backward_) begin_pass(inputs);
@@ -198,7 +200,6 @@ void ShardedModel::begin_pass(const Tensors& inputs) {
     throw Error("the model was made on the meta device and has no weights yet; load some");
   }
   for (ShardedParameter& one : parameters_) one.follow_program();
-  if (const auto keeper = keeper_.lock()) check(sk_keeper_note_stream(keeper.get()));
   const std::shared_ptr<torch::nn::Module> root = root_.lock();
   if (at::GradMode::is_enabled() && root && root->is_training() && !is_accumulating()) {
     share_buffers();
@@ -233,6 +234,8 @@ bool ShardedModel::watch_inputs(std::uint64_t unit, const Tensors& inputs) {
 
 void ShardedModel::after_forward(std::uint64_t unit, const Tensors& outputs) {
   --depth_;
+  // Last, since the end of a forward gathers the units that this rank has skipped.
+  const auto end_forward = c10::make_scope_exit([&] { lender_.world().gates_->end_forward(); });
   Placed& placed = units_.at(unit);
   for (at::Tensor* output : outputs) {
     // Such as a slice of position embeddings, whose memory is about to be freed.

@@ -24,7 +24,7 @@ Piece piece_of(const at::Tensor& parameter);
 class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
  public:
   // All ranks.
-  static void shard(const std::shared_ptr<sk_keeper>& keeper, std::shared_ptr<World> world,
+  static void shard(sk_keeper* keeper, std::shared_ptr<World> world,
                     const std::shared_ptr<torch::nn::Module>& root, const ShardOptions& options);
 
   explicit ShardedModel(std::shared_ptr<World> world) : lender_(std::move(world)) {}
@@ -67,7 +67,6 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
 
   Lender lender_;
   std::unique_ptr<sk_sharding, void (*)(sk_sharding*)> handle_{nullptr, sk_sharding_destroy};
-  std::weak_ptr<sk_keeper> keeper_;
   std::weak_ptr<torch::nn::Module> root_;
   std::deque<ShardedParameter> parameters_;
   std::map<std::uint64_t, Placed> units_;

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "calls.h"
+#include "gated_group.h"
 #include "shardkeep/abi.hpp"
 
 namespace shardkeep::detail {
@@ -18,17 +19,12 @@ sk_trainer Trainer::table() {
   trainer.all_gather = callback<Trainer, &Trainer::all_gather>;
   trainer.keep = callback<Trainer, &Trainer::keep>;
   trainer.describe = callback<Trainer, &Trainer::describe>;
-  trainer.count_collectives = callback<Trainer, &Trainer::count_collectives>;
   trainer.current_stream = callback<Trainer, &Trainer::current_stream>;
   trainer.release = [](void* self, std::uint64_t token) {
     static_cast<Trainer*>(self)->release(token);
   };
-  try {
-    const std::chrono::duration<double> timeout = world_->group()->getBackendOptions()->timeout;
-    trainer.collective_timeout = timeout.count();
-  } catch (const c10::Error&) {
-    trainer.collective_timeout = 0;  // its backend does not tell
-  }
+  trainer.collective_timeout = timeout_of(world_->group());
+  trainer.flags = SK_TRAINER_GATED;
   return trainer;
 }
 
@@ -72,12 +68,6 @@ void Trainer::describe(const sk_query* query, sk_state* state, std::uint64_t* to
     descriptions->emplace_back(kept->objects.at(name)->describe(one)).send(state);
   }
   *token = hold(descriptions);
-}
-
-void Trainer::count_collectives(sk_counts* counts) {
-  for (const auto& [group, count] : world_->count_collectives()) {
-    check(sk_counts_add(counts, group.c_str(), count));
-  }
 }
 
 void Trainer::current_stream(std::uint32_t device, void** stream) {

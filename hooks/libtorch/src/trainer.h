@@ -30,7 +30,6 @@ class Trainer {
   void all_gather(const void* mine, std::uint64_t bytes, void* all);
   void keep(std::uint64_t* token);
   void describe(const sk_query* query, sk_state* state, std::uint64_t* token);
-  void count_collectives(sk_counts* counts);
   void current_stream(std::uint32_t device, void** stream);
   std::uint64_t hold(std::shared_ptr<void> thing);
   void release(std::uint64_t token);

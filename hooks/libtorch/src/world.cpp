@@ -12,6 +12,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "gated_group.h"
 #include "shardkeep/libtorch/error.hpp"
 
 namespace shardkeep {
@@ -91,7 +92,8 @@ World::World(Store store, int rank, int ranks, MakeGroup make_group, at::Device 
       rank_(rank),
       ranks_(ranks),
       make_group_(std::move(make_group)),
-      device_(device) {
+      device_(device),
+      gates_(std::make_shared<detail::Gates>(rank)) {
   if (device.is_cuda() && !device.has_index()) throw Error("a World needs a GPU by its index");
   all_ = split(ranks, 1, "all");
 }
@@ -108,7 +110,13 @@ Group World::split(int size, int stride, const std::string& purpose) {
   const int place = rank_ / stride % size;
   const std::string name = c10::str(purpose, ":", rank_ - place * stride, "+", size, "x", stride);
   if (const auto known = groups_.find(name); known != groups_.end()) return known->second;
-  Group group = make_group_(c10::make_intrusive<c10d::PrefixStore>(name, store_), place, size);
+  std::vector<std::uint32_t> members(size);
+  for (int i = 0; i < size; ++i) members[i] = rank_ + (i - place) * stride;
+  detail::Gates::OfGroup& gates = gates_->add_group(name, std::move(members));
+  gates_->count(gates, "split");  // its members may wait for each other as they connect
+  Group group = detail::make_gated(
+      make_group_(c10::make_intrusive<c10d::PrefixStore>(name, store_), place, size), gates_, gates,
+      device_);
   const std::lock_guard lock(mutex_);
   return groups_[name] = std::move(group);
 }

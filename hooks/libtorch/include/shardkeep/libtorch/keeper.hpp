@@ -114,7 +114,8 @@ class Keeper {
   void mark();
   // Any rank: gives a number to the saves of this step, for checkpoint.keep_best.
   void set_metric(const std::string& name, double value);
-  // On a GPU: before a collective of the program's own, if state has changed since the mark.
+  // On a GPU: before a collective on a group that is not the world's, if state has changed since
+  // the mark.
   void note_stream();
   // The steps that the first optimizer has attempted, those before a load included.
   std::int64_t step() const;
@@ -143,7 +144,7 @@ class Keeper {
   const std::unique_ptr<detail::Trainer> trainer_;
   const int exceptions_ = std::uncaught_exceptions();
   sk_keeper* handle_ = nullptr;
-  std::shared_ptr<sk_keeper> shared_handle_;  // which sharded models hold weakly
+  std::shared_ptr<sk_keeper> shared_handle_;  // which the world's gates hold weakly
 };
 
 // Verifies a checkpoint and gives its tensors, with no keeper: "model/head.weight" and so on.

@@ -12,9 +12,13 @@
 
 namespace shardkeep {
 
+class Keeper;
+
 namespace detail {
+class Gates;
 class Lender;
-}
+class ShardedModel;
+}  // namespace detail
 
 using Group = c10::intrusive_ptr<c10d::Backend>;
 using Store = c10::intrusive_ptr<c10d::Store>;
@@ -39,8 +43,8 @@ class World {
   int ranks() const { return ranks_; }
   at::Device device() const { return device_; }
 
-  // All ranks. A keeper tells from its count of collectives where a rank is, and Gloo counts sends
-  // and receives too, so make those on a group of your own.
+  // All ranks. The collectives of a world's groups stop at its keepers' gates, so make your own on
+  // this group or on one from `split`.
   const Group& group() const { return all_; }
 
   // All ranks, in one order: this rank's group of `size` ranks that are `stride` apart. Calls with
@@ -51,7 +55,9 @@ class World {
   std::map<std::string, std::uint64_t> count_collectives() const;
 
  private:
+  friend class Keeper;
   friend class detail::Lender;
+  friend class detail::ShardedModel;
 
   // Throws if the ranks do not divide so.
   void check_split(int size, int stride) const;
@@ -61,6 +67,7 @@ class World {
   const int ranks_;
   const MakeGroup make_group_;
   const at::Device device_;
+  const std::shared_ptr<detail::Gates> gates_;
   Group all_;
   mutable std::mutex mutex_;
   std::map<std::string, Group> groups_;
