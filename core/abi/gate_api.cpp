@@ -37,7 +37,7 @@ sk_error* sk_gate_wait(sk_gate* gate, double seconds, uint32_t* is_open) {
 }
 
 void sk_gate_withdraw(sk_gate* gate) {
-  if (!gate->keeper.is_forked()) Gate::withdraw(gate->group);
+  if (!gate->keeper.is_forked()) gate->keeper->collectives().gate().withdraw(gate->group);
 }
 
 void sk_gate_bypass(sk_gate* gate, uint32_t reason) {

@@ -179,6 +179,9 @@ std::vector<SharedWait> find_gate_waits(const JobStatus& status) {
       const auto own = counts.find(gate.group);
       if (own != counts.end() && own->second < gate.count) wait.missing.push_back(rank);
     }
+    // A rank's counts may be older than its news of the gate.
+    std::erase_if(wait.missing, [&](int rank) { return status.ranks[rank].pulse.gate == gate; });
+    if (wait.missing.empty()) waits.pop_back();
   }
   return waits;
 }
@@ -191,7 +194,7 @@ std::string tabulate(const JobStatus& status) {
   }
   std::string text = format_table(rows);
   for (const auto& [gate, waiting, missing] : find_gate_waits(status)) {
-    text += fmt::format("\n{} {} to begin {}", list_ranks(waiting),
+    text += fmt::format("\n{} {} at {}", list_ranks(waiting),
                         waiting.size() == 1 ? "waits" : "wait", describe_wait(gate, missing));
   }
   return text;

@@ -16,7 +16,7 @@ inline constexpr double kLookSeconds = 0.5;
 // A look that the trainer has not answered in this time finds it blocked.
 inline constexpr double kMuteSeconds = 2;
 
-// A collective that a rank waits to begin.
+// A collective that a rank has reached.
 struct GateWait {
   std::string collective;
   std::string group;
@@ -32,10 +32,10 @@ std::string describe_wait(const GateWait& wait, const std::vector<int>& missing)
 struct Pulse {
   std::int64_t step = 0;
   std::string activity = "starting";
-  bool busy = false;  // in a keeper call, so what it waits for has a deadline of its own
-  Counts counts;      // since its keeper was made
-  std::string place;  // in its program, once it has stood still for a moment
-  std::optional<GateWait> gate;
+  bool busy = false;             // in a keeper call, so what it waits for has a deadline of its own
+  Counts counts;                 // since its keeper was made
+  std::string place;             // in its program, once it has stood still for a moment
+  std::optional<GateWait> gate;  // the last
 
   std::int64_t collectives() const;
 };
@@ -78,6 +78,7 @@ struct SharedWait {
   std::vector<int> waiting;
   std::vector<int> missing;
 };
+// Those that some member has not reached.
 std::vector<SharedWait> find_gate_waits(const JobStatus& status);
 
 // A line for each set of ranks that are alike, and then one for each gate that some wait at.

@@ -126,7 +126,7 @@ void Agent::on_tick(double elapsed_seconds) {
     }
     Pulse pulse{board.progress.step(), activity(),
                 board.presence.blocked || board.presence.at_fence};
-    if (const Gate* gate = collectives_.find_gate()) pulse.gate = gate->current_wait();
+    if (const Gate* gate = collectives_.find_gate()) pulse.gate = gate->last_reached();
     if (lookout_) {
       tend_schedule(elapsed_seconds);
       lookout_->complete(pulse, elapsed_seconds);

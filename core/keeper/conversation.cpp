@@ -46,7 +46,9 @@ Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
                 "same place on all ranks, or on none",
                 list_ranks(callers), list_ranks(others));
   }
-  std::erase_if(others, [&](int rank) { return !goes_beyond(places[rank].back(), floor); });
+  Counts unheld = floor;
+  std::erase_if(unheld, [](const auto& group) { return Gate::always_holds(group.first); });
+  std::erase_if(others, [&](int rank) { return !goes_beyond(places[rank].back(), unheld); });
   if (spec.lacks_gate && !others.empty()) throw refuse_lone_call(others);
   return Json::array({callers, floor});
 }

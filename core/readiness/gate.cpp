@@ -63,13 +63,20 @@ bool Gate::reach(Group& group, const std::string& collective) {
   {
     const Lock lock(mutex_);
     group.collective = collective;
+    last_ = {collective, group.name, group.own->count + 1};
   }
   counters_->set_away(false);
   bypass(group, false);
-  if (!settings_.holds || has_left_) return true;
+  if (!holds(group) || has_left_) return true;
   if (!is_open(group)) return false;
   counters_->wake();
   return true;
+}
+
+void Gate::withdraw(Group& group) {
+  --group.own->count;
+  const Lock lock(mutex_);
+  last_.reset();
 }
 
 void Gate::bypass(Group& group, bool is_background) {
@@ -112,7 +119,7 @@ bool Gate::is_open(Group& group) {
 }
 
 bool Gate::wait(Group& group, double seconds, const std::function<void()>& check) {
-  if (!settings_.holds) return true;
+  if (!holds(group)) return true;
   const auto stop_waiting = [](SharedCounter* counter) { counter->is_waiting = false; };
   const std::unique_ptr<SharedCounter, decltype(stop_waiting)> waiting(group.own);
   waiting->is_waiting = true;
@@ -143,10 +150,10 @@ bool Gate::must_not_hold(const Group& group) const {
     return true;
   }
   const std::map<int, RankCounters> counters = counters_->read_all();
-  return Waits(counters).may_pass(settings_.rank, last_reached(group));
+  return Waits(counters).may_pass(settings_.rank, counter_of(group));
 }
 
-Counter Gate::last_reached(const Group& group) {
+Counter Gate::counter_of(const Group& group) {
   return {group.own->group, group.own->count, group.own->members};
 }
 
@@ -156,7 +163,7 @@ std::string Gate::explain_wait(Group& group) {
   if (group.here.size() < group.members.size()) {
     missing_.reset();
     lock.unlock();
-    post_(message_with(MissingRanks{last_reached(group)}));
+    post_(message_with(MissingRanks{counter_of(group)}));
     lock.lock();
     answered_.wait_for(lock, kAnswerPatience, [&] { return missing_.has_value(); });
     missing = missing_.value_or(missing);
@@ -189,12 +196,9 @@ Counts Gate::new_groups_with(int member) const {
   return zeros;
 }
 
-std::optional<GateWait> Gate::current_wait() const {
+std::optional<GateWait> Gate::last_reached() const {
   const Lock lock(mutex_);
-  for (const auto& [key, group] : groups_) {
-    if (group.own->is_waiting) return GateWait{group.collective, group.name, group.own->count};
-  }
-  return std::nullopt;
+  return last_;
 }
 
 void Gate::leave() {

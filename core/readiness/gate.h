@@ -43,6 +43,7 @@ class Gate {
        std::function<void(Message)> post);
 
   bool holds() const { return settings_.holds; }
+  static bool always_holds(const std::string& group) { return group.starts_with('@'); }
 
   // The same name and members give the same group.
   Group& group(const std::string& name, std::vector<int> members);
@@ -54,7 +55,7 @@ class Gate {
   // "barrier on group '0', which rank 2 has not reached", for a wait that has ended so.
   std::string explain_wait(Group& group);
   // Takes back a collective that was reached and will not be queued.
-  static void withdraw(Group& group) { --group.own->count; }
+  void withdraw(Group& group);
   // Counts a collective that is not held.
   static void bypass(Group& group, bool is_background);
   // A negative sender stands for any.
@@ -65,7 +66,8 @@ class Gate {
   // Zeros for the groups with that member whose first collective this rank has reached: the other
   // may not have made them yet, and so lacks them in its own counts.
   Counts new_groups_with(int member) const;
-  std::optional<GateWait> current_wait() const;
+  // This rank waits for any member that has not, at the gate or, if let through, beyond it.
+  std::optional<GateWait> last_reached() const;
 
   // No one waits for this rank until it reaches a collective again.
   void set_away() { counters_->set_away(true); }
@@ -82,9 +84,10 @@ class Gate {
 
   Group& find_or_add(const std::string& identity, const std::string& name,
                      std::vector<int> members);
+  bool holds(const Group& group) const { return holds() || always_holds(group.name); }
   bool is_open(Group& group);
   bool must_not_hold(const Group& group) const;
-  static Counter last_reached(const Group& group);
+  static Counter counter_of(const Group& group);
 
   const Settings settings_;
   const std::unique_ptr<SharedCounters> counters_;
@@ -94,6 +97,7 @@ class Gate {
 
   mutable std::mutex mutex_;
   std::map<std::uint64_t, Group> groups_;
+  std::optional<GateWait> last_;
   std::condition_variable answered_;
   std::optional<std::vector<int>> missing_;  // the coordinator's answer
 };

@@ -1,9 +1,11 @@
-// What it takes to coordinate the saves of 1,024 ranks. Its argument is a directory that is new.
+// What it takes to coordinate the saves and the gates of 1,024 ranks. Its argument is a directory
+// that is new.
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
 
+#include "../cpp/simulated_hosts.h"
 #include "../cpp/simulated_job.h"
 
 namespace shardkeep {
@@ -32,6 +34,22 @@ void measure(const Path& directory, int tensors) {
              bytes.back() / 1e6);
 }
 
+void measure_gate(int count, int ranks_on_each) {
+  constexpr int kGates = 50;
+  const int ranks = count * ranks_on_each;
+  SimulatedHosts hosts(SimulatedHosts::evenly(count, ranks_on_each));
+  const std::vector<Gate::Group*> groups = group_of_all(hosts, ranks);
+  pass_one_gate(hosts, groups);
+  hosts.take_traffic();
+  const auto began = std::chrono::steady_clock::now();
+  for (int gate = 0; gate < kGates; ++gate) pass_one_gate(hosts, groups);
+  const std::chrono::duration<double, std::milli> taken = std::chrono::steady_clock::now() - began;
+  const auto [messages, bytes] = hosts.take_traffic();
+  hosts.post(0, message_with(Survey()));
+  fmt::print("| {} | {} | {} | {:.1f} | {:.2f} | {} |\n", ranks, count, messages / kGates,
+             bytes / 1e3 / kGates, taken.count() / kGates, hosts.take_traffic().messages);
+}
+
 }  // namespace
 }  // namespace shardkeep
 
@@ -47,6 +65,12 @@ int main(int argc, char** argv) try {
   std::puts("|---|---|---|---|---|");
   for (const int tensors : {100, 1000}) {
     shardkeep::measure(shardkeep::absolute_path(argv[1]) / std::to_string(tensors), tensors);
+  }
+  std::puts(
+      "\n| ranks | hosts | messages a gate | kB | work of all ranks, ms | messages a survey |");
+  std::puts("|---|---|---|---|---|---|");
+  for (const auto& [hosts, ranks_on_each] : {std::pair(16, 8), {128, 1}, {16, 64}, {128, 8}}) {
+    shardkeep::measure_gate(hosts, ranks_on_each);
   }
   return 0;
 } catch (const std::exception& error) {

@@ -35,6 +35,12 @@ def in_background(action):
     threading.Thread(target=action, daemon=True).start()
 
 
+def report_and_die():
+    wait_until(lambda: logged)
+    Path("report").write_text(logged[0])
+    os._exit(0)
+
+
 def test_a_collective_on_one_rank_gives_one_report_and_status_shows_the_same():
     seen = Signal()
 
@@ -62,7 +68,7 @@ def test_a_collective_on_one_rank_gives_one_report_and_status_shows_the_same():
     ((report, text), log), (line, odd_log), (_, other_log) = run(3, script)
     assert (len(log), odd_log, other_log) == (1, [], [])
     verdict = "rank 1 is the odd one: it is in a collective that the others have not entered"
-    heading, columns, *rows = log[0].splitlines()
+    heading, columns, *rows, wait = log[0].splitlines()
     assert heading.startswith("training has not advanced for ")
     assert heading.endswith(verdict)
     assert columns.split() == ["RANK", "STEP", "COLLECTIVES", "PHASE", "PLACE"]
@@ -71,7 +77,28 @@ def test_a_collective_on_one_rank_gives_one_report_and_status_shows_the_same():
     row = f"1 2 {counts[1]} running its script {line}, within barrier"
     assert row in [" ".join(one.split()) for one in rows]
     assert row in [" ".join(one.split()) for one in text.stdout.splitlines()]
+    assert wait == "rank 1 waits at barrier on group '1', which ranks 0, 2 have not reached"
+    assert text.stdout.splitlines()[-1] == wait
+    assert report["waits"] == [
+        {"collective": "barrier", "group": "1", "ranks": [1], "missing": [0, 2]}
+    ]
     assert (report["odd"], report["summary"], text.returncode) == ([1], verdict, 0)
+
+
+def test_ranks_that_wait_for_each_other_on_two_groups_are_both_named():
+    def script(rank):
+        job, aside = Job("ddp"), dist.new_group()
+        with job.keeper(IMPATIENT):
+            job.step()
+            if rank == 0:
+                in_background(report_and_die)
+            dist.barrier(aside) if rank == 1 else dist.all_reduce(job.bare.head.bias.data)
+
+    launch(2, script)
+    assert Path("report").read_text().splitlines()[-2:] == [
+        "rank 0 waits at all_reduce on group '0', which rank 1 has not reached",
+        "rank 1 waits at barrier on group '1', which rank 0 has not reached",
+    ]
 
 
 def test_a_collective_that_pairs_with_the_others_next_is_found_by_its_line():
@@ -84,11 +111,6 @@ def test_a_collective_that_pairs_with_the_others_next_is_found_by_its_line():
             if rank == 2:
                 dist.barrier()
             job.step()
-
-    def report_and_die():
-        wait_until(lambda: logged)
-        Path("report").write_text(logged[0])
-        os._exit(0)
 
     launch(3, script)
     heading, _, most, odd = Path("report").read_text().splitlines()

@@ -94,7 +94,10 @@ def test_the_wheel_is_self_contained_and_serves_the_oldest_torch(
         names = {Path(name).name for name in archive.namelist()}
     assert names >= {"py.typed", "LICENSE", "NOTICE", "SOURCES", "libzmq5.copyright", "LGPL-3"}
 
-    add(environment, f"torch=={OLDEST_TORCH}.*", wheel.resolve())
+    add(environment, f"torch=={OLDEST_TORCH}.*", wheel.resolve(), "pytest", "pytest-timeout")
+    # That torch has no hooks on process groups, so the gate sees collectives in another way.
+    gates = (f"checkout/tests/python/test_{name}.py" for name in ("gate", "gate_cycles"))
+    slowly(environment / "bin/python", "-m", "pytest", *gates)
     tree = run_main_job(environment)
     for binary in (tree / "bin/shardkeep", *tree.rglob("*.so")):
         for name, place in re.findall(r"(\S+) => (\S+)", output_of("ldd", binary)):

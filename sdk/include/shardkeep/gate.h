@@ -23,7 +23,8 @@ extern "C" {
 typedef struct sk_gate sk_gate;
 
 /* The gate of one group, by a name that all members give it. Ask for it as soon as the group
- * exists. `members` are ranks of the keeper, this one among them. */
+ * exists. `members` are ranks of the keeper, this one among them. If the name starts with @,
+ * the gate holds even with control.gate = false. */
 SK_EXPORT sk_error* sk_keeper_gate(sk_keeper* keeper, const char* group, const uint32_t* members,
                                    uint64_t member_count, sk_gate** gate);
 

@@ -17,6 +17,7 @@ from shardkeep._engines import deepspeed, wrappers
 from shardkeep._error import Error
 from shardkeep._frameworks.lifetime import open_keeper_for
 from shardkeep._frameworks.progress import Counters, Positions
+from shardkeep._gate import groups
 from shardkeep._keeper import Keeper
 from shardkeep._names import numbered
 from shardkeep._saving import Saving
@@ -172,6 +173,7 @@ def run_on_lowest(callers: Callers, action: Callable[[], None]) -> None:
         raise
     finally:
         if callers.are_all and dist.is_initialized():
+            groups.wait_for_all_ranks("the end of rank 0's writing")
             dist.broadcast_object_list(failure, src=0)
     if failure[0] is not None:
         raise Error(f"on rank 0: {failure[0]}")

@@ -59,8 +59,7 @@ def current_call(operation: object) -> Call:
     name = str(getattr(operation, "name", operation)).strip("_").lower()
     frame = skip_interception(sys._getframe())
     if frame.f_code.co_filename not in _C10D:
-        # torch and Shardkeep soon wait for their own.
-        return Call(name, not frame.f_code.co_filename.startswith((_TORCH, _OURS)))
+        return Call(name, _is_of_script(frame))
     variables = frame.f_locals
     own = getattr(variables.get("opts"), "timeout", None)
     # The outermost is the one that the script knows, such as all_gather_object.
@@ -70,7 +69,12 @@ def current_call(operation: object) -> Call:
         outer = outer.f_back
     has_timeout = isinstance(own, timedelta) and own > timedelta(0)
     timeout = own.total_seconds() if own and has_timeout else None
-    return Call(name, bool(variables.get("async_op")), timeout)
+    return Call(name, bool(variables.get("async_op")) and _is_of_script(outer), timeout)
+
+
+def _is_of_script(frame: FrameType | None) -> bool:
+    """torch and Shardkeep do nothing unseen before they wait for their own collectives."""
+    return frame is not None and not frame.f_code.co_filename.startswith((_TORCH, _OURS))
 
 
 def skip_interception(frame: FrameType) -> FrameType:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shardkeep._abi import lib
 from shardkeep._calls import check
+from shardkeep._compat import c10d
 from shardkeep._core import Core
 from shardkeep._error import Error
 from shardkeep._gate.calls import Call
@@ -48,9 +49,17 @@ def reach(gates: Sequence[Gate], name: str) -> list[Gate]:
     return shut
 
 
-def withdraw(gates: Sequence[Gate]) -> None:
-    for _, handle in gates:
-        lib.sk_gate_withdraw(handle)
+def pass_all(stops: Sequence[tuple[Sequence[Gate], dist.ProcessGroup | None]], call: Call) -> None:
+    """Reaches all before it waits at any, since the rank that saves may be behind any."""
+    shut = [reach(gates, call.name) for gates, _ in stops]
+    try:
+        for gates, (_, group) in zip(shut, stops, strict=True):
+            if gates:
+                wait(gates, call, c10d.timeout_of(group))
+    except BaseException:
+        for _, handle in (gate for gates, _ in stops for gate in gates):
+            lib.sk_gate_withdraw(handle)
+        raise
 
 
 def wait(shut: Sequence[Gate], call: Call, group_timeout: float) -> None:

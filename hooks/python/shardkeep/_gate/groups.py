@@ -104,7 +104,7 @@ class Group:
             call = dataclasses.replace(call, is_left_running=False)
             for owner, _ in gates:
                 owner.before_pass()
-        _pass_gates([self], call)
+        gate.pass_all([(gates, self._group())], call)
         self._backward = backward if backward >= 0 else None
         self._forward = forward or _no_forward
 
@@ -114,26 +114,20 @@ class _Tracked:
         return any(module_id in keeper.module_ids for keeper in _keepers)
 
 
-def _pass_gates(groups: Sequence[Group], call: calls.Call) -> None:
-    """Reaches all before it waits at any, since the rank that saves may be behind any."""
-    reached = [(group, group._gates, gate.reach(group._gates, call.name)) for group in groups]
-    try:
-        for group, _, shut in reached:
-            if shut:
-                gate.wait(shut, call, c10d.timeout_of(group._group()))
-    except BaseException:
-        for _, gates, _ in reached:
-            gate.withdraw(gates)
-        raise
-
-
 def before_replay(collectives: list[Group]) -> None:
     """Counts them as a rank does that runs them with no graph."""
     counts = Counter(collectives)
-    _pass_gates(list(counts), calls.Call("a CUDA graph's collectives"))
+    stops = [(group._gates, group._group()) for group in counts]
+    gate.pass_all(stops, calls.Call("a CUDA graph's collectives"))
     for group, count in counts.items():
         for _, handle in list(group._gates) * (count - 1):
             _bypass(handle, _abi.BYPASS_WITHIN_PASS)
+
+
+def wait_for_all_ranks(name: str) -> None:
+    """A barrier on the host, in which this rank can be read even if control.gate is off."""
+    gates = _gates_of("@adapter", list(range(dist.get_world_size())))
+    gate.pass_all([(gates, dist.group.WORLD)], calls.Call(name))
 
 
 def _gates_of(name: str, members: list[int]) -> list[Gate]:
