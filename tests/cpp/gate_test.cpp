@@ -7,7 +7,7 @@ namespace shardkeep {
 namespace {
 
 TEST(Gates, MessagesGrowWithTheHostsAndNotWithTheRanks) {
-  for (const auto [count, ranks_on_each] : {std::pair(1, 8), {4, 1}, {4, 8}, {16, 8}}) {
+  for (const auto& [count, ranks_on_each] : {std::pair(1, 8), {4, 1}, {4, 8}, {16, 8}}) {
     SimulatedHosts hosts(SimulatedHosts::evenly(count, ranks_on_each));
     const std::vector<Gate::Group*> groups = group_of_all(hosts, count * ranks_on_each);
     for (int round = 0; round < 3; ++round) {
@@ -100,7 +100,7 @@ class RandomJob {
       for (std::size_t line = 0; line < lines_.size(); ++line) {
         if (std::ranges::count(lines_[line].members, rank) > 0) group_of(gate, line);
       }
-      for (const auto [operation, waits] : programs_[rank]) play(gate, *operation, waits);
+      for (const auto& [operation, waits] : programs_[rank]) play(gate, *operation, waits);
       group.barrier();
     });
     return early_;

@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import StepLR
 import engines
 import shardkeep
 from ranks import BUILD, logged, run
+from sandbox import Hosts, sandboxed
 from sharded import Block, Net, assert_matches, loss_of, make_optimizer, train
 from training import seeded
 from variants import leaving_to_soak
@@ -25,12 +26,13 @@ TESTS = BUILD / "installed/libtorch_tests"
 SAMPLE = BUILD / "installed/train_gpt"
 
 
-def run_cpp(ranks, pattern):
+def run_cpp(ranks, pattern, place=None):
     """With torchrun's variables, but rank 0 for the store."""
     with socket.socket() as reserved, contextlib.ExitStack() as running:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
         world = {"MASTER_ADDR": "localhost", "MASTER_PORT": reserved.getsockname()[1]}
+        world |= {"MASTER_ADDR": "10.9.0.1", "GLOO_SOCKET_IFNAME": "eth0"} if place else {}
         processes = []
         for rank in range(ranks):
             variables = world | {"WORLD_SIZE": ranks, "RANK": rank}
@@ -39,6 +41,7 @@ def run_cpp(ranks, pattern):
                 env=os.environ | {key: str(value) for key, value in variables.items()},
                 stdout=running.enter_context(open(f"{rank}.log", "w")),
                 stderr=subprocess.STDOUT,
+                preexec_fn=place and functools.partial(place, rank),
             )
             processes.append(running.enter_context(process))
             running.callback(process.kill)
@@ -62,6 +65,10 @@ def test_the_cpp_suite(suite, ranks):
 @pytest.mark.parametrize("ranks", leaving_to_soak([2, 3], 2))
 def test_the_gate(ranks):
     run_cpp(ranks, "Gate.*")
+
+
+def test_the_gate_between_hosts():
+    sandboxed(lambda: run_cpp(3, "Gate.*", Hosts(2, share_disk=True).placing(0, 1, 1)))
 
 
 def test_the_guides_example():
