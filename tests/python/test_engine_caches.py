@@ -222,6 +222,24 @@ def test_marks_follow_the_parameters_that_fsdp2_has_taken_over():
     assert "on rank 1 but not on rank 0" in run(2, script)[0]
 
 
+def test_a_save_follows_a_parameter_that_fsdp1_takes_over_in_its_next_forward():
+    def script(_):
+        with tracked("fsdp1 full_shard") as (job, keeper):
+            job.train(2)
+            layer, parameters = job.bare.second.module, job.optimizer.param_groups[0]["params"]
+            old, layer.weight = layer.weight, nn.Parameter(layer.weight.detach() + 1)
+            save(keeper, "before")
+            parameters[:] = [layer.weight if one is old else one for one in parameters]
+            del job.optimizer.state[old]
+            job.step()
+            save(keeper, "after")
+            keeper.track(model=job.model, optimizer=job.optimizer)
+            save(keeper, "afresh")
+
+    run(2, script)
+    assert_same_checkpoints("after", "afresh")
+
+
 def test_a_mark_reads_no_state_that_has_been_offloaded_or_dropped():
     def script(_):
         with tracked("fsdp2 full_shard") as (job, keeper):

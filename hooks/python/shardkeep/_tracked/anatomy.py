@@ -148,8 +148,11 @@ def _getter(holder: Any, key: str) -> Getter:
 def _signature_of(modules: list[nn.Module]) -> object:
     # No loop over a module's dict is in Python, where a forward could change it midway.
     def entries(holder: Any) -> tuple[object, list[Any]]:
-        dicts = [d if isinstance(d, dict) else dict(d.items()) for d in map(holder, modules)]
-        names = list(map(len, dicts)), list(chain.from_iterable(dicts))
+        dicts = list(map(holder, modules))
+        if not all(issubclass(kind, dict) for kind in set(map(type, dicts))):
+            dicts = [one if isinstance(one, dict) else dict(one.items()) for one in dicts]
+        sizes, dicts = list(map(len, dicts)), list(filter(None, dicts))
+        names = sizes, list(chain.from_iterable(dicts))
         return names, list(chain.from_iterable(map(dict.values, dicts)))
 
     child_names, children = entries(_CHILDREN)
@@ -159,7 +162,7 @@ def _signature_of(modules: list[nn.Module]) -> object:
         (child_names, parameter_names, buffer_names),
         list(map(id, chain(children, parameters))),
         list(map(type, chain(modules, parameters, buffers))),
-        list(chain.from_iterable(map(_UNSAVED, modules))),
+        list(chain.from_iterable(filter(None, map(_UNSAVED, modules)))),
         # These two engines take over a parameter in place.
         own_weights(parameters),
         list(map(hasattr, parameters, repeat("ds_id"))),

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -120,11 +120,9 @@ def _is_any_custom(modules: list[nn.Module]) -> bool:
     classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
     if any(vars(kind).keys() & _METHODS for kind in classes - {nn.Module, FSDPModule}):
         return True
+    registries = filter(None, chain.from_iterable(map(_HOOKS, modules)))
+    hooks = list(chain.from_iterable(map(dict.values, registries)))
+    functions = map(getattr, hooks, repeat("hook"), hooks)
+    homes = set(map(getattr, functions, repeat("__module__"), repeat("")))
     # torch's own hooks are for its wrappers, and for files of older versions.
-    return any(
-        not str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(
-            ("torch.", "shardkeep.")
-        )
-        for hooks in filter(None, chain.from_iterable(map(_HOOKS, modules)))
-        for hook in hooks.values()
-    )
+    return not all(str(home).startswith(("torch.", "shardkeep.")) for home in homes)

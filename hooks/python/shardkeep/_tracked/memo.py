@@ -6,6 +6,7 @@ from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardkeep._description import Description
@@ -53,7 +54,8 @@ class DescriptionMemo:
         known = known if known and known.basis == basis else None
         shards = locals_of(tensors)
         try:
-            storages = list(map(Tensor.untyped_storage, shards))
+            with torch._C.DisableTorchFunction():  # whose check takes longer than the read
+                storages = list(map(Tensor.untyped_storage, shards))
             if known and known.imprint and is_at_rest and known.imprint.fits(tensors):
                 return known.description.copy(storages)
             places = (
