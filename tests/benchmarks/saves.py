@@ -14,6 +14,7 @@ from statistics import median
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 
+import hooks
 import trials
 from workload import Setting
 
@@ -21,6 +22,7 @@ from ranks import run
 
 DEADLINE = 3600
 SMALL_POOL_MIB = 16
+STEP_COLUMNS = ("all", *hooks.PARTS, hooks.DEFERRED)
 TITLES = {
     "copy": 'Shardkeep, `"copy"`',
     "lazy": 'Shardkeep, `"lazy"`',
@@ -56,7 +58,6 @@ class Benchmark:
         self._compare("processor time of a save", figures, "processor", "DCP async")
         figures.pop(("load", "DCP async"))
         self._compare("verified load", figures, "load", "DCP")
-        print(f"A step with no save has {spread(figures['hooks', 'ours'], 1e6)} µs added.\n")
 
     def training(self):
         figures = self._run(trials.in_training)[0]
@@ -98,12 +99,33 @@ class Benchmark:
                 case,
                 *(f"{figures[key]:.0f}" for key in ("tensors", "MiB", "growth")),
                 *(spread(figures[measure, "copy"]) for measure in ("call", "commit", "load")),
-                f"{median(figures['hooks', 'ours']) * 1000:.2f}",
             ]
             for case, (figures, *_) in cases.items()
         ]
         sizes = ["tensors", "MiB a rank", "extra MiB"]
-        table(["case", *sizes, "blocked, ms", "commit, ms", "load, ms", "step, ms"], rows)
+        table(["case", *sizes, "blocked, ms", "commit, ms", "load, ms"], rows)
+        self.steps()
+
+    def steps(self):
+        rows = []
+        for changes in ({}, {"layers": 10 * self._setting.layers, "width": 324}):
+            ranks = self._run(trials.plain_steps, **changes)
+            tensors, parts = max(ranks, key=lambda rank: median(rank[1]["all"]))
+            rows.append([str(tensors), *(spread(parts[part], 1e6) for part in STEP_COLUMNS)])
+        table(["tensors", "added to a step, µs", *STEP_COLUMNS[1:]], rows)
+
+    def engines(self):
+        import by_engine  # and so DeepSpeed, which takes seconds
+
+        rows = []
+        for engine, title in by_engine.ENGINES.items():
+            calls, steps = self._run(functools.partial(by_engine.measure, engine), width=168)[0]
+            added = (median(step[part] for step in steps) for part in ("all", "gate"))
+            rows.append(
+                [title, *(f"{1000 * s:.2f}" for s in (calls[0], median(calls[1:]), *added))]
+            )
+        saves = ["first lazy save, ms", "later ones, ms"]
+        table(["engine", *saves, "added to a step, ms", "by the gate, ms"], rows)
 
     def _folder(self):
         return tempfile.TemporaryDirectory(dir=self._arguments.dir)
@@ -130,9 +152,11 @@ class Benchmark:
 
 
 def main():
-    parts = ["training", "rest", "reshard", "lora", "scale"]
+    parts = ["training", "rest", "reshard", "lora", "scale", "engines"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument(
+        "--only", nargs="+", choices=[*parts, "steps"], default=parts, help="scale ends with steps"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="that are timed")
     parser.add_argument("--dir", default=".", help="on the file system that is to be measured")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")

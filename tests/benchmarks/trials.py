@@ -7,11 +7,11 @@ from collections import defaultdict
 
 import torch.distributed as dist
 from contenders import Dcp, DcpAsync, DcpStaged, Gather, Raw, Shardkeep
+from hooks import HookClock
 from workload import Workload
 
+import shardkeep
 from ranks import peak_growth
-
-IDLE_STEPS = 40
 
 
 class Trials:
@@ -64,11 +64,6 @@ class Trials:
         self._note("lost", who, elapsed - steps * step)
         self._read_back(who, contender)
 
-    def time_hooks(self, contender):
-        for _ in range(IDLE_STEPS):
-            self.workload.advance()
-            self._note("hooks", "ours", sum(contender.hook_seconds))
-
     def load(self, who, contender, path):
         self.workload.forget()
         for file in sorted(path.iterdir())[dist.get_rank() :: dist.get_world_size()]:
@@ -98,7 +93,6 @@ def at_rest(setting, folder, rounds):
     if trials.workload.on_gpu and dist.get_backend() == "gloo":
         del kinds["gather"]  # Gloo cannot gather a DTensor on a GPU
     contenders = {who: kind(trials.workload) for who, kind in kinds.items()}
-    trials.time_hooks(contenders["copy"])
     return trials.repeat(rounds, lambda: [trials.save_at_rest(*one) for one in contenders.items()])
 
 
@@ -160,7 +154,6 @@ def second_save(setting, folder, _):
 def ours_alone(setting, folder, rounds, **checkpoint):
     trials = Trials(setting, folder)
     ours = Shardkeep(trials.workload, **checkpoint)
-    trials.time_hooks(ours)
     growth = peak_growth(lambda: ours.save(folder / "first").result())
     figures = trials.repeat(rounds, lambda: trials.save_at_rest("copy", ours))
     state = trials.workload.state()
@@ -169,3 +162,17 @@ def ours_alone(setting, folder, rounds, **checkpoint):
         "tensors": sum(tensor.dim() > 0 for tensor in state),
         "MiB": sum(tensor.nbytes for tensor in state) / 2**20,
     }
+
+
+def plain_steps(setting, _, rounds):
+    """The seconds that a keeper adds to each on this rank, by part."""
+    workload = Workload(setting)
+    clock = HookClock(workload.optimizer)
+    keeper = shardkeep.Keeper()
+    keeper.track(model=workload.model, optimizer=workload.optimizer)
+    clock.close_around()
+    for _ in range(2):  # FSDP2 and the keeper set themselves up
+        workload.train()
+    steps = [clock.measure(workload.train) for _ in range(2 * rounds)]
+    tensors = sum(tensor.dim() > 0 for tensor in workload.state())
+    return tensors, {part: [step[part] for step in steps] for part in steps[0]}

@@ -1,0 +1,89 @@
+"""The processor time that a keeper adds to a training step, with the caches as that leaves them.
+
+The clock is the thread's, so a wait for another rank does not count.
+"""
+
+import functools
+import time
+from collections import Counter
+
+import torch.distributed as dist
+
+from shardkeep._compat import c10d
+from shardkeep._engines import deepspeed
+from shardkeep._gate import groups
+from shardkeep._patching import patch
+
+PARTS = ("gate", "before the step", "after the step")
+# glibc sorts what the optimizer has freed at the next large allocation, whoever makes that.
+DEFERRED = "left over by the allocator"
+
+
+class HookClock:
+    """Make it before the first keeper, and call `close_around` once that tracks the optimizer."""
+
+    def __init__(self, optimizer, engine=None):
+        self._optimizer = optimizer
+        self._arounds = engine and deepspeed.Engine.of(engine).around_step
+        self._seconds = Counter()
+        self._began = 0
+        if engine:
+            self._arounds.append(self._inside)
+        else:
+            optimizer.register_step_pre_hook(self._start)
+            optimizer.register_step_post_hook(self._start_after_step)
+        if c10d.HAS_HOOKS:
+            # Hooks run in the order of their numbers.
+            dist.group.WORLD.register_pre_hook(-(1 << 20), self._start)
+            dist.group.WORLD.register_pre_hook(1 << 20, functools.partial(self._stop, "gate"))
+            # What the clock itself adds to each collective.
+            dist.group.WORLD.register_pre_hook((1 << 20) + 1, functools.partial(self._stop, "own"))
+        else:
+            patch(groups.Group, "before_collective", self._around_gate)
+
+    def close_around(self):
+        if self._arounds:
+            self._arounds.append(self._outside)
+        else:
+            self._optimizer.register_step_pre_hook(functools.partial(self._stop, PARTS[1]))
+            self._optimizer.register_step_post_hook(functools.partial(self._stop, PARTS[2]))
+
+    def measure(self, train):
+        """The seconds of each part of one step, and of all."""
+        self._seconds.clear()
+        train()
+        self._seconds["gate"] -= self._seconds["own"]
+        seconds = {part: self._seconds[part] for part in (*PARTS, DEFERRED)}
+        return seconds | {"all": sum(seconds[part] for part in PARTS)}
+
+    def _start(self, *_):
+        self._began = time.thread_time()
+
+    def _stop(self, part, *_):
+        now = time.thread_time()
+        self._seconds[part] += now - self._began
+        self._began = now
+
+    def _start_after_step(self, *_):
+        self._start()
+        bytearray(4096)
+        self._stop(DEFERRED)
+        self._start()
+
+    def _inside(self, step):
+        self._stop(PARTS[1])
+        result = step()
+        self._start_after_step()
+        return result
+
+    def _outside(self, step):
+        self._start()
+        result = step()
+        self._stop(PARTS[2])
+        return result
+
+    def _around_gate(self, original, *args):
+        """This leaves out the kernel that calls it."""
+        self._start()
+        original(*args)
+        self._stop("gate")
