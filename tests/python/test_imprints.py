@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ranks import run
 from shardkeep._spans import Spans
-from shardkeep._tracked import imprint
-from shardkeep._tracked.imprint import DictsImprint, Imprint
+from shardkeep._tracked.changes import imprint
+from shardkeep._tracked.changes.imprint import DictsImprint, Imprint
+from shardkeep._tracked.changes.watch import Watch
 from shardkeep._tracked.random_streams import PROCESS_WIDE, ProcessStreams, Streams
-from shardkeep._tracked.watch import Watch
 
 
 def assign(view):

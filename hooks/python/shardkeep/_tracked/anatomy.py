@@ -15,7 +15,7 @@ from shardkeep._engines.dtensor import is_sharded
 from shardkeep._engines.own import OwnWeight, own_weight, own_weights
 from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._error import Error
-from shardkeep._tracked.watch import Watch
+from shardkeep._tracked.changes.watch import Watch
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
 _CHILDREN, _PARAMETERS, _BUFFERS, _UNSAVED = map(

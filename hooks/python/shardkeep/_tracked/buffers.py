@@ -17,7 +17,7 @@ from shardkeep import _devices
 from shardkeep._engines.dtensor import local_of
 from shardkeep._engines.weights import Getter
 from shardkeep._error import Error
-from shardkeep._tracked.samples import (
+from shardkeep._tracked.changes.samples import (
     SAMPLE_BYTES,
     queue_samples,
     samples_of,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardkeep._description import Description
 from shardkeep._engines.dtensor import locals_of
-from shardkeep._tracked.imprint import Imprint
+from shardkeep._tracked.changes.imprint import Imprint
 
 _OF_SHARD = (
     attrgetter("shape", "dtype"),

@@ -29,11 +29,11 @@ from shardkeep._tracked.base import (
     prepare_tree,
     whole_tree,
 )
+from shardkeep._tracked.changes.optimizer_watch import StateWatch
 from shardkeep._tracked.gradients import UsedGradients
 from shardkeep._tracked.memo import DescriptionMemo
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.optimizer_layout import UNNAMED, Layout
-from shardkeep._tracked.optimizer_watch import StateWatch
 
 logger = logging.getLogger("shardkeep")
 

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep._core import Callers, Core
 from shardkeep._error import Error
+from shardkeep._tracked.changes.samples import samples_of, signature_of
 from shardkeep._tracked.model import TrackedModel
-from shardkeep._tracked.samples import samples_of, signature_of
 from shardkeep._tracked.skeleton import Skeleton, placeholder
 from shardkeep._whole.deferred import Deferred
 

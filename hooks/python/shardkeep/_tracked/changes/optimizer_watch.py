@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep._engines.pieces import Stepped
 from shardkeep._spans import Spans
-from shardkeep._tracked.imprint import DictsImprint
-from shardkeep._tracked.watch import Watch
+from shardkeep._tracked.changes.imprint import DictsImprint
+from shardkeep._tracked.changes.watch import Watch
 
 State = Mapping[Any, Any]  # by parameter
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardkeep._engines.dtensor import locals_of
 from shardkeep._spans import Spans, wrappers_among
-from shardkeep._tracked.imprint import Imprint
+from shardkeep._tracked.changes.imprint import Imprint
 
 
 @dataclass(slots=True)

@@ -1,0 +1,1 @@
+"""Tells cheaply whether tensors have been moved or written."""
