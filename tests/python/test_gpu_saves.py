@@ -113,20 +113,20 @@ def test_one_rank_saves_under_our_own_strategies(strategy, snapshot, hazard):
 @pytest.fixture
 def _on_gpus(monkeypatch):
     """Moves the jobs of the tests of faults A to E there."""
-    downloads = []
+    kernels = []
 
     def run_on_gpus(count, function):
         def rank_main(rank):
-            return function(rank), stand_in.counts().downloads
+            return function(rank), stand_in.counts().kernels
 
         results = run(count, rank_main, place=stand_in.gpus())
-        downloads.extend(count for _, count in results)
+        kernels.extend(launched for _, launched in results)
         return [value for value, _ in results]
 
     for module in (faults, test_trainer):
         monkeypatch.setattr(module, "run", run_on_gpus)
     yield
-    assert any(downloads)
+    assert any(kernels), "Shardkeep never opened the GPU"
 
 
 def only_in_ci(*kinds):

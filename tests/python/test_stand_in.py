@@ -210,6 +210,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.variant
 def test_a_script_runs_on_it_under_torchrun():
     Path("script.py").write_text(SCRIPT)
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
