@@ -35,12 +35,14 @@ set(SHARDKEEP_PLUGIN_DIR lib/shardkeep/plugins)
 add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(plugins)
+add_subdirectory(hooks/python/native)
 install(DIRECTORY hooks/libtorch hooks/nccl DESTINATION share/shardkeep)
 install(FILES LICENSE NOTICE DESTINATION share/doc/shardkeep)
 
 # What is installed, without the tests.
 add_custom_target(shardkeep_product)
-add_dependencies(shardkeep_product shardkeep shardkeep_cli ddp zero shard_grad_op full_shard)
+add_dependencies(shardkeep_product shardkeep shardkeep_cli shardkeep_hook_filter
+  ddp zero shard_grad_op full_shard)
 
 if(SHARDKEEP_BUILD_TESTS)
   enable_testing()

@@ -1,8 +1,9 @@
 // What the ABI's opaque types are.
 #pragma once
 
-#include <unistd.h>
+#include <pthread.h>
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -10,6 +11,14 @@
 #include "keeper/keeper.h"
 
 namespace shardkeep {
+
+// How many forks lie between this process and the first that asked. Unlike getpid(), which is a
+// system call, it is cheap enough for every collective.
+inline unsigned fork_depth() {
+  static std::atomic<unsigned> depth =
+      static_cast<unsigned>(::pthread_atfork(nullptr, nullptr, [] { ++depth; }));
+  return depth;
+}
 
 // A forked child has a copy of the memory but none of the threads, and its locks may be held for
 // ever, so there the value is neither used nor destroyed.
@@ -23,7 +32,7 @@ class ProcessBound {
   ProcessBound(const ProcessBound&) = delete;
   ProcessBound& operator=(const ProcessBound&) = delete;
 
-  bool is_forked() const { return ::getpid() != process_; }
+  bool is_forked() const { return fork_depth() != process_; }
   const T& unchecked() const { return *value_; }
 
   T* operator->() const {
@@ -35,7 +44,7 @@ class ProcessBound {
 
  private:
   std::unique_ptr<T> value_;
-  const pid_t process_ = ::getpid();
+  const unsigned process_ = fork_depth();
 };
 
 template <typename T>

@@ -47,6 +47,7 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
   strategy_ = config.strategy;
   job_->config.checkpoint_dir = terms.checkpoint_dir;
   job_->home = terms.home;
+  job_->ranks_on_host = terms.ranks_on_host;
   if (terms.listener) {
     hub_ = std::make_shared<Hub>(
         std::move(terms.listener), terms.gate_hosts,

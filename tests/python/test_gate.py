@@ -18,7 +18,9 @@ import sharded
 import shardkeep
 from ranks import Signal, dawdle, error_of, launch, run, wait_until
 from sandbox import Hosts, sandboxed
+from shardkeep._compat import c10d, hook_filter
 from shardkeep._gate import gate
+from shardkeep._process_group import count_collectives
 from training import Ema, Job, assert_near, assert_same, seeded, stitch, twin
 from variants import leaving_to_soak
 
@@ -182,6 +184,55 @@ def test_only_the_first_collective_of_a_pass_stops():
         return len(in_step), len(between), between[1], stops_in(job.step)
 
     assert run(2, script) == [(2, 4, "barrier", [])] * 2
+
+
+def in_python(action):
+    """How many of its collectives reach the hook that is in Python."""
+    watcher = c10d.watchers[dist.group.WORLD]
+    before = watcher.collectives
+    action()
+    return watcher.collectives - before
+
+
+@pytest.mark.skipif(not c10d.HAS_HOOKS, reason="this torch has no hooks to filter")
+def test_a_rank_whose_hook_is_filtered_counts_like_one_whose_torch_does_not_allow_that():
+    def spoil(rank):
+        if rank == 1:
+            hook_filter._CPP_ABI = b"another standard library"
+            hook_filter._find_hooks.cache_clear()
+
+    def train(rank):
+        job = Job("full_shard")
+        with job.keeper() as keeper:
+            job.step()
+            before = queued()["0"]
+            seen = in_python(job.step)
+            keeper.save() if rank == 0 else None
+            dist.barrier()
+            return seen, queued()["0"] - before - 1
+
+    (filtered, made), (unfiltered, _) = run(2, train, place=spoil)
+    assert (filtered, unfiltered) == (2, made)
+
+
+def test_sends_and_other_groups_within_a_pass_are_not_taken_for_its_collectives():
+    class Exchanging(nn.Module):
+        def forward(self, aside):
+            number = torch.ones(1)
+            for _ in range(3):
+                dist.all_reduce(number)
+                (dist.send if dist.get_rank() == 0 else dist.recv)(number, 1 - dist.get_rank())
+            return stops_in(lambda: (dist.all_reduce(number), dist.barrier(aside)))
+
+    def script(_):
+        model, aside = Exchanging(), dist.new_group()
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model)
+            before = count_collectives()
+            stops = model(aside) + model(aside)
+            return stops, count_collectives() - before
+
+    assert run(2, script) == [(["barrier"] * 2, 10)] * 2
 
 
 def test_a_module_that_holds_the_whole_loop_is_no_pass():

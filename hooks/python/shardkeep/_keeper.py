@@ -232,7 +232,7 @@ class Keeper:
             if optimizer.name in objects:
                 self._watch(optimizer)
         modules = (one for model in self._registry.models() for one in model.module.modules())
-        self._gates.module_ids = frozenset(map(id, modules))
+        groups.note_tracked(self._gates, map(id, modules))
 
     def _watch(self, tracked: TrackedOptimizer) -> None:
         name = tracked.name

@@ -35,7 +35,7 @@ def all_gather(mine: bytes) -> bytes:
 
 def count_collectives() -> int:
     """Of all groups, since the first keeper was made."""
-    return sum(watcher.collectives for watcher in list(c10d.watchers.values()))
+    return sum(one.collectives + one.filter.counted for one in list(c10d.watchers.values()))
 
 
 def _before_destroy(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ which reach a group from C++.
 """
 
 import functools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -15,6 +16,7 @@ from torch._C import DispatchKey, _distributed_c10d
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
+from shardkeep._compat.hook_filter import HookFilter
 from shardkeep._patching import patch
 
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")  # which torch 2.11 lacks
@@ -29,9 +31,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Watcher(Protocol):
     """Of one group. Peers are its own ranks."""
 
+    filter: HookFilter  # which keeps from it the collectives that it need not see
     collectives: int  # that it has seen
 
-    def before_collective(self, operation: object) -> None: ...
+    def before_collective(self, operation: str) -> None: ...
 
     def before_transfer(self, peer: int, is_send: bool) -> None:
         """A negative peer stands for any."""
@@ -67,6 +70,7 @@ def install(
             watchers[group] = make_watcher(group)
             if HAS_HOOKS:
                 group.register_pre_hook(_HOOK_ID, _hook_for(watchers[group]))
+                watchers[group].filter.install(group, _HOOK_ID)
 
     def register(original: Any, name: str, group: dist.ProcessGroup) -> None:
         original(name, group)
@@ -81,7 +85,11 @@ def install(
     patch(dist.ProcessGroup, "monitored_barrier", _around_monitored_barrier)
     for name in dir(_distributed_c10d.Backend):
         if _is_collective(name):
-            patch(_distributed_c10d.Backend, name, functools.partial(_around_backend, name))
+            patch(
+                _distributed_c10d.Backend,
+                name,
+                functools.partial(_around_backend, _plain_name(name)),
+            )
     if not HAS_HOOKS:
         _install_kernels()
     for group in list(distributed_c10d._world.pg_names):
@@ -97,20 +105,29 @@ def _never_compiled(function: Function) -> Function:
 
 def _hook_for(watcher: Watcher) -> Callable[[Any], None]:
     names = _distributed_c10d.HookOpName
-    send, receive = names.SEND, names.RECV
-    # Not every member makes these.
-    others = frozenset([send, receive, names.SPLIT, names.NEW_WINDOW, names.RECONFIGURE])
-    before_collective = watcher.before_collective
+    # By their numbers, which are quicker to look up. Not every member makes the others.
+    others = ("SEND", "RECV", "SPLIT", "NEW_WINDOW", "RECONFIGURE")
+    collectives = {
+        int(one): _plain_name(name) for name, one in names.__members__.items() if name not in others
+    }
+    transfers = {int(names.SEND): True, int(names.RECV): False}
 
     @_never_compiled
     def hook(args: Any) -> None:
-        operation = args.name
-        if operation not in others:
-            before_collective(operation)
-        elif operation in (send, receive):
-            watcher.before_transfer(args.root, operation == send)
+        number = int(args.name)
+        if number in collectives:
+            watcher.filter.note_collective(number)
+            watcher.before_collective(collectives[number])
+        elif number in transfers:
+            watcher.before_transfer(args.root, transfers[number])
 
     return hook
+
+
+def _plain_name(operation: str) -> str:
+    """As torch.distributed's functions begin: "all_gather" for _allgather_base."""
+    name = operation.lower().strip("_").removesuffix("_base")
+    return re.sub("^all(?!_)", "all_", name).replace("toall", "to_all")
 
 
 def _is_collective(name: str) -> bool:
@@ -147,14 +164,14 @@ def _kernel_for(name: str) -> Callable[..., Any]:
     operator = getattr(torch.ops.c10d, name).default
     place = [argument.name for argument in operator._schema.arguments].index("process_group")
     backends = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
-    is_collective = _is_collective(name)
+    is_collective, plain_name = _is_collective(name), _plain_name(name)
 
     @_never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         is_traced = keys.has(DispatchKey.Meta)
         watcher = None if is_traced else watchers.get(dist.ProcessGroup.unbox(args[place]))
         if watcher and is_collective:
-            watcher.before_collective(name)
+            watcher.before_collective(plain_name)
         elif watcher:
             peer = -1 if name == "recv_any_source_" else args[place + 1]
             watcher.before_transfer(peer, name == "send")

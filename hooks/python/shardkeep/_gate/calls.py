@@ -6,11 +6,10 @@ it.
 
 import os
 import sys
-import weakref
 from collections.abc import Container
-from dataclasses import dataclass
 from datetime import timedelta
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -30,7 +29,7 @@ class Forward:
     __slots__ = ("__weakref__",)
 
 
-def current_forward(module_ids: Container[int]) -> "weakref.ref[Forward] | None":
+def current_forward(module_ids: Container[int]) -> Forward | None:
     """The outermost call of one of these modules. Any other may hold a whole training loop."""
     calls = []
     frame: FrameType | None = sys._getframe()
@@ -43,20 +42,20 @@ def current_forward(module_ids: Container[int]) -> "weakref.ref[Forward] | None"
         if id(variables["self"]) in module_ids:
             if _FORWARD not in variables:
                 variables[_FORWARD] = Forward()
-            return weakref.ref(variables[_FORWARD])
+            forward: Forward = variables[_FORWARD]
+            return forward
     return None
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     name: str
     # The script may go on to something that other ranks need before they come to the collective.
     is_left_running: bool = False
     timeout: float | None = None  # if it has its own
 
 
-def current_call(operation: object) -> Call:
-    name = str(getattr(operation, "name", operation)).strip("_").lower()
+def current_call(name: str) -> Call:
+    """`name` is the operation's own."""
     frame = skip_interception(sys._getframe())
     if frame.f_code.co_filename not in _C10D:
         return Call(name, _is_of_script(frame))

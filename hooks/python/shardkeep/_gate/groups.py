@@ -5,19 +5,19 @@ the host still runs ahead of its GPU.
 """
 
 import ctypes
-import dataclasses
 import functools
 import os
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from shardkeep import _abi, _devices
 from shardkeep._compat import c10d
+from shardkeep._compat.hook_filter import HookFilter
 from shardkeep._gate import calls, gate
 from shardkeep._gate.gate import Gate, Gates
 
@@ -26,7 +26,9 @@ _bypass = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32)(("sk_gate_by
 _current_backward = torch._C._current_graph_task_id  # -1 outside any
 
 _keepers: list[Gates] = []
-_unconnected: weakref.WeakSet["Group"] = weakref.WeakSet()
+_tracked: set[int] = set()  # the ids of all modules in their models
+_unconnected: set["Group"] = set()
+_in_a_pass: set["Group"] = set()
 # While a CUDA graph is captured: its collectives, which run only when it is replayed.
 captured: list["Group"] | None = None
 
@@ -43,11 +45,12 @@ class Group:
         self._members: list[int] = []
         self._gates: Sequence[Gate] = ()
         self.collectives = 0
+        self.filter = HookFilter()
+        self._end_forward = self.filter.ending_callback()
         self.end_pass()
         _unconnected.add(self)
 
-    def before_collective(self, operation: object) -> None:
-        """This is all that most collectives cost."""
+    def before_collective(self, operation: str) -> None:
         self.collectives += 1
         backward = _current_backward()
         if backward == self._backward or (backward < 0 and self._forward()):
@@ -69,6 +72,8 @@ class Group:
         gate.reach(self._gates, "monitored_barrier")
 
     def end_pass(self) -> None:
+        self.filter.end_pass()
+        _in_a_pass.discard(self)
         self._backward: int | None = None
         self._forward: Callable[[], object] = _no_forward
 
@@ -76,42 +81,39 @@ class Group:
         """To the gates of the keepers that are open now."""
         group = self._group()
         members = group and c10d.members_of(group)
-        if group is None or members is None:
-            self._gates = ()
-            return
-        self._members = members
-        self._gates = _gates_of(group.group_name, members)
         self.end_pass()
-        _unconnected.discard(self)
+        self._members = members or []
+        self._gates = _gates_of(group.group_name, members) if group and members else ()
+        self.filter.set_gates([handle for _, handle in self._gates])
+        if members or group is None:
+            _unconnected.discard(self)
 
-    def _stop(self, operation: object, backward: int) -> None:
+    def _stop(self, operation: str, backward: int) -> None:
         connect_new_groups()
         gates = self._gates
         if not gates:
             return
-        if _devices.is_capturing():
-            if captured is not None:
-                captured.append(self)
+        if captured is not None and _devices.is_capturing():
+            captured.append(self)
             return
-        forward = None if backward >= 0 else calls.current_forward(_Tracked())
-        is_in_pass = backward >= 0 or forward is not None
-        if not is_in_pass and not any(owner.core.is_on_trainers_thread() for owner, _ in gates):
-            for _, handle in gates:
-                _bypass(handle, _abi.BYPASS_BACKGROUND)
-            return
-        call = calls.current_call(operation)
-        if is_in_pass:
-            call = dataclasses.replace(call, is_left_running=False)
+        forward = None if backward >= 0 else calls.current_forward(_tracked)
+        if backward >= 0 or forward:
             for owner, _ in gates:
                 owner.before_pass()
-        gate.pass_all([(gates, self._group())], call)
-        self._backward = backward if backward >= 0 else None
-        self._forward = forward or _no_forward
+            gate.pass_all([(gates, self._group())], calls.Call(operation))
+            self._begin_pass(backward, forward)
+        elif any(owner.core.is_on_trainers_thread() for owner, _ in gates):
+            gate.pass_all([(gates, self._group())], calls.current_call(operation))
+        else:
+            for _, handle in gates:
+                _bypass(handle, _abi.BYPASS_BACKGROUND)
 
-
-class _Tracked:
-    def __contains__(self, module_id: object) -> bool:
-        return any(module_id in keeper.module_ids for keeper in _keepers)
+    def _begin_pass(self, backward: int, forward: calls.Forward | None) -> None:
+        """No later backward has the same number, so only a forward's end needs noting."""
+        self._backward = None if forward else backward
+        self._forward = weakref.ref(forward, self._end_forward) if forward else _no_forward
+        self.filter.begin_pass(backward)
+        _in_a_pass.add(self)
 
 
 def before_replay(collectives: list[Group]) -> None:
@@ -148,13 +150,19 @@ def _before_new_group(members: list[int]) -> None:
 
 
 def connect_new_groups() -> None:
-    for group in list(_unconnected) if _unconnected else ():
+    for group in list(_unconnected):
         group.connect()
 
 
 def end_passes() -> None:
-    for group in list(c10d.watchers.values()):
+    for group in list(_in_a_pass):
         group.end_pass()
+
+
+def note_tracked(gates: Gates, module_ids: Iterable[int]) -> None:
+    gates.module_ids = frozenset(module_ids)
+    _tracked.clear()
+    _tracked.update(*(keeper.module_ids for keeper in _keepers))
 
 
 def add_keeper(gates: Gates) -> None:
@@ -167,6 +175,7 @@ def add_keeper(gates: Gates) -> None:
 def remove_keeper(gates: Gates) -> None:
     if gates in _keepers:
         _keepers.remove(gates)
+        note_tracked(gates, ())
         _reconnect()
 
 

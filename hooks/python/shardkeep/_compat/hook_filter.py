@@ -1,0 +1,119 @@
+"""Lets hooks/python/native count a pass's collectives, so that they need no call into Python.
+
+That takes the place of a group's hooks in its memory, which is found by trial on a spare group. If
+this torch keeps them in any other way, there is no filter, and Python sees every collective.
+"""
+
+import ctypes
+import functools
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from ctypes import c_char_p, c_int64, c_uint64, c_void_p
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardkeep._abi import array_of, lib
+from shardkeep._native import native_file
+
+_NO_PASS = -2
+_WORD = ctypes.sizeof(c_void_p)
+# pybind11 gives an object's address only to code that has the same standard library.
+_CPP_ABI = b"system_libstdcpp_gxx_abi_1xxx_use_cxx11_abi_1"
+_TYPE_INFO = b"St9type_info"
+_GROUP_TYPE = "_ZTIN4c10d12ProcessGroupE"
+_CURRENT_BACKWARD = "_ZN5torch8autograd25get_current_graph_task_idEv"
+
+
+class HookFilter(ctypes.Structure):
+    _fields_ = (
+        ("_current_backward", c_void_p),
+        ("_bypass", c_void_p),
+        ("_gates", c_void_p),
+        ("_gate_count", c_uint64),
+        ("_collectives", c_uint64),
+        ("_pass", c_int64),
+        ("counted", c_uint64),
+        ("_last_name", c_uint64),
+    )
+
+    def __init__(self) -> None:
+        super().__init__(_pass=_NO_PASS)
+
+    def install(self, group: dist.ProcessGroup, hook_id: int) -> None:
+        """Before the hook with that id, which must keep this filter alive."""
+        if (offset := _find_hooks()) is not None:
+            self._current_backward = _address_in_torch(_CURRENT_BACKWARD)
+            self._bypass = ctypes.cast(lib.sk_gate_bypass, c_void_p)
+            filter_hook = _library().shardkeep_filter_hook
+            filter_hook(c_void_p(_address_of(group) + offset), c_int64(hook_id), ctypes.byref(self))
+
+    def note_collective(self, name: int) -> None:
+        """From the hook. Others of that name may be filtered, if the filter read it rightly."""
+        if name == self._last_name and name < 64:
+            self._collectives |= 1 << name
+
+    def set_gates(self, gates: Sequence[c_void_p]) -> None:
+        self.end_pass()
+        self._array = array_of(c_void_p, gates)
+        self._gates, self._gate_count = ctypes.addressof(self._array), len(gates)
+
+    def begin_pass(self, backward: int) -> None:
+        """-1 stands for a forward."""
+        self._pass = backward
+
+    def end_pass(self) -> None:
+        self._pass = _NO_PASS
+
+    def ending_callback(self) -> Callable[[object], object]:
+        """`end_pass` for a weak reference, with no Python code, in which a Ctrl-C would be lost."""
+        ends = itertools.starmap(setattr, itertools.repeat((self, "_pass", _NO_PASS)))
+        return functools.partial(next, ends)
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL:
+    return ctypes.PyDLL(str(native_file("lib/shardkeep/hook_filter.so")))
+
+
+@functools.cache
+def _address_in_torch(symbol: str) -> int | None:
+    library = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib/libtorch_cpu.so"))
+    return ctypes.cast(getattr(library, symbol), c_void_p).value
+
+
+def _address_of(group: Any) -> int:
+    api, capsule = ctypes.pythonapi, ctypes.py_object
+    wrap = ctypes.PYFUNCTYPE(capsule, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", api))
+    unwrap = ctypes.PYFUNCTYPE(c_void_p, capsule, c_char_p)(("PyCapsule_GetPointer", api))
+    kind = wrap(_address_in_torch(_GROUP_TYPE), _TYPE_INFO, None)
+    found = group._pybind11_conduit_v1_(_CPP_ABI, kind, b"raw_pointer_ephemeral")
+    return int(unwrap(found, _GROUP_TYPE.removeprefix("_ZTI").encode()))
+
+
+@functools.cache
+def _find_hooks() -> int | None:
+    """The offset in a group of the number of its hooks."""
+    spare = dist.ProcessGroup(dist.HashStore(), 0, 1)
+    try:
+        _address_in_torch(_CURRENT_BACKWARD)
+        address = _address_of(spare)
+    except (AttributeError, OSError, ValueError):
+        return None
+    size_of = ctypes.CFUNCTYPE(ctypes.c_size_t, c_void_p)(("malloc_usable_size", ctypes.CDLL(None)))
+    words = (c_uint64 * (size_of(address) // _WORD)).from_address(address)
+    before, hook_id = list(words), 0x5EED
+    spare.register_pre_hook(hook_id, lambda _: None)
+    changed = [place for place, word in enumerate(words) if word != before[place]]
+    # A map ends with its root, its first and last nodes, and its size. A node has a colour, its
+    # parent, two children, the key, and then the function's two words of data and two of code.
+    if len(changed) != 4 or changed[3] - changed[0] != 3:
+        return None
+    root, first, last, size = words[changed[0] : changed[3] + 1]
+    if not (root == first == last and size == 1 and size_of(root) >= 9 * _WORD):
+        return None
+    _, parent, left, right, key, _, _, manager, invoker = (c_uint64 * 9).from_address(root)
+    is_node = (parent, left, right, key) == (address + (changed[0] - 1) * _WORD, 0, 0, hook_id)
+    return changed[3] * _WORD if is_node and manager and invoker else None
