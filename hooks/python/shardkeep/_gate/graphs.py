@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +41,7 @@ def _end_capture(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _replay(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    replay = functools.partial(original, graph, *args, **kwargs)
+    replay: Callable[[], Any] = functools.partial(original, graph, *args, **kwargs)
     contents = _graphs.get(graph)
     if contents is None:
         _steps.before_unknown_graph()

@@ -80,7 +80,7 @@ class Group:
     def connect(self) -> None:
         """To the gates of the keepers that are open now."""
         group = self._group()
-        members = group and c10d.members_of(group)
+        members = None if group is None else c10d.members_of(group)
         self.end_pass()
         self._members = members or []
         self._gates = _gates_of(group.group_name, members) if group and members else ()
