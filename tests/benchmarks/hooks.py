@@ -7,8 +7,6 @@ import functools
 import time
 from collections import Counter
 
-import torch.distributed as dist
-
 from shardkeep._compat import c10d
 from shardkeep._engines import deepspeed
 from shardkeep._gate import groups
@@ -32,16 +30,16 @@ class HookClock:
         else:
             optimizer.register_step_pre_hook(self._start)
             optimizer.register_step_post_hook(self._start_after_step)
-        if c10d.HAS_HOOKS:
-            # Hooks run in the order of their numbers.
-            dist.group.WORLD.register_pre_hook(-(1 << 20), self._start)
-            dist.group.WORLD.register_pre_hook(1 << 20, functools.partial(self._stop, "gate"))
-            # What the clock itself adds to each collective.
-            dist.group.WORLD.register_pre_hook((1 << 20) + 1, functools.partial(self._stop, "own"))
-        else:
+        if not c10d.HAS_HOOKS:
             patch(groups.Group, "before_collective", self._around_gate)
 
     def close_around(self):
+        # Engines have groups of their own. A group's hooks run in the order of their numbers.
+        for group in list(c10d.watchers) if c10d.HAS_HOOKS else ():
+            group.register_pre_hook(-(1 << 20), self._start)
+            group.register_pre_hook(1 << 20, functools.partial(self._stop, "gate"))
+            # What the clock itself adds to each collective.
+            group.register_pre_hook((1 << 20) + 1, functools.partial(self._stop, "own"))
         if self._arounds:
             self._arounds.append(self._outside)
         else:
