@@ -36,10 +36,10 @@ class HookClock:
     def close_around(self):
         # Engines have groups of their own. A group's hooks run in the order of their numbers.
         for group in list(c10d.watchers) if c10d.HAS_HOOKS else ():
-            group.register_pre_hook(-(1 << 20), self._start)
+            # The clock warms itself up, and then times an empty stretch, which is subtracted.
+            for number, part in enumerate(("training", "training", "own")):
+                group.register_pre_hook(number - (1 << 20), functools.partial(self._stop, part))
             group.register_pre_hook(1 << 20, functools.partial(self._stop, "gate"))
-            # What the clock itself adds to each collective.
-            group.register_pre_hook((1 << 20) + 1, functools.partial(self._stop, "own"))
         if self._arounds:
             self._arounds.append(self._outside)
         else:
