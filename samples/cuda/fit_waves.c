@@ -12,7 +12,7 @@
 
 #include "kernels.h"
 
-enum { SAVE_EVERY = 100 };
+enum { SAVE_EVERY = 100, GATE_SECONDS = 600 };
 
 typedef struct {
   int rank, ranks, gpu;
@@ -193,9 +193,12 @@ int main(int argc, char** argv) {
                               .context = &fit,
                               .all_gather = all_gather,
                               .describe = describe,
-                              .current_stream = current_stream};
+                              .current_stream = current_stream,
+                              .flags = SK_TRAINER_GATED};
   sk_keeper* keeper = NULL;
   check(sk_keeper_create(&config, &trainer, &keeper));
+  /* Or a rank could run on to a wait for its GPU, and hold up the thread that reads its state. */
+  check(sk_nccl_use_gates(fit.nccl, keeper, "model", GATE_SECONDS));
   shard(keeper, &fit);
   train(keeper, &fit, steps);
   sk_keeper_destroy(keeper);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "convert.h"
 
@@ -49,12 +50,23 @@ Lender::~Lender() {
   }
 }
 
+void Lender::use_gates(sk_keeper* keeper, const char* name, double seconds) {
+  if (keeper == nullptr || name == nullptr || !(seconds > 0)) {
+    throw std::runtime_error("sk_nccl_use_gates needs a keeper, a name and a time above 0");
+  }
+  if (!groups_.empty()) throw std::runtime_error("call sk_nccl_use_gates before sk_keeper_shard");
+  Gates gates(keeper, name, seconds);
+  world_gate_ = gates.add(0, ranks_, 1);
+  gates_ = std::move(gates);
+}
+
 std::byte* Lender::address(const sk_span& span) const {
   if (span.buffer == 0 || span.buffer > buffers_.size() || !buffer_of(span).memory) return nullptr;
   return buffer_of(span).memory.get() + span.offset * buffer_of(span).width;
 }
 
 void Lender::gather_from_hosts(const void* mine, std::uint64_t bytes, void* all) {
+  gates_.pass(world_gate_, "all_gather");
   const Memory joined = take_memory(bytes * ranks_);
   std::byte* own = joined.get() + bytes * rank_;
   check(cudaMemcpyAsync(own, mine, bytes, cudaMemcpyHostToDevice, stream_));
@@ -95,22 +107,24 @@ void Lender::split(std::uint32_t size, std::uint32_t stride, std::uint64_t* grou
     throw std::runtime_error(std::to_string(ranks_) + " ranks do not divide into groups of " +
                              std::to_string(size) + ", " + std::to_string(stride) + " apart");
   }
+  gates_.pass(world_gate_, "split");
   Group& made = groups_.emplace_back(Group{.size = size, .place = rank_ / stride % size});
   const auto first = static_cast<int>(rank_ - made.place * stride);
+  made.gate = gates_.add(first, size, stride);
   check(ncclCommSplit(world_, first, rank_, &made.communicator, nullptr));
   check(cudaStreamCreateWithFlags(&made.stream, cudaStreamNonBlocking));
   *group = groups_.size();
 }
 
 void Lender::all_reduce(std::uint64_t group, const sk_span* summed, std::uint64_t* work) {
-  const Group& ranks = join(group);
+  const Group& ranks = join(group, "all_reduce");
   check(ncclAllReduce(address(*summed), address(*summed), summed->count, buffer_of(*summed).type,
                       ncclSum, ranks.communicator, ranks.stream));
   *work = finish(ranks);
 }
 
 void Lender::all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t* work) {
-  const Group& ranks = join(group);
+  const Group& ranks = join(group, "all_gather");
   const std::int64_t run = whole->count / ranks.size;
   check(ncclAllGather(address({whole->buffer, whole->offset + ranks.place * run, run}),
                       address(*whole), run, buffer_of(*whole).type, ranks.communicator,
@@ -123,7 +137,7 @@ void Lender::reduce_scatter(std::uint64_t group, const sk_span* part, const sk_s
   // A host far ahead of its GPU would never find a reduction done, and so free no gradients.
   if (last_reduction_) check(cudaEventSynchronize(last_reduction_.get()));
   last_reduction_ = record(stream_);
-  const Group& ranks = join(group);
+  const Group& ranks = join(group, "reduce_scatter");
   check(ncclReduceScatter(address(*whole), address(*part), part->count, buffer_of(*whole).type,
                           ncclSum, ranks.communicator, ranks.stream));
   *work = finish(ranks);
@@ -153,8 +167,9 @@ Lender::Memory Lender::take_memory(std::size_t bytes) const {
           [stream = stream_](std::byte* used) { cudaFreeAsync(used, stream); }};
 }
 
-const Lender::Group& Lender::join(std::uint64_t group) const {
+const Lender::Group& Lender::join(std::uint64_t group, const char* collective) const {
   const Group& ranks = groups_.at(group - 1);
+  gates_.pass(ranks.gate, collective);
   check(cudaStreamWaitEvent(ranks.stream, record(stream_).get()));
   return ranks;
 }

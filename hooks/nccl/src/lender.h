@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "gates.h"
 #include "shardkeep/lender.h"
 
 namespace shardkeep::nccl {
@@ -19,6 +20,7 @@ class Lender {
   Lender(const Lender&) = delete;
   Lender& operator=(const Lender&) = delete;
 
+  void use_gates(sk_keeper* keeper, const char* name, double seconds);
   std::byte* address(const sk_span& span) const;
   void gather_from_hosts(const void* mine, std::uint64_t bytes, void* all);
 
@@ -49,18 +51,22 @@ class Lender {
     cudaStream_t stream = nullptr;
     std::int64_t size = 0;
     std::int64_t place = 0;
+    sk_gate* gate = nullptr;
   };
 
   Memory take_memory(std::size_t bytes) const;
   const Buffer& buffer_of(const sk_span& span) const { return buffers_.at(span.buffer - 1); }
-  // The group, whose stream now follows the trainer's.
-  const Group& join(std::uint64_t group) const;
+  // The group, past its gate, and with a stream that now follows the trainer's. A lender cannot
+  // tell where a pass begins, so each collective stops there. That waits for ranks, but for no GPU.
+  const Group& join(std::uint64_t group, const char* collective) const;
   std::uint64_t finish(const Group& group);
 
   ncclComm_t world_;
   cudaStream_t stream_;
   int rank_ = 0;
   int ranks_ = 1;
+  Gates gates_;
+  sk_gate* world_gate_ = nullptr;
   std::vector<Buffer> buffers_;
   std::vector<Group> groups_;
   std::map<std::uint64_t, Event> works_;

@@ -55,6 +55,10 @@ sk_error* sk_nccl_all_gather(sk_nccl* nccl, const void* mine, uint64_t bytes, vo
   return lent<&Lender::gather_from_hosts>(&nccl->lender, mine, bytes, all);
 }
 
+sk_error* sk_nccl_use_gates(sk_nccl* nccl, sk_keeper* keeper, const char* name, double seconds) {
+  return lent<&Lender::use_gates>(&nccl->lender, keeper, name, seconds);
+}
+
 const sk_lender* sk_nccl_lender(const sk_nccl* nccl) { return &nccl->table; }
 
 void* sk_nccl_address(const sk_nccl* nccl, const sk_span* span) {

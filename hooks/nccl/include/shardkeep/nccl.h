@@ -22,6 +22,13 @@ void sk_nccl_destroy(sk_nccl* nccl);
 /* What sk_trainer.all_gather must do. */
 sk_error* sk_nccl_all_gather(sk_nccl* nccl, const void* mine, uint64_t bytes, void* all);
 
+/* For a trainer that sets SK_TRAINER_GATED, without which a save by only some ranks can deadlock.
+ * All ranks, between sk_keeper_create and sk_keeper_shard: from now on every collective that is
+ * lent goes through the keeper's gates, and fails after `seconds` at one. The communicator's ranks
+ * must be the keeper's. `name` tells it from the keeper's other groups. The trainer's own
+ * collectives need gates too: see shardkeep/gate.h. */
+sk_error* sk_nccl_use_gates(sk_nccl* nccl, sk_keeper* keeper, const char* name, double seconds);
+
 /* For sk_keeper_shard. Its buffers may be F64, F32, F16 or BF16. */
 const sk_lender* sk_nccl_lender(const sk_nccl* nccl);
 
