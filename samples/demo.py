@@ -1,8 +1,11 @@
-"""Runs train.py on 2 ranks, kills one during a save, and resumes on 3 under another strategy."""
+"""Runs train.py on 2 ranks, kills one during a save, and resumes on 3 under another strategy.
+
+It uses the GPUs, if there are any. CUDA_VISIBLE_DEVICES= keeps it on the CPU.
+"""
 
 import fcntl
 import logging
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import subprocess
@@ -25,6 +28,7 @@ import train
 SAVED_STEP = 2 * train.SAVE_EVERY
 FATAL_STEP = 3 * train.SAVE_EVERY
 LAST_STEP = 4 * train.SAVE_EVERY
+GRACE_SECONDS = 60  # for the other ranks, once one has ended
 
 
 def say(text: str) -> None:
@@ -44,7 +48,7 @@ def record(label: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> No
 
 
 def recorded(label: str) -> dict[str, torch.Tensor]:
-    ranks = [torch.load(file) for file in sorted(Path().glob(f"{label}-*.pt"))]
+    ranks = [torch.load(file, "cpu") for file in sorted(Path().glob(f"{label}-*.pt"))]
     tensors = {name: torch.cat([shards[name] for shards, _ in ranks]) for name in ranks[0][0]}
     return tensors | {name: tensor for _, whole in ranks for name, tensor in whole.items()}
 
@@ -77,12 +81,14 @@ def run_rank(rank: int, ranks: int, strategy: str, observe: train.Observer) -> N
     logging.basicConfig(format="\n%(message)s")
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leak
     store = f"file://{Path(f'{strategy}.store').resolve()}"
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+    device, backend = train.choose_device(rank, ranks)
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=ranks)
     try:
-        train.train(strategy, LAST_STEP, observe)
-    except (shardkeep.Error, RuntimeError) as error:
-        # The save or the next collective, whichever first needs the dead rank.
-        sys.exit(f"rank {rank} stops: {textwrap.shorten(f'{type(error).__name__}: {error}', 200)}")
+        # So the save tells of a dead rank. NCCL's next collective would only wait for it.
+        train.train(strategy, LAST_STEP, device, observe, waits_for_saves=True)
+    except shardkeep.Error as error:
+        say(f"rank {rank} stops: {textwrap.shorten(str(error), 200)}")
+        os._exit(1)  # NCCL's own shutdown might wait for the dead rank too
     dist.destroy_process_group()
 
 
@@ -94,7 +100,11 @@ def launch(ranks: int, strategy: str, observe: train.Observer) -> list[int | Non
     processes = [start(target=run_rank, args=(r, ranks, strategy, observe)) for r in range(ranks)]
     for process in processes:
         process.start()
+    multiprocessing.connection.wait([process.sentinel for process in processes])
+    deadline = time.monotonic() + GRACE_SECONDS
     for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
         process.join()
     return [process.exitcode for process in processes]
 
@@ -104,7 +114,16 @@ def command(*arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "shardkeep", *arguments], check=True)
 
 
+def describe_devices() -> str:
+    if not torch.cuda.is_available():
+        return "the CPU, with Gloo, since there is no GPU"
+    gpus = torch.cuda.device_count()
+    sharing = ". Ranks will share a GPU, which is slow" if gpus < 3 else ""
+    return f"{gpus} x {torch.cuda.get_device_name()}, with NCCL{sharing}"
+
+
 def demonstrate() -> None:
+    print(f"This runs on {describe_devices()}.")
     say(f"1. Train on 2 ranks. Rank 0 alone saves, and rank 1 is killed in save {FATAL_STEP}.")
     if launch(2, "full_shard", before_the_crash) != [1, -signal.SIGKILL]:
         sys.exit("The first job did not end as planned.")
@@ -127,7 +146,7 @@ def demonstrate() -> None:
 def main() -> None:
     started = time.monotonic()
     os.environ.pop("SHARDKEEP_CONFIG", None)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory(prefix="shardkeep-demo-") as folder:
         os.chdir(folder)
         demonstrate()

@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 samples/train.py --engine full_shard
 """
 
 import argparse
+import os
 from collections.abc import Callable
 
 import torch
@@ -24,9 +25,21 @@ SAVE_EVERY = 50
 Observer = Callable[[int, nn.Module, torch.optim.Optimizer], None]
 
 
-def build(engine: str) -> tuple[nn.Module, torch.optim.Optimizer]:
+def choose_device(local_rank: int, local_ranks: int) -> tuple[torch.device, str]:
+    """This rank's device, and the backend for it. Call it before the process group is made."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu"), "gloo"
+    if local_ranks > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+        os.environ["NCCL_HOSTID"] = f"{os.uname().nodename}-{local_rank}"
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device, "nccl"
+
+
+def build(engine: str, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(0)
-    model = gpt.GPT()
+    model = gpt.GPT().to(device)
     if engine in ("ddp", "zero"):
         replicated = nn.parallel.DistributedDataParallel(model)
         if engine == "zero":
@@ -34,16 +47,22 @@ def build(engine: str) -> tuple[nn.Module, torch.optim.Optimizer]:
                 model.parameters(), torch.optim.AdamW, lr=4e-3
             )
         return replicated, torch.optim.AdamW(model.parameters(), lr=4e-3)
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for unit in (*model.blocks, model):
         fully_shard(unit, mesh=mesh, reshard_after_forward=engine == "full_shard")
     return model, torch.optim.AdamW(model.parameters(), lr=4e-3)
 
 
-def train(engine: str, steps: int, observe: Observer = lambda *_: None) -> None:
+def train(
+    engine: str,
+    steps: int,
+    device: torch.device,
+    observe: Observer = lambda *_: None,
+    waits_for_saves: bool = False,
+) -> None:
     """`observe` sees the state after the load and after each step."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    model, optimizer = build(engine)
+    model, optimizer = build(engine, device)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=30)
 
     with shardkeep.Keeper() as keeper:
@@ -52,7 +71,7 @@ def train(engine: str, steps: int, observe: Observer = lambda *_: None) -> None:
         observe(start, model, optimizer)
         with tqdm(desc=engine, initial=start, total=steps, disable=rank != 0, ncols=90) as progress:
             for step in range(start + 1, steps + 1):
-                loss = model(gpt.batch(step, BATCH).tensor_split(ranks)[rank])
+                loss = model(gpt.batch(step, BATCH).tensor_split(ranks)[rank].to(device))
                 loss.backward()
                 optimizer.step()
                 scheduler.step()
@@ -61,7 +80,9 @@ def train(engine: str, steps: int, observe: Observer = lambda *_: None) -> None:
                 progress.update()
                 observe(step, model, optimizer)
                 if rank == 0 and step % SAVE_EVERY == 0:
-                    keeper.save()
+                    saving = keeper.save()
+                    if waits_for_saves:
+                        saving.wait()
 
 
 def main() -> None:
@@ -69,8 +90,10 @@ def main() -> None:
     parser.add_argument("--engine", choices=ENGINES, default="full_shard")
     parser.add_argument("--steps", type=int, default=200)
     arguments = parser.parse_args()
-    dist.init_process_group("gloo")
-    train(arguments.engine, arguments.steps)
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    device, backend = choose_device(local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    dist.init_process_group(backend)
+    train(arguments.engine, arguments.steps, device)
     dist.destroy_process_group()
 
 

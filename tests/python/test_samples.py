@@ -51,6 +51,8 @@ def launch(kind, ranks, script, *arguments, **settings):
 
 def test_the_demo_survives_its_kill():
     output = python(SAMPLES / "demo.py")
+    assert output.startswith("This runs on ")
+    assert "rank 0 stops: checkpoint-150 was not saved: rank 1" in output
     assert "checkpoint-200 is whole" in output
     assert "Equal: all 109 tensors" in output
 
