@@ -89,16 +89,20 @@ class _Collector(logging.Handler):
         logged.append(record.getMessage())
 
 
+def take_gpu(rank, count):
+    # NCCL refuses two ranks on one card, unless it takes them to be on different hosts.
+    if count > torch.cuda.device_count():
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
 def _rank_main(function, rank, count, folder, patience, backend, place):
     faulthandler.dump_traceback_later(max(DEADLINE, patience) - 5, file=sys.__stderr__)
     logging.getLogger("shardkeep").addHandler(_Collector(logging.WARNING))
     if place:
         place(rank)
     if backend == "nccl":
-        # NCCL refuses two ranks on one card, unless it takes them to be on different hosts.
-        if count > torch.cuda.device_count():
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        take_gpu(rank, count)
     dist.init_process_group(
         backend,
         init_method=f"file://{folder}/store",

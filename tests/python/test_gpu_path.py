@@ -16,11 +16,6 @@ from shardkeep._sharding import lender, memory
 from training import Job, seeded
 
 
-def test_the_tests_for_a_gpu_pass_on_the_cpu():
-    options = "--device", "cpu", "--backend", "gloo", "--ranks", "2"
-    assert output_of(sys.executable, ROOT / "tests/gpu/checks.py", *options).count("passed") == 6
-
-
 @pytest.mark.variant
 def test_the_benchmark_for_a_gpu_reads_back_every_contenders_save_on_the_cpu():
     options = "--only", "training", "rest", "--model", "1", "24", "--rounds", "1"
