@@ -104,7 +104,7 @@ void Sharding::begin_forward(std::size_t module, std::uint32_t flags) {
   }
   Progress& progress = progress_[block];
   ++progress.running;
-  progress.has_run = true;
+  if (progress.first_call == 0) progress.first_call = ++calls_;
   if (records_) {
     // A call that is not recorded may be repeated by the backward, which then reports it.
     const bool reports =
@@ -120,6 +120,7 @@ void Sharding::end_forward(std::size_t module) {
   const std::size_t block = block_at(module);
   if (in_backward_ || progress_[block].running == 0) return;
   --depth_;
+  progress_[block].last_call = calls_;
   if (--progress_[block].running == 0) close(block);
   if (depth_ > 0) return;
   // Other ranks may have run what this one has skipped.
@@ -162,6 +163,11 @@ void Sharding::begin_backward(std::size_t module, std::uint32_t flags) {
     throw Error(SK_ERROR_CALL,
                 "this backward goes through forwards from before and after the last one, and the "
                 "weights for the older are freed by now; give each of them a backward of its own");
+  }
+  for (std::size_t above = block + 1; above < unentered_; ++above) {
+    Progress& other = progress_[above];
+    other.is_passed_over = (flags & SK_BACKWARD_IN_REVERSE) != 0 && !other.entered &&
+                           other.first_call > progress_[block].last_call;
   }
   enter(block);
 }
@@ -213,10 +219,11 @@ void Sharding::end_backward(std::size_t module) {
   leave_complete(false);
 }
 
-// It is reduced at the place where the ranks that ran it do that. Their gathers and reductions then
-// come in one order, which NCCL needs of two groups.
+// It is reduced at the place where the ranks that used it do that. Their gathers and reductions
+// then come in one order, which NCCL needs of two groups.
 bool Sharding::is_skipped(std::size_t block) const {
-  return knows_skips_ && !is_whole_ && !progress_[block].has_run;
+  const Progress& progress = progress_[block];
+  return knows_skips_ && !is_whole_ && (progress.first_call == 0 || progress.is_passed_over);
 }
 
 // Its gradients may all be in while a frozen layer before them still needs its weights, even in a

@@ -40,7 +40,10 @@ class Sharding {
   struct Progress {
     bool is_open = false;  // it has had before_forward, and not yet after_forward
     int running = 0;
-    bool has_run = false;  // since the last backward
+    // By `calls_`, since the last backward: when it first began, if it has, and when it last ended.
+    std::uint64_t first_call = 0;
+    std::uint64_t last_call = 0;
+    bool is_passed_over = false;
     // Its calls since the last backward that have yet to report their inputs' gradients, and
     // whether it has any that never will.
     int awaited_calls = 0;
@@ -76,6 +79,7 @@ class Sharding {
   std::vector<std::uint8_t> written_;  // by parameter, since the last synchronization
   std::vector<bool> seen_;             // likewise, in this backward
   int depth_ = 0;
+  std::uint64_t calls_ = 0;
   bool records_ = false;
   bool in_backward_ = false;
   bool synchronizes_ = false;

@@ -195,13 +195,15 @@ def test_a_dead_rank_is_reported_by_the_collective_as_with_no_keeper(victim, hos
 
 
 @pytest.mark.parametrize("skipped", [[0], [1], [2], [0, 2], [0, 1, 2]], ids=str)
-def test_a_rank_that_skips_units_orders_its_gathers_and_reductions_like_the_others(skipped):
+@pytest.mark.parametrize("runs_it", [False, True], ids=["not run", "not in the loss"])
+def test_a_rank_that_skips_units_orders_its_collectives_like_the_others(runs_it, skipped):
     """NCCL may deadlock if ranks use two groups in different orders."""
 
     class Skipping(sharded.Net):
         def run(self, block, x):
             skips = dist.get_rank() == 1 and list(self.blocks).index(block) in skipped
-            return x if skips else block(x)
+            output = block(x) if runs_it or not skips else None
+            return x if skips else output
 
     def script(_):
         order, choose = [], lender.Lender._group

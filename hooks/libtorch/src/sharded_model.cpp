@@ -280,9 +280,10 @@ void ShardedModel::before_backward(std::uint64_t unit, bool is_old) {
         Action{weak_from_this(), &ShardedModel::finish_backward});
     for (ShardedParameter& one : parameters_) one.set_gradient_aside();
   }
-  check(sk_sharding_begin_backward(
-      handle_.get(), unit,
-      (synchronizes ? SK_BACKWARD_SYNCHRONIZES : 0) | (is_old ? SK_BACKWARD_OF_OLD_FORWARD : 0)));
+  check(sk_sharding_begin_backward(handle_.get(), unit,
+                                   SK_BACKWARD_IN_REVERSE |
+                                       (synchronizes ? SK_BACKWARD_SYNCHRONIZES : 0) |
+                                       (is_old ? SK_BACKWARD_OF_OLD_FORWARD : 0)));
   for (ShardedParameter* one : units_.at(unit).parameters) one->show_whole();
 }
 

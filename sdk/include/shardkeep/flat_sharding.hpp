@@ -33,7 +33,7 @@ class FlatSharding {
     place_ = setup.rank % size_;
     replica_ = setup.rank / size_;
     replicas_ = setup.ranks / size_;
-    // Two groups, since a rank whose loss leaves out a unit's output reduces later than the others.
+    // Two groups, since a rank reduces a unit late if it cannot tell that its gradients are in.
     if (size_ > 1) call(lender_.split, size_, 1U, &gathering_);
     if (size_ > 1) call(lender_.split, size_, 1U, &reducing_);
     if (replicas_ > 1) call(lender_.split, replicas_, size_, &replicating_);

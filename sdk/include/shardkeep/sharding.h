@@ -92,7 +92,10 @@ enum {
   /* Otherwise it only adds to this rank's gradients. The first call of a backward decides. */
   SK_BACKWARD_SYNCHRONIZES = 1,
   /* Another backward has ended since the forward that made this output. */
-  SK_BACKWARD_OF_OLD_FORWARD = 2
+  SK_BACKWARD_OF_OLD_FORWARD = 2,
+  /* It goes through the calls from the last to the first, as torch's autograd does. So a unit that
+   * it has passed over is not in this rank's loss. Since ABI 1.1. */
+  SK_BACKWARD_IN_REVERSE = 4
 };
 /* When a gradient reaches an output of the unit. */
 SK_EXPORT sk_error* sk_sharding_begin_backward(sk_sharding* sharding, uint64_t unit,

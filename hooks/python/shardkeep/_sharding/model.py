@@ -228,7 +228,7 @@ class ShardedModel:
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
             for one in self._parameters:
                 one.begin_backward()
-        flags = abi.BACKWARD_SYNCHRONIZES * self._synchronizes
+        flags = abi.BACKWARD_IN_REVERSE | abi.BACKWARD_SYNCHRONIZES * self._synchronizes
         flags |= abi.BACKWARD_OF_OLD_FORWARD * (made_after != self._backwards)
         check(lib.sk_sharding_begin_backward(self._handle, unit, flags))
         self._show_whole(unit)  # for activation checkpointing within it
