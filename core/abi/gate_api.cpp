@@ -44,7 +44,12 @@ void sk_gate_bypass(sk_gate* gate, uint32_t reason) {
   if (!gate->keeper.is_forked()) Gate::bypass(gate->group, reason == SK_BYPASS_BACKGROUND);
 }
 
-sk_error* sk_keeper_note_transfer(sk_keeper* keeper, int32_t sender, int32_t receiver) {
-  return catch_errors(
-      [&] { (*required(keeper, "keeper"))->collectives().gate().note_transfer(sender, receiver); });
+sk_error* sk_keeper_note_transfer(sk_keeper* keeper, int32_t sender, int32_t receiver,
+                                  uint32_t is_background) {
+  return catch_errors([&] {
+    (*required(keeper, "keeper"))
+        ->collectives()
+        .gate()
+        .note_transfer(sender, receiver, is_background != 0);
+  });
 }

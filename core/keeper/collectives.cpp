@@ -5,7 +5,7 @@ namespace shardkeep {
 Collectives::Collectives(const Trainer& trainer)
     : trainer_(trainer),
       timeline_({[this](const Device& device) { return trainer_.current_stream(device); },
-                 are_counted() ? std::function([this] { return count(); }) : nullptr,
+                 are_counted() ? std::function([this] { return count_by_trainer(); }) : nullptr,
                  trainer.is_gated()}) {}
 
 Gate& Collectives::gate() const {
@@ -13,7 +13,11 @@ Gate& Collectives::gate() const {
   return *gate_;
 }
 
-Counts Collectives::count() const { return gate_ ? gate_->counts() : trainer_.count_collectives(); }
+Counts Collectives::count() const {
+  return gate_ ? gate_->counts(false) : trainer_.count_collectives();
+}
+
+Counts Collectives::count_by_trainer() const { return gate_ ? gate_->counts(true) : count(); }
 
 bool Collectives::are_unheld_on_a_gpu() const {
   return gate_ && !gate_->holds() && trainer_.ranks() > 1 && timeline_.has_devices();
@@ -33,7 +37,8 @@ bool Collectives::wait(Gate::Group& group, double seconds) const {
 Error Collectives::timeout_error(Gate::Group& group, double seconds) const {
   return {SK_ERROR_RANKS,
           "rank {} has waited {:g} s, the timeout of its process group, to begin {}. If that is "
-          "only slow, raise the group's timeout",
+          "only slow, raise the group's timeout. If this job only hangs with Shardkeep, set "
+          "control.gate = false",
           trainer_.rank(), seconds, gate_->explain_wait(group)};
 }
 

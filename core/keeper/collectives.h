@@ -24,6 +24,8 @@ class Collectives {
 
   bool are_counted() const { return trainer_.is_gated() || trainer_.counts_collectives(); }
   Counts count() const;
+  // Less those that other threads have reached since, which do not show that the trainer has moved.
+  Counts count_by_trainer() const;
   // What ranks subtract from their counts after a place that all pass, to compare them. A gate's
   // agree as they are.
   Counts baseline() const { return gate_ ? Counts() : count(); }

@@ -24,7 +24,8 @@ std::vector<Message> take_all(std::deque<Message>& inbox, MessageType type) {
   return messages;
 }
 
-// A report says whether its rank called, and gives its places as for find_common_floor.
+// A report says whether its rank called, and gives its counts, its earlier places as for
+// find_common_floor, and, if the request lacks the gate, the counts of its trainer's thread.
 Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
   std::vector<int> callers;
   std::vector<int> others;
@@ -48,7 +49,7 @@ Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
   }
   Counts unheld = floor;
   std::erase_if(unheld, [](const auto& group) { return Gate::always_holds(group.first); });
-  std::erase_if(others, [&](int rank) { return !goes_beyond(places[rank].back(), unheld); });
+  std::erase_if(others, [&](int rank) { return !goes_beyond(reports[rank].at(3), unheld); });
   if (spec.lacks_gate && !others.empty()) throw refuse_lone_call(others);
   return Json::array({callers, floor});
 }
@@ -68,13 +69,14 @@ void Conversation::arrive() {
   // This rank is past the save point, and so is any that enters a collective which it has not.
   Counts counts;
   std::vector<Counts> earlier;
+  const Counts by_trainer = spec().lacks_gate ? agent_.collectives().count_by_trainer() : Counts();
   if (level && mark_) {
     counts = call_ ? call_->counts : counts_since(mark_->baseline, agent_.collectives().count());
     if (!call_ && !trainer().is_gated()) earlier = agent_.timeline().places(mark_->baseline);
   }
-  const Json verdict =
-      round(Json::array({call_ != nullptr, counts, earlier}), {{"last", false}, {"counts", counts}},
-            [&](const auto& reports) { return judge_arrival(spec(), reports); });
+  const Json verdict = round(Json::array({call_ != nullptr, counts, earlier, by_trainer}),
+                             {{"last", false}, {"counts", counts}},
+                             [&](const auto& reports) { return judge_arrival(spec(), reports); });
   callers_ = verdict.at(0).get<std::vector<int>>();
   floor_ = verdict.at(1);
   agent_.change([&](Board&) { request_->callers = callers_; });
@@ -92,7 +94,7 @@ void Conversation::wait_until_ready() {
     if (agent_.inspect(is_ready)) return;
     const MarkPointer mark =
         agent_.inspect([](const Board& board) { return board.progress.latest_mark(); });
-    const Counts counts = agent_.collectives().count();
+    const Counts counts = agent_.collectives().count_by_trainer();
     const Gate* gate = agent_.collectives().find_gate();
     const Counts unknown = gate != nullptr ? gate->new_groups_with(spec().opener) : Counts();
     agent_.change(

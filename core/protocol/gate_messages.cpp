@@ -7,11 +7,12 @@ namespace {
 Json encode_counter(const Counter& counter) {
   const Members& members = counter.members;
   return Json::array({counter.group, counter.count, members.size, members.first, members.stride,
-                      counter.is_waiting, counter.is_background});
+                      counter.by_trainer, counter.receiver, counter.is_waiting});
 }
 
 Counter decode_counter(const Json& json) {
-  return {json.at(0), json.at(1), {json.at(2), json.at(3), json.at(4)}, json.at(5), json.at(6)};
+  return {json.at(0), json.at(1), {json.at(2), json.at(3), json.at(4)},
+          json.at(5), json.at(6), json.at(7)};
 }
 
 }  // namespace

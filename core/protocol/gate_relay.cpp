@@ -89,6 +89,11 @@ void GateRelay::check(const Counter& counter) const {
   if (size < 1 || first < 0 || stride < 0 || last >= std::ssize(hosts_)) {
     throw Error(SK_ERROR_RANKS, "a group has ranks that the job has not");
   }
+  // So that no sum of them overflows.
+  constexpr std::int64_t kMostCount = std::int64_t{1} << 40;
+  if (counter.count < 0 || counter.count > kMostCount) {
+    throw Error(SK_ERROR_RANKS, "a count is out of range");
+  }
 }
 
 }  // namespace shardkeep

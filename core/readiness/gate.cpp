@@ -1,7 +1,6 @@
 #include "readiness/gate.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/checksum.h"
 #include "base/error.h"
@@ -42,17 +41,17 @@ Gate::Group& Gate::group(const std::string& name, std::vector<int> members) {
                 name, settings_.rank, settings_.ranks);
   }
   const std::string identity = fmt::format("{}/{}", fmt::join(members, ","), name);
-  return find_or_add(identity, name, std::move(members));
+  return find_or_add(identity, name, std::move(members), -1);
 }
 
 Gate::Group& Gate::find_or_add(const std::string& identity, const std::string& name,
-                               std::vector<int> members) {
+                               std::vector<int> members, int receiver) {
   Checksum key;
   key.add(identity);
   const Lock lock(mutex_);
   if (const auto known = groups_.find(key.value()); known != groups_.end()) return known->second;
   Group group{name, std::move(members)};
-  group.own = &counters_->add(key.value(), Members::of(group.members));
+  group.own = &counters_->add(key.value(), Members::of(group.members), receiver);
   for (const int member : group.members) {
     if (counters_->is_on_host(member)) group.here.emplace_back(member, nullptr);
   }
@@ -74,28 +73,25 @@ bool Gate::reach(Group& group, const std::string& collective) {
 }
 
 void Gate::withdraw(Group& group) {
-  --group.own->count;
+  group.own->by_trainer = --group.own->count;
   const Lock lock(mutex_);
   last_.reset();
 }
 
 void Gate::bypass(Group& group, bool is_background) {
-  group.own->is_background.store(is_background, std::memory_order_relaxed);
-  ++group.own->count;
+  const std::int64_t count = ++group.own->count;
+  if (!is_background) group.own->by_trainer.store(count, std::memory_order_release);
 }
 
-void Gate::note_transfer(int sender, int receiver) {
+void Gate::note_transfer(int sender, int receiver, bool is_background) {
   if (std::max(sender, receiver) >= settings_.ranks || receiver < 0) {
     throw Error(SK_ERROR_CALL, "there is no rank {}", sender == settings_.rank ? receiver : sender);
   }
   if (sender == receiver) return;
-  std::vector<int> members{std::min(sender, receiver), std::max(sender, receiver)};
-  if (sender < 0) {
-    // No sender counts these, so from now on this rank may be waiting for anyone.
-    members.resize(settings_.ranks);
-    std::iota(members.begin(), members.end(), 0);
-  }
-  bypass(find_or_add(fmt::format("{}>{}", sender, receiver), "", std::move(members)), false);
+  const auto [lower, higher] = std::minmax(sender, receiver);
+  std::vector<int> members = sender < 0 ? std::vector{receiver} : std::vector{lower, higher};
+  const std::string identity = fmt::format("{}>{}", std::max(sender, -1), receiver);
+  bypass(find_or_add(identity, "", std::move(members), receiver), is_background);
 }
 
 // Also tells the coordinator, once for the host, when all members here have come.
@@ -177,11 +173,12 @@ std::string Gate::explain_wait(Group& group) {
   return describe_wait({group.collective, group.name}, missing);
 }
 
-Counts Gate::counts() const {
+Counts Gate::counts(bool by_trainer) const {
   const Lock lock(mutex_);
   Counts counts;
   for (const auto& [key, group] : groups_) {
-    if (!group.name.empty() && !group.own->is_background) counts[group.name] += group.own->count;
+    if (group.name.empty()) continue;
+    counts[group.name] += by_trainer ? group.own->by_trainer : group.own->count;
   }
   return counts;
 }

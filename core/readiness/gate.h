@@ -59,10 +59,10 @@ class Gate {
   // Counts a collective that is not held.
   static void bypass(Group& group, bool is_background);
   // A negative sender stands for any.
-  void note_transfer(int sender, int receiver);
+  void note_transfer(int sender, int receiver, bool is_background);
 
-  // Of the groups that the trainer's thread uses.
-  Counts counts() const;
+  // By group: all that this rank has reached, or those up to the last of the trainer's own thread.
+  Counts counts(bool by_trainer) const;
   // Zeros for the groups with that member whose first collective this rank has reached: the other
   // may not have made them yet, and so lacks them in its own counts.
   Counts new_groups_with(int member) const;
@@ -82,8 +82,8 @@ class Gate {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  Group& find_or_add(const std::string& identity, const std::string& name,
-                     std::vector<int> members);
+  Group& find_or_add(const std::string& identity, const std::string& name, std::vector<int> members,
+                     int receiver);
   bool holds(const Group& group) const { return holds() || always_holds(group.name); }
   bool is_open(Group& group);
   bool must_not_hold(const Group& group) const;

@@ -74,9 +74,12 @@ struct SharedCounters::Row {
     while (true) {
       std::vector<Counter> now;
       for (const SharedCounter& one : counters()) {
-        now.push_back({one.group, one.count, one.members, one.is_waiting, one.is_background});
+        now.push_back(
+            {one.group, one.count, one.members, one.by_trainer, one.receiver, one.is_waiting});
       }
-      const auto agree = [](const Counter& a, const Counter& b) { return a.count == b.count; };
+      const auto agree = [](const Counter& a, const Counter& b) {
+        return a.count == b.count && a.by_trainer == b.by_trainer;
+      };
       if (std::equal(now.begin(), now.end(), last.begin(), last.end(), agree)) return now;
       last = std::move(now);
     }
@@ -109,7 +112,7 @@ void SharedCounters::connect(const std::map<int, CountersAddress>& ranks) {
   }
 }
 
-SharedCounter& SharedCounters::add(std::uint64_t group, Members members) {
+SharedCounter& SharedCounters::add(std::uint64_t group, Members members, int receiver) {
   Row& row = own();
   if (row.used == kMostCounters) {
     throw Error(SK_ERROR_CALL, "rank {} has used more than {} process groups and partners", rank_,
@@ -118,6 +121,7 @@ SharedCounter& SharedCounters::add(std::uint64_t group, Members members) {
   SharedCounter& counter = row.all[row.used];
   counter.group = group;
   counter.members = members;
+  counter.receiver = receiver;
   ++row.used;
   return counter;
 }

@@ -13,13 +13,14 @@
 
 namespace shardkeep {
 
-// Only its rank writes `count` and the flags.
+// As Counter, whose members only its own rank writes.
 struct SharedCounter {
   std::uint64_t group;
   Members members;
-  std::atomic<bool> is_waiting;
-  std::atomic<bool> is_background;
+  std::int32_t receiver;
   std::atomic<std::int64_t> count;
+  std::atomic<std::int64_t> by_trainer;
+  std::atomic<bool> is_waiting;
   std::atomic<std::int64_t> permitted;  // by the coordinator
   std::atomic<std::int64_t> reported;   // to it; kept by the group's first member on the host
 };
@@ -46,7 +47,7 @@ class SharedCounters {
   void connect(const std::map<int, CountersAddress>& ranks);
   bool is_on_host(int rank) const { return rows_.contains(rank); }
 
-  SharedCounter& add(std::uint64_t group, Members members);
+  SharedCounter& add(std::uint64_t group, Members members, int receiver);
   // Null while that rank has none for the group.
   SharedCounter* find(int rank, std::uint64_t group) const;
 

@@ -14,7 +14,18 @@ Members Members::of(const std::vector<int>& sorted) {
 
 Waits::Waits(const std::map<int, RankCounters>& ranks) : ranks_(ranks) {
   for (const auto& [rank, own] : ranks) {
-    for (const Counter& counter : own.counters) counts_[counter.group][rank] = counter.count;
+    everyone_.push_back(rank);
+    for (const Counter& counter : own.counters) {
+      counts_[counter.group][rank] = counter.count;
+      if (counter.receiver == rank && counter.members.size == 1) open_receives_[rank] = 0;
+    }
+  }
+  for (const auto& [rank, own] : ranks) {
+    for (const Counter& counter : own.counters) {
+      const auto open = open_receives_.find(counter.receiver);
+      if (open == open_receives_.end()) continue;
+      open->second += counter.receiver == rank ? counter.count : -counter.count;
+    }
   }
 }
 
@@ -41,18 +52,29 @@ bool Waits::may_pass(int rank, const Counter& counter) {
   });
 }
 
+const std::vector<int>& Waits::behind(int rank, const Counter& counter) {
+  static const std::vector<int> kNobody;
+  const auto open = open_receives_.find(counter.receiver);
+  if (open != open_receives_.end() && rank == counter.receiver) {
+    return open->second > 0 && counter.by_trainer == counter.count ? everyone_ : kNobody;
+  }
+  if (open != open_receives_.end() && open->second >= 0) return kNobody;
+  return missing({counter.group, counter.by_trainer, counter.members});
+}
+
 const std::set<int>& Waits::awaited_by(int rank) {
   const auto [entry, is_new] = awaited_.try_emplace(rank);
   std::set<int>& awaited = entry->second;
   if (!is_new) return awaited;
-  std::set<std::pair<std::uint64_t, std::int64_t>> followed;
+  std::set<const std::vector<int>*> followed;
   for (std::vector<int> left{rank}; !left.empty();) {
     const auto known = ranks_.find(left.back());
     left.pop_back();
     if (known == ranks_.end()) continue;
     for (const Counter& counter : known->second.counters) {
-      if (counter.is_background || !followed.emplace(counter.group, counter.count).second) continue;
-      for (const int other : missing(counter)) {
+      const std::vector<int>& others = behind(known->first, counter);
+      if (!followed.insert(&others).second) continue;
+      for (const int other : others) {
         if (awaited.insert(other).second) left.push_back(other);
       }
     }

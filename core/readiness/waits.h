@@ -19,13 +19,15 @@ struct Members {
 };
 
 // How many collectives of one group a rank has reached. The transfers from one rank to another are
-// counted likewise, as a group of two.
+// counted likewise, as a group of two, and a rank's receives from any source as a group of one.
 struct Counter {
   std::uint64_t group = 0;
   std::int64_t count = 0;
   Members members;
+  // `count` as of the last that the trainer's own thread reached. Others say nothing of its place.
+  std::int64_t by_trainer = 0;
+  std::int32_t receiver = -1;  // of transfers
   bool is_waiting = false;     // at the gate of the last one
-  bool is_background = false;  // so it says nothing of where the trainer's thread is
 };
 
 // All of a rank's counters at one instant.
@@ -50,11 +52,17 @@ class Waits {
 
  private:
   const std::set<int>& awaited_by(int rank);
+  // The ranks that `rank` may be waiting for with that counter.
+  const std::vector<int>& behind(int rank, const Counter& counter);
 
   const std::map<int, RankCounters>& ranks_;
   std::map<std::uint64_t, std::map<int, std::int64_t>> counts_;  // by group and rank
   std::map<std::pair<std::uint64_t, std::int64_t>, std::vector<int>> missing_;
   std::map<int, std::set<int>> awaited_;
+  // For each rank that has received from any source, where pairs cannot be told apart: how many
+  // more receives it has begun than others have sends to it.
+  std::map<int, std::int64_t> open_receives_;
+  std::vector<int> everyone_;
 };
 
 }  // namespace shardkeep

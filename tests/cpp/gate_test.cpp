@@ -35,11 +35,11 @@ TEST(Gates, AGroupThatLacksItsRankOrHasOneTwiceIsRefused) {
   for (const std::vector<int>& members : {std::vector<int>{}, {1, 2}, {0, 0}, {0, 3}, {-1, 0}}) {
     EXPECT_THAT(message_of([&] { hosts.gate(0).group("g", members); }), HasSubstr("as members"));
   }
-  EXPECT_EQ(message_of([&] { hosts.gate(0).note_transfer(0, 3); }), "there is no rank 3");
+  EXPECT_EQ(message_of([&] { hosts.gate(0).note_transfer(0, 3, false); }), "there is no rank 3");
 }
 
 Counter counter_of(std::uint64_t group, std::int64_t count, const std::vector<int>& members) {
-  return {group, count, Members::of(members)};
+  return {group, count, Members::of(members), count};
 }
 
 TEST(Waits, ARankPassesOnlyWhenEachMissingOneWaitsForIt) {
@@ -50,10 +50,31 @@ TEST(Waits, ARankPassesOnlyWhenEachMissingOneWaitsForIt) {
   EXPECT_FALSE(Waits(ranks).may_pass(0, all));
   ranks[2].counters = {counter_of(3, 1, {1, 2})};
   EXPECT_TRUE(Waits(ranks).may_pass(0, all));
-  ranks[2].counters[0].is_background = true;
+  ranks[2].counters[0].by_trainer = 0;
   EXPECT_FALSE(Waits(ranks).may_pass(0, all));
   ranks[2].is_away = true;
   EXPECT_TRUE(Waits(ranks).may_pass(0, all));
+}
+
+TEST(Gates, AReceiveFromAnySourceIsAWaitOnlyUntilSomeRankHasSent) {
+  SimulatedHosts hosts({0, 0});
+  const std::vector<Gate::Group*> groups = group_of_all(hosts, 2);
+  const auto passes = [&](int rank) {
+    Gate& gate = hosts.gate(rank);
+    const bool is_open = gate.reach(*groups[rank], "sum") || gate.wait(*groups[rank], 0.02, [] {});
+    gate.withdraw(*groups[rank]);
+    return is_open;
+  };
+  hosts.gate(0).note_transfer(-1, 0, false);
+  EXPECT_TRUE(passes(1));
+  hosts.gate(1).note_transfer(1, 0, false);
+  EXPECT_FALSE(passes(1));
+  EXPECT_FALSE(passes(0));
+  hosts.gate(1).note_transfer(1, 0, false);
+  EXPECT_TRUE(passes(0));
+  hosts.gate(0).note_transfer(1, 0, false);
+  hosts.gate(0).note_transfer(1, 0, true);
+  EXPECT_FALSE(passes(1));
 }
 
 TEST(Waits, AnUnevenGroupHoldsForAMemberThatHasNotMadeItYet) {
@@ -134,7 +155,7 @@ class RandomJob {
     const Line& line = lines_[operation.line];
     ++operation.reached;
     if (line.is_transfer) {
-      gate.note_transfer(line.members[0], line.members[1]);
+      gate.note_transfer(line.members[0], line.members[1], false);
     } else {
       Gate::Group& group = group_of(gate, operation.line);
       EXPECT_TRUE(gate.reach(group, "sum") || gate.wait(group, 30, [] {})) << "a deadlock";

@@ -57,7 +57,7 @@ class SimulatedJob {
       job_.count(message);
       request_ = message.request;
       if (message.type == MessageType::kAnnounce) {
-        return report(Round::kArrival, Json::array({false, Counts(), Json::array()}));
+        return report(Round::kArrival, Json::array({false, Counts(), Json::array(), Counts()}));
       }
       const Json decision = unpack(*message.payload);
       if (round_ == Round::kArrival) {

@@ -115,6 +115,15 @@ def test_a_large_buffer_that_is_edited_through_data_is_saved_as_it_was_at_the_ma
     assert (saved(kept)["queue"] == 2).all()
 
 
+@pytest.mark.parametrize("quiet_marks", [1, 18])
+def test_a_sparse_edit_of_a_large_buffer_on_a_gpu_is_saved(on_gpu, quiet_marks):
+    model = Model(bank=torch.zeros(1000, 64))
+    for _ in range(quiet_marks):
+        model.mark()
+    model.live["bank"].data[11] = 1
+    assert saved(model.mark())["bank"].sum() == 64
+
+
 def test_a_value_that_is_lost_is_an_error_once(on_gpu):
     model = Model(queue=torch.zeros(LARGE))
     model.mark(SETTLED)

@@ -290,6 +290,43 @@ def test_a_collective_of_another_thread_does_not_show_that_a_peer_has_passed():
     run(2, script)
 
 
+def reduce_on_another_thread():
+    thread = threading.Thread(target=dist.all_reduce, args=(torch.ones(1),))
+    thread.start()
+    thread.join()
+
+
+def receive_from_any_source():
+    dist.recv(torch.ones(1)) if dist.get_rank() == 0 else dist.send(torch.ones(1), 0)
+
+
+@pytest.mark.parametrize("before", [reduce_on_another_thread, receive_from_any_source])
+def test_a_peer_is_held_and_read_also_after(before):
+    class Busy(Job):
+        def train(self, steps):
+            super().train(steps)
+            before()
+
+    assert lead_of_peers(lambda: Busy("full_shard")) == [0]
+
+
+def test_a_peer_is_held_in_the_except_block_of_a_forward():
+    class Failing(Job):
+        def fail(self, then):
+            with self.bare.head.register_forward_hook(lambda *_: 1 / 0):
+                try:
+                    self.loss()
+                except ZeroDivisionError:
+                    return then()
+
+    def script(_):
+        job = Failing("full_shard")
+        with job.keeper():
+            return job.fail(lambda: stops_in(lambda: dist.all_reduce(torch.ones(1))))
+
+    assert run(2, script) == [["all_reduce"]] * 2
+
+
 def time_out_on_rank_two(over, rank):
     group = dist.new_group()
     dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), group)

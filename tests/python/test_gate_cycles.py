@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import sharded
@@ -16,7 +17,7 @@ from ranks import Signal, launch, logged, run
 from sandbox import Hosts, sandboxed
 from shardkeep._gate import gate
 from shardkeep._sharding import lender
-from training import Job, seeded
+from training import Job, assert_same, seeded, stitch
 
 pytestmark = pytest.mark.races
 
@@ -103,6 +104,14 @@ def from_another_thread_on_one_rank(rank):
     return results
 
 
+def a_retry_on_one_rank(rank):
+    numbers = [torch.zeros(1) for _ in range(3)]
+    with contextlib.suppress(RuntimeError, ValueError):
+        dist.all_gather(numbers[:2], torch.ones(1)) if rank == 0 else None
+    dist.all_gather(numbers, torch.tensor([float(rank)]))
+    return torch.cat(numbers).tolist()
+
+
 def ddp_with_uneven_inputs(rank):
     job = Job("ddp")
     with job.model.join():
@@ -131,6 +140,7 @@ JOBS = [
     before_a_monitored_barrier,
     before_a_new_group,
     from_another_thread_on_one_rank,
+    a_retry_on_one_rank,
     ddp_with_uneven_inputs,
     ddp_with_collectives_in_callbacks,
     before_a_send_that_any_rank_may_make,
@@ -150,7 +160,13 @@ def test_jobs_that_run_without_a_keeper_give_the_same_with_one(hosts):
     sandboxed(lambda: run(3, script, place=hosts and Hosts(3).placing(*hosts)))
 
 
-def test_an_asynchronous_collective_is_let_through_for_a_rank_that_waits_in_an_unseen_way():
+def start_functional_sum():
+    number = functional.all_reduce(torch.tensor(dist.get_rank() + 1), "sum", dist.group.WORLD)
+    return lambda: int(number + 0)
+
+
+@pytest.mark.parametrize("start", [start_sum, start_functional_sum])
+def test_an_asynchronous_collective_is_let_through_for_a_rank_that_waits_in_an_unseen_way(start):
     started = Signal()
 
     def script(rank):
@@ -158,13 +174,28 @@ def test_an_asynchronous_collective_is_let_through_for_a_rank_that_waits_in_an_u
         with shardkeep.Keeper():
             if rank == 1:
                 started.wait()
-            finish = start_sum()
+            finish = start()
             started.set()
             return finish(), logged
 
     (total, (warning,)), _ = run(2, script)
     assert total == 3
     assert warning.startswith("an asynchronous all_reduce has waited")
+
+
+def test_one_rank_can_save_when_collectives_come_from_callbacks():
+    def script(rank):
+        job = Job("ddp")
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
+        job.model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        with job.keeper({"control": {"timeout": 20}}) as keeper:
+            for _ in range(5):
+                job.step()
+                keeper.save() if rank == 0 else None
+        return job.held()
+
+    helds = run(2, script)
+    assert_same(shardkeep.read("checkpoints"), stitch(helds))
 
 
 @pytest.mark.parametrize("hosts", [None, (0, 1)], ids=str)

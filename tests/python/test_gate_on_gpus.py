@@ -1,5 +1,6 @@
 """What differs on a GPU, through the stand-in driver: a gate that is off, and CUDA graphs."""
 
+import threading
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,28 @@ def test_with_the_gate_off_all_ranks_can_call_what_only_the_first_writes():
     Path("shardkeep.toml").write_text("control.gate = false")
     run(2, script, place=stand_in.gpus())
     assert_near(load_file("model/model.safetensors"), frameworks.twin(1).state_dict())
+
+
+def test_training_does_not_wait_for_a_thread_that_uses_its_groups_other_backend():
+    """As with DCP's async_save on a group of Gloo and NCCL."""
+
+    def script(rank):
+        world = dist.group.WORLD
+        spare = dist.ProcessGroupGloo(dist.PrefixStore("spare", world.get_group_store()), rank, 2)
+        world._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.CUSTOM, spare)
+        job, works = Job("ddp"), []
+        with job.keeper():
+            writer = threading.Thread(target=lambda: works.append(spare.allreduce(torch.ones(1))))
+            if rank == 0:
+                writer.start()
+                writer.join()
+            job.train(2)
+            if rank == 1:
+                writer.start()
+                writer.join()
+            works[0].wait()
+
+    run(2, script, place=stand_in.gpus())
 
 
 class Graph:

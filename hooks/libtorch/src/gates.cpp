@@ -13,6 +13,7 @@ constexpr double kPatienceSeconds = 10;
 }  // namespace
 
 void Gates::add_keeper(const std::shared_ptr<sk_keeper>& keeper) {
+  note_trainer();
   const std::lock_guard lock(mutex_);
   std::erase_if(keepers_, [](const auto& one) { return one.expired(); });
   keepers_.push_back(keeper);
@@ -47,7 +48,12 @@ Gates::Open Gates::open_gates(OfGroup& group) {
 }
 
 void Gates::begin_forward() {
+  if (torch::autograd::get_current_graph_task_id() < 0) note_trainer();
   if (forward_depth_++ == 0) ++forwards_;
+}
+
+bool Gates::is_background() const {
+  return trainer_ != std::this_thread::get_id() && torch::autograd::get_current_graph_task_id() < 0;
 }
 
 void Gates::reach(const Open& gates, const char* name) {
@@ -57,6 +63,10 @@ void Gates::reach(const Open& gates, const char* name) {
 
 void Gates::before_collective(OfGroup& group, const Call& call) {
   const Open gates = open_gates(group);
+  if (is_background()) {
+    for (const auto& [keeper, gate] : gates) sk_gate_bypass(gate, SK_BYPASS_BACKGROUND);
+    return;
+  }
   const int backward = torch::autograd::get_current_graph_task_id();
   const bool is_in_pass = backward >= 0 || forward_depth_ > 0;
   const std::pair<int, std::uint64_t> pass{backward, backward < 0 ? forwards_.load() : 0};
@@ -89,7 +99,8 @@ void Gates::before_transfer(OfGroup& group, int peer, bool is_send) {
   if (peer >= std::ssize(group.members)) return;  // which the group itself refuses
   const int other = peer < 0 ? -1 : static_cast<int>(group.members[peer]);
   for (const auto& [keeper, gate] : open_gates(group)) {
-    check(sk_keeper_note_transfer(keeper.get(), is_send ? rank_ : other, is_send ? other : rank_));
+    check(sk_keeper_note_transfer(keeper.get(), is_send ? rank_ : other, is_send ? other : rank_,
+                                  is_background() ? 1 : 0));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "shardkeep/gate.h"
@@ -36,6 +37,8 @@ class Gates {
   void add_keeper(const std::shared_ptr<sk_keeper>& keeper);
   OfGroup& add_group(const std::string& name, std::vector<std::uint32_t> members);
 
+  // From the thread that trains. The collectives of others are not held, but for a backward's.
+  void note_trainer() { trainer_ = std::this_thread::get_id(); }
   // No rank saves within a forward or a backward, so there only a group's first collective stops.
   void begin_forward();
   void end_forward() { --forward_depth_; }
@@ -51,9 +54,11 @@ class Gates {
 
   static void connect(OfGroup& group, const std::shared_ptr<sk_keeper>& keeper);
   static void reach(const Open& gates, const char* name);
+  bool is_background() const;
   Open open_gates(OfGroup& group);
 
   const int rank_;
+  std::atomic<std::thread::id> trainer_;
   std::atomic<int> forward_depth_ = 0;
   std::atomic<std::uint64_t> forwards_ = 0;
   std::mutex mutex_;

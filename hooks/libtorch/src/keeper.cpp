@@ -185,6 +185,7 @@ void Keeper::skip_step(torch::optim::Optimizer& optimizer) {
 }
 
 void Keeper::end_step(const std::string& optimizer) {
+  world_->gates_->note_trainer();
   // For all optimizers: a GAN's generator step leaves gradients in the discriminator.
   for (const auto& [name, object] : trainer_->objects()) {
     auto* tracked = dynamic_cast<detail::TrackedOptimizer*>(object.get());

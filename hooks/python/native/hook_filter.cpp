@@ -3,6 +3,8 @@
 //
 // It relies on one fact of torch, which _compat/hook_filter.py verifies first: that a group keeps
 // its hooks in a std::map of std::function.
+#include <pthread.h>
+
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -28,12 +30,13 @@ struct Filter {
   std::uint64_t gate_count;
   std::uint64_t collectives;  // a bit for each name that is one
   std::int64_t pass;          // the backward whose collectives are free; -1 for a forward's
+  pthread_t thread;           // of that forward
   std::uint64_t counted;
   std::uint64_t last_name;  // that went on to Python
 
   bool counts(const Operation& operation) {
     if (operation.name >= 64 || (collectives >> operation.name & 1) == 0 ||
-        pass != current_backward()) {
+        pass != current_backward() || (pass < 0 && thread != ::pthread_self())) {
       last_name = operation.name;
       return false;
     }

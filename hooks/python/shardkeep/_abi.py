@@ -248,7 +248,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_fence": (_ERROR, _HANDLE, c_char_p),
     "sk_keeper_end_step": (_ERROR, _HANDLE, c_char_p),
     "sk_keeper_gate": (_ERROR, _HANDLE, c_char_p, POINTER(c_uint32), c_uint64, POINTER(_HANDLE)),
-    "sk_keeper_note_transfer": (_ERROR, _HANDLE, c_int32, c_int32),
+    "sk_keeper_note_transfer": (_ERROR, _HANDLE, c_int32, c_int32, c_uint32),
     "sk_gate_reach": (_ERROR, _HANDLE, c_char_p, POINTER(c_uint32)),
     "sk_gate_wait": (_ERROR, _HANDLE, c_double, POINTER(c_uint32)),
     "sk_gate_withdraw": (None, _HANDLE),

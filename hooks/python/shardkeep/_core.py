@@ -87,8 +87,8 @@ class Core:
         check(lib.sk_keeper_gate(self._handle, to_c(group), ranks, len(members), gate))
         return gate
 
-    def note_transfer(self, sender: int, receiver: int) -> None:
-        check(lib.sk_keeper_note_transfer(self._handle, sender, receiver))
+    def note_transfer(self, sender: int, receiver: int, is_background: bool) -> None:
+        check(lib.sk_keeper_note_transfer(self._handle, sender, receiver, is_background))
 
     def step(self) -> int:
         step = c_int64()

@@ -51,8 +51,10 @@ enum {
 SK_EXPORT void sk_gate_bypass(sk_gate* gate, uint32_t reason);
 
 /* Before each send and receive, so that no gate holds a rank for one that waits for it there. One
- * of the two is this rank, and a negative sender stands for any. */
-SK_EXPORT sk_error* sk_keeper_note_transfer(sk_keeper* keeper, int32_t sender, int32_t receiver);
+ * of the two is this rank, and a negative sender stands for any. `is_background` is for a thread
+ * that does not train. */
+SK_EXPORT sk_error* sk_keeper_note_transfer(sk_keeper* keeper, int32_t sender, int32_t receiver,
+                                            uint32_t is_background);
 
 #ifdef __cplusplus
 }

@@ -52,9 +52,28 @@ def members_of(group: dist.ProcessGroup) -> list[int] | None:
     return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
 
 
+def name_of(group: dist.ProcessGroup) -> str:
+    """The same on all its members. Its own group_name is lost when it gets another backend."""
+    return str(distributed_c10d._world.pg_names.get(group) or group.group_name)
+
+
+def backends_of(group: Any) -> set[Any]:
+    return set(map(group._get_backend, group._device_types)) if group else set()
+
+
+def count_queued(group: Any) -> int:
+    """A number that moves whenever an operation is queued. 0 if that cannot be told."""
+    if group in distributed_c10d._world.pg_coalesce_state:
+        return 0
+    try:
+        return sum(backend._get_sequence_number_for_group() for backend in backends_of(group))
+    except RuntimeError:
+        return 0
+
+
 def timeout_of(group: Any) -> float:
     """The shortest of its backends', in seconds. 0 if it is not known."""
-    backends = map(group._get_backend, group._device_types) if group else ()
+    backends = backends_of(group)
     timeouts = (getattr(getattr(one, "options", None), "_timeout", None) for one in backends)
     return min((timeout.total_seconds() for timeout in timeouts if timeout), default=0)
 
@@ -110,13 +129,15 @@ def _hook_for(watcher: Watcher) -> Callable[[Any], None]:
     collectives = {
         int(one): _plain_name(name) for name, one in names.__members__.items() if name not in others
     }
+    barrier = int(names.BARRIER)
     transfers = {int(names.SEND): True, int(names.RECV): False}
 
     @_never_compiled
     def hook(args: Any) -> None:
         number = int(args.name)
         if number in collectives:
-            watcher.filter.note_collective(number)
+            if number != barrier:
+                watcher.filter.note_collective(number)
             watcher.before_collective(collectives[number])
         elif number in transfers:
             watcher.before_transfer(args.root, transfers[number])

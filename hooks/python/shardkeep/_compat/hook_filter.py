@@ -8,6 +8,7 @@ import ctypes
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int64, c_uint64, c_void_p
 from typing import Any
@@ -35,6 +36,7 @@ class HookFilter(ctypes.Structure):
         ("_gate_count", c_uint64),
         ("_collectives", c_uint64),
         ("_pass", c_int64),
+        ("thread", c_uint64),
         ("counted", c_uint64),
         ("_last_name", c_uint64),
     )
@@ -62,7 +64,7 @@ class HookFilter(ctypes.Structure):
 
     def begin_pass(self, backward: int) -> None:
         """-1 stands for a forward."""
-        self._pass = backward
+        self.thread, self._pass = threading.get_ident(), backward
 
     def end_pass(self) -> None:
         self._pass = _NO_PASS

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed import c10d_logger, distributed_c10d
+from torch.distributed import _functional_collectives, c10d_logger, distributed_c10d
 
 _MODULE_CALL = nn.Module.__call__.__code__
 _FORWARD = "_shardkeep_forward"
@@ -57,23 +57,21 @@ class Call(NamedTuple):
 def current_call(name: str) -> Call:
     """`name` is the operation's own."""
     frame = skip_interception(sys._getframe())
-    if frame.f_code.co_filename not in _C10D:
-        return Call(name, _is_of_script(frame))
-    variables = frame.f_locals
+    variables = frame.f_locals if frame.f_code.co_filename in _C10D else {}
+    # What the script itself has called, such as all_gather_object. Nothing, if a group's method.
+    entry, outer = None, frame
+    while outer.f_code.co_filename.startswith((_TORCH, _OURS)) and outer.f_back is not None:
+        if outer.f_code.co_filename == distributed_c10d.__file__:
+            name = outer.f_code.co_name
+        entry, outer = outer.f_code.co_filename, outer.f_back
+    # The rest of torch, and Shardkeep, do nothing unseen before they wait for their collectives.
+    is_asynchronous = bool(variables.get("async_op") or variables.get("async_ops"))
+    is_left_running = (
+        is_asynchronous if entry in _C10D else entry in (None, _functional_collectives.__file__)
+    )
     own = getattr(variables.get("opts"), "timeout", None)
-    # The outermost is the one that the script knows, such as all_gather_object.
-    outer: FrameType | None = frame
-    while outer is not None and outer.f_code.co_filename in _C10D:
-        name = outer.f_code.co_name if outer.f_code.co_filename == _C10D[0] else name
-        outer = outer.f_back
     has_timeout = isinstance(own, timedelta) and own > timedelta(0)
-    timeout = own.total_seconds() if own and has_timeout else None
-    return Call(name, bool(variables.get("async_op")) and _is_of_script(outer), timeout)
-
-
-def _is_of_script(frame: FrameType | None) -> bool:
-    """torch and Shardkeep do nothing unseen before they wait for their own collectives."""
-    return frame is not None and not frame.f_code.co_filename.startswith((_TORCH, _OURS))
+    return Call(name, is_left_running, own.total_seconds() if own and has_timeout else None)
 
 
 def skip_interception(frame: FrameType) -> FrameType:

@@ -57,9 +57,14 @@ def pass_all(stops: Sequence[tuple[Sequence[Gate], dist.ProcessGroup | None]], c
             if gates:
                 wait(gates, call, c10d.timeout_of(group))
     except BaseException:
-        for _, handle in (gate for gates, _ in stops for gate in gates):
-            lib.sk_gate_withdraw(handle)
+        for gates, _ in stops:
+            withdraw(gates)
         raise
+
+
+def withdraw(gates: Sequence[Gate]) -> None:
+    for _, handle in gates:
+        lib.sk_gate_withdraw(handle)
 
 
 def wait(shut: Sequence[Gate], call: Call, group_timeout: float) -> None:

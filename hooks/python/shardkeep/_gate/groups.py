@@ -7,6 +7,8 @@ the host still runs ahead of its GPU.
 import ctypes
 import functools
 import os
+import sys
+import threading
 import weakref
 import zlib
 from collections import Counter
@@ -45,6 +47,7 @@ class Group:
         self._members: list[int] = []
         self._gates: Sequence[Gate] = ()
         self.collectives = 0
+        self._last_stop = 0, 0  # the collectives that had been seen, and those queued before it
         self.filter = HookFilter()
         self._end_forward = self.filter.ending_callback()
         self.end_pass()
@@ -53,7 +56,7 @@ class Group:
     def before_collective(self, operation: str) -> None:
         self.collectives += 1
         backward = _current_backward()
-        if backward == self._backward or (backward < 0 and self._forward()):
+        if backward == self._backward or (backward < 0 and self._is_in_forward(operation)):
             for _, handle in self._gates:
                 _bypass(handle, _abi.BYPASS_WITHIN_PASS)
         elif _keepers:
@@ -63,7 +66,8 @@ class Group:
         connect_new_groups()
         for owner, _ in () if _devices.is_capturing() else self._gates:
             own, other = owner.core.rank, self._members[peer] if peer >= 0 else -1
-            owner.core.note_transfer(*((own, other) if is_send else (other, own)))
+            ends = (own, other) if is_send else (other, own)
+            owner.core.note_transfer(*ends, _current_backward() < 0 and not self._is_trainer())
 
     def before_monitored_barrier(self) -> None:
         """It waits on the host already, with a timeout and an error of its own."""
@@ -83,7 +87,7 @@ class Group:
         members = None if group is None else c10d.members_of(group)
         self.end_pass()
         self._members = members or []
-        self._gates = _gates_of(group.group_name, members) if group and members else ()
+        self._gates = _gates_of(c10d.name_of(group), members) if group and members else ()
         self.filter.set_gates([handle for _, handle in self._gates])
         if members or group is None:
             _unconnected.discard(self)
@@ -100,13 +104,40 @@ class Group:
         if backward >= 0 or forward:
             for owner, _ in gates:
                 owner.before_pass()
+            self._forget_failed_stop()
             gate.pass_all([(gates, self._group())], calls.Call(operation))
             self._begin_pass(backward, forward)
-        elif any(owner.core.is_on_trainers_thread() for owner, _ in gates):
+        elif self._is_trainer():
+            self.end_pass()
+            self._forget_failed_stop()
             gate.pass_all([(gates, self._group())], calls.current_call(operation))
-        else:
+            self._last_stop = self._seen(), c10d.count_queued(self._group())
+        elif not self._has_spare_backend():
             for _, handle in gates:
                 _bypass(handle, _abi.BYPASS_BACKGROUND)
+
+    def _is_in_forward(self, operation: str) -> bool:
+        """A traceback keeps a forward that has raised, so those of an except block look again."""
+        is_doubtful = operation == "barrier" or sys.exc_info()[1] is not None
+        is_own = self.filter.thread == threading.get_ident()
+        return self._forward() is not None and is_own and not is_doubtful
+
+    def _is_trainer(self) -> bool:
+        return any(owner.core.is_on_trainers_thread() for owner, _ in self._gates)
+
+    def _has_spare_backend(self) -> bool:
+        """Beside training on NCCL another thread may use Gloo, in an order of its own."""
+        uses_gpu = any(owner.core.uses_gpu() for owner, _ in self._gates)
+        return uses_gpu and len(c10d.backends_of(self._group())) > 1
+
+    def _seen(self) -> int:
+        return int(self.collectives + self.filter.counted)
+
+    def _forget_failed_stop(self) -> None:
+        """A backend may refuse a collective's arguments on one rank, whose script then retries."""
+        seen, queued = self._last_stop
+        if queued and seen == self._seen() - 1 and queued == c10d.count_queued(self._group()):
+            gate.withdraw(self._gates)
 
     def _begin_pass(self, backward: int, forward: calls.Forward | None) -> None:
         """No later backward has the same number, so only a forward's end needs noting."""

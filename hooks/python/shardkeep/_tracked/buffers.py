@@ -1,9 +1,9 @@
 """Copies of a model's buffers for its marks, since a peer's next forward moves them.
 
 Small ones are packed, in one operation for each dtype and device. Large ones, such as attention
-masks, are copied again only when they have changed. A change through `.data` shows only in samples,
-and the host must not wait for a GPU's at every step. So those are left on the device, and are
-looked at by a save and at ever rarer marks. A buffer that they catch is from then on always copied.
+masks, are copied again only when they have changed. A change through `.data` moves no version, and
+the host must not wait for a GPU at every step. So there a mark only queues samples, and a save and
+ever rarer marks compare every byte. A buffer that they catch is from then on always copied.
 """
 
 from collections import defaultdict
@@ -27,7 +27,7 @@ from shardkeep._tracked.changes.samples import (
 
 # Below this, a copy costs less than finding out whether one is needed.
 _ALWAYS_COPIED_BYTES = 64 * 1024
-# These marks look at a GPU's samples, and after them each whose number is a power of two.
+# These marks compare a GPU's buffers, and after them each whose number is a power of two.
 _FIRST_MARKS = 16
 _flatten = torch._C._nn.flatten_dense_tensors
 
@@ -54,6 +54,7 @@ class _Reused:
     key: str
     get: Getter
     copy: Tensor
+    signature: object
     large: _Large
 
 
@@ -77,7 +78,7 @@ class KeptBuffers:
             at_mark = _split(samples)
             copied = _split(queue_samples([one.copy for one in some]))
             for one, sample, of_copy in zip(some, at_mark, copied, strict=True):
-                if sample != of_copy:
+                if sample != of_copy or _is_edited_unseen(one):
                     copies[one.key] = self._recover(name, one, sample, is_saved)
         return {key: copies[first] for key, first in self.first_keys.items()}
 
@@ -129,7 +130,9 @@ class BufferCopies:
                     copy, unconfirmed = self._copy_large(key, buffer)
                     kept.alone[key] = self._large[key].in_dtype(copy, dtype)
                     if unconfirmed:
-                        reused[buffer.device].append(_Reused(key, get, copy, unconfirmed))
+                        reused[buffer.device].append(
+                            _Reused(key, get, copy, signature_of(buffer), unconfirmed)
+                        )
             for (_, _, dtype), some in small.items():
                 # A lone tensor is flattened into a view of itself.
                 flat = _flatten(list(some.values())).to(dtype, copy=len(some) == 1)
@@ -159,9 +162,18 @@ class BufferCopies:
             return large.copy, None
         if self._marks > _FIRST_MARKS and self._marks.bit_count() > 1:
             return large.copy, large
-        now, then = _split(queue_samples([buffer, large.copy]))
-        large.is_restless = now != then
+        large.is_restless = not _have_same_bytes(buffer, large.copy)
         return buffer.clone() if large.is_restless else large.copy, None
+
+
+def _have_same_bytes(one: Tensor, other: Tensor) -> bool:
+    """Waits for their device."""
+    return torch.equal(*(t.detach().reshape(-1).view(torch.uint8) for t in (one, other)))
+
+
+def _is_edited_unseen(one: _Reused) -> bool:
+    now = local_of(one.get())
+    return signature_of(now) == one.signature and not _have_same_bytes(now, one.copy)
 
 
 def _is_dense(tensor: Tensor) -> bool:
