@@ -180,7 +180,8 @@ void Board::consider_collectives(Request& request, const MarkPointer& mark, cons
   if (!depends_on_collectives(request) || mark != progress.latest_mark()) return;
   Counts floor = request.floor;
   for (const auto& [group, count] : request.spec.counts) openers_new_groups.erase(group);
-  floor.merge(openers_new_groups);
+  // Over the count that another peer in such a group has reported.
+  for (const auto& [group, count] : openers_new_groups) floor[group] = count;
   if (goes_beyond(counts_since(mark->baseline, counts), floor)) make_ready(request);
 }
 

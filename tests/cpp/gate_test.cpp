@@ -73,8 +73,10 @@ TEST(Gates, AReceiveFromAnySourceIsAWaitOnlyUntilSomeRankHasSent) {
   hosts.gate(1).note_transfer(1, 0, false);
   EXPECT_TRUE(passes(0));
   hosts.gate(0).note_transfer(1, 0, false);
-  hosts.gate(0).note_transfer(1, 0, true);
   EXPECT_FALSE(passes(1));
+  // Either receive may be the one that is still open.
+  hosts.gate(0).note_transfer(1, 0, true);
+  EXPECT_TRUE(passes(1));
 }
 
 TEST(Waits, AnUnevenGroupHoldsForAMemberThatHasNotMadeItYet) {

@@ -5,6 +5,8 @@ import functools
 import io
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -16,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import sharded
 import shardkeep
-from ranks import Signal, dawdle, error_of, launch, run, wait_until
+from ranks import DEADLINE, Signal, dawdle, error_of, launch, run, wait_until
 from sandbox import Hosts, sandboxed
 from shardkeep._compat import c10d, hook_filter
 from shardkeep._gate import gate
@@ -262,6 +264,21 @@ def test_a_peer_that_waits_at_one_keepers_gate_is_read_for_another():
     assert_near(shardkeep.read("checkpoints"), twin(1))
 
 
+def test_peers_that_come_one_by_one_to_a_group_that_the_caller_has_not_met_are_all_read():
+    def script(rank):
+        job = Job("full_shard")
+        with job.keeper({"control": {"timeout": 10}}) as keeper:
+            job.step()
+            if rank == 0:
+                keeper.save().wait()
+            if rank == 2:
+                dawdle()
+            dist.barrier(dist.new_group())
+
+    run(3, script)
+    assert_near(shardkeep.read("checkpoints"), twin(1))
+
+
 def test_a_collective_of_another_thread_does_not_show_that_a_peer_has_passed():
     began, updated = Signal(), Signal()
 
@@ -396,6 +413,29 @@ def test_ctrl_c_ends_the_wait_and_the_job_can_go_on():
             dist.barrier()
 
     assert [outcome.error for outcome in launch(2, script)] == [None, None]
+
+
+ENDS = """
+import sys, torch, torch.distributed as dist, shardkeep
+
+store = dist.FileStore("store", 2)
+dist.init_process_group("gloo", store=store, rank=int(sys.argv[1]), world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+shardkeep.Keeper().track(model=model)
+model(torch.ones(1)).backward()
+dist.barrier()
+sys.exit(75)
+"""
+
+
+def test_a_script_that_ends_without_destroying_its_group_keeps_its_exit_code():
+    command = [sys.executable, "-c", ENDS]
+    ranks = [subprocess.Popen([*command, rank]) for rank in "01"]
+    try:
+        assert [rank.wait(DEADLINE) for rank in ranks] == [75, 75]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 def test_ranks_must_agree_on_the_gate():

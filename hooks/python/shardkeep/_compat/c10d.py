@@ -5,6 +5,7 @@ which reach a group from C++.
 """
 
 import functools
+import multiprocessing.util
 import re
 import weakref
 from collections.abc import Callable
@@ -109,10 +110,19 @@ def install(
                 name,
                 functools.partial(_around_backend, _plain_name(name)),
             )
-    if not HAS_HOOKS:
+    if HAS_HOOKS:
+        # After the keepers, whose last save may still make collectives.
+        multiprocessing.util.Finalize(None, _remove_hooks, exitpriority=0)
+    else:
         _install_kernels()
     for group in list(distributed_c10d._world.pg_names):
         watch(group)
+
+
+def _remove_hooks() -> None:
+    """A group that the script has not destroyed outlives Python, and would crash freeing them."""
+    for group in list(watchers):
+        group.unregister_pre_hook(_HOOK_ID)
 
 
 def _never_compiled(function: Function) -> Function:
