@@ -173,7 +173,8 @@ void ToyTrainer::forward(std::size_t module, std::uint32_t flags) {
   const std::uint32_t inner_flags = flags == 0 ? 0 : flags | SK_FORWARD_INPUT_GRADIENTS;
   for (std::size_t inner = module + 1; inner < model_.parents.size(); ++inner) {
     if (model_.parents[inner] != module) continue;
-    for (int call = calls_of(inner, self_.rank, batch_); call > 0; --call) {
+    // In every other batch only the loss leaves a unit out, so that its rank reduces it late.
+    for (int call = std::max(calls_of(inner, self_.rank, batch_), batch_ % 2); call > 0; --call) {
       forward(inner, inner_flags);
     }
   }
