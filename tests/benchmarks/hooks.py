@@ -9,12 +9,14 @@ from collections import Counter
 
 from shardkeep._compat import c10d
 from shardkeep._engines import deepspeed
-from shardkeep._gate import groups
+from shardkeep._gate import gate, groups
 from shardkeep._patching import patch
 
 PARTS = ("gate", "before the step", "after the step")
 # glibc sorts what the optimizer has freed at the next large allocation, whoever makes that.
 DEFERRED = "left over by the allocator"
+# The rank would have spent it in the collective, since another has not come yet.
+WAITING = "while it waits at a gate"
 
 
 class HookClock:
@@ -30,6 +32,7 @@ class HookClock:
         else:
             optimizer.register_step_pre_hook(self._start)
             optimizer.register_step_post_hook(self._start_after_step)
+        patch(gate, "wait", self._around_wait)
         if not c10d.HAS_HOOKS:
             patch(groups.Group, "before_collective", self._around_gate)
 
@@ -51,7 +54,7 @@ class HookClock:
         self._seconds.clear()
         train()
         self._seconds["gate"] -= self._seconds["own"]
-        seconds = {part: self._seconds[part] for part in (*PARTS, DEFERRED)}
+        seconds = {part: self._seconds[part] for part in (*PARTS, WAITING, DEFERRED)}
         return seconds | {"all": sum(seconds[part] for part in PARTS)}
 
     def _start(self, *_):
@@ -79,6 +82,11 @@ class HookClock:
         result = step()
         self._stop(PARTS[2])
         return result
+
+    def _around_wait(self, original, *args):
+        self._stop("gate")
+        original(*args)
+        self._stop(WAITING)
 
     def _around_gate(self, original, *args):
         """This leaves out the kernel that calls it."""

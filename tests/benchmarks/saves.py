@@ -22,7 +22,7 @@ from ranks import run
 
 DEADLINE = 3600
 SMALL_POOL_MIB = 16
-STEP_COLUMNS = ("all", *hooks.PARTS, hooks.DEFERRED)
+STEP_COLUMNS = ("all", *hooks.PARTS, hooks.WAITING, hooks.DEFERRED)
 TITLES = {
     "copy": 'Shardkeep, `"copy"`',
     "lazy": 'Shardkeep, `"lazy"`',
