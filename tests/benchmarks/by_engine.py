@@ -83,6 +83,7 @@ def measure(engine, setting, folder, rounds):
         if strategy:
             keeper.shard(model, [Block])
         keeper.track(model=model, optimizer=optimizer)
+        train()  # which makes the last groups
         clock.close_around()
         for _ in range(rounds + 1):
             steps.append(clock.measure(train))

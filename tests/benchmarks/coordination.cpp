@@ -69,7 +69,7 @@ int main(int argc, char** argv) try {
   std::puts(
       "\n| ranks | hosts | messages a gate | kB | work of all ranks, ms | messages a survey |");
   std::puts("|---|---|---|---|---|---|");
-  for (const auto& [hosts, ranks_on_each] : {std::pair(16, 8), {128, 1}, {16, 64}, {128, 8}}) {
+  for (const auto& [hosts, ranks_on_each] : {std::pair(16, 8), {128, 1}, {32, 32}, {128, 8}}) {
     shardkeep::measure_gate(hosts, ranks_on_each);
   }
   return 0;

@@ -103,6 +103,22 @@ def test_later_steps_walk_no_tensors_and_later_saves_describe_none(engine):
     assert_same_checkpoints("1 1", "afresh")
 
 
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2 full_shard"])
+def test_a_load_in_place_keeps_the_descriptions(engine):
+    def script(_):
+        with tracked(engine) as (job, keeper):
+            job.train(2)
+            save(keeper, "before")
+            job.step()
+            keeper.load("before")
+            pieces = count_calls(Description, "add_piece")
+            save(keeper, "after")
+            assert [name for _, name, *_ in pieces if not name.startswith("@")] == []
+
+    run(2, script)
+    assert_same_checkpoints("before", "after")
+
+
 def replace_state(job, keeper):
     for state in state_of(keeper).values():
         state["exp_avg"] = state["exp_avg"] + 1

@@ -61,10 +61,11 @@ class Units:
         return next((one.mp_policy.param_dtype for one in self._managed.values()), None)
 
     def has_unreduced_gradients(self) -> bool:
+        # On newer torch the first is a property that only repeats the second.
         return any(
-            managed.unsharded_accumulated_grad is not None
-            or getattr(getattr(managed, "_unsharded_param", None), "grad", None) is not None
-            for managed in self._managed.values()
+            fields.get("unsharded_accumulated_grad") is not None
+            or getattr(fields.get("_unsharded_param"), "grad", None) is not None
+            for fields in map(vars, self._managed.values())
         )
 
     def reshard(self) -> None:

@@ -99,8 +99,7 @@ class TrackedOptimizer(Tracked):
                 f"'{self.name}' is in mid-accumulation, and DeepSpeed cannot drop the gradients "
                 "that it has gathered; load after its step"
             )
-        self._last_layout = None
-        layout = self._new_layout()
+        layout = self._layout()
         names, destination = self._start(layout)
         live = self._settings(layout)
         read_settings = prepare_tree(offer, destination, self.name, live)
