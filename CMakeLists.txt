@@ -41,7 +41,7 @@ install(FILES LICENSE NOTICE DESTINATION share/doc/shardkeep)
 
 # What is installed, without the tests.
 add_custom_target(shardkeep_product)
-add_dependencies(shardkeep_product shardkeep shardkeep_cli shardkeep_hook_filter
+add_dependencies(shardkeep_product shardkeep shardkeep_cli shardkeep_python
   ddp zero shard_grad_op full_shard)
 
 if(SHARDKEEP_BUILD_TESTS)

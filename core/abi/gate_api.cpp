@@ -41,7 +41,7 @@ void sk_gate_withdraw(sk_gate* gate) {
 }
 
 void sk_gate_bypass(sk_gate* gate, uint32_t reason) {
-  if (!gate->keeper.is_forked()) Gate::bypass(gate->group, reason == SK_BYPASS_BACKGROUND);
+  if (gate->process == fork_depth()) gate->counter.raise(reason == SK_BYPASS_BACKGROUND);
 }
 
 sk_error* sk_keeper_note_transfer(sk_keeper* keeper, int32_t sender, int32_t receiver,

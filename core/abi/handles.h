@@ -58,6 +58,9 @@ T* required(T* pointer, const char* name) {
 struct sk_gate {
   const shardkeep::ProcessBound<shardkeep::Keeper>& keeper;
   shardkeep::Gate::Group& group;
+  // For sk_gate_bypass, to which each pointer that it followed would be a miss of the cache.
+  shardkeep::SharedCounter& counter = *group.own;
+  const unsigned process = shardkeep::fork_depth();
 };
 
 struct sk_keeper : shardkeep::ProcessBound<shardkeep::Keeper> {

@@ -78,11 +78,6 @@ void Gate::withdraw(Group& group) {
   last_.reset();
 }
 
-void Gate::bypass(Group& group, bool is_background) {
-  const std::int64_t count = ++group.own->count;
-  if (!is_background) group.own->by_trainer.store(count, std::memory_order_release);
-}
-
 void Gate::note_transfer(int sender, int receiver, bool is_background) {
   if (std::max(sender, receiver) >= settings_.ranks || receiver < 0) {
     throw Error(SK_ERROR_CALL, "there is no rank {}", sender == settings_.rank ? receiver : sender);

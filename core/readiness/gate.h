@@ -57,7 +57,7 @@ class Gate {
   // Takes back a collective that was reached and will not be queued.
   void withdraw(Group& group);
   // Counts a collective that is not held.
-  static void bypass(Group& group, bool is_background);
+  static void bypass(Group& group, bool is_background) { group.own->raise(is_background); }
   // A negative sender stands for any.
   void note_transfer(int sender, int receiver, bool is_background);
 

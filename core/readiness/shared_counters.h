@@ -23,6 +23,11 @@ struct SharedCounter {
   std::atomic<bool> is_waiting;
   std::atomic<std::int64_t> permitted;  // by the coordinator
   std::atomic<std::int64_t> reported;   // to it; kept by the group's first member on the host
+
+  void raise(bool is_background) {
+    const std::int64_t raised = ++count;
+    if (!is_background) by_trainer.store(raised, std::memory_order_release);
+  }
 };
 
 // How the other ranks of a host find one's counters.

@@ -64,22 +64,33 @@ std::uint64_t digest_with(const Object& object, const AddView& add_view) {
   return sum.value();
 }
 
-// Nearly every read misses the cache and the TLB. So a batch is read with no work in between, which
-// lets the misses overlap, into a buffer that stays in the cache.
+// At its start, middle and end. The middle one is aligned, or it would lie across two cache lines.
+std::array<const std::byte*, 3> runs_of(const Span& span) {
+  const std::uint64_t last = span.bytes - std::min(span.bytes, kSampleBytes);
+  return {span.data, span.data + last / 2 / kSampleBytes * kSampleBytes, span.data + last};
+}
+
+// Nearly every read misses the cache and the TLB, so each is begun well ahead.
 std::uint64_t sample_on_host(const Object& object) {
-  constexpr std::size_t kBatchBytes = 3 * kSampleBytes * 128;
+  constexpr std::size_t kSpansAhead = 8;
+  constexpr std::size_t kBatchBytes = 3 * kSampleBytes * 32;
   std::array<std::byte, kBatchBytes + 3 * kSampleBytes> batch;
   std::size_t filled = 0;
   Checksum sum;
   sum.add(&object.version, sizeof object.version);
-  for (const auto& [data, size, device] : object.spans) {
-    if (device != nullptr) continue;
-    if (size < kSampleBytes) {
-      std::memcpy(&batch[filled], data, size);
-      filled += size;
+  const std::vector<Span>& spans = object.spans;
+  for (std::size_t i = 0; i < spans.size(); ++i) {
+    if (spans[i].device != nullptr) continue;
+    for (const std::byte* run : runs_of(spans[std::min(i + kSpansAhead, spans.size() - 1)])) {
+      __builtin_prefetch(run, 0, 2);
+    }
+    if (spans[i].bytes < kSampleBytes) {
+      std::memcpy(&batch[filled], spans[i].data, spans[i].bytes);
+      filled += spans[i].bytes;
     } else {
-      for (std::uint64_t half = 0; half <= 2; ++half, filled += kSampleBytes) {
-        std::memcpy(&batch[filled], data + (size - kSampleBytes) * half / 2, kSampleBytes);
+      for (const std::byte* run : runs_of(spans[i])) {
+        std::memcpy(&batch[filled], run, kSampleBytes);
+        filled += kSampleBytes;
       }
     }
     if (filled >= kBatchBytes) sum.add(batch.data(), std::exchange(filled, 0));

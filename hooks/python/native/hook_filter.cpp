@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <span>
 
 #include "shardkeep/gate.h"
 
@@ -26,8 +25,7 @@ using Hooks = std::map<std::int64_t, Hook>;
 struct Filter {
   int (*current_backward)();  // -1 outside any
   decltype(&sk_gate_bypass) bypass;
-  sk_gate* const* gates;
-  std::uint64_t gate_count;
+  sk_gate* gate;              // if the group has just one
   std::uint64_t collectives;  // a bit for each name that is one
   std::int64_t pass;          // the backward whose collectives are free; -1 for a forward's
   pthread_t thread;           // of that forward
@@ -35,13 +33,16 @@ struct Filter {
   std::uint64_t last_name;  // that went on to Python
 
   bool counts(const Operation& operation) {
-    if (operation.name >= 64 || (collectives >> operation.name & 1) == 0 ||
+    // Each of these is a miss of the cache, and this way they overlap.
+    __builtin_prefetch(gate);
+    __builtin_prefetch(reinterpret_cast<const void*>(bypass));
+    if (gate == nullptr || operation.name >= 64 || (collectives >> operation.name & 1) == 0 ||
         pass != current_backward() || (pass < 0 && thread != ::pthread_self())) {
       last_name = operation.name;
       return false;
     }
     ++counted;
-    for (sk_gate* gate : std::span(gates, gate_count)) bypass(gate, SK_BYPASS_WITHIN_PASS);
+    bypass(gate, SK_BYPASS_WITHIN_PASS);
     return true;
   }
 };

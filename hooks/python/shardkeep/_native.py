@@ -1,5 +1,6 @@
 """Where the package keeps what CMake built."""
 
+import ctypes
 from pathlib import Path
 
 import shardkeep
@@ -13,3 +14,6 @@ def native_file(relative: str) -> Path:
         if candidate.exists():
             return candidate
     raise Error(f"{candidates[0]} is missing; install shardkeep with pip, which builds it")
+
+
+helpers = ctypes.PyDLL(str(native_file("lib/shardkeep/python.so")))  # hooks/python/native

@@ -19,6 +19,7 @@ from shardkeep._tracked.registry import Registry
 logger = logging.getLogger("shardkeep")
 
 _LEVELS = {1: logging.INFO, 2: logging.WARNING, 3: logging.ERROR}
+_PARTS = list(map(Part, range(2 * max(Part))))  # since making one is slow
 
 
 class Trainer:
@@ -70,7 +71,7 @@ class Trainer:
 
     def _describe(self, pointer: Any, state: int, token: Any) -> None:
         query = pointer.contents
-        parts = Part(query.parts)
+        parts = _PARTS[query.parts]
         objects, kept = self._held.get(query.kept, (self._registry.objects, {}))
         for name in query.sharded_objects[: query.sharded_object_count]:
             if from_c(name) in objects:

@@ -133,7 +133,7 @@ def _never_compiled(function: Function) -> Function:
 
 
 def _hook_for(watcher: Watcher) -> Callable[[Any], None]:
-    names = _distributed_c10d.HookOpName
+    names: Any = _distributed_c10d.HookOpName
     # By their numbers, which are quicker to look up. Not every member makes the others.
     others = ("SEND", "RECV", "SPLIT", "NEW_WINDOW", "RECONFIGURE")
     collectives = {

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardkeep._abi import array_of, lib
-from shardkeep._native import native_file
+from shardkeep._abi import lib
+from shardkeep._native import helpers
 
 _NO_PASS = -2
 _WORD = ctypes.sizeof(c_void_p)
@@ -32,8 +32,7 @@ class HookFilter(ctypes.Structure):
     _fields_ = (
         ("_current_backward", c_void_p),
         ("_bypass", c_void_p),
-        ("_gates", c_void_p),
-        ("_gate_count", c_uint64),
+        ("_gate", c_void_p),
         ("_collectives", c_uint64),
         ("_pass", c_int64),
         ("thread", c_uint64),
@@ -49,7 +48,7 @@ class HookFilter(ctypes.Structure):
         if (offset := _find_hooks()) is not None:
             self._current_backward = _address_in_torch(_CURRENT_BACKWARD)
             self._bypass = ctypes.cast(lib.sk_gate_bypass, c_void_p)
-            filter_hook = _library().shardkeep_filter_hook
+            filter_hook = helpers.shardkeep_filter_hook
             filter_hook(c_void_p(_address_of(group) + offset), c_int64(hook_id), ctypes.byref(self))
 
     def note_collective(self, name: int) -> None:
@@ -58,9 +57,9 @@ class HookFilter(ctypes.Structure):
             self._collectives |= 1 << name
 
     def set_gates(self, gates: Sequence[c_void_p]) -> None:
+        """Those of several keepers are left to Python."""
         self.end_pass()
-        self._array = array_of(c_void_p, gates)
-        self._gates, self._gate_count = ctypes.addressof(self._array), len(gates)
+        self._gate = gates[0] if len(gates) == 1 else None
 
     def begin_pass(self, backward: int) -> None:
         """-1 stands for a forward."""
@@ -73,11 +72,6 @@ class HookFilter(ctypes.Structure):
         """`end_pass` for a weak reference, with no Python code, in which a Ctrl-C would be lost."""
         ends = itertools.starmap(setattr, itertools.repeat((self, "_pass", _NO_PASS)))
         return functools.partial(next, ends)
-
-
-@functools.cache
-def _library() -> ctypes.PyDLL:
-    return ctypes.PyDLL(str(native_file("lib/shardkeep/hook_filter.so")))
 
 
 @functools.cache

@@ -57,8 +57,8 @@ def pass_all(stops: Sequence[tuple[Sequence[Gate], dist.ProcessGroup | None]], c
             if gates:
                 wait(gates, call, c10d.timeout_of(group))
     except BaseException:
-        for gates, _ in stops:
-            withdraw(gates)
+        for reached, _ in stops:
+            withdraw(reached)
         raise
 
 

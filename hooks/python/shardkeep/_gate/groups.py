@@ -135,7 +135,7 @@ class Group:
 
     def _forget_failed_stop(self) -> None:
         """A backend may refuse a collective's arguments on one rank, whose script then retries."""
-        seen, queued = self._last_stop
+        (seen, queued), self._last_stop = self._last_stop, (0, 0)
         if queued and seen == self._seen() - 1 and queued == c10d.count_queued(self._group()):
             gate.withdraw(self._gates)
 

@@ -1,7 +1,7 @@
 """Tells whether thousands of tensors are still where they were, from torch's own memory.
 
 Asking a tensor through Python takes several misses of the cache, one after another, and a step
-leaves every cache cold. NumPy's `take` over the address space overlaps those of all tensors.
+leaves every cache cold. A loop over a table of addresses overlaps those of all tensors.
 
 No offset is assumed: a probe finds each by how known tensors differ. If it fails there are no
 imprints, and the callers ask each tensor. Nothing is written, and no freed memory is read: a check
@@ -19,32 +19,31 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-Indices = NDArray[np.int64]  # of words. NumPy takes no null pointer, so address 8 has index 0.
-_Level = tuple[Indices, bytes]  # some words, and what they were
+from shardkeep._compat import words
+from shardkeep._compat.words import WORD, Addresses, read
 
 _INLINE_DIMENSIONS = 5  # the sizes of more lie outside the TensorImpl
 _MOST_WORDS = 40  # of any struct here
-_FIRST_ITEM = tuple.__basicsize__ // 8
-_TYPE = object.__basicsize__ // 8 - 1
+_FIRST_ITEM = tuple.__basicsize__
+_TYPE = object.__basicsize__ - WORD
 
 
 @dataclass(frozen=True)
 class _Offsets:
-    """In words, from the start of each struct."""
+    """In bytes, from the start of each struct."""
 
     impl: int  # in the Python object, as are the next two
     local: int
     spec: int
     storage: int  # in the TensorImpl, as are the next three
     counter: int
-    extent: Indices  # what decides the bytes that it covers
-    layout: Indices  # and what decides the elements in them
-    memory: Indices  # in the StorageImpl
-    version: int  # in the counter, in half words
+    extent: Addresses  # what decides the bytes that it covers
+    layout: Addresses  # and what decides the elements in them
+    memory: Addresses  # in the StorageImpl
+    version: int  # in the counter
 
 
 class Imprint:
@@ -54,27 +53,36 @@ class Imprint:
         self, offsets: _Offsets, objects: tuple[Any, ...], chosen: Sequence[int], is_exact: bool
     ) -> None:
         self._offsets = offsets
-        self._count = len(objects)
-        self._chosen = np.array(chosen, np.int64) + _FIRST_ITEM
-        self._items = 0, self._chosen  # for the tuple at that address
+        self._count, self._address = len(objects), id(objects)
+        items = id(objects) + _FIRST_ITEM + WORD * np.array(chosen, np.int64)
+        self._are_in_place = words.remember(items)
         members = [objects[index] for index in chosen]
-        self._identities = np.fromiter(map(id, members), np.int64).tobytes()
         # Another object may get the address of one that is gone, but no class that of one of these.
         self._classes = set(map(type, members))
-        self._types = [_level(_indices(members) + _TYPE)]
-        wrappers = _indices([one for one in members if isinstance(one, DTensor)])
-        plain = _indices([one for one in members if _is_plain(one)])
-        # Each level's words lie in structs that the levels before it point to.
-        self._levels: list[_Level] = []
-        slots = [offsets.impl, offsets.local, *[offsets.spec] * is_exact]
-        self._add(_fields(wrappers, slots), plain + offsets.impl)
-        outer, shards = _follow(wrappers + offsets.impl), _follow(wrappers + offsets.local)
-        self._add(outer + offsets.counter, shards + offsets.impl)
-        impls = _follow(np.concatenate([shards, plain]) + offsets.impl)
-        self._add(_fields(impls, offsets.layout if is_exact else offsets.extent))
-        self._storages = np.unique(_follow(impls + offsets.storage))
-        self._add(_fields(self._storages, offsets.memory))
-        self._counters = _follow(np.concatenate([outer, impls]) + offsets.counter)
+        wrappers = _addresses([one for one in members if isinstance(one, DTensor)])
+        plain = _addresses([one for one in members if _is_plain(one)])
+        others = _addresses([one for one in members if not isinstance(one, Tensor)])
+
+        def down_from(tensors: Addresses) -> list[Addresses]:
+            impls = read(tensors + offsets.impl)
+            return [
+                _fields(tensors, [offsets.impl]),
+                _fields(impls, offsets.layout if is_exact else offsets.extent),
+                _fields(read(impls + offsets.storage), offsets.memory),
+            ]
+
+        outer, shards = read(wrappers + offsets.impl), read(wrappers + offsets.local)
+        slots = [_TYPE, offsets.impl, offsets.local, *[offsets.spec] * is_exact]
+        # A row for each object, in which each pointer comes before the words that it leads to.
+        tables = (
+            [_fields(wrappers, slots), _fields(outer, [offsets.counter]), *down_from(shards)],
+            [_fields(plain, [_TYPE]), *down_from(plain)],
+            [_fields(others, [_TYPE])],
+        )
+        self._are_unmoved = words.remember(np.concatenate([np.hstack(t).ravel() for t in tables]))
+        impls = read(np.concatenate([shards, plain]) + offsets.impl)
+        self._storages = read(impls + offsets.storage)
+        self._counters = read(np.concatenate([outer, impls]) + offsets.counter)
 
     @classmethod
     def of(
@@ -93,21 +101,19 @@ class Imprint:
         return cls(offsets, objects, chosen, exact)
 
     def fits(self, objects: tuple[Any, ...]) -> bool:
-        if len(objects) != self._count:
-            return False
-        address, items = self._items
-        if address != id(objects):
-            _, items = self._items = id(objects), self._chosen + _index(id(objects))
-        are_in_place = _reader(np.int64)(items).tobytes() == self._identities
-        return are_in_place and _are_unchanged(self._types + self._levels)
+        return bool(
+            len(objects) == self._count
+            and self._are_in_place(id(objects) - self._address)
+            and self._are_unmoved(0)
+        )
 
     def is_unmoved(self) -> bool:
         """Only for a caller that knows in another way that the very same objects are alive."""
-        return _are_unchanged(self._levels)
+        return bool(self._are_unmoved(0))
 
     def covers(self, shards: list[Tensor]) -> bool:
         """Whether their memory is that of the objects, and so is valid while those fit."""
-        storages = _follow(_follow(_indices(shards) + self._offsets.impl) + self._offsets.storage)
+        storages = read(read(_addresses(shards) + self._offsets.impl) + self._offsets.storage)
         return bool(np.isin(storages, self._storages).all())
 
     def sum_of_versions(self, tensors: list[Tensor]) -> Callable[[], int]:
@@ -116,16 +122,10 @@ class Imprint:
         It counts those of `tensors` that share a counter with one of the objects or its shard.
         """
         offsets = self._offsets
-        counters = _follow(_follow(_indices(tensors) + offsets.impl) + offsets.counter)
+        counters = read(read(_addresses(tensors) + offsets.impl) + offsets.counter)
         # A tensor of inference mode has none.
-        known = counters[np.isin(counters, self._counters) & (counters != _index(0))]
-        if not len(known):
-            return int
-        take, versions = _reader(np.uint32), np.sort(2 * known + offsets.version)
-        return lambda: int(np.add.reduce(take(versions)))
-
-    def _add(self, *parts: Indices) -> None:
-        self._levels.append(_level(np.concatenate(parts)))
+        known = counters[np.isin(counters, self._counters) & (counters != 0)]
+        return words.adder(known + offsets.version)
 
 
 class DictsImprint:
@@ -136,7 +136,7 @@ class DictsImprint:
 
     def __init__(self, outer: dict[Any, Any], tag: int) -> None:
         self._address = id(outer)
-        self._levels = [_level(_indices(dicts) + tag) for dicts in ([outer], [*outer.values()])]
+        self._are_unchanged = words.remember(_addresses([outer, *outer.values()]) + tag)
 
     @classmethod
     def of(cls, outer: Any) -> "DictsImprint | None":
@@ -147,20 +147,7 @@ class DictsImprint:
 
     def fits(self, outer: object) -> bool:
         is_same = id(outer) == self._address and isinstance(outer, dict)
-        return is_same and _are_unchanged(self._levels)
-
-
-def _level(indices: Indices) -> _Level:
-    indices = np.sort(indices)  # neighbours share a page
-    return indices, _reader(np.int64)(indices).tobytes()
-
-
-def _are_unchanged(levels: list[_Level]) -> bool:
-    take = _reader(np.int64)
-    for indices, words in levels:  # noqa: SIM110, as a generator costs more
-        if take(indices).tobytes() != words:
-            return False
-    return True
+        return is_same and bool(self._are_unchanged(0))
 
 
 def _is_plain(one: object) -> bool:
@@ -176,28 +163,12 @@ def _is_dense(tensor: Tensor, is_exact: bool) -> bool:
     )
 
 
-@functools.cache
-def _reader(dtype: type) -> Callable[[Any], Any]:
-    """The array itself is kept out of reach, since printing it would crash."""
-    everything: Any = (ctypes.c_char * (1 << 60)).from_address(8)
-    take: Callable[[Any], Any] = np.frombuffer(everything, dtype).take
-    return take
+def _addresses(objects: Sequence[object]) -> Addresses:
+    return np.fromiter(map(id, objects), np.int64, len(objects))
 
 
-def _index(address: Any) -> Any:
-    return (address >> 3) - 1
-
-
-def _indices(objects: Sequence[object]) -> Any:
-    return _index(np.fromiter(map(id, objects), np.int64, len(objects)))
-
-
-def _follow(pointers: Any) -> Any:
-    return _index(_reader(np.int64)(pointers))
-
-
-def _fields(structs: Indices, offsets: Sequence[int] | Indices) -> Indices:
-    return np.add.outer(structs, offsets).ravel()
+def _fields(structs: Addresses, offsets: Sequence[int] | Addresses) -> Addresses:
+    return np.add.outer(structs, offsets)
 
 
 @functools.cache
@@ -220,12 +191,12 @@ def _find_offsets() -> _Offsets:
         raise LookupError("these are not CPython's objects")
     storage = base.untyped_storage()
     # The dispatch keys are the last member.
-    size = _find(base._cdata, torch._C._dispatch_keys(base).raw_repr()) + 1
+    size = _find(base._cdata, torch._C._dispatch_keys(base).raw_repr()) + WORD
 
     def words_of(tensor: Tensor) -> Any:
-        return _reader(np.int64)(_index(tensor._cdata) + np.arange(size))
+        return read(tensor._cdata + np.arange(0, size, WORD))
 
-    def moved_by(views: list[Tensor]) -> Indices:
+    def moved_by(views: list[Tensor]) -> Addresses:
         moved = []
         for view in views:
             tensor = base.data
@@ -256,9 +227,9 @@ def _find_offsets() -> _Offsets:
         local=_find(id(wrapper), id(local)),
         spec=_find(id(wrapper), id(spec)),
         storage=_find(base._cdata, storage._cdata),
-        counter=int(counter),
-        extent=np.union1d(np.setdiff1d(moved_by(extents), sizes_and_strides), [counter]),
-        layout=np.union1d(moved_by(extents + layouts), [counter]),
+        counter=WORD * int(counter),
+        extent=WORD * np.union1d(np.setdiff1d(moved_by(extents), sizes_and_strides), [counter]),
+        layout=WORD * np.union1d(moved_by(extents + layouts), [counter]),
         memory=np.array([_find(storage._cdata, n) for n in (storage.data_ptr(), storage.nbytes())]),
         version=_find(int(own[counter]), base._version, ctypes.c_uint32),
     )
@@ -267,7 +238,7 @@ def _find_offsets() -> _Offsets:
 @functools.cache
 def _find_dict_tag() -> int | None:
     def words_of(one: dict[str, object]) -> Any:
-        return _reader(np.int64)(_index(id(one)) + np.arange(dict.__basicsize__ // 8))
+        return read(id(one) + np.arange(0, dict.__basicsize__, WORD))
 
     first, second = {"key": object()}, {"key": object()}
     before = words_of(first)
@@ -277,12 +248,14 @@ def _find_dict_tag() -> int | None:
     if len(moved) != 1:
         return None
     # Two dicts with one history must differ in it, or a new one could pass for an old.
-    return int(moved[0]) if words_of(first)[moved[0]] != words_of(second)[moved[0]] else None
+    (tag,) = moved
+    return WORD * int(tag) if words_of(first)[tag] != words_of(second)[tag] else None
 
 
 def _find(struct: int, value: int, kind: Any = ctypes.c_uint64) -> int:
     """The first place where the struct has that value. Nothing after it is read."""
-    for offset in range(_MOST_WORDS):
-        if kind.from_address(struct + offset * ctypes.sizeof(kind)).value == value:
+    size = ctypes.sizeof(kind)
+    for offset in range(0, _MOST_WORDS * size, size):
+        if kind.from_address(struct + offset).value == value:
             return offset
     raise LookupError("no such member")
