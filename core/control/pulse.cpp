@@ -180,7 +180,8 @@ std::vector<SharedWait> find_gate_waits(const JobStatus& status) {
       if (own != counts.end() && own->second < gate.count) wait.missing.push_back(rank);
     }
     // A rank's counts may be older than its news of the gate.
-    std::erase_if(wait.missing, [&](int rank) { return status.ranks[rank].pulse.gate == gate; });
+    std::erase_if(wait.missing,
+                  [&, &same = gate](int rank) { return status.ranks[rank].pulse.gate == same; });
     if (wait.missing.empty()) waits.pop_back();
   }
   return waits;
