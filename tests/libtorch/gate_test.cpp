@@ -39,7 +39,7 @@ TEST(Gate, APeerQueuesNothingBeforeTheRankThatSavesHasCome) {
     std::jthread watcher;
     if (rank() == 0) {
       job.keeper.save().wait();
-      std::ofstream{saved};
+      std::ofstream(saved).close();
       for (int peer = 1; peer < ranks(); ++peer) wait_for_file(c10::str(seen, peer));
     } else {
       watcher = std::jthread([&] {

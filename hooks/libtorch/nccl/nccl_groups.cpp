@@ -12,7 +12,7 @@ namespace shardkeep {
 
 World::MakeGroup nccl_groups(at::Device device) {
   return [device](const Store& store, int rank, int ranks) -> Group {
-    const Group group = c10::make_intrusive<NcclGroup>(store, rank, ranks);
+    Group group = c10::make_intrusive<NcclGroup>(store, rank, ranks);
     // The later class makes its communicator here.
     group->setBoundDeviceId(device);
     return group;
