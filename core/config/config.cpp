@@ -66,6 +66,7 @@ class Setting {
     if (std::any_of(given.begin(), given.end(), [](unsigned char c) { return c < ' '; })) {
       refuse("a path without control characters (separate folders with /)");
     }
+    check_local_path(given);
     const char* home = std::getenv("HOME");
     if (home != nullptr && (given == "~" || given.starts_with("~/"))) given.replace(0, 1, home);
     return absolute_path(base_ / given);

@@ -129,7 +129,7 @@ void find_neighbours(const std::vector<Json>& cards, int own_rank, Terms& terms)
 }  // namespace
 
 Path Home::spell(const Path& given) const {
-  if (given.empty()) throw Error(SK_ERROR_CALL, "the path is empty");
+  check_local_path(given);
   Path full = std::filesystem::absolute(given);
   if (host != 0 && given.is_relative()) full = first_start / full.lexically_relative(own_start);
   full = full.lexically_normal();

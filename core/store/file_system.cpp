@@ -1,6 +1,7 @@
 #include "store/file_system.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include "base/error.h"
 
@@ -16,8 +17,23 @@ void InputFile::scan(std::uint64_t offset, std::uint64_t bytes, const Visit& vis
   }
 }
 
-Path absolute_path(const Path& path) {
+void check_local_path(const Path& path) {
   if (path.empty()) throw Error(SK_ERROR_CALL, "the path is empty");
+  // One slash is enough, since Python's pathlib drops the second.
+  const std::string scheme = path.string().substr(0, path.string().find(":/"));
+  const auto fits = [](unsigned char c) { return std::isalnum(c) || c == '+' || c == '-'; };
+  if (scheme == path.string() || scheme.size() < 2 ||
+      !std::all_of(scheme.begin(), scheme.end(), fits))
+    return;
+  throw Error(
+      SK_ERROR_CALL,
+      "{} is a URL, and Shardkeep has no store for '{}'. Give a folder, such as one where "
+      "the storage is mounted; for a folder that has this very name, give its absolute path",
+      path.string(), scheme);
+}
+
+Path absolute_path(const Path& path) {
+  check_local_path(path);
   try {
     const Path full = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
     return full.has_filename() ? full : full.parent_path();

@@ -88,6 +88,9 @@ class FileSystem {
 
 FileSystem& posix_file_system();
 
+// Throws if it is empty, or a URL, which would be taken for a folder on this host.
+void check_local_path(const Path& path);
+
 // The one spelling of a path: absolute, with links resolved and no slash at the end.
 Path absolute_path(const Path& path);
 
