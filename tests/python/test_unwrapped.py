@@ -1,8 +1,10 @@
 """What unwrap_model gives, on one rank and on all, and the stand-in for EMAModel."""
 
 import copy
+import functools
 import inspect
 import io
+import types
 from pathlib import Path
 
 import diffusers
@@ -361,3 +363,29 @@ def test_frozen_weights_that_changed_before_they_were_read_are_an_error():
 
     twin(0, with_lora)
     run(2, rank_main)
+
+
+@pytest.mark.parametrize("kind", ["method", "function", "partial"])
+def test_a_copy_runs_on_its_own_weights_however_its_forward_was_wrapped(kind):
+    def wrap(module):
+        inner = module.forward
+
+        @functools.wraps(inner)
+        def doubled(x, *, factor=2):
+            return factor * inner(x)
+
+        module.forward = {
+            "method": types.MethodType(lambda _, x: doubled(x), module),
+            "function": doubled,
+            "partial": functools.partial(doubled, factor=2),
+        }[kind]
+
+    model = seeded(Wide)
+    expected = 4 * model(X)
+    wrap(model), wrap(model)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=model)
+        private = keeper.gather("model")
+    model.head.bias.data += 1
+    assert torch.equal(private(X), expected)
+    assert not torch.equal(model(X), expected)
