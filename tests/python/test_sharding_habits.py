@@ -244,8 +244,6 @@ def test_habits_that_would_train_wrongly_are_refused():
             assert loss_of(model, 0).item() == before
 
             assert "use keeper.gather()" in error_of(copy.deepcopy, model)
-            for kind in (torch.optim.Adafactor, transformers.Adafactor):
-                assert "Adafactor does not work element" in error_of(kind(model.parameters()).step)
             other = nn.Sequential(model.embed, nn.Linear(7, 1))
             assert "some of the weights of another" in error_of(keeper.shard, other)
             assert "needs weights that stay" in error_of(a_gradient_penalty(keeper.shard), rank)

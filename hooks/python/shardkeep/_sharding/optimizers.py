@@ -11,13 +11,11 @@ import torch.distributed as dist
 from torch.optim import optimizer as hooks
 
 from shardkeep._engines.own import own_weight
-from shardkeep._error import Error
 from shardkeep._patching import patch
-
-# Of torch's and transformers' optimizers, those whose update needs a weight's shape or its norm.
-_NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon"}
+from shardkeep._sharding.elementwise import refuse_unless_elementwise
 
 models: weakref.WeakSet[Any] = weakref.WeakSet()
+_elementwise: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that have been tried
 
 
 def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -33,12 +31,9 @@ def _has_slices(optimizer: Any) -> bool:
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    kinds = _NOT_ELEMENTWISE & {kind.__name__ for kind in type(optimizer).__mro__}
-    if kinds and _has_slices(optimizer):
-        raise Error(
-            f"{kinds.pop()} does not work element by element, so it cannot step this rank's "
-            "slices; use the ddp strategy, or another optimizer"
-        )
+    if optimizer not in _elementwise and _has_slices(optimizer):
+        refuse_unless_elementwise(optimizer)
+        _elementwise.add(optimizer)
     owners = _owners(_parameters_of(optimizer))
     for owner in owners:
         owner.begin_step()

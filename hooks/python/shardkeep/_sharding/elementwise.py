@@ -1,0 +1,126 @@
+"""Tries on small weights whether an optimizer can step a flat slice of each."""
+
+import contextlib
+import copy
+import inspect
+import logging
+import warnings
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from shardkeep._engines.own import own_weight
+from shardkeep._error import Error
+from shardkeep._tracked.random_streams import ProcessStreams
+
+logger = logging.getLogger("shardkeep")
+
+_STEPS = 12  # RAdam and its kin begin as plain SGD
+_MOST_GROUPS = 4
+_SHAPES = {0: (), 1: (24,), 2: (12, 16), 3: (4, 6, 8), 4: (4, 4, 3, 3)}
+_TOLERANCE = 1e-3  # of the largest update
+
+Weights = list[list[torch.Tensor]]  # by group
+
+
+def refuse_unless_elementwise(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    groups = [group for group in optimizer.param_groups if group["params"]][:_MOST_GROUPS]
+    with _leaving_no_trace(groups[0]["params"][0].device):
+        trial = _Trial(optimizer, groups)
+        try:
+            whole, again = trial.updates(1), trial.updates(1)
+        except Exception as error:
+            return logger.warning(
+                "%s could not be tried on small weights (%r). It gets a flat slice of each weight, "
+                "so its results are wrong unless it works element by element",
+                *(name, error),
+            )
+        # An optimizer that draws random numbers differs even from itself.
+        limit = _TOLERANCE * whole.abs().max() + 3 * (whole - again).abs().max()
+        with contextlib.suppress(Exception):
+            if not ((trial.updates(2) - whole).abs() > limit).any():
+                return None
+    raise Error(
+        f"{name} does not work element by element, so it cannot step this rank's slices; use the "
+        "ddp strategy, or another optimizer"
+    )
+
+
+class _Trial:
+    def __init__(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+        self._optimizer = optimizer
+        self._groups = groups
+        draws = torch.Generator().manual_seed(0)
+        device = groups[0]["params"][0].device
+
+        def draw(shape: tuple[int, ...]) -> torch.Tensor:
+            """Its halves are of unlike sizes, as parts of a real weight are."""
+            values = torch.randn(shape, generator=draws, dtype=torch.float32, device="cpu")
+            ramp = torch.linspace(0.2, 3, values.numel(), device="cpu").view(shape)
+            return (values * ramp).to(device, torch.float32)
+
+        shapes = [sorted({_small_shape(one) for one in group["params"]}) for group in groups]
+        self._start, *self._gradients = (
+            [list(map(draw, some)) for some in shapes] for _ in range(_STEPS + 1)
+        )
+
+    def updates(self, ranks: int) -> torch.Tensor:
+        """Of all elements, in the same order for any number of ranks."""
+        by_rank = [self._train(rank, ranks) for rank in range(ranks)]
+        return torch.cat([part.flatten() for parts in zip(*by_rank, strict=True) for part in parts])
+
+    def _train(self, rank: int, ranks: int) -> list[torch.Tensor]:
+        def share(groups: Weights) -> list[torch.Tensor]:
+            wholes = chain.from_iterable(groups)
+            parts = (
+                one.flatten().tensor_split(ranks)[rank] if ranks > 1 else one for one in wholes
+            )
+            return [part.clone() for part in parts]
+
+        weights = list(map(torch.nn.Parameter, share(self._start)))
+        left = iter(weights)
+        optimizer = self._make([list(islice(left, len(some))) for some in self._start])
+        getattr(optimizer, "train", bool)()  # as schedule-free ones need
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        needs_closure = closure is not None and closure.default is closure.empty
+        for gradients in self._gradients:
+            for weight, gradient in zip(weights, share(gradients), strict=True):
+                weight.grad = gradient
+            optimizer.step(*[lambda: torch.ones(())] * needs_closure)
+        return [now.detach() - then for now, then in zip(weights, share(self._start), strict=True)]
+
+    def _make(self, weights: Weights) -> Any:
+        """A new one of the same class and options."""
+        original = self._optimizer
+        known = vars(original) | original.defaults
+        _, *names = inspect.signature(type(original)).parameters
+        arguments = {name: known[name] for name in names if name in known and name != "defaults"}
+        groups = [
+            copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
+            # A warm-up may begin at 0, and too small an update would be lost in rounding.
+            | ({"lr": max(float(group["lr"]), 0.01)} if group.get("lr") is not None else {})
+            | {"params": some}
+            for group, some in zip(self._groups, weights, strict=True)
+        ]
+        return type(original)(groups, **arguments)
+
+
+def _small_shape(parameter: torch.Tensor) -> tuple[int, ...]:
+    weight = own_weight(parameter)
+    return _SHAPES[min(len(weight.slot.shape) if weight else parameter.dim(), max(_SHAPES))]
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(device: torch.device) -> Iterator[None]:
+    streams = ProcessStreams(device if device.type == "cuda" else None)
+    before = streams.state_dict()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        streams.load_state_dict(before)
