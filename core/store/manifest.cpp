@@ -116,10 +116,12 @@ Attachment decode_attachment(const Json& json) {
 
 Manifest from_members(const Json& json) {
   if (json.at("format") != "shardkeep") throw Error(SK_ERROR_DAMAGED, "it is of another format");
-  if (json.at("version") != kFormatVersion) {
-    throw Error(SK_ERROR_MISMATCH,
-                "it is of format {:.20}, and this Shardkeep reads format {}; upgrade Shardkeep",
-                json.at("version").dump(), kFormatVersion);
+  const Json& version = json.at("version");
+  if (!version.is_number_integer() || version < 1 || version > kFormatVersion) {
+    throw Error(
+        SK_ERROR_MISMATCH,
+        "it is of format {:.20}, and this Shardkeep reads formats up to {}; upgrade Shardkeep",
+        version.dump(), kFormatVersion);
   }
   Manifest manifest;
   manifest.id = json.at("id");

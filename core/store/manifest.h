@@ -15,7 +15,8 @@
 
 namespace shardkeep {
 
-inline constexpr std::int64_t kFormatVersion = 1;
+// Each earlier one is read as it is, since later ones have only added tags for values.
+inline constexpr std::int64_t kFormatVersion = 2;
 
 inline constexpr std::uint64_t kMaxManifestBytes = std::uint64_t{1} << 30;
 inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 53;      // exact in every JSON reader

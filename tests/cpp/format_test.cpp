@@ -29,7 +29,7 @@ TEST(Manifest, ComesBackAsItWasWritten) {
 
 TEST(Manifest, ALaterFormatIsNotDamage) {
   const std::string later =
-      resealed(encode_manifest(small_manifest()), R"("version": 1)", R"("version": 2)");
+      resealed(encode_manifest(small_manifest()), R"("version": 2)", R"("version": 3)");
   const std::unique_ptr<sk_error> error(catch_errors([&] { decode_manifest(later); }));
   ASSERT_TRUE(error);
   EXPECT_EQ(error->code, SK_ERROR_MISMATCH);

@@ -277,7 +277,6 @@ def test_weights_in_another_dtype_are_cast_with_a_warning(caplog):
         (lambda: Box(a=nn.ReLU()), "thing/a is a ReLU, which cannot be saved"),
         (lambda: Box(a=torch.ones(1, dtype=torch.complex128)), "thing/a is torch.complex128"),
         (lambda: nn.Linear(1, 1, device="meta"), "thing/weight is on the meta device"),
-        (lambda: nn.LazyLinear(1), "thing/weight has no shape yet"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_when_it_is_tracked(make, expected):
@@ -285,6 +284,22 @@ def test_what_cannot_be_saved_is_refused_when_it_is_tracked(make, expected):
         assert expected in error_of(keeper.track, thing=make())
         saved = manifest_of(keeper.save().wait())
     assert [one["name"] for one in saved["objects"]] == ["model", "optimizer", "@random"]
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "git+ssh://host/run"])
+def test_a_url_is_not_taken_for_a_folder(url):
+    assert "is a URL" in error_of(shardkeep.Keeper, {"checkpoint": {"dir": url}})
+    with Job("local").keeper() as keeper:
+        for call in (
+            keeper.save,
+            keeper.load,
+            shardkeep.read,
+            lambda to: keeper.export("model", to),
+        ):
+            assert "is a URL" in error_of(call, url)
+        assert not list(Path().iterdir())
+        for folder in (Path(url).absolute(), "12:30", "a b:/c"):
+            assert shardkeep.read(keeper.save(folder).wait())
 
 
 def test_an_object_whose_state_dict_is_a_collective_is_refused():

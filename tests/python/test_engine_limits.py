@@ -93,12 +93,12 @@ def test_optimizer_state_that_cannot_be_saved_is_refused_by_the_first_step(engin
         def step(self, closure=None):
             for group in self.param_groups:
                 for parameter in group["params"]:
-                    self.state[parameter]["helper"] = range(3)
+                    self.state[parameter]["helper"] = object()
 
     def rank_main(rank):
         job = Job(engine, optimizer=Opaque)
         with job.keeper():
-            assert "helper is a range, which cannot be saved" in error_of(job.step)
+            assert "helper is a object, which cannot be saved" in error_of(job.step)
 
     run(2, rank_main)
 
@@ -200,24 +200,6 @@ def test_the_stage_option_must_be_deepspeeds():
             )
 
     run(2, rank_main)
-
-
-def test_a_group_that_was_trained_is_not_dropped_for_being_frozen_at_the_load():
-    def make():
-        model = training.seeded(Wide)
-        model.head.requires_grad_(False)
-        return model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
-
-    with shardkeep.Keeper() as keeper:
-        model, optimizer = make()
-        keeper.track(model=model, optimizer=optimizer)
-        optimizer.add_param_group({"params": model.head.requires_grad_().parameters()})
-        model(torch.ones(5)).backward()
-        optimizer.step()
-        keeper.save().wait()
-        model, optimizer = make()
-        keeper.track(model=model, optimizer=optimizer)
-        assert "add the groups that the saving job had added" in error_of(keeper.load)
 
 
 def test_mid_accumulation_is_seen_by_a_rank_whose_shards_are_all_frozen():

@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 import shardkeep
-from ranks import cli, run
+from ranks import cli, manifest_of, run
 from test_format import assert_plain_values, plain_values
+from test_ordinary_state import assert_same_forms, comparable_values, tensors_in_every_form
 from training import Box, Job, assert_same, local, stitch, under
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
+FORMATS = {number: Path(__file__).parents[1] / f"fixtures/format-{number}" for number in (1, 2)}
 
 
 def ramp(shape, start):
@@ -43,20 +44,23 @@ EXPECTED = {
 }
 
 
-def test_format_1_is_read_and_verified():
-    tensors = shardkeep.read(FORMAT_1)
+@pytest.mark.parametrize("number", FORMATS)
+def test_a_format_is_read_and_verified(number):
+    assert manifest_of(FORMATS[number])["version"] == number
+    tensors = shardkeep.read(FORMATS[number])
     extra = {"head.weight": ramp((5, 3), 0), "seen": torch.ones(2, dtype=torch.bfloat16)}
     assert_same(under("model", tensors), under("model", EXPECTED) | extra)
     assert_same(under("optimizer", tensors), under("optimizer", EXPECTED))
-    assert cli("verify", FORMAT_1).returncode == 0
+    assert cli("verify", FORMATS[number]).returncode == 0
 
 
 @pytest.mark.parametrize(("ranks", "strategy"), [(2, "full_shard"), (3, "zero"), (1, "local")])
-def test_format_1_resumes(ranks, strategy):
+@pytest.mark.parametrize("number", FORMATS)
+def test_a_format_resumes(number, ranks, strategy):
     def script(rank):
         job, values, position = Job(strategy, Sample), Box(), Box()
         with job.keeper(values=values, position=shardkeep.per_rank(position)) as keeper:
-            assert keeper.load(FORMAT_1) == 7
+            assert keeper.load(FORMATS[number]) == 7
         assert_plain_values(values.state)
         assert position.state == {"batch": 10 + rank % 2}
         assert job.bare.seen.tolist() == [rank + 1 if ranks == 2 else 1] * 2
@@ -70,11 +74,21 @@ def test_format_1_resumes(ranks, strategy):
     assert_same(stitch(run(ranks, script)), EXPECTED)
 
 
+def test_the_values_that_format_2_has_added_are_read():
+    objects, forms = Box(), Box()
+    with shardkeep.Keeper() as keeper:
+        keeper.track(objects=objects, forms=forms)
+        keeper.load(FORMATS[2])
+    assert repr(objects.state) == repr(comparable_values())
+    assert_same_forms(forms.state)
+
+
 def write_fixture(rank, directory):
     job = Job("full_shard", Sample)
     weight = job.bare.embedding.weight
     position = shardkeep.per_rank(Box(batch=10 + rank))
-    with job.keeper(values=Box(**plain_values()), position=position) as keeper:
+    added = {"objects": Box(**comparable_values()), "forms": Box(**tensors_in_every_form())}
+    with job.keeper(values=Box(**plain_values()), position=position, **added) as keeper:
         weight.grad = torch.zeros_like(weight)
         for _ in range(7):
             job.optimizer.step()
@@ -87,7 +101,8 @@ def write_fixture(rank, directory):
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(rank)
         keeper.mark()
-        keeper.save(directory)
+        if rank == 0:
+            keeper.save(directory)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """`shardkeep import` of what torch.save writes, its guards, and what the other formats share."""
 
-import argparse
 import collections
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -130,7 +130,7 @@ def test_the_model_cannot_take_another_object_s_name():
 
 
 def test_an_object_that_only_a_pickle_can_hold_is_left_out_with_a_warning():
-    torch.save({"model": Awkward().state_dict(), "args": argparse.Namespace()}, "source.pt")
+    torch.save({"model": Awkward().state_dict(), "args": logging.Filter()}, "source.pt")
     report = import_("source.pt", "out", "--allow-pickle")
     assert report["objects"] == ["model"]
     assert report["warnings"][0].startswith("'args' is left out")

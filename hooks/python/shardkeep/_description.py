@@ -31,6 +31,13 @@ class Description:
     # Keeps the tensors' memory valid, even if the script gives them new data.
     storages: list[torch.UntypedStorage] = field(default_factory=list)
     spans: Spans | None = None
+    # By identity, the tensors of `add_once`, each with its first name.
+    _known: dict[tuple[int, Spread], tuple[torch.Tensor, str]] = field(default_factory=dict)
+
+    def add_once(self, name: str, tensor: torch.Tensor, spread: Spread) -> None:
+        """One that it has already becomes an alias, so that a load gives one tensor again."""
+        _, first = self._known.setdefault((id(tensor), spread), (tensor, name))
+        self.add_tensor(name, tensor, spread) if first == name else self.add_alias(name, first)
 
     def add_tensor(
         self, name: str, tensor: torch.Tensor, spread: Spread = Spread.REPLICATED
@@ -164,7 +171,10 @@ def check_storable(name: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise Error(f"{name} has no shape yet; run one forward before tracking its module")
     if tensor.is_meta:
-        raise Error(f"{name} is on the meta device; give it memory first, with to_empty()")
+        raise Error(
+            f"{name} is on the meta device; give it memory first, with to_empty(). After that, tie "
+            "its tied weights again, and compute its non-persistent buffers, which no load restores"
+        )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise Error(f"{name} is on {tensor.device}, and only the CPU and CUDA are supported")
     if tensor.layout != torch.strided or tensor.is_nested:

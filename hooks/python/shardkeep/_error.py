@@ -1,3 +1,6 @@
+from collections.abc import Iterable
+
+
 class Error(Exception):
     """The base of every error that Shardkeep raises."""
 
@@ -16,3 +19,10 @@ class Preempted(SystemExit):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.code = 75
+
+
+def list_some(names: Iterable[str]) -> str:
+    """For a message."""
+    most, ordered = 8, sorted(names)
+    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return (", ".join(ordered[:most]) or "none") + more

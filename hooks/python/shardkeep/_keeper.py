@@ -151,6 +151,7 @@ class Keeper:
         """Starts a checkpoint, from any rank or all. The writing goes on in the background."""
         self._end_unknown_graphs()
         self._refuse_private_edits()
+        self._registry.warn_of_unseen_training()
         return self._core.save(path)
 
     def load(self, path: StrPath | None = None, *, only: Iterable[str] | None = None) -> int:
@@ -171,6 +172,9 @@ class Keeper:
             self._core.load(path, loading.only, receiver)
         finally:
             restorations.clear()
+        for action in loading.afterwards:
+            action()
+        self._registry.note_weights()
         for name, whole in self._wholes.items():
             if loading.includes(name):
                 whole.forget()
@@ -233,6 +237,7 @@ class Keeper:
                 self._watch(optimizer)
         modules = (one for model in self._registry.models() for one in model.module.modules())
         groups.note_tracked(self._gates, map(id, modules))
+        self._registry.note_weights()
 
     def _watch(self, tracked: TrackedOptimizer) -> None:
         name = tracked.name
@@ -262,7 +267,7 @@ class Keeper:
 
     def _end_step(self, optimizer: TrackedOptimizer) -> None:
         groups.end_passes()  # a module's forward may hold the whole loop
-        self._registry.after_step()
+        self._registry.after_step(optimizer)
         self._core.end_step(optimizer.name)
         self._due_saver = self._saver() if self._saver and self._core.is_due() else None
         # State that cannot be saved is refused now, and not at the first save, hours later.

@@ -25,6 +25,7 @@ class Stored:
             isinstance(tensor, torch.Tensor)
             and (tensor.dtype, tensor.shape) == (self.dtype, self.shape)
             and tensor.layout == torch.strided
+            and not (tensor.is_conj() or tensor.is_neg())
         )
 
     def allocate(self, beside: object = None) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Infers an optimizer's fences and marks."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -35,12 +36,18 @@ class StepWatcher:
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
         ]
+        self._is_in_step = False
+        self._phases: list[str] = []
+        if inner := _find_inner(optimizer):
+            self._watch_inner(inner)
         _watchers.add(self)
 
     def detach(self) -> None:
         _watchers.discard(self)
         for hook in self._hooks:
             hook.remove()
+        for name in self._phases:
+            vars(self.optimizer).pop(name, None)
 
     def attempt(self, step: Callable[[], Any]) -> Any:
         """Runs a step that may be skipped, in which case no hook fires."""
@@ -70,7 +77,30 @@ class StepWatcher:
             self._is_in_unknown_graph = False
             self._end_step()
 
-    def _before_step(self, _optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def _watch_inner(self, inner: torch.optim.Optimizer) -> None:
+        """A script may drive the outer one by other methods, such as SAM's first_step()."""
+
+        def before(*arguments: Any) -> Any:
+            return None if self._is_in_step else self._before_step(*arguments)
+
+        def after(*arguments: Any) -> None:
+            return None if self._is_in_step else self._after_step(*arguments)
+
+        def phase(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not (self._is_in_step or _devices.is_capturing()):
+                self._fence(False)  # it may move weights that a lazy save is copying
+            return method(*args, **kwargs)
+
+        self._hooks.append(inner.register_step_pre_hook(torch.compiler.disable(before)))
+        self._hooks.append(inner.register_step_post_hook(torch.compiler.disable(after)))
+        outer = self.optimizer
+        methods = inspect.getmembers(type(outer), inspect.isfunction)
+        self._phases = [name for name, _ in methods if name.endswith("_step") and name[0] != "_"]
+        for name in self._phases:
+            setattr(outer, name, functools.partial(phase, getattr(outer, name)))
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        self._is_in_step = optimizer is self.optimizer
         if _devices.is_capturing():
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -91,6 +121,7 @@ class StepWatcher:
 
     def _after_step(self, *_: Any) -> None:
         self._steps_seen += 1
+        self._is_in_step = False
         if not _devices.is_capturing():
             self._is_in_unknown_graph = False
             self._pay_fence()
@@ -124,6 +155,17 @@ class EngineStepWatcher:
         result = step()
         self._end_step()
         return result
+
+
+def _find_inner(outer: torch.optim.Optimizer) -> torch.optim.Optimizer | None:
+    """The one optimizer among its attributes that steps the same parameters."""
+
+    def parameters(one: torch.optim.Optimizer) -> set[int]:
+        return {id(parameter) for group in one.param_groups for parameter in group["params"]}
+
+    others = {one for one in vars(outer).values() if isinstance(one, torch.optim.Optimizer)}
+    inner = [one for one in others - {outer} if parameters(one) == parameters(outer)]
+    return inner[0] if len(inner) == 1 else None
 
 
 def as_step_of(optimizer: torch.optim.Optimizer, graph: Callable[[], Any]) -> Callable[[], Any]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._ops import _math_ops
 
 from shardkeep._engines.pieces import Piece, Shard
 from shardkeep._error import Error
@@ -127,3 +128,34 @@ def empty_on_mesh_of(
 ) -> torch.Tensor:
     placements = [dt.Replicate() if dim is None else dt.Shard(dim) for dim in dims]
     return dt.empty(shape, dtype=dtype, device_mesh=other.device_mesh, placements=placements)
+
+
+def is_partial(tensor: torch.Tensor) -> bool:
+    """Whether each rank has a term of its values, as after a sum or a norm of a sharded tensor."""
+    return isinstance(tensor, DTensor) and any(one.is_partial() for one in tensor.placements)
+
+
+def describe_partial(tensor: DTensor) -> dict[str, Any]:
+    def describe(placement: Any) -> Any:
+        if not placement.is_partial():
+            return getattr(placement, "dim", None)
+        return (
+            {"norm": placement.norm_type}
+            if hasattr(placement, "norm_type")
+            else placement.reduce_op
+        )
+
+    return {"placements": list(map(describe, tensor.placements)), "shape": list(tensor.shape)}
+
+
+def as_partial(term: torch.Tensor, mesh: DeviceMesh, description: dict[str, Any]) -> DTensor:
+    def make(one: Any) -> Any:
+        if isinstance(one, dict):
+            return _math_ops._NormPartial(one["norm"])
+        if isinstance(one, str):
+            return dt.Partial(one)
+        return dt.Replicate() if one is None else dt.Shard(one)
+
+    whole = torch.empty(description["shape"], device="meta")
+    placements = list(map(make, description["placements"]))
+    return DTensor.from_local(term, mesh, placements, shape=whole.shape, stride=whole.stride())

@@ -75,6 +75,14 @@ class Units:
                 handle.reshard(True)
                 handle._prefetched = False
 
+    def follow_casts(self) -> None:
+        """Accelerate casts a flat parameter and not its parts, which a forward would copy back."""
+        for handle in self._handles:
+            flat = handle.flat_param
+            is_cast = any(one.dtype != flat.dtype for one in flat._params or ())
+            if is_cast and not hasattr(flat, "_local_shard"):
+                handle._use_sharded_views()
+
     def _find_identities(self) -> list[int]:
         flats = [unit._handle.flat_param for unit in self._wrappers if unit._handle]
         return list(map(id, chain(flats, *(flat._params or () for flat in flats))))
@@ -94,9 +102,9 @@ class Units:
                 self._originals[id(own)] = weight
             if flat._params and slot.shard:
                 alone = Slot(slot.weight, slot.shape, 0, slot.count, slot.shard)
-                self.stepped[id(own)] = Stepped(own, slots=(alone,), size=slot.count)
+                self.stepped[id(own)] = Stepped(own, slots=(alone,), size=slot.count, source=shard)
             elif flat._params:
-                self.stepped[id(own)] = Stepped(own, slot.weight)
+                self.stepped[id(own)] = Stepped(own, slot.weight, source=shard)
         for tied in flat._shared_param_infos:
             weight = by_place[id(tied.prim_module), tied.prim_param_name]
             self._weights.setdefault(id(tied.module), {})[tied.param_name] = weight

@@ -1,6 +1,6 @@
 """The terms in which every engine says what a rank holds."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,6 +72,12 @@ class Stepped:
     slots: tuple[Slot, ...] = ()
     size: int = 0  # if flat. The tensor itself may be gathered just now.
     is_master: bool = False  # a copy of its weights that is wider than they are
+    # What it is a view of. A cast of that shows in it only after the next forward.
+    source: Callable[[], torch.Tensor] | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.source() if self.source else self.tensor).dtype
 
     @property
     def weights(self) -> list[Hashable]:

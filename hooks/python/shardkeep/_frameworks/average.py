@@ -15,9 +15,11 @@ from shardkeep._engines.weights import Weight
 from shardkeep._error import Error
 from shardkeep._keeper import Keeper, open_keepers
 from shardkeep._offer import Offer, Stored
-from shardkeep._tracked.base import Loading, Restoration, Tracked, prepare_tree, whole_tree
+from shardkeep._tracked.base import Loading, Restoration, Tracked
 from shardkeep._tracked.export_layout import Folder, Layout
 from shardkeep._tracked.export_libraries import tied_keys
+from shardkeep._tracked.trees import Reader, whole_tree
+from shardkeep._tree import Context
 from shardkeep._whole.model import WholeModel
 
 
@@ -150,13 +152,13 @@ class TrackedAverage(Tracked):
             destination.add_piece(name, Piece(local, by_tensor[id(shadow)]))
             return local
 
-        state = prepare_tree(offer, destination, self.name, live, place)
+        state = Reader(offer, destination).prepare(self.name, live, Context(), place)
         if len(destination.tensors) < len(shards):
             raise Error(f"'{self.name}' averages more weights than it did in the checkpoint")
         return Restoration(destination, lambda _: self._write(state()))
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> Any:
-        return whole_tree(offer.value(self.name), tensors)
+        return whole_tree(offer.value(self.name), tensors, Context())
 
     def export_layout(self) -> Layout:
         targets = self._targets()

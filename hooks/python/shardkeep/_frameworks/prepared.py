@@ -131,6 +131,7 @@ class Prepared:
     ) -> Saving:
         """`attach` writes files of its own, and says what to leave out of which objects."""
         self.track()
+        self.keeper._registry.warn_of_unseen_training()
         objects = self.keeper._registry.objects
         before = {name: one.omission for name, one in objects.items()}
 

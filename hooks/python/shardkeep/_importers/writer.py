@@ -15,9 +15,9 @@ from shardkeep._importers import progress
 from shardkeep._importers.contents import Contents, Model, Optimizer, Other
 from shardkeep._offer import Offer
 from shardkeep._tracked.base import Loading, Restoration, Tracked
-from shardkeep._tracked.optimizer_state import tensors_in
 from shardkeep._tracked.registry import Registry
 from shardkeep._trainer import Trainer
+from shardkeep._tree import tensors_in
 
 _POOL_MIB = 64
 _COUNTER = "@steps"

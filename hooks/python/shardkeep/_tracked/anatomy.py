@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from shardkeep._engines import deepspeed, fsdp1, fsdp2, wrappers
 from shardkeep._engines.dtensor import is_sharded
@@ -38,10 +39,15 @@ class Anatomy:
         self.weights: dict[str, Weight] = {}
         self.own_weights: dict[nn.Module, dict[str, Weight]] = {}
         self.buffers: dict[str, Getter] = {}
+        # No file holds these as they are, so they are stored as extra state is.
+        self.sparse_buffers: dict[str, tuple[nn.Module, str]] = {}
         self.keys: list[str] = []  # of both, in the order of a state_dict
         self._loaded_by_module: set[str] = set()  # of buffers
         for prefix, module in self.by_prefix.items():
             self._add(prefix, module)
+        self._with_unsaved_buffers = {
+            key: one for key, one in self.by_prefix.items() if _UNSAVED(one)
+        }
         self.sharded = [weight for weight in self.weights.values() if weight.is_sharded()]
         self._getters = [weight.tensor for weight in self.weights.values()]
         self._identities = list(map(id, self.tensors()))
@@ -65,6 +71,14 @@ class Anatomy:
 
     def watched(self) -> list[torch.Tensor]:
         return [weight.watched() for weight in self.sharded]
+
+    def unsaved_buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            prefix + key: buffer
+            for prefix, module in self._with_unsaved_buffers.items()
+            for key in sorted(module._non_persistent_buffers_set)
+            if (buffer := _getter(module._buffers, key)()) is not None
+        }
 
     def is_placeholder(self, key: str) -> bool:
         """Whether it is a buffer that its module sizes when it loads, as an observer does."""
@@ -128,6 +142,9 @@ class Anatomy:
         for key, buffer in list(module._buffers.items()):
             if buffer is not None and key not in module._non_persistent_buffers_set:
                 own = _getter(module._buffers, key)
+                if not is_lazy(buffer) and buffer.layout != torch.strided:
+                    self.sparse_buffers[prefix + key] = module, key
+                    continue
                 if is_sharded(buffer):
                     weights[key] = Weight(own)
                 else:

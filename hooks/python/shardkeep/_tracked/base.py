@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from shardkeep import _tree
-from shardkeep._abi import Part, Repair, Spread
+from shardkeep._abi import Part, Repair
 from shardkeep._description import Description
-from shardkeep._offer import Offer, Stored
+from shardkeep._offer import Offer
 from shardkeep._tracked.export_layout import Layout
 
 # The parts that each mark asks for, on the trainer's thread.
@@ -34,6 +33,7 @@ class Loading:
     # By the identity of an optimizer's param_groups: the stored group of each.
     group_pairs: dict[int, dict[int, int]] = field(default_factory=dict)
     schedulers: set[str] = field(default_factory=set)  # the classes of those that are tracked
+    afterwards: list[Callable[[], None]] = field(default_factory=list)  # once all have finished
 
     def includes(self, name: str) -> bool:
         return self.only is None or name in self.only
@@ -73,42 +73,3 @@ class SelfTracking(ABC):
 
     @abstractmethod
     def _tracked_as(self, name: str) -> Tracked: ...
-
-
-def add_tree(description: Description, name: str, value: Any, spread: Spread) -> None:
-    def sink(tensor_name: str, tensor: torch.Tensor) -> None:
-        description.add_tensor(tensor_name, tensor, spread)
-
-    description.add_value(name, _tree.encode(value, name, sink), spread)
-
-
-def whole_tree(node: Any, tensors: dict[str, torch.Tensor], live: Any = None) -> Any:
-    return _tree.decode(node, lambda tensor, _: tensors[tensor["$tensor"]], live)
-
-
-def prepare_tree(
-    offer: Offer,
-    destination: Description,
-    name: str,
-    live: Any,
-    place: Callable[[str, dict[str, Any], Stored, Any], torch.Tensor] | None = None,
-) -> Callable[[], Any]:
-    """Adds a stored value's tensors to `destination`. The result gives the value after the read.
-
-    `place` takes a tensor's name, node, stored form and live counterpart, and adds it itself.
-    """
-    node = offer.value(name)
-    tensors: dict[str, torch.Tensor] = {}
-
-    def source(tensor_node: dict[str, Any], live_tensor: Any) -> torch.Tensor:
-        tensor_name = tensor_node["$tensor"]
-        stored = offer.tensor(tensor_name)
-        if place is None:
-            tensors[tensor_name] = stored.allocate(live_tensor)
-            destination.add_tensor(tensor_name, tensors[tensor_name])
-        else:
-            tensors[tensor_name] = place(tensor_name, tensor_node, stored, live_tensor)
-        return tensors[tensor_name]
-
-    _tree.decode(node, source, live)
-    return lambda: whole_tree(node, tensors, live)

@@ -112,7 +112,7 @@ class BufferCopies:
         reused: dict[torch.device, list[_Reused]] = defaultdict(list)
         with torch.no_grad(), torch._C._DisableAutocast():
             for key, get in buffers.items():
-                if (buffer := get()) is None:
+                if (buffer := get()) is None or torch.nn.parameter.is_lazy(buffer):
                     continue
                 kept.first_keys[key] = first = first_keys.setdefault(id(buffer), key)
                 if first is not key:

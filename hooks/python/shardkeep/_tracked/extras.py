@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.parameter import is_lazy
 
 from shardkeep._engines import fsdp2, wrappers
 from shardkeep._engines.dtensor import local_of
@@ -41,8 +42,12 @@ class Extras:
         self._is_custom = _is_any_custom(anatomy.modules)
 
     def read(self) -> dict[str, Any]:
-        if not self._is_custom:
-            return {}
+        sparse = {
+            key: one._buffers[name] for key, (one, name) in self._anatomy.sparse_buffers.items()
+        }
+        return self._read_custom() | sparse if self._is_custom else sparse
+
+    def _read_custom(self) -> dict[str, Any]:
         if self._anatomy.hides_weights:
             return self._read_without_weights()
         state, known = self._state_dict(), set(self._anatomy.keys)
@@ -51,6 +56,9 @@ class Extras:
 
     def load(self, extras: dict[str, Any]) -> None:
         """Runs the model's own loading code, on the weights that are in place already."""
+        for key, (module, name) in self._anatomy.sparse_buffers.items():
+            if key in extras:
+                module._buffers[name] = extras.pop(key).to(module.get_buffer(name).device)
         if self._anatomy.hides_weights:
             for key, value in extras.items():
                 self._anatomy.by_prefix[key.removesuffix(_EXTRA_STATE)].set_extra_state(value)
@@ -83,6 +91,7 @@ class Extras:
             for key, value in copy.state_dict().items()
             if key not in anatomy.weights
             and key not in anatomy.buffers
+            and key not in anatomy.sparse_buffers
             and not getattr(value, "is_meta", False)
         }
         for key in extras:
@@ -105,12 +114,13 @@ class Extras:
         getters = {
             key: w.tensor for key, w in self._anatomy.weights.items()
         } | self._anatomy.buffers
-        own = {local_of(get()).data_ptr() for get in getters.values()}
+        own = {local_of(get()).data_ptr() for get in getters.values() if not is_lazy(get())}
         return [
             key
             for key, value in state.items()
+            if not is_lazy(value)
             if not isinstance(value, torch.Tensor)
-            or value.is_sparse
+            or value.layout != torch.strided
             or local_of(value).data_ptr() not in own
             or (value.numel() == 0 and wrappers.bare_key(key) not in getters)
         ]

@@ -20,6 +20,11 @@ logger = logging.getLogger("shardkeep")
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
+def bound_name(optimizer: str, index: int) -> str:
+    """Of state that is not elementwise, and so is stored as each rank has it."""
+    return f"{optimizer}/@flat{index}"
+
+
 def is_elementwise(stepped: Stepped, state: Any) -> bool:
     return all(
         key in _COUNTERS or value is None or _has_elements(value, stepped)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._description import Description, MarkDescription, check_storable
@@ -20,15 +21,15 @@ from shardkeep._tracked.base import (
     Loading,
     Restoration,
     Tracked,
-    add_tree,
-    prepare_tree,
-    whole_tree,
 )
 from shardkeep._tracked.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.export_layout import Layout
 from shardkeep._tracked.export_libraries import LayoutFinder
 from shardkeep._tracked.extras import Extras
 from shardkeep._tracked.memo import DescriptionMemo
+from shardkeep._tracked.trees import Reader, add_tree, whole_tree
+from shardkeep._tracked.weight_notes import WeightNotes
+from shardkeep._tree import Context
 
 logger = logging.getLogger("shardkeep")
 
@@ -51,6 +52,8 @@ class TrackedModel(Tracked):
             around = wrappers.find_ddp_around(module)
             self.ddp_wrappers = {} if around is None else {"": around}
         self.layouts = LayoutFinder(name)
+        self._context = Context(self.anatomy.modules[0])
+        self._notes = WeightNotes(name, self.anatomy)
         self._buffer_copies = BufferCopies()
         self._memo = DescriptionMemo()
         self._for_marks = MarkDescription(name, Kind.MODEL)
@@ -83,12 +86,16 @@ class TrackedModel(Tracked):
             # One that is newer than the mark is only known to a caller.
             name, buffer = f"{self.name}/{key}", copies.get(key, get())
             wanted = (Part.MOVING if key in copies else Part.REPLICATED) in parts
-            if wanted and _is_first(description, first_names, name, id(buffer)):
+            if (
+                wanted
+                and not is_lazy(buffer)
+                and _is_first(description, first_names, name, id(buffer))
+            ):
                 buffer = buffer.to(dtypes[key]) if key in dtypes else buffer
                 description.add_tensor(name, buffer, Spread.LOCAL)
         if Part.REPLICATED in parts:
             for key, value in Extras(self.name, anatomy).read().items():
-                add_tree(description, f"{self.name}/{key}", value, Spread.REPLICATED)
+                add_tree(description, f"{self.name}/{key}", value, Spread.REPLICATED, self._context)
             if layout := self.layouts.find(anatomy):
                 layout.add_to(description)
             if self.is_accumulating():
@@ -108,9 +115,15 @@ class TrackedModel(Tracked):
         read: dict[Hashable, Piece] = {}
         casts: dict[str, tuple[Hashable, torch.Tensor]] = {}
         grown: list[tuple[torch.Tensor, torch.Tensor]] = []
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # to, and from
         notes = Notes.of(offer)
+        self._notes.refuse_buffers_without_memory(anatomy)
         for key, name, weight in self._choose_reads(offer, notes, destination):
             identity, stored = weight.identity(), offer.find(name)
+            if stored and is_lazy(weight.tensor()):
+                copies.append((weight.tensor(), stored.allocate()))
+                destination.add_tensor(name, copies[-1][1])
+                continue
             local, shard = weight.piece(name)
             check_storable(name, local)
             if stored and anatomy.is_placeholder(key) and stored.shape != local.shape:
@@ -119,19 +132,24 @@ class TrackedModel(Tracked):
             elif stored and stored.dtype != local.dtype and _is_castable(stored.dtype, local.dtype):
                 casts[key] = identity, local
                 local = torch.empty_like(local, dtype=stored.dtype)
+            elif local.is_conj() or local.is_neg():
+                copies.append((local, torch.empty_like(local)))
+                local = copies[-1][1]
             read[identity] = Piece(local.detach(), shard)
             destination.add_piece(name, read[identity])
 
-        custom = Extras(self.name, anatomy)
+        custom, reader = Extras(self.name, anatomy), Reader(offer, destination)
         extras: dict[str, Callable[[], Any]] = {}
         for key, live in custom.read().items():
             name = f"{self.name}/{key}"
             if name in offer.values or not notes.is_partial:
                 destination.add_value(name, None)
             if name in offer.values:
-                extras[key] = prepare_tree(offer, destination, name, live)
+                extras[key] = reader.prepare(name, live, self._context)
 
         def finish(repairs: Repair) -> None:
+            _fill(copies)
+            anatomy.fsdp1.follow_casts()
             masters = {w: m for engine in self.deepspeed for w, m in engine.masters().items()}
             self._cast(casts, read, loading, masters)
             wide = {w: masters[w] for w in loading.from_masters & masters.keys() & read.keys()}
@@ -150,6 +168,9 @@ class TrackedModel(Tracked):
                 self._drop_gathered()
             custom.load({key: value() for key, value in extras.items()})
             self._buffer_copies.forget()
+            loading.afterwards.append(
+                lambda: self._notes.warn_of_differences(offer, anatomy, bool(loading.group_pairs))
+            )
             if notes.by_hooks:
                 logger.warning(
                     "'%s' was imported without weights, so it has only what a load hook gave it",
@@ -172,9 +193,13 @@ class TrackedModel(Tracked):
         self._edits += 1
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-        state: dict[str, Any] = {key: tensors[f"{self.name}/{key}"] for key in self.anatomy.keys}
+        names = {key: f"{self.name}/{key}" for key in self.anatomy.keys}
+        state: dict[str, Any] = {
+            key: tensors[name] for key, name in names.items() if name in tensors
+        }
         for name, node in offer.values.items():
-            state[name.partition("/")[2]] = whole_tree(node, tensors)
+            if not (key := name.partition("/")[2]).startswith("@"):
+                state[key] = whole_tree(node, tensors, self._context)
         return state
 
     def export_layout(self) -> Layout | None:
@@ -201,6 +226,7 @@ class TrackedModel(Tracked):
             else:
                 is_frozen = not weight.tensor().requires_grad
                 is_optional = notes.by_hooks or (is_frozen and Flag.WITHOUT_FROZEN in offer.flags)
+            is_optional = is_optional or is_lazy(weight.tensor())
             if offer.find(name) is None and (is_optional or identity in found):
                 continue
             if identity in first_names and notes.are_equal(first_names[identity], name):
@@ -223,13 +249,16 @@ class TrackedModel(Tracked):
         with torch._C.DisableTorchFunction():  # whose check takes longer than the reads
             trained = [tensor.requires_grad for tensor in anatomy.tensors()]
         is_caller = Part.REPLICATED in parts
-        return self._memo.describe(
+        description = self._memo.describe(
             parts,
             (anatomy, self.distributed_type, trained),
             anatomy.holders.recent() if is_caller else anatomy.sharded_holders.read(),
             functools.partial(self._describe_weights, anatomy, parts),
             is_at_rest=is_caller,
         )
+        if is_caller:
+            self._notes.add_to(description, anatomy, trained)
+        return description
 
     def _describe_weights(self, anatomy: Anatomy, parts: Part) -> Description:
         description = self._start(anatomy)
@@ -237,6 +266,7 @@ class TrackedModel(Tracked):
         for key, weight in anatomy.weights.items():
             name = f"{self.name}/{key}"
             wanted = (Part.STEADY if weight.is_sharded() else Part.REPLICATED) in parts
+            wanted = wanted and not is_lazy(weight.tensor())
             if wanted and _is_first(description, first_names, name, weight.identity()):
                 frozen = not weight.tensor().requires_grad
                 description.add_piece(name, weight.piece(name), frozen=frozen)
@@ -301,6 +331,14 @@ class TrackedModel(Tracked):
                 "%s to %s",
                 *(len(inexact), self.name, *inexact[0]),
             )
+
+
+def _fill(copies: list[tuple[Any, torch.Tensor]]) -> None:
+    """For tensors that a read cannot fill in place."""
+    for tensor, content in copies:
+        if is_lazy(tensor):
+            tensor.materialize(content.shape)
+        tensor.detach().copy_(content)
 
 
 def _prefer_edited_weights(name: str, pairs: list[tuple[Piece, Piece]]) -> None:

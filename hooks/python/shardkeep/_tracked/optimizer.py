@@ -1,5 +1,5 @@
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable
 from itertools import chain, repeat
 from typing import Any
 
@@ -8,14 +8,13 @@ import torch
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._description import Description, MarkDescription
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
-from shardkeep._engines.pieces import Stepped
 from shardkeep._error import Error
-from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes
 from shardkeep._offer import Offer
 from shardkeep._tracked import (
     flat_state,
     masters,
-    optimizer_imported,
+    optimizer_extras,
+    optimizer_groups,
     optimizer_settings,
     optimizer_state,
     step_counts,
@@ -25,24 +24,23 @@ from shardkeep._tracked.base import (
     Loading,
     Restoration,
     Tracked,
-    add_tree,
-    prepare_tree,
-    whole_tree,
 )
 from shardkeep._tracked.changes.optimizer_watch import StateWatch
 from shardkeep._tracked.gradients import UsedGradients
 from shardkeep._tracked.memo import DescriptionMemo
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.optimizer_layout import UNNAMED, Layout
+from shardkeep._tracked.optimizer_load import Names, OptimizerLoad
+from shardkeep._tracked.trees import add_tree, whole_tree
+from shardkeep._tree import Context
 
 logger = logging.getLogger("shardkeep")
 
-Names = dict[Hashable, str]  # by the weight's identity
 _NO_STATE: dict[str, Any] = {}
 
 
 class TrackedOptimizer(Tracked):
-    """State is keyed by parameter name, and set directly: load_state_dict() would cast it."""
+    """State is keyed by parameter name."""
 
     def __init__(
         self,
@@ -56,6 +54,7 @@ class TrackedOptimizer(Tracked):
         self.optimizer: torch.optim.Optimizer = engine.optimizer if engine else optimizer
         self._gradients = None if engine else UsedGradients(optimizer)
         self._models = models
+        self.has_stepped = False
         inner = zero_redundancy.inner_optimizer(name, optimizer)
         self.is_zero = inner is not None
         # The optimizer whose `state` is real.
@@ -82,9 +81,10 @@ class TrackedOptimizer(Tracked):
             return self._for_marks.of(self._watch.at_mark(self.stateful.state))
         if Part.STEADY in parts:
             layout = self._layout()
-            description = self._recall_state(layout, Part.REPLICATED in parts)
+            description = self._describe_all_state(layout, Part.REPLICATED in parts)
             if Part.REPLICATED in parts:
-                add_tree(description, self.name, self._settings(layout), Spread.REPLICATED)
+                settings = self._settings(layout)
+                add_tree(description, self.name, settings, Spread.REPLICATED, layout.context)
                 description.flags |= Flag.ACCUMULATING if self.is_accumulating() else 0
         else:
             description = Description(self.name, Kind.OPTIMIZER)
@@ -99,53 +99,46 @@ class TrackedOptimizer(Tracked):
                 f"'{self.name}' is in mid-accumulation, and DeepSpeed cannot drop the gradients "
                 "that it has gathered; load after its step"
             )
-        layout = self._layout()
-        names, destination = self._start(layout)
-        live = self._settings(layout)
-        read_settings = prepare_tree(offer, destination, self.name, live)
-        notes = Notes.of(offer)
-        match = optimizer_imported.match(offer, notes, layout, read_settings(), names)
-        names = match.names if match else names
+        added = self._find_added_groups(offer)
+        with optimizer_groups.trying(self.optimizer, added):
+            layout = self._layout()
+            names, destination = self._start(layout)
+            load = OptimizerLoad(
+                self.optimizer, self.stateful, self.engine, layout, offer, destination
+            )
+            restoration = load.prepare(names, self._settings(layout), loading)
 
-        def settings() -> optimizer_settings.Settings:
-            return match.rewrite(read_settings()) if match else read_settings()
+        def finish(repairs: Repair) -> None:
+            for parameters in added:
+                self.optimizer.add_param_group({"params": [p.requires_grad_() for p in parameters]})
+            restoration.finish(repairs)
 
-        # Some engines drop frozen parameters, which matters only if they were trained before.
-        idle = {key for key in layout.frozen_keys if not offer.values.get(f"{self.name}/{key}")}
-        pairs = optimizer_settings.pair_groups(self.name, settings(), live, idle)
-        loading.group_pairs[id(self.optimizer.param_groups)] = pairs
-        masters.prepare_stored(offer, destination, layout, names, loading)
-        owned = {id(parameter) for parameter in _parameters_of(self.stateful)}
-        states = {}
-        for index, one in enumerate(layout.stepped):
-            is_unnamed = not one.slots and layout.keys[one.weight].startswith(UNNAMED)
-            if is_unnamed and not notes.positional:
-                destination.add_tensor(names[one.weight], one.tensor)
-            if not self.is_zero or id(one.tensor) in owned:
-                states[one.tensor] = self._prepare_state(offer, destination, names, index, one)
-
-        def finish(_: Repair) -> None:
-            stored = settings()
-            optimizer_settings.apply(self.name, self.optimizer, self.stateful, stored, pairs)
-            if self.is_zero:
-                zero_redundancy.pass_on_settings(self.optimizer)
-            self._load_engine_state(stored.get("deepspeed"), offer.step, loading)
-            narrowed = False
-            for tensor, read in states.items():
-                self.stateful.state.pop(tensor, None)
-                if state := read():
-                    narrowed |= optimizer_state.adapt(self.stateful, tensor, state)
-                    self.stateful.state[tensor] = state
-            if narrowed:
-                logger.warning("the state of '%s' was rounded to its weights' dtype", self.name)
-
-        return Restoration(destination, finish)
+        return Restoration(restoration.destination, finish)
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-        groups = whole_tree(offer.value(self.name), tensors)["param_groups"]
-        keys = [key for group in groups for key in group["params"]]
-        states = {key: whole_tree(offer.value(f"{self.name}/{key}"), tensors) for key in keys}
+        def whole(name: str) -> Any:
+            return whole_tree(offer.value(name), tensors, Context(self.optimizer))
+
+        groups = whole(self.name)["param_groups"]
+        states = {key: whole(f"{self.name}/{key}") for group in groups for key in group["params"]}
         return {"state": {key: s for key, s in states.items() if s}, "param_groups": groups}
+
+    def warn_if_it_trains_nothing(self) -> None:
+        """After a step. An engine may have replaced the parameters that it was made with."""
+        if self.engine or _has_gradients(self.parameters()) or self._layout().models:
+            return
+        if trained := [one for one in self._models() if _has_gradients(one.module.parameters())]:
+            logger.warning(
+                "'%s' holds none of the weights of '%s', so its step has trained nothing. Make "
+                "the optimizer after the model is wrapped or prepared",
+                *(self.name, trained[0].name),
+            )
+
+    def _find_added_groups(self, offer: Offer) -> list[list[torch.Tensor]]:
+        stored = optimizer_settings.outline(offer)["param_groups"]
+        if self.engine or self.is_zero or len(stored) <= len(self.optimizer.param_groups):
+            return []
+        return optimizer_groups.find_added(stored, self._layout())
 
     def _unseen_gradients(self) -> list[torch.Tensor]:
         """FSDP1's, on a rank whose shards are all of frozen weights."""
@@ -176,12 +169,27 @@ class TrackedOptimizer(Tracked):
             self._memo = DescriptionMemo()
         return last[1]
 
-    def _recall_state(self, layout: Layout, as_caller: bool) -> Description:
+    def _describe_all_state(self, layout: Layout, as_caller: bool) -> Description:
+        is_cut = self.is_zero or bool(layout.flat_shards)
+        is_sharded = is_cut or layout.has_sharded_dtensors
+        extras = optimizer_extras.read(self.stateful) if as_caller or is_sharded else {}
+        if not extras:
+            return self._recall_state(layout, as_caller, False)
+        is_bound = (
+            optimizer_extras.has_hidden_state(extras)
+            if is_cut
+            else optimizer_extras.depends_on_shards(extras, layout)
+        )
+        description = self._recall_state(layout, as_caller, is_bound)
+        optimizer_extras.describe(description, extras, layout, is_sharded)
+        return description
+
+    def _recall_state(self, layout: Layout, as_caller: bool, is_bound: bool) -> Description:
         live = dict(self.stateful.state)
         by_identity = dict(zip(map(id, live), live.values(), strict=True))
         states = list(map(by_identity.get, layout.identities, repeat(_NO_STATE)))
         if set(map(type, states)) - {dict}:
-            return self._describe_state(layout, states, as_caller)
+            return self._describe_state(layout, states, as_caller, is_bound)
         values = list(chain.from_iterable(map(dict.values, states)))
         kinds = list(map(type, values))
         keys = list(chain.from_iterable(states))
@@ -191,9 +199,11 @@ class TrackedOptimizer(Tracked):
             values = [v for k, v in pairs if v is not None and (k, type(v)) != ("step", int)]
 
         def describe() -> Description:
-            return self._describe_state(layout, step_counts.with_blanks(states), as_caller)
+            return self._describe_state(
+                layout, step_counts.with_blanks(states), as_caller, is_bound
+            )
 
-        basis = layout, list(map(len, states)), keys, kinds
+        basis = layout, is_bound, list(map(len, states)), keys, kinds
         tensors = (*layout.described, *values)
         description = self._memo.describe(as_caller, basis, tensors, describe, is_at_rest=as_caller)
         if has_counts:
@@ -203,7 +213,7 @@ class TrackedOptimizer(Tracked):
     def _start(self, layout: Layout) -> tuple[Names, Description]:
         """The description has all but the entries."""
         description = Description(self.name, Kind.OPTIMIZER, layout=layout.shards())
-        is_sharded = layout.flat_shards or any(dtensor.is_sharded(s.tensor) for s in layout.stepped)
+        is_sharded = layout.flat_shards or layout.has_sharded_dtensors
         types = [model.distributed_type for model in layout.models if model.anatomy.sharded]
         if self.is_zero:
             description.distributed_type = "zero_redundancy"
@@ -218,69 +228,49 @@ class TrackedOptimizer(Tracked):
         names = {identity: f"{self.name}/{key}" for identity, key in layout.keys.items()}
         return names, description
 
-    def _describe_state(self, layout: Layout, states: list[Any], as_caller: bool) -> Description:
+    def _describe_state(
+        self, layout: Layout, states: list[Any], as_caller: bool, is_bound: bool
+    ) -> Description:
         names, description = self._start(layout)
         owned = {id(parameter) for parameter in _parameters_of(self.stateful)}
-        is_bound = not optimizer_state.can_be_cut(self.stateful, layout.stepped, states)
+        is_bound = is_bound or not optimizer_state.can_be_cut(self.stateful, layout.stepped, states)
         description.flags |= Flag.BOUND_TO_LAYOUT if is_bound else 0
+        context = layout.state_context
         for index, (one, state) in enumerate(zip(layout.stepped, states, strict=True)):
             masters.describe(description, names, one)
             if one.slots and is_bound:
-                add_tree(description, self._flat_name(index), state, Spread.PRIVATE)
+                add_tree(
+                    description,
+                    flat_state.bound_name(self.name, index),
+                    state,
+                    Spread.PRIVATE,
+                    context,
+                )
                 continue
             if one.slots:
                 flat_state.describe(description, names, one, state)
                 continue
-            name = names[one.weight]
+            name, like = names[one.weight], one.tensor if state else None
             if layout.keys[one.weight].startswith(UNNAMED):
                 description.add_tensor(name, one.tensor)
             if self.is_zero:
                 if id(one.tensor) in owned:
-                    add_tree(description, name, state, Spread.SHARDED)
+                    add_tree(description, name, state, Spread.SHARDED, context, like)
             elif dtensor.is_sharded(one.tensor):
-                optimizer_state.add_beside_shard(description, name, one.tensor, state)
+                optimizer_state.add_beside_shard(description, name, one.tensor, state, context)
             elif as_caller:
-                add_tree(description, name, state, Spread.REPLICATED)
+                add_tree(description, name, state, Spread.REPLICATED, context, like)
         if not as_caller:
             description.keep_only((Spread.SHARDED, Spread.LOCAL, Spread.PRIVATE))
         return description
 
-    def _prepare_state(
-        self, offer: Offer, destination: Description, names: Names, index: int, one: Stepped
-    ) -> Callable[[], Any]:
-        live = self.stateful.state.get(one.tensor)
-        if one.slots and Flag.BOUND_TO_LAYOUT not in offer.flags:
-            return flat_state.prepare_load(offer, destination, names, one, live or {})
-        name = self._flat_name(index) if one.slots else names[one.weight]
-        # It is frozen and the saving engine dropped it, or core is about to refuse this layout.
-        if name not in offer.values:
-            return dict
-        place = None if one.slots else optimizer_state.Placer(offer, destination, one.tensor)
-        return prepare_tree(offer, destination, name, live, place)
-
-    def _load_engine_state(self, stored: Any, step: int, loading: Loading) -> None:
-        saved = (stored or {}).get("scheduler", {}).get("class")
-        scheduler = self.engine and self.engine.scheduler
-        here = scheduler and type(scheduler).__name__
-        if saved == UNKNOWN_SCHEDULER and scheduler:
-            state = stored["scheduler"]["state"]
-            if state.keys() & scheduler.state_dict().keys():
-                saved, stored = here, stored | {"scheduler": {"class": here, "state": state}}
-        if saved != here and not loading.schedulers & {here, saved}:
-            logger.warning(
-                "'%s' was saved with %s inside DeepSpeed and is loaded with %s there, so the "
-                "learning rate does not go on as it would have",
-                *(self.name, saved or "no scheduler", here or "none"),
-            )
-        if self.engine:
-            self.engine.load_state_dict(stored or {"global_steps": step})
-
-    def _flat_name(self, index: int) -> str:
-        return f"{self.name}/@flat{index}"
-
     def _settings(self, layout: Layout) -> optimizer_settings.Settings:
         settings = optimizer_settings.read(self.optimizer, self.stateful, layout)
         return settings | ({"deepspeed": self.engine.state_dict()} if self.engine else {})
+
+
+def _has_gradients(parameters: Iterable[torch.Tensor]) -> bool:
+    return any(one.grad is not None for one in parameters)
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

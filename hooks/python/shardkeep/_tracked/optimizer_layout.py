@@ -4,6 +4,7 @@ import functools
 from collections.abc import Hashable
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from shardkeep._engines import deepspeed, dtensor, fsdp1
 from shardkeep._engines.own import own_weight
@@ -11,6 +12,8 @@ from shardkeep._engines.pieces import Stepped
 from shardkeep._engines.weights import Weight
 from shardkeep._error import Error
 from shardkeep._tracked.model import TrackedModel
+from shardkeep._tree import Context
+from shardkeep._tree.leaves import name_in_torch
 
 # Starts the key of a parameter that is in no tracked model, and so is saved with its optimizer.
 UNNAMED = "#"
@@ -32,13 +35,19 @@ class Layout:
         ]
         self.stepped = list({id(one.tensor): one for g in self.groups for one in g}.values())
         self.flat_shards = [one for one in self.stepped if one.is_sharded]
+        self.has_sharded_dtensors = any(dtensor.is_sharded(one.tensor) for one in self.stepped)
         self.identities = [id(one.tensor) for one in self.stepped]
         # An engine may gather into the others at any time, which moves nothing that is saved.
         self.described = [one.tensor for one in self.stepped if one.is_master or not one.slots]
         self.keys: dict[Hashable, str] = {}  # by the weight's identity
         self.weights: dict[Hashable, Weight] = {}  # of the models that have any of them
         self.frozen_keys: set[str] = set()
-        self.models = self._name_weights(models)
+        self.models = self._find_models(models)
+        self._name_weights()
+        named = {self.keys[id(one)]: one for one in self.whole_tensors() if id(one) in self.keys}
+        keys = {id(tensor): key for key, tensor in named.items()}
+        self.context = Context(optimizer, True, keys, named)
+        self.state_context = Context(optimizer, False, keys, named)  # of one parameter's state
         for one in self.stepped:
             is_hidden = one.weight != id(one.tensor) or fsdp1.is_flattened(one.tensor)
             is_hidden = is_hidden or own_weight(one.tensor) is not None
@@ -51,6 +60,27 @@ class Layout:
     @functools.cached_property
     def group_keys(self) -> list[list[str]]:
         return [[self.keys[w] for one in group for w in one.weights] for group in self.groups]
+
+    def whole_tensors(self) -> list[torch.Tensor]:
+        """Those that it steps in their own shapes."""
+        return [one.tensor for one in self.stepped if not one.slots and not is_lazy(one.tensor)]
+
+    def key_in(self, model: TrackedModel, key: str) -> str:
+        """It starts with the model's name if the optimizer spans several."""
+        return f"{model.name}/{key}" if len(self.models) > 1 else key
+
+    def dtypes(self) -> str | dict[str, list[str]]:
+        """That of all that it steps, or else the keys for each."""
+        with torch._C.DisableTorchFunction():  # whose check takes longer than the reads
+            dtypes = [one.dtype for one in self.stepped]
+        if len(set(dtypes)) == 1:
+            return name_in_torch(dtypes[0])
+        keys: dict[str, list[str]] = {}
+        for one, dtype in zip(self.stepped, dtypes, strict=True):
+            keys.setdefault(name_in_torch(dtype), []).extend(
+                map(self.keys.__getitem__, one.weights)
+            )
+        return keys
 
     def shards(self) -> str:
         """A text that tells this rank's shards from those of other layouts."""
@@ -65,8 +95,8 @@ class Layout:
                 )
         return " ".join(texts)
 
-    def _name_weights(self, models: list[TrackedModel]) -> list[TrackedModel]:
-        """Returns the models that have them. Keys start with a model's name if several do."""
+    def _find_models(self, models: list[TrackedModel]) -> list[TrackedModel]:
+        """Those that have the weights."""
         wanted = {weight for one in self.stepped for weight in one.weights}
         found: list[TrackedModel] = []
         named: set[Hashable] = set()
@@ -76,15 +106,17 @@ class Layout:
                 # A model that has all that earlier ones have, such as their parent, replaces them.
                 found = [model] if mine >= named else [*found, model]
                 named |= mine
+        return found
+
+    def _name_weights(self) -> None:
+        wanted = {weight for one in self.stepped for weight in one.weights}
         for number, group in enumerate(self.groups):
             for index, one in enumerate(group):
                 self.keys.update(dict.fromkeys(one.weights, f"{UNNAMED}{number}.{index}"))
-        for model in reversed(found):
-            prefix = f"{model.name}/" if len(found) > 1 else ""
+        for model in reversed(self.models):
             for identity, key in model.anatomy.first_keys.items():
                 weight = self.weights[identity] = model.anatomy.weights[key]
                 if identity in wanted:
-                    self.keys[identity] = prefix + key
+                    self.keys[identity] = self.key_in(model, key)
                 if not weight.tensor().requires_grad:
-                    self.frozen_keys.add(prefix + key)
-        return found
+                    self.frozen_keys.add(self.key_in(model, key))

@@ -1,11 +1,15 @@
-"""The part of an optimizer's state that belongs to no one parameter."""
+"""An optimizer's class and the options of its groups."""
 
 import logging
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shardkeep._error import Error
+from shardkeep import _tree
+from shardkeep._error import Error, list_some
+from shardkeep._offer import Offer
 from shardkeep._tracked.optimizer_layout import Layout
 
 logger = logging.getLogger("shardkeep")
@@ -14,20 +18,20 @@ Settings = dict[str, Any]
 
 
 def read(outer: torch.optim.Optimizer, inner: torch.optim.Optimizer, layout: Layout) -> Settings:
-    settings: Settings = {
+    return {
         "class": type(inner).__name__,
         "param_groups": [
             {key: value for key, value in group.items() if key != "param_names"} | {"params": keys}
             for group, keys in zip(outer.param_groups, layout.group_keys, strict=True)
         ],
+        "dtypes": layout.dtypes(),
     }
-    if other := {key: inner.state[key] for key in inner.state if not isinstance(key, torch.Tensor)}:
-        settings["state"] = other
-    overrides = type(inner).state_dict is not torch.optim.Optimizer.state_dict
-    if (overrides or inner._optimizer_state_dict_post_hooks) and _lists_its_parameters(inner):
-        own = inner.state_dict()
-        settings["extra"] = {k: own[k] for k in own if k not in ("state", "param_groups")}
-    return settings
+
+
+def outline(offer: Offer) -> Settings:
+    """The keys in each stored group, which can be had before any tensor is read."""
+    groups = offer.value(offer.name)["param_groups"]
+    return {"param_groups": [{"params": _tree.member(group, "params")} for group in groups]}
 
 
 def pair_groups(name: str, stored: Settings, live: Settings, ignored: set[str]) -> dict[int, int]:
@@ -50,38 +54,41 @@ def pair_groups(name: str, stored: Settings, live: Settings, ignored: set[str]) 
         if here[mine] != there[theirs]:
             raise Error(
                 f"group {mine} of '{name}' does not match the checkpoint. Missing from the "
-                f"checkpoint: {_some(here[mine] - there[theirs])}. Only in the checkpoint: "
-                f"{_some(there[theirs] - here[mine])}"
+                f"checkpoint: {list_some(here[mine] - there[theirs])}. Only in the checkpoint: "
+                f"{list_some(there[theirs] - here[mine])}"
             )
     return pairs
 
 
-def apply(
-    name: str,
-    outer: torch.optim.Optimizer,
-    inner: torch.optim.Optimizer,
-    settings: Settings,
-    pairs: dict[int, int],
-) -> None:
-    if settings["class"] not in (None, type(inner).__name__):
+def warn_of_other_class(name: str, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
+    if settings["class"] not in (None, type(optimizer).__name__):
         logger.warning(
             "'%s' was saved as %s and is loaded into %s",
-            *(name, settings["class"], type(inner).__name__),
+            *(name, settings["class"], type(optimizer).__name__),
         )
-    if settings.get("extra"):
-        inner.load_state_dict(inner.state_dict() | settings["extra"])
+
+
+def merge(
+    groups: list[dict[str, Any]], settings: Settings, pairs: dict[int, int]
+) -> dict[int, Settings]:
+    """Each group's new options. A tensor is filled in place, since a CUDA graph may read it."""
+    uses = Counter(id(value) for group in groups for value in group.values())
+    merged = {}
     for mine, theirs in pairs.items():
-        stored = settings["param_groups"][theirs]
-        outer.param_groups[mine].update({k: v for k, v in stored.items() if k != "params"})
-    inner.state.update(settings.get("state", {}))
+        options = merged[mine] = dict(settings["param_groups"][theirs])
+        del options["params"]
+        for key, value in options.items():
+            live: Any = groups[mine].get(key)
+            is_own_tensor = type(value) is type(live) is torch.Tensor and uses[id(live)] == 1
+            if is_own_tensor and (live.dtype, live.shape) == (value.dtype, value.shape):
+                options[key] = live
+                live.detach().copy_(value.detach())
+    return merged
 
 
-def _lists_its_parameters(optimizer: torch.optim.Optimizer) -> bool:
-    """ZeRO stage 3 empties the groups between steps, and state_dict() then fails."""
-    return any(group["params"] for group in optimizer.param_groups)
-
-
-def _some(keys: set[str]) -> str:
-    most = 8
-    more = f" and {len(keys) - most} more" if len(keys) > most else ""
-    return (", ".join(sorted(keys)[:most]) or "none") + more
+def saved_dtype(settings: Settings) -> Callable[[str], str | None]:
+    """Of the weight with that key, as it was stepped. Format 1 does not tell."""
+    stored = settings.get("dtypes")
+    if not isinstance(stored, dict):
+        return lambda _: stored
+    return {key: dtype for dtype, keys in stored.items() for key in keys}.get

@@ -1,6 +1,5 @@
 """How one parameter's optimizer state is spread over the ranks."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,14 +14,7 @@ from shardkeep._engines.pieces import Piece, Stepped
 from shardkeep._error import Error
 from shardkeep._offer import Offer, Stored
 from shardkeep._tracked import flat_state
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+from shardkeep._tree.leaves import name_in_torch
 
 
 def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states: list[Any]) -> bool:
@@ -41,10 +33,12 @@ def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states:
     )
 
 
-def adapt(optimizer: torch.optim.Optimizer, stepped: torch.Tensor, state: dict[str, Any]) -> bool:
+def adapt(
+    optimizer: torch.optim.Optimizer, stepped: Stepped, state: dict[str, Any], saved_as: str | None
+) -> bool:
     """Gives stored state the types that torch's and DeepSpeed's own optimizers need.
 
-    Returns whether that lost precision.
+    `saved_as` is the dtype that the weight had. Returns whether precision was lost.
     """
     package, step = type(optimizer).__module__, state.get("step")
     # Accelerate swaps torch's Adam for DeepSpeed's, which counts steps in an int.
@@ -52,19 +46,22 @@ def adapt(optimizer: torch.optim.Optimizer, stepped: torch.Tensor, state: dict[s
         state["step"] = int(step)
     elif package.startswith("torch.optim.") and type(optimizer).__name__ != "SparseAdam":
         state.update({"step": torch.tensor(float(step))} if isinstance(step, int) else {})
-    if stepped.is_cuda:
-        _move_to_gpu(optimizer, stepped, state)
-    if not package.startswith(("torch.optim.", "deepspeed.ops.")):
+    if stepped.tensor.is_cuda:
+        _move_to_gpu(optimizer, stepped.tensor, state)
+    dtype = stepped.dtype
+    if name_in_torch(dtype) == saved_as or not package.startswith(
+        ("torch.optim.", "deepspeed.ops.")
+    ):
         return False
     others = {
         key: value
         for key, value in state.items()
         if isinstance(value, torch.Tensor) and value.dim() > 0 and value.is_floating_point()
-        if value.dtype != stepped.dtype and stepped.is_floating_point()
+        if value.dtype != dtype and dtype.is_floating_point
     }
-    state.update({key: value.to(stepped.dtype) for key, value in others.items()})
+    state.update({key: value.to(dtype) for key, value in others.items()})
     # Of the two 16-bit types, each rounds the other.
-    size = stepped.element_size()
+    size = dtype.itemsize
     return any(size <= 2 or value.element_size() > size for value in others.values())
 
 
@@ -84,34 +81,47 @@ def _is_elementwise(parameter: torch.Tensor, state: Any) -> bool:
 
     Narrow ones are quantized, and mean nothing without scales that are by block or by shard.
     """
-    return not dtensor.is_sharded(parameter) or all(
+    if not dtensor.is_sharded(parameter):
+        return True
+    tensors = list(_tree.tensors_in(state))
+    return not any(map(dtensor.is_partial, tensors)) and all(
         tensor.shape == dtensor.local_of(parameter).shape
         and tensor.is_floating_point()
         and tensor.element_size() >= 2
-        for tensor in tensors_in(state)
+        for tensor in tensors
         if tensor.dim() > 0 and not isinstance(tensor, DTensor)
     )
 
 
+def add_dtensor(
+    description: Description, name: str, tensor: DTensor, like: torch.Tensor | None
+) -> dict[str, Any]:
+    """Returns what its node should note."""
+    if dtensor.is_partial(tensor):
+        description.add_tensor(name, dtensor.local_of(tensor), Spread.PRIVATE)
+        return dtensor.describe_partial(tensor)
+    description.add_tensor(name, tensor, Spread.LOCAL)
+    return {"sharded_dims": dtensor.sharded_dims(tensor)} | _tree.form_of(tensor, like)
+
+
 def add_beside_shard(
-    description: Description, name: str, parameter: torch.Tensor, state: Any
+    description: Description, name: str, parameter: torch.Tensor, state: Any, context: _tree.Context
 ) -> None:
     """Scalars are local: most count steps, but one may be of this shard alone."""
 
     def sink(tensor_name: str, tensor: torch.Tensor) -> dict[str, Any] | None:
         if isinstance(tensor, DTensor):
-            description.add_tensor(tensor_name, tensor, Spread.LOCAL)
-            return {"sharded_dims": dtensor.sharded_dims(tensor)}
+            return add_dtensor(description, tensor_name, tensor, parameter)
         if tensor.dim() == 0:
             description.add_tensor(tensor_name, tensor, Spread.LOCAL)
             return None
         if description.flags & Flag.BOUND_TO_LAYOUT:
             description.add_tensor(tensor_name, tensor, Spread.PRIVATE)
-            return None
+            return _tree.form_of(tensor)
         description.add_piece(tensor_name, Piece(tensor, dtensor.shard_of(name, parameter)))
         return {"plain_shard": True}
 
-    description.add_value(name, _tree.encode(state, name, sink), Spread.LOCAL)
+    description.add_value(name, _tree.encode(state, name, sink, context), Spread.LOCAL)
 
 
 class Placer:
@@ -120,10 +130,16 @@ class Placer:
     def __init__(self, offer: Offer, destination: Description, parameter: torch.Tensor) -> None:
         self._offer = offer
         self._destination = destination
+        if torch.nn.parameter.is_lazy(parameter):
+            parameter = torch.empty(())
         self._parameter = parameter if isinstance(parameter, DTensor) else parameter.detach()
 
     def __call__(self, name: str, node: dict[str, Any], stored: Stored, live: Any) -> torch.Tensor:
         parameter = self._parameter
+        if "placements" in node and isinstance(parameter, DTensor):
+            term = stored.allocate(parameter)
+            self._destination.add_tensor(name, term)
+            return dtensor.as_partial(term, parameter.device_mesh, node)
         follows_parameter = stored.shape == parameter.shape and len(stored.shape) > 0
         shard = None
         if not isinstance(parameter, DTensor):
@@ -139,6 +155,8 @@ class Placer:
         else:
             like = parameter
 
+        if type(live) is torch.Tensor and not _has_strides(live, node, like):
+            live = None
         if like is None:
             tensor = live if stored.fits(live) and type(live) is torch.Tensor else stored.allocate()
         elif Stored(stored.dtype, tuple(like.shape)).fits(live) and type(live) is type(like):
@@ -162,3 +180,9 @@ class Placer:
                 "layout that saved it, or leave the optimizer out with load(only=[...])"
             )
         return dtensor.empty_on_mesh_of(parameter, stored.shape, stored.dtype, dims)
+
+
+def _has_strides(tensor: torch.Tensor, node: dict[str, Any], like: torch.Tensor | None) -> bool:
+    if "strides" in node:
+        return bool(list(tensor.stride()) == node["strides"])
+    return _tree.has_usual_strides(tensor, like)

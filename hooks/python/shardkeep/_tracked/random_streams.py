@@ -14,24 +14,25 @@ from shardkeep._description import Description
 from shardkeep._offer import Offer
 from shardkeep._tracked.base import AT_MARK, Loading, Restoration
 from shardkeep._tracked.stateful import TrackedPerRank
+from shardkeep._tree import generators
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = tuple(generators.KINDS.values())
 PROCESS_WIDE = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 
 
 class Streams:
     """Gives generators the state_dict() protocol."""
 
-    def __init__(self, generators: dict[str, Any]) -> None:
-        self._generators = generators
+    def __init__(self, by_name: dict[str, Any]) -> None:
+        self._generators = by_name
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: _get_state(generator) for key, generator in self._generators.items()}
+        return {key: generators.get_state(generator) for key, generator in self._generators.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # A C++ trainer has only torch's.
         for key in self._generators.keys() & state.keys():
-            _set_state(self._generators[key], state[key])
+            generators.set_state(self._generators[key], state[key])
 
 
 class ProcessStreams(Streams):
@@ -104,7 +105,7 @@ class _Reread:
             kind: type = type(generator)
             self._glance = _glance_at(generator) if _shows_draws(kind) else None
             self._seen = self._glance and self._glance()
-            self._state = _get_state(generator)
+            self._state = generators.get_state(generator)
         return self._state
 
 
@@ -146,22 +147,3 @@ def _are_same(first: dict[str, Any], second: dict[str, Any]) -> bool:
         one is second[key] or (isinstance(one, torch.Tensor) and one.equal(second[key]))
         for key, one in first.items()
     )
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    return generator.get_state(legacy=False)
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

@@ -15,6 +15,7 @@ from shardkeep._offer import Offer
 from shardkeep._tracked import masters, random_streams
 from shardkeep._tracked.base import Loading, Restoration, SelfTracking, Tracked
 from shardkeep._tracked.buckets import BucketOrders
+from shardkeep._tracked.changes.unseen import Untrained
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.optimizer import TrackedOptimizer
 from shardkeep._tracked.random_streams import TrackedStreams
@@ -33,6 +34,7 @@ class Registry:
         self._optimizers: list[TrackedOptimizer] = []
         self.buckets = BucketOrders()
         self.steps_seen = 0  # of all optimizers, by this process
+        self._untrained: list[Untrained] = []  # until the next step
 
     @contextlib.contextmanager
     def adding(self, objects: dict[str, Any]) -> Iterator[list[str]]:
@@ -61,8 +63,21 @@ class Registry:
     def clear(self) -> None:
         self._set({})
 
-    def after_step(self) -> None:
+    def note_weights(self) -> None:
+        """After they have been tracked or loaded."""
+        plain = [one for one in self.optimizers() if not (one.engine or one.has_stepped)]
+        self._untrained = [Untrained(one.name, one.parameters()) for one in plain]
+
+    def warn_of_unseen_training(self) -> None:
+        for weights in self._untrained:
+            weights.warn_if_trained()
+
+    def after_step(self, stepped: TrackedOptimizer) -> None:
         self.steps_seen += 1
+        self._untrained = []
+        if not stepped.has_stepped:
+            stepped.has_stepped = True
+            stepped.warn_if_it_trains_nothing()
         self.buckets.after_step()
         # For all optimizers: a GAN's generator step leaves gradients in the discriminator.
         for optimizer in self.optimizers():

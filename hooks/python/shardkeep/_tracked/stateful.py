@@ -18,13 +18,11 @@ from shardkeep._tracked.base import (
     Loading,
     Restoration,
     Tracked,
-    add_tree,
-    prepare_tree,
-    whole_tree,
 )
 from shardkeep._tracked.extras import read_state_dict
-from shardkeep._tracked.optimizer_state import tensors_in
 from shardkeep._tracked.schedules import regroup
+from shardkeep._tracked.trees import Reader, add_tree, whole_tree
+from shardkeep._tree import Context, tensors_in
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,7 @@ class TrackedStateful(Tracked):
     def __init__(self, name: str, stateful: Any) -> None:
         super().__init__(name)
         self._stateful = stateful
+        self._context = Context(getattr(stateful, "scheduler", stateful))  # inside Accelerate's
         self._sharded = False
         self._without_spans = MarkDescription(name, Kind.OTHER)
         before = _process_group.count_collectives()
@@ -73,7 +72,7 @@ class TrackedStateful(Tracked):
         if Part.REPLICATED in parts or (self._sharded and parts & (Part.WATCH | Part.STEADY)):
             state = self._read()
             if Part.STEADY in parts:
-                add_tree(description, self.name, state, Spread.REPLICATED)
+                add_tree(description, self.name, state, Spread.REPLICATED, self._context)
                 self._sharded |= bool(description.flags & Flag.SHARDED)
             if Part.REPLICATED not in parts:
                 description.keep_only((Spread.SHARDED,))
@@ -99,7 +98,7 @@ class TrackedStateful(Tracked):
         if notes.of_engine:
             loading.schedulers.add(UNKNOWN_SCHEDULER)
         now = self._read()
-        state = prepare_tree(offer, destination, self.name, now, place)
+        state = Reader(offer, destination).prepare(self.name, now, self._context, place)
 
         def finish(_: Repair) -> None:
             stored = unflatten(state(), now) if notes.flattened else state()
@@ -108,7 +107,7 @@ class TrackedStateful(Tracked):
         return Restoration(destination, finish)
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> Any:
-        return whole_tree(offer.value(self.name), tensors, self._read())
+        return whole_tree(offer.value(self.name), tensors, self._context, self._read())
 
     def _read(self) -> Any:
         return read_state_dict(self.name, self._stateful)
@@ -123,7 +122,7 @@ class TrackedPerRank(TrackedStateful):
             return self._without_spans
         description = Description(self.name, Kind.OTHER, flags=Flag.PER_RANK)
         if Part.MOVING in parts:
-            add_tree(description, self.name, kept, Spread.PRIVATE)
+            add_tree(description, self.name, kept, Spread.PRIVATE, self._context)
             if description.flags & Flag.SHARDED:
                 raise Error(f"'{self.name}' has DTensors, so it is not per-rank; track it as it is")
         return description

@@ -1,0 +1,145 @@
+"""What an optimizer has besides its groups and each parameter's state.
+
+That is what `state` has under other keys, and whatever its own state_dict() gives on top.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardkeep import _tree
+from shardkeep._abi import Flag, Spread
+from shardkeep._description import Description
+from shardkeep._engines import dtensor
+from shardkeep._error import Error
+from shardkeep._offer import Offer, Stored
+from shardkeep._tracked.optimizer_layout import Layout
+from shardkeep._tracked.optimizer_state import Placer, add_dtensor
+from shardkeep._tracked.trees import Reader, add_tree
+
+KEY = "@extra"
+_USUAL = ("state", "param_groups")
+
+Extras = dict[str, Any]  # "state" and "extra", unless they are empty
+
+
+def read(optimizer: Optimizer) -> Extras:
+    other = {key: one for key, one in list(optimizer.state.items()) if not torch.is_tensor(key)}
+    own = optimizer.state_dict() if _saves_by_itself(optimizer) else {}
+    if own and _repeats_state(optimizer, own):
+        own = {key: own[key] for key in own if key not in _USUAL}
+    return {key: part for key, part in (("state", other), ("extra", own)) if part}
+
+
+def has_hidden_state(extras: Extras) -> bool:
+    """Whether it may keep state for its parameters where their names do not tell which."""
+    own = extras.get("extra", {})
+    nested = (key in _USUAL or _is_state_dict(one) for key, one in own.items())
+    return any(nested) or any(map(torch.Tensor.dim, _tree.tensors_in(extras)))
+
+
+def describe(description: Description, extras: Extras, layout: Layout, is_sharded: bool) -> None:
+    """If it is sharded then on every rank, and a rank gets back what it has unlike the others."""
+    name = f"{description.name}/{KEY}"
+    if not is_sharded:
+        return add_tree(description, name, extras, Spread.REPLICATED, layout.context)
+    spread = Spread.PRIVATE if description.flags & Flag.BOUND_TO_LAYOUT else Spread.LOCAL
+
+    def sink(tensor_name: str, tensor: torch.Tensor) -> dict[str, Any]:
+        if isinstance(tensor, DTensor):
+            return add_dtensor(description, tensor_name, tensor, None)
+        description.add_tensor(tensor_name, tensor, spread)
+        return _tree.form_of(tensor) | {"plain": True}
+
+    return description.add_value(name, _tree.encode(extras, name, sink, layout.context), spread)
+
+
+def depends_on_shards(extras: Extras, layout: Layout) -> bool:
+    """Whether a rank has tensors that mean something only with its shards of the weights."""
+    sharded = (one.tensor for one in layout.stepped if dtensor.is_sharded(one.tensor))
+    shapes = {dtensor.local_of(one).shape for one in sharded}
+    return any(
+        dtensor.is_partial(one) or (type(one) is not DTensor and one.shape in shapes)
+        for one in _tree.tensors_in(extras)
+    )
+
+
+def prepare_load(
+    offer: Offer,
+    reader: Reader,
+    destination: Description,
+    optimizer: Optimizer,
+    layout: Layout,
+    is_cut: bool,
+) -> Callable[[], Extras]:
+    """`is_cut` says that the optimizer steps only some of the weights, or flat parts of them."""
+    name = f"{offer.name}/{KEY}"
+    if name not in offer.values:
+        return dict
+    weights = {tuple(one.shape): one for one in layout.whole_tensors()}
+    cut = (
+        {slot.shape for one in layout.stepped for slot in one.slots} | set(weights)
+        if is_cut
+        else ()
+    )
+    on_mesh = next((one for one in weights.values() if isinstance(one, DTensor)), None)
+
+    def place(name: str, node: dict[str, Any], stored: Stored, _: object) -> torch.Tensor:
+        if stored.shape in cut and stored.shape and Flag.BOUND_TO_LAYOUT not in offer.flags:
+            raise Error(
+                f"{name} is state that the optimizer keeps in a way of its own, so it cannot be "
+                "cut into this layout's shards. Resume on the layout that saved it, or leave the "
+                "optimizer out with load(only=[...])"
+            )
+        like = weights.get(
+            stored.shape, on_mesh if node.keys() & {"sharded_dims", "placements"} else None
+        )
+        if like is None or node.get("plain") or not isinstance(like, DTensor):
+            tensor = stored.allocate(like)
+            destination.add_tensor(name, tensor)
+            return tensor
+        return Placer(offer, destination, like)(name, node, stored, None)
+
+    return reader.prepare(name, read(optimizer), layout.context, place)
+
+
+def load(optimizer: Optimizer, extras: Extras, is_flat: bool) -> bool:
+    """Runs its own loading code on the state that is in place. False if there is none to run."""
+    own = extras.get("extra", {})
+    if not own and (is_flat or not _loads_by_itself(optimizer)):
+        return False
+    optimizer.load_state_dict(optimizer.state_dict() | own)
+    return True
+
+
+def _saves_by_itself(optimizer: Optimizer) -> bool:
+    overrides = getattr(optimizer.state_dict, "__func__", None) is not Optimizer.state_dict
+    has_hooks = bool(getattr(optimizer, "_optimizer_state_dict_post_hooks", None))
+    # ZeRO stage 3 empties the groups between steps, and state_dict() then fails.
+    return (overrides or has_hooks) and any(group["params"] for group in optimizer.param_groups)
+
+
+def _loads_by_itself(optimizer: Optimizer) -> bool:
+    overrides = (
+        getattr(optimizer.load_state_dict, "__func__", None) is not Optimizer.load_state_dict
+    )
+    hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    return overrides or any(getattr(optimizer, name, None) for name in hooks)
+
+
+def _is_state_dict(value: object) -> bool:
+    return isinstance(value, dict) and all(key in value for key in _USUAL)
+
+
+def _repeats_state(optimizer: Optimizer, own: dict[str, Any]) -> bool:
+    """Whether the usual two members have just what the optimizer's attributes have."""
+    if not _is_state_dict(own) or not isinstance(own["state"], dict):
+        return False
+    given, kept = (
+        Counter(map(id, _tree.leaves_in(one))) for one in (own["state"], optimizer.state)
+    )
+    return given == kept

@@ -1,0 +1,81 @@
+"""Nested state on its way into a description, and out of an offer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardkeep import _tree
+from shardkeep._abi import Spread
+from shardkeep._description import Description
+from shardkeep._offer import Offer, Stored
+from shardkeep._tree import Context
+
+# Takes a tensor's name, node, stored form and live counterpart, and adds it to the destination.
+Place = Callable[[str, dict[str, Any], Stored, Any], torch.Tensor]
+
+
+def add_tree(
+    description: Description,
+    name: str,
+    value: Any,
+    spread: Spread,
+    context: Context,
+    like: torch.Tensor | None = None,
+) -> None:
+    """`like` is the weight that it is the optimizer state of."""
+
+    def sink(tensor_name: str, tensor: torch.Tensor) -> dict[str, Any]:
+        description.add_once(tensor_name, tensor, spread)
+        return _tree.form_of(tensor, like)
+
+    description.add_value(name, _tree.encode(value, name, sink, context), spread)
+
+
+def whole_tree(
+    node: Any, tensors: dict[str, torch.Tensor], context: Context, live: Any = None
+) -> Any:
+    return _tree.decode(
+        node, lambda one, _: _tree.in_form(tensors[one["$tensor"]], one), live, context
+    )
+
+
+class Reader:
+    """Of one object's stored values. A tensor that they had in several places is one again."""
+
+    def __init__(self, offer: Offer, destination: Description) -> None:
+        self._offer = offer
+        self._destination = destination
+        self._tensors: dict[str, torch.Tensor] = {}  # by their first names
+        self._formed: set[str] = set()
+
+    def prepare(
+        self, name: str, live: Any, context: Context, place: Place | None = None
+    ) -> Callable[[], Any]:
+        """Adds the value's tensors to the destination. The result gives it after the read."""
+        node = self._offer.value(name)
+
+        def source(tensor_node: dict[str, Any], live_tensor: Any) -> torch.Tensor:
+            own = tensor_node["$tensor"]
+            first = self._offer.aliases.get(own, own)
+            if first not in self._tensors:
+                stored = self._offer.tensor(own)
+                self._tensors[first] = (place or self._allocate)(
+                    own, tensor_node, stored, live_tensor
+                )
+            return self._tensors[first]
+
+        _tree.decode(node, source, live, context, is_final=False)
+        return lambda: _tree.decode(node, self._finished, live, context, loads=True)
+
+    def _allocate(self, name: str, _: object, stored: Stored, live: Any) -> torch.Tensor:
+        tensor = stored.allocate(live)
+        self._destination.add_tensor(name, tensor)
+        return tensor
+
+    def _finished(self, node: dict[str, Any], _: object) -> torch.Tensor:
+        first = self._offer.aliases.get(node["$tensor"], node["$tensor"])
+        if first not in self._formed:
+            self._formed.add(first)
+            self._tensors[first] = _tree.in_form(self._tensors[first], node)
+        return self._tensors[first]

@@ -1,0 +1,17 @@
+"""Nested Python state as JSON, with its tensors set aside. docs/format.md lists the tags."""
+
+from shardkeep._tree.codec import Context, decode, encode, member
+from shardkeep._tree.forms import form_of, has_usual_strides, in_form
+from shardkeep._tree.instances import leaves_in, tensors_in
+
+__all__ = [
+    "Context",
+    "decode",
+    "encode",
+    "form_of",
+    "has_usual_strides",
+    "in_form",
+    "leaves_in",
+    "member",
+    "tensors_in",
+]

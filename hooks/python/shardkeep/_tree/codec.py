@@ -1,0 +1,325 @@
+"""From a value to its node, and back."""
+
+import collections
+import math
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardkeep._error import Error
+from shardkeep._tree import generators, instances, leaves
+
+# Takes a tensor and its name. Returns what else the tensor's node should note.
+TensorSink = Callable[[str, torch.Tensor], Mapping[str, Any] | None]
+# Takes a tensor's node and what the live object has in that place, if anything.
+TensorSource = Callable[[dict[str, Any], Any], Any]
+
+_MAX_DEPTH = 50
+# Core finds a key in a JSON object by a linear search.
+_MAX_OBJECT_KEYS = 64
+_INT64_LIMIT = 2**63
+
+_SEQUENCES: dict[str, type] = {
+    "$tuple": tuple,
+    "$size": torch.Size,
+    "$set": set,
+    "$frozenset": frozenset,
+}
+_MAPPINGS: dict[str, type] = {
+    "$dict": dict,
+    "$ordered_dict": collections.OrderedDict,
+    "$counter": collections.Counter,
+}
+_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_GENERATORS = {kind: name for name, kind in generators.KINDS.items()}
+_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, staticmethod, type)
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
+
+
+@dataclass(frozen=True)
+class Context:
+    """Of a tree."""
+
+    owner: object = None  # whose state it is
+    # An optimizer makes its state in its first step, so a load finds no objects there to load into.
+    is_there_before_load: bool = True
+    # An optimizer's, which are stored with their model: the keys by identity, and the reverse.
+    parameter_keys: Mapping[Any, str] = field(default_factory=dict)
+    parameters: Mapping[str, torch.Tensor] | None = None  # if None, a key stands for itself
+
+
+_NO_CONTEXT = Context()
+
+
+def encode(value: Any, name: str, sink: TensorSink, context: Context = _NO_CONTEXT) -> Any:
+    return _Encoder(sink, context).encode(value, name, 0)
+
+
+def decode(
+    node: Any,
+    source: TensorSource,
+    live: Any = None,
+    context: Context = _NO_CONTEXT,
+    *,
+    is_final: bool = True,
+    loads: bool = False,
+) -> Any:
+    """`live` is the object's state as it is now. Functions are not stored, but taken from it.
+
+    Unless it `is_final`, the tensors have no values yet, so no object is made. Only if it `loads`
+    are the objects within `live` changed, and otherwise their states stand for them.
+    """
+    return _Decoder(source, context, is_final, loads).decode(node, live)
+
+
+def member(node: dict[str, Any], key: str) -> Any:
+    """The node under a string key, in the node of any dict."""
+    return next(item for name, item in node.get("$dict", node.items()) if name == key)
+
+
+class _Encoder:
+    def __init__(self, sink: TensorSink, context: Context) -> None:
+        self._sink = sink
+        self._context = context
+        self._names: set[str] = set()
+        self._instances = 0  # that it is within
+
+    def encode(self, value: Any, name: str, depth: int) -> Any:
+        kind = type(value)
+        if (
+            value is None
+            or kind in (str, bool)
+            or (kind is int and -_INT64_LIMIT <= value < _INT64_LIMIT)
+            or (kind is float and math.isfinite(value))
+        ):
+            return value
+        if kind in leaves.WRITERS:
+            tag, write = leaves.WRITERS[kind]
+            return {tag: write(value)}
+        if isinstance(value, torch.Tensor):
+            return self._encode_tensor(value, name)
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
+            return self._encode_numpy(value, name)
+        if depth >= _MAX_DEPTH:
+            raise Error(f"{name} is nested more than {_MAX_DEPTH} deep, or contains itself")
+        return self._encode_container(value, name, depth + 1)
+
+    def _encode_container(self, value: Any, name: str, depth: int) -> Any:
+        def items(sequence: Any) -> list[Any]:
+            if _are_plain(sequence):
+                return list(sequence)
+            return [self.encode(item, f"{name}/{i}", depth) for i, item in enumerate(sequence)]
+
+        def pairs() -> list[list[Any]]:
+            return [
+                [self.encode(key, name, depth), self.encode(item, self._below(name, key), depth)]
+                for key, item in value.items()
+            ]
+
+        kind = type(value)
+        if kind is list:
+            return items(value)
+        if kind is dict and len(value) <= _MAX_OBJECT_KEYS and all(map(_is_plain_key, value)):
+            return dict(pairs())
+        if kind in (set, frozenset):
+            # Sorted, since each process has an order of its own for a set of strings.
+            return {_TAGS[kind]: items(sorted(value, key=repr))}
+        if kind in _TAGS:
+            return {_TAGS[kind]: pairs() if isinstance(value, dict) else items(value)}
+        if kind is collections.deque:
+            return {"$deque": items(value), "maxlen": value.maxlen}
+        if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+            return {"$defaultdict": pairs(), "factory": value.default_factory.__name__}
+        return self._encode_instance(value, name, depth)
+
+    def _encode_instance(self, value: Any, name: str, depth: int) -> Any:
+        kind, context = type(value), self._context
+        if kind in _GENERATORS:
+            state = self.encode(generators.get_state(value), name, depth)
+            device = {"device": str(value.device)} if kind is torch.Generator else {}
+            return {"$generator": state, "kind": _GENERATORS[kind], **device}
+        if isinstance(value, _CODE) or (callable(value) and getattr(value, "__dict__", 0) == {}):
+            if context.is_there_before_load or not self._instances:
+                return {"$code": None}
+        elif (
+            instances.is_stateful(value)
+            and context.owner is not None
+            and context.is_there_before_load
+        ):
+            return {"$stateful": self.encode(value.state_dict(), name, depth)}
+        elif instances.can_be_made(kind, context.owner) and (parts := instances.take_apart(value)):
+            self._instances += 1
+            node = {key: self.encode(part, name, depth) for key, part in parts.items()}
+            self._instances -= 1
+            return {"$object": node, "class": instances.name_of(kind)}
+        raise Error(
+            f"{name} is a {kind.__qualname__}, which cannot be saved without pickle; have "
+            "state_dict() give tensors, numbers, strings, and lists or dicts of them"
+        )
+
+    def _encode_numpy(self, value: Any, name: str) -> Any:
+        if value.dtype.kind == "U":
+            return {"$strings": value.tolist(), "shape": list(value.shape)}
+        if isinstance(value, np.generic):
+            return {"$numpy": self.encode(value.item(), name, 0), "dtype": value.dtype.name}
+        copy = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="K"))
+        return {"$array": self._encode_tensor(copy, name)}
+
+    def _encode_tensor(self, tensor: torch.Tensor, name: str) -> Any:
+        if id(tensor) in self._context.parameter_keys:
+            return {"$parameter": self._context.parameter_keys[id(tensor)]}
+        if tensor.layout != torch.strided and (parts := _sparse_parts(tensor.detach())):
+            nodes = [self._encode_tensor(part, f"{name}/{key}") for key, part in parts.items()]
+            node = {"$sparse": nodes, "shape": list(tensor.shape)}
+            if tensor.is_sparse:
+                return node | {"coalesced": tensor.is_coalesced()}
+            return node | {"layout": leaves.name_in_torch(tensor.layout)}
+        while name in self._names:  # as with the keys 1 and "1"
+            name += "~"
+        self._names.add(name)
+        return {"$tensor": name, **(self._sink(name, tensor) or {})}
+
+    def _below(self, name: str, key: object) -> str:
+        if isinstance(key, torch.Tensor):
+            key = self._context.parameter_keys.get(id(key), "tensor")
+        return f"{name}/{key}"
+
+
+@dataclass
+class _Decoder:
+    source: TensorSource
+    context: Context
+    is_final: bool
+    loads: bool
+
+    def decode(self, node: Any, live: Any = None) -> Any:
+        if isinstance(node, list):
+            return self._items(node, live)
+        if not isinstance(node, dict):
+            return node
+        if "$tensor" in node:
+            return self.source(node, live)
+        tag = next((key for key in node if key.startswith("$")), None)
+        if tag is None:
+            return self._mapping(node.items(), live)
+        content = node[tag]
+        match tag:
+            case "$array":
+                return self.source(content, None).numpy()
+            case "$sparse":
+                return self._sparse(node)
+            case "$parameter":
+                return self._parameter(content)
+            case "$numpy":
+                return np.dtype(node["dtype"]).type(self.decode(content))
+            case "$strings":
+                return np.array(content, str).reshape(node["shape"])[()]
+            case "$deque":
+                return collections.deque(self._items(content, live), node["maxlen"])
+            case "$defaultdict":
+                factory = _FACTORIES[node["factory"]]
+                return collections.defaultdict(factory, self._mapping(content, live))
+            case "$generator":
+                state = self.decode(content)
+                return (
+                    generators.make(node["kind"], state, node.get("device"))
+                    if self.is_final
+                    else None
+                )
+            case "$stateful":
+                return self._stateful(content, live)
+            case "$object":
+                return self._instance(
+                    instances.find_class(node["class"], self.context.owner), content, live
+                )
+            case "$code":
+                return live
+            case _ if tag in leaves.READERS:
+                return leaves.READERS[tag](content)
+            case _ if tag in _SEQUENCES:
+                return _SEQUENCES[tag](self._items(content, live))
+            case _ if tag in _MAPPINGS:
+                return _MAPPINGS[tag](self._mapping(content, live))
+        raise Error(f"the checkpoint has a value tagged {tag}, which this Shardkeep does not know")
+
+    def _items(self, nodes: list[Any], live: Any) -> list[Any]:
+        if _are_plain(nodes):
+            return list(nodes)
+        return [self.decode(item, _live_child(live, i)) for i, item in enumerate(nodes)]
+
+    def _mapping(self, pairs: Any, live: Any) -> dict[Any, Any]:
+        # A key must be whole even in a first pass.
+        whole = _Decoder(self.source, self.context, True, False)
+        keyed = ((whole.decode(key), item) for key, item in pairs)
+        return {key: self.decode(item, _live_child(live, key)) for key, item in keyed}
+
+    def _sparse(self, node: dict[str, Any]) -> torch.Tensor:
+        *indices, values = [self.source(part, None) for part in node["$sparse"]]
+        if "layout" not in node:
+            options = {"is_coalesced": node["coalesced"], "check_invariants": self.is_final}
+            return torch.sparse_coo_tensor(indices[0], values, node["shape"], **options)
+        layout = leaves.find_in_torch(torch.layout, node["layout"])
+        return torch.sparse_compressed_tensor(
+            *(indices[0], indices[1], values, node["shape"]),
+            layout=layout,
+            check_invariants=self.is_final,
+        )
+
+    def _parameter(self, key: str) -> Any:
+        parameters = self.context.parameters
+        if parameters is not None and key not in parameters:
+            raise Error(f"the stored state refers to {key}, which the optimizer does not step")
+        return key if parameters is None else parameters[key]
+
+    def _stateful(self, content: Any, live: Any) -> Any:
+        if not instances.is_stateful(live):
+            if self.loads or not self.is_final:
+                raise Error(
+                    f"the stored state of a {type(self.context.owner).__name__} has an object with "
+                    f"a state_dict() where it now has {live!r}; make that object before the load"
+                )
+            return self.decode(content)
+        state = self.decode(content, live.state_dict())
+        if not self.loads:
+            return state
+        live.load_state_dict(state)
+        return live
+
+    def _instance(self, kind: type, content: dict[str, Any], live: Any) -> Any:
+        now = instances.take_apart(live) if type(live) is kind else None
+        parts = self._mapping(content.items(), now)
+        return instances.put_together(kind, parts) if self.is_final else None
+
+
+def _sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    if tensor.is_sparse:
+        return {"indices": tensor._indices(), "values": tensor._values()}
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        starts, indices = tensor.crow_indices(), tensor.col_indices()
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        starts, indices = tensor.ccol_indices(), tensor.row_indices()
+    else:
+        return {}
+    return {"starts": starts, "indices": indices, "values": tensor.values()}
+
+
+def _are_plain(items: Any) -> bool:
+    """A short cut for long lists: of parameters' names, and of a random stream's words."""
+    kinds = set(map(type, items))
+    return kinds == {str} or (kinds == {int} and max(map(abs, items)) < _INT64_LIMIT)
+
+
+def _is_plain_key(key: object) -> bool:
+    return type(key) is str and not key.startswith("$")
+
+
+def _live_child(live: Any, key: Any) -> Any:
+    if isinstance(live, (dict, Mapping)):
+        return live.get(key)
+    if isinstance(live, list | tuple | collections.deque) and key in range(len(live)):
+        return live[key]
+    return None

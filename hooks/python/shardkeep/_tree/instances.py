@@ -1,0 +1,136 @@
+"""Instances of classes, taken apart as the copy module does.
+
+A checkpoint must not be able to run code of its choice. So a load imports nothing, calls no
+function that a checkpoint names, and makes instances only of classes that hold data, of the
+script's own, and of those from the package of the object that is being loaded.
+"""
+
+import argparse
+import collections
+import copyreg
+import dataclasses
+import enum
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shardkeep._error import Error
+
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_WHOLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, enum.Enum, type, types.ModuleType)
+_NEW = vars(copyreg)["__newobj__"]
+_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
+
+
+def is_stateful(value: object) -> bool:
+    """A model's or an optimizer's state_dict() may issue collectives, so they must be tracked."""
+    is_tracked = isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+    return not is_tracked and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def can_be_made(kind: type, owner: object) -> bool:
+    return _look_up(name_of(kind)) is kind and (_holds_data(kind) or _is_trusted(kind, owner))
+
+
+def find_class(name: str, owner: object) -> Any:
+    kind = _look_up(name)
+    if not isinstance(kind, type):
+        raise Error(f"the checkpoint has a {name}; import that class before the load")
+    if not can_be_made(kind, owner):
+        raise Error(f"the checkpoint has a {name}, which only a pickle could make")
+    return kind
+
+
+def take_apart(value: Any) -> dict[str, Any] | None:
+    """None if more than its class's __new__ would have to be called."""
+    if isinstance(value, enum.Enum):
+        return {"arguments": [value.value]}
+    if type(value) in _NAMESPACES:
+        return {"state": vars(value)}
+    try:
+        reduced = list(value.__reduce_ex__(2))
+    except TypeError:
+        return None
+    make, arguments, state, items, pairs, *_ = reduced + [None] * 4
+    if make is not _NEW or arguments[0] is not type(value):
+        return None
+    parts = {
+        "arguments": list(arguments[1:]),
+        "items": list(items or ()),
+        "pairs": dict(pairs or ()),
+    }
+    return {key: part for key, part in parts.items() if part} | {"state": state}
+
+
+def put_together(kind: Any, parts: dict[str, Any]) -> Any:
+    if issubclass(kind, enum.Enum):
+        return kind(*parts["arguments"])
+    value, state = kind.__new__(kind, *parts.get("arguments", ())), parts["state"]
+    if state is not None and hasattr(kind, "__setstate__"):
+        value.__setstate__(state)
+    elif state is not None:
+        for attributes in state if isinstance(state, tuple) else [state]:  # the second are slots
+            for name, attribute in (attributes or {}).items():
+                object.__setattr__(value, name, attribute)
+    for item in parts.get("items", ()):
+        value.append(item)
+    for key, item in parts.get("pairs", {}).items():
+        value[key] = item
+    return value
+
+
+def leaves_in(value: Any, depth: int = 50) -> Iterator[Any]:
+    """Whatever is at the ends of its containers and attributes."""
+    if isinstance(value, dict):
+        children = list(value.values())
+    elif isinstance(value, list | tuple | collections.deque):
+        children = list(value)
+    elif isinstance(value, _WHOLE) or not hasattr(value, "__dict__"):
+        yield value
+        return
+    elif is_stateful(value):
+        children = [value.state_dict()]
+    else:
+        children = [vars(value)]
+    for child in children if depth else ():
+        yield from leaves_in(child, depth - 1)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    return (leaf for leaf in leaves_in(value) if isinstance(leaf, torch.Tensor))
+
+
+def _look_up(name: str) -> Any:
+    """Without getattr, which may import."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _holds_data(kind: type) -> bool:
+    is_record = dataclasses.is_dataclass(kind) or (
+        issubclass(kind, tuple) and hasattr(kind, "_fields")
+    )
+    return (
+        (is_record and not hasattr(kind, "__del__"))
+        or issubclass(kind, enum.Enum)
+        or kind in _NAMESPACES
+    )
+
+
+def _is_trusted(kind: type, owner: object) -> bool:
+    package = kind.__module__.partition(".")[0]
+    if owner is None or package in sys.stdlib_module_names or package in ("torch", "numpy"):
+        return False
+    file = getattr(sys.modules[kind.__module__], "__file__", None) or ""
+    is_own = not any(folder in file for folder in _LIBRARY_FOLDERS)
+    return is_own or any(base.__module__.partition(".")[0] == package for base in type(owner).mro())

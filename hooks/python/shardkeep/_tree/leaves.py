@@ -1,0 +1,63 @@
+"""Values that one text or one short list stands for."""
+
+import base64
+import datetime
+import decimal
+import fractions
+import io
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardkeep._error import Error
+
+
+def _base64(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+def name_in_torch(constant: torch.dtype | torch.layout) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def find_in_torch(kind: type, name: str) -> Any:
+    constant = vars(torch).get(name)
+    if not isinstance(constant, kind):
+        raise Error(
+            f"the checkpoint names the {kind.__name__} {name!r}, which this torch does not have"
+        )
+    return constant
+
+
+# The tag, the type, and the ways there and back.
+_LEAVES: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
+    ("$int", int, hex, lambda text: int(text, 16)),
+    ("$float", float, repr, float),
+    ("$complex", complex, repr, complex),
+    ("$decimal", decimal.Decimal, str, decimal.Decimal),
+    ("$fraction", fractions.Fraction, str, fractions.Fraction),
+    ("$range", range, lambda one: [one.start, one.stop, one.step], lambda ends: range(*ends)),
+    ("$bytes", bytes, _base64, base64.b64decode),
+    ("$bytearray", bytearray, _base64, lambda text: bytearray(base64.b64decode(text))),
+    (
+        "$bytes_io",
+        io.BytesIO,
+        lambda stream: _base64(stream.getvalue()),
+        lambda text: io.BytesIO(base64.b64decode(text)),
+    ),
+    ("$path", pathlib.PosixPath, str, pathlib.Path),
+    ("$date", datetime.date, str, datetime.date.fromisoformat),
+    ("$datetime", datetime.datetime, str, datetime.datetime.fromisoformat),
+    (
+        "$timedelta",
+        datetime.timedelta,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: datetime.timedelta(*parts),
+    ),
+    ("$dtype", torch.dtype, name_in_torch, lambda name: find_in_torch(torch.dtype, name)),
+    ("$device", torch.device, str, torch.device),
+]
+WRITERS = {kind: (tag, write) for tag, kind, write, _ in _LEAVES}
+READERS = {tag: back for tag, _, _, back in _LEAVES}

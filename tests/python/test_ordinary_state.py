@@ -1,0 +1,215 @@
+"""State that torch.save takes comes back as it was, with no pickle."""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import io
+import random
+import subprocess
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+import shardkeep
+from ranks import error_of
+from shardkeep import _tree
+from training import Box
+
+Point = collections.namedtuple("Point", ["x", "y"])
+
+
+class Phase(enum.IntFlag):
+    WARM = 1
+    DECAY = 2
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Best:
+    loss: float
+    at: Point
+
+
+class History(list):
+    name = ""
+
+
+class Doubled:
+    """Keeps something in its own form."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __getstate__(self):
+        return {"twice": self.tensor * 2}
+
+    def __setstate__(self, state):
+        self.tensor = state["twice"] / 2
+
+
+def round_trip(**state):
+    fresh = Box()
+    with shardkeep.Keeper() as keeper:
+        keeper.track(thing=Box(**state))
+        keeper.save()
+        keeper.track(thing=fresh)
+        keeper.load()
+    return fresh.state
+
+
+def comparable_values():
+    return {
+        "numbers": [decimal.Decimal("0.10"), fractions.Fraction(1, 3), range(2, 9, 3)],
+        "times": [datetime.date(2026, 1, 2), datetime.datetime(2026, 1, 2, 3, 4, 5, 6)],
+        "others": [datetime.timedelta(-1, 2, 3), bytearray(b"\0\xff"), np.str_("é")],
+        "records": [Point(1, (2,)), Phase.WARM | Phase.DECAY, Best(0.5, Point(3, 4))],
+        "namespaces": [argparse.Namespace(lr=0.1), types.SimpleNamespace(inner=Point(0, 0))],
+        "keys": {Point(1, 2): 3, Phase.WARM: 4},
+    }
+
+
+def test_values_come_back_equal_and_of_their_types():
+    assert repr(round_trip(**comparable_values())) == repr(comparable_values())
+
+
+def test_a_scripts_own_classes_come_back():
+    history = History([1, 2])
+    history.name = "loss"
+    state = round_trip(
+        history=history,
+        doubled=Doubled(torch.arange(3.0)),
+        stream=io.BytesIO(b"abc"),
+        labels=np.array([["a", "bc"]]),
+    )
+    assert (type(state["history"]), state["history"], state["history"].name) == (
+        History,
+        [1, 2],
+        "loss",
+    )
+    assert state["doubled"].tensor.tolist() == [0, 1, 2]
+    assert (state["stream"].read(), state["labels"].tolist()) == (b"abc", [["a", "bc"]])
+
+
+def test_generators_within_state_go_on_with_the_same_draws():
+    def draws(state):
+        first = torch.rand(1, generator=state["torch"]).item()
+        return [first, *(state[key].random() for key in ("python", "numpy", "legacy"))]
+
+    state = {
+        "torch": torch.Generator().manual_seed(1),
+        "python": random.Random(2),
+        "numpy": np.random.Generator(np.random.Philox(3)),
+        "legacy": np.random.RandomState(4),
+    }
+    draws(state)
+    assert draws(round_trip(**state)) == draws(state)
+
+
+def tensors_in_every_form():
+    square = torch.arange(12.0).view(3, 4)
+    waves = torch.complex(square, -square)
+    return {
+        "column major": square.T,
+        "a column": square[:, 1],
+        "expanded": square[:1].expand(5, 4),
+        "conjugate": waves.conj().T,
+        "negated": waves.conj().imag,
+        "trained": square.clone().requires_grad_(),
+        "parameter": nn.Parameter(square.clone(), requires_grad=False),
+    }
+
+
+def assert_same_forms(state):
+    def form(one):
+        return type(one), one.stride(), one.is_conj(), one.is_neg(), one.requires_grad
+
+    for name, expected in tensors_in_every_form().items():
+        assert form(state[name]) == form(expected), name
+        assert torch.equal(state[name], expected), name
+
+
+def test_tensors_come_back_with_their_strides_and_flags():
+    assert_same_forms(round_trip(**tensors_in_every_form()))
+    assert np.isfortran(round_trip(array=np.ones((2, 3)).T)["array"])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+def test_sparse_tensors_come_back(layout):
+    blocks = {"blocksize": (2, 2)} if layout.startswith("b") else {}
+    sparse = torch.eye(4).roll(1, 0).to_sparse(layout=getattr(torch, f"sparse_{layout}"), **blocks)
+    loaded = round_trip(sparse=sparse)["sparse"]
+    assert loaded.layout == sparse.layout
+    assert torch.equal(loaded.to_dense(), sparse.to_dense())
+
+
+def test_a_tensor_in_two_places_is_one_again():
+    shared = torch.ones(2, 3).T
+    state = round_trip(first=shared, more=[shared, shared.clone()])
+    assert state["first"] is state["more"][0]
+    assert state["first"] is not state["more"][1]
+
+
+class WarmUpThen(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.later = lr_scheduler.StepLR(optimizer, 2)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.later.step()
+        return self.later.get_last_lr()
+
+
+@pytest.mark.filterwarnings("ignore:Detected call")
+def test_an_object_with_a_state_dict_within_state_is_loaded_through_it():
+    saved, fresh = (WarmUpThen(torch.optim.SGD([nn.Parameter(torch.ones(1))])) for _ in range(2))
+    for _ in range(3):
+        saved.step()
+    later = fresh.later
+    with shardkeep.Keeper() as keeper:
+        keeper.track(scheduler=saved)
+        keeper.save()
+        assert keeper.state_dict("scheduler")["later"]["last_epoch"] == 4
+        keeper.track(scheduler=fresh)
+        keeper.load()
+        assert (fresh.later, later.last_epoch) == (later, 4)
+        fresh.later = None
+        assert "make that object before the load" in error_of(keeper.load)
+
+
+def test_a_class_that_a_load_would_not_make_is_refused_when_it_is_tracked():
+    class Local:
+        pass
+
+    with shardkeep.Keeper() as keeper:
+        for value in (
+            Local(),
+            subprocess.CompletedProcess([], 0),
+            torch.distributions.Normal(0, 1),
+        ):
+            assert "cannot be saved without pickle" in error_of(keeper.track, thing=Box(a=value))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("os:mkdir", "import that class"),
+        ("this:Anything", "import that class"),
+        ("io:FileIO", "only a pickle could make"),
+        ("torch.nn:Linear", "only a pickle could make"),
+        ("_pytest.monkeypatch:MonkeyPatch", "only a pickle could make"),
+    ],
+)
+def test_a_checkpoint_cannot_name_code_of_its_choice(name, expected, capsys):
+    node = {"$object": {"arguments": ["made", "w"], "state": None}, "class": name}
+    assert expected in error_of(_tree.decode, node, None, None, _tree.Context(Box()))
+    assert not Path("made").exists()
+    assert not capsys.readouterr().out

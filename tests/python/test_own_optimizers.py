@@ -1,0 +1,281 @@
+"""Optimizers that are more than `state` and `step()`, and scripts that drive them in other ways."""
+
+import pytest
+import pytorch_optimizer
+import torch
+import transformers
+from torch import nn
+
+import sharded
+import shardkeep
+from frameworks import Wide, make_accelerator
+from ranks import error_of, logged, run
+from training import Job, Net, assert_near, assert_same, seeded, stitch, twin, under
+
+
+class Delegating(torch.optim.Optimizer):
+    """Its own `state` stays empty."""
+
+    def __init__(self, parameters, lr):
+        first, *rest = parameters
+        self.parts = torch.optim.RMSprop([first], lr), torch.optim.AdamW(rest, lr)
+        super().__init__([part.param_groups[0] for part in self.parts], {})
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+    def state_dict(self):
+        packed = [part.state_dict() for part in self.parts]
+        return {key: [one[key] for one in packed] for key in packed[0]}
+
+    def load_state_dict(self, state):
+        for index, part in enumerate(self.parts):
+            part.load_state_dict({key: state[key][index] for key in state})
+
+
+def lookahead(parameters, lr):
+    optimizer = pytorch_optimizer.Lookahead(torch.optim.AdamW(parameters, lr), k=2)
+
+    @torch.no_grad()
+    def update(group):  # its own has an operator that DTensor lacks
+        for weight in group["params"]:
+            slow = optimizer.state[weight]["slow_params"]
+            slow.copy_(weight.lerp_(slow, 0.5))
+
+    optimizer.update = update
+    return optimizer
+
+
+def go_on(strategy, kind, last):
+    def script(rank):
+        job = Job(strategy, optimizer=kind)
+        with job.keeper() as keeper:
+            job.steps = keeper.load()
+            job.train(last - job.steps)
+            if rank == 0:
+                keeper.save()
+            return job.held()
+
+    return script
+
+
+@pytest.mark.parametrize("kind", [Delegating, lookahead])
+def test_state_that_only_its_state_dict_gives_moves_between_layouts(kind):
+    for ranks, strategy, last in ((2, "ddp", 1), (2, "full_shard", 3), (3, "full_shard", 5)):
+        run(ranks, go_on(strategy, kind, last))
+    weights = under("model", stitch(run(1, go_on("local", kind, 7))))
+    assert_near(weights, under("model", twin(7, kind)))
+
+
+def test_such_state_of_flat_slices_loads_only_on_their_layout():
+    def train(steps, strategy="full_shard"):
+        def script(rank):
+            with shardkeep.Keeper({"strategy": {"name": strategy}}) as keeper:
+                model = keeper.shard(seeded(sharded.Net), [sharded.Block])
+                optimizer = Delegating(model.parameters(), 0.05)
+                keeper.track(model=model, optimizer=optimizer)
+                try:
+                    first = keeper.load()
+                except shardkeep.Error as error:
+                    return str(error)
+                for step in range(first, steps):
+                    sharded.loss_of(model, step).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    if (step, rank) == (1, 0):
+                        keeper.save()
+                return keeper.state_dict("model")
+
+        return script
+
+    unbroken = run(2, train(4))[0]
+    assert_same(run(2, train(4))[0], unbroken)
+    assert all("only on the layout that saved it" in text for text in run(3, train(4)))
+
+
+def test_loading_code_of_its_own_sees_the_stored_state_and_casts_none():
+    class Counting(torch.optim.AdamW):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.steps = int(state["state"][0]["step"])
+
+    job, fresh = Job("local", optimizer=Counting), Job("local", optimizer=Counting)
+    with job.keeper() as keeper:
+        job.train(2)
+        for state in job.optimizer.state.values():
+            state["exp_avg"] = state["exp_avg"].double() / 3
+        keeper.save()
+    with fresh.keeper() as keeper:
+        keeper.load()
+    assert fresh.optimizer.steps == 2
+    assert_same(stitch([fresh.held()]), stitch([job.held()]))
+
+
+@pytest.mark.parametrize("dtypes", [[torch.float32] * 2, [torch.float32, torch.float64]])
+def test_state_keeps_its_dtype_while_its_weight_does(dtypes):
+    def make():
+        weights = nn.ParameterList(torch.ones(3, dtype=dtype) for dtype in dtypes)
+        return {"model": weights, "optimizer": torch.optim.AdamW(weights)}
+
+    saved, fresh = make(), make()
+    for weight in saved["model"]:
+        saved["optimizer"].state[weight]["exp_avg"] = torch.ones(3, dtype=torch.bfloat16)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(**saved)
+        keeper.save()
+        keeper.track(**fresh)
+        keeper.load()
+    assert [one["exp_avg"].dtype for one in fresh["optimizer"].state.values()] == [
+        torch.bfloat16
+    ] * 2
+
+
+def test_a_model_that_accelerate_has_widened_under_fsdp1_resumes_exactly():
+    def train(resumes):
+        def script(_):
+            accelerator = make_accelerator("fsdp1 full_shard", mixed_precision="bf16")
+            model = seeded(Wide).bfloat16()
+            model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+            for step in range(2):
+                if resumes and step == 0:
+                    accelerator.load_state("saved")
+                    continue
+                accelerator.backward(model(torch.ones(2, 5).bfloat16()).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+                if step == 0:
+                    accelerator.save_state("saved")
+            return accelerator.get_state_dict(model)
+
+        return run(2, script)[0]
+
+    unbroken = train(False)
+    assert_same(train(True), unbroken)
+
+
+def test_a_learning_rate_in_a_tensor_and_a_shared_count_are_loaded_as_they_were():
+    def make():
+        model = seeded(Net)
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), torch.tensor(0.5))}
+
+    saved, fresh, count = make(), make(), torch.tensor(3)
+    saved["optimizer"].param_groups[0]["lr"].fill_(0.25)
+    for weight in saved["model"].parameters():
+        saved["optimizer"].state[weight]["count"] = count
+    rate = fresh["optimizer"].param_groups[0]["lr"]
+    with shardkeep.Keeper() as keeper:
+        keeper.track(**saved)
+        keeper.save()
+        keeper.track(**fresh)
+        keeper.load()
+    assert fresh["optimizer"].param_groups[0]["lr"] is rate
+    assert rate == 0.25
+    assert len({id(state["count"]) for state in fresh["optimizer"].state.values()}) == 1
+
+
+@pytest.mark.parametrize("strategy", ["local", "full_shard"])
+def test_a_group_that_was_added_in_training_is_added_by_the_load(strategy):
+    def script(_):
+        def make(seed):
+            job = Job(strategy, lambda: frozen_first(Net()), seed)
+            job.optimizer = torch.optim.AdamW(p for p in job.bare.parameters() if p.requires_grad)
+            return job
+
+        job, fresh = make(0), make(1)
+        with job.keeper() as keeper:
+            later = [one.requires_grad_() for one in job.bare.first.parameters()]
+            job.optimizer.add_param_group({"params": later, "lr": 0.2})
+            job.train(2)
+            keeper.save()
+        with fresh.keeper() as keeper:
+            fresh.steps = keeper.load()
+        assert not logged
+        assert fresh.train(2) == job.train(2)
+        assert_same(stitch([fresh.held()]), stitch([job.held()]))
+
+    def frozen_first(model):
+        model.first.requires_grad_(False)
+        return model
+
+    run(1 if strategy == "local" else 2, script)
+
+
+def test_a_sharpness_aware_step_in_two_calls_counts_as_one():
+    def sam(parameters, lr):
+        return pytorch_optimizer.SAM(parameters, torch.optim.AdamW, lr=lr)
+
+    def script(rank):
+        job = Job("ddp", optimizer=sam)
+        with job.keeper({"checkpoint": {"snapshot": "lazy"}}) as keeper:
+            first = keeper.load()
+            for job.steps in range(first, 4):
+                job.backward()
+                job.optimizer.first_step(zero_grad=True)
+                job.backward()
+                job.optimizer.second_step(zero_grad=True)
+                if (job.steps, rank) == (1, 0):
+                    keeper.save()
+        assert "first_step" not in vars(job.optimizer)
+        return first, under("model", stitch([job.held()]))
+
+    (_, unbroken), (first, resumed) = run(2, script)[0], run(2, script)[0]
+    assert first == 2
+    assert_same(resumed, unbroken)
+
+
+def test_training_that_no_step_has_shown_is_warned_of(caplog):
+    job = Job("local")
+    with job.keeper() as keeper:
+        nn.init.zeros_(job.bare.head.weight)
+        keeper.save()
+        assert not caplog.messages
+        job.backward()
+        for weight in job.bare.parameters():
+            weight.data -= weight.grad
+            weight.grad = None
+        keeper.save("by hand")
+    assert "the weights of 'optimizer' have changed although its step() has not run" in caplog.text
+
+
+def test_an_optimizer_whose_weights_an_engine_has_replaced_is_warned_of():
+    def script(_):
+        job = Job("full_shard")
+        job.optimizer = torch.optim.AdamW(seeded(Net).parameters())
+        with job.keeper():
+            job.train(2)
+        return logged
+
+    for (warning,) in run(2, script):
+        assert "'optimizer' holds none of the weights of 'model'" in warning
+
+
+ELEMENTWISE = [
+    *(torch.optim.Adagrad, torch.optim.RAdam, torch.optim.Rprop, torch.optim.SGD),
+    *(pytorch_optimizer.Lion, pytorch_optimizer.AdaBelief, pytorch_optimizer.ScheduleFreeAdamW),
+]
+NOT_ELEMENTWISE = [
+    *(torch.optim.Adafactor, torch.optim.LBFGS, transformers.Adafactor),
+    *(pytorch_optimizer.Lamb, pytorch_optimizer.LARS, pytorch_optimizer.StableAdamW),
+    *(pytorch_optimizer.Shampoo, pytorch_optimizer.SOAP, pytorch_optimizer.Prodigy),
+]
+
+
+def test_an_optimizer_is_tried_before_it_steps_slices():
+    def script(_):
+        with shardkeep.Keeper() as keeper:
+            model = keeper.shard(seeded(sharded.Net), [sharded.Block])
+            streams = torch.get_rng_state()
+            for kind in ELEMENTWISE:
+                optimizer = kind(model.parameters())
+                getattr(optimizer, "train", bool)()
+                optimizer.step()
+            for kind in NOT_ELEMENTWISE:
+                message = error_of(kind(model.parameters()).step, torch.ones)
+                assert f"{kind.__name__} does not work element by element" in message
+            assert torch.equal(torch.get_rng_state(), streams)
+            assert not logged
+            Delegating(model.parameters(), 0.1).step()
+            assert "Delegating could not be tried" in logged[0]
+
+    run(2, script)

@@ -1,0 +1,114 @@
+"""Weights and buffers that are not plain, and those that differ from what the save knew."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import shardkeep
+from ranks import error_of
+from training import Job, Net, assert_same, seeded
+
+
+def move(saved, fresh):
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=saved)
+        keeper.save()
+        keeper.track(model=fresh)
+        keeper.load()
+
+
+def llama(device="cpu"):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    config = transformers.LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    with torch.device(device):
+        return transformers.LlamaForCausalLM(config)
+
+
+def test_what_to_empty_loses_is_warned_of(caplog):
+    move(llama(), llama().bfloat16().float())
+    assert not caplog.messages
+    emptied = llama("meta").to_empty(device="cpu")
+    emptied.lm_head.weight = nn.Parameter(emptied.lm_head.weight.clone())
+    emptied.model.rotary_emb.inv_freq.fill_(float("nan"))
+    move(llama(), emptied)
+    ties, buffers = caplog.messages
+    assert "lm_head.weight and model.embed_tokens.weight" in ties
+    assert "model.rotary_emb.inv_freq" in buffers
+
+
+def test_a_buffer_that_no_load_would_give_memory_is_refused():
+    fresh = llama()
+    fresh.model.rotary_emb.to("meta")
+    assert "model.rotary_emb.inv_freq" in error_of(move, llama(), fresh)
+
+
+def test_a_cache_in_a_non_persistent_buffer_is_not_warned_of(caplog):
+    saved, fresh = nn.Module(), nn.Module()
+    for module in (saved, fresh):
+        module.register_buffer("cache", torch.zeros(3), persistent=False)
+        module.register_buffer("scale", torch.tensor(True), persistent=False)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=saved)
+        saved.cache += 1
+        keeper.save()
+        keeper.track(model=fresh)
+        keeper.load()
+    assert not caplog.messages
+
+
+def test_weights_that_are_frozen_on_one_side_are_warned_of_in_a_resume(caplog):
+    job, fresh = Job("local"), Job("local")
+    job.bare.first.bias.requires_grad_(False)
+    fresh.bare.head.bias.requires_grad_(False)
+    with job.keeper() as keeper:
+        job.step()
+        keeper.save()
+    with fresh.keeper() as keeper:
+        keeper.load(only=["model"])
+        assert not caplog.messages
+        keeper.load()
+    assert caplog.messages == [
+        "'model' has weights that were frozen when it was saved and are trainable here: first.bias",
+        "'model' has weights that were trainable when it was saved and are frozen here: head.bias",
+    ]
+
+
+def test_lazy_modules_take_their_shapes_from_the_checkpoint():
+    def make():
+        layers = nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.Linear(3, 1)
+        return nn.Sequential(*layers)
+
+    job, fresh = Job("local", make), Job("local", make, seed=1)
+    with job.keeper() as keeper:
+        keeper.save("before")
+        job.train(2)
+        keeper.save("after")
+    with fresh.keeper() as keeper:
+        keeper.load("before")
+        assert fresh.bare[0].has_uninitialized_params()
+        fresh.steps = keeper.load("after")
+        assert fresh.train(2) == job.train(2)
+        assert_same(keeper.state_dict("model"), job.bare.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_buffer_comes_back_with_other_entries(layout):
+    saved, fresh = seeded(Net), seeded(Net, 1)
+    saved.first.register_buffer("edges", torch.ones(3, 3).triu().to_sparse(layout=layout))
+    fresh.first.register_buffer("edges", torch.eye(3).to_sparse(layout=layout))
+    move(saved, fresh)
+    assert fresh.first.edges.layout == layout
+    assert torch.equal(fresh.first.edges.to_dense(), torch.ones(3, 3).triu())
+
+
+@pytest.mark.parametrize("view", [torch.conj, lambda one: one.conj().imag])
+def test_a_buffer_that_is_a_conjugate_or_negated_view_is_loaded_in_place(view):
+    saved, fresh = nn.Module(), nn.Module()
+    for module in (saved, fresh):
+        module.register_buffer("waves", view(torch.randn(3, dtype=torch.complex64)))
+    buffer = fresh.waves
+    move(saved, fresh)
+    assert fresh.waves is buffer
+    assert torch.equal(buffer, saved.waves)
