@@ -188,6 +188,19 @@ def test_only_the_first_collective_of_a_pass_stops():
     assert run(2, script) == [(2, 4, "barrier", [])] * 2
 
 
+def test_only_the_first_collective_of_an_optimizers_step_stops():
+    def script(_):
+        job = Job("zero")
+        with job.keeper():
+            job.backward()
+            before = queued()["0"]
+            in_step = stops_in(job.optimizer.step)
+            after = stops_in(lambda: [dist.all_reduce(torch.ones(1)) for _ in range(2)])
+            return queued()["0"] - before - len(after), len(in_step), len(after)
+
+    assert run(2, script) == [(6, 1, 2)] * 2
+
+
 def in_python(action):
     """How many of its collectives reach the hook that is in Python."""
     watcher = c10d.watchers[dist.group.WORLD]

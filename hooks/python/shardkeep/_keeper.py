@@ -160,6 +160,7 @@ class Keeper:
         Without a path it takes the newest whole checkpoint, or nothing if there is none at all.
         `only` names the objects to restore.
         """
+        groups.end_passes()  # of a step that has raised
         loading = Loading(_as_list(only))
         restorations: dict[str, Restoration] = {}
 
@@ -254,6 +255,8 @@ class Keeper:
     def _fence(self, optimizer: str, begins_step: bool) -> None:
         groups.connect_new_groups()
         self._core.fence(optimizer if begins_step else None)
+        if begins_step:
+            groups.begin_step()
         for whole in self._wholes.values():
             whole.before_step()
 
@@ -298,6 +301,7 @@ class Keeper:
         if isinstance(exception, SystemExit) and not exception.code:
             exception = None
         self._at_exit.cancel()
+        groups.end_passes()
         if self in open_keepers:
             open_keepers.remove(self)
             _process_group.on_destroy.remove(self._core.begin_close)

@@ -1,7 +1,7 @@
 """Decides which of a process group's collectives stop at the gate.
 
-No rank saves within a forward or a backward. So there only a group's first collective stops, and
-the host still runs ahead of its GPU.
+No rank saves within a pass: a forward, a backward or an optimizer's step. So there only a group's
+first collective stops, and the host still runs ahead of its GPU.
 """
 
 import ctypes
@@ -31,6 +31,7 @@ _keepers: list[Gates] = []
 _tracked: set[int] = set()  # the ids of all modules in their models
 _unconnected: set["Group"] = set()
 _in_a_pass: set["Group"] = set()
+_steps: dict[int, calls.Forward] = {}  # by thread; to a gate, a step is like a forward
 # While a CUDA graph is captured: its collectives, which run only when it is replayed.
 captured: list["Group"] | None = None
 
@@ -100,7 +101,9 @@ class Group:
         if captured is not None and _devices.is_capturing():
             captured.append(self)
             return
-        forward = None if backward >= 0 else calls.current_forward(_tracked)
+        forward = None
+        if backward < 0:
+            forward = _steps.get(threading.get_ident()) or calls.current_forward(_tracked)
         if backward >= 0 or forward:
             for owner, _ in gates:
                 owner.before_pass()
@@ -185,7 +188,13 @@ def connect_new_groups() -> None:
         group.connect()
 
 
+def begin_step() -> None:
+    """It lasts until `end_passes`. ZeRO makes a collective in it for each weight."""
+    _steps[threading.get_ident()] = calls.Forward()
+
+
 def end_passes() -> None:
+    _steps.clear()
     for group in list(_in_a_pass):
         group.end_pass()
 
