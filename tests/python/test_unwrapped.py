@@ -25,6 +25,7 @@ from frameworks import (
     Script,
     denoising_loss,
     language_loss,
+    make_accelerator,
     tiny_gpt,
     tiny_unet,
     twin,
@@ -389,3 +390,14 @@ def test_a_copy_runs_on_its_own_weights_however_its_forward_was_wrapped(kind):
     model.head.bias.data += 1
     assert torch.equal(private(X), expected)
     assert not torch.equal(model(X), expected)
+
+
+@pytest.mark.parametrize("wrapper", [lambda model: model, torch.nn.DataParallel])
+def test_a_model_with_whole_weights_stays_compiled_if_the_script_asks(wrapper):
+    def script(_):
+        accelerator, model = make_accelerator("local"), seeded(Wide)
+        compiled = torch.compile(wrapper(model), backend="eager")
+        assert accelerator.unwrap_model(compiled) is model
+        assert accelerator.unwrap_model(compiled, keep_torch_compile=True)._orig_mod is model
+
+    run(1, script)

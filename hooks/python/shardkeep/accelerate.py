@@ -11,9 +11,11 @@ import huggingface_hub
 import torch
 from accelerate.utils import convert_file_size_to_int
 from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
 
 from shardkeep._abi import Flag, Place
 from shardkeep._core import Callers, StrPath
+from shardkeep._engines import wrappers
 from shardkeep._engines.own import own_weight
 from shardkeep._error import Error
 from shardkeep._frameworks import folders
@@ -118,12 +120,22 @@ class Accelerator(accelerate.Accelerator):
         self._count_on_from(folder, self.project_configuration.iteration)
 
     def unwrap_model(
-        self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
+        self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = False
     ) -> nn.Module:
-        """The model under its own class and names, so not compiled. The live one is left alone."""
+        """The model under its own class and names. The live one is left alone.
+
+        With `keep_torch_compile`, one whose weights are whole is compiled if it was.
+        """
         if not isinstance(model, nn.Module):
             return model
-        return self._prepared.unwrap(model, keep_fp32_wrapper)
+        bare = self._prepared.unwrap(model, keep_fp32_wrapper)
+        compiled = [one for one in wrappers.layers(model) if isinstance(one, OptimizedModule)]
+        whole = self._prepared.whole_of(model)
+        if not (keep_torch_compile and compiled) or (whole and needs_view(whole)):
+            return bare
+        if compiled[0]._orig_mod is bare:
+            return compiled[0]
+        return OptimizedModule(bare, compiled[0].dynamo_ctx)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """From any rank or all. Each caller gets whole tensors, under the bare model's names."""
