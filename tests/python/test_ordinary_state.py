@@ -20,9 +20,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import shardkeep
-from ranks import error_of
+from ranks import error_of, run
 from shardkeep import _tree
-from training import Box
+from training import Box, Job
 
 Point = collections.namedtuple("Point", ["x", "y"])
 
@@ -158,6 +158,52 @@ def test_a_tensor_in_two_places_is_one_again():
     assert state["first"] is not state["more"][1]
 
 
+def test_an_object_in_two_places_is_one_again():
+    draws, history = random.Random(0), History()
+    state = round_trip(first=[draws, history], second=[draws, history, History()])
+    assert list(map(id, state["first"])) == list(map(id, state["second"][:2]))
+    assert state["second"][2] is not state["second"][1]
+
+
+def test_a_models_extra_state_may_share_a_tensor():
+    class Scaled(nn.Module):
+        def get_extra_state(self):
+            return {"scale": self.scale}
+
+        def set_extra_state(self, state):
+            self.scale = state["scale"]
+
+    saved, fresh = (nn.Sequential(Scaled(), Scaled()) for _ in range(2))
+    saved[0].scale = saved[1].scale = torch.ones(1)
+    fresh[0].scale = fresh[1].scale = torch.zeros(1)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=saved)
+        keeper.save()
+        keeper.track(model=fresh)
+        keeper.load()
+    assert (fresh[0].scale, fresh[0].scale is fresh[1].scale) == (1, True)
+
+
+def test_an_object_within_state_is_read_on_one_rank_without_a_collective():
+    class Reader(Box):
+        def state_dict(self):
+            return self.state["read"]()
+
+    def script(rank):
+        job = Job("shard_grad_op")
+        with job.keeper(outer=Box(inner=Reader(read=job.model.state_dict))) as keeper:
+            job.step()
+            with torch.no_grad():
+                job.loss()
+            if rank == 0:
+                keeper.save().wait()
+            job.train(2)
+            gathers = Box(inner=Reader(read=job.bare.first.bias.full_tensor))
+            assert "issues a collective" in error_of(keeper.track, thing=gathers)
+
+    run(2, script)
+
+
 class WarmUpThen(lr_scheduler.LRScheduler):
     def __init__(self, optimizer):
         self.later = lr_scheduler.StepLR(optimizer, 2)
@@ -209,7 +255,15 @@ def test_a_class_that_a_load_would_not_make_is_refused_when_it_is_tracked():
     ],
 )
 def test_a_checkpoint_cannot_name_code_of_its_choice(name, expected, capsys):
-    node = {"$object": {"arguments": ["made", "w"], "state": None}, "class": name}
+    node = {"$object": {"arguments": ["made", "w"], "state": None}, "class": name, "id": "a"}
     assert expected in error_of(_tree.decode, node, None, None, _tree.Context(Box()))
     assert not Path("made").exists()
     assert not capsys.readouterr().out
+
+
+def test_a_checkpoint_cannot_have_a_load_call_what_it_stores():
+    parts = {"state": {"append": {"$code": None}}, "items": [1]}
+    node, calls = {"$object": parts, "class": "argparse:Namespace", "id": "a"}, []
+    with pytest.raises(TypeError):
+        _tree.decode(node, None, argparse.Namespace(append=calls.append))
+    assert not calls

@@ -3,14 +3,16 @@
 import pytest
 import pytorch_optimizer
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
 
+import engines
 import sharded
 import shardkeep
 from frameworks import Wide, make_accelerator
 from ranks import error_of, logged, run
-from training import Job, Net, assert_near, assert_same, seeded, stitch, twin, under
+from training import Job, Net, assert_near, assert_same, seeded, stitch, twin, under, wrap
 
 
 class Delegating(torch.optim.Optimizer):
@@ -201,6 +203,79 @@ def test_a_group_that_was_added_in_training_is_added_by_the_load(strategy):
     run(1 if strategy == "local" else 2, script)
 
 
+@pytest.mark.parametrize("strategy", ["local", "ddp"])
+def test_an_added_group_has_names_if_the_others_do_and_is_not_one_that_ddp_ignores(strategy):
+    def script(_):
+        def make():
+            model = seeded(Net)
+            model.first.requires_grad_(False)
+            optimizer = torch.optim.SGD(model.second.named_parameters("second"))
+            return {"model": wrap(model, strategy), "optimizer": optimizer}, model.first
+
+        (saved, first), (fresh, _) = make(), make()
+        later = first.requires_grad_().named_parameters("first")
+        saved["optimizer"].add_param_group({"params": later})
+        saved["optimizer"].state[first.bias]["count"] = 1
+        with shardkeep.Keeper() as keeper:
+            keeper.track(**saved)
+            keeper.save()
+            keeper.track(**fresh)
+            if strategy == "ddp":
+                assert "add the groups that the saving job had added" in error_of(keeper.load)
+                return
+            keeper.load()
+        assert fresh["optimizer"].state_dict() == saved["optimizer"].state_dict()
+
+    run(1 if strategy == "local" else 2, script)
+
+
+class Sharing(torch.optim.Optimizer):
+    def __init__(self, parameters, inner):
+        super().__init__(parameters, {})
+        self.inner, self.state, self.param_groups = inner, inner.state, inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def sharing(parameters, lr):
+    parameters = list(parameters)
+    return Sharing(parameters, torch.optim.AdamW(parameters, lr))
+
+
+def test_a_wrapper_still_shares_its_inner_optimizers_groups_and_state_after_a_load():
+    job, fresh = Job("local", optimizer=sharing), Job("local", optimizer=sharing, seed=1)
+    with job.keeper() as keeper:
+        job.step()
+        keeper.save()
+    with fresh.keeper() as keeper:
+        fresh.steps = keeper.load()
+    for one in (job, fresh):
+        one.optimizer.param_groups[0]["lr"] = 0.5
+        one.train(2)
+    assert_same(stitch([fresh.held()]), stitch([job.held()]))
+
+
+def test_a_count_beside_the_parameters_state_does_not_bind_it_to_its_layout():
+    def madgrad(parameters, lr):
+        optimizer = torch.optim.AdamW(parameters, lr)
+        optimizer.state["k"] = torch.tensor([7 if dist.get_world_size() == 2 else 0])
+        return optimizer
+
+    def script(_):
+        job = engines.Job("fsdp1 full_shard", optimizer=madgrad)
+        with job.keeper() as keeper:
+            keeper.load()
+            job.step()
+            keeper.save()
+        return job.optimizer.state["k"].item()
+
+    assert run(2, script) + run(3, script) == [7] * 5
+
+
 def test_a_sharpness_aware_step_in_two_calls_counts_as_one():
     def sam(parameters, lr):
         return pytorch_optimizer.SAM(parameters, torch.optim.AdamW, lr=lr)
@@ -277,5 +352,9 @@ def test_an_optimizer_is_tried_before_it_steps_slices():
             assert not logged
             Delegating(model.parameters(), 0.1).step()
             assert "Delegating could not be tried" in logged[0]
+            wrapper = sharing(model.parameters(), 0.1)
+            sharded.loss_of(model, 0).backward()
+            wrapper.step()
+            assert {state["step"].item() for state in wrapper.state.values()} == {1}
 
     run(2, script)

@@ -33,6 +33,7 @@ class Description:
     spans: Spans | None = None
     # By identity, the tensors of `add_once`, each with its first name.
     _known: dict[tuple[int, Spread], tuple[torch.Tensor, str]] = field(default_factory=dict)
+    instances: dict[int, tuple[object, str]] = field(default_factory=dict)  # likewise, in values
 
     def add_once(self, name: str, tensor: torch.Tensor, spread: Spread) -> None:
         """One that it has already becomes an alias, so that a load gives one tensor again."""

@@ -10,7 +10,7 @@ import torch
 
 from shardkeep import _devices
 from shardkeep._engines.deepspeed import Engine
-from shardkeep._engines.wrappers import bare_optimizer
+from shardkeep._engines.wrappers import bare_optimizer, optimizers_within
 from shardkeep._patching import patch
 
 _watchers: weakref.WeakSet["StepWatcher"] = weakref.WeakSet()
@@ -158,13 +158,13 @@ class EngineStepWatcher:
 
 
 def _find_inner(outer: torch.optim.Optimizer) -> torch.optim.Optimizer | None:
-    """The one optimizer among its attributes that steps the same parameters."""
+    """The one optimizer within it that steps the same parameters."""
 
     def parameters(one: torch.optim.Optimizer) -> set[int]:
         return {id(parameter) for group in one.param_groups for parameter in group["params"]}
 
-    others = {one for one in vars(outer).values() if isinstance(one, torch.optim.Optimizer)}
-    inner = [one for one in others - {outer} if parameters(one) == parameters(outer)]
+    hooked = (one for one in optimizers_within(outer) if hasattr(one, "_optimizer_step_pre_hooks"))
+    inner = [one for one in hooked if parameters(one) == parameters(outer)]
     return inner[0] if len(inner) == 1 else None
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._ops import _math_ops
 
 from shardkeep._engines.pieces import Piece, Shard
@@ -157,5 +158,10 @@ def as_partial(term: torch.Tensor, mesh: DeviceMesh, description: dict[str, Any]
         return dt.Replicate() if one is None else dt.Shard(one)
 
     whole = torch.empty(description["shape"], device="meta")
-    placements = list(map(make, description["placements"]))
-    return DTensor.from_local(term, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return around(term, mesh, tuple(map(make, description["placements"])), whole)
+
+
+def around(local: torch.Tensor, mesh: DeviceMesh, placements: Any, like: torch.Tensor) -> DTensor:
+    """Of the shape and strides of `like`. from_local() would copy an offloaded shard to the GPU."""
+    spec = DTensorSpec(mesh, placements, TensorMeta(like.shape, like.stride(), local.dtype))
+    return DTensor(local, spec, requires_grad=False)

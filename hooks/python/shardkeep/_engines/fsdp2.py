@@ -100,11 +100,12 @@ def reading_shards(weights_of: Callable[[nn.Module], Mapping[str, Weight]]) -> I
     that are in use.
     """
     _install_patches()
-    _reading.weights_of = weights_of
+    outer, _reading.weights_of = dict(vars(_reading)), weights_of
     try:
         yield
     finally:
         del _reading.weights_of
+        vars(_reading).update(outer)
 
 
 @functools.cache

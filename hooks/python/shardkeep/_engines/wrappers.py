@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
@@ -59,3 +60,13 @@ def find_ddp_around(module: nn.Module) -> nn.parallel.DistributedDataParallel | 
         lambda one: "module" in one._modules and module in layers(one),
     )
     return found
+
+
+def optimizers_within(outer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """Those among its attributes, or in a list or a dict there."""
+    found: list[object] = []
+    for value in vars(outer).values():
+        items = value.values() if isinstance(value, dict) else value
+        found += items if isinstance(value, dict | list | tuple) else [value]
+    inner = (bare_optimizer(one) for one in found if isinstance(one, torch.optim.Optimizer))
+    return [one for one in dict.fromkeys(inner) if one is not outer]

@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 from shardkeep._engines.own import own_weight
 from shardkeep._error import Error
 from shardkeep._tracked.random_streams import ProcessStreams
+from shardkeep._tree import leaves_in
 
 logger = logging.getLogger("shardkeep")
 
 _STEPS = 12  # RAdam and its kin begin as plain SGD
 _MOST_GROUPS = 4
 _SHAPES = {0: (), 1: (24,), 2: (12, 16), 3: (4, 6, 8), 4: (4, 4, 3, 3)}
+_KNOWN_OTHERWISE = {"Adafactor", "LBFGS", "Muon"}  # for subclasses that cannot be tried
 _TOLERANCE = 1e-3  # of the largest update
 
 Weights = list[list[torch.Tensor]]  # by group
@@ -28,12 +30,18 @@ Weights = list[list[torch.Tensor]]  # by group
 
 def refuse_unless_elementwise(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
+    refusal = Error(
+        f"{name} does not work element by element, so it cannot step this rank's slices; use the "
+        "ddp strategy, or another optimizer"
+    )
     groups = [group for group in optimizer.param_groups if group["params"]][:_MOST_GROUPS]
     with _leaving_no_trace(groups[0]["params"][0].device):
         trial = _Trial(optimizer, groups)
         try:
             whole, again = trial.updates(1), trial.updates(1)
         except Exception as error:
+            if _KNOWN_OTHERWISE & {kind.__name__ for kind in type(optimizer).__mro__}:
+                raise refusal from None
             return logger.warning(
                 "%s could not be tried on small weights (%r). It gets a flat slice of each weight, "
                 "so its results are wrong unless it works element by element",
@@ -44,10 +52,7 @@ def refuse_unless_elementwise(optimizer: Optimizer) -> None:
         with contextlib.suppress(Exception):
             if not ((trial.updates(2) - whole).abs() > limit).any():
                 return None
-    raise Error(
-        f"{name} does not work element by element, so it cannot step this rank's slices; use the "
-        "ddp strategy, or another optimizer"
-    )
+    raise refusal
 
 
 class _Trial:
@@ -99,6 +104,8 @@ class _Trial:
         known = vars(original) | original.defaults
         _, *names = inspect.signature(type(original)).parameters
         arguments = {name: known[name] for name in names if name in known and name != "defaults"}
+        if any(isinstance(one, Optimizer | torch.nn.Module) for one in leaves_in(arguments)):
+            raise TypeError("it is made from a model or another optimizer")
         groups = [
             copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
             # A warm-up may begin at 0, and too small an update would be lost in rounding.
@@ -106,7 +113,7 @@ class _Trial:
             | {"params": some}
             for group, some in zip(self._groups, weights, strict=True)
         ]
-        return type(original)(groups, **arguments)
+        return type(original)(groups, **copy.deepcopy(arguments))
 
 
 def _small_shape(parameter: torch.Tensor) -> tuple[int, ...]:

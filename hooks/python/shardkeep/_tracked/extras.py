@@ -1,5 +1,6 @@
 """What a model's own state_dict() has besides parameters and buffers."""
 
+import contextlib
 import functools
 import inspect
 from itertools import chain, repeat
@@ -27,9 +28,13 @@ _HOOKS = attrgetter(
 )
 
 
+def reading_safely(name: str) -> contextlib.AbstractContextManager[None]:
+    """In it, a state_dict() is safe on one rank and beside a forward."""
+    return fsdp2.reading_shards(lambda unit: Anatomy(name, unit).weights)
+
+
 def read_state_dict(name: str, stateful: Any) -> Any:
-    """Any object's state_dict(), in a way that is safe on one rank and beside a forward."""
-    with fsdp2.reading_shards(lambda unit: Anatomy(name, unit).weights):
+    with reading_safely(name):
         return stateful.state_dict()
 
 

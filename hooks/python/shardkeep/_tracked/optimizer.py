@@ -109,8 +109,7 @@ class TrackedOptimizer(Tracked):
             restoration = load.prepare(names, self._settings(layout), loading)
 
         def finish(repairs: Repair) -> None:
-            for parameters in added:
-                self.optimizer.add_param_group({"params": [p.requires_grad_() for p in parameters]})
+            optimizer_groups.add(self.optimizer, added)
             restoration.finish(repairs)
 
         return Restoration(restoration.destination, finish)
@@ -134,7 +133,7 @@ class TrackedOptimizer(Tracked):
                 *(self.name, trained[0].name),
             )
 
-    def _find_added_groups(self, offer: Offer) -> list[list[torch.Tensor]]:
+    def _find_added_groups(self, offer: Offer) -> list[optimizer_groups.Group]:
         stored = optimizer_settings.outline(offer)["param_groups"]
         if self.engine or self.is_zero or len(stored) <= len(self.optimizer.param_groups):
             return []

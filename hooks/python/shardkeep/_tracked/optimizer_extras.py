@@ -3,8 +3,10 @@
 That is what `state` has under other keys, and whatever its own state_dict() gives on top.
 """
 
+import contextlib
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,8 +17,10 @@ from shardkeep import _tree
 from shardkeep._abi import Flag, Spread
 from shardkeep._description import Description
 from shardkeep._engines import dtensor
+from shardkeep._engines.wrappers import optimizers_within
 from shardkeep._error import Error
 from shardkeep._offer import Offer, Stored
+from shardkeep._tracked.extras import read_state_dict
 from shardkeep._tracked.optimizer_layout import Layout
 from shardkeep._tracked.optimizer_state import Placer, add_dtensor
 from shardkeep._tracked.trees import Reader, add_tree
@@ -29,7 +33,7 @@ Extras = dict[str, Any]  # "state" and "extra", unless they are empty
 
 def read(optimizer: Optimizer) -> Extras:
     other = {key: one for key, one in list(optimizer.state.items()) if not torch.is_tensor(key)}
-    own = optimizer.state_dict() if _saves_by_itself(optimizer) else {}
+    own = read_state_dict("", optimizer) if _saves_by_itself(optimizer) else {}
     if own and _repeats_state(optimizer, own):
         own = {key: own[key] for key in own if key not in _USUAL}
     return {key: part for key, part in (("state", other), ("extra", own)) if part}
@@ -39,7 +43,7 @@ def has_hidden_state(extras: Extras) -> bool:
     """Whether it may keep state for its parameters where their names do not tell which."""
     own = extras.get("extra", {})
     nested = (key in _USUAL or _is_state_dict(one) for key, one in own.items())
-    return any(nested) or any(map(torch.Tensor.dim, _tree.tensors_in(extras)))
+    return any(nested) or any(map(_may_follow_a_weight, _tree.tensors_in(extras)))
 
 
 def describe(description: Description, extras: Extras, layout: Layout, is_sharded: bool) -> None:
@@ -55,7 +59,9 @@ def describe(description: Description, extras: Extras, layout: Layout, is_sharde
         description.add_tensor(tensor_name, tensor, spread)
         return _tree.form_of(tensor) | {"plain": True}
 
-    return description.add_value(name, _tree.encode(extras, name, sink, layout.context), spread)
+    return description.add_value(
+        name, _tree.encode(extras, name, sink, layout.context, description.instances), spread
+    )
 
 
 def depends_on_shards(extras: Extras, layout: Layout) -> bool:
@@ -80,24 +86,19 @@ def prepare_load(
     name = f"{offer.name}/{KEY}"
     if name not in offer.values:
         return dict
-    weights = {tuple(one.shape): one for one in layout.whole_tensors()}
-    cut = (
-        {slot.shape for one in layout.stepped for slot in one.slots} | set(weights)
-        if is_cut
-        else ()
-    )
-    on_mesh = next((one for one in weights.values() if isinstance(one, DTensor)), None)
+    weights = layout.whole_tensors()
+    cut = {slot.shape for one in layout.stepped for slot in one.slots}
+    cut = cut | {tuple(one.shape) for one in weights} if is_cut else set()
 
     def place(name: str, node: dict[str, Any], stored: Stored, _: object) -> torch.Tensor:
-        if stored.shape in cut and stored.shape and Flag.BOUND_TO_LAYOUT not in offer.flags:
+        is_whole = stored.shape in cut and Flag.BOUND_TO_LAYOUT not in offer.flags
+        if is_whole and _may_follow_a_weight(stored):
             raise Error(
                 f"{name} is state that the optimizer keeps in a way of its own, so it cannot be "
                 "cut into this layout's shards. Resume on the layout that saved it, or leave the "
                 "optimizer out with load(only=[...])"
             )
-        like = weights.get(
-            stored.shape, on_mesh if node.keys() & {"sharded_dims", "placements"} else None
-        )
+        like = _find_like(weights, node, stored)
         if like is None or node.get("plain") or not isinstance(like, DTensor):
             tensor = stored.allocate(like)
             destination.add_tensor(name, tensor)
@@ -107,13 +108,48 @@ def prepare_load(
     return reader.prepare(name, read(optimizer), layout.context, place)
 
 
+def _find_like(
+    weights: list[torch.Tensor], node: dict[str, Any], stored: Stored
+) -> torch.Tensor | None:
+    """The weight that a tensor is cut like, as far as its shape and its own cut tell."""
+    alike = [one for one in weights if one.shape == stored.shape]
+    if not node.keys() & {"sharded_dims", "placements"}:
+        return next(iter(alike), None)
+    cut = [one for one in alike if isinstance(one, DTensor)]
+    cut = [one for one in cut if dtensor.sharded_dims(one) == node.get("sharded_dims")]
+    return next(iter(cut + alike + [one for one in weights if isinstance(one, DTensor)]), None)
+
+
 def load(optimizer: Optimizer, extras: Extras, is_flat: bool) -> bool:
     """Runs its own loading code on the state that is in place. False if there is none to run."""
     own = extras.get("extra", {})
     if not own and (is_flat or not _loads_by_itself(optimizer)):
         return False
-    optimizer.load_state_dict(optimizer.state_dict() | own)
+    with contextlib.ExitStack() as stack:
+        for one in (optimizer, *optimizers_within(optimizer)):
+            stack.enter_context(_keeping_containers(vars(one)))
+        optimizer.load_state_dict(read_state_dict("", optimizer) | own)
     return True
+
+
+@contextlib.contextmanager
+def _keeping_containers(attributes: dict[str, Any]) -> Iterator[None]:
+    """torch's load makes new ones, which a wrapper that shared the old ones would not see."""
+    state, groups = attributes.get("state"), attributes.get("param_groups")
+    members = list(groups or ())
+    yield
+    if isinstance(state, dict):
+        attributes["state"] = _refill(state, attributes["state"])
+    if isinstance(groups, list) and len(members) == len(attributes["param_groups"]):
+        groups[:] = list(map(_refill, members, attributes["param_groups"]))
+        attributes["param_groups"] = groups
+
+
+def _refill(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+    if old is not new:
+        old.clear()
+        old.update(new)
+    return old
 
 
 def _saves_by_itself(optimizer: Optimizer) -> bool:
@@ -129,6 +165,11 @@ def _loads_by_itself(optimizer: Optimizer) -> bool:
     )
     hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
     return overrides or any(getattr(optimizer, name, None) for name in hooks)
+
+
+def _may_follow_a_weight(tensor: torch.Tensor | Stored) -> bool:
+    """As counts and the states of generators do not."""
+    return tensor.dtype.is_floating_point and math.prod(tensor.shape) > 1
 
 
 def _is_state_dict(value: object) -> bool:

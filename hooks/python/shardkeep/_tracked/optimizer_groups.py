@@ -6,32 +6,46 @@ from typing import Any
 
 import torch
 
+from shardkeep import _process_group
 from shardkeep._tracked.optimizer_layout import Layout
 
+Group = dict[str, torch.Tensor]  # by key
 
-def find_added(stored: list[dict[str, Any]], layout: Layout) -> list[list[torch.Tensor]]:
-    """The parameters of the stored groups after the optimizer's own. None if any is not at hand."""
+
+def find_added(stored: list[dict[str, Any]], layout: Layout) -> list[Group]:
+    """The stored groups after the optimizer's own. None unless all can be trained here."""
     here = layout.group_keys
     if any(model.anatomy.hides_weights for model in layout.models):
         return []
     if [group["params"] for group in stored[: len(here)]] != here:
         return []
+    # DDP would never average the gradients of a weight that was frozen when it was wrapped.
+    is_alone = _process_group.rank_and_ranks()[1] == 1
     known = {
-        layout.key_in(model, key): model.anatomy.weights[key].tensor()
+        layout.key_in(model, key): weight.tensor()
         for model in layout.models
-        for key in model.anatomy.first_keys.values()
+        for key, weight in model.anatomy.weights.items()
+        if is_alone or weight.is_sharded() or weight.tensor().requires_grad
     }
     later = [group["params"] for group in stored[len(here) :]]
     if not all(key in known for keys in later for key in keys):
         return []
-    return [[known[key] for key in keys] for keys in later]
+    return [{key: known[key] for key in keys} for keys in later]
+
+
+def add(optimizer: torch.optim.Optimizer, added: list[Group]) -> None:
+    has_names = "param_names" in optimizer.param_groups[0] if added else False
+    for group in added:
+        for parameter in group.values():
+            parameter.requires_grad_()
+        optimizer.add_param_group({"params": list(group.items() if has_names else group.values())})
 
 
 @contextlib.contextmanager
-def trying(optimizer: torch.optim.Optimizer, added: list[list[torch.Tensor]]) -> Iterator[None]:
+def trying(optimizer: torch.optim.Optimizer, added: list[Group]) -> Iterator[None]:
     """Nothing may change before a checkpoint has been verified."""
     count = len(optimizer.param_groups)
-    optimizer.param_groups.extend({"params": parameters} for parameters in added)
+    optimizer.param_groups.extend({"params": list(group.values())} for group in added)
     try:
         yield
     finally:

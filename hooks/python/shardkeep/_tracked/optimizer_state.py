@@ -121,7 +121,9 @@ def add_beside_shard(
         description.add_piece(tensor_name, Piece(tensor, dtensor.shard_of(name, parameter)))
         return {"plain_shard": True}
 
-    description.add_value(name, _tree.encode(state, name, sink, context), Spread.LOCAL)
+    description.add_value(
+        name, _tree.encode(state, name, sink, context, description.instances), Spread.LOCAL
+    )
 
 
 class Placer:

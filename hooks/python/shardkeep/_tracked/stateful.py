@@ -19,7 +19,7 @@ from shardkeep._tracked.base import (
     Restoration,
     Tracked,
 )
-from shardkeep._tracked.extras import read_state_dict
+from shardkeep._tracked.extras import read_state_dict, reading_safely
 from shardkeep._tracked.schedules import regroup
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tree import Context, tensors_in
@@ -55,7 +55,8 @@ class TrackedStateful(Tracked):
         self._sharded = False
         self._without_spans = MarkDescription(name, Kind.OTHER)
         before = _process_group.count_collectives()
-        self._read()
+        with reading_safely(name):
+            list(tensors_in(self._read()))  # which reads the objects within, too
         if _process_group.count_collectives() != before:
             raise Error(
                 f"state_dict() of '{name}' issues a collective, which would hang when one rank "
@@ -72,11 +73,13 @@ class TrackedStateful(Tracked):
         if Part.REPLICATED in parts or (self._sharded and parts & (Part.WATCH | Part.STEADY)):
             state = self._read()
             if Part.STEADY in parts:
-                add_tree(description, self.name, state, Spread.REPLICATED, self._context)
+                with reading_safely(self.name):
+                    add_tree(description, self.name, state, Spread.REPLICATED, self._context)
                 self._sharded |= bool(description.flags & Flag.SHARDED)
             if Part.REPLICATED not in parts:
                 description.keep_only((Spread.SHARDED,))
-            description.watch(filter(is_sharded, tensors_in(state)))
+            with reading_safely(self.name):
+                description.watch(filter(is_sharded, tensors_in(state)))
         if self._sharded:
             description.distributed_type = "dtensor"
         return description
@@ -107,7 +110,8 @@ class TrackedStateful(Tracked):
         return Restoration(destination, finish)
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> Any:
-        return whole_tree(offer.value(self.name), tensors, self._context, self._read())
+        with reading_safely(self.name):
+            return whole_tree(offer.value(self.name), tensors, self._context, self._read())
 
     def _read(self) -> Any:
         return read_state_dict(self.name, self._stateful)

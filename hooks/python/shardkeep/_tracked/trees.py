@@ -29,7 +29,9 @@ def add_tree(
         description.add_once(tensor_name, tensor, spread)
         return _tree.form_of(tensor, like)
 
-    description.add_value(name, _tree.encode(value, name, sink, context), spread)
+    description.add_value(
+        name, _tree.encode(value, name, sink, context, description.instances), spread
+    )
 
 
 def whole_tree(
@@ -47,7 +49,9 @@ class Reader:
         self._offer = offer
         self._destination = destination
         self._tensors: dict[str, torch.Tensor] = {}  # by their first names
+        self._names: dict[str, str] = {}  # under which they are read
         self._formed: set[str] = set()
+        self._made: dict[str, Any] = {}
 
     def prepare(
         self, name: str, live: Any, context: Context, place: Place | None = None
@@ -58,7 +62,9 @@ class Reader:
         def source(tensor_node: dict[str, Any], live_tensor: Any) -> torch.Tensor:
             own = tensor_node["$tensor"]
             first = self._offer.aliases.get(own, own)
-            if first not in self._tensors:
+            if self._names.setdefault(first, own) != own:
+                self._destination.add_alias(own, self._names[first])
+            elif first not in self._tensors:
                 stored = self._offer.tensor(own)
                 self._tensors[first] = (place or self._allocate)(
                     own, tensor_node, stored, live_tensor
@@ -66,7 +72,9 @@ class Reader:
             return self._tensors[first]
 
         _tree.decode(node, source, live, context, is_final=False)
-        return lambda: _tree.decode(node, self._finished, live, context, loads=True)
+        return lambda: _tree.decode(
+            node, self._finished, live, context, loads=True, made=self._made
+        )
 
     def _allocate(self, name: str, _: object, stored: Stored, live: Any) -> torch.Tensor:
         tensor = stored.allocate(live)

@@ -1,6 +1,7 @@
 """From a value to its node, and back."""
 
 import collections
+import functools
 import math
 import types
 from collections.abc import Callable, Mapping
@@ -17,6 +18,8 @@ from shardkeep._tree import generators, instances, leaves
 TensorSink = Callable[[str, torch.Tensor], Mapping[str, Any] | None]
 # Takes a tensor's node and what the live object has in that place, if anything.
 TensorSource = Callable[[dict[str, Any], Any], Any]
+# By identity, the objects that have been met, each with its first name.
+Seen = dict[int, tuple[object, str]]
 
 _MAX_DEPTH = 50
 # Core finds a key in a JSON object by a linear search.
@@ -55,8 +58,15 @@ class Context:
 _NO_CONTEXT = Context()
 
 
-def encode(value: Any, name: str, sink: TensorSink, context: Context = _NO_CONTEXT) -> Any:
-    return _Encoder(sink, context).encode(value, name, 0)
+def encode(
+    value: Any,
+    name: str,
+    sink: TensorSink,
+    context: Context = _NO_CONTEXT,
+    seen: Seen | None = None,
+) -> Any:
+    """Trees that may share objects are given the same `seen`."""
+    return _Encoder(sink, context, {} if seen is None else seen).encode(value, name, 0)
 
 
 def decode(
@@ -67,13 +77,17 @@ def decode(
     *,
     is_final: bool = True,
     loads: bool = False,
+    made: dict[str, Any] | None = None,
 ) -> Any:
     """`live` is the object's state as it is now. Functions are not stored, but taken from it.
 
     Unless it `is_final`, the tensors have no values yet, so no object is made. Only if it `loads`
-    are the objects within `live` changed, and otherwise their states stand for them.
+    are the objects within `live` changed, and otherwise their states stand for them. Trees that may
+    share objects are given the same `made`.
     """
-    return _Decoder(source, context, is_final, loads).decode(node, live)
+    return _Decoder(source, context, is_final, loads, {} if made is None else made).decode(
+        node, live
+    )
 
 
 def member(node: dict[str, Any], key: str) -> Any:
@@ -82,8 +96,9 @@ def member(node: dict[str, Any], key: str) -> Any:
 
 
 class _Encoder:
-    def __init__(self, sink: TensorSink, context: Context) -> None:
+    def __init__(self, sink: TensorSink, context: Context, seen: Seen) -> None:
         self._sink = sink
+        self._seen = seen
         self._context = context
         self._names: set[str] = set()
         self._instances = 0  # that it is within
@@ -141,7 +156,12 @@ class _Encoder:
         if kind in _GENERATORS:
             state = self.encode(generators.get_state(value), name, depth)
             device = {"device": str(value.device)} if kind is torch.Generator else {}
-            return {"$generator": state, "kind": _GENERATORS[kind], **device}
+            return {
+                "$generator": state,
+                "kind": _GENERATORS[kind],
+                **device,
+                **self._identify(value, name),
+            }
         if isinstance(value, _CODE) or (callable(value) and getattr(value, "__dict__", 0) == {}):
             if context.is_there_before_load or not self._instances:
                 return {"$code": None}
@@ -155,11 +175,19 @@ class _Encoder:
             self._instances += 1
             node = {key: self.encode(part, name, depth) for key, part in parts.items()}
             self._instances -= 1
-            return {"$object": node, "class": instances.name_of(kind)}
+            return {
+                "$object": node,
+                "class": instances.name_of(kind),
+                **self._identify(value, name),
+            }
         raise Error(
             f"{name} is a {kind.__qualname__}, which cannot be saved without pickle; have "
             "state_dict() give tensors, numbers, strings, and lists or dicts of them"
         )
+
+    def _identify(self, value: object, name: str) -> dict[str, str]:
+        """Each place has all of a shared object, since a rank may load only some of them."""
+        return {"id": self._seen.setdefault(id(value), (value, f"{name}#{len(self._seen)}"))[1]}
 
     def _encode_numpy(self, value: Any, name: str) -> Any:
         if value.dtype.kind == "U":
@@ -195,6 +223,7 @@ class _Decoder:
     context: Context
     is_final: bool
     loads: bool
+    made: dict[str, Any]
 
     def decode(self, node: Any, live: Any = None) -> Any:
         if isinstance(node, list):
@@ -223,19 +252,10 @@ class _Decoder:
             case "$defaultdict":
                 factory = _FACTORIES[node["factory"]]
                 return collections.defaultdict(factory, self._mapping(content, live))
-            case "$generator":
-                state = self.decode(content)
-                return (
-                    generators.make(node["kind"], state, node.get("device"))
-                    if self.is_final
-                    else None
-                )
+            case "$generator" | "$object":
+                return self._instance(node, live)
             case "$stateful":
                 return self._stateful(content, live)
-            case "$object":
-                return self._instance(
-                    instances.find_class(node["class"], self.context.owner), content, live
-                )
             case "$code":
                 return live
             case _ if tag in leaves.READERS:
@@ -253,7 +273,7 @@ class _Decoder:
 
     def _mapping(self, pairs: Any, live: Any) -> dict[Any, Any]:
         # A key must be whole even in a first pass.
-        whole = _Decoder(self.source, self.context, True, False)
+        whole = _Decoder(self.source, self.context, True, False, self.made)
         keyed = ((whole.decode(key), item) for key, item in pairs)
         return {key: self.decode(item, _live_child(live, key)) for key, item in keyed}
 
@@ -289,10 +309,18 @@ class _Decoder:
         live.load_state_dict(state)
         return live
 
-    def _instance(self, kind: type, content: dict[str, Any], live: Any) -> Any:
-        now = instances.take_apart(live) if type(live) is kind else None
-        parts = self._mapping(content.items(), now)
-        return instances.put_together(kind, parts) if self.is_final else None
+    def _instance(self, node: dict[str, Any], live: Any) -> Any:
+        if "$generator" in node:
+            state = self.decode(node["$generator"])
+            make = functools.partial(generators.make, node["kind"], state, node.get("device"))
+        else:
+            kind = instances.find_class(node["class"], self.context.owner)
+            now = instances.take_apart(live) if type(live) is kind else None
+            parts = self._mapping(node["$object"].items(), now)
+            make = functools.partial(instances.put_together, kind, parts)
+        if self.is_final and node["id"] not in self.made:
+            self.made[node["id"]] = make()
+        return self.made.get(node["id"])
 
 
 def _sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:

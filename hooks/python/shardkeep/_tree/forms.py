@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardkeep._engines.dtensor import around
+
 
 def form_of(tensor: Tensor, like: Tensor | None = None) -> dict[str, Any]:
     """Optimizer state that is laid out `like` its weight follows that, also on a resume."""
@@ -66,5 +68,5 @@ def _with_order(tensor: DTensor, strides: tuple[int, ...]) -> DTensor:
     shard = tensor._local_tensor
     order = sorted(range(shard.dim()), key=lambda dim: -strides[dim])
     ordered = torch.empty_permuted(shard.shape, order, dtype=shard.dtype, device=shard.device)
-    where = tensor.device_mesh, tensor.placements
-    return DTensor.from_local(ordered.copy_(shard), *where, shape=tensor.shape, stride=strides)
+    whole = torch.empty_strided(tensor.shape, strides, device="meta")
+    return around(ordered.copy_(shard), tensor.device_mesh, tensor.placements, whole)

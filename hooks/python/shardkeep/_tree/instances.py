@@ -21,6 +21,7 @@ from shardkeep._error import Error
 
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _WHOLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, enum.Enum, type, types.ModuleType)
+_ACTIONS = {"__call__", "__del__", "__setstate__"}
 _NEW = vars(copyreg)["__newobj__"]
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 
@@ -61,6 +62,8 @@ def take_apart(value: Any) -> dict[str, Any] | None:
     make, arguments, state, items, pairs, *_ = reduced + [None] * 4
     if make is not _NEW or arguments[0] is not type(value):
         return None
+    if (items and not isinstance(value, list)) or (pairs and not isinstance(value, dict)):
+        return None
     parts = {
         "arguments": list(arguments[1:]),
         "items": list(items or ()),
@@ -71,18 +74,20 @@ def take_apart(value: Any) -> dict[str, Any] | None:
 
 def put_together(kind: Any, parts: dict[str, Any]) -> Any:
     if issubclass(kind, enum.Enum):
-        return kind(*parts["arguments"])
+        return kind(parts["arguments"][0])  # with more, it would make a class
     value, state = kind.__new__(kind, *parts.get("arguments", ())), parts["state"]
     if state is not None and hasattr(kind, "__setstate__"):
-        value.__setstate__(state)
+        kind.__setstate__(value, state)
     elif state is not None:
-        for attributes in state if isinstance(state, tuple) else [state]:  # the second are slots
-            for name, attribute in (attributes or {}).items():
-                object.__setattr__(value, name, attribute)
-    for item in parts.get("items", ()):
-        value.append(item)
-    for key, item in parts.get("pairs", {}).items():
-        value[key] = item
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        if attributes:
+            vars(value).update(attributes)
+        for name, attribute in slots.items():
+            types.MemberDescriptorType.__set__(getattr(kind, name), value, attribute)
+    if "items" in parts:
+        list.extend(value, parts["items"])
+    if "pairs" in parts:
+        dict.update(value, parts["pairs"])
     return value
 
 
@@ -117,14 +122,10 @@ def _look_up(name: str) -> Any:
 
 
 def _holds_data(kind: type) -> bool:
-    is_record = dataclasses.is_dataclass(kind) or (
-        issubclass(kind, tuple) and hasattr(kind, "_fields")
-    )
-    return (
-        (is_record and not hasattr(kind, "__del__"))
-        or issubclass(kind, enum.Enum)
-        or kind in _NAMESPACES
-    )
+    is_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    acts = any(vars(base).keys() & _ACTIONS for base in kind.__mro__)
+    is_record = (is_tuple or dataclasses.is_dataclass(kind)) and not acts
+    return is_record or issubclass(kind, enum.Enum) or kind in _NAMESPACES
 
 
 def _is_trusted(kind: type, owner: object) -> bool:
@@ -132,5 +133,7 @@ def _is_trusted(kind: type, owner: object) -> bool:
     if owner is None or package in sys.stdlib_module_names or package in ("torch", "numpy"):
         return False
     file = getattr(sys.modules[kind.__module__], "__file__", None) or ""
-    is_own = not any(folder in file for folder in _LIBRARY_FOLDERS)
+    is_own = package == "__main__" or (
+        bool(file) and not any(folder in file for folder in _LIBRARY_FOLDERS)
+    )
     return is_own or any(base.__module__.partition(".")[0] == package for base in type(owner).mro())
