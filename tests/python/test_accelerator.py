@@ -23,8 +23,10 @@ from training import assert_near, assert_same, under
 
 def test_every_method_keeps_upstreams_signature():
     def parameters(function):
+        # Scripts written for 0.1 count on bare names, which upstream's default for it would end.
         return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+            (p.name, p.kind, p.name != "keep_torch_compile" and p.default)
+            for p in inspect.signature(function).parameters.values()
         ]
 
     shared = [name for name in vars(Accelerator) if name[0] != "_" and name != "keeper"]

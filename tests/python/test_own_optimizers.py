@@ -133,6 +133,18 @@ def test_state_keeps_its_dtype_while_its_weight_does(dtypes):
     ] * 2
 
 
+def test_state_follows_weights_that_were_cast_for_the_save():
+    job, fresh = Job("local"), Job("local", lambda: Net().bfloat16())
+    with job.keeper() as keeper:
+        job.step()
+        job.optimizer.zero_grad()
+        job.bare.bfloat16()
+        keeper.save()
+    with fresh.keeper() as keeper:
+        keeper.load()
+    assert {one["exp_avg"].dtype for one in fresh.optimizer.state.values()} == {torch.bfloat16}
+
+
 def test_a_model_that_accelerate_has_widened_under_fsdp1_resumes_exactly():
     def train(resumes):
         def script(_):

@@ -55,6 +55,7 @@ class TrackedOptimizer(Tracked):
         self._gradients = None if engine else UsedGradients(optimizer)
         self._models = models
         self.has_stepped = False
+        self._dtypes: object = None  # of the weights, when they last suited the state
         inner = zero_redundancy.inner_optimizer(name, optimizer)
         self.is_zero = inner is not None
         # The optimizer whose `state` is real.
@@ -66,6 +67,9 @@ class TrackedOptimizer(Tracked):
 
     def parameters(self) -> list[torch.Tensor]:
         return _parameters_of(self.optimizer)
+
+    def note_dtypes(self) -> None:
+        self._dtypes = self._layout().dtypes()
 
     def note_gradients(self) -> None:
         if self._gradients:
@@ -85,6 +89,10 @@ class TrackedOptimizer(Tracked):
             if Part.REPLICATED in parts:
                 settings = self._settings(layout)
                 add_tree(description, self.name, settings, Spread.REPLICATED, layout.context)
+                # A script may cast its model for a save. The lowest caller's value counts.
+                dtypes = self._dtypes if self._dtypes == layout.dtypes() else None
+                name = f"{self.name}/{optimizer_settings.DTYPES}"
+                description.add_value(name, dtypes, Spread.SHARDED)
                 description.flags |= Flag.ACCUMULATING if self.is_accumulating() else 0
         else:
             description = Description(self.name, Kind.OPTIMIZER)

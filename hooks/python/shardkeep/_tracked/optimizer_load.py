@@ -70,7 +70,7 @@ class OptimizerLoad:
         def finish(_: Repair) -> None:
             stored = rewrite(read_settings())
             optimizer_settings.warn_of_other_class(offer.name, self.stateful, stored)
-            states = self._adapted([(one, read()) for one, read in readers], stored)
+            states = self._adapted([(one, read()) for one, read in readers])
             options = optimizer_settings.merge(self.optimizer.param_groups, stored, pairs)
             extras = stored | read_extras()
             self._put(states | extras.get("state", {}), options)
@@ -97,8 +97,8 @@ class OptimizerLoad:
         place = None if one.slots else optimizer_state.Placer(offer, destination, one.tensor)
         return reader.prepare(name, live, self.layout.state_context, place)
 
-    def _adapted(self, states: list[tuple[Stepped, Any]], stored: Settings) -> dict[Any, Any]:
-        saved_dtype, keys = optimizer_settings.saved_dtype(stored), self.layout.keys
+    def _adapted(self, states: list[tuple[Stepped, Any]]) -> dict[Any, Any]:
+        saved_dtype, keys = optimizer_settings.saved_dtype(self.offer), self.layout.keys
         narrowed = [
             optimizer_state.adapt(self.stateful, one, state, saved_dtype(keys[one.weights[0]]))
             for one, state in states

@@ -15,6 +15,7 @@ from shardkeep._tracked.optimizer_layout import Layout
 logger = logging.getLogger("shardkeep")
 
 Settings = dict[str, Any]
+DTYPES = "@dtypes"
 
 
 def read(outer: torch.optim.Optimizer, inner: torch.optim.Optimizer, layout: Layout) -> Settings:
@@ -24,7 +25,6 @@ def read(outer: torch.optim.Optimizer, inner: torch.optim.Optimizer, layout: Lay
             {key: value for key, value in group.items() if key != "param_names"} | {"params": keys}
             for group, keys in zip(outer.param_groups, layout.group_keys, strict=True)
         ],
-        "dtypes": layout.dtypes(),
     }
 
 
@@ -86,9 +86,9 @@ def merge(
     return merged
 
 
-def saved_dtype(settings: Settings) -> Callable[[str], str | None]:
-    """Of the weight with that key, as it was stepped. Format 1 does not tell."""
-    stored = settings.get("dtypes")
+def saved_dtype(offer: Offer) -> Callable[[str], str | None]:
+    """Of the weight with that key, as it was stepped, if the checkpoint tells."""
+    stored = offer.values.get(f"{offer.name}/{DTYPES}")
     if not isinstance(stored, dict):
         return lambda _: stored
     return {key: dtype for dtype, keys in stored.items() for key in keys}.get

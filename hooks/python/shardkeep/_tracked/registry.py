@@ -65,6 +65,8 @@ class Registry:
 
     def note_weights(self) -> None:
         """After they have been tracked or loaded."""
+        for optimizer in self.optimizers():
+            optimizer.note_dtypes()
         plain = [one for one in self.optimizers() if not (one.engine or one.has_stepped)]
         self._untrained = [Untrained(one.name, one.parameters()) for one in plain]
 
@@ -77,6 +79,7 @@ class Registry:
         self._untrained = []
         if not stepped.has_stepped:
             stepped.has_stepped = True
+            stepped.note_dtypes()
             stepped.warn_if_it_trains_nothing()
         self.buckets.after_step()
         # For all optimizers: a GAN's generator step leaves gradients in the discriminator.
