@@ -6,6 +6,20 @@
 #include "base/error.h"
 
 namespace shardkeep {
+namespace {
+
+// weakly_canonical fails if a folder goes between its two looks, as a run's does when rank 0 gives
+// up its claim on an empty one.
+Path resolve(const Path& path) {
+  try {
+    return std::filesystem::weakly_canonical(path);
+  } catch (const std::filesystem::filesystem_error& error) {
+    if (error.code() != std::errc::no_such_file_or_directory || !path.has_relative_path()) throw;
+    return (resolve(path.parent_path()) / path.filename()).lexically_normal();
+  }
+}
+
+}  // namespace
 
 void InputFile::scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) {
   constexpr std::uint64_t kRunBytes = 256 << 10;  // stays in a core's own cache
@@ -35,7 +49,7 @@ void check_local_path(const Path& path) {
 Path absolute_path(const Path& path) {
   check_local_path(path);
   try {
-    const Path full = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+    const Path full = resolve(std::filesystem::absolute(path));
     return full.has_filename() ? full : full.parent_path();
   } catch (const std::filesystem::filesystem_error& error) {
     throw Error(SK_ERROR_IO, "cannot reach {}: {}", path.string(), error.code().message());

@@ -246,3 +246,19 @@ def test_a_job_that_saves_nothing_leaves_no_directory():
         assert keeper.load() == 0
         assert os.listdir("runs/one") == [CLAIM]
     assert os.listdir() == []
+
+
+@pytest.mark.races
+def test_a_path_is_resolved_while_its_folder_comes_and_goes():
+    done = Signal()
+
+    def script(rank):
+        while rank == 1 and not done.is_set():
+            Path("run").mkdir()
+            Path("run").rmdir()
+        if rank == 0:
+            messages = {error_of(shardkeep.read, "run/a") for _ in range(5000)}
+            done.set()
+            assert not [text for text in messages if "cannot reach" in text]
+
+    run(2, script)
