@@ -193,10 +193,10 @@ class TrackedModel(Tracked):
         self._edits += 1
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-        names = {key: f"{self.name}/{key}" for key in self.anatomy.keys}
-        state: dict[str, Any] = {
-            key: tensors[name] for key, name in names.items() if name in tensors
-        }
+        anatomy = self.anatomy
+        getters = {key: one.tensor for key, one in anatomy.weights.items()} | anatomy.buffers
+        shaped = (key for key in anatomy.keys if not is_lazy(getters[key]()))
+        state: dict[str, Any] = {key: tensors[f"{self.name}/{key}"] for key in shaped}
         for name, node in offer.values.items():
             if not (key := name.partition("/")[2]).startswith("@"):
                 state[key] = whole_tree(node, tensors, self._context)
