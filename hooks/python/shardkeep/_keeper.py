@@ -26,7 +26,7 @@ from shardkeep._sharding.model import ShardedModel
 from shardkeep._steps import EngineStepWatcher, StepWatcher
 from shardkeep._tracked import export_layout
 from shardkeep._tracked.base import Loading, Restoration
-from shardkeep._tracked.optimizer import TrackedOptimizer
+from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.registry import Registry
 from shardkeep._trainer import Trainer
 from shardkeep._whole.model import WholeModel

@@ -10,7 +10,7 @@ import torch
 from shardkeep import _tree
 from shardkeep._error import Error, list_some
 from shardkeep._offer import Offer
-from shardkeep._tracked.optimizer_layout import Layout
+from shardkeep._tracked.optimizers.optimizer_layout import Layout
 
 logger = logging.getLogger("shardkeep")
 

@@ -13,7 +13,8 @@ from shardkeep._engines import deepspeed, zero_redundancy
 from shardkeep._engines.pieces import Stepped
 from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes
 from shardkeep._offer import Offer
-from shardkeep._tracked import (
+from shardkeep._tracked.base import Loading, Restoration
+from shardkeep._tracked.optimizers import (
     flat_state,
     masters,
     optimizer_extras,
@@ -21,9 +22,8 @@ from shardkeep._tracked import (
     optimizer_settings,
     optimizer_state,
 )
-from shardkeep._tracked.base import Loading, Restoration
-from shardkeep._tracked.optimizer_layout import UNNAMED, Layout
-from shardkeep._tracked.optimizer_settings import Settings
+from shardkeep._tracked.optimizers.optimizer_layout import UNNAMED, Layout
+from shardkeep._tracked.optimizers.optimizer_settings import Settings
 from shardkeep._tracked.trees import Reader
 
 logger = logging.getLogger("shardkeep")

@@ -10,7 +10,16 @@ from shardkeep._description import Description, MarkDescription
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
 from shardkeep._error import Error
 from shardkeep._offer import Offer
-from shardkeep._tracked import (
+from shardkeep._tracked.base import (
+    AT_MARK,
+    Loading,
+    Restoration,
+    Tracked,
+)
+from shardkeep._tracked.changes.optimizer_watch import StateWatch
+from shardkeep._tracked.memo import DescriptionMemo
+from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.optimizers import (
     flat_state,
     masters,
     optimizer_extras,
@@ -19,18 +28,9 @@ from shardkeep._tracked import (
     optimizer_state,
     step_counts,
 )
-from shardkeep._tracked.base import (
-    AT_MARK,
-    Loading,
-    Restoration,
-    Tracked,
-)
-from shardkeep._tracked.changes.optimizer_watch import StateWatch
-from shardkeep._tracked.gradients import UsedGradients
-from shardkeep._tracked.memo import DescriptionMemo
-from shardkeep._tracked.model import TrackedModel
-from shardkeep._tracked.optimizer_layout import UNNAMED, Layout
-from shardkeep._tracked.optimizer_load import Names, OptimizerLoad
+from shardkeep._tracked.optimizers.gradients import UsedGradients
+from shardkeep._tracked.optimizers.optimizer_layout import UNNAMED, Layout
+from shardkeep._tracked.optimizers.optimizer_load import Names, OptimizerLoad
 from shardkeep._tracked.trees import add_tree, whole_tree
 from shardkeep._tree import Context
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardkeep import _process_group
-from shardkeep._tracked.optimizer_layout import Layout
+from shardkeep._tracked.optimizers.optimizer_layout import Layout
 
 Group = dict[str, torch.Tensor]  # by key
 

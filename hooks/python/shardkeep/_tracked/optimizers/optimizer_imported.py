@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FlatParameter
 from shardkeep._error import Error
 from shardkeep._importers.notes import Notes
 from shardkeep._offer import Offer
-from shardkeep._tracked.optimizer_layout import Layout
-from shardkeep._tracked.optimizer_settings import Settings
+from shardkeep._tracked.optimizers.optimizer_layout import Layout
+from shardkeep._tracked.optimizers.optimizer_settings import Settings
 
 logger = logging.getLogger("shardkeep")
 

@@ -13,7 +13,7 @@ from shardkeep._engines import dtensor
 from shardkeep._engines.pieces import Piece, Stepped
 from shardkeep._error import Error
 from shardkeep._offer import Offer, Stored
-from shardkeep._tracked import flat_state
+from shardkeep._tracked.optimizers import flat_state
 from shardkeep._tree.leaves import name_in_torch
 
 

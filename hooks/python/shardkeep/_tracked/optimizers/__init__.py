@@ -1,0 +1,1 @@
+"""Describes and loads an optimizer: its groups, its state, and its masters."""
