@@ -90,6 +90,11 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
     board.presence.blocked = !spec.lazy;
     pending_call_ = &pending;
   });
+  // It says why another request is opened, so it goes before any warning of that one's.
+  if (const std::string warning = change([&](Board&) { return std::exchange(call->warning, ""); });
+      !warning.empty()) {
+    trainer_.log(SK_LOG_WARNING, fmt::format("{}: {}", spec.title(), warning));
+  }
   // The coordinator answers at once or is soon given up, so this needs no interrupt.
   const auto is_settled = [&](const Board& board) {
     if (pending.joined || coordinator_lost_) {

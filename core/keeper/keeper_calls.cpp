@@ -226,10 +226,6 @@ RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call,
   } catch (...) {
     throw explain_failure(*job_, spec, current_error());
   }
-  if (!call->warning.empty()) {
-    trainer().log(SK_LOG_WARNING,
-                  fmt::format("{}: {}", spec.title(), std::exchange(call->warning, "")));
-  }
   if (!call->is_late) call.reset();
   await(spec, *request, awaited);
   // The failure of a request that it had no part in is no answer to a late call, which may be a
