@@ -140,6 +140,7 @@ class Arguments {
     CLI::App& command = add(
         "export", export_model, "Write a model as a folder for from_pretrained()",
         {"export checkpoints my-model/ --dtype bf16", "export checkpoints my-ema/ --object ema",
+         "export checkpoints merged/ --merge-adapter",
          "export checkpoints/checkpoint-400 head/ --keys 'lm_head.*'"},
         "A model of transformers or diffusers gets its config, and one of PEFT becomes an adapter\n"
         "folder. With --keys, the export has only those tensors, under their stored keys.");
@@ -147,6 +148,20 @@ class Arguments {
     command.add_option("out", given_.second_path, "The folder, whose earlier export is replaced")
         ->required();
     add_selection(command, "The object to export (default: the model)");
+    CLI::Option* const keys = command.get_option("--keys");
+    command
+        .add_option("--submodule", given_.submodule,
+                    "Export only this module of the model, such as text_encoder")
+        ->excludes(keys);
+    CLI::Option* const merge =
+        command
+            .add_flag("--merge-adapter", given_.merges_adapter,
+                      "Write the whole model, with its PEFT adapter merged into the weights")
+            ->excludes(keys);
+    command
+        .add_option("--base", given_.base,
+                    "The base model to merge into, if the checkpoint has left it out")
+        ->needs(merge);
     command.add_option("--dtype", given_.dtype,
                        "Round floating-point tensors to bf16, fp16 or fp32");
     command

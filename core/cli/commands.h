@@ -25,6 +25,9 @@ struct Invocation {
   Names keys;
 
   bool all = false;
+  std::string submodule;
+  bool merges_adapter = false;
+  std::optional<std::string> base;
   std::optional<std::string> dtype;
   std::uint64_t max_file_bytes = kMaxExportFileBytes;
   std::int64_t step = 0;

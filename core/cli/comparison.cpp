@@ -31,7 +31,7 @@ Comparands by_name(const Index& index, const std::optional<std::string>& object,
   return chosen;
 }
 
-Comparands by_exported_key(const Source& source, const std::optional<std::string>& named,
+Comparands by_exported_key(Source& source, const std::optional<std::string>& named,
                            const Names& keys, Names& warnings) {
   const Index& index = source.index();
   const std::string object = source.choose_object(named);
@@ -48,7 +48,10 @@ Comparands by_exported_key(const Source& source, const std::optional<std::string
   for (const ExportFolder& further : std::span(plan).subspan(1)) {
     warnings.push_back(fmt::format("the adapter '{}' is not compared", further.name));
   }
-  for (const auto& [info, name] : folder.tensors) chosen[info.name] = {stored.find(name)};
+  for (const ExportedTensor& one : folder.tensors) {
+    chosen[one.info.name] = {one.source.is_stored() ? stored.find(one.source.info.name)
+                                                    : &source.add_converted(one)};
+  }
   for (const auto& [key, kept] : folder.ties) chosen[key] = {chosen.at(kept).stored, true};
   return chosen;
 }
@@ -143,7 +146,7 @@ Comparison::Comparison(Source& first, Source& second, const std::optional<std::s
   const KeyPatterns patterns(keys);
   patterns.check_all_match(both, "either");
   const bool are_checkpoints = first.manifest() != nullptr && second.manifest() != nullptr;
-  const auto choose = [&](const Source& source) {
+  const auto choose = [&](Source& source) {
     if (!are_checkpoints) return by_exported_key(source, object, keys, warnings);
     const ObjectInfo* info =
         object ? source.manifest()->find_object(source.choose_object(object)) : nullptr;

@@ -5,6 +5,7 @@
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "cli/source.h"
+#include "cli/tokenizer_files.h"
 #include "numbers/cast.h"
 #include "state/patterns.h"
 #include "state/precision.h"
@@ -56,8 +57,8 @@ ExportPlan plan_for(const Source& source, const std::string& object, const Invoc
   std::erase_if(own.aliases, [&](const auto& one) { return object_of(one.name) != object; });
   KeyPatterns(invocation.keys).check_all_match(own, "'" + object + "'");
   if (!invocation.keys.empty()) return plan_plain_export(source.index(), object, invocation.keys);
-  ExportPlan plan = plan_export(source.index(), object);
-  if (!plan[0].configs.empty()) return plan;
+  ExportPlan plan = plan_export(source.index(), object, invocation.submodule);
+  if (!plan[0].configs.empty() || plan[0].stem == kLoraStem) return plan;
   warnings.push_back(fmt::format(
       "'{}' has no config, so the export has only weights, under their stored keys", object));
   if (source.manifest()->find_object(object)->without_frozen) {
@@ -92,7 +93,9 @@ void check_destination_folder(const Path& out, const ExportPlan& plan, Names& wa
 Names copy_tensors(Source& source, const ExportPlan& plan, Export& output) {
   std::map<std::string, DType> dtypes;
   for (const ExportFolder& folder : plan) {
-    for (const auto& [info, name] : folder.tensors) dtypes[name] = info.dtype;
+    for (const auto& [info, conversion] : folder.tensors) {
+      for (const TensorInfo& stored : conversion.sources()) dtypes[stored.name] = info.dtype;
+    }
   }
   std::set<std::string> names;
   std::vector<const TensorInfo*> tensors;
@@ -137,6 +140,11 @@ int export_model(const Invocation& invocation) {
   if (invocation.dtype && precision == nullptr) {
     throw Error(SK_ERROR_CALL, "--dtype must be bf16, fp16 or fp32, not '{}'", *invocation.dtype);
   }
+  if (invocation.merges_adapter) {
+    throw Error(SK_ERROR_CALL,
+                "--merge-adapter takes torch and PEFT; install Shardkeep's Python package, and run "
+                "its command: python -m shardkeep export");
+  }
   const Path path = chosen_path(invocation);
   const Path out = absolute_path(invocation.second_path);
   if (is_safetensors_path(path)) {
@@ -155,13 +163,29 @@ int export_model(const Invocation& invocation) {
     for (const ExportedTensor& tensor : folder.tensors) bytes += tensor.info.bytes();
   }
   check_destination_folder(out, plan, warnings);
+  std::map<Path, std::string> nested;
+  if (!plan[0].configs.empty()) {
+    for (auto& [name, text] : read_tokenizer_files(source, warnings)) {
+      if (name.find('/') == std::string::npos) {
+        plan[0].configs.emplace(name, std::move(text));
+      } else {
+        nested.emplace(out / name, std::move(text));
+      }
+    }
+  }
 
   Export output(posix_file_system(), out, plan, invocation.max_file_bytes);
   if (const Names overflowed = copy_tensors(source, plan, output); !overflowed.empty()) {
     warnings.push_back(fmt::format(
         "numbers of {} are too large for that dtype, and became infinite", list_names(overflowed)));
   }
-  const Names files = output.publish();
+  Names files = output.publish();
+  for (const auto& [file, text] : nested) {
+    create_directories(posix_file_system(), file.parent_path());
+    if (posix_file_system().status(file)) posix_file_system().remove(file);
+    write_whole_file(posix_file_system(), file, text);
+    files.push_back(file.lexically_relative(out));
+  }
 
   const std::int64_t step = source.manifest()->step;
   if (invocation.json) {

@@ -63,7 +63,8 @@ ImportedModel::ImportedModel(const WeightSet& set, std::string object)
   for (const auto& [key, kept] : set.ties) folder_.ties[bare_keys_.at(key)] = bare_keys_.at(kept);
   // A file of another name may have nothing to do with its neighbours.
   for (const std::string_view stem : kWeightStems) {
-    if (!set.path.filename().string().starts_with(fmt::format("{}.", stem))) continue;
+    if (stem == kLoraStem || !set.path.filename().string().starts_with(fmt::format("{}.", stem)))
+      continue;
     folder_.stem = stem;
     read_configs();
   }

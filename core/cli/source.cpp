@@ -94,15 +94,27 @@ std::string Source::choose_object(const std::optional<std::string>& named) const
   Names models;
   for (const ObjectInfo& object : manifest.objects) {
     if (!object.name.starts_with('@')) all.push_back(object.name);
-    if (object.kind == SK_KIND_MODEL) models.push_back(object.name);
+    if (object.kind == SK_KIND_MODEL && !object.name.starts_with('@'))
+      models.push_back(object.name);
   }
   if (!named && models.size() == 1) return models[0];
   throw Error(SK_ERROR_CALL, "{} has no object '{}'; with --object, choose among {}",
               path().string(), name, list_names(all, 20));
 }
 
-void Source::open(const std::set<std::string>& tensors) {
+const TensorInfo& Source::add_converted(const ExportedTensor& tensor) {
+  // No stored name starts with a slash.
+  const std::string name = '/' + tensor.info.name;
+  ExportedTensor& added = converted_[name] = tensor;
+  added.info.name = name;
+  return added.info;
+}
+
+void Source::open(std::set<std::string> tensors) {
   if (!checkpoint_) return;
+  for (const auto& [name, converted] : converted_) {
+    for (const TensorInfo& stored : converted.source.sources()) tensors.insert(stored.name);
+  }
   std::vector<const FileRecord*> needed;
   std::uint64_t bytes = 0;
   for (const FileRecord& file : checkpoint_->manifest().files) {
@@ -126,6 +138,14 @@ void Source::open(const std::set<std::string>& tensors) {
 void Source::read(const TensorInfo& tensor, std::int64_t begin, std::int64_t count,
                   std::byte* packed) {
   const std::int64_t width = tensor.dtype.bytes;
+  if (const auto converted = converted_.find(tensor.name); converted != converted_.end()) {
+    auto& [name, elements] = last_converted_;
+    if (std::exchange(name, tensor.name) != tensor.name) {
+      elements = convert(converted->second.source, width, std::bind_front(&Source::read, this));
+    }
+    std::copy_n(elements.data() + begin * width, count * width, packed);
+    return;
+  }
   if (checkpoint_) {
     for (const View& part : packed_views(packed, Box::whole(tensor.shape), begin, count, width)) {
       checkpoint_->read(tensor, part);

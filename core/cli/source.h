@@ -10,6 +10,7 @@
 
 #include "cli/weight_set.h"
 #include "store/checkpoint.h"
+#include "store/export_plan.h"
 
 namespace shardkeep {
 
@@ -41,14 +42,19 @@ class Source {
   // The one that is named, or else the model. Throws an Error with SK_ERROR_CALL if there is none.
   std::string choose_object(const std::optional<std::string>& named) const;
 
+  // A tensor of a checkpoint that `open` and `read` take as they do a stored one.
+  const TensorInfo& add_converted(const ExportedTensor& tensor);
+
   // Verifies the files of a checkpoint that have these tensors, which may then be read.
-  void open(const std::set<std::string>& tensors);
+  void open(std::set<std::string> tensors);
 
   // `count` elements in row-major order, from `begin` on.
   void read(const TensorInfo& tensor, std::int64_t begin, std::int64_t count, std::byte* packed);
 
  private:
   std::unique_ptr<Checkpoint> checkpoint_;
+  std::map<std::string, ExportedTensor> converted_;
+  std::pair<std::string, std::vector<std::byte>> last_converted_;
 
   std::unique_ptr<WeightSet> weights_;
   Index index_;

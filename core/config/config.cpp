@@ -212,6 +212,8 @@ constexpr std::array kKeys{
         [](const Setting& s, Config& c) { c.automatic.signals = read_signals(s); }},
     Key{"checkpoint", "verify_hook_files",
         [](const Setting& s, Config& c) { c.verifies_hook_files = s.boolean(); }},
+    Key{"checkpoint", "check_replicas",
+        [](const Setting& s, Config& c) { c.checks_replicas = s.boolean(); }},
     Key{"checkpoint", "snapshot",
         [](const Setting& s, Config& c) {
           const std::string mode = fold_name(s.node().value_or(std::string()));

@@ -50,6 +50,7 @@ struct Config {
   Retention retention;
   Automatic automatic;
   bool verifies_hook_files = true;
+  bool checks_replicas = true;
   bool lazy = false;
   bool asynchronous = false;
   std::int64_t pool_mib = 0;  // for a share of the memory that is available

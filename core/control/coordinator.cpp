@@ -19,6 +19,7 @@ Coordinator::Coordinator(const std::vector<int>& hosts, Patience patience, Send 
       send_(std::move(send)),
       watchdog_(static_cast<int>(hosts.size()), patience),
       gates_(hosts, send_),
+      replicas_(static_cast<int>(hosts.size()), send_),
       peers_(hosts.size()) {}
 
 void Coordinator::receive(int rank, const Message& message) {
@@ -38,6 +39,9 @@ void Coordinator::receive(int rank, const Message& message) {
       return propose(message.fields.at("stop"));
     case MessageType::kOffer:
       return take_offer(message);
+    case MessageType::kTrackedOptimizers:
+    case MessageType::kReplicas:
+      return replicas_.receive(rank, message);
     case MessageType::kOpen:
       return open(message.fields);
     case MessageType::kClosing:
@@ -73,6 +77,7 @@ void Coordinator::tick(double elapsed_seconds) {
   gates_.set_lifted(std::any_of(peers_.begin(), peers_.end(),
                                 [](const Peer& peer) { return peer.left || !peer.connected; }));
   gates_.tick();
+  replicas_.tick(elapsed_seconds);
   heed_lost_ranks();
   for (auto next = requests_.begin(); next != requests_.end();) {
     auto& [id, request] = *next++;

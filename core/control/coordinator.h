@@ -12,6 +12,7 @@
 #include "control/message.h"
 #include "control/watchdog.h"
 #include "protocol/gate_relay.h"
+#include "protocol/replica_judge.h"
 
 namespace shardkeep {
 
@@ -86,6 +87,7 @@ class Coordinator {
   const Send send_;
   Watchdog watchdog_;
   GateRelay gates_;
+  ReplicaJudge replicas_;
   double now_ = 0;
   std::vector<Peer> peers_;
   int greeted_ = 0;

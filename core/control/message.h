@@ -33,6 +33,10 @@ enum class MessageType : std::uint8_t {
   kWarning,   // for rank 0 to log: {text}
   kAgreed,    // the answer to proposals: {turn, stop}, or {failure}
   kFinish,    // closing ranks need wait no longer: {warning}
+  // Of replicated weights; see protocol/replica_messages.h.
+  kTrackedOptimizers,
+  kReplicas,
+  kReplicaVerdict,
   // Of gates; see protocol/gate_messages.h.
   kHostReached,
   kSurvey,
@@ -50,6 +54,12 @@ struct Message {
   // Opaque to the coordinator, and shared among the copies that it sends on.
   std::shared_ptr<const std::string> payload;
 };
+
+// For the structs in protocol/, which name their own type.
+template <typename Content>
+Message message_with(const Content& content) {
+  return {Content::kType, 0, content};
+}
 
 inline std::shared_ptr<const std::string> make_payload(std::string bytes) {
   return std::make_shared<const std::string>(std::move(bytes));

@@ -119,6 +119,18 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
   return pending.joined;
 }
 
+ReplicaVerdict Agent::compare(const Replicas& replicas) {
+  post(message_with(replicas));
+  ReplicaVerdict verdict;
+  wait([&](const Board&) {
+    const bool has_come = replica_verdict_ && replica_verdict_->optimizer == replicas.optimizer &&
+                          replica_verdict_->number == replicas.number;
+    if (has_come) verdict = *replica_verdict_;
+    return has_come || coordinator_lost_;
+  });
+  return verdict;
+}
+
 bool Agent::fail(Request& request, const Error& error) {
   return change([&](Board&) {
     const bool is_first = !request.failure;

@@ -15,6 +15,7 @@
 #include "keeper/bootstrap.h"
 #include "keeper/collectives.h"
 #include "keeper/lookout.h"
+#include "protocol/replica_messages.h"
 
 namespace shardkeep {
 
@@ -66,6 +67,9 @@ class Agent : public std::enable_shared_from_this<Agent> {
 
   // Makes this rank a caller of the request that `spec` asks for, opening one if there is none.
   RequestPointer call(const Spec& spec, const std::shared_ptr<Call>& call);
+
+  // Waits briefly for the other ranks' too. Without a coordinator nothing is found.
+  ReplicaVerdict compare(const Replicas& replicas);
 
   // Ends a request on every rank, unless it has failed already. Says whether it had not.
   bool fail(Request& request, const Error& error);
@@ -129,6 +133,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   std::condition_variable changed_;
   Board board_;
   PendingCall* pending_call_ = nullptr;
+  std::optional<ReplicaVerdict> replica_verdict_;  // the latest
   bool greeted_ = false;
   double silent_seconds_ = 0;
   bool coordinator_left_ = false;

@@ -25,6 +25,9 @@ void Agent::on_message(const Message& message) {
         return post_locked(board.schedule.make_offer(message));
       case MessageType::kAgreed:
         return on_agreed(fields);
+      case MessageType::kReplicaVerdict:
+        replica_verdict_ = fields.get<ReplicaVerdict>();
+        return;
       case MessageType::kWarning:
         return lookout_->warn(fields.at("text"));
       case MessageType::kFinish:

@@ -29,6 +29,10 @@ bool is_still_at(const Mark& mark, const Call& call, const Spec& spec) {
 
 }  // namespace
 
+std::uint32_t fingerprint_part(const Trainer& trainer, const Spec& spec) {
+  return spec.drafts && trainer.describes_fingerprints() ? SK_PART_FINGERPRINTS : 0;
+}
+
 std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& objects, Spec& spec,
                                 bool as_of_mark) {
   const Trainer& trainer = agent.trainer();
@@ -40,7 +44,7 @@ std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& obj
   if (spec.kind == RequestKind::kLoad) return call;
 
   const Token now = as_of_mark ? mark.kept : trainer.keep();
-  call->state = trainer.describe(kEveryPart, now, objects);
+  call->state = trainer.describe(kEveryPart | fingerprint_part(trainer, spec), now, objects);
   const Description moving_then = trainer.describe(SK_PART_MOVING, mark.kept, objects);
   const Description moving_now = trainer.describe(SK_PART_MOVING, now, objects);
   agent.timeline().add_devices_of(call->state.objects);

@@ -37,6 +37,9 @@ struct Call {
   std::uint64_t repeats = 0;  // for the spec, if it opens a request
 };
 
+// SK_PART_FINGERPRINTS, if the request may leave tensors out.
+std::uint32_t fingerprint_part(const Trainer& trainer, const Spec& spec);
+
 // On the trainer's thread, with `mark` its latest. Describes the objects as they are now, and adds
 // to the spec what peers must know of that. Returns once the devices have that state. Throws if a
 // save would be in mid-accumulation. A call `as_of_mark` takes what moves on between steps from the

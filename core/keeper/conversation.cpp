@@ -126,14 +126,15 @@ Description Conversation::own_state(const Names& objects) {
 // The description may itself queue work, as a state_dict() that clones does. That must follow the
 // trainer's, and the copy must follow it.
 Description Conversation::describe_as_peer(const Names& objects) {
-  constexpr std::uint32_t kPeersParts = SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING;
+  const std::uint32_t parts =
+      SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING | fingerprint_part(trainer(), spec());
   Timeline& timeline = agent_.timeline();
   wait_until_done(mark_->reached, "the optimizer's step");
   wait_until_done(timeline.events_within(mark_->baseline, floor_),
                   "the work that was queued before the save point");
   std::optional<DeviceWait> blocked;
   if (timeline.has_devices()) blocked.emplace("the trainer to describe its state");
-  Description state = trainer().describe(kPeersParts, mark_->kept, objects, spec().sharded_objects);
+  Description state = trainer().describe(parts, mark_->kept, objects, spec().sharded_objects);
   blocked.reset();
   if (trainer().is_gated()) {
     wait_until_done(timeline.record_own_work(state.objects), "the work that state_dict() queued");

@@ -45,6 +45,7 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
   Terms terms = agree_on_terms(trainer, config, failure);
   automatic_ = config.automatic;
   strategy_ = config.strategy;
+  replica_check_.emplace(*agent_, config.checks_replicas);
   job_->config.checkpoint_dir = terms.checkpoint_dir;
   job_->home = terms.home;
   job_->ranks_on_host = terms.ranks_on_host;
@@ -102,6 +103,14 @@ void Keeper::track(const Names& objects) {
         SK_LOG_WARNING,
         fmt::format("'{}' is tracked only now, so the last load left out its saved state", name));
   }
+  if (job_->config.checks_replicas) {
+    Samples shapes = trainable_shapes_ ? *trainable_shapes_ : Samples();
+    const Samples now = digest_trainable_shapes(state.objects);
+    // Another model may have changed on this rank alone since all tracked it.
+    for (const std::string& name : objects) shapes[name] = now.contains(name) ? now.at(name) : 0;
+    trainable_shapes_ = std::make_shared<const Samples>(std::move(shapes));
+  }
+  replica_check_->note_tracked(optimizers);
   Mark mark = make_mark(names);
   tracked_ = std::move(tracked);
   agent_->change([&](Board& board) {
@@ -140,6 +149,11 @@ void Keeper::fence(const std::optional<std::string>& optimizer) {
   // With no gate, a host that ran ahead of its gradients would begin a step while a caller is still
   // at the last.
   if (trainer().ranks() > 1 && !trainer().is_gated()) agent_->wait_for_devices();
+  for (const Object& object : tracked_) {
+    if (object.name == optimizer && object.kind == SK_KIND_OPTIMIZER) {
+      replica_check_->before_step(object);
+    }
+  }
   // A request that arrives at the last moment is either served or finds the step begun.
   const auto pass = [&](Board& board) {
     if (board.is_being_read()) return false;
@@ -205,6 +219,7 @@ void Keeper::set_steps(const std::string& optimizer, std::int64_t steps) {
 }
 
 void Keeper::note_load(const Load::Result& result) {
+  replica_check_->restart();
   Mark mark = make_mark(tracked_names());
   mark.baseline = collectives().baseline();
   agent_->change([&](Board& board) {
@@ -254,6 +269,7 @@ Mark Keeper::make_mark(Names objects) const {
       Sampling(watched.objects, [&](Device& device) { return trainer().current_stream(device); });
   mark.reached = agent_->timeline().record_mark();
   mark.writes = count_writes(watched.objects);
+  mark.trainable_shapes = trainable_shapes_;
   return mark;
 }
 

@@ -14,6 +14,7 @@
 #include "keeper/agent.h"
 #include "keeper/job.h"
 #include "keeper/load.h"
+#include "keeper/replica_check.h"
 #include "keeper/saving.h"
 #include "sharding/sharding.h"
 
@@ -131,6 +132,8 @@ class Keeper {
   bool has_tried_to_claim_ = false;
   Found found_;
   State tracked_;  // without tensors or values
+  std::optional<ReplicaCheck> replica_check_;
+  std::shared_ptr<const Samples> trainable_shapes_;  // as they were tracked
   Names not_loaded_;
   std::vector<RequestPointer> own_saves_;
   // Loads and step, and samples of the models.

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "keeper/roles.h"
+#include "store/export_plan.h"
 
 namespace shardkeep {
 namespace {
@@ -64,7 +65,8 @@ void check_match(const Checkpoint& checkpoint, const Object& destination) {
   }
   Names unexpected = destination.kind == SK_KIND_MODEL ? difference(there, here) : Names();
   std::erase_if(unexpected, [&](const std::string& key) {
-    return key.starts_with('@') && checkpoint.find(destination.name + '/' + key) == nullptr;
+    const bool is_tensor = checkpoint.find(destination.name + '/' + key) != nullptr;
+    return key.starts_with(is_tensor ? kExportKey : "@");
   });
   const Names misfits = find_misfits(checkpoint, destination);
 

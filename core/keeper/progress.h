@@ -30,6 +30,7 @@ struct Mark {
   Sampling samples;
   Events reached;  // by the devices
   Writes writes;
+  std::shared_ptr<const Samples> trainable_shapes;  // if they are compared
   // The counts at the last step or load. Every rank passes those at the same place, which is not
   // so for `track` and explicit marks.
   Counts baseline;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "base/error.h"
+
 namespace shardkeep {
 namespace {
 
@@ -12,6 +14,21 @@ using ByRank = std::map<int, const Summary*>;
 
 bool has(const std::vector<int>& ranks, int rank) {
   return std::binary_search(ranks.begin(), ranks.end(), rank);
+}
+
+void check_same_shapes(const ByRank& trackers, int lead) {
+  const Summary& first = *trackers.at(lead);
+  std::vector<int> others;
+  for (const auto& [rank, summary] : trackers) {
+    const std::uint64_t shapes = summary->trainable_shapes;
+    if (shapes != 0 && shapes != first.trainable_shapes) others.push_back(rank);
+  }
+  if (first.trainable_shapes == 0 || others.empty()) return;
+  throw Error(SK_ERROR_RANKS,
+              "'{}' is not sharded, yet its weights have other names or shapes on {} than on rank "
+              "{}, as the stages of a pipeline do. A checkpoint would have only one rank's. Track "
+              "each model under a name of its own, and save on all ranks",
+              first.info.name, list_ranks(others), lead);
 }
 
 // Adds to `stale` an object that has moved on a caller, but that a peer gives as it was at the
@@ -27,11 +44,13 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
     }
   }
   if (lead->second->left_out) return;
+  check_same_shapes(trackers, lead->first);
   Role role{.info = lead->second->info, .lead = lead->first};
   bool has_moved = false;
   bool has_stale_peer = false;
   for (const auto& [rank, summary] : trackers) {
     role.info.bound_to_layout = role.info.bound_to_layout || summary->info.bound_to_layout;
+    role.info.without_frozen = role.info.without_frozen && !summary->frozen_changed;
     const bool is_caller = has(callers, rank);
     // A peer whose buffers were the lead's at the mark has moved them the same way since, as
     // AveragedModel does its count.
@@ -119,11 +138,13 @@ std::string layout_value_name(const std::string& object) { return "@layout/" + o
 
 void to_json(Json& json, const Summary& summary) {
   json = Json::array({summary.info, summary.moved, summary.replicated_digest, summary.local_digest,
-                      summary.local_digest_at_mark, summary.left_out});
+                      summary.local_digest_at_mark, summary.left_out, summary.frozen_changed,
+                      summary.trainable_shapes});
 }
 
 void from_json(const Json& json, Summary& summary) {
-  summary = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4), json.at(5)};
+  summary = {json.at(0), json.at(1), json.at(2), json.at(3),
+             json.at(4), json.at(5), json.at(6), json.at(7)};
 }
 
 void to_json(Json& json, const Role& role) {

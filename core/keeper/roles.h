@@ -18,6 +18,8 @@ struct Summary {
   std::uint64_t local_digest = 0;
   std::uint64_t local_digest_at_mark = 0;  // if it has moved
   bool left_out = false;
+  bool frozen_changed = false;
+  std::uint64_t trainable_shapes = 0;  // 0 if there is nothing to compare
 };
 
 struct Role {
@@ -33,7 +35,7 @@ struct Roles {
   Names warnings;  // why a resume might not be exact
 };
 
-// `summaries` has an entry for each rank.
+// `summaries` has an entry for each rank. Throws if the ranks have different models under one name.
 Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
                    const std::vector<int>& callers);
 

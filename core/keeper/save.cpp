@@ -178,6 +178,10 @@ Json Save::summarize(const State& state) const {
                     object.has(SK_OBJECT_BOUND_TO_LAYOUT),
                     object.has(SK_OBJECT_WITHOUT_FROZEN)};
     summary.left_out = object.has(SK_OBJECT_LEFT_OUT);
+    summary.frozen_changed = object.has(SK_OBJECT_FROZEN_CHANGED);
+    if (const auto& shapes = talk_.mark().trainable_shapes) {
+      summary.trainable_shapes = shapes->at(object.name);
+    }
     if (talk_.ranks() > 1) summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
     if (call == nullptr) continue;
     summary.moved = call->moved.contains(object.name);

@@ -44,7 +44,9 @@ class Trainer {
                        const Names& sharded_objects = {}) const;
 
   bool is_gated() const { return (table_.flags & SK_TRAINER_GATED) != 0; }
-  // Of a trainer that is not.
+  bool describes_stepped() const { return (table_.flags & SK_TRAINER_STEPPED) != 0; }
+  bool describes_fingerprints() const { return (table_.flags & SK_TRAINER_FINGERPRINTS) != 0; }
+  // Of a trainer that is not gated.
   bool counts_collectives() const { return table_.count_collectives != nullptr; }
   Counts count_collectives() const;
 

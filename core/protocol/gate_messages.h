@@ -57,9 +57,4 @@ void from_json(const Json& json, Permits& message);
 void to_json(Json& json, const MissingRanks& message);
 void from_json(const Json& json, MissingRanks& message);
 
-template <typename Content>
-Message message_with(const Content& content) {
-  return {Content::kType, 0, content};
-}
-
 }  // namespace shardkeep

@@ -15,8 +15,8 @@ namespace shardkeep {
 
 inline constexpr std::uint64_t kMaxExportFileBytes = 5'000'000'000;
 
-// Takes pieces in any order and writes each straight to its places, so no tensor is ever whole in
-// memory. Nothing shows in the directory before `publish`.
+// Takes pieces in any order and writes each straight to its places, so a tensor is whole in
+// memory only while a conversion needs it. Nothing shows in the directory before `publish`.
 class Export {
  public:
   // A tensor that is larger than `max_file_bytes` gets a file to itself.
@@ -36,13 +36,34 @@ class Export {
     StoredPiece whole;
   };
 
+  struct Converted {
+    Place place;
+    Conversion conversion;
+    std::size_t awaited = 0;  // sources that are not yet whole
+  };
+
+  // A source of conversions.
+  struct Held {
+    Shape shape;
+    std::int64_t missing = 0;  // elements
+    std::vector<Converted*> users;
+    std::size_t unfinished = 0;  // of those
+    std::unique_ptr<std::byte[]> elements;
+  };
+
+  void plan_conversion(const Place& place, const Conversion& conversion);
+  void hold(Held& held, const View& piece);
+  void write_converted(const Converted& converted);
   void stage(const ExportFolder& folder, StagedFolder& staged, std::uint64_t max_file_bytes);
+  static void write(const std::vector<Place>& places, const View& piece);
   static void write_packed(const Place& place, const View& piece);
 
   const Path directory_;
   std::deque<StagedFolder> folders_;
   std::vector<std::unique_ptr<OutputFile>> outputs_;
   std::map<std::string, std::vector<Place>> places_;  // by source
+  std::deque<Converted> converted_;
+  std::map<std::string, Held> held_;
 };
 
 }  // namespace shardkeep

@@ -42,13 +42,11 @@ bool is_exported_name(const std::string& name, std::string_view stem) {
 
 bool is_loadable_name(const std::string& name) {
   const auto is_of = [&](std::string_view stem, std::string_view suffix) {
-    return has_form(name, fmt::format("{}?(.*).{}?(.*index.*json)", stem, suffix));
+    return has_form(name, fmt::format("{}.{}?(.index.json)", stem, suffix));
   };
-  return !is_numbered_file_name(name) &&
-         std::any_of(kWeightStems.begin(), kWeightStems.end(), [&](std::string_view stem) {
-           return is_of(stem, "safetensors") ||
-                  is_of(stem == kModelStem ? "pytorch_model" : stem, "bin");
-         });
+  return std::any_of(kWeightStems.begin(), kWeightStems.end(), [&](std::string_view stem) {
+    return is_of(stem, "safetensors") || is_of(stem == kModelStem ? "pytorch_model" : stem, "bin");
+  });
 }
 
 }  // namespace shardkeep

@@ -8,11 +8,18 @@
 
 namespace shardkeep {
 
-// What the names of the weight files start with: for transformers, diffusers and PEFT.
+// What the names of the weight files start with: for transformers, diffusers and PEFT, and for
+// diffusers' adapters.
 inline constexpr std::string_view kModelStem = "model";
 inline constexpr std::string_view kAdapterStem = "adapter_model";
-inline constexpr std::array<std::string_view, 3> kWeightStems{kModelStem, "diffusion_pytorch_model",
-                                                              kAdapterStem};
+inline constexpr std::string_view kLoraStem = "pytorch_lora_weights";
+inline constexpr std::array<std::string_view, 4> kWeightStems{kModelStem, "diffusion_pytorch_model",
+                                                              kAdapterStem, kLoraStem};
+
+// Their readers know no index, so they are never split.
+inline bool is_adapter_stem(std::string_view stem) {
+  return stem == kAdapterStem || stem == kLoraStem;
+}
 
 inline constexpr const char* kModelConfig = "config.json";
 inline constexpr const char* kGenerationConfig = "generation_config.json";
@@ -36,8 +43,8 @@ bool is_numbered_file_name(const std::string& name);
 // Whether an export with this stem may have given the name to a file of weights or to their index.
 bool is_exported_name(const std::string& name, std::string_view stem);
 
-// Whether some call of from_pretrained() starts from a file of this name: a pickle or a variant
-// too.
+// Whether from_pretrained() may start from a file of this name, be it a pickle. A variant's is
+// loaded only by a call that names it, and so does not count.
 bool is_loadable_name(const std::string& name);
 
 }  // namespace shardkeep

@@ -14,7 +14,7 @@ constexpr const char* kTakeKeys =
 
 struct WantedTensor {
   std::string key;
-  std::string name;
+  Json source;                   // a conversion
   bool may_be_left_out = false;  // if another key has its tensor
 };
 
@@ -22,10 +22,15 @@ std::string export_value_name(const std::string& object) {
   return fmt::format("{}/{}", object, kExportKey);
 }
 
-std::vector<WantedTensor> all_tensors_of(const Index& index, const std::string& object) {
+// Those whose keys start with the prefix, without it.
+std::vector<WantedTensor> all_tensors_of(const Index& index, const std::string& object,
+                                         const std::string& prefix = "") {
   std::vector<WantedTensor> wanted;
   const auto add = [&](const std::string& name, bool is_alias) {
-    if (object_of(name) == object) wanted.push_back({std::string(key_of(name)), name, is_alias});
+    const std::string_view key = key_of(name);
+    if (object_of(name) != object || !key.starts_with(prefix) || key.starts_with(kExportKey))
+      return;
+    wanted.push_back({std::string(key.substr(prefix.size())), name, is_alias});
   };
   for (const TensorInfo& info : index.tensors) add(info.name, false);
   for (const Alias& alias : index.aliases) add(alias.name, true);
@@ -38,21 +43,28 @@ void fill_folder(ExportFolder& folder, std::vector<WantedTensor> wanted, const I
   std::stable_partition(wanted.begin(), wanted.end(),
                         [](const WantedTensor& one) { return !one.may_be_left_out; });
   Names missing;
+  const auto find = [&](const std::string& name) {
+    const TensorInfo* found = stored.find(name);
+    if (found == nullptr && (missing.empty() || missing.back() != name)) missing.push_back(name);
+    return found;
+  };
   std::set<std::string_view> keys{"__metadata__"};
-  std::map<const TensorInfo*, std::string_view> first_keys;
-  for (const auto& [key, name, may_be_left_out] : wanted) {
+  std::map<std::string, std::string_view> first_keys;
+  for (const auto& [key, given, may_be_left_out] : wanted) {
     if (!keys.insert(key).second) {
-      throw Error(SK_ERROR_MISMATCH, "{} cannot be exported, since its key is taken", name);
+      throw Error(SK_ERROR_MISMATCH, "{}/{} cannot be exported, since its key is taken", object,
+                  key);
     }
-    const TensorInfo* source = stored.find(name);
-    if (source == nullptr) {
-      missing.push_back(name);
-    } else if (const auto [first, is_new] = first_keys.emplace(source, key);
-               is_new || !may_be_left_out) {
-      folder.tensors.push_back({{key, source->dtype, source->shape}, source->name});
-    } else {
-      folder.ties.emplace(key, first->second);
+    const std::optional<Conversion> source = read_conversion(given, find);
+    if (!source) continue;
+    if (source->is_stored()) {
+      const auto [first, is_new] = first_keys.emplace(source->info.name, key);
+      if (!is_new && may_be_left_out) {
+        folder.ties.emplace(key, first->second);
+        continue;
+      }
     }
+    folder.tensors.push_back({{key, source->info.dtype, source->info.shape}, *source});
   }
   if (!missing.empty()) {
     throw Error(SK_ERROR_MISMATCH, "an export of '{}' needs {}, which the save left out. {}",
@@ -78,12 +90,13 @@ void check_file_names(const ExportFolder& folder) {
 
 ExportFolder read_folder(const Json& json, const Index& index, const std::string& object) {
   ExportFolder folder{json.value("name", ""), json.at("weights"), json.at("configs")};
+  folder.metadata = json.value("metadata", Metadata());
   check_file_names(folder);
   std::vector<WantedTensor> wanted;
   if (json.contains("tensors")) {
     for (const Json& pair : json.at("tensors")) wanted.push_back({pair.at(0), pair.at(1)});
   } else {
-    wanted = all_tensors_of(index, object);
+    wanted = all_tensors_of(index, object, json.value("prefix", ""));
   }
   const std::int64_t count = json.contains("count") ? to_count(json.at("count"), "count") : 0;
   if (std::ssize(wanted) < count) {
@@ -114,27 +127,56 @@ ExportPlan read_plan(const Json& json, const Index& index, const std::string& ob
   return plan;
 }
 
-}  // namespace
-
-ExportPlan plan_plain_export(const Index& index, const std::string& object, const Names& patterns) {
-  const KeyPatterns chosen(patterns);
-  std::vector<WantedTensor> wanted = all_tensors_of(index, object);
-  std::erase_if(wanted, [&](const WantedTensor& one) { return !chosen.match(one.name); });
+ExportPlan plan_plain_submodule(const Index& index, const std::string& object,
+                                const std::string& submodule) {
+  std::vector<WantedTensor> wanted = all_tensors_of(index, object, submodule + '.');
+  if (wanted.empty()) {
+    std::set<std::string> children;
+    for (const WantedTensor& one : all_tensors_of(index, object)) {
+      if (const auto dot = one.key.find('.'); dot != std::string::npos) {
+        children.insert(one.key.substr(0, dot));
+      }
+    }
+    throw Error(SK_ERROR_CALL, "'{}' has no tensors in a submodule '{}' (its own children: {})",
+                object, submodule, list_names({children.begin(), children.end()}));
+  }
   ExportPlan plan(1);
   fill_folder(plan[0], std::move(wanted), index, object);
   return plan;
 }
 
-ExportPlan plan_export(const Index& index, const std::string& object) {
+}  // namespace
+
+ExportPlan plan_plain_export(const Index& index, const std::string& object, const Names& patterns) {
+  const KeyPatterns chosen(patterns);
+  std::vector<WantedTensor> wanted = all_tensors_of(index, object);
+  std::erase_if(wanted, [&](const WantedTensor& one) {
+    return !chosen.match(one.source.get<std::string>());
+  });
+  ExportPlan plan(1);
+  fill_folder(plan[0], std::move(wanted), index, object);
+  return plan;
+}
+
+ExportPlan plan_export(const Index& index, const std::string& object,
+                       const std::string& submodule) {
   const std::string name = export_value_name(object);
   for (const Value& value : index.values) {
+    if (value.name != name) continue;
     try {
-      if (value.name == name) return read_plan(parse_value(value), index, object);
+      const Json layout = parse_value(value);
+      if (submodule.empty() && (layout.contains("folders") || layout.contains("refusal"))) {
+        return read_plan(layout, index, object);
+      }
+      if (layout.contains("submodules") && layout.at("submodules").contains(submodule)) {
+        return read_plan(layout.at("submodules").at(submodule), index, object);
+      }
     } catch (const Json::exception& error) {
       throw Error(SK_ERROR_DAMAGED, "{} is malformed ({})", name, error.what());
     }
   }
-  return plan_plain_export(index, object, {});
+  return submodule.empty() ? plan_plain_export(index, object, {})
+                           : plan_plain_submodule(index, object, submodule);
 }
 
 Value describe_export(const std::string& object, const ExportFolder& folder) {

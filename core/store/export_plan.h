@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "state/conversion.h"
 #include "state/index.h"
 #include "store/export_names.h"
 #include "store/safetensors.h"
@@ -17,8 +18,8 @@ namespace shardkeep {
 inline constexpr std::string_view kExportKey = "@export";
 
 struct ExportedTensor {
-  TensorInfo info;     // named by its key in the file
-  std::string source;  // the name of a tensor in the index, and never of an alias
+  TensorInfo info;    // named by its key in the file
+  Conversion source;  // of tensors in the index, and never of aliases
 };
 
 // What one call of from_pretrained() reads.
@@ -27,7 +28,8 @@ struct ExportFolder {
   std::string stem{kModelStem};
   std::map<std::string, std::string> configs;  // text by file name
   std::vector<ExportedTensor> tensors;
-  Metadata ties;  // for each key that is left out, the one that has its tensor
+  Metadata ties;      // for each key that is left out, the one that has its tensor
+  Metadata metadata;  // what else its library reads from the weights' header
 };
 
 // The export's own directory comes first.
@@ -37,8 +39,9 @@ using ExportPlan = std::vector<ExportFolder>;
 ExportPlan plan_plain_export(const Index& index, const std::string& object, const Names& patterns);
 
 // As the object's value says, or a plain one if it has none. Throws an Error with SK_ERROR_MISMATCH
-// if the index lacks a tensor that the folder needs.
-ExportPlan plan_export(const Index& index, const std::string& object);
+// if the index lacks a tensor that the folder needs. `submodule` is a path such as "text.encoder".
+ExportPlan plan_export(const Index& index, const std::string& object,
+                       const std::string& submodule = "");
 
 // The value for an object whose tensors are just those of the folder.
 Value describe_export(const std::string& object, const ExportFolder& folder);

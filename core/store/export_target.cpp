@@ -24,6 +24,8 @@ bool is_replaced(const std::string& name, const ExportFolder& folder) {
 }
 
 bool is_rival(const std::string& name, const ExportFolder& folder) {
+  // A pipeline's load_lora_weights() and a model's from_pretrained() pass over each other's files.
+  if (folder.stem == kLoraStem || name.starts_with(kLoraStem)) return false;
   return !is_replaced(name, folder) &&
          (is_loadable_name(name) || name == kAdapterConfig || name == kPipelineIndex ||
           (name == kGenerationConfig && folder.configs.contains(kModelConfig)));

@@ -66,6 +66,24 @@ class Coordinating : public ::testing::Test {
                           }};
 };
 
+TEST_F(Coordinating, RanksThatStepApartWaitForASecondAndTheLateOneHearsOfADifference) {
+  const auto step = [&](int rank, std::uint64_t digest) {
+    coordinator.receive(rank, message_with(TrackedOptimizers{{"adam"}}));
+    coordinator.receive(rank, message_with(Replicas{"adam", 1, {{"head", digest}}}));
+  };
+  step(1, 7);
+  step(0, 7);
+  EXPECT_THAT(sent(0, ReplicaVerdict::kType), IsEmpty());
+  pass(1);
+  const ReplicaVerdict early = sent(0, ReplicaVerdict::kType).at(0);
+  EXPECT_EQ(early.difference, "");
+  EXPECT_THAT(early.lacking, ElementsAre(2));
+  step(2, 8);
+  const ReplicaVerdict late = sent(2, ReplicaVerdict::kType).at(0);
+  EXPECT_EQ(late.difference, "rank 1 and rank 2 differ at head or just after it");
+  EXPECT_EQ(sent(0, ReplicaVerdict::kType).size(), 1);
+}
+
 TEST_F(Coordinating, RanksThatOpenAtOnceGetOneRequest) {
   for (int rank = 0; rank < kRanks; ++rank) open(rank, 0);
   EXPECT_EQ(sent(2, MessageType::kAnnounce).size(), 1);

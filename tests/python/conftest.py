@@ -14,6 +14,7 @@ pytest.register_assert_rewrite(
     "ranks",
     "training",
     "engines",
+    "exports",
     "frameworks",
     "native",
     "sharded",

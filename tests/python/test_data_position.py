@@ -23,6 +23,8 @@ LOADERS = {
         "loader": streamed,
         "dataloader_config": DataLoaderConfiguration(dispatch_batches=False),
     },
+    "stateful": {"dataloader_config": DataLoaderConfiguration(use_stateful_dataloader=True)},
+    "workers": {"loader": lambda: shuffled(num_workers=2)},
     "default": {},
 }
 
@@ -52,6 +54,19 @@ def test_each_loader_resumes_wherever_it_was_whether_or_not_the_script_skips(loa
     )
     for index, actual in enumerate(zip(*run(2, resumed), strict=True)):
         assert list(actual) == after(steps[index], unbroken), steps[index]
+
+
+@pytest.mark.parametrize("loader", ["stateful", "workers", "default"])
+def test_a_loader_in_one_process_resumes_too(loader):
+    def resumed(rank):
+        loop = Loop("local", 1, **LOADERS[loader])
+        for step in (3, 13):
+            loop.accelerator.load_state(f"step-{step}")
+            loop.seen = []
+            yield loop.run_to(16)
+
+    unbroken = run(1, lambda rank: Loop("local", 0, **LOADERS[loader]).run_to(16, None, (3, 13)))
+    assert run(1, lambda rank: list(resumed(rank))) == [after(3, unbroken) + after(13, unbroken)]
 
 
 def test_a_stateful_loader_keeps_its_own_position():

@@ -1,7 +1,6 @@
 """Exports, from the command line and from a keeper, as from_pretrained() then loads them."""
 
 import copy
-import json
 import math
 import os
 import resource
@@ -17,6 +16,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import shardkeep
+from exports import assert_same_folder, save
 from frameworks import UNET_UNITS, Script, denoising_loss, language_loss, tiny_gpt, tiny_unet, twin
 from native import attempt
 from ranks import BUILD, error_of, names_in, report, run
@@ -25,31 +25,6 @@ from training import assert_near, assert_same, seeded, under
 
 TOKENS = torch.tensor([[3, 1, 4, 15, 9, 2, 6]])
 load_language_model = transformers.AutoModelForCausalLM.from_pretrained
-
-
-def save(path="saved", **objects):
-    with shardkeep.Keeper() as keeper:
-        keeper.track(**objects)
-        keeper.save(path)
-
-
-def contents(folder):
-    return {
-        str(path.relative_to(folder)): load_file(path)
-        if "tensors" in path.suffix
-        else path.read_text()
-        for path in Path(folder).rglob("*.*")
-    }
-
-
-def assert_same_folder(actual, expected):
-    actual, expected = contents(actual), contents(expected)
-    assert actual.keys() == expected.keys()
-    for name, content in expected.items():
-        if isinstance(content, dict):
-            assert_same(actual[name], content)
-        else:
-            assert json.loads(actual[name]) == json.loads(content), name
 
 
 def assert_same_logits(actual, expected):
@@ -92,16 +67,6 @@ def test_the_folder_is_the_one_that_the_library_saves(make):
     report("export", "saved", "out")
     model.save_pretrained("stock")
     assert_same_folder("out", "stock")
-
-
-def test_a_model_whose_library_renames_its_keys_on_saving_loads_too():
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
-    config = transformers.MixtralConfig(vocab_size=23, **sizes, **heads)
-    model = seeded(lambda: transformers.MixtralForCausalLM(config))
-    save(model=model)
-    report("export", "saved", "out")
-    assert_same_logits(load_language_model("out"), model)
 
 
 def test_files_have_a_size_limit_and_none_of_an_earlier_export_stays():
@@ -225,8 +190,13 @@ def test_an_adapters_folder_is_the_one_that_peft_saves(kind):
     save(model=model)
     report("export", "saved", "out")
     model.save_pretrained("stock")
-    Path("stock/README.md").unlink()
     assert_same_folder("out", "stock")
+
+
+def test_an_adapter_is_never_split():
+    save(model=with_lora())
+    files = report("export", "saved", "out", "--max-file-size", "100")["files"]
+    assert files == ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def test_what_a_checkpoint_lacks_or_has_damaged_is_never_exported():

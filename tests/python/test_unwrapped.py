@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import types
+import weakref
 from pathlib import Path
 
 import diffusers
@@ -366,7 +367,15 @@ def test_frozen_weights_that_changed_before_they_were_read_are_an_error():
     run(2, rank_main)
 
 
-@pytest.mark.parametrize("kind", ["method", "function", "partial"])
+class Doubling:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, x):
+        return 2 * self.inner(x)
+
+
+@pytest.mark.parametrize("kind", ["method", "function", "partial", "object", "default", "weak"])
 def test_a_copy_runs_on_its_own_weights_however_its_forward_was_wrapped(kind):
     def wrap(module):
         inner = module.forward
@@ -379,6 +388,9 @@ def test_a_copy_runs_on_its_own_weights_however_its_forward_was_wrapped(kind):
             "method": types.MethodType(lambda _, x: doubled(x), module),
             "function": doubled,
             "partial": functools.partial(doubled, factor=2),
+            "object": Doubling(inner),
+            "default": lambda x, inner=[inner]: 2 * inner[0](x),
+            "weak": lambda x, own=weakref.ref(module): 4 * Wide.forward(own(), x),  # noqa: B008
         }[kind]
 
     model = seeded(Wide)
@@ -390,6 +402,22 @@ def test_a_copy_runs_on_its_own_weights_however_its_forward_was_wrapped(kind):
     model.head.bias.data += 1
     assert torch.equal(private(X), expected)
     assert not torch.equal(model(X), expected)
+
+
+def test_a_copy_that_would_enter_the_live_model_raises_and_training_goes_on():
+    def rank_main(rank):
+        model = seeded(Wide)
+        script = Script("fsdp2", lambda: model)
+        model.forward = eval("lambda x: Wide.forward(live, x)", {"Wide": Wide, "live": model})
+        script.step()
+        if rank == 0:
+            with torch.no_grad():
+                for copy in (script.unwrapped(), script.accelerator.keeper.gather("model")):
+                    assert "about to run the live FSDPLinear" in error_of(copy, X)
+        script.step()
+        return script.accelerator.get_state_dict(script.model)
+
+    assert_near(run(2, rank_main)[0], twin(2).state_dict())
 
 
 @pytest.mark.parametrize("wrapper", [lambda model: model, torch.nn.DataParallel])

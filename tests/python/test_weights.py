@@ -25,16 +25,32 @@ def llama(device="cpu"):
         return transformers.LlamaForCausalLM(config)
 
 
-def test_what_to_empty_loses_is_warned_of(caplog):
+def test_what_to_empty_loses_is_restored_or_warned_of(caplog):
     move(llama(), llama().bfloat16().float())
     assert not caplog.messages
     emptied = llama("meta").to_empty(device="cpu")
     emptied.lm_head.weight = nn.Parameter(emptied.lm_head.weight.clone())
     emptied.model.rotary_emb.inv_freq.fill_(float("nan"))
+    emptied.model.rotary_emb.original_inv_freq.zero_()
     move(llama(), emptied)
-    ties, buffers = caplog.messages
+    (ties,) = caplog.messages
     assert "lm_head.weight and model.embed_tokens.weight" in ties
-    assert "model.rotary_emb.inv_freq" in buffers
+    assert_same(dict(emptied.named_buffers()), dict(llama().named_buffers()))
+
+
+def test_a_buffer_with_other_sensible_values_stays_and_is_warned_of(caplog):
+    scaled = llama()
+    scaled.model.rotary_emb.inv_freq /= 4
+    move(llama(), scaled)
+    assert torch.equal(4 * scaled.model.rotary_emb.inv_freq, llama().model.rotary_emb.inv_freq)
+    assert "model.rotary_emb.inv_freq" in caplog.messages[0]
+
+
+def test_an_uninitialised_buffer_that_is_too_large_to_be_stored_is_refused():
+    saved, fresh = nn.Module(), nn.Module()
+    saved.register_buffer("table", torch.arange(5000.0), persistent=False)
+    fresh.register_buffer("table", torch.zeros(5000), persistent=False)
+    assert "compute them before the load: table" in error_of(move, saved, fresh)
 
 
 def test_a_buffer_that_no_load_would_give_memory_is_refused():

@@ -135,10 +135,15 @@ Description TrackedOptimizer::describe(const Query& query) const {
     throw Error("'" + query.name + "' is " + format_.name +
                 ", which needs whole weights; use it with the strategy ddp");
   }
-  const Keys keys = query.wants(SK_PART_STEADY) ? find_keys(query.objects) : Keys();
+  const Keys keys =
+      query.wants(SK_PART_STEADY | SK_PART_STEPPED) ? find_keys(query.objects) : Keys();
   for (const at::Tensor& parameter : parameters) {
     const std::shared_ptr<ShardedParameter> placed = find_sharded(parameter);
     const bool is_sharded = placed && placed->master.shard;
+    if (!is_sharded && query.wants(SK_PART_STEPPED)) {
+      description.add(c10::str(query.name, "/", keys.at(identity(parameter))), piece_of(parameter),
+                      SK_SPREAD_REPLICATED);
+    }
     if (is_sharded && query.wants(SK_PART_WATCH)) {
       for (const auto& [key, field] : state_of(parameter)) {
         const auto* tensor = std::get_if<at::Tensor*>(&field);

@@ -24,7 +24,7 @@ sk_trainer Trainer::table() {
     static_cast<Trainer*>(self)->release(token);
   };
   trainer.collective_timeout = timeout_of(world_->group());
-  trainer.flags = SK_TRAINER_GATED;
+  trainer.flags = SK_TRAINER_GATED | SK_TRAINER_STEPPED;
   return trainer;
 }
 

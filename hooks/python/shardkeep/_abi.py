@@ -30,6 +30,8 @@ TENSOR_FLAT = 2
 SAVE_NUMBERED = 1
 SAVE_AWAITED = 2
 TRAINER_GATED = 1
+TRAINER_STEPPED = 2
+TRAINER_FINGERPRINTS = 4
 BYPASS_WITHIN_PASS = 0
 BYPASS_BACKGROUND = 1
 
@@ -55,6 +57,7 @@ class Flag(IntFlag):
     UNWRAPPED = 16
     LEFT_OUT = 32
     WITHOUT_FROZEN = 64
+    FROZEN_CHANGED = 128
 
 
 class Part(IntFlag):
@@ -62,6 +65,8 @@ class Part(IntFlag):
     STEADY = 2
     REPLICATED = 4
     MOVING = 8
+    STEPPED = 16
+    FINGERPRINTS = 32
 
 
 class Place(IntEnum):

@@ -24,11 +24,11 @@ from shardkeep._saving import Saving
 from shardkeep._sharding.groups import Groups
 from shardkeep._sharding.model import ShardedModel
 from shardkeep._steps import EngineStepWatcher, StepWatcher
-from shardkeep._tracked import export_layout
 from shardkeep._tracked.base import Loading, Restoration
 from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.registry import Registry
 from shardkeep._trainer import Trainer
+from shardkeep._whole import writing
 from shardkeep._whole.model import WholeModel
 from shardkeep._workers import shelter_workers
 
@@ -204,19 +204,29 @@ class Keeper:
             raise Error(f"'{name}' is not a tracked model (those are: {', '.join(self._wholes)})")
         return self._wholes[name].private_copy()
 
-    def export(self, name: str, directory: StrPath, *, keys: Iterable[str] | None = None) -> Path:
+    def export(
+        self,
+        name: str,
+        directory: StrPath,
+        *,
+        keys: Iterable[str] | None = None,
+        submodule: str | None = None,
+    ) -> Path:
         """Writes one model in Hugging Face's safetensors layout, from any rank or all.
 
-        The folder is the one that `shardkeep export` would write. `keys` are as in `state_dict`.
-        Returns the directory once the files are on disk.
+        The folder is the one that `shardkeep export` would write. `keys` are as in `state_dict`,
+        and `submodule` is a path such as "text_encoder". Returns the directory once the files are
+        on disk.
         """
         self._end_unknown_graphs()
         self._refuse_private_edits(name)
         if keys is None:
-            tracked = self._registry.objects.get(name)
-            layout = tracked.export_layout() if tracked else None
-            keys = [export_layout.KEY, *(layout.needed_keys() if layout else ())]
-        self._core.export(name, _as_list(keys), directory)
+            objects = self._registry.objects.get(name), self._wholes.get(name)
+            writing.export(self._core, name, *objects, directory, submodule)
+        elif submodule is None:
+            self._core.export(name, _as_list(keys), directory)
+        else:
+            raise Error("export() takes keys or a submodule, but not both")
         return Path(os.path.expanduser(directory)).resolve()
 
     def close(self) -> None:
@@ -232,6 +242,7 @@ class Keeper:
             if model.name in objects
             else self._wholes[model.name]
             for model in self._registry.models()
+            if not model.name.startswith("@")
         }
         for optimizer in self._registry.optimizers():
             if optimizer.name in objects:

@@ -28,3 +28,18 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
 
     check(lib.sk_read(path_to_c(path), -1 if rank is None else rank, make_receiver(prepare)))
     return tensors
+
+
+def read_object(path: str, name: str) -> tuple[Offer, dict[str, torch.Tensor]]:
+    """Likewise for one object that the checkpoint is known to have."""
+    found: list[tuple[Offer, dict[str, torch.Tensor]]] = []
+
+    def prepare(offer: Offer) -> Description | None:
+        if offer.name != name:
+            return None
+        destination, whole = offer.allocate_whole()
+        found.append((offer, whole))
+        return destination
+
+    check(lib.sk_read(path_to_c(path), 0, make_receiver(prepare)))
+    return found[0]

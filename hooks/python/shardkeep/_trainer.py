@@ -20,6 +20,7 @@ logger = logging.getLogger("shardkeep")
 
 _LEVELS = {1: logging.INFO, 2: logging.WARNING, 3: logging.ERROR}
 _PARTS = list(map(Part, range(2 * max(Part))))  # since making one is slow
+_FINGERPRINTS = int(Part.FINGERPRINTS)
 
 
 class Trainer:
@@ -42,7 +43,7 @@ class Trainer:
             current_stream=_abi.CurrentStream(callback(self._current_stream)),
             locate=_abi.Locate(callback(self._locate)),
             collective_timeout=c10d.timeout_of(dist.group.WORLD),
-            flags=_abi.TRAINER_GATED,
+            flags=_abi.TRAINER_GATED | _abi.TRAINER_STEPPED | _abi.TRAINER_FINGERPRINTS,
         )
         if save:
             self.table.save = _abi.Save(callback(lambda is_trial: save(bool(is_trial))))
@@ -71,7 +72,7 @@ class Trainer:
 
     def _describe(self, pointer: Any, state: int, token: Any) -> None:
         query = pointer.contents
-        parts = _PARTS[query.parts]
+        parts = _PARTS[query.parts & ~_FINGERPRINTS]
         objects, kept = self._held.get(query.kept, (self._registry.objects, {}))
         for name in query.sharded_objects[: query.sharded_object_count]:
             if from_c(name) in objects:
@@ -80,6 +81,8 @@ class Trainer:
         for name in map(from_c, query.objects[: query.object_count]):
             descriptions.append(objects[name].describe(parts, kept.get(name)))
             descriptions[-1].flags |= objects[name].omission
+            if query.parts & _FINGERPRINTS:
+                objects[name].add_fingerprints(descriptions[-1])
             descriptions[-1].send(state)
         token[0] = self._hold(descriptions)
 

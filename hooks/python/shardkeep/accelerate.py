@@ -18,13 +18,15 @@ from shardkeep._core import Callers, StrPath
 from shardkeep._engines import wrappers
 from shardkeep._engines.own import own_weight
 from shardkeep._error import Error
-from shardkeep._frameworks import folders
-from shardkeep._frameworks.prepared import Prepared, needs_view, run_on_lowest
-from shardkeep._frameworks.progress import warn_of_other_ranks
+from shardkeep._frameworks import folders, script_repairs, several_models
+from shardkeep._frameworks.counters import warn_of_other_ranks
+from shardkeep._frameworks.prepared import Prepared, needs_view
 from shardkeep._keeper import Keeper
 from shardkeep._saving import Saving
+from shardkeep._tracked.export.libraries import saves_as_stored
 from shardkeep._whole.model import WholeModel
 from shardkeep._whole.view import live_module
+from shardkeep._whole.writing import run_on_lowest, without_slices
 
 __all__ = ["Accelerator"]
 
@@ -35,10 +37,7 @@ def _tracking(name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(accelerate.Accelerator, name))
     def method(self: "Accelerator", *args: Any, **kwargs: Any) -> Any:
         with self._prepared.preparing():
-            result = getattr(super(Accelerator, self), name)(*args, **kwargs)
-            if isinstance(result, nn.Module):
-                self._prepared.note_wrapper(result)
-        return result
+            return getattr(super(Accelerator, self), name)(*args, **kwargs)
 
     return method
 
@@ -48,11 +47,16 @@ class Accelerator(accelerate.Accelerator):
 
     _saving: Saving | None = None
 
-    prepare = _tracking("prepare")
     prepare_optimizer = _tracking("prepare_optimizer")
     prepare_scheduler = _tracking("prepare_scheduler")
     prepare_data_loader = _tracking("prepare_data_loader")
     register_for_checkpointing = _tracking("register_for_checkpointing")
+
+    @functools.wraps(accelerate.Accelerator.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.distributed_type == "DEEPSPEED":
+            script_repairs.honour_zero3_init_flag()
 
     @functools.cached_property
     def _prepared(self) -> Prepared:
@@ -62,6 +66,16 @@ class Accelerator(accelerate.Accelerator):
     def keeper(self) -> Keeper:
         """Tracks what is prepared, as "model", "model_1", "optimizer", "scheduler" and so on."""
         return self._prepared.keeper
+
+    def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
+        """Also takes several models under DeepSpeed and FSDP2."""
+        with self._prepared.preparing():
+            if several_models.is_needed(self, args):
+                return several_models.prepare(self, super().prepare, args)
+            result = super().prepare(*args, device_placement=device_placement)
+            if isinstance(result, nn.Module):
+                self._prepared.note_wrapper(result)
+            return result
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -85,7 +99,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> Path:
         """From any rank or all. Returns the folder, by default once it is committed."""
         folder = self._save(_expanded(output_dir))
-        self._count_on_from(folder, self.project_configuration.iteration + 1)
+        self._note_checkpoint(folder, self.project_configuration.iteration + 1)
         return folder
 
     def load_state(
@@ -102,6 +116,7 @@ class Accelerator(accelerate.Accelerator):
             source = self._automatic_folder()
             folder = folders.highest(source)
         if folder is not None and folders.is_stock(folder):
+            folders.refuse_other_engine(folder, self)
             super().load_state(os.fspath(folder), load_kwargs, **load_model_func_kwargs)
             prepared.note_stock_load()
         else:
@@ -117,7 +132,7 @@ class Accelerator(accelerate.Accelerator):
             saved_by = prepared.counters.loaded_ranks or self.num_processes
             if saved_by != self.num_processes and self.is_main_process:
                 warn_of_other_ranks(self, saved_by, prepared.positions)
-        self._count_on_from(folder, self.project_configuration.iteration)
+        self._note_checkpoint(folder, self.project_configuration.iteration)
 
     def unwrap_model(
         self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = False
@@ -164,12 +179,13 @@ class Accelerator(accelerate.Accelerator):
         is_root = live_module(model) is whole.tracked.anatomy.modules[0]
 
         def write() -> None:
-            if safe_serialization and is_root and not whole.private:
+            is_as_stored = is_root and saves_as_stored(whole.tracked.name, whole.tracked.look())
+            if safe_serialization and is_as_stored and not whole.private:
                 self.keeper._core.export(whole.tracked.name, None, save_directory, limit)
                 return
             os.makedirs(save_directory, exist_ok=True)
             huggingface_hub.save_torch_state_dict(
-                self.get_state_dict(model),
+                without_slices(self.get_state_dict(model)),
                 save_directory,
                 max_shard_size=limit,
                 safe_serialization=safe_serialization,
@@ -226,14 +242,17 @@ class Accelerator(accelerate.Accelerator):
     def _save_unasked(self, is_trial: bool) -> None:
         folder = self._save(None)
         if not is_trial:
-            self._count_on_from(folder, self.project_configuration.iteration)
+            self._note_checkpoint(folder, self.project_configuration.iteration)
 
     def _automatic_folder(self) -> Path:
         if self.project_dir is None:
             raise Error("automatic_checkpoint_naming needs a project_dir in ProjectConfiguration")
         return Path(self.project_dir, "checkpoints").expanduser()
 
-    def _count_on_from(self, folder: Path, least: int) -> None:
+    def _note_checkpoint(self, folder: Path, least: int) -> None:
+        """After a save or a load. `least` is for the next automatic number."""
+        if self.num_processes > 1:
+            script_repairs.let_all_ranks_remove(folder)
         project = self.project_configuration
         number = folders.number_of(folder) if project.automatic_checkpoint_naming else None
         project.iteration = least if number is None else max(least, number + 1)

@@ -15,16 +15,20 @@ import transformers
 from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import has_length
 
 from shardkeep._abi import Flag, Place
 from shardkeep._core import Callers
 from shardkeep._error import Error, NoCheckpointError
 from shardkeep._frameworks import folders
 from shardkeep._frameworks.adoption import adopted
-from shardkeep._frameworks.prepared import Prepared, run_on_lowest
+from shardkeep._frameworks.companions import track_companions
+from shardkeep._frameworks.data import loaders
+from shardkeep._frameworks.prepared import Prepared
 from shardkeep._tracked.random_streams import PROCESS_WIDE, Streams
 from shardkeep._whole.model import WholeModel
 from shardkeep._whole.view import live_module
+from shardkeep._whole.writing import run_on_lowest
 from shardkeep.accelerate import Accelerator
 
 __all__ = ["Trainer"]
@@ -38,6 +42,7 @@ class Trainer(transformers.Trainer):
     control: Any
     _loaded_streams: dict[str, Any] | None = None
     _loads_later = False
+    _next_epoch: int | None = None  # of the data, after a resume that has restored its position
     _trial: Any = None  # upstream's, in a hyperparameter search
     _saved: frozenset[str] = frozenset()  # folders, which another host may have
     _is_writer: bool | None = None  # in a save hook: whether this rank writes the files
@@ -54,7 +59,7 @@ class Trainer(transformers.Trainer):
             )
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = adopted(self.accelerator.__class__, Accelerator)
-        self._prepared.follows_data = False  # it finds its place in the data by the step
+        self._prepared.loaders = []  # it prepares another for each evaluation
         self._prepared.saver = weakref.WeakMethod(self._save_unasked)
 
     @functools.wraps(transformers.Trainer.train)
@@ -70,6 +75,8 @@ class Trainer(transformers.Trainer):
             with contextlib.suppress(NoCheckpointError):
                 found = self._prepared.keeper._core.find(source, TRAINER_STATE_NAME)
                 resume_from_checkpoint, self._loads_later = os.fspath(found), True
+        elif resume_from_checkpoint:
+            folders.refuse_other_engine(folder, self.accelerator)
         self._saved = frozenset()
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -96,6 +103,8 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         ours = resume_from_checkpoint if folders.is_ours(resume_from_checkpoint) else None
         prepared, accelerator = self._prepared, self.accelerator
+        prepared.loaders = [train_dataloader]
+        prepared.positions.trainers_accumulation = self.args.gradient_accumulation_steps
         with prepared.preparing():
             result = super()._prepare_for_training(
                 max_steps, train_dataloader, None if ours else resume_from_checkpoint
@@ -105,13 +114,44 @@ class Trainer(transformers.Trainer):
             others = [model for model in accelerator._models if live_module(model) is not bare]
             accelerator._models = [self.model_wrapped, *others]
             accelerator._schedulers = [self.lr_scheduler]
-        self._loaded_streams, self._loads_later = None, False
+        track_companions(prepared.keeper, self)
+        self._loaded_streams, self._loads_later, self._next_epoch = None, False, None
         if ours and "optimizer" in folders.objects_in(ours):
             prepared.keeper.load(ours)
             self._loaded_streams = Streams(PROCESS_WIDE).state_dict()
         elif ours:
             prepared.keeper.load(ours, only=["model"])
         return result
+
+    def _run_epoch(self, **loop: Any) -> None:
+        """Upstream takes the place in the data from the step.
+
+        That is wrong at another batch size, and in a stream's second pass.
+        """
+        position = self._prepared.positions.of(loop["train_dataloader"])
+        is_last = loop["epoch"] + 1 >= self.state.num_train_epochs
+        skipped = 0
+        if self._loaded_streams is not None and position and position.resume_point():
+            if self.args.ignore_data_skip:
+                position.forget()
+            else:
+                self._next_epoch, skipped = position.resume_point() or (0, 0)
+                Streams(PROCESS_WIDE).load_state_dict(self._loaded_streams)
+        if self._next_epoch is None:
+            super()._run_epoch(**loop)
+            return
+        if position and loaders.is_stream(position.loader) and not has_length(position.loader):
+            loop["num_update_steps_per_epoch"] += skipped  # which stands for "enough"
+        while True:
+            epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
+            place = {"epochs_trained": epoch, "steps_trained_in_current_epoch": skipped}
+            super()._run_epoch(**loop | place | {"epoch": epoch})
+            # The data may be further on than the step, and then takes more epochs to the last one.
+            is_over = self.control.should_training_stop or self.control.should_epoch_stop
+            if not is_last or is_over or self.state.global_step >= self.state.max_steps:
+                return
+            skipped = 0
+            self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         is_ours = folders.is_ours(resume_from_checkpoint)
@@ -126,7 +166,7 @@ class Trainer(transformers.Trainer):
         """Upstream chooses the moment: after its data loader has drawn what it draws again."""
         if self._loaded_streams is None:
             super()._load_rng_state(checkpoint)
-        else:
+        elif self._next_epoch is None:
             Streams(PROCESS_WIDE).load_state_dict(self._loaded_streams)
 
     def _load_best_model(self) -> None:
@@ -213,6 +253,7 @@ class Trainer(transformers.Trainer):
             self._save_rng_state(directory)
         if is_writer:
             self._write_state(directory)
+            folders.index_single_file(directory)
         # As upstream does, on the understanding that the script loads the same base again.
         if self._saved_only_trainable_adapters(directory):
             omissions["model"] = Flag.WITHOUT_FROZEN

@@ -49,7 +49,10 @@ enum {
   /* The lowest caller's word on these two counts for all ranks. A save leaves the object out, or
    * its frozen tensors; a load is then offered it with the second flag. */
   SK_OBJECT_LEFT_OUT = 32,
-  SK_OBJECT_WITHOUT_FROZEN = 64
+  SK_OBJECT_WITHOUT_FROZEN = 64,
+  /* Its frozen tensors are not those that the trainer would make again. On any rank, this overrides
+   * SK_OBJECT_WITHOUT_FROZEN. Since ABI 1.1. */
+  SK_OBJECT_FROZEN_CHANGED = 128
 };
 
 typedef struct sk_object {
@@ -84,7 +87,10 @@ enum {
   SK_PART_WATCH = 1,      /* spans and version; asked for at every mark, so keep it cheap */
   SK_PART_STEADY = 2,     /* all but replicated state, where it only changes in a step */
   SK_PART_REPLICATED = 4, /* asked for on the trainer's own thread only */
-  SK_PART_MOVING = 8      /* what moves on between steps, as it was when `kept` was made */
+  SK_PART_MOVING = 8,     /* what moves on between steps, as it was when `kept` was made */
+  /* The next two are asked only of a trainer with the flag of the same name. Since ABI 1.1. */
+  SK_PART_STEPPED = 16,     /* alone, of an optimizer: its weights that are not sharded */
+  SK_PART_FINGERPRINTS = 32 /* for a save with `attach`: values that identify frozen tensors */
 };
 
 typedef struct sk_query {
@@ -108,7 +114,10 @@ enum { SK_LOG_INFO = 1, SK_LOG_WARNING = 2, SK_LOG_ERROR = 3 };
 enum {
   /* It takes its collectives through the gates of gate.h, which then count them. Its streams last
    * as long as the keeper, and any thread may ask for `current_stream`. On all ranks or none. */
-  SK_TRAINER_GATED = 1
+  SK_TRAINER_GATED = 1,
+  /* Some of its first fences fail if the ranks' SK_PART_STEPPED differ. On all ranks or none. */
+  SK_TRAINER_STEPPED = 2,
+  SK_TRAINER_FINGERPRINTS = 4
 };
 
 /* What a trainer lends its keeper. Only `describe` is required, and `all_gather` if there are

@@ -11,10 +11,12 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from shardkeep._engines import deepspeed
 from shardkeep._engines.internals import find_instance
+from shardkeep._engines.joined import Member
 
 _WRAPPED_AS = (
     (nn.parallel.DistributedDataParallel, "module"),
     (nn.DataParallel, "module"),
+    (Member, "module"),
     (OptimizedModule, "_orig_mod"),
     (ActivationWrapper, "_checkpoint_wrapped_module"),
     (FullyShardedDataParallel, "_fsdp_wrapped_module"),

@@ -16,8 +16,8 @@ from shardkeep._error import Error
 from shardkeep._keeper import Keeper, open_keepers
 from shardkeep._offer import Offer, Stored
 from shardkeep._tracked.base import Loading, Restoration, Tracked
-from shardkeep._tracked.export_layout import Folder, Layout
-from shardkeep._tracked.export_libraries import tied_keys
+from shardkeep._tracked.export.layout import Folder, Layout
+from shardkeep._tracked.export.libraries import tied_keys
 from shardkeep._tracked.trees import Reader, whole_tree
 from shardkeep._tree import Context
 from shardkeep._whole.model import WholeModel
@@ -89,7 +89,9 @@ def _lay_out(name: str, targets: list[Target] | None) -> Layout:
         return Layout(name, refusal="it is not known to average the weights of one tracked model")
     model = targets[0].whole.tracked
     anatomy = model.anatomy
-    layout = model.layouts.find(anatomy) or Layout(model.name, [Folder(tied=tied_keys(anatomy))])
+    layout = model.layouts.find(anatomy)
+    if not (layout and (layout.folders or layout.refusal)):
+        layout = Layout(model.name, [Folder(tied=tied_keys(anatomy))])
     averages = {t.weight.identity(): f"{name}/shadow_params/{i}" for i, t in enumerate(targets)}
     instead = {
         f"{model.name}/{key}": averages[weight.identity()]

@@ -1,10 +1,15 @@
-"""Telling the folders that stock Accelerate and Trainer wrote from ours."""
+"""Checkpoint folders as the frameworks see them: which are stock ones, and what servers need."""
 
 import json
 import re
+import shlex
 from pathlib import Path
+from typing import Any
+
+import safetensors
 
 from shardkeep._core import StrPath
+from shardkeep._error import Error
 
 _MANIFEST = "shardkeep.json"
 _STOCK_FILES = (
@@ -14,6 +19,13 @@ _STOCK_FILES = (
     "random_states_*",
     "trainer_state.json",
 )
+_PLAIN = "DDP or one process"
+# The first that matches counts.
+_ENGINE_SIGNS = {
+    "DeepSpeed": ("*/*_model_states.pt",),
+    "FSDP": ("pytorch_model_fsdp*",),
+    _PLAIN: ("optimizer.bin", "optimizer.pt"),
+}
 _NUMBERED = re.compile(r"checkpoint[-_](\d+)")
 
 
@@ -31,7 +43,7 @@ def objects_in(checkpoint: StrPath) -> list[str]:
 def is_stock(folder: StrPath | None) -> bool:
     if folder is None or is_ours(folder):
         return False
-    return any(any(Path(folder).glob(pattern)) for pattern in _STOCK_FILES)
+    return _has_any(folder, _STOCK_FILES)
 
 
 def number_of(folder: Path) -> int | None:
@@ -44,3 +56,38 @@ def highest(run: StrPath) -> Path | None:
     numbered = (one for one in Path(run).glob("checkpoint*") if number_of(one) is not None)
     written = (one for one in numbered if is_ours(one) or is_stock(one))
     return max(written, key=lambda one: number_of(one) or 0, default=None)
+
+
+def refuse_other_engine(folder: StrPath, accelerator: Any) -> None:
+    """For a stock folder. Stock code would fail obscurely, or resume without the optimizer."""
+    saved = next((name for name, signs in _ENGINE_SIGNS.items() if _has_any(folder, signs)), None)
+    here = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP"}.get(accelerator.distributed_type, _PLAIN)
+    # DeepSpeed has a file of optimizer state for each rank.
+    ranks = len(list(Path(folder).glob("*/*zero_pp_rank_*_optim_states.pt")))
+    if saved == here == "DeepSpeed" and ranks not in (0, accelerator.num_processes):
+        saved, here = f"{saved} on {ranks} ranks", f"{here} on {accelerator.num_processes}"
+    if saved in (None, here):
+        return
+    source = Path(folder)
+    target = source.parent / "imported" / source.name
+    raise Error(
+        f"{source} was saved without Shardkeep under {saved}, and this job runs {here}. Convert "
+        f"it, and resume from {target}: shardkeep import {shlex.join(map(str, (source, target)))}"
+    )
+
+
+def _has_any(folder: StrPath, patterns: tuple[str, ...]) -> bool:
+    return any(any(Path(folder).glob(pattern)) for pattern in patterns)
+
+
+def index_single_file(folder: StrPath) -> None:
+    """Without an index, a server would load every safetensors file there, ours included."""
+    weights = Path(folder, "model.safetensors")
+    if not weights.exists():
+        return
+    with safetensors.safe_open(weights, "pt") as file:
+        keys = file.keys()
+    with weights.open("rb") as file:
+        size = weights.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
+    index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(keys, weights.name)}
+    Path(f"{weights}.index.json").write_text(json.dumps(index, indent=2) + "\n")

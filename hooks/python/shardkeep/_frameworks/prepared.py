@@ -6,18 +6,16 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from shardkeep._abi import Flag, Place
-from shardkeep._calls import summarize
 from shardkeep._core import Callers, StrPath
 from shardkeep._engines import deepspeed, wrappers
-from shardkeep._error import Error
+from shardkeep._frameworks.casts import route_casts
+from shardkeep._frameworks.counters import Counters
+from shardkeep._frameworks.data.positions import Positions
 from shardkeep._frameworks.lifetime import open_keeper_for
-from shardkeep._frameworks.progress import Counters, Positions
-from shardkeep._gate import groups
 from shardkeep._keeper import Keeper
 from shardkeep._names import numbered
 from shardkeep._saving import Saving
@@ -34,8 +32,8 @@ class Prepared:
         self._views: dict[tuple[WholeModel, bool], Views] = {}
         self._depth = 0
         self.counters = Counters(accelerator)
-        self.positions = Positions()
-        self.follows_data = True
+        self.positions = Positions(accelerator)
+        self.loaders: list[Any] | None = None  # whose positions are kept, if not all
         # A Trainer's way to make the saves that the configuration asks for.
         self.saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
 
@@ -65,7 +63,7 @@ class Prepared:
 
     def track(self) -> None:
         accelerator = self._accelerator
-        self.positions.follow(accelerator._dataloaders if self.follows_data else [])
+        self.positions.follow(accelerator._dataloaders if self.loaders is None else self.loaders)
         prepared = [*self._models(), *accelerator._optimizers, *accelerator._schedulers]
         known = {id(one) for one in prepared} | {id(live_module(one)) for one in self._models()}
         wanted = {
@@ -81,6 +79,11 @@ class Prepared:
         if changed:
             self.keeper._track(changed)
             self._tracked |= changed
+            for name in changed.keys() & self.keeper._wholes.keys():
+                whole = self.keeper._wholes[name]
+                whole.tracked.note_frozen_weights()
+                if needs_view(whole):
+                    route_casts(whole)
             self._views = {
                 k: v for k, v in self._views.items() if k[0] in self.keeper._wholes.values()
             }
@@ -98,7 +101,7 @@ class Prepared:
         if self._tracked and self.keeper._core.call_roll("free_memory()").are_all:
             self.keeper.close()
             self._keeper, self._tracked, self._views = None, {}, {}
-            self.positions.loaded = []
+            self.positions.forget_load()
 
     def models(self) -> list[WholeModel]:
         return [self.keeper._wholes[name] for name in _numbered("model", self._models())]
@@ -161,23 +164,6 @@ class Prepared:
     def _models(self) -> list[nn.Module]:
         listed = {live_module(model): model for model in self._accelerator._models}
         return [self._wrapped.get(bare, model) for bare, model in listed.items()]
-
-
-def run_on_lowest(callers: Callers, action: Callable[[], None]) -> None:
-    """If all ranks have called, they all wait for it, and hear of its failure."""
-    failure: list[str | None] = [None]
-    try:
-        if callers.is_lowest:
-            action()
-    except Exception as exception:
-        failure = [summarize(exception).decode()]
-        raise
-    finally:
-        if callers.are_all and dist.is_initialized():
-            groups.wait_for_all_ranks("the end of rank 0's writing")
-            dist.broadcast_object_list(failure, src=0)
-    if failure[0] is not None:
-        raise Error(f"on rank 0: {failure[0]}")
 
 
 def needs_view(whole: WholeModel) -> bool:

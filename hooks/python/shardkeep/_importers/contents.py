@@ -12,7 +12,7 @@ from shardkeep._abi import Flag, Kind, Spread
 from shardkeep._description import Description
 from shardkeep._error import Error
 from shardkeep._importers.notes import Notes, without_adapter_name
-from shardkeep._tracked.export_layout import Folder, Layout
+from shardkeep._tracked.export.layout import Folder, Layout
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _DDP_PREFIX = "module."

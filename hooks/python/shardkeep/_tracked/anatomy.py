@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from shardkeep._engines import deepspeed, fsdp1, fsdp2, wrappers
 from shardkeep._engines.dtensor import is_sharded
+from shardkeep._engines.joined import Member
 from shardkeep._engines.own import OwnWeight, own_weight, own_weights
 from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._error import Error
@@ -117,6 +118,8 @@ class Anatomy:
                 self.ddp_wrappers[prefix] = wrapper
             elif wrappers.is_deepspeed_engine(wrapper):
                 self.engines.append(wrapper)
+            elif isinstance(wrapper, Member):
+                self.engines.append(wrapper.engine)
         yield prefix, bare
         for key, child in list(bare._modules.items()):
             if child is not None:

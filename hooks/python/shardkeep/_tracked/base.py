@@ -8,7 +8,7 @@ import torch
 from shardkeep._abi import Part, Repair
 from shardkeep._description import Description
 from shardkeep._offer import Offer
-from shardkeep._tracked.export_layout import Layout
+from shardkeep._tracked.export.layout import Layout
 
 # The parts that each mark asks for, on the trainer's thread.
 AT_MARK = int(Part.WATCH)
@@ -62,6 +62,9 @@ class Tracked(ABC):
 
     def note_sharded(self) -> None:  # noqa: B027
         """Another rank has found sharded tensors in this object."""
+
+    def add_fingerprints(self, description: Description) -> None:  # noqa: B027
+        """Of what a save may leave out. As `describe`, it may run beside the trainer."""
 
     def export_layout(self) -> Layout | None:
         """None if it is exported as it is stored."""

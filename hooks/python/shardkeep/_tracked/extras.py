@@ -18,7 +18,7 @@ from shardkeep._error import Error
 from shardkeep._tracked.anatomy import Anatomy
 from shardkeep._tracked.skeleton import Skeleton, placeholder
 
-_EXTRA_STATE = "_extra_state"
+EXTRA_STATE = "_extra_state"
 _METHODS = {"state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state"}
 _HOOKS = attrgetter(
     "_state_dict_pre_hooks",
@@ -44,7 +44,7 @@ class Extras:
     def __init__(self, name: str, anatomy: Anatomy) -> None:
         self._name = name
         self._anatomy = anatomy
-        self._is_custom = _is_any_custom(anatomy.modules)
+        self._is_custom = is_any_custom(anatomy.modules)
 
     def read(self) -> dict[str, Any]:
         sparse = {
@@ -66,7 +66,7 @@ class Extras:
                 module._buffers[name] = extras.pop(key).to(module.get_buffer(name).device)
         if self._anatomy.hides_weights:
             for key, value in extras.items():
-                self._anatomy.by_prefix[key.removesuffix(_EXTRA_STATE)].set_extra_state(value)
+                self._anatomy.by_prefix[key.removesuffix(EXTRA_STATE)].set_extra_state(value)
         if not self._is_custom or self._anatomy.hides_weights:
             return
         state = self._state_dict()
@@ -101,8 +101,8 @@ class Extras:
         }
         for key in extras:
             if (
-                not key.endswith(_EXTRA_STATE)
-                or key.removesuffix(_EXTRA_STATE) not in anatomy.by_prefix
+                not key.endswith(EXTRA_STATE)
+                or key.removesuffix(EXTRA_STATE) not in anatomy.by_prefix
             ):
                 raise Error(
                     f"state_dict() of '{self._name}' adds {key}, which cannot be loaded back under "
@@ -131,7 +131,7 @@ class Extras:
         ]
 
 
-def _is_any_custom(modules: list[nn.Module]) -> bool:
+def is_any_custom(modules: list[nn.Module]) -> bool:
     classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
     if any(vars(kind).keys() & _METHODS for kind in classes - {nn.Module, FSDPModule}):
         return True

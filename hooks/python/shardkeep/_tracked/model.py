@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from shardkeep import _process_group
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._description import Description, MarkDescription, check_storable
 from shardkeep._engines import ddp, deepspeed, wrappers
@@ -23,10 +24,12 @@ from shardkeep._tracked.base import (
     Tracked,
 )
 from shardkeep._tracked.buffers import BufferCopies, KeptBuffers
-from shardkeep._tracked.export_layout import Layout
-from shardkeep._tracked.export_libraries import LayoutFinder
-from shardkeep._tracked.extras import Extras
+from shardkeep._tracked.export.layout import Layout
+from shardkeep._tracked.export.libraries import LayoutFinder
+from shardkeep._tracked.extras import EXTRA_STATE, Extras
+from shardkeep._tracked.fingerprints import Fingerprints, refuse_other_values
 from shardkeep._tracked.memo import DescriptionMemo
+from shardkeep._tracked.moving_extras import MovingExtras
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tracked.weight_notes import WeightNotes
 from shardkeep._tree import Context
@@ -35,8 +38,11 @@ logger = logging.getLogger("shardkeep")
 
 
 class TrackedModel(Tracked):
-    def __init__(self, name: str, module: nn.Module) -> None:
+    """All weights of one that `is_fixed` count as frozen, whether or not they require gradients."""
+
+    def __init__(self, name: str, module: nn.Module, *, is_fixed: bool = False) -> None:
         super().__init__(name)
+        self._is_fixed = is_fixed
         self.module = module
         # Marks use the last one that was found; all else looks again.
         self.anatomy = Anatomy(name, module)
@@ -55,6 +61,9 @@ class TrackedModel(Tracked):
         self._context = Context(self.anatomy.modules[0])
         self._notes = WeightNotes(name, self.anatomy)
         self._buffer_copies = BufferCopies()
+        self._moving_extras: MovingExtras | None = None
+        self._fingerprints: Fingerprints | None = None
+        self.exported_submodule: str | None = None  # during an export
         self._memo = DescriptionMemo()
         self._for_marks = MarkDescription(name, Kind.MODEL)
         self._edits = 0
@@ -62,10 +71,23 @@ class TrackedModel(Tracked):
     def look(self) -> Anatomy:
         if not self.anatomy.is_current():
             self.anatomy, self._memo = Anatomy(self.name, self.module), DescriptionMemo()
+            self.layouts, self._moving_extras = LayoutFinder(self.name), None
         return self.anatomy
 
-    def keep(self) -> KeptBuffers:
-        return self._buffer_copies.take(self.anatomy.buffers, self.anatomy.fsdp1.buffer_dtypes())
+    def keep(self) -> tuple[KeptBuffers, dict[str, Any]]:
+        anatomy = self.anatomy
+        buffers = self._buffer_copies.take(anatomy.buffers, anatomy.fsdp1.buffer_dtypes())
+        extras = self._moving_extras = self._moving_extras or MovingExtras(self.name, anatomy)
+        return buffers, extras.take(anatomy)
+
+    def note_frozen_weights(self) -> None:
+        """From now on a save leaves them out, if asked to, only while they are as they are now."""
+        rank = _process_group.rank_and_ranks()[0]
+        self._fingerprints = Fingerprints(self.name, rank, self.anatomy, self._is_frozen)
+
+    def add_fingerprints(self, description: Description) -> None:
+        if self._fingerprints:
+            self._fingerprints.add_to(description, self.anatomy)
 
     def describe(self, parts: Part, kept: Any) -> Description:
         if parts == AT_MARK:
@@ -81,7 +103,8 @@ class TrackedModel(Tracked):
 
         first_names: dict[Hashable, str] = {}
         dtypes = anatomy.fsdp1.buffer_dtypes()
-        copies = kept.unpack(self.name, is_saved=Part.STEADY in parts)
+        buffers, extras = kept
+        copies = buffers.unpack(self.name, is_saved=Part.STEADY in parts)
         for key, get in anatomy.buffers.items():
             # One that is newer than the mark is only known to a caller.
             name, buffer = f"{self.name}/{key}", copies.get(key, get())
@@ -93,10 +116,18 @@ class TrackedModel(Tracked):
             ):
                 buffer = buffer.to(dtypes[key]) if key in dtypes else buffer
                 description.add_tensor(name, buffer, Spread.LOCAL)
+        for key, value in extras.items() if Part.MOVING in parts else ():
+            is_removed = (
+                key.endswith(EXTRA_STATE) and key.removesuffix(EXTRA_STATE) not in anatomy.by_prefix
+            )
+            if not is_removed:
+                add_tree(description, f"{self.name}/{key}", value, Spread.LOCAL, self._context)
         if Part.REPLICATED in parts:
             for key, value in Extras(self.name, anatomy).read().items():
-                add_tree(description, f"{self.name}/{key}", value, Spread.REPLICATED, self._context)
-            if layout := self.layouts.find(anatomy):
+                if key not in extras:
+                    name = f"{self.name}/{key}"
+                    add_tree(description, name, value, Spread.REPLICATED, self._context)
+            if layout := self._find_layout(anatomy):
                 layout.add_to(description)
             if self.is_accumulating():
                 description.flags |= Flag.ACCUMULATING
@@ -117,7 +148,11 @@ class TrackedModel(Tracked):
         grown: list[tuple[torch.Tensor, torch.Tensor]] = []
         copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # to, and from
         notes = Notes.of(offer)
-        self._notes.refuse_buffers_without_memory(anatomy)
+        self._notes.refuse_lost_buffers(offer, anatomy)
+        if Flag.WITHOUT_FROZEN in offer.flags:
+            absent = (key for key in anatomy.weights if not offer.find(f"{self.name}/{key}"))
+            pieces = {key: anatomy.weights[key].piece(key) for key in absent}
+            refuse_other_values(self.name, offer.values, pieces)
         for key, name, weight in self._choose_reads(offer, notes, destination):
             identity, stored = weight.identity(), offer.find(name)
             if stored and is_lazy(weight.tensor()):
@@ -168,6 +203,7 @@ class TrackedModel(Tracked):
                 self._drop_gathered()
             custom.load({key: value() for key, value in extras.items()})
             self._buffer_copies.forget()
+            self._notes.restore_buffers(offer, anatomy)
             loading.afterwards.append(
                 lambda: self._notes.warn_of_differences(offer, anatomy, bool(loading.group_pairs))
             )
@@ -203,11 +239,20 @@ class TrackedModel(Tracked):
         return state
 
     def export_layout(self) -> Layout | None:
-        return self.layouts.find(self.look())
+        return self._find_layout(self.look())
 
     @property
     def distributed_type(self) -> str:
         return self._start(self.anatomy).distributed_type
+
+    def _is_frozen(self, weight: Weight) -> bool:
+        return self._is_fixed or not weight.tensor().requires_grad
+
+    def _find_layout(self, anatomy: Anatomy) -> Layout | None:
+        layout = None if self._is_fixed else self.layouts.find(anatomy)
+        if self.exported_submodule is None:
+            return layout
+        return (layout or Layout(self.name)).of_submodule(self.exported_submodule)
 
     def _choose_reads(
         self, offer: Offer, notes: Notes, destination: Description
@@ -224,8 +269,8 @@ class TrackedModel(Tracked):
             if key in anatomy.buffers:
                 is_optional = notes.is_partial
             else:
-                is_frozen = not weight.tensor().requires_grad
-                is_optional = notes.by_hooks or (is_frozen and Flag.WITHOUT_FROZEN in offer.flags)
+                is_left_out = self._is_frozen(weight) and Flag.WITHOUT_FROZEN in offer.flags
+                is_optional = notes.by_hooks or is_left_out
             is_optional = is_optional or is_lazy(weight.tensor())
             if offer.find(name) is None and (is_optional or identity in found):
                 continue
@@ -268,8 +313,7 @@ class TrackedModel(Tracked):
             wanted = (Part.STEADY if weight.is_sharded() else Part.REPLICATED) in parts
             wanted = wanted and not is_lazy(weight.tensor())
             if wanted and _is_first(description, first_names, name, weight.identity()):
-                frozen = not weight.tensor().requires_grad
-                description.add_piece(name, weight.piece(name), frozen=frozen)
+                description.add_piece(name, weight.piece(name), frozen=self._is_frozen(weight))
         return description
 
     def _start(self, anatomy: Anatomy) -> Description:

@@ -12,7 +12,7 @@ from shardkeep._abi import Repair
 from shardkeep._engines import deepspeed, wrappers
 from shardkeep._error import Error
 from shardkeep._offer import Offer
-from shardkeep._tracked import random_streams
+from shardkeep._tracked import adalora, random_streams
 from shardkeep._tracked.base import Loading, Restoration, SelfTracking, Tracked
 from shardkeep._tracked.buckets import BucketOrders
 from shardkeep._tracked.changes.unseen import Untrained
@@ -55,7 +55,10 @@ class Registry:
             self._set(before | added)
             if self.buckets:
                 added[BucketOrders.NAME] = TrackedStateful(BucketOrders.NAME, self.buckets)
-                self.objects = before | added
+            modules = {model.name: model.anatomy.modules for model in self.models()}
+            if allocators := adalora.RankAllocators(modules):
+                added[adalora.NAME] = TrackedStateful(adalora.NAME, allocators)
+            self.objects = before | added
             yield list(added)
         except BaseException:
             self._set(before)

@@ -3,7 +3,6 @@
 import collections
 import copy
 import functools
-import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from torch.nn.modules.module import _WrappedHook
 from shardkeep._engines import wrappers
 from shardkeep._engines.dtensor import local_of
 from shardkeep._tracked.anatomy import Anatomy
+from shardkeep._tracked.redirection import Redirection
 
 _ENGINE_PACKAGES = (
     "shardkeep._sharding.",
@@ -47,9 +47,10 @@ class Skeleton:
     ) -> None:
         self._anatomy = anatomy
         self._weight = functools.cache(weight)
-        self._shared: dict[int, Any] = {}  # copies of buffers, configs and functions
+        self._shared: dict[int, Any] = {}  # copies of buffers and configs
         self.copies: dict[nn.Module, nn.Module] = {}
         self.root = self._allocate(root)
+        self._redirect = Redirection(self.copies)
         for live, twin in self.copies.items():
             self._fill(live, twin)
 
@@ -109,47 +110,6 @@ class Skeleton:
             (key, _WrappedHook(item.hook, twin) if _takes_module(item) else self._redirect(item))
             for key, item in value.items()
             if not _is_of_engine(item)
-        )
-
-    def _redirect(self, value: Any) -> Any:
-        """Turns what points at a live module to its copy."""
-        if isinstance(value, nn.Module):
-            return self.copies.get(wrappers.layers(value)[-1], value)
-        if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
-            return types.MethodType(self._redirect(value.__func__), self._redirect(value.__self__))
-        if isinstance(value, types.FunctionType) and value.__closure__:
-            return self._redirect_closure(value)
-        if type(value) is functools.partial:
-            function, *args = map(self._redirect, (value.func, *value.args))
-            redirected = functools.partial(function, *args, **value.keywords)
-            vars(redirected).update(vars(value))
-            return redirected
-        return value
-
-    def _redirect_closure(self, function: Any) -> Any:
-        """Libraries wrap a forward in a function that holds the old one, bound to its module."""
-        if id(function) in self._shared:
-            return self._shared[id(function)]
-        self._shared[id(function)] = function  # for one that holds itself
-        cells = tuple(map(self._redirect_cell, function.__closure__))
-        if any(map(operator.is_not, cells, function.__closure__)):
-            parts = function.__code__, function.__globals__, None, function.__defaults__, cells
-            twin = self._shared[id(function)] = types.FunctionType(*parts)
-            functools.update_wrapper(twin, function)
-            twin.__kwdefaults__ = function.__kwdefaults__
-            del twin.__wrapped__  # type: ignore[attr-defined]
-            vars(twin).update({key: self._redirect(one) for key, one in vars(function).items()})
-        return self._shared[id(function)]
-
-    def _redirect_cell(self, cell: types.CellType) -> types.CellType:
-        if cell == types.CellType():  # is empty
-            return cell
-        old = cell.cell_contents
-        new = self._redirect(old)
-        return (
-            cell
-            if new is old or (isinstance(old, types.MethodType) and new == old)
-            else types.CellType(new)
         )
 
 

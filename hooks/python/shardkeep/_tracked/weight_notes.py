@@ -1,5 +1,6 @@
 """What a save knows of a model besides its values, to which a load compares the model."""
 
+import base64
 import logging
 import math
 from collections.abc import Hashable
@@ -13,18 +14,23 @@ from shardkeep._engines.dtensor import local_of
 from shardkeep._error import Error, list_some
 from shardkeep._offer import Offer
 from shardkeep._tracked.anatomy import Anatomy
+from shardkeep._tree.leaves import name_in_torch
 
 logger = logging.getLogger("shardkeep")
 
 KEY = "@weights"
 _SAMPLES = 8
+_MOST_STORED_BYTES = 4096  # enough for rotary frequencies
 _TOLERANCE = 0.01  # another device or dtype computes a table a little differently
 
 
 class WeightNotes:
     def __init__(self, name: str, anatomy: Anatomy) -> None:
         self._name = name
-        # As they are now, since one that training changes is a cache.
+        self._note_constants(anatomy)
+
+    def _note_constants(self, anatomy: Anatomy) -> None:
+        """The non-persistent buffers as they are now, since one that training changes is a cache."""
         self._constants = {
             key: (id(buffer), _version(buffer), _sample(buffer))
             for key, buffer in anatomy.unsaved_buffers().items()
@@ -48,12 +54,36 @@ class WeightNotes:
         # So the lowest caller's counts.
         description.add_value(f"{self._name}/{KEY}", notes, Spread.SHARDED)
 
-    def refuse_buffers_without_memory(self, anatomy: Anatomy) -> None:
-        if keys := [key for key, one in anatomy.unsaved_buffers().items() if one.is_meta]:
+    def refuse_lost_buffers(self, offer: Offer, anatomy: Anatomy) -> None:
+        keys = [key for key, one in anatomy.unsaved_buffers().items() if one.is_meta]
+        keys += [key for key, _, note in self._uninitialised(offer, anatomy) if "bytes" not in note]
+        if keys:
             raise Error(
-                f"'{self._name}' has non-persistent buffers on the meta device, and no checkpoint "
-                f"has their values; compute them before the load: {list_some(keys)}"
+                f"'{self._name}' has non-persistent buffers that are uninitialised or on the meta "
+                "device, and the checkpoint lacks their values; compute them before the load: "
+                f"{list_some(keys)}"
             )
+
+    def restore_buffers(self, offer: Offer, anatomy: Anatomy) -> None:
+        """Those that to_empty() has left uninitialised."""
+        for _, buffer, note in self._uninitialised(offer, anatomy):
+            content = bytearray(base64.b64decode(note["bytes"]))
+            stored = torch.frombuffer(content, dtype=getattr(torch, note["dtype"]))
+            buffer.detach().copy_(stored.view(buffer.shape))
+        self._note_constants(anatomy)
+
+    def _uninitialised(
+        self, offer: Offer, anatomy: Anatomy
+    ) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
+        notes = offer.values.get(f"{self._name}/{KEY}", {}).get("buffers", {})
+        buffers = anatomy.unsaved_buffers() if notes else {}
+        return [
+            (key, buffers[key], note)
+            for key, note in notes.items()
+            if key in buffers and _can_be_sampled(buffers[key])
+            if _differ(note, now := _sample(buffers[key]))
+            if _is_garbage(now["values"]) and not _is_garbage(note["values"])
+        ]
 
     def warn_of_differences(self, offer: Offer, anatomy: Anatomy, resumes: bool) -> None:
         """`resumes` says that an optimizer is loaded too."""
@@ -90,8 +120,8 @@ class WeightNotes:
         ]
         if keys:
             logger.warning(
-                "'%s' has non-persistent buffers with other values than when it was saved: %s. No "
-                "checkpoint has them, so if to_empty() has left them uninitialised, compute them",
+                "'%s' has non-persistent buffers with other values than when it was saved: %s. If "
+                "that is not meant, as after to_empty(), compute them again",
                 *(self._name, list_some(keys)),
             )
 
@@ -122,10 +152,21 @@ def _sample(buffer: torch.Tensor) -> dict[str, Any]:
     places = torch.linspace(0, buffer.numel() - 1, _SAMPLES, dtype=torch.float64).long()
     chosen = local_of(buffer).detach()[torch.unravel_index(places, buffer.shape)].cpu().reshape(-1)
     numbers = (chosen.real if chosen.is_complex() else chosen).double().tolist()
-    return {
+    note: dict[str, Any] = {
         "shape": list(buffer.shape),
         "values": [n if math.isfinite(n) else None for n in numbers],
     }
+    if buffer.nbytes <= _MOST_STORED_BYTES:
+        content = buffer.detach().resolve_conj().cpu().contiguous().view(-1).view(torch.uint8)
+        note["dtype"] = name_in_torch(buffer.dtype)
+        note["bytes"] = base64.b64encode(content.numpy().tobytes()).decode()
+    return note
+
+
+def _is_garbage(values: list[float | None]) -> bool:
+    """New memory has zeros, or bits that are no sensible numbers."""
+    is_odd = any(one is None or (one and not 1e-25 < abs(one) < 1e12) for one in values)
+    return is_odd or not any(values)
 
 
 def _differ(first: dict[str, Any], second: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import gc
 import logging
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from copy import copy as shallow_copy
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep._core import Callers, Core
 from shardkeep._error import Error
+from shardkeep._tracked import redirection
 from shardkeep._tracked.changes.samples import samples_of, signature_of
 from shardkeep._tracked.model import TrackedModel
 from shardkeep._tracked.skeleton import Skeleton, placeholder
@@ -33,6 +35,7 @@ class WholeModel:
     def __init__(self, tracked: TrackedModel, core: Core) -> None:
         self.tracked = tracked
         self._core = core
+        self.takes_casts = False  # of the tracked module itself, and not only of its views
         self.private: Tensors = {}
         self._private_buffers: dict[tuple[nn.Module, str], torch.Tensor] = {}
         self._has_other_values = False  # and not only another dtype or device
@@ -83,9 +86,16 @@ class WholeModel:
     def private_copy(self, module: nn.Module | None = None, *, to_run: bool = True) -> nn.Module:
         """Shares no tensor with anything. Unless it is to run, gathered ones stay on the CPU."""
         whole = self._fetch(self._keys(module), fresh=True)
-        return self._copy(
-            module, self._as_parameters(self._placed(whole) if to_run else whole)
-        ).root
+        copy = self._copy(module, self._as_parameters(self._placed(whole) if to_run else whole))
+        for state in map(vars, copy.copies.values()):
+            # Such a one cannot be pickled anyway.
+            if isinstance(state.get("forward"), types.FunctionType):
+                state["forward"] = self.guarded(state["forward"])
+        return copy.root
+
+    def guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """A copy's, which then raises before it enters a live module."""
+        return redirection.guarded(method, weakref.WeakSet(self.tracked.module.modules()))
 
     def for_saving(self, module: nn.Module | None = None, *, defer_all: bool = False) -> nn.Module:
         """Frozen weights are gathered when one is read: no step can change them meanwhile."""
@@ -106,19 +116,28 @@ class WholeModel:
         cached.update(self._placed(self._gather(missing)))
         return self._copy(module, cached | self._placed(at_hand)).root
 
-    def convert(self, module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """What `to()` and its kind do."""
+    def convert(
+        self,
+        module: nn.Module,
+        convert: Callable[[torch.Tensor], torch.Tensor],
+        on_shards: Callable[[], object],
+    ) -> None:
+        """What `to()` and its kind do. `on_shards` does it if all ranks are here."""
         keys, weights = self._keys(module), self.tracked.anatomy.weights
-        tensors = (
+        tensors = [
             self.private[k] if k in self.private else weights[k].piece(k).local for k in keys
-        )
-        probes = [
-            torch.empty(0, dtype=d, device=at) for d, at in {(t.dtype, t.device) for t in tensors}
         ]
-        if all((p.dtype, p.device) == (convert(p).dtype, convert(p).device) for p in probes):
+        tensors += [*self._private_buffers.values()] or module.buffers()
+        kinds = {(t.dim(), t.dtype, t.device) for t in tensors}
+        probes = [torch.empty((2,) * dims, dtype=d, device=at) for dims, d, at in kinds]
+        if all(convert(probe) is probe for probe in probes):
             return
         if self.call_roll("the conversion").are_all:
-            module._apply(convert)
+            takes_casts, self.takes_casts = self.takes_casts, False
+            try:
+                on_shards()
+            finally:
+                self.takes_casts = takes_casts
             self.private = {key: convert(tensor) for key, tensor in self.private.items()}
             return
         whole = self._as_parameters(self._placed(self._fetch(keys, fresh=True)))

@@ -103,7 +103,7 @@ class _View:
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         views, _, bare = self._viewed
-        views.whole.convert(bare, fn)
+        views.whole.convert(bare, fn, functools.partial(type(bare)._apply, bare, fn))
         return self
 
     def __deepcopy__(self, memo: object) -> nn.Module:
@@ -127,14 +127,15 @@ def _on_a_copy(view: _View, method: str) -> Any:
     views, _, bare = view._viewed
     copy, anatomy = views.whole.for_running(bare), views.whole.tracked.anatomy
     if not views.keeps_autocast:
-        return getattr(without_autocast(copy), method)
+        return views.whole.guarded(getattr(without_autocast(copy), method))
     # The engine would cast the weights and the inputs.
     ours = next((owner.compute_dtype for owner in anatomy.owners), None)
     dtype = ours or anatomy.fsdp1.compute_dtype() or anatomy.fsdp2.compute_dtype()
+    run = views.whole.guarded(getattr(copy, method))
     if dtype not in (torch.float16, torch.bfloat16):
-        return getattr(copy, method)
+        return run
     device = "cuda" if any(weight.is_cuda for weight in copy.parameters()) else "cpu"
-    return torch.autocast(device, dtype)(getattr(copy, method))
+    return torch.autocast(device, dtype)(run)
 
 
 def _private_copy(view: _View) -> nn.Module:

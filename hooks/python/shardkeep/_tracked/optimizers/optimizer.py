@@ -4,10 +4,12 @@ from itertools import chain, repeat
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._description import Description, MarkDescription
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
+from shardkeep._engines.weights import Weight
 from shardkeep._error import Error
 from shardkeep._offer import Offer
 from shardkeep._tracked.base import (
@@ -83,6 +85,8 @@ class TrackedOptimizer(Tracked):
     def describe(self, parts: Part, kept: Any) -> Description:
         if parts == AT_MARK:
             return self._for_marks.of(self._watch.at_mark(self.stateful.state))
+        if Part.STEPPED in parts:
+            return self._describe_whole_weights()
         if Part.STEADY in parts:
             layout = self._layout()
             description = self._describe_all_state(layout, Part.REPLICATED in parts)
@@ -140,6 +144,16 @@ class TrackedOptimizer(Tracked):
                 "the optimizer after the model is wrapped or prepared",
                 *(self.name, trained[0].name),
             )
+
+    def _describe_whole_weights(self) -> Description:
+        layout, description = self._layout(), Description(self.name, Kind.OPTIMIZER)
+        unnamed = {id(one): Weight(repeat(one).__next__) for one in layout.whole_tensors()}
+        for identity, key in layout.keys.items():
+            weight = layout.weights.get(identity) or unnamed.get(identity)
+            is_whole = weight and not (weight.is_sharded() or is_lazy(weight.tensor()))
+            if weight and is_whole and weight.tensor().requires_grad:
+                description.add_piece(f"{self.name}/{key}", weight.piece(key))
+        return description
 
     def _find_added_groups(self, offer: Offer) -> list[optimizer_groups.Group]:
         stored = optimizer_settings.outline(offer)["param_groups"]

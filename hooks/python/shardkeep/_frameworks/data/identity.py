@@ -1,0 +1,66 @@
+"""Tells whether a loader is the one whose position was saved."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils import data
+
+from shardkeep import _tree
+from shardkeep._frameworks.data import loaders
+
+
+def identify(loader: Any) -> dict[str, Any]:
+    """What is the same for it on any number of ranks. It runs none of the script's code."""
+    sampler = None if loaders.is_stream(loader) else loaders.sampler_of(loader)
+    dataset = loaders.dataset_of(loader)
+    return {
+        "dataset": type(dataset).__name__,
+        "is_in_order": sampler is None or isinstance(sampler, data.SequentialSampler),
+        "ends": [digests_of(_plain_item(dataset, at)) for at in (0, -1)],
+    }
+
+
+def is_same(stored: dict[str, Any], live: dict[str, Any], has_same_ranks: bool) -> bool:
+    """A script may give each rank other samples. Format 1 has only the length."""
+    keys = ["dataset", "is_in_order", *["ends"] * has_same_ranks]
+    return all(stored.get(key, live[key]) == live[key] for key in keys)
+
+
+def digests_of(value: Any) -> list[int]:
+    """Of each tensor or array in it whose elements are not all equal, and of all else together."""
+    digests, rest = [], []
+    for leaf in _tree.leaves_in(value):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            leaf = torch.tensor(leaf.copy())
+        if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+            flat = leaf.detach().reshape(-1).cpu().contiguous()
+            if len(flat) == 1 or not (flat == flat[:1]).all():
+                digests.append(zlib.crc32(flat.view(torch.uint8).numpy()))
+        elif isinstance(leaf, str | bytes | int | float):
+            rest.append(leaf)
+    return digests + [zlib.crc32(ascii(rest).encode())] * bool(rest)
+
+
+def begins_alike(stored: list[int] | None, live: list[int]) -> bool:
+    """All ranks. A part of the first batch will do, since the rest may be random."""
+    verdicts = [not stored or bool(set(stored) & set(live))]
+    if dist.is_initialized():
+        verdicts, own = verdicts * dist.get_world_size(), verdicts[0]
+        dist.all_gather_object(verdicts, own)
+    return any(verdicts)
+
+
+def _plain_item(dataset: Any, at: int) -> Any:
+    """None unless it is in memory as it is."""
+    kind = type(dataset)
+    if kind in (list, tuple, range, torch.Tensor, np.ndarray, data.TensorDataset):
+        return dataset[at] if len(dataset) else None
+    if kind is data.Subset and len(dataset):
+        return _plain_item(dataset.dataset, dataset.indices[at])
+    if kind.__module__ == "datasets.arrow_dataset" and len(dataset):
+        row = int(dataset._indices.column(0)[at].as_py()) if dataset._indices else at % len(dataset)
+        return dataset.data.slice(row, 1).to_pylist()
+    return None

@@ -1,0 +1,306 @@
+"""Where one prepared data loader is in its shuffled epoch."""
+
+import functools
+import logging
+import math
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from shardkeep import _process_group
+from shardkeep._frameworks.data import identity, loaders, replay, workers
+from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
+from shardkeep._patching import patch
+
+logger = logging.getLogger("shardkeep")
+
+_positions: weakref.WeakSet["Position"] = weakref.WeakSet()
+
+
+class Loop(Protocol):
+    """The training loop that takes the batches."""
+
+    def count_steps(self) -> int:
+        """Of all optimizers, in this process."""
+
+    def end_step(self) -> None:
+        """The script has come back from a step for another batch."""
+
+    def accumulation(self) -> int:
+        """The batches for each step."""
+
+    def steps_left_in_epoch(self, batches: int) -> int | None:
+        """By the script's own reckoning, for an epoch of that many. None if it goes by ours."""
+
+
+@dataclass(frozen=True)
+class _Place:
+    """After some batch of a pass over the loader."""
+
+    epoch: int
+    batches: int  # that the script has had, or skipped
+    generators: State
+    start: State  # of its Pass
+    # Accelerate fetches one batch ahead, so the next one's random transforms were drawn from this.
+    before_fetch: State | None = None
+    workers: list[State] = field(default_factory=list)
+    is_last: bool = False
+
+
+class Position:
+    """A batch counts once an optimizer step has followed it.
+
+    So a look at the data moves nothing, and a rank that saves agrees with those that are read at
+    their last step.
+    """
+
+    def __init__(self, loader: Any, loop: Loop) -> None:
+        _install_patches()
+        self.loader = loader
+        self._loop = loop
+        self._ranks = _process_group.rank_and_ranks()[1]
+        self._identity = identity.identify(loader)
+        self._owes_end = False
+        self._trained: _Place | None = None  # None between passes
+        self._latest: tuple[_Place, int] | None = None  # with the steps before it
+        self._left: State | None = None  # the start of a pass that the script broke out of
+        self._cap: int | None = None  # the batches after which it has gone on to a new pass
+        self._unstepped: _Place | None = None  # all that a script which never steps has to go by
+        self._loaded: State | None = None  # it stands until training goes on from there
+        _positions.add(self)
+
+    def state_dict(self) -> State:
+        """Shares nothing that changes later. docs/format.md has the members."""
+        self._settle()
+        unstepped = self._unstepped if self._loop.count_steps() == 0 else None
+        if self._loaded and not unstepped:
+            return self._loaded
+        loader, place = self.loader, unstepped or self._trained
+        state = {
+            "length": loaders.length_of(loader),
+            "identity": self._identity,
+            "ranks": self._ranks,
+            "is_trained_on": not unstepped and self._loop.count_steps() > 0,
+            "batch_size": loaders.total_batch_size(loader, self._ranks),
+            "epoch": place.epoch + place.is_last if place else loader.iteration,
+            "batches": 0,
+            "cap": self._cap,
+            "seed": getattr(loaders.sampler_of(loader), "initial_seed", None),
+            "generators": place.generators if place else loaders.generators_of(loader).state_dict(),
+        }
+        if loaders.keeps_own_place(loader):
+            state["stateful"] = loader.state_dict()
+        if place and not place.is_last and place.batches not in (0, self._cap):
+            before = place.before_fetch or {}
+            state |= {
+                "batches": place.batches,
+                "start": place.start,
+                "before_fetch": before.get("process"),
+                "generators_before_fetch": before.get("generators", {}),
+                "num_workers": loader.num_workers,
+                "workers": place.workers,
+                "left": place.start is self._left,
+            }
+        return state
+
+    def matches(self, state: State) -> bool:
+        has_same_ranks = state.get("ranks") == self._ranks
+        is_same = identity.is_same(state.get("identity", {}), self._identity, has_same_ranks)
+        return is_same and state["length"] == loaders.length_of(self.loader)
+
+    def forget(self) -> None:
+        self._trained = self._latest = self._unstepped = self._loaded = None
+
+    def load_state_dict(self, state: State) -> None:
+        """For one that it `matches`."""
+        loader, sampler = self.loader, loaders.sampler_of(self.loader)
+        self.forget()
+        if state.get("left"):
+            logger.warning(
+                "the script had left a data loader after batch %d when it saved. The loader goes "
+                "on from there; for a new epoch, pass it through skip_first_batches(loader, 0)",
+                state["batches"],
+            )
+        self._cap = state["cap"]
+        loader.set_epoch(state["epoch"])
+        if state["seed"] is not None and hasattr(sampler, "initial_seed"):
+            sampler.initial_seed = state["seed"]
+        replay.set_generators(loader, state["generators"])
+        has_own_place = "stateful" in state and loader.use_stateful_dataloader
+        if has_own_place and (loaders.is_stream(loader) or not self._is_resized(state)):
+            # torchdata draws the order again.
+            replay.set_generators(loader, state.get("start", state)["generators"])
+            loader.load_state_dict(state["stateful"])
+            return
+        if self._is_resized(state):
+            state = self._resized(state)
+        elif state["batches"] and loader.num_workers and not _restores_workers(loader, state):
+            logger.warning(
+                "the epoch goes on with the same samples, but what the data loader's worker "
+                "processes draw at random is not restored, so the resume may not be exact. That "
+                "takes as many workers as before, in order, and not persistent or stateful"
+            )
+        self._loaded = state
+
+    def resume_point(self) -> tuple[int, int] | None:
+        """The epoch and the batches in it, if a load has set them and training has not gone on."""
+        if self._loaded and self._loaded["batches"] % self._loop.accumulation():
+            self._loaded = self._resized(self._loaded)
+        return (self._loaded["epoch"], self._loaded["batches"]) if self._loaded else None
+
+    def iterate(self, iterate: Iterate, loader: Any, skipped: int) -> Iterator[Any]:
+        """`loader` is this one, or one from skip_first_batches.
+
+        Then the script's count wins, unless it was made at another batch size.
+        """
+        self._pay_end()
+        self._settle()
+        pending = self._loaded or {"batches": None}
+        expected = None  # batches, by a script that takes its place in the epoch from the step
+        if pending.get("is_resized") and not loaders.is_stream(loader):
+            steps = self._loop.steps_left_in_epoch(len(self.loader))
+            expected = steps and steps * self._loop.accumulation()
+        is_overruled = pending.get("is_resized") and (skipped or not pending.get("left"))
+        if loader is self.loader or is_overruled:
+            loader, skipped = self.loader, pending["batches"] or 0
+        elif (
+            pending["batches"] == 0
+            and not loaders.is_stream(loader)
+            and skipped >= len(self.loader)
+        ):
+            return  # the script skips an epoch whose end is restored already
+        self.loader.set_epoch(loader.iteration)
+        epoch, current = loader.iteration, Pass(iterate, self.loader)
+        if "start" not in pending:
+            current.loader = loader
+        elif not current.replay(pending, skipped):
+            logger.warning(
+                "a stream begins with other samples than the one that was saved after batch %d, "
+                "so it starts afresh",
+                pending["batches"],
+            )
+            self._loaded, skipped = None, 0 if loader is self.loader else skipped
+            current = Pass(iterate, loader)
+        self._plan_extra(current, skipped, expected)
+        yield from self._follow(current, epoch, skipped)
+        if extra := current.start.get("extra"):
+            current = Pass(iterate, self.loader)
+            current.start["end"] = extra
+            yield from self._follow(current, epoch + 1, 0)
+
+    def _is_resized(self, state: State) -> bool:
+        sizes = state["batch_size"], loaders.total_batch_size(self.loader, self._ranks)
+        return all(sizes) and sizes[0] != sizes[1]
+
+    def _resized(self, state: State) -> State:
+        """At the same sample. What is left over from whole steps is skipped before the first."""
+        size = loaders.total_batch_size(self.loader, self._ranks)
+        if "start" not in state or not (size and state["batch_size"]):
+            return state | {"batch_size": size, "is_resized": True}
+        samples = state["start"].get("offset", 0) + state["batches"] * state["batch_size"]
+        unit = self._loop.accumulation()
+        steps, offset = divmod(samples, size * unit)
+        start = {k: v for k, v in state["start"].items() if k not in ("first", "extra", "end")}
+        start["offset"] = offset if replay.can_start_within_a_batch(self.loader) else 0
+        changes = {"batches": steps * unit, "batch_size": size, "before_fetch": None}
+        return state | changes | {"start": start, "is_resized": True}
+
+    def _plan_extra(self, current: Pass, skipped: int, expected: int | None) -> None:
+        """With fewer batches than the script counts on, its epochs would end before its steps."""
+        size = loaders.total_batch_size(self.loader, self._ranks)
+        if not expected or not size or "offset" not in current.start:
+            return
+        unit = self._loop.accumulation()
+        rest = len(self.loader) - skipped - math.ceil(current.start["offset"] / size)
+        current.start["extra"] = max(expected - math.ceil(rest / unit) * unit, 0)
+
+    def _follow(self, current: Pass, epoch: int, skipped: int) -> Iterator[Any]:
+        self._settle()
+        earlier, steps, start = self._trained, self._loop.count_steps(), current.start
+        before = self._trained = earlier or _Place(epoch, 0, start["generators"], start)
+        resumed, batches = self._loaded is not None and skipped > 0, skipped
+        try:
+            while batches != start.get("end"):
+                before_fetch = replay.read_streams(self.loader)
+                if (batch := current.fetch()) is END:
+                    break
+                self._settle()
+                batches += 1
+                is_last = current.loader.end_of_dataloader or batches == start.get("end")
+                generators = loaders.generators_of(self.loader).state_dict()
+                place = _Place(
+                    epoch, batches, generators, start, before_fetch, current.worker_streams, is_last
+                )
+                steps_before = self._loop.count_steps()
+                self._latest = place, steps_before
+                if steps_before == 0 and batches > skipped + 1:
+                    self._unstepped = place
+                if resumed and steps_before == steps:
+                    _warn_if_skipped_twice(batches - skipped, skipped, self._loop.accumulation())
+                try:
+                    yield batch
+                finally:
+                    self._owes_end = self._loop.count_steps() != steps_before
+                # After the last batch, the script has yet to end its epoch.
+                if not is_last:
+                    self._pay_end()
+            else:
+                current.close()
+            self.loader.iteration = epoch + 1
+            self._settle()
+            self._unstepped = self._loaded = None
+            # Unless this pass was a look at the data from within another.
+            if self._trained is not earlier or not earlier or earlier.start is self._left:
+                self._trained = None
+        finally:
+            self._settle()
+            self._latest = None
+            if self._trained is before:
+                self._trained = earlier
+            else:
+                self._left = start
+
+    def _pay_end(self) -> None:
+        if self._owes_end:
+            self._owes_end = False
+            self._loop.end_step()
+
+    def _settle(self) -> None:
+        if self._latest is None or self._latest[1] == self._loop.count_steps():
+            return
+        old = self._trained
+        if old and old.batches and not old.is_last and old.start is self._left:
+            self._cap = old.batches
+        self._trained, self._latest, self._loaded = self._latest[0], None, None
+
+
+def _restores_workers(loader: Any, state: State) -> bool:
+    """A stream's workers are seeded as before, and load all of it again."""
+    is_replayed = loaders.is_stream(loader) and not loader.persistent_workers
+    is_followed = workers.can_be_followed(loader) and bool(state.get("workers"))
+    return state.get("num_workers") == loader.num_workers and (is_replayed or is_followed)
+
+
+def _warn_if_skipped_twice(taken: int, skipped: int, accumulation: int) -> None:
+    if taken == skipped + 1 > accumulation + 1:
+        logger.warning(
+            "the data loader resumed after batch %d, and as many more were taken with no step. "
+            "If the script passes over them itself, have it call skip_first_batches instead",
+            skipped,
+        )
+
+
+@functools.cache
+def _install_patches() -> None:
+    def iterate(original: Iterate, loader: Any) -> Iterator[Any]:
+        origin, skipped = loaders.origin_of(loader)
+        known = [one for one in _positions if one.loader is loader] or [
+            one
+            for one in _positions
+            if origin is not None and loaders.origin_of(one.loader)[0] is origin
+        ]
+        return known[0].iterate(original, loader, skipped) if known else original(loader)
+
+    for kind in loaders.PREPARED:
+        patch(kind, "__iter__", iterate)

@@ -1,0 +1,109 @@
+"""The positions of all of an Accelerator's data loaders."""
+
+import logging
+import math
+import weakref
+from typing import Any
+
+from shardkeep._frameworks.data import loaders
+from shardkeep._frameworks.data.position import Position
+from shardkeep._frameworks.data.replay import State
+from shardkeep._keeper import Keeper
+from shardkeep._tracked.base import SelfTracking, Tracked
+from shardkeep._tracked.stateful import TrackedPerRank
+
+logger = logging.getLogger("shardkeep")
+
+
+class Positions(SelfTracking):
+    """A saved one goes to the first loader that matches it and has none yet."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator: Any = weakref.proxy(accelerator)
+        self.keeper: Keeper | None = None
+        # A Trainer's, which asks for the position and runs as many epochs as it then needs.
+        self.trainers_accumulation: int | None = None
+        self._positions: list[Position] = []
+        self._unclaimed: list[State] = []
+        self._claimed: list[tuple[State, Position]] = []
+
+    def follow(self, prepared: list[Any]) -> None:
+        known = {id(position.loader): position for position in self._positions}
+        ours = [one for one in prepared if type(one) in loaders.PREPARED]
+        self._positions = [known.get(id(one)) or Position(one, self) for one in ours]
+        # A script may prepare its loaders after the load.
+        for position in self._positions:
+            if id(position.loader) not in known:
+                self._claim(position, only_within_an_epoch=True)
+
+    def of(self, loader: Any) -> Position | None:
+        return next((one for one in self._positions if one.loader is loader), None)
+
+    def forget_load(self) -> None:
+        self._unclaimed, self._claimed = [], []
+
+    def state_dict(self) -> list[State]:
+        return [position.state_dict() for position in self._positions]
+
+    def load_state_dict(self, states: list[State]) -> None:
+        self._unclaimed, self._claimed = list(states), []
+        for position in self._positions:
+            position.forget()
+            self._claim(position)
+        is_any_afresh = len(self._claimed) < len(self._positions)
+        for state in self._unclaimed if is_any_afresh and self._trains() else ():
+            if state["batches"]:
+                logger.warning(
+                    "a data loader was saved after batch %d, with %s samples. None of those here "
+                    "has the same data in the same kind of order, so they start afresh",
+                    *(state["batches"], state["length"] or "a stream of"),
+                )
+
+    def describe_changes(self) -> list[str]:
+        """Of the last load, if that was at another batch size."""
+        return [
+            f"The data position was batch {old['batches']} of epoch {old['epoch']} at "
+            f"{old['batch_size']} samples a batch, and is batch {new['batches']} at "
+            f"{new['batch_size']}."
+            for old, new in ((old, one.state_dict()) for old, one in self._claimed)
+            if old["batches"]
+        ]
+
+    def count_steps(self) -> int:
+        return self.keeper._registry.steps_seen if self.keeper else 0
+
+    def end_step(self) -> None:
+        # A thread that prefetches does not know where the script is.
+        is_scripts = self.trainers_accumulation is None
+        if is_scripts and self.keeper and self.keeper._core.is_on_trainers_thread():
+            self.keeper._core.save_if_due()
+
+    def accumulation(self) -> int:
+        return int(self.trainers_accumulation or self._accelerator.gradient_accumulation_steps)
+
+    def steps_left_in_epoch(self, batches: int) -> int | None:
+        if self.trainers_accumulation or not self.keeper:
+            return None
+        steps = math.ceil(batches / self.accumulation())
+        return steps - self.keeper.step % steps
+
+    def _trains(self) -> bool:
+        return bool(self.keeper and self.keeper._registry.optimizers())
+
+    def _claim(self, position: Position, *, only_within_an_epoch: bool = False) -> None:
+        for index, state in enumerate(self._unclaimed):
+            # A job that only evaluates takes no place at which training stood.
+            is_of_training = state.get("is_trained_on", True) and not self._trains()
+            if not is_of_training and position.matches(state):
+                self._claimed.append((self._unclaimed.pop(index), position))
+                if state["batches"] or not only_within_an_epoch:
+                    position.load_state_dict(state)
+                return
+
+    def _tracked_as(self, name: str) -> Tracked:
+        return _TrackedPositions(name, self)
+
+
+class _TrackedPositions(TrackedPerRank):
+    def keep(self) -> Any:
+        return self._stateful.state_dict()  # copies already

@@ -1,0 +1,1 @@
+"""`shardkeep export --merge-adapter`, which PEFT's own code does."""

@@ -1,0 +1,118 @@
+"""The folders that PEFT, or diffusers, would save of a model's adapters."""
+
+import functools
+import json
+import os
+import sys
+from typing import Any
+
+from torch import nn
+
+from shardkeep._engines import wrappers
+from shardkeep._tracked.export import configs
+from shardkeep._tracked.export.layout import Folder
+from shardkeep._tracked.export.saving_code import SavingCode
+
+PEFT_PREFIX = "base_model.model."
+
+
+def configs_of(model: nn.Module) -> dict[str, Any]:
+    """By adapter. A model into which adapters were injected has them too."""
+    found = getattr(model, "peft_config", None)
+    return found if isinstance(found, dict) else {}
+
+
+def find_folders(model: nn.Module, prefix: str, code: SavingCode) -> list[Folder]:
+    """The default adapter's, or else the first one's, and in that a folder for each other."""
+    folders: list[Folder] = []
+    for adapter in sorted(configs_of(model), key=lambda one: one != "default"):
+        sources = code.sources(prefix, functools.partial(_as_peft_saves, adapter))
+        if not sources:
+            continue
+        name, config = adapter if folders else "", configs_of(model)[adapter]
+        if configs.library_of(model) == "diffusers" and config.peft_type == "LORA":
+            # As a pipeline names it, whose load_lora_weights() passes over keys without that.
+            start = (
+                "unet."
+                if wrappers.bare_class(model).__name__.startswith("UNet")
+                else "transformer."
+            )
+            settings = {start + key: value for key, value in config.to_dict().items()}
+            metadata = {"lora_adapter_metadata": _to_json(settings)}
+            tensors = [(start + key, source) for key, source in sources.items()]
+            folders.append(Folder("pytorch_lora_weights", {}, name, tensors, metadata=metadata))
+        else:
+            start = "" if _is_wrapped(model) else PEFT_PREFIX
+            tensors = [(start + key, source) for key, source in sources.items()]
+            texts = {"adapter_config.json": _config_text(model, adapter)}
+            folders.append(Folder("adapter_model", texts, name, tensors))
+    return folders
+
+
+def describe_base(model: Any, prefix: str, dtype: str | None) -> dict[str, Any]:
+    """What it takes to build the model again, and merge its adapters."""
+    base = _base_of(model)
+    active = getattr(model, "active_adapters", None) or list(configs_of(model))
+    return {
+        "prefix": prefix,
+        "wrapped": _is_wrapped(model),
+        "library": configs.library_of(base),
+        "class": wrappers.bare_class(base).__name__,
+        "configs": configs.texts_of(base, dtype),
+        "adapters": {adapter: _config_text(model, adapter) for adapter in configs_of(model)},
+        "active": list(active() if callable(active) else active),
+    }
+
+
+def _is_wrapped(model: nn.Module) -> bool:
+    return isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def _base_of(model: Any) -> nn.Module:
+    return wrappers.layers(model.get_base_model() if _is_wrapped(model) else model)[-1]
+
+
+def _as_peft_saves(adapter: str, model: Any) -> dict[str, Any]:
+    """`model` is a copy, with configs of its own."""
+    config = model.peft_config[adapter]
+    config.base_model_name_or_path = _local_folder(config.base_model_name_or_path)
+    if config.peft_type == "PROMPT_TUNING" or (
+        config.peft_type == "PREFIX_TUNING" and not config.prefix_projection
+    ):
+        config.inference_mode = True  # then it saves the embedding itself, and not its equal output
+    get_state = sys.modules["peft"].get_peft_model_state_dict
+    state: dict[str, Any] = get_state(model, model.state_dict(), adapter)
+    return state
+
+
+def _local_folder(base: str | None) -> str | None:
+    """PEFT reads the base's config to see if the embeddings have grown, and would ask the Hub."""
+    import huggingface_hub
+
+    if not base or os.path.isfile(os.path.join(base, "config.json")):
+        return base
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(base, "config.json")
+    except ValueError:  # it is a path, and no name on the Hub
+        return None
+    return os.path.dirname(cached) if isinstance(cached, str) else None
+
+
+def _config_text(model: Any, adapter: str) -> str:
+    config = model.peft_config[adapter]
+    members = config.to_dict() | {"inference_mode": True}
+    base = _base_of(model)
+    members["base_model_name_or_path"] = (
+        members["base_model_name_or_path"] or vars(base).get("name_or_path") or None
+    )
+    if config.task_type is None:
+        kind = wrappers.bare_class(base)
+        members["auto_mapping"] = {
+            "base_model_class": kind.__name__,
+            "parent_library": kind.__module__,
+        }
+    return _to_json(members) + "\n"
+
+
+def _to_json(members: dict[str, Any]) -> str:
+    return json.dumps(members, indent=2, sort_keys=True, default=sorted)

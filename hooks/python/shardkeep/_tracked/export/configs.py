@@ -1,0 +1,41 @@
+"""The config files that transformers and diffusers write beside a model's weights."""
+
+import json
+from typing import Any
+
+from torch import nn
+
+from shardkeep._engines import wrappers
+
+
+def library_of(model: nn.Module) -> str | None:
+    bases = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(model).__mro__}
+    known = bases & {("transformers", "PreTrainedModel"), ("diffusers", "ModelMixin")}
+    return known.pop()[0] if known else None
+
+
+def writer_of(model: nn.Module) -> Any:
+    # diffusers' models write their own; transformers' leave it to their config.
+    holders = model, getattr(model, "config", None)
+    return next((one for one in holders if hasattr(type(one), "to_json_string")), None)
+
+
+def texts_of(model: Any, dtype: str | None) -> dict[str, str]:
+    """By file name."""
+    writer, library = writer_of(model), library_of(model)
+    if writer is None:
+        return {}
+    text, class_name = str(writer.to_json_string()), wrappers.bare_class(model).__name__
+    if library == "diffusers":
+        return {"config.json": _amended(text, _class_name=class_name)}
+    if library is None:
+        return {"config.json": text}
+    texts = {"config.json": _amended(text, architectures=[class_name], dtype=dtype)}
+    if model.can_generate() and model.generation_config is not None:
+        generation = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+        texts["generation_config.json"] = generation
+    return texts
+
+
+def _amended(config: str, **members: Any) -> str:
+    return json.dumps(json.loads(config) | members, indent=2, sort_keys=True) + "\n"

@@ -1,0 +1,166 @@
+"""Finds the layout in which transformers, diffusers, PEFT or a model's own code would save it."""
+
+import contextlib
+import copy
+import sys
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from shardkeep._tracked.anatomy import Anatomy
+from shardkeep._tracked.export import adapters, configs
+from shardkeep._tracked.export.layout import Folder, Layout
+from shardkeep._tracked.export.saving_code import NeedsWholeWeightsError, SavingCode
+from shardkeep._tracked.extras import is_any_custom
+
+_AVERAGED_PREFIX = "module."
+
+
+class LayoutFinder:
+    """That takes milliseconds or more, so it is done again only after a change."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._parts: tuple[Anatomy, list[str], bool] | None = None
+        self._known: tuple[object, Layout] | None = None
+
+    def find(self, anatomy: Anatomy) -> Layout | None:
+        """None for a model that is exported as it is stored, and whose modules are too."""
+        if self._parts is None or self._parts[0] is not anatomy:
+            self._parts = anatomy, _find_parts(anatomy), is_any_custom(anatomy.modules)
+        _, parts, is_custom = self._parts
+        root = _AVERAGED_PREFIX if isinstance(anatomy.modules[0], AveragedModel) else ""
+        if not (root or parts or is_custom):
+            return None
+        structure = anatomy, _dtype_of(anatomy, "")
+        settings = [_settings_of(anatomy.by_prefix[prefix]) for prefix in parts]
+        # A config may hold what cannot be copied, or an array, which cannot be compared.
+        with contextlib.suppress(RuntimeError, ValueError):
+            if self._known and self._known[0] == (structure, settings):
+                return self._known[1]
+        code = SavingCode(self._name, anatomy)
+        layout = self._lay_out(anatomy, root, code, is_custom)
+        layout.submodules = {
+            prefix[:-1]: self._lay_out(anatomy, prefix, code, is_custom)
+            for prefix in parts
+            if prefix != root
+        }
+        layout.computations = code.computations
+        self._known = None
+        with contextlib.suppress(RuntimeError, TypeError):
+            self._known = (structure, copy.deepcopy(settings)), layout
+        return layout
+
+    def _lay_out(self, anatomy: Anatomy, prefix: str, code: SavingCode, is_custom: bool) -> Layout:
+        model, layout = anatomy.by_prefix[prefix], Layout(self._name)
+        try:
+            if adapters.configs_of(model):
+                layout.adapted = adapters.describe_base(model, prefix, _dtype_of(anatomy, prefix))
+                layout.folders = adapters.find_folders(model, prefix, code)
+            if not layout.folders:
+                folder = self._find_folder(anatomy, prefix, code, is_custom)
+                layout.folders = [folder] if folder.configs or folder.tensors or prefix else []
+        except Exception as error:  # the libraries' own code, which must not fail a save
+            layout.refusal = str(error) or repr(error)
+            layout.needs_whole_weights = isinstance(error, NeedsWholeWeightsError)
+        return layout
+
+    def _find_folder(
+        self, anatomy: Anatomy, prefix: str, code: SavingCode, is_custom: bool
+    ) -> Folder:
+        model: Any = anatomy.by_prefix[prefix]
+        library = configs.library_of(model)
+        names = {
+            key.removeprefix(prefix): f"{self._name}/{_first_key(anatomy, key)}"
+            for key in anatomy.keys
+            if key.startswith(prefix)
+        }
+        folder = Folder(
+            "diffusion_pytorch_model" if library == "diffusers" else "model",
+            configs.texts_of(model, _dtype_of(anatomy, prefix)),
+            count=len(names),
+            prefix=prefix,
+            # diffusers ties nothing when it loads, so each key gets a copy.
+            tied=[] if library else tied_keys(anatomy, prefix),
+        )
+        if library == "transformers":
+            folder = replace(folder, tied=_declared_ties(model, names))
+            names = {key: name for key, name in names.items() if key not in folder.tied}
+            sources = code.sources(prefix, lambda twin: _as_transformers_saves(twin, folder.tied))
+        else:
+            sources = code.sources(prefix, lambda twin: twin.state_dict()) if is_custom else names
+        if sources == names:
+            return folder
+        return replace(folder, tensors=list(sources.items()), count=0, prefix="")
+
+
+def saves_as_stored(name: str, anatomy: Anatomy) -> bool:
+    """Whether its state_dict() has just its parameters and buffers, under their own keys."""
+    if not is_any_custom(anatomy.modules):
+        return True
+    try:
+        sources = SavingCode(name, anatomy).sources("", lambda twin: twin.state_dict())
+    except NeedsWholeWeightsError:
+        return False
+    return sources == {key: f"{name}/{_first_key(anatomy, key)}" for key in anatomy.keys}
+
+
+def tied_keys(anatomy: Anatomy, prefix: str = "") -> list[str]:
+    """All but the first of each weight's keys."""
+    keys = (key for key in anatomy.weights if key.startswith(prefix))
+    return [key.removeprefix(prefix) for key in keys if _first_key(anatomy, key) != key]
+
+
+def _first_key(anatomy: Anatomy, key: str) -> str:
+    weight = anatomy.weights.get(key)
+    return anatomy.first_keys[weight.identity()] if weight else key
+
+
+def _declared_ties(model: Any, names: dict[str, str]) -> list[str]:
+    """The keys that transformers leaves out, since another has their tensor."""
+    declared = getattr(model, "all_tied_weights_keys", ())
+    kept = {name for key, name in names.items() if key not in declared}
+    return [key for key in declared if names.get(key) in kept]
+
+
+def _as_transformers_saves(model: Any, tied: list[str]) -> dict[str, Any]:
+    left_out = {*tied, *(model._keys_to_ignore_on_save or ())}
+    state = {key: one for key, one in model.state_dict().items() if key not in left_out}
+    # Before version 5 it has no such module.
+    loading = sys.modules.get("transformers.core_model_loading")
+    return loading.revert_weight_conversion(model, state) if loading else state
+
+
+def _find_parts(anatomy: Anatomy) -> list[str]:
+    """The prefixes of the modules that a library could save by themselves."""
+    parts: list[str] = []
+    adapted: tuple[str, ...] = ()
+    for prefix, module in anatomy.by_prefix.items():
+        if prefix.startswith(adapted):
+            continue
+        if adapters.configs_of(module):
+            adapted += (prefix,)
+        if (
+            prefix in adapted
+            or configs.library_of(module)
+            or (prefix in ("", _AVERAGED_PREFIX) and configs.writer_of(module))
+        ):
+            parts.append(prefix)
+    return parts
+
+
+def _settings_of(model: nn.Module) -> list[dict[str, Any]]:
+    """The live members of its configs."""
+    own = [getattr(model, name, None) for name in ("config", "generation_config")]
+    return [
+        dict(one) if isinstance(one, dict) else getattr(one, "__dict__", {})
+        for one in (*own, *adapters.configs_of(model).values())
+    ]
+
+
+def _dtype_of(anatomy: Anatomy, prefix: str) -> str | None:
+    weights = ((key, one) for key, one in anatomy.weights.items() if key.startswith(prefix))
+    dtypes = (weight.piece(key).local.dtype for key, weight in weights)
+    return next((str(one).removeprefix("torch.") for one in dtypes if one.is_floating_point), None)

@@ -1,0 +1,82 @@
+"""Writing a model's files once, whichever ranks call."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shardkeep._calls import summarize
+from shardkeep._core import Callers, Core, StrPath
+from shardkeep._error import Error
+from shardkeep._gate import groups
+from shardkeep._tracked.base import Tracked
+from shardkeep._tracked.export.layout import KEY
+from shardkeep._whole.model import WholeModel
+
+
+def run_on_lowest(callers: Callers, action: Callable[[], None]) -> None:
+    """If all ranks have called, they all wait for it, and hear of its failure."""
+    failure: list[str | None] = [None]
+    try:
+        if callers.is_lowest:
+            action()
+    except Exception as exception:
+        failure = [summarize(exception).decode()]
+        raise
+    finally:
+        if callers.are_all and dist.is_initialized():
+            groups.wait_for_all_ranks("the end of rank 0's writing")
+            dist.broadcast_object_list(failure, src=0)
+    if failure[0] is not None:
+        raise Error(f"on rank 0: {failure[0]}")
+
+
+def without_slices(state: dict[str, Any]) -> dict[str, Any]:
+    """safetensors takes tensors that are tied, but none that is a part of another."""
+
+    def is_slice(one: Any) -> bool:
+        return isinstance(one, Tensor) and one.nbytes != one.untyped_storage().nbytes()
+
+    return {key: one.clone() if is_slice(one) else one for key, one in state.items()}
+
+
+def export(
+    core: Core,
+    name: str,
+    tracked: Tracked | None,
+    whole: WholeModel | None,
+    directory: StrPath,
+    submodule: str | None,
+) -> None:
+    """In the layout of the object's own saving code."""
+    if submodule is not None and not (whole and f"{submodule}." in whole.tracked.look().by_prefix):
+        raise Error(f"'{name}' has no submodule '{submodule}'")
+    if whole:
+        whole.tracked.exported_submodule = submodule
+    try:
+        layout = tracked.export_layout() if tracked else None
+        if whole and layout and layout.needs_whole_weights:
+            path = os.path.expanduser(directory)
+            run_on_lowest(whole.call_roll("export()"), lambda: _save_copy(whole, submodule, path))
+        else:
+            core.export(name, [KEY, *(layout.needed_keys() if layout else ())], directory)
+    finally:
+        if whole:
+            whole.tracked.exported_submodule = None
+
+
+def _save_copy(whole: WholeModel, submodule: str | None, directory: str) -> None:
+    module = whole.tracked.anatomy.by_prefix[f"{submodule}." if submodule else ""]
+    model: Any = whole.for_saving(module)
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(directory)
+        return
+    import safetensors.torch
+
+    os.makedirs(directory, exist_ok=True)
+    state = {key: one.contiguous().clone() for key, one in model.state_dict().items()}
+    safetensors.torch.save_file(
+        state, os.path.join(directory, "model.safetensors"), {"format": "pt"}
+    )

@@ -1,0 +1,205 @@
+"""A resume with other loaders, another batch size or another number of ranks."""
+
+import math
+import multiprocessing
+
+import datasets
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils import data
+
+from frameworks import Script, make_accelerator, tiny_tokenizer
+from ranks import logged, run
+from shardkeep.transformers import Trainer
+from trainers import arguments
+
+
+class Counting(data.IterableDataset):
+    def __init__(self, first, last):
+        self.numbers = range(first, last)
+
+    def __iter__(self):
+        return iter(self.numbers)
+
+
+def take(script, loader, steps):
+    seen = []
+    while len(seen) < steps:
+        for batch, _ in zip(loader, range(steps - len(seen)), strict=False):
+            seen.append(batch.tolist())
+            script.step()
+    return seen
+
+
+def save_after(steps, ranks, make_loader):
+    def rank_main(rank):
+        script = Script("ddp" if ranks > 1 else "local")
+        torch.manual_seed(0)
+        batches, seen = iter(script.accelerator.prepare(make_loader())), []
+        for batch in batches:
+            seen.append(batch.tolist())
+            script.step()
+            if script.steps == steps:
+                script.accelerator.save_state("saved")
+        return seen
+
+    return in_order(run(ranks, rank_main))
+
+
+def in_order(by_rank):
+    return [sample for step in zip(*by_rank, strict=True) for batch in step for sample in batch]
+
+
+LOADERS = {
+    "shuffled": lambda: data.DataLoader(range(60), 2, shuffle=True),
+    "stream": lambda: data.DataLoader(Counting(0, 60), 2),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 3), (3, 1)])
+def test_on_other_ranks_the_epoch_goes_on_at_the_very_same_sample_also_twice(kind, before, after):
+    def resume(source):
+        def rank_main(rank):
+            script = Script("ddp" if after > 1 else "local", seed=1)
+            torch.manual_seed(7)
+            loader = script.accelerator.prepare(LOADERS[kind]())
+            script.accelerator.load_state(source)
+            batches = iter(loader)
+            seen = take(script, (next(batches) for _ in range(2)), 2)
+            script.accelerator.save_state(source + "-again")
+            return seen
+
+        return in_order(run(after, rank_main))
+
+    order = save_after(5, before, LOADERS[kind])
+    assert resume("saved") + resume("saved-again") == order[10 * before :][: 8 * after]
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize(("saved_at", "last"), [(2, 24), (5, 12)])
+def test_a_script_that_counts_epochs_by_steps_reaches_its_last_on_fewer_ranks(
+    skips, saved_at, last
+):
+    def resumed(rank):
+        script, seen = Script("local"), []
+        loader = script.accelerator.prepare(data.DataLoader(range(24), 2))
+        script.accelerator.load_state("saved")
+        first = script.accelerator.skip_first_batches(loader, saved_at) if skips else loader
+        for epoch in range(saved_at // len(loader), math.ceil(last / len(loader))):
+            for batch in loader if epoch else first:
+                script.step()
+                seen += batch.tolist()
+        return script.accelerator.keeper.step, seen
+
+    save_after(saved_at, 2, lambda: data.DataLoader(range(24), 2))
+    ((step, seen),) = run(1, resumed)
+    assert (step, seen[: 25 - 4 * saved_at]) == (last, [*range(4 * saved_at, 24), 0])
+
+
+OTHER_DATA = {
+    "a stream": (lambda: Counting(0, 40), lambda: Counting(100, 140)),
+    "as many samples": (lambda: torch.arange(40), lambda: torch.arange(100, 140)),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_DATA)
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_other_data_gets_no_position(kind, has_optimizer):
+    trained_on, other = OTHER_DATA[kind]
+
+    def evaluate(rank):
+        accelerator = Script("ddp").accelerator if has_optimizer else make_accelerator("ddp")
+        if not has_optimizer:
+            accelerator.prepare(Script(None).model)
+        loader = accelerator.prepare(data.DataLoader(other(), 2))
+        accelerator.load_state("saved")
+        seen = [batch.tolist() for batch in loader]
+        assert ["afresh" in line for line in logged] == [True] * has_optimizer
+        return seen
+
+    save_after(5, 2, lambda: data.DataLoader(trained_on(), 2))
+    assert in_order(run(2, evaluate)) == list(range(100, 140))
+
+
+def test_a_loader_gets_its_position_wherever_it_is_among_the_prepared_ones():
+    def resumed(rank):
+        script = Script("local")
+        validation = data.DataLoader(range(60), 2)
+        loaders = script.accelerator.prepare(validation, LOADERS["shuffled"]())
+        script.accelerator.load_state("saved")
+        return [next(iter(loader)).tolist() for loader in loaders], logged
+
+    order = save_after(5, 1, LOADERS["shuffled"])
+    assert run(1, resumed) == [([[0, 1], order[10:12]], [])]
+
+
+class Recording(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.seen = []
+
+    def forward(self, input_ids, labels=None, attention_mask=None):
+        noise = torch.rand(1).item()
+        self.seen.append((input_ids.tolist(), noise))
+        return {"loss": super().forward(input_ids.float().mean()[None]).sum()}
+
+
+def train(ranks, rows, source=None, collator=None, **options):
+    def rank_main(rank):
+        defaults = {"per_device_train_batch_size": 2, "output_dir": "again" if source else "run"}
+        args = arguments("ddp" if ranks > 1 else "local", **defaults | options)
+        make = collator or (lambda: transformers.default_data_collator)
+        trainer = Trainer(Recording(), args, train_dataset=rows(), data_collator=make())
+        step = trainer.train(source).global_step
+        return trainer.model.seen, step, logged
+
+    return run(ranks, rank_main)
+
+
+def numbered_rows(count=24):
+    return [{"input_ids": [number % 22 + 1] * 5 + [number]} for number in range(count)]
+
+
+def streamed_rows():
+    return datasets.Dataset.from_list(numbered_rows(16)).to_iterable_dataset().shuffle(seed=1)
+
+
+def masking(**options):
+    multiprocessing.current_process().name = "MainProcess"  # as a launcher's ranks are
+    tokenizer = tiny_tokenizer()
+    tokenizer.mask_token = "22"
+    return transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, **options)
+
+
+RANDOM_INPUTS = {
+    "masking": (numbered_rows, masking, {}),
+    "a collator's own seed": (numbered_rows, lambda: masking(seed=3), {}),
+    "masking in workers": (lambda: numbered_rows(48), masking, {"dataloader_num_workers": 2}),
+    "a stream": (streamed_rows, masking, {}),
+}
+
+
+@pytest.mark.parametrize("kind", RANDOM_INPUTS)
+def test_a_trainer_gets_the_same_batches_and_draws_in_any_pass(kind):
+    rows, collator, options = RANDOM_INPUTS[kind]
+    options |= {"max_steps": 7, "gradient_accumulation_steps": 2, "save_steps": 1}
+    unbroken = train(2, rows, collator=collator, **options)
+    for step in (3, 5):
+        expected = [(seen[2 * step :], 7, []) for seen, _, _ in unbroken]
+        assert train(2, rows, f"run/checkpoint-{step}", collator, **options) == expected
+
+
+@pytest.mark.parametrize(("before", "after", "last"), [(1, 2, 12), (3, 1, 12), (2, 3, 9)])
+def test_a_trainer_on_other_ranks_goes_on_at_the_same_sample_to_its_last_step(before, after, last):
+    def samples(results):
+        return in_order([[[row[-1] for row in rows] for rows, _ in seen] for seen, _, _ in results])
+
+    options = {"gradient_accumulation_steps": 2, "save_steps": 1}
+    order = samples(train(before, lambda: numbered_rows(48), max_steps=12, **options))
+    results = train(after, lambda: numbered_rows(48), "run/checkpoint-3", max_steps=last, **options)
+    rest = order[12 * before : 48]
+    assert samples(results)[: len(rest)] == rest
+    assert results[0][1] == last

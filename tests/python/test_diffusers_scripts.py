@@ -1,0 +1,171 @@
+"""What diffusers' DreamBooth and LoRA scripts do that stock Accelerate does not survive."""
+
+import itertools
+import os
+import shlex
+import shutil
+
+import accelerate
+import diffusers
+import pytest
+import torch
+import transformers
+
+import shardkeep
+from engines import with_lora
+from frameworks import UNET_UNITS, Script, adam, make_accelerator, own_share, tiny_unet
+from ranks import Signal, cli, error_of, names_in, run
+from trainers import make_trainer
+from training import assert_near, assert_same, seeded, under
+
+
+def save_encoder():
+    sizes = {"hidden_size": 6, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.CLIPTextConfig(vocab_size=9, num_attention_heads=2, **sizes)
+    seeded(lambda: transformers.CLIPTextModel(config)).save_pretrained("encoder")
+
+
+class DreamBooth:
+    def __init__(self, kind, trains_encoder=True, seed=0):
+        units = (*UNET_UNITS, "CLIPEncoderLayer")
+        options = {"units": () if kind == "fsdp2" else units, "gradient_accumulation_steps": 2}
+        self.accelerator = accelerator = make_accelerator(kind, **options)
+        self.unet = seeded(tiny_unet, seed)
+        self.encoder = transformers.CLIPTextModel.from_pretrained("encoder")
+        self.encoder.requires_grad_(trains_encoder)
+        optimizer = adam(itertools.chain(self.unet.parameters(), self.encoder.parameters()))
+        scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
+        self.models = [self.unet, self.encoder] if trains_encoder else [self.unet]
+        *self.models, self.optimizer, self.scheduler = accelerator.prepare(
+            *self.models, optimizer, scheduler
+        )
+        self.unet, self.encoder = [*self.models, self.encoder][:2]
+        accelerator.register_save_state_pre_hook(self.on_save)
+
+    def on_save(self, models, weights, folder):
+        for model in models if self.accelerator.is_main_process else ():
+            is_unet = isinstance(model, type(self.accelerator.unwrap_model(self.unet)))
+            model.save_pretrained(os.path.join(folder, "unet" if is_unet else "text_encoder"))
+            weights.pop()
+
+    def train(self, first, last):
+        for batch in range(2 * first, 2 * last):
+            generator = torch.Generator().manual_seed(batch)
+            noise = own_share(torch.randn(6, 4, 4, 4, generator=generator))
+            tokens = own_share(torch.randint(9, (6, 3), generator=generator))
+            with self.accelerator.accumulate(*self.models):
+                predicted = self.unet(noise, batch, self.encoder(tokens)[0]).sample
+                self.accelerator.backward((predicted - noise).square().mean())
+                self.optimizer.step()
+                self.scheduler.step()
+                self.optimizer.zero_grad()
+        if self.accelerator.is_main_process:
+            self.accelerator.save_state(f"{self.accelerator.distributed_type.name}-{last}")
+        self.accelerator.wait_for_everyone()
+
+
+@pytest.mark.parametrize(
+    ("kind", "trains_encoder"),
+    [
+        ("fsdp2", True),
+        ("deepspeed 3", True),
+        ("deepspeed 3", False),
+        pytest.param("deepspeed 1", True, marks=pytest.mark.variant),
+        pytest.param("deepspeed 2", True, marks=pytest.mark.variant),
+    ],
+)
+def test_a_script_with_a_text_encoder_goes_on_from_one_process_as_that_would(kind, trains_encoder):
+    def alone(rank):
+        script = DreamBooth("local", trains_encoder)
+        script.train(0, 1)
+        script.train(1, 2)
+
+    def resumed(rank):
+        script = DreamBooth(kind, trains_encoder, seed=1)
+        script.accelerator.load_state("NO-1")
+        script.train(1, 2)
+        return f"{script.accelerator.distributed_type.name}-2"
+
+    save_encoder()
+    run(1, alone)
+    folder = run(2, resumed)[0]
+    assert folder in ("FSDP-2", "DEEPSPEED-2")
+    saved = shardkeep.read(folder)
+    assert_near(saved, shardkeep.read("NO-2"))
+    unet = diffusers.UNet2DConditionModel.from_pretrained(folder, subfolder="unet")
+    assert_same(unet.state_dict(), under("model", saved))
+    if trains_encoder:
+        encoder = transformers.CLIPTextModel.from_pretrained(folder, subfolder="text_encoder")
+        assert_same(encoder.state_dict(), under("model_1", saved))
+
+
+def test_a_rank_may_remove_the_checkpoint_that_another_is_removing():
+    listed, removed = Signal(), Signal()
+
+    def rank_main(rank):
+        def unlink_late(*args, unlink=os.unlink, **kwargs):
+            listed.set()
+            removed.wait()
+            unlink(*args, **kwargs)
+
+        script = Script("ddp")
+        script.accelerator.save_state("run/checkpoint-1")
+        if rank == 0:
+            listed.wait()
+        else:
+            os.unlink = unlink_late
+        shutil.rmtree("run/checkpoint-1")
+        removed.set()
+        with pytest.raises(FileNotFoundError):
+            shutil.rmtree("run/something-else")
+
+    run(2, rank_main)
+    assert names_in("run") == []
+
+
+@pytest.mark.parametrize("kind", ["fsdp1 full_shard", "fsdp2", "deepspeed 3"])
+def test_a_cast_of_the_prepared_model_is_one_ranks_own_or_else_reaches_the_shards(kind):
+    def rank_main(rank):
+        script = Script(kind, with_lora, units=())
+        script.step()
+        expected = script.accelerator.get_state_dict(script.model)
+        if rank == 0:
+            assert script.model.to(torch.float32).to(torch.float64) is script.model
+            assert_same(
+                script.unwrapped().state_dict(), {k: t.double() for k, t in expected.items()}
+            )
+        script.accelerator.wait_for_everyone()
+        script.step()
+        if kind == "fsdp2":
+            script.model.double()
+        return {one.dtype for one in script.accelerator.keeper.state_dict("model").values()}
+
+    assert run(2, rank_main) == [{torch.float64 if kind == "fsdp2" else torch.float32}] * 2
+
+
+def test_a_stock_checkpoint_of_another_engine_is_refused_with_a_command_that_works():
+    def stock(rank):
+        script = Script("deepspeed 2", make=accelerate.Accelerator)
+        script.step()
+        script.accelerator.save_state("my run/checkpoint-1")
+        return script.train(2)[1]
+
+    def resumed(rank):
+        script = Script("fsdp2", seed=1)
+        script.accelerator.load_state("my run/imported/checkpoint-1")
+        script.steps = 1
+        return script.train(2)[1]
+
+    expected = run(2, stock)
+    errors = run(
+        2, lambda rank: error_of(Script("ddp").accelerator.load_state, "my run/checkpoint-1")
+    )
+    assert "under DeepSpeed, and this job runs DDP" in errors[0]
+    assert cli(*shlex.split(errors[0].rpartition(": shardkeep ")[2])).returncode == 0
+    assert run(2, resumed) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_trainer_too_names_the_command():
+    run(1, lambda rank: make_trainer("local", transformers.Trainer, max_steps=1).train())
+    errors = run(2, lambda rank: error_of(make_trainer("fsdp2").train, True))
+    assert errors[0].endswith("shardkeep import run/checkpoint-1 run/imported/checkpoint-1")

@@ -1,0 +1,150 @@
+"""Frozen weights and reference models, which a checkpoint leaves out only while they stay."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import shardkeep
+from frameworks import Script, language_loss
+from ranks import error_of, manifest_of, run
+from shardkeep.transformers import Trainer
+from trainers import losses_of, make_trainer, untied_gpt
+from training import local, seeded
+
+BASE = "base_model.model.transformer.h.1.mlp.c_fc.weight"
+
+
+def with_lora(edit=lambda base: None):
+    base = seeded(untied_gpt)
+    with torch.no_grad():
+        edit(base)
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    return peft.get_peft_model(base, config)
+
+
+def with_hook(kind, edit=lambda base: None):
+    script = Script(kind, lambda: with_lora(edit), language_loss, units=("GPT2Block",))
+    script.accelerator.register_save_state_pre_hook(lambda models, weights, folder: weights.pop())
+    return script
+
+
+def save_one_step(kind):
+    def rank_main(rank):
+        script = with_hook(kind)
+        script.step()
+        if rank == 0:
+            script.accelerator.save_state("saved")
+        script.accelerator.end_training()
+
+    run(2, rank_main)
+    assert f"model/{BASE}" not in shardkeep.read("saved")
+
+
+def one_element(base):
+    base.transformer.h[1].mlp.c_fc.weight[1, 1] += 1
+
+
+def every_element(base):
+    base.transformer.h[1].mlp.c_fc.weight *= 1.1
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader", "ranks", "edit"),
+    [
+        ("ddp", "ddp", 1, one_element),
+        ("fsdp2", "fsdp2", 2, one_element),
+        ("fsdp1 full_shard", "fsdp2", 3, every_element),
+        ("fsdp2", "deepspeed 3 bf16", 2, every_element),
+    ],
+)
+def test_a_resume_takes_the_same_base_on_any_layout_and_refuses_another(saver, loader, ranks, edit):
+    def resume(edit):
+        kind = loader if ranks > 1 else "local"
+        return lambda rank: with_hook(kind, edit).accelerator.load_state("saved")
+
+    save_one_step(saver)
+    run(ranks, resume(lambda base: None))
+    errors = run(ranks, lambda rank: error_of(resume(edit), rank))
+    assert all(f"other values than in the job that saved it: {BASE}." in one for one in errors)
+
+
+def test_a_base_that_changes_only_in_another_ranks_shard_is_stored_from_then_on():
+    def rank_main(rank):
+        script = with_hook("fsdp2")
+        if rank == 1:
+            local(script.model.get_parameter(BASE)).data[0, 1] = 7
+        for folder in ("changed", "later"):
+            script.step()
+            if rank == 0:
+                script.accelerator.save_state(folder)
+
+    def resumed(rank):
+        script = with_hook("ddp")
+        script.accelerator.load_state("later")
+        script.accelerator.save_state("resumed")
+
+    run(2, rank_main)
+    run(2, resumed)
+    for folder in ("changed", "later", "resumed"):
+        assert shardkeep.read(folder)[f"model/{BASE}"][6, 1] == 7
+
+
+class Distilling(Trainer):
+    """Its teacher follows the student from the third step on."""
+
+    def __init__(self, *args, teacher_seed=5, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.teacher = seeded(untied_gpt, teacher_seed).eval()
+
+    def compute_loss(self, model, inputs, **_):
+        with torch.no_grad():
+            if self.state.global_step >= 2:
+                self.teacher.lm_head.weight.data.lerp_(self.model.lm_head.weight, 0.5)
+            wanted = self.teacher(inputs["input_ids"]).logits
+        return (model(inputs["input_ids"]).logits - wanted).square().mean() * 100
+
+
+def test_a_trainers_second_model_is_stored_once_it_moves_and_until_then_must_be_the_same():
+    def train(source, **teacher):
+        def make(*args, **kwargs):
+            return Distilling(*args, **teacher, **kwargs)
+
+        def rank_main(rank):
+            trainer = make_trainer(
+                "ddp", make, max_steps=5, output_dir="again" if source else "run"
+            )
+            trainer.train(source)
+            return losses_of(trainer)
+
+        return rank_main
+
+    expected = run(2, train(None))
+    stored = [
+        any(one["name"].startswith("@teacher/") for one in manifest_of(folder)["tensors"])
+        for folder in ("run/checkpoint-2", "run/checkpoint-3")
+    ]
+    assert stored == [False, True]
+    assert run(2, train("run/checkpoint-3", teacher_seed=6)) == expected
+    errors = run(2, lambda rank: error_of(train("run/checkpoint-2", teacher_seed=6), rank))
+    assert "leaves out the frozen weights of '@teacher'" in errors[0]
+
+
+def test_adalora_resumes_before_and_after_its_ranks_are_cut():
+    class Allocates(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            model.base_model.update_and_allocate(state.global_step)
+
+    def adalora():
+        schedule = {"init_r": 4, "target_r": 1, "tinit": 1, "tfinal": 3, "total_step": 7}
+        config = peft.AdaLoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, **schedule)
+        return peft.get_peft_model(untied_gpt(), config)
+
+    def train(source):
+        options = {"max_steps": 7, "output_dir": "again" if source else "run"}
+        trainer = make_trainer("local", model=adalora, callbacks=[Allocates()], **options)
+        trainer.train(source)
+        return losses_of(trainer)
+
+    (expected,) = run(1, lambda rank: train(None))
+    assert run(1, lambda rank: [train(f"run/checkpoint-{n}") for n in (3, 5)]) == [[expected] * 2]

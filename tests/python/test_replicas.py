@@ -1,0 +1,172 @@
+"""State that is taken for the same on all ranks, and is not."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardkeep
+from engines import Job as EngineJob
+from engines import Wide
+from ranks import error_of, logged, names_in, run
+from training import Job, Net, assert_same, batch, seeded, under, wrap
+
+
+def backward(model, step):
+    model(batch(step, "ddp")).square().mean().backward()
+
+
+def test_stages_under_one_name_are_refused_by_a_save_on_any_rank():
+    def script(rank):
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=nn.ModuleDict({f"layer{rank}": nn.Linear(3, 3)}))
+            if rank == 1:
+                return error_of(keeper.save)
+
+    assert "other names or shapes on rank 0 than on rank 1" in run(2, script)[1]
+    assert names_in() == []
+
+
+DIFFERENCES = {
+    "names": (lambda rank: nn.ModuleDict({f"layer{rank}": Net()}), "has layer0.first.bias where"),
+    "shapes": (lambda rank: nn.Linear(5, 2 + rank), "rank 0 and rank 1 differ at bias"),
+    "values": (lambda rank: seeded(Net, rank), "rank 0 and rank 1 differ at first.bias"),
+}
+
+
+@pytest.mark.parametrize("kind", DIFFERENCES)
+def test_weights_that_differ_are_refused_on_all_ranks_before_the_first_step(kind):
+    make, cause = DIFFERENCES[kind]
+
+    def script(rank):
+        model = make(rank)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            dist.barrier()
+            return error_of(optimizer.step), keeper.step
+
+    for error, step in run(2, script):
+        assert cause.replace("0", "1") in error or cause in error
+        assert step == 0
+
+
+def test_the_one_weight_that_fsdp_ignores_and_nobody_averages_is_named_despite_a_warm_up():
+    def script(rank):
+        model = seeded()
+        model = wrap(model, "full_shard", ignored_params={model.head.weight})
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            for step, rate in enumerate([0, 0.1, 0.1]):
+                optimizer.param_groups[0]["lr"] = rate
+                backward(model, step)
+                optimizer.step()
+            return error_of(optimizer.step)
+
+    assert all("differ at head.weight" in error for error in run(2, script))
+
+
+@pytest.mark.parametrize("way", ["averaged after each step", "switched off"])
+def test_ranks_may_step_apart(way):
+    def script(rank):
+        model = seeded()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with shardkeep.Keeper({"checkpoint": {"check_replicas": way != "switched off"}}) as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            for step in range(4):
+                backward(model, step)
+                optimizer.step()
+                for weight in model.parameters() if way != "switched off" else ():
+                    dist.all_reduce(weight.data.div_(2))
+            optimizer.zero_grad()
+            if rank == 0:
+                keeper.save()
+        return model.state_dict()
+
+    assert_same(run(2, script)[0], under("model", shardkeep.read("checkpoints")))
+
+
+def test_an_average_that_only_rank_zero_updates_and_swaps_in_is_no_difference():
+    def script(rank):
+        job, average = Job("ddp"), seeded(Net, rank)
+        with job.keeper(average=average) as keeper:
+            for _ in range(4):
+                job.step()
+                if rank == 0:
+                    trained = {key: one.clone() for key, one in job.bare.state_dict().items()}
+                    job.bare.load_state_dict(average.state_dict())
+                    keeper.save()
+                    job.bare.load_state_dict(trained)
+        return logged
+
+    assert run(2, script) == [[], []]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "full_shard"])
+def test_an_optimizer_that_only_one_rank_tracks_is_noticed_at_its_first_step(strategy):
+    def script(rank):
+        job = Job(strategy)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=job.model, **{"optimizer": job.optimizer} if rank == 0 else {})
+            if rank == 0 and strategy == "full_shard":
+                return error_of(job.step)
+            job.step()
+        return logged[0] if logged else None
+
+    assert "'optimizer' is not tracked on rank 1" in run(2, script)[0]
+
+
+class Remembering(Wide):
+    """Keeps what it has seen of its own rank's inputs, through get_extra_state()."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {"peaks": torch.ones(1), "sum": 0.0}
+
+    def forward(self, x):
+        peaks = torch.cat([self.seen["peaks"], x.abs().amax()[None]])
+        self.seen = {"peaks": peaks, "sum": self.seen["sum"] + x.sum().item()}
+        return super().forward(x / peaks.mean() + self.seen["sum"] / 100)
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+class RememberingByHooks(Remembering):
+    get_extra_state, set_extra_state = nn.Module.get_extra_state, nn.Module.set_extra_state
+
+    def __init__(self):
+        super().__init__()
+
+        def on_save(module, state, prefix, _):
+            state[prefix + "seen"] = module.seen
+
+        def on_load(module, state, prefix, *_):
+            module.seen = state.pop(prefix + "seen")
+
+        self.register_state_dict_post_hook(on_save)
+        self.register_load_state_dict_pre_hook(on_load)
+
+
+@pytest.mark.parametrize(
+    ("engine", "make"),
+    [("ddp", Remembering), ("fsdp1 full_shard", Remembering), ("ddp", RememberingByHooks)],
+)
+def test_extra_state_comes_back_to_the_rank_that_had_it(engine, make):
+    def script(rank):
+        job, fresh = EngineJob(engine, make), EngineJob(engine, make, seed=1)
+        with job.keeper() as keeper:
+            job.train(2)
+            if rank == 0:
+                keeper.save()
+            expected = job.train(2)
+        with fresh.keeper() as keeper:
+            fresh.steps = keeper.load()
+            assert fresh.train(2) == expected
+        return logged
+
+    assert run(2, script) == [[], []]
