@@ -22,7 +22,8 @@ _TASKS = (
 )
 _WIDTHS = "hidden_size d_model n_embd embed_dim dim embedding_size projection_dim out_hidden_size"
 _INNER = """intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_dim d_ff
-    encoder_ffn_dim decoder_ffn_dim ffn_hidden_size shared_intermediate_size intermediate_size_mlp"""
+    encoder_ffn_dim decoder_ffn_dim ffn_hidden_size shared_intermediate_size
+    intermediate_size_mlp"""
 _LAYERS = (
     "num_hidden_layers num_layers n_layer encoder_layers decoder_layers num_decoder_layers depth"
 )

@@ -9,7 +9,7 @@ import shardkeep
 import stand_in
 from ranks import error_of, run
 from shardkeep import _devices, _dtypes
-from shardkeep._tracked import buffers
+from shardkeep._tracked.models import buffers
 from training import Job, Net, assert_same
 
 LARGE = 50_000

@@ -1,7 +1,9 @@
 """A resume with other loaders, another batch size or another number of ranks."""
 
+import functools
 import math
 import multiprocessing
+import random
 
 import datasets
 import pytest
@@ -117,11 +119,57 @@ def test_other_data_gets_no_position(kind, has_optimizer):
         loader = accelerator.prepare(data.DataLoader(other(), 2))
         accelerator.load_state("saved")
         seen = [batch.tolist() for batch in loader]
-        assert ["afresh" in line for line in logged] == [True] * has_optimizer
+        assert ["position is not used" in line for line in logged] == [True] * has_optimizer
         return seen
 
     save_after(5, 2, lambda: data.DataLoader(trained_on(), 2))
     assert in_order(run(2, evaluate)) == list(range(100, 140))
+
+
+class WithPositions(Counting):
+    def __iter__(self):
+        return ({"number": number, "places": torch.arange(3)} for number in self.numbers)
+
+
+class Sentence:
+    def __init__(self, document):
+        self.document = document
+
+
+def test_another_fold_and_a_stream_that_shares_only_what_every_batch_has_get_no_position():
+    def prepare(first):
+        script = Script("local")
+        fold = data.SubsetRandomSampler(range(first, first + 12))
+        loaders = (
+            data.DataLoader(range(99), 2, sampler=fold),
+            data.DataLoader(WithPositions(first, first + 12), 2),
+        )
+        return script, script.accelerator.prepare(*loaders)
+
+    def rank_main(rank):
+        script, loaders = prepare(0)
+        for _ in zip(range(3), *loaders, strict=False):
+            script.step()
+        script.accelerator.save_state("saved")
+        script, loaders = prepare(50)
+        script.accelerator.load_state("saved")
+        return [len(list(loader)) for loader in loaders]
+
+    assert run(1, rank_main) == [[6, 6]]
+
+
+def test_odd_datasets_are_prepared_and_iterated():
+    document = []
+    document += [Sentence(document) for _ in range(20)]
+    columns = data.TensorDataset(torch.ones(1, 20, dtype=torch.float64).T)
+    columns.secret = random.SystemRandom()
+
+    def rank_main(rank):
+        accelerator = Script("local").accelerator
+        loaders = (data.DataLoader(one, 2, collate_fn=len) for one in (document, columns))
+        return [sum(accelerator.prepare(loader)) for loader in loaders]
+
+    assert run(1, rank_main) == [[20, 20]]
 
 
 def test_a_loader_gets_its_position_wherever_it_is_among_the_prepared_ones():
@@ -174,7 +222,16 @@ def masking(**options):
     return transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, **options)
 
 
+def shuffling_with(generator, rows):
+    return {"input_ids": torch.tensor([generator.sample(row["input_ids"], 6) for row in rows])}
+
+
 RANDOM_INPUTS = {
+    "a bound generator": (
+        numbered_rows,
+        lambda: functools.partial(shuffling_with, random.Random(1)),
+        {},
+    ),
     "masking": (numbered_rows, masking, {}),
     "a collator's own seed": (numbered_rows, lambda: masking(seed=3), {}),
     "masking in workers": (lambda: numbered_rows(48), masking, {"dataloader_num_workers": 2}),

@@ -3,14 +3,30 @@
 import random
 import re
 
+import datasets
 import pytest
 import torch
 from accelerate.utils import DataLoaderConfiguration
 from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from frameworks import Script
 from loops import SAMPLES, Loop, Noisy, after, shuffled, streamed
 from ranks import logged, run
+
+STATEFUL = DataLoaderConfiguration(use_stateful_dataloader=True)
+
+
+def resumable(buffer=0):
+    """A stream with a state_dict()."""
+
+    def collate(rows):
+        return data.default_collate([Noisy()[row["index"]] for row in rows])
+
+    stream = datasets.Dataset.from_dict({"index": range(SAMPLES)}).to_iterable_dataset()
+    stream = stream.shuffle(seed=1, buffer_size=buffer) if buffer else stream
+    return data.DataLoader(stream, batch_size=2, collate_fn=collate)
+
 
 LOADERS = {
     "own generator": {
@@ -23,7 +39,13 @@ LOADERS = {
         "loader": streamed,
         "dataloader_config": DataLoaderConfiguration(dispatch_batches=False),
     },
-    "stateful": {"dataloader_config": DataLoaderConfiguration(use_stateful_dataloader=True)},
+    "stateful": {"dataloader_config": STATEFUL},
+    "stateful stream": {"loader": resumable, "dataloader_config": STATEFUL},
+    "stateful, with a buffer": {"loader": lambda: resumable(8), "dataloader_config": STATEFUL},
+    "torchdata's": {
+        "loader": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True),
+        "dataloader_config": STATEFUL,
+    },
     "workers": {"loader": lambda: shuffled(num_workers=2)},
     "default": {},
 }
@@ -42,9 +64,7 @@ def test_each_loader_resumes_wherever_it_was_whether_or_not_the_script_skips(loa
             first, loop.seen = None, []
             if skips != "never":
                 done = loop.count.state["batches"]
-                first = loop.accelerator.skip_first_batches(
-                    loop.loader, done % 10 if "stream" in loader else done
-                )
+                first = loop.accelerator.skip_first_batches(loop.loader, done)
             seen.append(loop.run_to(12, first))
         assert logged == []
         return seen
@@ -56,17 +76,38 @@ def test_each_loader_resumes_wherever_it_was_whether_or_not_the_script_skips(loa
         assert list(actual) == after(steps[index], unbroken), steps[index]
 
 
-@pytest.mark.parametrize("loader", ["stateful", "workers", "default"])
+@pytest.mark.parametrize(
+    "loader", ["stateful", "stateful stream", "torchdata's", "workers", "default"]
+)
 def test_a_loader_in_one_process_resumes_too(loader):
     def resumed(rank):
         loop = Loop("local", 1, **LOADERS[loader])
-        for step in (3, 13):
+        for step in (3, 10, 13):
             loop.accelerator.load_state(f"step-{step}")
             loop.seen = []
             yield loop.run_to(16)
 
-    unbroken = run(1, lambda rank: Loop("local", 0, **LOADERS[loader]).run_to(16, None, (3, 13)))
-    assert run(1, lambda rank: list(resumed(rank))) == [after(3, unbroken) + after(13, unbroken)]
+    unbroken = run(
+        1, lambda rank: Loop("local", 0, **LOADERS[loader]).run_to(16, None, (3, 10, 13))
+    )
+    assert run(1, lambda rank: list(resumed(rank))) == [
+        [after(step, unbroken)[0] for step in (3, 10, 13)]
+    ]
+
+
+def test_a_stream_with_a_state_is_not_read_again_and_one_that_is_over_gives_nothing():
+    def resumed(rank):
+        loop, read = Loop("local", 1, **LOADERS["stateful stream"]), []
+        collate = loop.loader.collate_fn
+        loop.loader.base_dataloader.collate_fn = lambda rows: read.append(rows) or collate(rows)
+        loop.accelerator.load_state("step-8")
+        assert (len(list(loop.loader)), len(read)) == (4, 6)
+        loop.accelerator.load_state("step-10")
+        loop.loader.set_epoch(0)
+        return len(list(loop.loader)), len(list(loop.loader))
+
+    run(1, lambda rank: Loop("local", 0, **LOADERS["stateful stream"]).run_to(10, None, (8, 10)))
+    assert run(1, resumed) == [(0, 20)]
 
 
 def test_a_stateful_loader_keeps_its_own_position():

@@ -27,8 +27,7 @@ def save_encoder():
 
 class DreamBooth:
     def __init__(self, kind, trains_encoder=True, seed=0):
-        units = (*UNET_UNITS, "CLIPEncoderLayer")
-        options = {"units": () if kind == "fsdp2" else units, "gradient_accumulation_steps": 2}
+        options = {"units": UNET_UNITS, "gradient_accumulation_steps": 2}
         self.accelerator = accelerator = make_accelerator(kind, **options)
         self.unet = seeded(tiny_unet, seed)
         self.encoder = transformers.CLIPTextModel.from_pretrained("encoder")
@@ -36,17 +35,17 @@ class DreamBooth:
         optimizer = adam(itertools.chain(self.unet.parameters(), self.encoder.parameters()))
         scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
         self.models = [self.unet, self.encoder] if trains_encoder else [self.unet]
-        *self.models, self.optimizer, self.scheduler = accelerator.prepare(
-            *self.models, optimizer, scheduler
+        *self.models, self.optimizer, self.scheduler, self.loss = accelerator.prepare(
+            *self.models, optimizer, scheduler, torch.nn.MSELoss()
         )
         self.unet, self.encoder = [*self.models, self.encoder][:2]
         accelerator.register_save_state_pre_hook(self.on_save)
 
     def on_save(self, models, weights, folder):
-        for model in models if self.accelerator.is_main_process else ():
+        for model in models[:-1] if self.accelerator.is_main_process else ():
             is_unet = isinstance(model, type(self.accelerator.unwrap_model(self.unet)))
             model.save_pretrained(os.path.join(folder, "unet" if is_unet else "text_encoder"))
-            weights.pop()
+        weights.clear()
 
     def train(self, first, last):
         for batch in range(2 * first, 2 * last):
@@ -54,8 +53,10 @@ class DreamBooth:
             noise = own_share(torch.randn(6, 4, 4, 4, generator=generator))
             tokens = own_share(torch.randint(9, (6, 3), generator=generator))
             with self.accelerator.accumulate(*self.models):
-                predicted = self.unet(noise, batch, self.encoder(tokens)[0]).sample
-                self.accelerator.backward((predicted - noise).square().mean())
+                hidden = self.encoder(tokens, output_hidden_states=True)
+                hidden = hidden.last_hidden_state + hidden.hidden_states[-2]
+                predicted = self.unet(noise, batch, hidden).sample
+                self.accelerator.backward(self.loss(predicted, noise))
                 self.optimizer.step()
                 self.scheduler.step()
                 self.optimizer.zero_grad()
@@ -163,6 +164,18 @@ def test_a_stock_checkpoint_of_another_engine_is_refused_with_a_command_that_wor
     assert "under DeepSpeed, and this job runs DDP" in errors[0]
     assert cli(*shlex.split(errors[0].rpartition(": shardkeep ")[2])).returncode == 0
     assert run(2, resumed) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.variant
+def test_deepspeeds_own_refusal_of_other_ranks_has_the_command_too():
+    def stock(rank):
+        script = Script("deepspeed 2", make=accelerate.Accelerator)
+        script.step()
+        script.accelerator.save_state("saved")
+
+    run(2, stock)
+    errors = run(3, lambda rank: error_of(Script("deepspeed 2").accelerator.load_state, "saved"))
+    assert errors[0].endswith("shardkeep import saved imported/saved")
 
 
 def test_a_trainer_too_names_the_command():

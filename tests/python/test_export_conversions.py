@@ -192,6 +192,23 @@ def test_a_merged_export_is_what_peft_merges(name):
 
 
 @pytest.mark.variant
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_the_adapter_that_was_active_at_the_save_is_merged_once(is_merged):
+    model = seeded(lambda: lora(tiny_llama(), ["q_proj"]))
+    model.add_adapter("second", peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=model)
+        keeper.save("earlier")
+        model.set_adapter("second")
+        if is_merged:
+            model.merge_adapter()
+        keeper.save("saved")
+    report("export", "saved", "out", "--merge-adapter")
+    merged = model.unload() if is_merged else model.merge_and_unload()
+    assert_same(load_file("out/model.safetensors"), merged.state_dict())
+
+
+@pytest.mark.variant
 def test_a_diffusers_adapter_is_merged():
     unet = seeded(lambda: lora(tiny_unet(), ["to_q", "conv_in"]))
     save(model=unet)

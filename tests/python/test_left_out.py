@@ -1,5 +1,6 @@
 """Frozen weights and reference models, which a checkpoint leaves out only while they stay."""
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -7,7 +8,7 @@ import transformers
 
 import shardkeep
 from frameworks import Script, language_loss
-from ranks import error_of, manifest_of, run
+from ranks import error_of, logged, manifest_of, run
 from shardkeep.transformers import Trainer
 from trainers import losses_of, make_trainer, untied_gpt
 from training import local, seeded
@@ -128,6 +129,27 @@ def test_a_trainers_second_model_is_stored_once_it_moves_and_until_then_must_be_
     assert run(2, train("run/checkpoint-3", teacher_seed=6)) == expected
     errors = run(2, lambda rank: error_of(train("run/checkpoint-2", teacher_seed=6), rank))
     assert "leaves out the frozen weights of '@teacher'" in errors[0]
+
+
+def test_a_second_model_that_moved_in_an_earlier_train_call_is_still_stored():
+    def rank_main(rank):
+        trainer = make_trainer("local", Distilling)
+        trainer.train()
+        trainer.args.max_steps, trainer.args.output_dir = 1, "second"
+        trainer.train()
+
+    run(1, rank_main)
+    assert "@teacher/lm_head.weight" in str(manifest_of("second/checkpoint-1")["tensors"])
+
+
+def test_an_offloaded_second_model_only_gets_a_warning():
+    def rank_main(rank):
+        trainer = make_trainer("local", max_steps=1)
+        trainer.teacher = accelerate.cpu_offload(untied_gpt(), "cpu")
+        trainer.train()
+        return logged
+
+    assert "a change of the Trainer's teacher" in run(1, rank_main)[0][0]
 
 
 def test_adalora_resumes_before_and_after_its_ranks_are_cut():

@@ -408,12 +408,13 @@ def test_a_copy_that_would_enter_the_live_model_raises_and_training_goes_on():
     def rank_main(rank):
         model = seeded(Wide)
         script = Script("fsdp2", lambda: model)
-        model.forward = eval("lambda x: Wide.forward(live, x)", {"Wide": Wide, "live": model})
+        forward = eval("lambda _, x: Wide.forward(live, x)", {"Wide": Wide, "live": model})
+        model.forward = types.MethodType(forward, model)
         script.step()
         if rank == 0:
             with torch.no_grad():
-                for copy in (script.unwrapped(), script.accelerator.keeper.gather("model")):
-                    assert "about to run the live FSDPLinear" in error_of(copy, X)
+                for private in (script.unwrapped(), script.accelerator.keeper.gather("model")):
+                    assert "about to run the live FSDPLinear" in error_of(private, X)
         script.step()
         return script.accelerator.get_state_dict(script.model)
 

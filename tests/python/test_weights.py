@@ -33,7 +33,8 @@ def test_what_to_empty_loses_is_restored_or_warned_of(caplog):
     emptied.model.rotary_emb.inv_freq.fill_(float("nan"))
     emptied.model.rotary_emb.original_inv_freq.zero_()
     move(llama(), emptied)
-    (ties,) = caplog.messages
+    restored, ties = caplog.messages
+    assert "now have the saving job's values: model.rotary_emb.inv_freq" in restored
     assert "lm_head.weight and model.embed_tokens.weight" in ties
     assert_same(dict(emptied.named_buffers()), dict(llama().named_buffers()))
 
@@ -44,6 +45,16 @@ def test_a_buffer_with_other_sensible_values_stays_and_is_warned_of(caplog):
     move(llama(), scaled)
     assert torch.equal(4 * scaled.model.rotary_emb.inv_freq, llama().model.rotary_emb.inv_freq)
     assert "model.rotary_emb.inv_freq" in caplog.messages[0]
+
+
+def test_a_zeroed_mask_is_restored_and_a_setting_of_zero_stays():
+    saved, fresh = nn.Module(), nn.Module()
+    for module, factor in ((saved, 1), (fresh, 0)):
+        mask = torch.full((8, 8), -torch.inf if factor else 0.0).triu(1)
+        module.register_buffer("mask", mask, persistent=False)
+        module.register_buffer("weight_of_loss", torch.tensor(0.5 * factor), persistent=False)
+    move(saved, fresh)
+    assert (torch.equal(fresh.mask, saved.mask), fresh.weight_of_loss) == (True, 0)
 
 
 def test_an_uninitialised_buffer_that_is_too_large_to_be_stored_is_refused():

@@ -174,7 +174,7 @@ def check_storable(name: str, tensor: torch.Tensor) -> None:
     if tensor.is_meta:
         raise Error(
             f"{name} is on the meta device; give it memory first, with to_empty(). After that, tie "
-            "its tied weights again, and compute its non-persistent buffers, which no load restores"
+            "its tied weights again, and compute its non-persistent buffers"
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise Error(f"{name} is on {tensor.device}, and only the CPU and CUDA are supported")

@@ -70,7 +70,7 @@ class Accelerator(accelerate.Accelerator):
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         """Also takes several models under DeepSpeed and FSDP2."""
         with self._prepared.preparing():
-            if several_models.is_needed(self, args):
+            if device_placement is None and several_models.is_needed(self, args):
                 return several_models.prepare(self, super().prepare, args)
             result = super().prepare(*args, device_placement=device_placement)
             if isinstance(result, nn.Module):
@@ -116,8 +116,8 @@ class Accelerator(accelerate.Accelerator):
             source = self._automatic_folder()
             folder = folders.highest(source)
         if folder is not None and folders.is_stock(folder):
-            folders.refuse_other_engine(folder, self)
-            super().load_state(os.fspath(folder), load_kwargs, **load_model_func_kwargs)
+            with folders.loading_stock(folder, self):
+                super().load_state(os.fspath(folder), load_kwargs, **load_model_func_kwargs)
             prepared.note_stock_load()
         else:
             hooks = list(self._load_model_state_pre_hook.values())

@@ -75,13 +75,12 @@ class Trainer(transformers.Trainer):
             with contextlib.suppress(NoCheckpointError):
                 found = self._prepared.keeper._core.find(source, TRAINER_STATE_NAME)
                 resume_from_checkpoint, self._loads_later = os.fspath(found), True
-        elif resume_from_checkpoint:
-            folders.refuse_other_engine(folder, self.accelerator)
         self._saved = frozenset()
-        try:
+        with contextlib.ExitStack() as stack:
+            if folder and folders.is_stock(folder):
+                stack.enter_context(folders.loading_stock(folder, self.accelerator))
+            stack.callback(setattr, self, "_loads_later", False)
             return super().train(resume_from_checkpoint, *args, **kwargs)
-        finally:
-            self._loads_later = False
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """From any rank or all, whatever the state-dict type."""

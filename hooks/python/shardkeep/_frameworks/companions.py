@@ -1,4 +1,4 @@
-"""The models that a Trainer holds beside the one that it trains, such as a reference or a teacher."""
+"""The models that a Trainer holds and does not train, such as a reference or a teacher."""
 
 import logging
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from shardkeep._abi import Flag
 from shardkeep._error import Error
 from shardkeep._keeper import Keeper
 from shardkeep._tracked.base import SelfTracking, Tracked
-from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.models.model import TrackedModel
 
 logger = logging.getLogger("shardkeep")
 
@@ -40,6 +40,8 @@ def track_companions(keeper: Keeper, trainer: Any) -> None:
             continue
         known |= own
         try:
+            if any(one.is_meta for one in module.parameters()):
+                raise Error("some of its weights are offloaded")
             keeper._track({f"@{name}": _Companion(module)})
         except Error as error:
             logger.warning(

@@ -1,8 +1,11 @@
 """Checkpoint folders as the frameworks see them: which are stock ones, and what servers need."""
 
+import contextlib
 import json
 import re
 import shlex
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,22 +61,30 @@ def highest(run: StrPath) -> Path | None:
     return max(written, key=lambda one: number_of(one) or 0, default=None)
 
 
-def refuse_other_engine(folder: StrPath, accelerator: Any) -> None:
-    """For a stock folder. Stock code would fail obscurely, or resume without the optimizer."""
-    saved = next((name for name, signs in _ENGINE_SIGNS.items() if _has_any(folder, signs)), None)
-    here = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP"}.get(accelerator.distributed_type, _PLAIN)
-    # DeepSpeed has a file of optimizer state for each rank.
-    ranks = len(list(Path(folder).glob("*/*zero_pp_rank_*_optim_states.pt")))
-    if saved == here == "DeepSpeed" and ranks not in (0, accelerator.num_processes):
-        saved, here = f"{saved} on {ranks} ranks", f"{here} on {accelerator.num_processes}"
-    if saved in (None, here):
-        return
+@contextlib.contextmanager
+def loading_stock(folder: StrPath, accelerator: Any) -> Iterator[None]:
+    """Around stock code, which on another engine fails obscurely, or drops the optimizer."""
     source = Path(folder)
     target = source.parent / "imported" / source.name
-    raise Error(
-        f"{source} was saved without Shardkeep under {saved}, and this job runs {here}. Convert "
-        f"it, and resume from {target}: shardkeep import {shlex.join(map(str, (source, target)))}"
-    )
+    command = shlex.join(["shardkeep", "import", str(source), str(target)])
+    advice = f"Convert it, and resume from {target}: {command}"
+    saved = next((name for name, signs in _ENGINE_SIGNS.items() if _has_any(folder, signs)), None)
+    here = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP"}.get(accelerator.distributed_type, _PLAIN)
+    if saved not in (None, here):
+        raise Error(
+            f"{source} was saved without Shardkeep under {saved}, and this job runs {here}. "
+            + advice
+        )
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if not any(frame.name == "load_checkpoint" for frame in frames):  # DeepSpeed's own
+            raise
+        raise Error(
+            f"DeepSpeed cannot load {source} ({error}). It needs the stage and the number of ranks "
+            f"that saved it. {advice}"
+        ) from error
 
 
 def _has_any(folder: StrPath, patterns: tuple[str, ...]) -> bool:

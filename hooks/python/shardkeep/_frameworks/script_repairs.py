@@ -1,4 +1,4 @@
-"""Two things that make diffusers' training scripts fail under DeepSpeed, with stock Accelerate too."""
+"""Two things that make diffusers' scripts fail under DeepSpeed, with stock Accelerate too."""
 
 import functools
 import os
@@ -48,7 +48,7 @@ def _patch_transformers() -> None:
 
 
 def let_all_ranks_remove(checkpoint: Path) -> None:
-    """From now on shutil.rmtree() of a checkpoint beside this one bears another rank's doing it too.
+    """From now on shutil.rmtree() of a checkpoint beside this one ignores files that are gone.
 
     Those scripts remove the oldest on every rank. Ranks that meet in it fail on each other's work.
     """

@@ -1,10 +1,14 @@
 """prepare() with several models under DeepSpeed or FSDP2, for which Accelerate takes only one."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from shardkeep._engines import wrappers
 from shardkeep._engines.joined import Joined, Member
@@ -18,11 +22,25 @@ def is_needed(accelerator: Any, objects: tuple[Any, ...]) -> bool:
 
 
 def prepare(accelerator: Any, stock: Prepare, objects: tuple[Any, ...]) -> tuple[Any, ...]:
-    models = [one for one in objects if isinstance(one, nn.Module)]
+    # A loss function has nothing to shard.
+    is_model = [
+        isinstance(one, nn.Module) and any(True for _ in one.parameters()) for one in objects
+    ]
+    models = list(itertools.compress(objects, is_model))
     others = [one for one in objects if not isinstance(one, nn.Module)]
+    known = len(accelerator._models)
     together = _under_fsdp2 if accelerator.is_fsdp2 else _under_deepspeed
     new_models, new_others = map(iter, together(accelerator, stock, models, others))
-    return tuple(next(new_models if isinstance(one, nn.Module) else new_others) for one in objects)
+
+    def prepared(one: Any, has_weights: bool) -> Any:
+        if has_weights:
+            return next(new_models)
+        return one.to(accelerator.device) if isinstance(one, nn.Module) else next(new_others)
+
+    result = tuple(map(prepared, objects, is_model))
+    # As on any other engine, so that each has the same name in a checkpoint.
+    accelerator._models[known:] = [one for one in result if isinstance(one, nn.Module)]
+    return result
 
 
 def _under_deepspeed(
@@ -30,9 +48,7 @@ def _under_deepspeed(
 ) -> tuple[list[Any], list[Any]]:
     prepared = stock(Joined(models), *others)
     engine, *others = prepared if others else [prepared]
-    members = [Member(engine, index) for index in range(len(models))]
-    accelerator._models[-1:] = members
-    return members, others
+    return [Member(engine, index) for index in range(len(models))], others
 
 
 def _under_fsdp2(
@@ -54,13 +70,38 @@ def _under_fsdp2(
             for index, one in enumerate(group["params"])
             if id(one) in keys
         ]
-        prepared.append(stock(model))
+        with _wrapping_policy_for(accelerator.state.fsdp_plugin, model):
+            prepared.append(stock(model))
+        _keep_recording_outputs(model)
         sharded = _bare_parameters(prepared[-1])
         for parameters, index, key in places:
             parameters[index] = sharded[key]
     # Loaders and optimizers go before schedulers, as in Accelerate's own two passes.
     others = [accelerator._prepare_one(one, first_pass=True) for one in others]
     return prepared, [accelerator._prepare_one(one) for one in others]
+
+
+@contextlib.contextmanager
+def _wrapping_policy_for(plugin: Any, model: nn.Module) -> Iterator[None]:
+    """The plugin would keep the first model's layer classes, and demand them of the others."""
+    policy, names = plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap
+    # Accelerate shards the input embedding last, and fails if a unit has it already.
+    embedding = getattr(model, "get_input_embeddings", lambda: None)()
+    layers = {type(one).__name__ for one in model.modules() if embedding not in one.modules()}
+    own = getattr(model, "_no_split_modules", None) or ()
+    plugin.transformer_cls_names_to_wrap = sorted(layers & {*(names or ())} or layers & {*own})
+    try:
+        yield
+    finally:
+        plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap = policy, names
+
+
+def _keep_recording_outputs(model: nn.Module) -> None:
+    """transformers finds by the class which hidden states to return, and FSDP2 has changed that."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    for module in model.modules() if capturing else ():
+        if isinstance(module, FSDPModule) and hasattr(module, "_can_record_outputs"):
+            capturing._CAN_RECORD_REGISTRY[module] = module._can_record_outputs  # type: ignore[union-attr]
 
 
 def _bare_parameters(module: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:

@@ -36,8 +36,10 @@ def load_pretrained(adapted: dict[str, Any], source: str | None) -> nn.Module:
             "the checkpoint leaves out the base model, which is of no class of transformers or "
             "diffusers; merge in your script, with keeper.gather(name).merge_and_unload()"
         )
-    model: Any = kind.from_pretrained(source)
-    size = json.loads(adapted.get("configs", {}).get("config.json", "{}")).get("vocab_size")
+    trained = json.loads(adapted.get("configs", {}).get("config.json", "{}"))
+    precision = {"dtype": trained["dtype"]} if trained.get("dtype") else {}
+    model: Any = kind.from_pretrained(source, **precision)
+    size = trained.get("vocab_size")
     if size and size != model.config.vocab_size:  # the script has added tokens
         model.resize_token_embeddings(size, mean_resizing=False)
     pretrained: nn.Module = model
@@ -52,10 +54,11 @@ def build_empty(adapted: dict[str, Any], scratch: Path) -> nn.Module:
     with accelerate.init_empty_weights():
         if adapted["library"] == "diffusers":
             model: nn.Module = kind.from_config(kind.load_config(folder))
-            return model
-        # A config may name kernels, which transformers would download and run.
-        model = kind(kind.config_class.from_pretrained(folder, attn_implementation="eager"))
-        return model
+        else:
+            # A config may name kernels, which transformers would download and run.
+            eager = dict.fromkeys(("attn_implementation", "experts_implementation"), "eager")
+            model = kind(kind.config_class.from_pretrained(folder, **eager))
+    return model
 
 
 def build_stand_in(tensors: dict[str, torch.Tensor], adapters: dict[str, Any]) -> nn.Module:

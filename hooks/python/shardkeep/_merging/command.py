@@ -36,7 +36,7 @@ def run(arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         names = ("object", "submodule", "dtype", "max_file_size")
         given = [f"--{n.replace('_', '-')}={v}" for n in names if (v := getattr(options, n))]
-        command = [native_file("bin/shardkeep"), "export", *given, "--json", "--"]
+        command = [str(native_file("bin/shardkeep")), "export", *given, "--json", "--"]
         native = subprocess.run(
             [*command, options.checkpoint, scratch], stdout=subprocess.PIPE, text=True, check=False
         )

@@ -22,7 +22,7 @@ from shardkeep._offer import Offer
 from shardkeep._read import read_object
 from shardkeep._tracked.export.adapters import PEFT_PREFIX
 from shardkeep._tracked.export.layout import KEY
-from shardkeep._tracked.fingerprints import refuse_other_values
+from shardkeep._tracked.models.fingerprints import refuse_other_values
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -32,10 +32,12 @@ def merge(exported: dict[str, Any], options: Namespace, scratch: Path) -> dict[s
     offer, tensors = read_object(exported["source"], exported["object"])
     adapted = _find_adapted(offer, options.submodule)
     model = _build(offer, tensors, adapted, options.base, scratch)
-    merged = model.merge_and_unload(adapter_names=adapted["active"])
-    if options.dtype:
-        name = options.dtype.lower()
-        nn.Module.to(merged, getattr(torch, _DTYPES.get(name, name)))
+    # The script may have merged some itself before it saved.
+    names = [name for name in adapted["active"] if name not in adapted.get("merged", ())]
+    merged = model.merge_and_unload(adapter_names=names) if names else model.unload()
+    dtype = options.dtype and _DTYPES.get(options.dtype.lower(), options.dtype.lower())
+    if dtype:
+        nn.Module.to(merged, getattr(torch, dtype))
     vars(merged).pop("peft_config", None)
 
     out = Path(os.path.expanduser(options.out)).absolute()
@@ -49,9 +51,11 @@ def merge(exported: dict[str, Any], options: Namespace, scratch: Path) -> dict[s
     }
     # The script's own configs, and not those of the model as it was built here.
     for name, text in adapted.get("configs", {}).items():
-        if name == "generation_config.json" or not (out / name).exists():
-            (out / Path(name).name).write_text(text)
-        files.add(name)
+        if name in ("config.json", "generation_config.json"):
+            members = json.loads(text)
+            members |= {"dtype": dtype} if dtype and "dtype" in members else {}
+            (out / name).write_text(json.dumps(members, indent=2, sort_keys=True) + "\n")
+            files.add(name)
     for name in exported["files"]:
         if not Path(name).name.startswith(("adapter_", "pytorch_lora_")):
             (out / name).parent.mkdir(exist_ok=True)

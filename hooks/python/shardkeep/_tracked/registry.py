@@ -12,11 +12,12 @@ from shardkeep._abi import Repair
 from shardkeep._engines import deepspeed, wrappers
 from shardkeep._error import Error
 from shardkeep._offer import Offer
-from shardkeep._tracked import adalora, random_streams
+from shardkeep._tracked import random_streams
 from shardkeep._tracked.base import Loading, Restoration, SelfTracking, Tracked
-from shardkeep._tracked.buckets import BucketOrders
 from shardkeep._tracked.changes.unseen import Untrained
-from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.models import adalora
+from shardkeep._tracked.models.buckets import BucketOrders
+from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tracked.optimizers import masters
 from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.random_streams import TrackedStreams

@@ -19,7 +19,7 @@ from shardkeep._tracked.base import (
     Restoration,
     Tracked,
 )
-from shardkeep._tracked.extras import read_state_dict, reading_safely
+from shardkeep._tracked.models.extras import read_state_dict, reading_safely
 from shardkeep._tracked.schedules import regroup
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tree import Context, tensors_in

@@ -2,7 +2,6 @@ import contextlib
 import functools
 import gc
 import logging
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from copy import copy as shallow_copy
@@ -14,10 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep._core import Callers, Core
 from shardkeep._error import Error
-from shardkeep._tracked import redirection
 from shardkeep._tracked.changes.samples import samples_of, signature_of
-from shardkeep._tracked.model import TrackedModel
-from shardkeep._tracked.skeleton import Skeleton, placeholder
+from shardkeep._tracked.models import redirection
+from shardkeep._tracked.models.model import TrackedModel
+from shardkeep._tracked.models.skeleton import Skeleton, placeholder
 from shardkeep._whole.deferred import Deferred
 
 logger = logging.getLogger("shardkeep")
@@ -87,10 +86,10 @@ class WholeModel:
         """Shares no tensor with anything. Unless it is to run, gathered ones stay on the CPU."""
         whole = self._fetch(self._keys(module), fresh=True)
         copy = self._copy(module, self._as_parameters(self._placed(whole) if to_run else whole))
-        for state in map(vars, copy.copies.values()):
-            # Such a one cannot be pickled anyway.
-            if isinstance(state.get("forward"), types.FunctionType):
-                state["forward"] = self.guarded(state["forward"])
+        foreign = "forward", "_forward_hooks", "_forward_pre_hooks"
+        if any(vars(twin).get(key) for twin in copy.copies.values() for key in foreign):
+            # A call goes through this, and a pickle or a copy leaves it out.
+            copy.root._compiled_call_impl = self.guarded(copy.root._call_impl)
         return copy.root
 
     def guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,8 @@
 """Tells whether a loader is the one whose position was saved."""
 
+import itertools
 import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from shardkeep import _tree
 from shardkeep._frameworks.data import loaders
+
+_MOST_LEAVES = 4096
 
 
 def identify(loader: Any) -> dict[str, Any]:
@@ -20,25 +23,28 @@ def identify(loader: Any) -> dict[str, Any]:
         "dataset": type(dataset).__name__,
         "is_in_order": sampler is None or isinstance(sampler, data.SequentialSampler),
         "ends": [digests_of(_plain_item(dataset, at)) for at in (0, -1)],
+        "indices": _outline(sampler.indices)
+        if isinstance(sampler, data.SubsetRandomSampler)
+        else [],
     }
 
 
 def is_same(stored: dict[str, Any], live: dict[str, Any], has_same_ranks: bool) -> bool:
     """A script may give each rank other samples. Format 1 has only the length."""
-    keys = ["dataset", "is_in_order", *["ends"] * has_same_ranks]
+    keys = ["dataset", "is_in_order", *["ends", "indices"] * has_same_ranks]
     return all(stored.get(key, live[key]) == live[key] for key in keys)
 
 
 def digests_of(value: Any) -> list[int]:
     """Of each tensor or array in it whose elements are not all equal, and of all else together."""
     digests, rest = [], []
-    for leaf in _tree.leaves_in(value):
+    for leaf in itertools.islice(_leaves_in(value), _MOST_LEAVES):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-            leaf = torch.tensor(leaf.copy())
+            leaf = torch.tensor(np.frombuffer(leaf.tobytes(), np.uint8))
         if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
-            flat = leaf.detach().reshape(-1).cpu().contiguous()
+            flat = leaf.detach().reshape(-1).cpu().clone(memory_format=torch.contiguous_format)
             if len(flat) == 1 or not (flat == flat[:1]).all():
-                digests.append(zlib.crc32(flat.view(torch.uint8).numpy()))
+                digests.append(zlib.crc32(flat.view(torch.uint8).numpy().data))
         elif isinstance(leaf, str | bytes | int | float):
             rest.append(leaf)
     return digests + [zlib.crc32(ascii(rest).encode())] * bool(rest)
@@ -51,6 +57,19 @@ def begins_alike(stored: list[int] | None, live: list[int]) -> bool:
         verdicts, own = verdicts * dist.get_world_size(), verdicts[0]
         dist.all_gather_object(verdicts, own)
     return any(verdicts)
+
+
+def _outline(indices: Any) -> list[int]:
+    return [len(indices), int(indices[0]), int(indices[-1])] if len(indices) else []
+
+
+def _leaves_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    """It enters no object, which may lead to the whole dataset."""
+    if not isinstance(value, Mapping | list | tuple):
+        yield value
+    elif depth:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves_in(item, depth - 1)
 
 
 def _plain_item(dataset: Any, at: int) -> Any:

@@ -1,6 +1,9 @@
 """What lies within one of Accelerate's data loaders."""
 
 import contextlib
+import functools
+import random
+import types
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -11,7 +14,8 @@ from torch.utils import data
 from shardkeep._tracked.random_streams import GENERATORS, Streams
 
 PREPARED = data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher
-_WRAPPED_AS = "dataset", "data_collator", "collator"
+_WRAPPED_AS = "dataset", "data_collator", "collator", "transform", "__self__", "func"
+_MOST_DEPTH = 6
 
 
 def is_stream(loader: Any) -> bool:
@@ -82,6 +86,18 @@ def keeps_own_place(loader: Any) -> bool:
     return bool(loader.use_stateful_dataloader and has_state)
 
 
+def has_shuffle_buffer(loader: Any) -> bool:
+    """A stream of the datasets library leaves that out of its state."""
+    pending = [getattr(dataset_of(loader), "_ex_iterable", None)]
+    while pending:
+        if type(one := pending.pop()).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        pending += filter(
+            None, [getattr(one, "ex_iterable", None), *getattr(one, "ex_iterables", ())]
+        )
+    return False
+
+
 def _has_own_order(loader: Any) -> bool:
     return not is_stream(loader) and not type(sampler_of(loader)).__module__.startswith("torch.")
 
@@ -101,8 +117,8 @@ def generators_within(holders: dict[str, Any]) -> dict[str, Any]:
     return {
         f"{path}.{key}": one
         for path, holder in _with_wrapped(holders)
-        for key, one in vars(holder).items()
-        if isinstance(one, GENERATORS)
+        for key, one in _attributes_of(holder).items()
+        if isinstance(one, GENERATORS) and not isinstance(one, random.SystemRandom)
     }
 
 
@@ -115,12 +131,27 @@ def make_collators_generators(collator: Any, states: dict[str, Any]) -> None:
             holder.create_rng("pt")
 
 
-def _with_wrapped(holders: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for path, holder in holders.items():
-        if hasattr(holder, "__dict__"):
-            yield path, holder
-            inner = {f"{path}.{key}": vars(holder).get(key) for key in _WRAPPED_AS}
-            yield from _with_wrapped({key: one for key, one in inner.items() if one is not holder})
+def _with_wrapped(holders: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    for path, holder in holders.items() if depth < _MOST_DEPTH else ():
+        attributes = _attributes_of(holder)
+        yield path, holder
+        inner = {f"{path}.{key}": attributes[key] for key in _WRAPPED_AS if key in attributes}
+        yield from _with_wrapped(inner, depth + 1)
+
+
+def _attributes_of(holder: Any) -> dict[str, Any]:
+    """For a function, what it was bound to."""
+    if isinstance(holder, types.MethodType):
+        return {"__self__": holder.__self__}
+    if isinstance(holder, functools.partial):
+        given = {str(place): one for place, one in enumerate(holder.args)}
+        return given | holder.keywords | {"func": holder.func}
+    if isinstance(holder, types.FunctionType):
+        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
+        found = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        shared = holder.__globals__
+        return found | {name: shared[name] for name in holder.__code__.co_names if name in shared}
+    return getattr(holder, "__dict__", {})
 
 
 @contextlib.contextmanager

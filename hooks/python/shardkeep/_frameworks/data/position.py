@@ -45,6 +45,7 @@ class _Place:
     # Accelerate fetches one batch ahead, so the next one's random transforms were drawn from this.
     before_fetch: State | None = None
     workers: list[State] = field(default_factory=list)
+    own_place: tuple[int, State] | None = None
     is_last: bool = False
 
 
@@ -89,7 +90,9 @@ class Position:
             "seed": getattr(loaders.sampler_of(loader), "initial_seed", None),
             "generators": place.generators if place else loaders.generators_of(loader).state_dict(),
         }
-        if loaders.keeps_own_place(loader):
+        if place and place.is_last:
+            state["ended_after"] = place.batches
+        if loaders.keeps_own_place(loader) and loader.state_dict().get("_iterator_finished"):
             state["stateful"] = loader.state_dict()
         if place and not place.is_last and place.batches not in (0, self._cap):
             before = place.before_fetch or {}
@@ -100,6 +103,7 @@ class Position:
                 "generators_before_fetch": before.get("generators", {}),
                 "num_workers": loader.num_workers,
                 "workers": place.workers,
+                "own_place": place.own_place,
                 "left": place.start is self._left,
             }
         return state
@@ -127,12 +131,13 @@ class Position:
         if state["seed"] is not None and hasattr(sampler, "initial_seed"):
             sampler.initial_seed = state["seed"]
         replay.set_generators(loader, state["generators"])
-        has_own_place = "stateful" in state and loader.use_stateful_dataloader
-        if has_own_place and (loaders.is_stream(loader) or not self._is_resized(state)):
-            # torchdata draws the order again.
-            replay.set_generators(loader, state.get("start", state)["generators"])
-            loader.load_state_dict(state["stateful"])
+        if loader.use_stateful_dataloader and "stateful" in state and "identity" not in state:
+            loader.load_state_dict(state["stateful"])  # format 1 has no more than this
             return
+        if loader.use_stateful_dataloader and state["epoch"] and not state["batches"]:
+            replay.finish_own_pass(
+                loader, None if self._is_resized(state) else state.get("stateful")
+            )
         if self._is_resized(state):
             state = self._resized(state)
         elif state["batches"] and loader.num_workers and not _restores_workers(loader, state):
@@ -161,15 +166,16 @@ class Position:
         if pending.get("is_resized") and not loaders.is_stream(loader):
             steps = self._loop.steps_left_in_epoch(len(self.loader))
             expected = steps and steps * self._loop.accumulation()
+        if (
+            pending["batches"] == 0
+            and "start" not in pending
+            and self._is_over(pending, loader, skipped)
+        ):
+            self.loader.iteration = pending["epoch"]
+            return
         is_overruled = pending.get("is_resized") and (skipped or not pending.get("left"))
         if loader is self.loader or is_overruled:
             loader, skipped = self.loader, pending["batches"] or 0
-        elif (
-            pending["batches"] == 0
-            and not loaders.is_stream(loader)
-            and skipped >= len(self.loader)
-        ):
-            return  # the script skips an epoch whose end is restored already
         self.loader.set_epoch(loader.iteration)
         epoch, current = loader.iteration, Pass(iterate, self.loader)
         if "start" not in pending:
@@ -177,7 +183,7 @@ class Position:
         elif not current.replay(pending, skipped):
             logger.warning(
                 "a stream begins with other samples than the one that was saved after batch %d, "
-                "so it starts afresh",
+                "so that position is not used",
                 pending["batches"],
             )
             self._loaded, skipped = None, 0 if loader is self.loader else skipped
@@ -188,6 +194,12 @@ class Position:
             current = Pass(iterate, self.loader)
             current.start["end"] = extra
             yield from self._follow(current, epoch + 1, 0)
+
+    def _is_over(self, state: State, loader: Any, skipped: int) -> bool:
+        """Whether the script asks for the rest of an epoch whose end is restored already."""
+        length = state.get("ended_after") or (0 if loaders.is_stream(loader) else len(self.loader))
+        is_named = "ended_after" in state and loader.iteration == state["epoch"] - 1
+        return is_named or (loader is not self.loader and 0 < length <= skipped)
 
     def _is_resized(self, state: State) -> bool:
         sizes = state["batch_size"], loaders.total_batch_size(self.loader, self._ranks)
@@ -203,7 +215,12 @@ class Position:
         steps, offset = divmod(samples, size * unit)
         start = {k: v for k, v in state["start"].items() if k not in ("first", "extra", "end")}
         start["offset"] = offset if replay.can_start_within_a_batch(self.loader) else 0
-        changes = {"batches": steps * unit, "batch_size": size, "before_fetch": None}
+        changes = {
+            "batches": steps * unit,
+            "batch_size": size,
+            "before_fetch": None,
+            "own_place": None,
+        }
         return state | changes | {"start": start, "is_resized": True}
 
     def _plan_extra(self, current: Pass, skipped: int, expected: int | None) -> None:
@@ -230,7 +247,14 @@ class Position:
                 is_last = current.loader.end_of_dataloader or batches == start.get("end")
                 generators = loaders.generators_of(self.loader).state_dict()
                 place = _Place(
-                    epoch, batches, generators, start, before_fetch, current.worker_streams, is_last
+                    epoch,
+                    batches,
+                    generators,
+                    start,
+                    before_fetch,
+                    current.worker_streams,
+                    current.own_place,
+                    is_last,
                 )
                 steps_before = self._loop.count_steps()
                 self._latest = place, steps_before

@@ -55,7 +55,7 @@ class Positions(SelfTracking):
             if state["batches"]:
                 logger.warning(
                     "a data loader was saved after batch %d, with %s samples. None of those here "
-                    "has the same data in the same kind of order, so they start afresh",
+                    "has the same data in the same kind of order, so that position is not used",
                     *(state["batches"], state["length"] or "a stream of"),
                 )
 

@@ -1,10 +1,13 @@
 """One pass over a loader: from its start, or from where a checkpoint has it."""
 
 import contextlib
+import copy
 import itertools
+import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import torch
 from accelerate import data_loader
 from torch.utils import data
 
@@ -12,11 +15,15 @@ from shardkeep._frameworks.data import identity, loaders, workers
 from shardkeep._tracked.random_streams import PROCESS_WIDE, Streams
 from shardkeep._tree import generators
 
+logger = logging.getLogger("shardkeep")
+
 State = dict[str, Any]
 Iterate = Callable[[Any], Generator[Any, None, None]]
 
 _process = Streams(PROCESS_WIDE)
 END = object()
+# A stream with a shuffle buffer is read again for an exact resume, unless that would take too long.
+_MOST_REREAD_BATCHES = 10_000
 
 
 def read_streams(loader: Any) -> State:
@@ -46,6 +53,10 @@ class Pass:
         self._batches: Generator[Any, None, None] | None = None
         self._workers: workers.WorkerStreams | None = None
         self._earlier: list[State] = []
+        self._fetched = 0  # or passed over
+        self._keeps_own_place = loaders.keeps_own_place(loader)
+        # torchdata's latest states, each with the batches that the loader had read by then.
+        self._own_places: list[tuple[int, State]] = []
         # torchdata makes its first iterator when Accelerate first asks for its state.
         if getattr(loader.base_dataloader, "_initial_iter_for_state_dict", False):
             self._note_early_iterator()
@@ -54,19 +65,31 @@ class Pass:
     def worker_streams(self) -> list[State]:
         return self._workers.recent if self._workers else []
 
+    @property
+    def own_place(self) -> tuple[int, State] | None:
+        """From which the last two batches can be loaded again."""
+        places = (one for one in reversed(self._own_places) if one[0] <= max(self._fetched - 2, 0))
+        return next(places, None)
+
     def fetch(self) -> Any:
         """END after the last batch."""
         loader = self.loader
         if self._batches is not None:
+            self._note_own_place(self._fetched + 1)
             batch = next(self._batches, END)
+            if self._fetched == 1 and "first" in self.start:
+                # What every batch has, such as position ids, tells nothing.
+                usual = identity.digests_of(batch)
+                self.start["first"] = [one for one in self.start["first"] if one not in usual]
         else:
             self._batches = self._iterate(loader)
             if loader.num_workers and workers.can_be_followed(loader):
                 self._workers = workers.WorkerStreams(loader, self._earlier)
             with self._workers.starting() if self._workers else contextlib.nullcontext():
                 batch = next(self._batches, END)
-            if loaders.is_stream(loader) and not loader.skip_batches:
+            if loaders.is_stream(loader) and not (loader.skip_batches or self._fetched):
                 self.start.setdefault("first", identity.digests_of(batch))
+        self._fetched += 1
         if self._workers and batch is not END:
             self._workers.note_batch()
         return batch
@@ -84,15 +107,18 @@ class Pass:
         loader, now = self.loader, read_streams(self.loader)
         stored = state["start"]
         is_exact = batches == state["batches"] and state["before_fetch"] is not None
-        unloaded = self._choose_unloaded(state, batches, is_exact)
-        if unloaded:
-            draws = unloaded * loaders.draws_per_batch(loader)
-            self.loader = data_loader.skip_first_batches(loader, draws)
+        own = self._choose_own_place(state, batches)
+        unloaded = own[0] if own else self._choose_unloaded(state, batches, is_exact)
         if loader.use_stateful_dataloader:
-            loader.base_dataloader.load_state_dict({})  # drops an early iterator
-        self.start = {key: one for key, one in stored.items() if key != "first"}
+            # Either drops an early iterator.
+            loader.base_dataloader.load_state_dict(copy.deepcopy(own[1]) if own else {})
+        self._fetched, self._own_places = unloaded, [own] if own else []
+        self.start = {key: one for key, one in stored.items() if key != "first" or unloaded}
         _set_streams(loader, stored)
         with _in_saved_order(loader, stored):
+            if unloaded and not own:
+                draws = unloaded * loaders.draws_per_batch(loader)
+                self.loader = data_loader.skip_first_batches(loader, draws)
             for done in range(unloaded + 1, batches + 1):
                 if is_exact and done == batches > 1:
                     set_generators(loader, state.get("generators_before_fetch", {}))
@@ -119,6 +145,31 @@ class Pass:
 
         self._batches, self._workers = again(), None
 
+    def _note_own_place(self, batches: int) -> None:
+        if self._keeps_own_place and self.loader.use_stateful_dataloader:
+            state = copy.deepcopy(self.loader.base_dataloader.state_dict())
+            self._own_places = [*self._own_places[-2:], (batches, state)]
+
+    def _choose_own_place(self, state: State, batches: int) -> tuple[int, State] | None:
+        own: tuple[int, State] | None = state.get("own_place")
+        is_usable = (
+            self._keeps_own_place and state["num_workers"] == self.loader.num_workers
+            if own
+            else False
+        )
+        if not (own and is_usable and (own[0] == 0 or own[0] <= batches - 2)):
+            return None
+        if not loaders.has_shuffle_buffer(self.loader):
+            return own
+        if batches <= _MOST_REREAD_BATCHES:
+            return None
+        logger.warning(
+            "a stream goes on after batch %d without the samples that were in its shuffle buffer. "
+            "Without use_stateful_dataloader it is read again up to there, and resumes exactly",
+            batches,
+        )
+        return own
+
     def _choose_unloaded(self, state: State, batches: int, is_exact: bool) -> int:
         """How many batches are passed over without loading them."""
         loader, unloaded = self.loader, max(batches - 2, 0)
@@ -133,6 +184,7 @@ class Pass:
         return unloaded
 
     def _note_early_iterator(self) -> None:
+        self._note_own_place(0)
         sampler = loaders.sampler_of(self.loader)
         generator = getattr(sampler, "generator", None)
         if not self.loader.num_workers:
@@ -149,26 +201,25 @@ class Pass:
 def _in_saved_order(loader: Any, start: State) -> Iterator[None]:
     """For the time in which the order is drawn."""
     sampler, offset = loaders.sampler_of(loader), start.get("offset", 0)
-
-    def undo_base_seed() -> None:
-        """An iterator draws that as it is made, which an early one had done before the start."""
-        _process.load_state_dict(start["process"])
-        set_generators(loader, {k: v for k, v in start["generators"].items() if k == "loader"})
-
     with contextlib.ExitStack() as stack:
         # On several ranks Accelerate gives a sampler a generator, and in one process it has none.
         saved = start["generators"].get("sampler")
         if type(sampler) is data.RandomSampler and (saved is None) != (sampler.generator is None):
             own = None if saved is None else generators.make("torch", saved, "cpu")
             stack.enter_context(loaders.swapped(sampler, generator=own))
+        if start.get("is_early"):
+            # That one had drawn its base seed before the start, so this one draws elsewhere.
+            stack.enter_context(
+                loaders.swapped(loader.base_dataloader, generator=torch.Generator())
+            )
         if loaders.is_stream(loader) and offset:
             is_shard = loaders.dataset_of(loader) is not loader.dataset
             owner = loader.dataset if is_shard else loader.base_dataloader
             stack.enter_context(loaders.swapped(owner, dataset=_Rest(owner.dataset, offset)))
-        elif not loaders.is_stream(loader) and can_start_within_a_batch(loader):
-            rest = _Rest(sampler, offset, undo_base_seed if start.get("is_early") else bool)
-            if offset or start.get("is_early"):
-                stack.enter_context(loaders.swapped(loaders.batcher_of(loader), sampler=rest))
+        elif offset:
+            stack.enter_context(
+                loaders.swapped(loaders.batcher_of(loader), sampler=_Rest(sampler, offset))
+            )
         yield
 
 
@@ -185,11 +236,10 @@ def can_start_within_a_batch(loader: Any) -> bool:
 class _Rest(data.IterableDataset[Any]):
     """A sampler or a stream, less its first samples."""
 
-    def __init__(self, whole: Any, skipped: int, prepare: Callable[[], object] = bool) -> None:
-        self._whole, self._skipped, self._prepare = whole, skipped, prepare
+    def __init__(self, whole: Any, skipped: int) -> None:
+        self._whole, self._skipped = whole, skipped
 
     def __iter__(self) -> Iterator[Any]:
-        self._prepare()
         yield from itertools.islice(self._whole, self._skipped, None)
 
     def __len__(self) -> int:
@@ -197,3 +247,13 @@ class _Rest(data.IterableDataset[Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._whole, name)
+
+
+def finish_own_pass(loader: Any, state: State | None) -> None:
+    """Has a stateful loader, whose epoch ended with `state`, begin its next with a new iterator."""
+    base, streams = loader.base_dataloader, read_streams(loader)
+    if state:
+        base.load_state_dict(copy.deepcopy(state))
+        base.state_dict()  # which hands that on to the dataset
+    base.load_state_dict({})
+    _set_streams(loader, streams)

@@ -1,7 +1,7 @@
 """The random streams of a loader's worker processes, which transforms and collators draw from.
 
-Each worker leaves its streams in shared memory after every batch. So a resumed worker can go on from
-there, and need not load the whole epoch again.
+Each worker leaves its streams in shared memory after every batch. So a resumed worker can go on
+from there, and need not load the whole epoch again.
 """
 
 import contextlib

@@ -18,6 +18,11 @@ def signature_of(tensor: Tensor) -> object:
     return tensor.data_ptr(), version, tensor.shape, tensor.dtype, tensor.device
 
 
+def sample_places(elements: int, count: int) -> list[int]:
+    """Spread over a tensor, but not along one column or the diagonal."""
+    return [(i * elements // count + 37 * i * i) % elements for i in range(count) if elements]
+
+
 def samples_of(tensors: list[Tensor]) -> list[bytes]:
     """Waits once for each GPU."""
     samples = []

@@ -52,7 +52,6 @@ def find_folders(model: nn.Module, prefix: str, code: SavingCode) -> list[Folder
 def describe_base(model: Any, prefix: str, dtype: str | None) -> dict[str, Any]:
     """What it takes to build the model again, and merge its adapters."""
     base = _base_of(model)
-    active = getattr(model, "active_adapters", None) or list(configs_of(model))
     return {
         "prefix": prefix,
         "wrapped": _is_wrapped(model),
@@ -60,8 +59,17 @@ def describe_base(model: Any, prefix: str, dtype: str | None) -> dict[str, Any]:
         "class": wrappers.bare_class(base).__name__,
         "configs": configs.texts_of(base, dtype),
         "adapters": {adapter: _config_text(model, adapter) for adapter in configs_of(model)},
-        "active": list(active() if callable(active) else active),
+        **switches_of(model),
     }
+
+
+def switches_of(model: Any) -> dict[str, list[str]]:
+    """Which of its adapters are active, and which are merged into its weights."""
+    if not configs_of(model):
+        return {}
+    active = getattr(model, "active_adapters", None) or list(configs_of(model))
+    merged = {one for module in model.modules() for one in vars(module).get("merged_adapters", ())}
+    return {"active": list(active() if callable(active) else active), "merged": sorted(merged)}
 
 
 def _is_wrapped(model: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """How an object's library lays it out in a folder. Saves store that, so exports need no torch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ class Folder:
     weights: str = "model"
     configs: dict[str, str] = field(default_factory=dict)
     name: str = ""
-    tensors: list[tuple[str, Source]] = field(default_factory=list)
+    tensors: Sequence[tuple[str, Source]] = field(default_factory=list)
     count: int = 0
     tied: list[str] = field(default_factory=list)
     prefix: str = ""

@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from shardkeep._tracked.anatomy import Anatomy
 from shardkeep._tracked.export import adapters, configs
 from shardkeep._tracked.export.layout import Folder, Layout
 from shardkeep._tracked.export.saving_code import NeedsWholeWeightsError, SavingCode
-from shardkeep._tracked.extras import is_any_custom
+from shardkeep._tracked.export.tracing import Source
+from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._tracked.models.extras import is_any_custom
 
 _AVERAGED_PREFIX = "module."
 
@@ -72,7 +73,7 @@ class LayoutFinder:
     ) -> Folder:
         model: Any = anatomy.by_prefix[prefix]
         library = configs.library_of(model)
-        names = {
+        names: dict[str, Source] = {
             key.removeprefix(prefix): f"{self._name}/{_first_key(anatomy, key)}"
             for key in anatomy.keys
             if key.startswith(prefix)
@@ -118,7 +119,7 @@ def _first_key(anatomy: Anatomy, key: str) -> str:
     return anatomy.first_keys[weight.identity()] if weight else key
 
 
-def _declared_ties(model: Any, names: dict[str, str]) -> list[str]:
+def _declared_ties(model: Any, names: dict[str, Any]) -> list[str]:
     """The keys that transformers leaves out, since another has their tensor."""
     declared = getattr(model, "all_tied_weights_keys", ())
     kept = {name for key, name in names.items() if key not in declared}
@@ -157,7 +158,7 @@ def _settings_of(model: nn.Module) -> list[dict[str, Any]]:
     return [
         dict(one) if isinstance(one, dict) else getattr(one, "__dict__", {})
         for one in (*own, *adapters.configs_of(model).values())
-    ]
+    ] + [adapters.switches_of(model)]
 
 
 def _dtype_of(anatomy: Anatomy, prefix: str) -> str | None:

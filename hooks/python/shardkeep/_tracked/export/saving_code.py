@@ -11,10 +11,10 @@ from torch import nn
 
 from shardkeep._engines.dtensor import local_of
 from shardkeep._error import Error
-from shardkeep._tracked.anatomy import Anatomy
 from shardkeep._tracked.export.layout import KEY, Tensors
 from shardkeep._tracked.export.tracing import Source, Traced
-from shardkeep._tracked.skeleton import Skeleton
+from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._tracked.models.skeleton import Skeleton
 
 # Gives what it would write of a model.
 Saver = Callable[[Any], dict[str, Any]]

@@ -17,7 +17,7 @@ Source = str | dict[str, Any]
 
 
 class Traced(torch.Tensor):
-    """Passes for a contiguous tensor. Its elements are those of `_base_source` that `_window` has."""
+    """Passes for a contiguous tensor, and has the elements of `_base_source` in `_window`."""
 
     _base_source: Source | None  # None once a value has been computed
     _base_shape: torch.Size

@@ -13,7 +13,7 @@ from shardkeep._engines.dtensor import local_of
 from shardkeep._engines.pieces import Stepped
 from shardkeep._offer import Offer
 from shardkeep._tracked.base import Loading
-from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
 
 logger = logging.getLogger("shardkeep")

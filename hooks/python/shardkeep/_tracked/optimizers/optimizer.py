@@ -1,5 +1,5 @@
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import chain, repeat
 from typing import Any
 
@@ -20,7 +20,7 @@ from shardkeep._tracked.base import (
 )
 from shardkeep._tracked.changes.optimizer_watch import StateWatch
 from shardkeep._tracked.memo import DescriptionMemo
-from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tracked.optimizers import (
     flat_state,
     masters,
@@ -147,7 +147,9 @@ class TrackedOptimizer(Tracked):
 
     def _describe_whole_weights(self) -> Description:
         layout, description = self._layout(), Description(self.name, Kind.OPTIMIZER)
-        unnamed = {id(one): Weight(repeat(one).__next__) for one in layout.whole_tensors()}
+        unnamed: dict[Hashable, Weight] = {
+            id(one): Weight(repeat(one).__next__) for one in layout.whole_tensors()
+        }
         for identity, key in layout.keys.items():
             weight = layout.weights.get(identity) or unnamed.get(identity)
             is_whole = weight and not (weight.is_sharded() or is_lazy(weight.tensor()))

@@ -20,7 +20,7 @@ from shardkeep._engines import dtensor
 from shardkeep._engines.wrappers import optimizers_within
 from shardkeep._error import Error
 from shardkeep._offer import Offer, Stored
-from shardkeep._tracked.extras import read_state_dict
+from shardkeep._tracked.models.extras import read_state_dict
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
 from shardkeep._tracked.optimizers.optimizer_state import Placer, add_dtensor
 from shardkeep._tracked.trees import Reader, add_tree

@@ -11,7 +11,7 @@ from shardkeep._engines.own import own_weight
 from shardkeep._engines.pieces import Stepped
 from shardkeep._engines.weights import Weight
 from shardkeep._error import Error
-from shardkeep._tracked.model import TrackedModel
+from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tree import Context
 from shardkeep._tree.leaves import name_in_torch
 

@@ -13,13 +13,14 @@ from shardkeep._description import Description
 from shardkeep._engines.dtensor import local_of
 from shardkeep._error import Error, list_some
 from shardkeep._offer import Offer
-from shardkeep._tracked.anatomy import Anatomy
+from shardkeep._tracked.changes.samples import sample_places
+from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tree.leaves import name_in_torch
 
 logger = logging.getLogger("shardkeep")
 
 KEY = "@weights"
-_SAMPLES = 8
+_SAMPLES = 16
 _MOST_STORED_BYTES = 4096  # enough for rotary frequencies
 _TOLERANCE = 0.01  # another device or dtype computes a table a little differently
 
@@ -30,7 +31,7 @@ class WeightNotes:
         self._note_constants(anatomy)
 
     def _note_constants(self, anatomy: Anatomy) -> None:
-        """The non-persistent buffers as they are now, since one that training changes is a cache."""
+        """The non-persistent buffers as they are now. One that training changes is a cache."""
         self._constants = {
             key: (id(buffer), _version(buffer), _sample(buffer))
             for key, buffer in anatomy.unsaved_buffers().items()
@@ -66,10 +67,17 @@ class WeightNotes:
 
     def restore_buffers(self, offer: Offer, anatomy: Anatomy) -> None:
         """Those that to_empty() has left uninitialised."""
-        for _, buffer, note in self._uninitialised(offer, anatomy):
+        lost = self._uninitialised(offer, anatomy)
+        for _, buffer, note in lost:
             content = bytearray(base64.b64decode(note["bytes"]))
             stored = torch.frombuffer(content, dtype=getattr(torch, note["dtype"]))
             buffer.detach().copy_(stored.view(buffer.shape))
+        if lost:
+            logger.warning(
+                "'%s' had non-persistent buffers that looked uninitialised, as after to_empty(), "
+                "so they now have the saving job's values: %s",
+                *(self._name, list_some(key for key, _, _ in lost)),
+            )
         self._note_constants(anatomy)
 
     def _uninitialised(
@@ -82,7 +90,7 @@ class WeightNotes:
             for key, note in notes.items()
             if key in buffers and _can_be_sampled(buffers[key])
             if _differ(note, now := _sample(buffers[key]))
-            if _is_garbage(now["values"]) and not _is_garbage(note["values"])
+            if _is_new_memory(buffers[key], now["values"], note["values"])
         ]
 
     def warn_of_differences(self, offer: Offer, anatomy: Anatomy, resumes: bool) -> None:
@@ -149,7 +157,7 @@ def _can_be_sampled(buffer: torch.Tensor) -> bool:
 
 
 def _sample(buffer: torch.Tensor) -> dict[str, Any]:
-    places = torch.linspace(0, buffer.numel() - 1, _SAMPLES, dtype=torch.float64).long()
+    places = torch.tensor(sample_places(buffer.numel(), _SAMPLES))
     chosen = local_of(buffer).detach()[torch.unravel_index(places, buffer.shape)].cpu().reshape(-1)
     numbers = (chosen.real if chosen.is_complex() else chosen).double().tolist()
     note: dict[str, Any] = {
@@ -157,16 +165,25 @@ def _sample(buffer: torch.Tensor) -> dict[str, Any]:
         "values": [n if math.isfinite(n) else None for n in numbers],
     }
     if buffer.nbytes <= _MOST_STORED_BYTES:
-        content = buffer.detach().resolve_conj().cpu().contiguous().view(-1).view(torch.uint8)
+        content = buffer.detach().resolve_conj().cpu().reshape(-1)
+        content = content.clone(memory_format=torch.contiguous_format).view(torch.uint8)
         note["dtype"] = name_in_torch(buffer.dtype)
         note["bytes"] = base64.b64encode(content.numpy().tobytes()).decode()
     return note
 
 
-def _is_garbage(values: list[float | None]) -> bool:
-    """New memory has zeros, or bits that are no sensible numbers."""
-    is_odd = any(one is None or (one and not 1e-25 < abs(one) < 1e12) for one in values)
-    return is_odd or not any(values)
+def _is_new_memory(buffer: torch.Tensor, now: list[Any], saved: list[Any]) -> bool:
+    """That has zeros, or bits that are no sensible numbers. A single zero is a setting."""
+
+    def is_odd(number: float | None) -> bool:
+        return number is None or not (number == 0 or 1e-25 < abs(number) < 1e12)
+
+    if any(one and abs(one) <= 1e-25 for one in saved):
+        return False  # it is scratch space, and was as empty then
+    is_zero = buffer.numel() > 1 and set(now) == {0} and not buffer.any()
+    return is_zero or any(
+        is_odd(new) and not is_odd(old) for new, old in zip(now, saved, strict=True)
+    )
 
 
 def _differ(first: dict[str, Any], second: dict[str, Any]) -> bool:

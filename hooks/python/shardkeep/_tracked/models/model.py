@@ -16,22 +16,22 @@ from shardkeep._engines.weights import Weight
 from shardkeep._importers.notes import Notes
 from shardkeep._offer import Offer
 from shardkeep._spans import Spans
-from shardkeep._tracked.anatomy import Anatomy
 from shardkeep._tracked.base import (
     AT_MARK,
     Loading,
     Restoration,
     Tracked,
 )
-from shardkeep._tracked.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.export.layout import Layout
 from shardkeep._tracked.export.libraries import LayoutFinder
-from shardkeep._tracked.extras import EXTRA_STATE, Extras
-from shardkeep._tracked.fingerprints import Fingerprints, refuse_other_values
 from shardkeep._tracked.memo import DescriptionMemo
-from shardkeep._tracked.moving_extras import MovingExtras
+from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._tracked.models.buffers import BufferCopies, KeptBuffers
+from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
+from shardkeep._tracked.models.fingerprints import Fingerprints, refuse_other_values
+from shardkeep._tracked.models.moving_extras import MovingExtras
+from shardkeep._tracked.models.weight_notes import WeightNotes
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
-from shardkeep._tracked.weight_notes import WeightNotes
 from shardkeep._tree import Context
 
 logger = logging.getLogger("shardkeep")

@@ -5,10 +5,13 @@ bits also shows a change of a single element, where the piece is the same.
 """
 
 import math
+import weakref
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from shardkeep._abi import Flag, Spread
@@ -16,7 +19,8 @@ from shardkeep._description import Description
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
 from shardkeep._error import Error, list_some
-from shardkeep._tracked.anatomy import Anatomy
+from shardkeep._tracked.changes.samples import sample_places
+from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tree.leaves import name_in_torch
 
 _SAMPLES_KEY = "@samples"
@@ -32,7 +36,11 @@ class _Print(NamedTuple):
     shape: list[int]
     samples: dict[str, float | None]  # by the element's number in the whole tensor
     place: str
-    total: int
+    total: int  # a checksum of all elements
+
+
+# A script may train a model in several stages, each with a keeper of its own.
+_first_prints: weakref.WeakKeyDictionary[nn.Module, dict[str, _Print]] = weakref.WeakKeyDictionary()
 
 
 class Fingerprints:
@@ -44,14 +52,18 @@ class Fingerprints:
         self._name = name
         self._rank = rank
         self._is_frozen = is_frozen
-        self._first = self._take(anatomy)
+        root = anatomy.modules[0]
+        if root not in _first_prints:
+            _first_prints[root] = self._take(anatomy)
+        self._first = _first_prints[root]
 
     def add_to(self, description: Description, anatomy: Anatomy) -> None:
         prints = self._take(anatomy)
         if any(self._first.get(key) != one for key, one in prints.items()):
             description.flags |= Flag.FROZEN_CHANGED
         elif prints:
-            whole, cut = {}, {}
+            whole: dict[str, Any] = {}
+            cut: dict[str, Any] = {}
             for key, one in prints.items():
                 if one.samples:
                     (cut if one.place else whole)[key] = [one.dtype, one.shape, one.samples]
@@ -82,7 +94,7 @@ def refuse_other_values(name: str, values: Mapping[str, Any], pieces: dict[str, 
     different = [
         key
         for key, piece in pieces.items()
-        if key in samples and _differs(_print_of(piece), *samples[key], sums.get(key))
+        if key in samples and _differs(_print_of(piece), samples[key], sums.get(key))
     ]
     if different:
         raise Error(
@@ -92,11 +104,15 @@ def refuse_other_values(name: str, values: Mapping[str, Any], pieces: dict[str, 
         )
 
 
-def _differs(live: _Print, dtype: str, shape: list[int], samples: Any, summed: Any) -> bool:
-    pairs = [(samples[at], live.samples[at]) for at in samples.keys() & live.samples.keys()]
+def _differs(live: _Print, sampled: list[Any], summed: list[Any] | None) -> bool:
+    if summed and summed[:2] == [live.dtype, live.place]:
+        return bool(summed[2] != live.total)
+    dtype, shape, samples = sampled
+    pairs: list[Any] = [
+        (samples[at], live.samples[at]) for at in samples.keys() & live.samples.keys()
+    ]
     if dtype == live.dtype:
-        has_other_sum = summed and summed[:2] == [dtype, live.place] and summed[2] != live.total
-        return shape != live.shape or has_other_sum or any(old != new for old, new in pairs)
+        return shape != live.shape or any(old != new for old, new in pairs)
     dtypes = [getattr(torch, one) for one in (dtype, live.dtype)]
     if not all(map(_is_numeric, dtypes)):
         return False  # quantized on one side only, so they cannot be compared
@@ -116,9 +132,7 @@ def _print_of(piece: Piece) -> _Print:
     local, shard = piece.local.detach(), piece.shard
     flat = local.as_subclass(torch.Tensor).reshape(-1)
     bits = flat.view(_INTEGERS.get(flat.itemsize, torch.int64)) if len(flat) else flat.int()
-    count = math.prod(piece.shape)
-    # The odd offset keeps them from all lying in the first column.
-    wanted = {(i * count // _SAMPLES + 37 * i) % count for i in range(_SAMPLES) if count}
+    wanted = sample_places(math.prod(piece.shape), _SAMPLES)
     held = {at: own for at in wanted if (own := _index_in(piece, at)) is not None}
     chosen = (flat if _is_numeric(flat.dtype) else bits)[list(held.values())].double().tolist()
     return _Print(
@@ -126,7 +140,8 @@ def _print_of(piece: Piece) -> _Print:
         list(piece.shape),
         {str(at): n if math.isfinite(n) else None for at, n in zip(held, chosen, strict=True)},
         f"{shard.offsets or shard.flat_begin}{list(local.shape)}" if shard else "",
-        int(bits.sum(dtype=bits.dtype)),  # which wraps around, and so needs no wider copy
+        # A sum in their own width wraps around, and so needs no wider copy.
+        zlib.crc32(f"{bits.sum(dtype=bits.dtype).item()} {chosen} {piece.shape}".encode()),
     )
 
 

@@ -1,4 +1,4 @@
-"""Turns whatever points at a live module to that module's copy, and guards against what it cannot."""
+"""Turns what points at a live module to that module's copy, and guards against the rest."""
 
 import contextlib
 import copy
@@ -87,7 +87,7 @@ class Redirection:
         return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
 
     def _of_holder(self, holder: Any, *, is_known: bool = False) -> Any:
-        """A small object that stands around a forward. A larger one, such as a trainer, is shared."""
+        """A small object around a forward. A larger one, such as a trainer, is shared."""
         if callable(holder) and not is_known:
             return self(holder)
         attributes = getattr(holder, "__dict__", None)

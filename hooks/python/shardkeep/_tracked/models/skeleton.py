@@ -13,8 +13,8 @@ from torch.nn.modules.module import _WrappedHook
 
 from shardkeep._engines import wrappers
 from shardkeep._engines.dtensor import local_of
-from shardkeep._tracked.anatomy import Anatomy
-from shardkeep._tracked.redirection import Redirection
+from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._tracked.models.redirection import Redirection
 
 _ENGINE_PACKAGES = (
     "shardkeep._sharding.",

@@ -15,8 +15,8 @@ from torch.nn.parameter import is_lazy
 from shardkeep._engines import fsdp2, wrappers
 from shardkeep._engines.dtensor import local_of
 from shardkeep._error import Error
-from shardkeep._tracked.anatomy import Anatomy
-from shardkeep._tracked.skeleton import Skeleton, placeholder
+from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._tracked.models.skeleton import Skeleton, placeholder
 
 EXTRA_STATE = "_extra_state"
 _METHODS = {"state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state"}

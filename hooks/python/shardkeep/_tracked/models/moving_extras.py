@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from shardkeep import _tree
-from shardkeep._engines.dtensor import DTensor
-from shardkeep._tracked.anatomy import Anatomy
+from shardkeep._engines.dtensor import DTensor, local_of
 from shardkeep._tracked.changes.samples import samples_of
-from shardkeep._tracked.extras import EXTRA_STATE, Extras
+from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
 
 _WATCHED_MARKS = 4
-_MOST_BYTES = 64 * 1024  # more is a converted weight, and not a rank's own
+_MOST_BYTES = 64 * 1024  # of a small entry. A larger one that moves may be a converted weight.
+_BYTES_OF_A_LEAF = 64
 
 
 class MovingExtras:
@@ -39,6 +40,10 @@ class MovingExtras:
             if key not in self._modules and key not in anatomy.sparse_buffers and _is_small(value)
         }
         self._moving: set[str] = set()
+        # Too large to copy at every mark while they stay as they are.
+        self._resting = {
+            key: self._glance(state[key]) for key in self._modules if not _is_small(state[key])
+        }
 
     def take(self, anatomy: Anatomy) -> dict[str, Any]:
         if not (self._modules or self._others):
@@ -51,18 +56,25 @@ class MovingExtras:
                 if self._glance(state[key]) != self._others[key]:
                     self._moving.add(key)
             taken |= {key: value for key, value in state.items() if key in self._moving}
+        for key in list(self._resting) if self._marks <= _WATCHED_MARKS else ():
+            if self._glance(taken[key]) != self._resting[key]:
+                del self._resting[key]
+        resting = {key: taken.pop(key) for key in self._resting}
         # A tensor with a history refuses a deep copy.
         tensors = (one for one in _tree.tensors_in(taken) if not one.is_leaf)
-        return copy.deepcopy(taken, {id(one): one.detach().clone() for one in tensors})
+        return resting | copy.deepcopy(taken, {id(one): one.detach().clone() for one in tensors})
 
     def _glance(self, value: Any) -> str:
         def sample(_: str, tensor: Tensor) -> dict[str, Any]:
-            return {"sample": samples_of([tensor])[0].hex() if tensor.numel() else ""}
+            local = local_of(tensor)
+            return {"sample": samples_of([local])[0].hex() if local.numel() else ""}
 
         return json.dumps(_tree.encode(value, self._name, sample, self._context))
 
 
 def _is_small(value: Any) -> bool:
-    tensors = list(_tree.tensors_in(value))
+    leaves = list(_tree.leaves_in(value))
+    tensors = [one for one in leaves if isinstance(one, Tensor)]
     is_plain = not any(isinstance(one, DTensor) or one.is_sparse for one in tensors)
-    return is_plain and sum(one.numel() * one.element_size() for one in tensors) <= _MOST_BYTES
+    size = _BYTES_OF_A_LEAF * len(leaves) + sum(one.numel() * one.itemsize for one in tensors)
+    return is_plain and size <= _MOST_BYTES
