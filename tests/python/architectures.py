@@ -109,7 +109,7 @@ def tiny_llama(**options):
 
 
 def tiny_mixtral():
-    sizes = {"hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
     return transformers.MixtralForCausalLM(
         transformers.MixtralConfig(vocab_size=23, **sizes, **heads)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from ctypes import c_int64
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,6 +62,13 @@ class Description:
 
     def add_alias(self, name: str, target: str) -> None:
         self.aliases.append(_abi.Tensor(name=to_c(name), alias_of=to_c(target)))
+
+    def is_first(self, first_names: dict[Hashable, str], name: str, identity: Hashable) -> bool:
+        """If the tensor was met under another name, adds this one as an alias."""
+        first = first_names.setdefault(identity, name)
+        if first != name:
+            self.add_alias(name, first)
+        return first == name
 
     def add_value(self, name: str, encoded: Any, spread: Spread = Spread.REPLICATED) -> None:
         self.values.append(_abi.Value(spread=spread, name=to_c(name), json=_json(encoded).encode()))

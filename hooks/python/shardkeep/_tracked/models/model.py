@@ -1,6 +1,6 @@
 import functools
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from shardkeep import _process_group
 from shardkeep._abi import Flag, Kind, Part, Repair, Spread
-from shardkeep._description import Description, MarkDescription, check_storable
+from shardkeep._description import Description, MarkDescription
 from shardkeep._engines import ddp, deepspeed, wrappers
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
@@ -28,9 +28,10 @@ from shardkeep._tracked.memo import DescriptionMemo
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
-from shardkeep._tracked.models.fingerprints import Fingerprints, refuse_other_values
+from shardkeep._tracked.models.fingerprints import Fingerprints
 from shardkeep._tracked.models.moving_extras import MovingExtras
 from shardkeep._tracked.models.weight_notes import WeightNotes
+from shardkeep._tracked.models.weights_load import WeightsLoad
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tree import Context
 
@@ -112,7 +113,7 @@ class TrackedModel(Tracked):
             if (
                 wanted
                 and not is_lazy(buffer)
-                and _is_first(description, first_names, name, id(buffer))
+                and description.is_first(first_names, name, id(buffer))
             ):
                 buffer = buffer.to(dtypes[key]) if key in dtypes else buffer
                 description.add_tensor(name, buffer, Spread.LOCAL)
@@ -141,38 +142,10 @@ class TrackedModel(Tracked):
         )
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
-        anatomy = self.look()
+        anatomy, notes = self.look(), Notes.of(offer)
         destination = self._start(anatomy)
-        read: dict[Hashable, Piece] = {}
-        casts: dict[str, tuple[Hashable, torch.Tensor]] = {}
-        grown: list[tuple[torch.Tensor, torch.Tensor]] = []
-        copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # to, and from
-        notes = Notes.of(offer)
         self._notes.refuse_lost_buffers(offer, anatomy)
-        if Flag.WITHOUT_FROZEN in offer.flags:
-            absent = (key for key in anatomy.weights if not offer.find(f"{self.name}/{key}"))
-            pieces = {key: anatomy.weights[key].piece(key) for key in absent}
-            refuse_other_values(self.name, offer.values, pieces)
-        for key, name, weight in self._choose_reads(offer, notes, destination):
-            identity, stored = weight.identity(), offer.find(name)
-            if stored and is_lazy(weight.tensor()):
-                copies.append((weight.tensor(), stored.allocate()))
-                destination.add_tensor(name, copies[-1][1])
-                continue
-            local, shard = weight.piece(name)
-            check_storable(name, local)
-            if stored and anatomy.is_placeholder(key) and stored.shape != local.shape:
-                local = stored.allocate(local)
-                grown.append((weight.tensor(), local))
-            elif stored and stored.dtype != local.dtype and _is_castable(stored.dtype, local.dtype):
-                casts[key] = identity, local
-                local = torch.empty_like(local, dtype=stored.dtype)
-            elif local.is_conj() or local.is_neg():
-                copies.append((local, torch.empty_like(local)))
-                local = copies[-1][1]
-            read[identity] = Piece(local.detach(), shard)
-            destination.add_piece(name, read[identity])
-
+        weights = WeightsLoad(anatomy, offer, destination, self._is_frozen)
         custom, reader = Extras(self.name, anatomy), Reader(offer, destination)
         extras: dict[str, Callable[[], Any]] = {}
         for key, live in custom.read().items():
@@ -183,22 +156,7 @@ class TrackedModel(Tracked):
                 extras[key] = reader.prepare(name, live, self._context)
 
         def finish(repairs: Repair) -> None:
-            _fill(copies)
-            anatomy.fsdp1.follow_casts()
-            masters = {w: m for engine in self.deepspeed for w, m in engine.masters().items()}
-            self._cast(casts, read, loading, masters)
-            wide = {w: masters[w] for w in loading.from_masters & masters.keys() & read.keys()}
-            wide |= {w: self._live_piece(w) for w in loading.widened & read.keys()}
-            _prefer_edited_weights(self.name, [(piece, read[w]) for w, piece in wide.items()])
-            for buffer, content in grown:
-                buffer.data = content
-            widest = {
-                identity: wide.get(identity, piece)
-                for identity, piece in read.items()
-                if identity not in loading.from_masters
-            }
-            for engine in self.deepspeed:
-                engine.follow(widest)
+            weights.finish(self.deepspeed, loading)
             if Repair.DROP_GATHERED in repairs or anatomy.owners:
                 self._drop_gathered()
             custom.load({key: value() for key, value in extras.items()})
@@ -254,31 +212,6 @@ class TrackedModel(Tracked):
             return layout
         return (layout or Layout(self.name)).of_submodule(self.exported_submodule)
 
-    def _choose_reads(
-        self, offer: Offer, notes: Notes, destination: Description
-    ) -> Iterator[tuple[str, str, Weight]]:
-        """Each tensor's key and stored name, once. Adds its other names to `destination`."""
-        anatomy = self.anatomy
-        live = anatomy.weights | {key: Weight(get) for key, get in anatomy.buffers.items()}
-        names = {key: notes.stored_name(offer, key) for key in live}
-        # Other tools keep only one name of a tied weight.
-        found = {weight.identity() for key, weight in live.items() if offer.find(names[key])}
-        first_names: dict[Hashable, str] = {}
-        for key, weight in live.items():
-            name, identity = names[key], weight.identity()
-            if key in anatomy.buffers:
-                is_optional = notes.is_partial
-            else:
-                is_left_out = self._is_frozen(weight) and Flag.WITHOUT_FROZEN in offer.flags
-                is_optional = notes.by_hooks or is_left_out
-            is_optional = is_optional or is_lazy(weight.tensor())
-            if offer.find(name) is None and (is_optional or identity in found):
-                continue
-            if identity in first_names and notes.are_equal(first_names[identity], name):
-                destination.add_value(name, None)
-            elif _is_first(destination, first_names, name, identity):
-                yield key, name, weight
-
     def _spans(self, anatomy: Anatomy, is_at_rest: bool) -> Spans | None:
         if not anatomy.sharded:
             return None
@@ -312,7 +245,7 @@ class TrackedModel(Tracked):
             name = f"{self.name}/{key}"
             wanted = (Part.STEADY if weight.is_sharded() else Part.REPLICATED) in parts
             wanted = wanted and not is_lazy(weight.tensor())
-            if wanted and _is_first(description, first_names, name, weight.identity()):
+            if wanted and description.is_first(first_names, name, weight.identity()):
                 description.add_piece(name, weight.piece(name), frozen=self._is_frozen(weight))
         return description
 
@@ -340,11 +273,6 @@ class TrackedModel(Tracked):
         sharded = distributed_type not in ("ddp", "fsdp1_no_shard", "deepspeed_zero0")
         return Description(self.name, Kind.MODEL, distributed_type, Flag.SHARDED if sharded else 0)
 
-    def _live_piece(self, identity: Hashable) -> Piece:
-        key = self.anatomy.first_keys[identity]
-        local, shard = self.anatomy.weights[key].piece(key)
-        return Piece(local.detach(), shard)
-
     def _drop_gathered(self) -> None:
         for owner in self.anatomy.owners:
             owner.note_new_masters()
@@ -354,65 +282,3 @@ class TrackedModel(Tracked):
             engine.release_gathered()
         for weight in self.anatomy.zero3:
             weight.release_gathered()
-
-    def _cast(
-        self,
-        casts: dict[str, tuple[Hashable, torch.Tensor]],
-        read: dict[Hashable, Piece],
-        loading: Loading,
-        masters: dict[Hashable, Piece],
-    ) -> None:
-        narrowed_buffers = self.anatomy.fsdp1.buffer_dtypes()
-        inexact = []
-        for key, (identity, live) in casts.items():
-            if identity not in loading.widened:
-                live.detach().copy_(read[identity].local)
-                if identity not in masters and key not in narrowed_buffers:
-                    inexact.append((key, read[identity].local.dtype, live.dtype))
-        if inexact:
-            logger.warning(
-                "%d tensors of '%s' were saved in another dtype and were cast, such as %s from "
-                "%s to %s",
-                *(len(inexact), self.name, *inexact[0]),
-            )
-
-
-def _fill(copies: list[tuple[Any, torch.Tensor]]) -> None:
-    """For tensors that a read cannot fill in place."""
-    for tensor, content in copies:
-        if is_lazy(tensor):
-            tensor.materialize(content.shape)
-        tensor.detach().copy_(content)
-
-
-def _prefer_edited_weights(name: str, pairs: list[tuple[Piece, Piece]]) -> None:
-    """Each pair is a stored master and its weight, which may have changed after the step."""
-    edited = 0
-    for master, weight in pairs:
-        narrow = master.share_of(weight).to(master.local.device)
-        limits = torch.finfo(narrow.dtype)
-        differs = (master.local - narrow).abs() > limits.eps * master.local.abs() + limits.tiny
-        if differs.any():
-            master.local[differs] = narrow[differs].to(master.local.dtype)
-            edited += 1
-    if edited:
-        logger.warning(
-            "%d weights of '%s' were changed between the step and the save, so they are loaded in "
-            "place of their fp32 masters",
-            *(edited, name),
-        )
-
-
-def _is_first(
-    description: Description, first_names: dict[Hashable, str], name: str, identity: Hashable
-) -> bool:
-    """If the tensor was met under another name, adds this one as an alias."""
-    first = first_names.setdefault(identity, name)
-    if first != name:
-        description.add_alias(name, first)
-    return first == name
-
-
-def _is_castable(stored: torch.dtype, live: torch.dtype) -> bool:
-    # Narrower floats are of no use without their scales.
-    return all(dtype.is_floating_point and dtype.itemsize >= 2 for dtype in (stored, live))
