@@ -87,7 +87,7 @@ def _wrapping_policy_for(plugin: Any, model: nn.Module) -> Iterator[None]:
     policy, names = plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap
     # Accelerate shards the input embedding last, and fails if a unit has it already.
     embedding = getattr(model, "get_input_embeddings", lambda: None)()
-    layers = {type(one).__name__ for one in model.modules() if embedding not in one.modules()}
+    layers = {type(one).__name__ for one in model.modules() if embedding not in {*one.modules()}}
     own = getattr(model, "_no_split_modules", None) or ()
     plugin.transformer_cls_names_to_wrap = sorted(layers & {*(names or ())} or layers & {*own})
     try:
