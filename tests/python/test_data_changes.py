@@ -235,6 +235,11 @@ RANDOM_INPUTS = {
     "masking": (numbered_rows, masking, {}),
     "a collator's own seed": (numbered_rows, lambda: masking(seed=3), {}),
     "masking in workers": (lambda: numbered_rows(48), masking, {"dataloader_num_workers": 2}),
+    "persistent workers": (
+        numbered_rows,
+        masking,
+        {"dataloader_num_workers": 2, "dataloader_persistent_workers": True},
+    ),
     "a stream": (streamed_rows, masking, {}),
 }
 

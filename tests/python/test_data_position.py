@@ -46,6 +46,7 @@ LOADERS = {
         "loader": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True),
         "dataloader_config": STATEFUL,
     },
+    "persistent": {"loader": lambda: shuffled(num_workers=3, persistent_workers=True)},
     "workers": {"loader": lambda: shuffled(num_workers=2)},
     "default": {},
 }
@@ -77,7 +78,7 @@ def test_each_loader_resumes_wherever_it_was_whether_or_not_the_script_skips(loa
 
 
 @pytest.mark.parametrize(
-    "loader", ["stateful", "stateful stream", "torchdata's", "workers", "default"]
+    "loader", ["stateful", "stateful stream", "torchdata's", "workers", "persistent", "default"]
 )
 def test_a_loader_in_one_process_resumes_too(loader):
     def resumed(rank):
@@ -85,10 +86,10 @@ def test_a_loader_in_one_process_resumes_too(loader):
         for step in (3, 10, 13):
             loop.accelerator.load_state(f"step-{step}")
             loop.seen = []
-            yield loop.run_to(16)
+            yield loop.run_to(22)
 
     unbroken = run(
-        1, lambda rank: Loop("local", 0, **LOADERS[loader]).run_to(16, None, (3, 10, 13))
+        1, lambda rank: Loop("local", 0, **LOADERS[loader]).run_to(22, None, (3, 10, 13))
     )
     assert run(1, lambda rank: list(resumed(rank))) == [
         [after(step, unbroken)[0] for step in (3, 10, 13)]

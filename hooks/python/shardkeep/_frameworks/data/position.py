@@ -62,6 +62,7 @@ class Position:
         self._loop = loop
         self._ranks = _process_group.rank_and_ranks()[1]
         self._identity = identity.identify(loader)
+        self._persistent = workers.Persistent()
         self._owes_end = False
         self._trained: _Place | None = None  # None between passes
         self._latest: tuple[_Place, int] | None = None  # with the steps before it
@@ -90,6 +91,8 @@ class Position:
             "seed": getattr(loaders.sampler_of(loader), "initial_seed", None),
             "generators": place.generators if place else loaders.generators_of(loader).state_dict(),
         }
+        if self._persistent.streams:
+            state["persistent_workers"] = self._persistent.streams
         if place and place.is_last:
             state["ended_after"] = place.batches
         if loaders.keeps_own_place(loader) and loader.state_dict().get("_iterator_finished"):
@@ -127,6 +130,9 @@ class Position:
                 state["batches"],
             )
         self._cap = state["cap"]
+        if loader.persistent_workers and workers.can_be_followed(loader):
+            loader.base_dataloader._iterator = None  # so that new ones start, with those streams
+            self._persistent = workers.Persistent(state.get("persistent_workers", []))
         loader.set_epoch(state["epoch"])
         if state["seed"] is not None and hasattr(sampler, "initial_seed"):
             sampler.initial_seed = state["seed"]
@@ -144,7 +150,7 @@ class Position:
             logger.warning(
                 "the epoch goes on with the same samples, but what the data loader's worker "
                 "processes draw at random is not restored, so the resume may not be exact. That "
-                "takes as many workers as before, in order, and not persistent or stateful"
+                "takes as many workers as before, in order, and no use_stateful_dataloader"
             )
         self._loaded = state
 
@@ -177,7 +183,7 @@ class Position:
         if loader is self.loader or is_overruled:
             loader, skipped = self.loader, pending["batches"] or 0
         self.loader.set_epoch(loader.iteration)
-        epoch, current = loader.iteration, Pass(iterate, self.loader)
+        epoch, current = loader.iteration, Pass(iterate, self.loader, self._persistent)
         if "start" not in pending:
             current.loader = loader
         elif not current.replay(pending, skipped):
@@ -187,11 +193,11 @@ class Position:
                 pending["batches"],
             )
             self._loaded, skipped = None, 0 if loader is self.loader else skipped
-            current = Pass(iterate, loader)
+            current = Pass(iterate, loader, self._persistent)
         self._plan_extra(current, skipped, expected)
         yield from self._follow(current, epoch, skipped)
         if extra := current.start.get("extra"):
-            current = Pass(iterate, self.loader)
+            current = Pass(iterate, self.loader, self._persistent)
             current.start["end"] = extra
             yield from self._follow(current, epoch + 1, 0)
 
@@ -301,7 +307,9 @@ class Position:
 
 def _restores_workers(loader: Any, state: State) -> bool:
     """A stream's workers are seeded as before, and load all of it again."""
-    is_replayed = loaders.is_stream(loader) and not loader.persistent_workers
+    is_replayed = loaders.is_stream(loader) and not (
+        loader.persistent_workers or state.get("own_place")
+    )
     is_followed = workers.can_be_followed(loader) and bool(state.get("workers"))
     return state.get("num_workers") == loader.num_workers and (is_replayed or is_followed)
 

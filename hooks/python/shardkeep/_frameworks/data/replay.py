@@ -46,8 +46,9 @@ def _set_streams(loader: Any, streams: State) -> None:
 class Pass:
     """`start` has all that decides its order. It stays one object, which tells the pass."""
 
-    def __init__(self, iterate: Iterate, loader: Any) -> None:
+    def __init__(self, iterate: Iterate, loader: Any, persistent: workers.Persistent) -> None:
         self.loader = loader
+        self._persistent = persistent
         self.start = read_streams(loader)
         self._iterate = iterate
         self._batches: Generator[Any, None, None] | None = None
@@ -60,6 +61,8 @@ class Pass:
         # torchdata makes its first iterator when Accelerate first asks for its state.
         if getattr(loader.base_dataloader, "_initial_iter_for_state_dict", False):
             self._note_early_iterator()
+        elif loader.persistent_workers and workers.can_be_followed(loader):
+            self._note_persistent_workers()
 
     @property
     def worker_streams(self) -> list[State]:
@@ -83,15 +86,15 @@ class Pass:
                 self.start["first"] = [one for one in self.start["first"] if one not in usual]
         else:
             self._batches = self._iterate(loader)
-            if loader.num_workers and workers.can_be_followed(loader):
-                self._workers = workers.WorkerStreams(loader, self._earlier)
-            with self._workers.starting() if self._workers else contextlib.nullcontext():
+            with self._starting():
                 batch = next(self._batches, END)
             if loaders.is_stream(loader) and not (loader.skip_batches or self._fetched):
                 self.start.setdefault("first", identity.digests_of(batch))
         self._fetched += 1
         if self._workers and batch is not END:
             self._workers.note_batch()
+            if loader.persistent_workers and loader.end_of_dataloader:
+                self._persistent.streams = self._workers.by_worker()
         return batch
 
     def close(self) -> None:
@@ -107,11 +110,14 @@ class Pass:
         loader, now = self.loader, read_streams(self.loader)
         stored = state["start"]
         is_exact = batches == state["batches"] and state["before_fetch"] is not None
+        self._earlier = stored.get("workers", []) if is_exact else []
         own = self._choose_own_place(state, batches)
         unloaded = own[0] if own else self._choose_unloaded(state, batches, is_exact)
         if loader.use_stateful_dataloader:
             # Either drops an early iterator.
             loader.base_dataloader.load_state_dict(copy.deepcopy(own[1]) if own else {})
+        elif loader.persistent_workers:
+            loader.base_dataloader._iterator = None  # as after a look at the data
         self._fetched, self._own_places = unloaded, [own] if own else []
         self.start = {key: one for key, one in stored.items() if key != "first" or unloaded}
         _set_streams(loader, stored)
@@ -136,6 +142,31 @@ class Pass:
             set_generators(loader, state["generators"])
         return True
 
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        loader, base = self.loader, self.loader.base_dataloader
+        with contextlib.ExitStack() as stack:
+            if self.start.get("is_early"):
+                # That one had drawn its base seed before the start, so a new one draws elsewhere.
+                stack.enter_context(loaders.swapped(base, generator=torch.Generator()))
+            if loader.persistent_workers and base._iterator is not None:
+                self._workers = self._persistent.running
+            elif workers.can_be_followed(loader):
+                skipped = self._fetched * loaders.draws_per_batch(loader)
+                earlier = self._earlier if len(self._earlier) == loader.num_workers else []
+                self._workers = workers.WorkerStreams(loader, earlier, skipped)
+                self._persistent.running = self._workers if loader.persistent_workers else None
+                stack.enter_context(self._workers.starting())
+            yield
+
+    def _note_persistent_workers(self) -> None:
+        persistent = self._persistent
+        if persistent.running and not persistent.running.is_between_passes:
+            persistent.running, persistent.streams = None, []  # they had fetched further ahead
+        if persistent.streams or self.loader.base_dataloader._iterator is not None:
+            self._earlier = persistent.streams
+            self.start |= {"is_early": True, "workers": persistent.streams}
+
     def _start_without_yielding(self) -> None:
         first, rest = self.fetch(), self._batches
 
@@ -152,12 +183,8 @@ class Pass:
 
     def _choose_own_place(self, state: State, batches: int) -> tuple[int, State] | None:
         own: tuple[int, State] | None = state.get("own_place")
-        is_usable = (
-            self._keeps_own_place and state["num_workers"] == self.loader.num_workers
-            if own
-            else False
-        )
-        if not (own and is_usable and (own[0] == 0 or own[0] <= batches - 2)):
+        is_usable = self._keeps_own_place and state.get("num_workers") == self.loader.num_workers
+        if not (own and is_usable and own[0] <= max(batches - 2, 0)):
             return None
         if not loaders.has_shuffle_buffer(self.loader):
             return own
@@ -207,11 +234,6 @@ def _in_saved_order(loader: Any, start: State) -> Iterator[None]:
         if type(sampler) is data.RandomSampler and (saved is None) != (sampler.generator is None):
             own = None if saved is None else generators.make("torch", saved, "cpu")
             stack.enter_context(loaders.swapped(sampler, generator=own))
-        if start.get("is_early"):
-            # That one had drawn its base seed before the start, so this one draws elsewhere.
-            stack.enter_context(
-                loaders.swapped(loader.base_dataloader, generator=torch.Generator())
-            )
         if loaders.is_stream(loader) and offset:
             is_shard = loaders.dataset_of(loader) is not loader.dataset
             owner = loader.dataset if is_shard else loader.base_dataloader
