@@ -65,6 +65,7 @@ class Position:
         self._persistent = workers.Persistent()
         self._owes_end = False
         self._trained: _Place | None = None  # None between passes
+        self._ended: _Place | None = None  # the last of the pass before
         self._latest: tuple[_Place, int] | None = None  # with the steps before it
         self._left: State | None = None  # the start of a pass that the script broke out of
         self._cap: int | None = None  # the batches after which it has gone on to a new pass
@@ -93,8 +94,10 @@ class Position:
         }
         if self._persistent.streams:
             state["persistent_workers"] = self._persistent.streams
-        if place and place.is_last:
-            state["ended_after"] = place.batches
+        # A rank that saves after its loop must agree with those that are read at its last step.
+        end = place or self._ended
+        if end and end.is_last and end.epoch + 1 == state["epoch"]:
+            state["ended_after"] = end.batches
         if loaders.keeps_own_place(loader) and loader.state_dict().get("_iterator_finished"):
             state["stateful"] = loader.state_dict()
         if place and not place.is_last and place.batches not in (0, self._cap):
@@ -117,7 +120,7 @@ class Position:
         return is_same and state["length"] == loaders.length_of(self.loader)
 
     def forget(self) -> None:
-        self._trained = self._latest = self._unstepped = self._loaded = None
+        self._trained = self._ended = self._latest = self._unstepped = self._loaded = None
 
     def load_state_dict(self, state: State) -> None:
         """For one that it `matches`."""
@@ -282,7 +285,7 @@ class Position:
             self._unstepped = self._loaded = None
             # Unless this pass was a look at the data from within another.
             if self._trained is not earlier or not earlier or earlier.start is self._left:
-                self._trained = None
+                self._trained, self._ended = None, self._trained
         finally:
             self._settle()
             self._latest = None
