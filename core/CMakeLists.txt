@@ -4,7 +4,7 @@ include(dependencies.cmake)
 add_library(shardkeep_core STATIC)
 # Three translation units, since most of the time goes into the JSON templates.
 set_target_properties(shardkeep_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(directory base config control device keeper protocol readiness sharding state store strategy)
+foreach(directory base config control device keeper preemption protocol readiness sharding state store strategy)
   file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cpp)
   target_sources(shardkeep_core PRIVATE ${sources})
   if(NOT directory MATCHES "keeper|store")

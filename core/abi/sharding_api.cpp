@@ -30,7 +30,7 @@ sk_error* sk_keeper_shard(sk_keeper* keeper, const sk_model* model, const sk_len
 }
 
 const char* sk_keeper_strategy(const sk_keeper* keeper) {
-  const std::string& name = keeper->unchecked().strategy();
+  const std::string& name = keeper->unchecked().config().strategy;
   return name == kAutoStrategy ? nullptr : name.c_str();
 }
 

@@ -154,8 +154,15 @@ sk_error* sk_keeper_claim(sk_keeper* keeper, const char* directory) {
 
 uint64_t sk_keeper_signals(const sk_keeper* keeper) {
   uint64_t signals = 0;
-  for (const int signal : keeper->unchecked().automatic().signals) signals |= uint64_t{1} << signal;
+  for (const int signal : keeper->unchecked().config().automatic.signals) signals |= uint64_t{1} << signal;
   return signals;
+}
+
+void sk_keeper_settings(const sk_keeper* keeper, sk_settings* settings) {
+  const Config& config = keeper->unchecked().config();
+  settings->flags = (config.automatic.is_on() ? SK_SETTING_SAVES_UNASKED : 0) |
+                    (config.lazy ? SK_SETTING_LAZY : 0);
+  settings->pool_bytes = static_cast<std::uint64_t>(config.pool_mib) << 20;
 }
 
 sk_error* sk_keeper_set_metric(sk_keeper* keeper, const char* name, double value) {
@@ -236,6 +243,10 @@ sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char* needed
                  ->find(unless_null<Path>(path), needed != nullptr ? needed : "")
                  .c_str();
   });
+}
+
+sk_error* sk_keeper_wait_until_unneeded(sk_keeper* keeper) {
+  return catch_errors([&] { (*required(keeper, "keeper"))->wait_until_unneeded(); });
 }
 
 sk_error* sk_keeper_begin_close(sk_keeper* keeper) {

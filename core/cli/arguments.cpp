@@ -47,9 +47,16 @@ class Arguments {
     for (const auto& [command, run] : commands_) {
       command->add_flag("--json", given_.json, "Print the report as JSON");
     }
+    add_supervise();
   }
 
   std::function<int(const Invocation&)> parse(int argc, char** argv) {
+    // What follows is another program's, whatever it looks like.
+    if (const Names words(argv + 1, argv + argc);
+        words.size() > 1 && words[0] == "supervise" && (words[1] == "--" || !words[1].starts_with('-'))) {
+      given_.command.assign(words.begin() + (words[1] == "--" ? 2 : 1), words.end());
+      return supervise_launcher;
+    }
     try {
       app_.parse(argc, argv);
     } catch (const CLI::Success& request) {
@@ -202,6 +209,14 @@ class Arguments {
     add_optional_path(add("status", show_status, "Show what each rank of a live job is doing",
                           {"status", "status runs/gpt --json"}),
                       "A run's directory");
+  }
+
+  void add_supervise() {
+    add("supervise", supervise_launcher, "Run a launcher, and give its ranks time to save on a signal",
+        {"supervise torchrun --nproc-per-node 8 train.py", "supervise deepspeed train.py"},
+        "The signals of checkpoint.save_on_signal go straight to the ranks on this host. The exit\n"
+        "status is 75 if they have saved and stopped, and otherwise the command's.")
+        .add_option("command", given_.command, "The launcher and its arguments");
   }
 
   void add_plugins() {

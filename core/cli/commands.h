@@ -35,6 +35,8 @@ struct Invocation {
   std::vector<int> rank_counts{1, 2, 3, 4};
   Names only;
   double timeout_seconds = 30;
+
+  Names command;
 };
 
 Config read_config(const Invocation& invocation);
@@ -51,6 +53,7 @@ int export_model(const Invocation& invocation);
 int import_safetensors(const Invocation& invocation);
 int show_config(const Invocation& invocation);
 int show_status(const Invocation& invocation);
+int supervise_launcher(const Invocation& invocation);
 int list_plugins(const Invocation& invocation);
 int check_plugin(const Invocation& invocation);
 

@@ -100,6 +100,8 @@ int diff_checkpoints(const Invocation& invocation) {
   Source first(chosen_path(invocation), warnings);
   Source second(given_path(invocation.second_path), warnings);
   const Comparison comparison(first, second, invocation.object, invocation.keys);
+  first.check_unchanged();
+  second.check_unchanged();
   warnings.insert(warnings.end(), comparison.warnings.begin(), comparison.warnings.end());
   if (invocation.json) {
     Json report = {{"first", first.path().string()}, {"second", second.path().string()}};

@@ -179,6 +179,7 @@ int export_model(const Invocation& invocation) {
     warnings.push_back(fmt::format(
         "numbers of {} are too large for that dtype, and became infinite", list_names(overflowed)));
   }
+  source.check_unchanged();
   Names files = output.publish();
   for (const auto& [file, text] : nested) {
     create_directories(posix_file_system(), file.parent_path());

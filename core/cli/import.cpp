@@ -135,7 +135,8 @@ int import_safetensors(const Invocation& invocation) {
   Staging staging(files, out);
   model.write(staging, manifest);
   Catalog catalog(files);
-  commit(files, catalog, staging, manifest);
+  Lineage lineage(files);
+  commit(files, catalog, lineage, staging, manifest);
 
   const std::size_t tensors = manifest.index.tensors.size();
   if (invocation.json) {

@@ -6,6 +6,20 @@
 #include "store/catalog.h"
 
 namespace shardkeep {
+namespace {
+
+// The rest are known by the heads of their manifests.
+constexpr std::size_t kCheckedWhole = 32;
+
+void check_newest(Catalog& catalog, std::vector<Listing>& listings) {
+  for (Listing& listing : std::span(listings).first(std::min(kCheckedWhole, listings.size()))) {
+    if (listing.problem) continue;
+    const std::optional<Listing> now = catalog.look_at(listing.path, {.checks_whole_manifests = true});
+    if (now) listing = *now;
+  }
+}
+
+}  // namespace
 
 int list_checkpoints(const Invocation& invocation) {
   const Path path = chosen_path(invocation);
@@ -17,6 +31,7 @@ int list_checkpoints(const Invocation& invocation) {
   }
   const std::optional<Listing> itself = catalog.look_at(path);
   std::vector<Listing> listings = itself ? std::vector{*itself} : catalog.list(path);
+  check_newest(catalog, listings);
   std::reverse(listings.begin(), listings.end());
 
   bool good = true;

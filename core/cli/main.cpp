@@ -7,6 +7,7 @@
 #include "cli/arguments.h"
 #include "cli/output.h"
 #include "cli/progress.h"
+#include "store/held_files.h"
 
 namespace shardkeep {
 namespace {
@@ -15,7 +16,9 @@ int run(int argc, char** argv, Invocation& invocation) {
   // Python ignores it for the programs that it starts, and then `| head` would end in an error.
   std::signal(SIGPIPE, SIG_DFL);
   const auto command = parse_arguments(argc, argv, invocation);
-  const int status = command(invocation);
+  int status = kExitBad;
+  // None prints or publishes anything before its last read.
+  retry_if_taken_away([&] { status = command(invocation); });
   if (std::fflush(stdout) != 0) {
     throw Error(SK_ERROR_IO, "cannot write the report: {}", std::strerror(errno));
   }

@@ -7,58 +7,37 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "store/forwarding.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr int kBarWidth = 30;
 
-class MeteredInput final : public InputFile {
+class MeteredInput final : public ForwardingInput {
  public:
-  explicit MeteredInput(std::unique_ptr<InputFile> file) : file_(std::move(file)) {}
-
-  std::uint64_t size() const override { return file_->size(); }
-  bool link(const Path& name) override { return file_->link(name); }
+  using ForwardingInput::ForwardingInput;
 
   void read(std::uint64_t offset, void* data, std::size_t bytes) override {
-    file_->read(offset, data, bytes);
+    ForwardingInput::read(offset, data, bytes);
     Progress::note_read(bytes);
   }
 
   void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
-    file_->scan(offset, bytes, [&](std::span<const std::byte> run) {
+    ForwardingInput::scan(offset, bytes, [&](std::span<const std::byte> run) {
       visit(run);
       Progress::note_read(run.size());
     });
   }
-
- private:
-  std::unique_ptr<InputFile> file_;
 };
 
-class MeteredFiles final : public FileSystem {
+class MeteredFiles final : public ForwardingFiles {
  public:
+  MeteredFiles() : ForwardingFiles(posix_file_system()) {}
+
   std::unique_ptr<InputFile> open(const Path& path) override {
-    return std::make_unique<MeteredInput>(files_.open(path));
+    return std::make_unique<MeteredInput>(inner().open(path));
   }
-
-  std::optional<FileStatus> status(const Path& path) override { return files_.status(path); }
-  Names list(const Path& directory) override { return files_.list(directory); }
-  std::unique_ptr<OutputFile> create(const Path& path) override { return files_.create(path); }
-  void create_directory(const Path& path) override { files_.create_directory(path); }
-  void rename(const Path& from, const Path& to) override { files_.rename(from, to); }
-  void remove(const Path& path) override { files_.remove(path); }
-  void sync_file(const Path& path) override { files_.sync_file(path); }
-  void sync_directory(const Path& path) override { files_.sync_directory(path); }
-  std::unique_ptr<FileLock> create_lock(const Path& path) override {
-    return files_.create_lock(path);
-  }
-  std::unique_ptr<FileLock> take_abandoned_lock(const Path& path) override {
-    return files_.take_abandoned_lock(path);
-  }
-
- private:
-  FileSystem& files_ = posix_file_system();
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "cli/progress.h"
 #include "store/catalog.h"
 #include "store/file_check.h"
+#include "store/lineage.h"
 
 namespace shardkeep {
 namespace {
@@ -18,23 +19,31 @@ bool has_weights(const Path& directory) {
   }
 }
 
-bool is_run(const Path& directory) { return !Catalog(posix_file_system()).list(directory).empty(); }
+bool is_run(const Path& directory) { return Catalog(posix_file_system()).has_any(directory); }
 
-Path choose_newest(const Path& path, Names& warnings) {
+std::unique_ptr<Checkpoint> hold_newest(const Path& path, Names& warnings) {
   const std::vector<Listing> listings = Catalog(posix_file_system()).resolve(path);
-  for (const Listing& listing : listings) {
-    if (!listing.problem) return listing.path;
-    const Error problem = listing.problem->within(listing.path.string() + " cannot be read");
-    if (&listing == &listings.back()) throw Error(problem);
-    warnings.push_back(fmt::format("{}; it is passed over, and may be the newest", problem.what()));
+  for (auto listing = listings.begin();; ++listing) {
+    try {
+      if (listing->problem) throw Error(*listing->problem);
+      std::unique_ptr<Checkpoint> checkpoint = Checkpoint::hold(metered_files(), listing->path);
+      if (auto doubt = explain_doubt(listing->path, checkpoint->manifest(), listings)) {
+        warnings.push_back(std::move(*doubt));
+      }
+      return checkpoint;
+    } catch (const Error& error) {
+      if (error.code() == kTakenAway) throw;
+      const Error problem = error.within(listing->path.string() + " cannot be read");
+      if (listing + 1 == listings.end()) throw Error(problem);
+      warnings.push_back(fmt::format("{}; it is passed over, and may be the newest", problem.what()));
+    }
   }
-  return path;
 }
 
 // A header that cannot be read may be that of a file which is needed.
-bool may_have_any(const Path& file, const std::set<std::string>& tensors) {
+bool may_have_any(FileSystem& files, const Path& file, const std::set<std::string>& tensors) {
   try {
-    const Header header = read_header(*posix_file_system().open(file));
+    const Header header = read_header(*files.open(file));
     return std::any_of(header.pieces.begin(), header.pieces.end(),
                        [&](const StoredPiece& piece) { return tensors.contains(piece.name); });
   } catch (const Error&) {
@@ -64,7 +73,7 @@ bool is_safetensors_path(const Path& path) {
 
 Source::Source(const Path& path, Names& warnings) {
   if (!is_safetensors_path(path)) {
-    checkpoint_ = std::make_unique<Checkpoint>(metered_files(), choose_newest(path, warnings));
+    checkpoint_ = hold_newest(path, warnings);
     if (find_weight_folders(path).empty()) return;
     warnings.push_back(
         fmt::format("{} stands for {}; for the safetensors beside that, name their file or index",
@@ -118,21 +127,26 @@ void Source::open(std::set<std::string> tensors) {
   std::vector<const FileRecord*> needed;
   std::uint64_t bytes = 0;
   for (const FileRecord& file : checkpoint_->manifest().files) {
-    if (file.rank || !may_have_any(path() / file.name, tensors)) continue;
+    if (file.rank || !may_have_any(checkpoint_->files(), path() / file.name, tensors)) continue;
     bytes += needed.emplace_back(&file)->bytes;
   }
   const Progress progress("verifying", bytes);
   try {
     for (const FileRecord* file : needed) {
       const auto damage =
-          find_damage(metered_files(), path(), {file->name, file->bytes, file->checksum}, [] {});
+          find_damage(checkpoint_->files(), path(), {file->name, file->bytes, file->checksum}, [] {});
       if (damage) throw Error(SK_ERROR_DAMAGED, "{}", *damage);
     }
     checkpoint_->open(std::nullopt, false);
   } catch (const Error& error) {
     if (error.code() != SK_ERROR_DAMAGED) throw;
+    check_unchanged();
     throw error.within(path().string() + " is damaged");
   }
+}
+
+void Source::check_unchanged() const {
+  if (checkpoint_) checkpoint_->check_unchanged();
 }
 
 void Source::read(const TensorInfo& tensor, std::int64_t begin, std::int64_t count,

@@ -34,7 +34,8 @@ class Source {
   Source(const Path& path, Names& warnings);
 
   const Path& path() const { return checkpoint_ ? checkpoint_->path() : weights_->path; }
-  // One of these two is null.
+  // The first two are null, or else the third.
+  const Checkpoint* checkpoint() const { return checkpoint_.get(); }
   const Manifest* manifest() const { return checkpoint_ ? &checkpoint_->manifest() : nullptr; }
   const WeightSet* weights() const { return weights_.get(); }
   const Index& index() const { return checkpoint_ ? checkpoint_->manifest().index : index_; }
@@ -50,6 +51,8 @@ class Source {
 
   // `count` elements in row-major order, from `begin` on.
   void read(const TensorInfo& tensor, std::int64_t begin, std::int64_t count, std::byte* packed);
+  // After the last read. Like all of the above, it may throw taken_away.
+  void check_unchanged() const;
 
  private:
   std::unique_ptr<Checkpoint> checkpoint_;

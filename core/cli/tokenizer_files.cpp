@@ -6,7 +6,6 @@
 #include <array>
 
 #include "store/file_check.h"
-#include "store/names.h"
 
 namespace shardkeep {
 namespace {
@@ -39,13 +38,12 @@ bool is_tokenizer_file(const Attachment& file) {
 }  // namespace
 
 std::map<std::string, std::string> read_tokenizer_files(const Source& source, Names& warnings) {
-  FileSystem& files = posix_file_system();
-  const Manifest& manifest = *source.manifest();
+  const Checkpoint& checkpoint = *source.checkpoint();
+  FileSystem& files = checkpoint.files();
   std::map<std::string, std::string> contents;
-  for (const Attachment& file : manifest.attached) {
+  for (const Attachment& file : checkpoint.manifest().attached) {
     if (!is_tokenizer_file(file)) continue;
-    const std::string pending = pending_name(manifest.id) + '/' + file.path;
-    const std::string path = find_listed(files, source.path(), pending) ? pending : file.path;
+    const std::string path = checkpoint.place_of(file);
     const auto damage = find_damage(files, source.path(), {path, file.bytes, file.checksum}, [] {});
     if (damage) warnings.push_back(*damage);
     if (!find_listed(files, source.path(), path)) continue;

@@ -17,20 +17,49 @@ struct Finding {
   Names warnings;
 };
 
-Finding verify_checkpoint(const Listing& listing) {
-  Finding finding{listing.path,
-                  fmt::format("step {}, {}", listing.step, show_bytes(listing.bytes))};
+Finding verify_checkpoint(const Path& path) {
+  Finding finding{path};
   try {
-    Checkpoint checkpoint(metered_files(), listing.path);
-    std::uint64_t bytes = checkpoint.manifest().bytes();
-    for (const Attachment& file : checkpoint.manifest().attached) bytes += file.bytes;
+    const std::unique_ptr<Checkpoint> checkpoint = Checkpoint::hold(metered_files(), path);
+    const Manifest& manifest = checkpoint->manifest();
+    std::uint64_t bytes = manifest.bytes();
+    finding.summary = fmt::format("step {}, {}", manifest.step, show_bytes(bytes));
+    for (const Attachment& file : manifest.attached) bytes += file.bytes;
     const Progress progress("verifying", bytes);
-    finding.problems = checkpoint.verify();
+    finding.problems = checkpoint->verify();
   } catch (const Error& error) {
-    if (error.code() == SK_ERROR_INTERRUPTED) throw;
+    if (error.code() == SK_ERROR_INTERRUPTED || error.code() == kTakenAway) throw;
     finding.problems = {error.what()};
   }
   return finding;
+}
+
+// Nothing is found of one that a live job has pruned since it was listed.
+Finding verify_unless_pruned(const Path& path) {
+  Finding finding;
+  retry_if_taken_away([&] {
+    if (Catalog(posix_file_system()).look_at(path)) finding = verify_checkpoint(path);
+  });
+  return finding;
+}
+
+using Check = std::function<Finding()>;
+
+// Those whose manifests cannot be read come first, since each may be the newest.
+std::vector<Check> check_checkpoints(const Path& path, bool all) {
+  std::vector<Check> checks;
+  bool has_newest = false;
+  for (const Listing& listing : Catalog(posix_file_system()).resolve(path)) {
+    if (has_newest) {
+      checks.emplace_back([older = listing.path] { return verify_unless_pruned(older); });
+      continue;
+    }
+    // At once, so that nothing is printed before a retry.
+    checks.emplace_back([finding = verify_checkpoint(listing.path)] { return finding; });
+    has_newest = !listing.problem;
+    if (has_newest && !all) break;
+  }
+  return checks;
 }
 
 Finding verify_weight_set(const Path& path) {
@@ -60,7 +89,7 @@ Finding verify_neighbours(const Path& path, const WeightFolder& folder) {
 }
 
 int report_findings(const Invocation& invocation,
-                    const std::vector<std::function<Finding()>>& checks) {
+                    const std::vector<Check>& checks) {
   bool good = true;
   Json entries = Json::array();
   Names warnings;
@@ -86,13 +115,9 @@ int report_findings(const Invocation& invocation,
 
 int verify_checkpoints(const Invocation& invocation) {
   const Path path = chosen_path(invocation);
-  std::vector<std::function<Finding()>> checks;
+  std::vector<Check> checks;
   if (!is_safetensors_path(path)) {
-    // One whose manifest cannot be read comes first, since it may be the newest.
-    for (const Listing& listing : Catalog(posix_file_system()).resolve(path)) {
-      checks.emplace_back([listing] { return verify_checkpoint(listing); });
-      if (!listing.problem && !invocation.all) break;
-    }
+    checks = check_checkpoints(path, invocation.all);
   } else if (!std::filesystem::is_directory(path)) {
     checks.emplace_back([path] { return verify_weight_set(path); });
   }

@@ -212,6 +212,8 @@ constexpr std::array kKeys{
         [](const Setting& s, Config& c) { c.automatic.signals = read_signals(s); }},
     Key{"checkpoint", "verify_hook_files",
         [](const Setting& s, Config& c) { c.verifies_hook_files = s.boolean(); }},
+    Key{"checkpoint", "trust_fsync",
+        [](const Setting& s, Config& c) { c.trusts_fsync = s.boolean(); }},
     Key{"checkpoint", "check_replicas",
         [](const Setting& s, Config& c) { c.checks_replicas = s.boolean(); }},
     Key{"checkpoint", "snapshot",

@@ -50,6 +50,9 @@ void Coordinator::receive(int rank, const Message& message) {
         broadcast({MessageType::kFloor, 0, {{"counts", closing_floor_}}});
       }
       return watch_closing();
+    case MessageType::kDropped:
+      peer.dropped = true;
+      return watch_dropping();
     case MessageType::kStuck:
       stuck_ = rank;
       return watch_closing();
@@ -83,6 +86,7 @@ void Coordinator::tick(double elapsed_seconds) {
     auto& [id, request] = *next++;
     watch_request(id, request, elapsed_seconds);
   }
+  watch_dropping();
   watch_closing();
   const bool is_explained =
       !requests_.empty() ||
@@ -236,6 +240,15 @@ void Coordinator::watch_request(std::uint64_t id, Request& request, double elaps
   broadcast({MessageType::kNotice,
              id,
              {{"text", fmt::format("has waited {:.0f} s for {}", waited, describe(awaited))}}});
+}
+
+void Coordinator::watch_dropping() {
+  const auto is_done = [](const Peer& peer) { return peer.dropped || peer.closing || peer.left; };
+  if (!std::ranges::all_of(peers_, is_done)) return;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    Peer& peer = peers_[rank];
+    if (peer.dropped && !std::exchange(peer.released, true)) send_(rank, {MessageType::kDropped});
+  }
 }
 
 void Coordinator::watch_closing() {

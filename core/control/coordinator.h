@@ -39,6 +39,8 @@ class Coordinator {
   struct Peer {
     bool greeted = false;
     bool connected = true;
+    bool dropped = false;
+    bool released = false;
     bool closing = false;
     bool dismissed = false;
     std::optional<std::string> left;  // why; empty after a normal close
@@ -76,6 +78,7 @@ class Coordinator {
   void fail(std::uint64_t id, const std::string& message);
   void heed_lost_ranks();
   void watch_request(std::uint64_t id, Request& request, double elapsed_seconds);
+  void watch_dropping();
   void watch_closing();
   void broadcast(const Message& message);
   std::optional<std::string> why_lost(int rank) const;

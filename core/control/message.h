@@ -33,6 +33,8 @@ enum class MessageType : std::uint8_t {
   kWarning,   // for rank 0 to log: {text}
   kAgreed,    // the answer to proposals: {turn, stop}, or {failure}
   kFinish,    // closing ranks need wait no longer: {warning}
+  // From a rank whose script has dropped its keeper. From the coordinator: no rank needs it.
+  kDropped,
   // Of replicated weights; see protocol/replica_messages.h.
   kTrackedOptimizers,
   kReplicas,

@@ -1,5 +1,6 @@
 #include "control/socket_loop.h"
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 
 #include "base/thread.h"
 #include "control/doorkeeper.h"
+#include "control/fixed_port.h"
 
 namespace shardkeep {
 namespace {
@@ -76,6 +78,7 @@ struct SocketLoop::Socket {
   }
   ~Socket() { ::close(wakeup); }
 
+  std::optional<FixedPort> port;  // outlives the context
   zmq::context_t context;
   zmq::socket_t zmq;
   const int wakeup = ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -131,6 +134,10 @@ std::string SocketLoop::listen_to_hosts(const std::string& address, int port, co
     socket_->zmq.set(zmq::sockopt::ipv6, is_v6);
     socket_->zmq.set(zmq::sockopt::curve_server, true);
     socket_->zmq.set(zmq::sockopt::curve_secretkey, own.secret_key);
+    if (port != 0) {
+      const int listener = socket_->port.emplace(address, port).descriptor();
+      socket_->zmq.set(zmq::sockopt::use_fd, ::fcntl(listener, F_DUPFD_CLOEXEC, 0));
+    }
     socket_->zmq.bind(endpoint);
   } catch (const zmq::error_t& error) {
     throw Error(SK_ERROR_RANKS, "cannot listen on {}: {}", endpoint, error.what());

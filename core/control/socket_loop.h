@@ -15,6 +15,9 @@
 
 namespace shardkeep {
 
+// The most that one takes, beside a coordinator's one for each rank.
+inline constexpr int kSocketDescriptors = 12;
+
 class SocketLoop {
  public:
   // All run on the loop's thread, and must not wait for the trainer: it may hold Python's lock

@@ -6,6 +6,8 @@ namespace shardkeep {
 namespace {
 
 constexpr std::chrono::milliseconds kInterruptInterval{50};
+// An exception on its way out of the script waits this long.
+constexpr std::chrono::seconds kDecisionPatience{5};
 constexpr double kUsualCollectiveTimeoutSeconds = 1800;
 
 // Unless a gate holds it back, a trainer's stream may rightly be in a collective for long.
@@ -152,6 +154,22 @@ std::optional<Error> Agent::await_verdict(const Request& request) {
   return request.verdict;
 }
 
+std::optional<Message> Agent::await_decision(const Request& request) {
+  const auto find = [&] {
+    return std::ranges::find(request.inbox, MessageType::kDecision, &Message::type);
+  };
+  Lock lock(mutex_);
+  changed_.wait_for(lock, kDecisionPatience, [&] {
+    return find() != request.inbox.end() || request.verdict || coordinator_lost_;
+  });
+  return find() != request.inbox.end() ? std::optional(*find()) : std::nullopt;
+}
+
+bool Agent::has_lost_coordinator() {
+  const Lock lock(mutex_);
+  return coordinator_lost_.has_value();
+}
+
 void Agent::stop_reading(const Error& cause) {
   const Error error = cause.within(fmt::format("on rank {}", trainer_.rank()));
   change([&](Board& board) {
@@ -200,6 +218,12 @@ void Agent::end_training() {
     counts.merge(last_counts_);  // of groups that have been destroyed since
     last_counts_ = std::move(counts);
   });
+}
+
+void Agent::wait_until_unneeded() {
+  Lock lock(mutex_);
+  post_locked({MessageType::kDropped});
+  changed_.wait(lock, [&] { return is_unneeded_ || coordinator_left_ || leaving_; });
 }
 
 void Agent::wait_to_close() {

@@ -75,6 +75,9 @@ class Agent : public std::enable_shared_from_this<Agent> {
   bool fail(Request& request, const Error& error);
   // For a request that has failed. There is none if the coordinator is out of reach.
   std::optional<Error> await_verdict(const Request& request);
+  // For one that has failed only here: waits briefly for rank 0's decision, or a verdict.
+  std::optional<Message> await_decision(const Request& request);
+  bool has_lost_coordinator();
 
   // For a trainer that stops waiting: fails the requests that may still read this rank, and waits
   // until they do not.
@@ -87,6 +90,10 @@ class Agent : public std::enable_shared_from_this<Agent> {
 
   // From now until its next fence, this rank counts as past any save point.
   void end_training();
+
+  // For any thread: says that this rank will open no more requests of its own accord, and waits until
+  // all have said so or are closing, or it has left.
+  void wait_until_unneeded();
 
   // Serves the others until they close too, or one is lost, and all requests are over.
   void wait_to_close();
@@ -139,6 +146,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   bool coordinator_left_ = false;
   std::optional<std::string> coordinator_lost_;  // why; cleared if a silent one speaks again
   bool dismissed_ = false;
+  bool is_unneeded_ = false;
   bool leaving_ = false;
   bool has_failed_a_request_ = false;
   Names closing_notices_;

@@ -5,8 +5,10 @@ namespace shardkeep {
 
 void Agent::on_message(const Message& message) {
   change([&](Board& board) {
-    // Rank 0 awaits the verdict on a failed save even as it leaves.
-    if (coordinator_left_ || (leaving_ && message.type != MessageType::kFail)) return;
+    // A rank awaits the outcome of a save even as it leaves.
+    const bool is_outcome =
+        message.type == MessageType::kFail || message.type == MessageType::kDecision;
+    if (coordinator_left_ || (leaving_ && !is_outcome)) return;
     greeted_ = true;
     silent_seconds_ = 0;
     coordinator_lost_.reset();
@@ -30,6 +32,9 @@ void Agent::on_message(const Message& message) {
         return;
       case MessageType::kWarning:
         return lookout_->warn(fields.at("text"));
+      case MessageType::kDropped:
+        is_unneeded_ = true;
+        return;
       case MessageType::kFinish:
         dismissed_ = true;
         if (fields.contains("warning")) closing_notices_.push_back(fields.at("warning"));
@@ -132,6 +137,7 @@ void Agent::on_tick(double elapsed_seconds) {
     if (const Gate* gate = collectives_.find_gate()) pulse.gate = gate->last_reached();
     if (lookout_) {
       tend_schedule(elapsed_seconds);
+      if (auto warning = board.schedule.find_impatience()) lookout_->warn(std::move(*warning));
       lookout_->complete(pulse, elapsed_seconds);
     }
     post_locked({MessageType::kHeartbeat, 0, pulse});

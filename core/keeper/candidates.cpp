@@ -1,7 +1,7 @@
 #include "keeper/candidates.h"
 
 #include <algorithm>
-#include <set>
+#include <thread>
 
 #include "store/commit.h"
 
@@ -9,7 +9,7 @@ namespace shardkeep {
 
 void to_json(Json& json, const Candidate& one) {
   json = Json::array(
-      {one.path, one.lister, one.damage, one.id, one.created, one.sequence, one.obstacle});
+      {one.path, one.lister, one.damage, one.id, one.clock, one.obstacle, one.is_named});
 }
 
 void from_json(const Json& json, Candidate& one) {
@@ -50,76 +50,87 @@ Json look_at_directory(const Job& job, const Path& directory) {
   }
 }
 
-// Candidates, or the reason why a path that was given has none.
-Json list_own_candidates(Job& job, const std::optional<Path>& path, int rank) {
-  std::vector<Listing> listings;
+std::string identity_of(const Path& path, const std::string& id) {
+  return path.filename().string() + "/" + id;
+}
+
+// A reader that may not write there can still wait for a live job to finish its own commit.
+std::string find_obstacle(FileSystem& files, const Listing& listing) {
+  constexpr std::chrono::milliseconds kPause{10};
   try {
-    listings = path ? job.catalog.resolve(*path) : job.catalog.list(job.config.checkpoint_dir);
+    complete_commit(files, listing);
+    return "";
   } catch (const Error& error) {
-    if (error.code() == SK_ERROR_IO) throw;
-    return error.what();
-  }
-  std::vector<Candidate> candidates;
-  for (const Listing& listing : listings) {
-    if (!listing.problem) {
-      candidates.push_back({listing.path, rank, "", listing.id, listing.created, listing.sequence});
-      try {
-        complete_commit(job.files, listing);
-      } catch (const Error& error) {
-        candidates.back().obstacle = error.what();
+    for (int pauses = 0; files.status(listing.path / pending_name(listing.id)); ++pauses) {
+      if (pauses == 500 || !files.status(listing.path / kCommitLockName)) {
+        return files.status(listing.path / pending_name(listing.id)) ? error.what() : "";
       }
-    } else if (listing.problem->code() == SK_ERROR_DAMAGED) {
-      candidates.push_back({listing.path, rank, listing.problem->what()});
-    } else {
-      // It may be whole, and newer than the rest: going on without it could lose that work.
-      throw listing.problem->within(listing.path.string());
+      std::this_thread::sleep_for(kPause);
     }
+    return "";
   }
-  return candidates;
 }
 
-// Sequence numbers order the checkpoints of one directory. Between two, only the clocks can.
-bool is_before(const Candidate& a, const Candidate& b) {
-  return std::tuple(!a.damage.empty(), a.created, a.sequence) >
-         std::tuple(!b.damage.empty(), b.created, b.sequence);
-}
-
-Json merge_candidates(const std::vector<Json>& lists) {
-  std::vector<Candidate> merged;
-  std::set<std::string> known;
-  for (const Json& list : lists) {
-    if (!list.is_array()) continue;
-    const std::set<std::string> of_earlier_lists = known;
-    auto place = merged.begin();
-    for (const Candidate candidate : list) {
-      const std::string key = Path(candidate.path).filename().string() + "/" + candidate.id;
-      known.insert(key);
-      if (of_earlier_lists.contains(key)) continue;
-      while (place != merged.end() && !is_before(candidate, *place)) ++place;
-      place = merged.insert(place, candidate) + 1;
-    }
+Json choose_offer(const std::vector<Json>& offers) {
+  const auto rank = [](const Candidate& one) { return std::pair(!one.damage.empty(), one.clock); };
+  Json best;
+  for (const Json& offer : offers) {
+    if (offer.is_array() && (best.is_null() || rank(offer.get<Candidate>()) > rank(best.get<Candidate>()))) best = offer;
   }
-  if (merged.empty() && lists[0].is_string()) {
-    throw Error(SK_ERROR_ABSENT, "{}", lists[0].get<std::string>());
+  if (best.is_null() && offers[0].is_string()) {
+    throw Error(SK_ERROR_ABSENT, "{}", offers[0].get<std::string>());
   }
-  return merged;
+  return best;
 }
 
 }  // namespace
 
-std::vector<Candidate> list_candidates(Job& job, Conversation& talk,
-                                       const std::optional<Path>& path) {
-  std::optional<Path> located;
+Candidates::Candidates(Job& job, Conversation& talk, const std::optional<Path>& path)
+    : job_(job), talk_(talk) {
   Json asked = {{"path", nullptr}, {"spelled", nullptr}};
   if (path) {
-    located = job.home.locate(*path);
-    asked = {{"path", located->string()}, {"spelled", job.home.spell(*path).string()}};
+    located_ = job.home.locate(*path);
+    asked = {{"path", located_->string()}, {"spelled", job.home.spell(*path).string()}};
   }
-  asked["view"] = look_at_directory(job, located.value_or(job.config.checkpoint_dir));
+  asked["view"] = look_at_directory(job, located_.value_or(job.config.checkpoint_dir));
   const std::vector<int> listers = talk.decide(asked, choose_listers);
-  const bool lists = std::binary_search(listers.begin(), listers.end(), talk.rank());
-  return talk.decide(lists ? list_own_candidates(job, located, talk.rank()) : Json(),
-                     merge_candidates);
+  if (!std::binary_search(listers.begin(), listers.end(), talk.rank())) return;
+  try {
+    listings_ =
+        located_ ? job.catalog.resolve(*located_) : job.catalog.list(job.config.checkpoint_dir);
+  } catch (const Error& error) {
+    if (error.code() == SK_ERROR_IO) throw;
+    absence_ = error.what();
+  }
+  for (const Listing& listing : listings_) {
+    if (!listing.problem || listing.problem->code() == SK_ERROR_DAMAGED) continue;
+    // It may be whole, and newer than the rest: going on without it could lose that work.
+    throw listing.problem->within(listing.path.string());
+  }
+}
+
+std::optional<Candidate> Candidates::next() {
+  const Json chosen = talk_.decide(offer(), choose_offer);
+  if (chosen.is_null()) return std::nullopt;
+  const Candidate candidate = chosen;
+  tried_.insert(identity_of(candidate.path, candidate.id));
+  return candidate;
+}
+
+// A candidate, the reason why there has been none, or null.
+Json Candidates::offer() {
+  for (; offered_ < listings_.size(); ++offered_) {
+    const Listing& listing = listings_[offered_];
+    if (tried_.contains(identity_of(listing.path, listing.id))) continue;
+    return Candidate{listing.path,
+                     talk_.rank(),
+                     listing.problem ? listing.problem->what() : "",
+                     listing.id,
+                     listing.moment.clock,
+                     listing.problem ? "" : find_obstacle(job_.files, listing),
+                     listing.path == located_};
+  }
+  return absence_ && tried_.empty() ? Json(*absence_) : Json();
 }
 
 }  // namespace shardkeep

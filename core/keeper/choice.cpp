@@ -4,6 +4,7 @@
 #include <map>
 
 #include "keeper/candidates.h"
+#include "store/commit.h"
 
 namespace shardkeep {
 namespace {
@@ -22,33 +23,41 @@ void warn_of_foreign_checkpoints(Job& job, Conversation& talk) {
                                  directory.string(), list_names(foreign)));
 }
 
-// What tells this rank's copy from those on other disks. Null if it has none.
+// What tells this rank's copy from those on other disks, or why its manifest is damaged. Null if it
+// has none.
 Json open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& choice) {
+  const bool is_lister = rank == candidate.lister;
   try {
-    const std::optional<FileStatus> status = job.files.status(Path(candidate.path) / kManifestName);
-    if (!status) return nullptr;
-    choice.checkpoint = std::make_unique<Checkpoint>(job.files, candidate.path);
-    if (choice.checkpoint->manifest().id != candidate.id) return nullptr;
-    return Json::array({status->inode, status->changed_ns});
+    // Nobody prunes a run that this job holds.
+    const bool anchors = is_lister && !job.holds(Path(candidate.path).parent_path());
+    choice.checkpoint = Checkpoint::hold(job.files, candidate.path, anchors);
+    if (choice.checkpoint->manifest().id != candidate.id) throw taken_away(candidate.path);
+    return choice.checkpoint->stamp();
   } catch (const Error& error) {
-    if (rank == candidate.lister && error.code() != SK_ERROR_DAMAGED) throw;
-    return nullptr;
+    if (!is_lister) return nullptr;
+    if (error.code() != SK_ERROR_DAMAGED) throw;
+    return error.what();
   }
 }
 
 Json tell_copies_apart(const std::vector<Json>& stamps) {
   std::map<Json, int> lowest{{nullptr, kNoCopy}};
   Copies copies;
+  std::string damage;
   for (int rank = 0; rank < std::ssize(stamps); ++rank) {
-    copies.push_back(lowest.try_emplace(stamps[rank], rank).first->second);
+    if (stamps[rank].is_string()) {
+      damage = stamps[rank];
+      copies.push_back(kNoCopy);
+    } else {
+      copies.push_back(lowest.try_emplace(stamps[rank], rank).first->second);
+    }
   }
-  return copies;
+  return Json::array({copies, damage});
 }
 
 // The ranks that see a copy share its files out.
-Names check_share(Job& job, Conversation& talk, const Checkpoint& checkpoint,
+Names check_own_share(Job& job, Conversation& talk, const Checkpoint& checkpoint,
                   const Copies& copies) {
-  if (checkpoint.manifest().id == job.verified) return {};
   const auto mine = copies.begin() + talk.rank();
   const auto share = static_cast<int>(std::count(copies.begin(), mine, *mine));
   const auto shares = static_cast<int>(std::count(copies.begin(), copies.end(), *mine));
@@ -83,17 +92,26 @@ std::optional<std::string> try_candidate(Job& job, Conversation& talk, const Can
                             candidate.path, candidate.obstacle));
   }
   const int rank = talk.rank();
-  const Copies copies = talk.decide(open_own_copy(job, rank, candidate, choice), tell_copies_apart);
-  const Damage damage = talk.decide(
-      copies[rank] == kNoCopy ? Names() : check_share(job, talk, *choice.checkpoint, copies),
-      [&](const auto& all) { return collect_damage(copies, all); });
+  const Json held = decide_unless_taken_away(
+      talk, candidate.path, [&] { return open_own_copy(job, rank, candidate, choice); },
+      tell_copies_apart);
+  const Copies copies = held.at(0);
+  const auto check = [&]() -> Json {
+    // A rank without a copy may only have come too late for it.
+    if (rank == candidate.lister && std::ranges::count(copies, kNoCopy) > 0 &&
+        !find_commit(job.files, candidate.path, candidate.id)) {
+      throw taken_away(candidate.path);
+    }
+    return copies[rank] == kNoCopy ? Names() : check_own_share(job, talk, *choice.checkpoint, copies);
+  };
+  const Damage damage = decide_unless_taken_away(
+      talk, candidate.path, check, [&](const auto& all) { return collect_damage(copies, all); });
 
   const auto is_whole = [&](int copy) { return copy != kNoCopy && !damage.contains(copy); };
   const auto source = std::find_if(copies.begin(), copies.end(), is_whole);
   if (source == copies.end()) {
-    if (damage.empty()) return "it was removed or replaced while it was read";
     job.catalog.note_damaged(candidate.id);
-    return list_names(damage.begin()->second, 4);
+    return damage.empty() ? held.at(1).get<std::string>() : list_names(damage.begin()->second, 4);
   }
   if (damage.contains(rank)) {
     talk.trainer().log(SK_LOG_WARNING,
@@ -105,45 +123,79 @@ std::optional<std::string> try_candidate(Job& job, Conversation& talk, const Can
         fmt::format("rank 0 cannot see {}, and reads it through rank {}", candidate.path, *source));
   }
   if (!is_whole(copies[rank])) {
+    choice.checkpoint.reset();
     choice.remote = talk.files_of(*source);
-    choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, candidate.path);
   } else if (rank == *source && !std::all_of(copies.begin(), copies.end(), is_whole)) {
-    choice.server = talk.serve_files(job.files, {}, candidate.path);
+    choice.server = talk.serve_files(choice.checkpoint->files(), {}, candidate.path);
   }
-  if (choice.checkpoint->manifest().id != candidate.id) {
-    throw Error(SK_ERROR_IO, "{} was replaced while it was read", candidate.path);
-  }
-  // Rank 0's directory does not know of it, and the next checkpoint there is to be the newer.
-  if (rank == 0 && choice.remote) job.least_sequence = candidate.sequence + 1;
   return std::nullopt;
+}
+
+void open_choice(const Conversation& talk, const Candidate& candidate, Choice& choice) {
+  if (choice.remote) choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, candidate.path);
+  const int saved_by = choice.checkpoint->manifest().ranks;
+  choice.checkpoint->open(talk.rank() % saved_by, saved_by == talk.ranks());
+  choice.is_named = candidate.is_named;
 }
 
 }  // namespace
 
-Choice choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path) {
-  const std::vector<Candidate> candidates = list_candidates(job, talk, path);
-  if (candidates.empty()) {
-    if (talk.rank() == 0) warn_of_foreign_checkpoints(job, talk);
-    return {};
+void Choice::clear() {
+  server.reset();
+  checkpoint.reset();
+  remote.reset();
+}
+
+Json decide_unless_taken_away(Conversation& talk, const Path& checkpoint,
+                              const std::function<Json()>& work, const Conversation::Judge& judge) {
+  Json report;
+  try {
+    report = Json::array({work()});
+  } catch (const Error& error) {
+    if (error.code() != kTakenAway) throw;
   }
+  const Json decision = talk.decide(report, [&](const std::vector<Json>& reports) {
+    std::vector<Json> results;
+    for (const Json& one : reports) {
+      if (one.is_null()) return Json();
+      results.push_back(one.at(0));
+    }
+    return Json::array({judge ? judge(results) : Json()});
+  });
+  if (decision.is_null()) throw taken_away(checkpoint);
+  return decision.at(0);
+}
+
+void choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path, Choice& choice) {
+  choice.clear();
+  Candidates candidates(job, talk, path);
   Names damaged;
-  for (const Candidate& candidate : candidates) {
-    Choice choice;
-    if (const std::optional<std::string> damage = try_candidate(job, talk, candidate, choice)) {
-      damaged.push_back(fmt::format("{} is damaged ({})", candidate.path, *damage));
+  bool is_named = false;
+  while (const std::optional<Candidate> candidate = candidates.next()) {
+    is_named = candidate->is_named;
+    if (const std::optional<std::string> damage = try_candidate(job, talk, *candidate, choice)) {
+      damaged.push_back(fmt::format("{} is damaged ({})", candidate->path, *damage));
+      choice.clear();
       continue;
     }
+    decide_unless_taken_away(talk, candidate->path, [&] {
+      open_choice(talk, *candidate, choice);
+      return Json();
+    });
+    const Path taken = candidate->path;
     for (const std::string& passed : damaged) {
-      talk.trainer().log(SK_LOG_WARNING, fmt::format("{}; passing over it for {}", passed,
-                                                     Path(candidate.path).filename().string()));
+      talk.trainer().log(SK_LOG_WARNING,
+                         fmt::format("{}; passing over it for {}", passed, taken.filename().string()));
     }
-    const int saved_by = choice.checkpoint->manifest().ranks;
-    choice.checkpoint->open(talk.rank() % saved_by, saved_by == talk.ranks());
-    return choice;
+    const auto doubt = explain_doubt(taken, choice.checkpoint->manifest(), candidates.listings());
+    if (doubt) talk.trainer().log(SK_LOG_WARNING, *doubt);
+    return;
   }
-  const bool named = path && candidates[0].path == job.home.locate(*path);
-  talk.fail_for_all(Error(SK_ERROR_DAMAGED, "{}{}",
-                          named ? "" : "no checkpoint is whole: ", list_names(damaged, 4)));
+  if (!damaged.empty()) {
+    talk.fail_for_all(Error(SK_ERROR_DAMAGED, "{}{}", is_named ? "" : "no checkpoint is whole: ",
+                            list_names(damaged, 4)));
+  }
+  if (talk.rank() == 0) warn_of_foreign_checkpoints(job, talk);
 }
 
 }  // namespace shardkeep

@@ -11,13 +11,24 @@
 namespace shardkeep {
 
 struct Choice {
-  std::unique_ptr<FileServer> server;  // on the rank that the others read through
   std::unique_ptr<FileSystem> remote;  // on a rank that sees no whole copy
   std::unique_ptr<Checkpoint> checkpoint;
+  std::unique_ptr<FileServer> server;  // on the rank that the others read through
+  bool is_named = false;               // and not taken as the newest of a run
+
+  // Each of the three may use those before it.
+  void clear();
 };
 
-// All ranks. The checkpoint is verified and open, or null if no path was given and there is none. A
-// run's directory stands for its newest whole checkpoint on any host.
-Choice choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path);
+// All ranks. The checkpoint is held, verified and open, or null if no path was given and there is
+// none. A run's directory stands for its newest whole checkpoint on any host. Throws taken_away on
+// all ranks or none.
+void choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path, Choice& choice);
+
+// All ranks: a round in which all throw taken_away if the `work` of any does. Otherwise as
+// Conversation::decide.
+Json decide_unless_taken_away(Conversation& talk, const Path& checkpoint,
+                              const std::function<Json()>& work,
+                              const Conversation::Judge& judge = nullptr);
 
 }  // namespace shardkeep

@@ -24,16 +24,21 @@ Claims::Outcome Claims::claim(const Path& directory) {
   const std::lock_guard lock(mutex_);
   const auto is_there = [&](const Claim& claim) { return claim.directory() == directory; };
   held_.remove_if([&](const Claim& claim) { return is_there(claim) && !claim.is_intact(); });
-  if (std::any_of(held_.begin(), held_.end(), is_there)) return Outcome::kUnchanged;
+  if (std::any_of(held_.begin(), held_.end(), is_there)) return {};
   try {
     held_.emplace_front(directory).beat(hub_->status());
   } catch (const Error& error) {
     if (error.code() != SK_ERROR_IO) throw;
-    return Outcome::kUnchanged;
+    return {};
   }
   if (held_.size() > kMostClaims) held_.pop_back();
   if (!thread_.joinable()) thread_ = start_thread("shardkeep-claim", [this] { keep_beating(); });
-  return held_.front().has_lock() ? Outcome::kTaken : Outcome::kTakenWithoutLock;
+  return {true, held_.front().predecessor()};
+}
+
+bool Claims::holds(const Path& directory) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::count(held_, directory, &Claim::directory) > 0;
 }
 
 void Claims::keep_beating() {

@@ -20,11 +20,15 @@ class Claims {
   Claims(const Claims&) = delete;
   Claims& operator=(const Claims&) = delete;
 
-  enum class Outcome { kUnchanged, kTaken, kTakenWithoutLock };
+  struct Outcome {
+    bool is_new = false;
+    DeadJob predecessor;
+  };
 
   // Throws if another live job has the directory. One that cannot be written in is passed over: a
   // load does not need to, and a save will say so itself.
   Outcome claim(const Path& directory);
+  bool holds(const Path& directory);
 
  private:
   void keep_beating();

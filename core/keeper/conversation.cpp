@@ -159,6 +159,16 @@ Json Conversation::conclude(const Json& report, const Judge& judge) {
   return round(report, {{"last", true}}, judge);
 }
 
+bool Conversation::lacks_last_decision() const {
+  return rank() != 0 && !has_a_say_ &&
+         !agent_.inspect([&](const Board&) { return request_->verdict.has_value(); });
+}
+
+std::optional<Json> Conversation::await_last_decision() {
+  const std::optional<Message> decision = agent_.await_decision(*request_);
+  return decision ? std::optional(unpack(*decision->payload)) : std::nullopt;
+}
+
 Json Conversation::round(const Json& report, Json fields, const Judge& judge) {
   check();
   const bool is_last = fields.at("last");

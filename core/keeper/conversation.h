@@ -51,6 +51,11 @@ class Conversation {
   Json decide(const Json& report = {}, const Judge& judge = nullptr);
   // The last round. From its report on, only rank 0 can fail the request.
   Json conclude(const Json& report = {}, const Judge& judge = nullptr);
+  // After that has thrown: whether this rank had made its report, and rank 0 may still go on.
+  bool lacks_last_decision() const;
+  // Then waits a few seconds for it, unless rank 0 is lost.
+  std::optional<Json> await_last_decision();
+  bool has_lost_rank_0() const { return agent_.has_lost_coordinator(); }
 
   // What is sent before a report reaches its ranks before the decision.
   void send_data(const std::vector<int>& to, Json pieces, std::string bytes);

@@ -5,11 +5,16 @@
 
 namespace shardkeep {
 
-void Job::claim(const Path& directory, const Trainer& trainer) {
+void Job::claim(const Path& directory, const Trainer& trainer, bool is_for_save) {
   const Claims::Outcome outcome = claims->claim(directory);
-  if (outcome == Claims::Outcome::kUnchanged) return;
+  {
+    // It lists every checkpoint, which a resume should not wait for.
+    const std::lock_guard lock(mutex_);
+    if (outcome.is_new) uncleared_.insert(directory);
+    if (!(is_for_save || outcome.predecessor) || uncleared_.erase(directory) == 0) return;
+  }
   try {
-    clear_leftovers(files, catalog, directory, outcome == Claims::Outcome::kTakenWithoutLock);
+    clear_leftovers(files, catalog, directory, outcome.predecessor);
   } catch (const Error& error) {
     trainer.log(SK_LOG_WARNING, error.within("files of a dead job remain").what());
   }

@@ -3,12 +3,14 @@
 
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "config/config.h"
 #include "keeper/bootstrap.h"
 #include "keeper/claims.h"
 #include "keeper/plan_cache.h"
 #include "store/catalog.h"
+#include "store/lineage.h"
 #include "store/pool.h"
 #include "store/writer.h"
 #include "strategy/dispatcher.h"
@@ -23,6 +25,7 @@ class Job {
         config(std::move(settings)),
         dispatcher(files, config, rank, ranks),
         catalog(files),
+        lineage(files),
         pool(make_pool()),
         pinned_pool(make_pool()) {}
 
@@ -30,6 +33,7 @@ class Job {
   Config config;
   Dispatcher dispatcher;
   Catalog catalog;
+  Lineage lineage;  // on rank 0
   int ranks_on_host = 1;  // which share its memory; set before a pool is used
   Pool pool;
   Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
@@ -37,9 +41,16 @@ class Job {
   Home home;
   std::shared_ptr<Claims> claims;  // on rank 0
 
-  // On rank 0: takes a run's directory for this job, and clears what dead ones left there. Throws
-  // if a live one has it.
-  void claim(const Path& directory, const Trainer& trainer);
+  // On rank 0: takes a run's directory for this job. Throws if a live one has it. What dead ones left
+  // there is cleared at once if one has died with the claim, and otherwise before the first save.
+  void claim(const Path& directory, const Trainer& trainer, bool is_for_save = false);
+  bool holds(const Path& directory) const { return claims && claims->holds(directory); }
+
+  // Whether that has not been said before.
+  bool is_news(const std::string& topic) {
+    const std::lock_guard lock(mutex_);
+    return told_.insert(topic).second;
+  }
 
   // On the trainer's thread: makes room there for these spreads of the state, or for its spans.
   void pin_for(const State& state, const std::set<std::uint32_t>& spreads);
@@ -56,20 +67,19 @@ class Job {
 
   // For the one save that runs at a time, on rank 0: the last request that drafted, and its target.
   std::pair<std::uint64_t, Path> last_drafted;
-  // Likewise: where and what the last commit saved, and the least sequence number for the next.
+  // Likewise: where and what the last commit saved.
   std::pair<Position, Path> last_committed;
-  std::int64_t least_sequence = 0;
   // Likewise, on every rank: the last plan, and the digest and headers of the last shared files.
   PlanCache plans;
   std::pair<std::uint64_t, std::vector<std::string>> last_headers;
-  // For the trainer's thread: the id of the checkpoint that `find` has just verified.
-  std::string verified;
 
  private:
   Pool make_pool() const;
 
   mutable std::mutex mutex_;
   std::optional<FileSet> latest_;
+  std::set<Path> uncleared_;
+  std::set<std::string> told_;
 };
 
 }  // namespace shardkeep

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/descriptors.h"
 #include "base/thread.h"
 #include "keeper/bootstrap.h"
 #include "keeper/serve.h"
@@ -37,14 +38,16 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
   Config config;
   std::optional<Error> failure;
   try {
+    // ZeroMQ aborts, or hangs, without them.
+    const int for_hub = trainer.rank() == 0 ? kSocketDescriptors + trainer.ranks() : 0;
+    require_descriptors(kSocketDescriptors + for_hub + kWorkingDescriptors, "a keeper");
     config = read_config();
     job_ = std::make_shared<Job>(files, config, trainer.rank(), trainer.ranks());
   } catch (...) {
     failure = current_error();
   }
   Terms terms = agree_on_terms(trainer, config, failure);
-  automatic_ = config.automatic;
-  strategy_ = config.strategy;
+  config_ = config;
   replica_check_.emplace(*agent_, config.checks_replicas);
   job_->config.checkpoint_dir = terms.checkpoint_dir;
   job_->home = terms.home;
@@ -112,9 +115,9 @@ void Keeper::track(const Names& objects) {
   }
   replica_check_->note_tracked(optimizers);
   Mark mark = make_mark(names);
+  if (!optimizers.empty()) catch_signals();
   tracked_ = std::move(tracked);
   agent_->change([&](Board& board) {
-    if (!optimizers.empty()) board.schedule.catch_signals();
     return board.progress.track(optimizers, std::move(mark));
   });
   std::error_code ignored;
@@ -141,7 +144,7 @@ void Keeper::fence(const std::optional<std::string>& optimizer) {
   const auto begins_loop = [&](const Board& board) {
     return board.progress.begins_loop(*optimizer);
   };
-  if (optimizer && automatic_.is_on() && agent_->inspect(begins_loop))
+  if (optimizer && config_.automatic.is_on() && agent_->inspect(begins_loop))
     save_if_due(SK_PLACE_BETWEEN_STEPS, true);
   const Entered entered(*this);
   agent_->timeline().record();

@@ -45,7 +45,7 @@ class Keeper {
   Keeper(const Keeper&) = delete;
   Keeper& operator=(const Keeper&) = delete;
 
-  const std::string& strategy() const { return strategy_; }
+  const Config& config() const { return config_; }
   std::unique_ptr<Sharding> shard(const sk_model& model, const sk_lender& lender);
 
   void track(const Names& objects);
@@ -58,7 +58,6 @@ class Keeper {
   std::int64_t step() const;
   void set_steps(const std::string& optimizer, std::int64_t steps);
 
-  const Automatic& automatic() const { return automatic_; }
   bool is_due() const;
   void save_if_due(std::uint32_t place, bool at_fence = false);
   void claim(const std::optional<Path>& directory);
@@ -72,6 +71,8 @@ class Keeper {
   void load(const std::optional<Path>& path, const std::optional<Names>& only,
             const sk_receiver& receiver);
 
+  // For any thread.
+  void wait_until_unneeded() const { agent_->wait_until_unneeded(); }
   void begin_close();
   void close(const std::optional<std::string>& failure);
 
@@ -111,6 +112,7 @@ class Keeper {
               const Call& first);
   void converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver);
   void warn_if_step_is_stuck(const Spec& spec, const Call& call);
+  void catch_signals();
   void save_unasked(const Unasked& how);
   [[noreturn]] void stop(const std::string& reason, bool has_saved);
   Samples sample_first_model();
@@ -125,8 +127,8 @@ class Keeper {
   std::atomic<bool> entered_ = false;
   std::atomic<bool> attaching_ = false;
   bool closed_ = false;
-  std::string strategy_;
-  Automatic automatic_;
+  Config config_;  // outlives the job
+  bool catches_signals_ = false;
   Unasked unasked_;
   Samples model_when_due_;
   bool has_tried_to_claim_ = false;

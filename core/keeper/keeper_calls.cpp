@@ -6,6 +6,7 @@ namespace shardkeep {
 
 Saving Keeper::save(const SaveOptions& options) {
   const Entered entered(*this);
+  found_.checkpoint.reset();
   const Config& config = job_->config;
   Spec spec{.kind = RequestKind::kSave,
             .drafts = options.attach != nullptr,
@@ -146,7 +147,7 @@ void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& o
   for (const std::string& name : only.value_or(Names())) check_tracked(name);
   const std::optional<Path> source = path ? std::optional(found_.original_of(*path)) : std::nullopt;
   Load::Result result;
-  converse_to_load([&](Load& load) { result = load.run(source, only); }, receiver);
+  converse_to_load([&](Load& load) { result = load.run(source, only, found_); }, receiver);
   not_loaded_ = result.untracked;
   note_load(result);
 }
@@ -245,7 +246,11 @@ void Keeper::await(const Spec& spec, Request& request, bool Request::*awaited) {
   } catch (...) {
     const Error cause = current_error();
     agent_->give_up(request, cause);
-    throw explain_failure(*job_, spec, cause);
+    // A save may have been too far on to stop.
+    const bool has_failed = agent_->inspect([&](const Board&) {
+      return spec.kind != RequestKind::kSave || (request.outcome && !request.is_undecided);
+    });
+    throw has_failed ? explain_failure(*job_, spec, cause) : cause;
   }
 }
 

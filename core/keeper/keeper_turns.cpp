@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "keeper/keeper.h"
+#include "preemption/supervision.h"
 
 namespace shardkeep {
 
@@ -9,8 +10,21 @@ bool Keeper::is_due() const {
   return agent_->inspect([](const Board& board) { return board.schedule.is_step_due(); });
 }
 
+void Keeper::catch_signals() {
+  const std::vector<int>& signals = config_.automatic.signals;
+  if (std::exchange(catches_signals_, true)) return;
+  const bool hears_of_ends = std::ranges::count(signals, SIGTERM) > 0;
+  const Launcher launcher = signals.empty() || is_supervised() ? Launcher() : Launcher::find();
+  agent_->change(
+      [&](Board& board) { board.schedule.catch_signals(hears_of_ends ? launcher : Launcher()); });
+  if (!signals.empty()) tell_supervisor({.signals = signals});
+  if (const std::optional<std::string> warning = launcher.warning(); warning && trainer().rank() == 0) {
+    trainer().log(SK_LOG_WARNING, *warning);
+  }
+}
+
 void Keeper::save_if_due(std::uint32_t place, bool at_fence) {
-  if (closed_ || !automatic_.is_on()) return;
+  if (closed_ || !config_.automatic.is_on()) return;
   const bool at_end = place == SK_PLACE_AT_END;
   std::optional<Due> due;
   // Without a save that they did not ask for, ranks would wait in a collective or in closing.
@@ -59,6 +73,7 @@ void Keeper::stop(const std::string& reason, bool has_saved) {
                                                         step(), latest->directory.string())
                                           : "before it has made a step");
   if (trainer().rank() == 0) trainer().log(SK_LOG_WARNING, stopped.what());
+  tell_supervisor({.has_stopped = true});
   own_saves_.clear();
   close(std::nullopt);
   throw Error(stopped);

@@ -12,7 +12,7 @@
 
 namespace shardkeep {
 
-Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only) {
+Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only, Found& found) {
   talk_.wait_for_others([](const Request&) { return true; });
   Result result;
   const bool resumes = std::any_of(tracked_.begin(), tracked_.end(), [&](const Object& object) {
@@ -20,11 +20,22 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
            (!only || std::count(only->begin(), only->end(), object.name) > 0);
   });
   if (resumes && !path && job_.claims) job_.claim(job_.config.checkpoint_dir, talk_.trainer());
-  choice_ = choose_checkpoint(job_, talk_, path);
+  // A framework names what it has found, which its user may have asked for as the newest.
+  const bool is_found = path == found.original;
+  bool has_choice = take_found(path, found);
+  std::vector<ObjectInfo> objects;
+  retry_if_taken_away([&] {
+    if (!std::exchange(has_choice, false)) choose_checkpoint(job_, talk_, path, choice_);
+    if (!choice_.checkpoint) {
+      if (overwritten_) throw Error(SK_ERROR_IO, "its checkpoint was removed");
+      return;
+    }
+    objects = choose_objects(*choice_.checkpoint, only);
+    restore(*choice_.checkpoint, objects);
+  });
+  if (talk_.rank() == 0) note_descent(resumes, is_found ? found.is_named : choice_.is_named);
+  found.is_named = true;
   if (Checkpoint* const checkpoint = choice_.checkpoint.get()) {
-    job_.verified.clear();
-    const std::vector<ObjectInfo> objects = choose_objects(*checkpoint, only);
-    restore(*checkpoint, objects);
     warn_of_other_ranks(*checkpoint, objects);
     if (!only) result.step = checkpoint->manifest().step;
     for (const ObjectInfo& object : objects) {
@@ -42,12 +53,43 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   return result;
 }
 
+bool Load::take_found(const std::optional<Path>& path, Found& found) {
+  std::unique_ptr<Checkpoint> checkpoint = std::move(found.checkpoint);
+  if (path != found.original) checkpoint.reset();
+  if (checkpoint && found.is_read_by_hooks && !checkpoint->is_current() &&
+      job_.files.status(found.original / kManifestName)) {
+    throw Error(SK_ERROR_IO, "{} was saved over while its hooks' files were read; load it again",
+                found.original.string());
+  }
+  const auto have_all = [](const std::vector<Json>& all) {
+    return Json(std::count(all.begin(), all.end(), Json(false)) == 0);
+  };
+  if (!talk_.decide(checkpoint != nullptr, have_all).get<bool>()) return false;
+  choice_.checkpoint = std::move(checkpoint);
+  return true;
+}
+
+void Load::note_descent(bool resumes, bool is_named) {
+  const Checkpoint* const checkpoint = choice_.checkpoint.get();
+  if (checkpoint != nullptr) job_.lineage.add(checkpoint->manifest());
+  if (!resumes) return;
+  if (checkpoint == nullptr || !is_named) return job_.lineage.note_resume();
+  const Path directory = checkpoint->path().parent_path();
+  std::vector<Listing> beside;
+  try {
+    beside = job_.catalog.list(directory, {.finds_lost_manifests = false});
+  } catch (const Error&) {
+    beside.clear();  // what cannot be listed is not set aside
+  }
+  job_.lineage.note_rollback(checkpoint->manifest(), directory, beside);
+}
+
 Found Load::find(const Path& path, const std::string& needed) {
   talk_.wait_for_others([](const Request&) { return true; });
-  job_.verified.clear();
-  choice_ = choose_checkpoint(job_, talk_, path);
+  retry_if_taken_away([&] { choose_checkpoint(job_, talk_, path, choice_); });
   const Checkpoint& checkpoint = *choice_.checkpoint;
-  Found found{checkpoint.path(), checkpoint.path()};
+  Found found{.original = checkpoint.path(), .local = checkpoint.path(), .is_named = choice_.is_named};
+  found.is_read_by_hooks = !needed.empty() && !checkpoint.manifest().attached.empty();
   if (FileSystem* const remote = choice_.remote.get()) {
     found.mirror = std::make_unique<Scratch>(job_.files, std::filesystem::temp_directory_path());
     found.local = found.mirror->path() / found.original.filename();
@@ -59,7 +101,8 @@ Found Load::find(const Path& path, const std::string& needed) {
     }
   }
   talk_.conclude();
-  if (!choice_.remote) job_.verified = checkpoint.manifest().id;
+  choice_.server.reset();
+  if (!choice_.remote) found.checkpoint = std::move(choice_.checkpoint);
   return found;
 }
 
@@ -108,16 +151,23 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
       pieces.insert(pieces.end(), planned.begin(), planned.end());
     }
   }
-  talk_.decide();
+  const auto confirm = [&] {
+    checkpoint.check_unchanged();
+    return Json();
+  };
+  decide_unless_taken_away(talk_, checkpoint.path(), confirm);
 
   overwritten_ = true;
-  BatchedWriter writer;
-  for (const HeldPiece& piece : pieces) {
-    talk_.check();
-    const TensorInfo& stored = *checkpoint.find(piece.tensor->info.name);
-    writer.fill(piece.view, [&](const View& part) { checkpoint.read(stored, part); });
-  }
-  writer.flush();
+  decide_unless_taken_away(talk_, checkpoint.path(), [&] {
+    BatchedWriter writer;
+    for (const HeldPiece& piece : pieces) {
+      talk_.check();
+      const TensorInfo& stored = *checkpoint.find(piece.tensor->info.name);
+      writer.fill(piece.view, [&](const View& part) { checkpoint.read(stored, part); });
+    }
+    writer.flush();
+    return confirm();
+  });
   const auto is_optimizer = [](const auto& object) { return object.kind == SK_KIND_OPTIMIZER; };
   const bool weights_only = std::count_if(objects.begin(), objects.end(), is_optimizer) <
                             std::count_if(tracked_.begin(), tracked_.end(), is_optimizer);

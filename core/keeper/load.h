@@ -18,6 +18,10 @@ struct Found {
   Path original;
   Path local;
   std::unique_ptr<Scratch> mirror;  // where `local` is, on a rank that cannot see the original
+  // Verified and open, for a load that comes next. Null on a rank with a mirror.
+  std::unique_ptr<Checkpoint> checkpoint;
+  bool is_named = false;
+  bool is_read_by_hooks = false;
 
   Path original_of(const Path& path) const { return mirror && path == local ? original : path; }
 };
@@ -35,7 +39,8 @@ class Load {
       : job_(job), talk_(talk), tracked_(tracked), receiver_(receiver) {}
 
   // Nothing is overwritten until the files are verified and every rank's objects match.
-  Result run(const std::optional<Path>& path, const std::optional<Names>& only);
+  // Uses up the checkpoint of `found`, if the path is that one's.
+  Result run(const std::optional<Path>& path, const std::optional<Names>& only, Found& found);
 
   // Only chooses and verifies. A mirror gets the files of hooks that match `needed`.
   Found find(const Path& path, const std::string& needed);
@@ -45,6 +50,8 @@ class Load {
  private:
   std::vector<ObjectInfo> choose_objects(const Checkpoint& checkpoint,
                                          const std::optional<Names>& only) const;
+  bool take_found(const std::optional<Path>& path, Found& found);
+  void note_descent(bool resumes, bool is_named);
   void restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
   void warn_of_other_ranks(const Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
 

@@ -45,6 +45,7 @@ struct Request {
   std::optional<int> written_percent;  // once it writes
   bool handed_over = false;            // a load, to the trainer's thread
   bool finished = false;
+  bool is_undecided = false;  // it has failed here, but rank 0 may yet commit it
 
   // Saves run in this order, which is the same on all ranks. One that all ranks call for gets its
   // place only when they have, since a rank may have another to make first.

@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "keeper/plans.h"
-#include "store/commit.h"
 #include "store/file_copy.h"
-#include "store/retention.h"
 
 namespace shardkeep {
 namespace {
@@ -76,11 +74,14 @@ void Save::run() {
   agree_on_plans(changes);
   talk_.set(&Request::copied);
 
-  const Json bytes =
-      talk_.conclude(write(), [&](const auto& all) { return commit_checkpoint(all); });
+  const Json outcome = conclude(write(), target);
+  if (outcome.contains("warning")) {
+    talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but {}", target_.filename().string(),
+                                                    outcome.at("warning").get<std::string>()));
+  }
   const bool is_trial = talk_.spec().occasion == Occasion::kTrial;
   if (!is_trial) job_.set_latest({target_, target.id});
-  const SaveReport report = talk_.stop_stopwatch(bytes);
+  const SaveReport report = talk_.stop_stopwatch(outcome.at("bytes"));
   if (talk_.rank() != talk_.callers().front()) return;
   talk_.trainer().log(
       SK_LOG_INFO,
@@ -143,7 +144,7 @@ const Staging& Save::begin_staging(const Path& target) {
 void Save::claim_run_of(const Path& target) {
   const Path directory = target.parent_path();
   if (is_numbered_name(target.filename().string()) || directory == job_.config.checkpoint_dir) {
-    job_.claim(directory, talk_.trainer());
+    job_.claim(directory, talk_.trainer(), true);
   }
 }
 
@@ -286,45 +287,6 @@ std::vector<FileRecord> Save::write() {
   }
   attend();
   return files;
-}
-
-Json Save::commit_checkpoint(const std::vector<Json>& written) {
-  server_.reset();
-  for (const Json& rank : written) {
-    for (const Json& file : rank) manifest_.files.push_back(file);
-  }
-  if (talk_.spec().occasion == Occasion::kTrial) {
-    staging_.reset();
-    return manifest_.bytes();
-  }
-  manifest_.index = job_.plans.index();
-  manifest_.sequence = job_.least_sequence;
-  // Another job may have taken over while this one was suspended.
-  claim_run_of(target_);
-  commit(job_.files, job_.catalog, staging_.value(), manifest_, is_repeat_);
-  if (job_.least_sequence != 0) job_.least_sequence = manifest_.sequence + 1;
-  job_.last_committed = {talk_.spec().position, lacks_an_optimizer_ ? Path() : target_};
-  try {
-    prune_after_commit();
-  } catch (const Error& error) {
-    talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
-                                                    target_.filename().string(), error.what()));
-  }
-  return manifest_.bytes();
-}
-
-void Save::prune_after_commit() {
-  if (staging_->is_merged()) remove_superseded_files(job_.files, target_, manifest_);
-  staging_.reset();
-  const Spec& spec = talk_.spec();
-  Retention retention = job_.config.retention;
-  if (!spec.spared.empty()) retention.spared = absolute_path(spec.spared);
-  if (spec.keep > 0) {
-    // A framework's own limit removes whole folders, and its scripts count on that.
-    retention.newest = spec.keep;
-    retention.takes_foreign_files = true;
-  }
-  prune(job_.files, job_.catalog, target_, retention);
 }
 
 }  // namespace shardkeep

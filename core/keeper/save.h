@@ -1,4 +1,4 @@
-// One rank's part in a save, after all ranks have arrived.
+// One rank's part in a save, after all ranks have arrived. save_commit.cpp has its last round.
 #pragma once
 
 #include <deque>
@@ -32,8 +32,12 @@ class Save {
   void attend();
   void agree_on_plans(const Json& changes);
   std::vector<FileRecord> write();
-  void prune_after_commit();
+  // These are in save_commit.cpp. A commit's outcome has its bytes, and perhaps a warning.
+  Json conclude(const std::vector<FileRecord>& written, const FileSet& staged);
+  Json learn_outcome(const Error& cause, const FileSet& staged);
   Json commit_checkpoint(const std::vector<Json>& written);
+  void prune_after_commit();
+  bool may_lose_synced_files();
 
   Job& job_;
   Conversation& talk_;

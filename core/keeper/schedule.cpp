@@ -6,22 +6,28 @@
 
 namespace shardkeep {
 
-void Schedule::catch_signals() {
-  if (!catcher_) catcher_ = std::make_unique<SignalCatcher>(settings_.signals);
+void Schedule::catch_signals(const Launcher& launcher) {
+  catcher_ = std::make_unique<SignalCatcher>(settings_.signals);
+  launcher_ = launcher;
 }
 
 void Schedule::note_step(std::int64_t step) {
   ++turn_;
+  step_seconds_ = 0;
   has_turn_ = true;
   is_step_due_ = settings_.every_steps > 0 && step % settings_.every_steps == 0;
 }
 
 std::optional<Message> Schedule::tick(double elapsed_seconds) {
   if (!catcher_ || is_stopping_) return std::nullopt;
-  if (const std::optional<int> signal = catcher_->take()) {
-    signal_ = signal;
+  step_seconds_ += elapsed_seconds;
+  // A look at /proc is too slow for each turn, at which no time has passed.
+  const bool is_orphaned = elapsed_seconds > 0 && launcher_.has_just_died();
+  if (const std::optional<int> signal = catcher_->take(); signal || is_orphaned) {
+    if (signal) signal_ = signal;
     if (!agreed_stop_.empty() || std::exchange(has_proposed_stop_, true)) return std::nullopt;
-    const std::string stop = fmt::format("rank {} got {}", rank_, signal_name(*signal));
+    const std::string stop = signal ? fmt::format("rank {} got {}", rank_, signal_name(*signal))
+                                    : fmt::format("the launcher of rank {} has died", rank_);
     return Message{MessageType::kPropose, 0, {{"stop", stop}}};
   }
   if (rank_ != 0 || settings_.every_minutes == 0 || turn_ == 0 || !agreed_turns_.empty()) {
@@ -31,6 +37,10 @@ std::optional<Message> Schedule::tick(double elapsed_seconds) {
   if (unsaved_seconds_ < 60 * settings_.every_minutes) return std::nullopt;
   unsaved_seconds_ = 0;
   return Message{MessageType::kPropose, 0, {{"stop", ""}}};
+}
+
+std::optional<std::string> Schedule::find_impatience() {
+  return rank_ == 0 && turn_ > 0 ? launcher_.warn_once_of(step_seconds_) : std::nullopt;
 }
 
 Message Schedule::make_offer(const Message& proposal) {

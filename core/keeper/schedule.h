@@ -11,6 +11,7 @@
 #include "base/signals.h"
 #include "config/config.h"
 #include "control/message.h"
+#include "preemption/launcher.h"
 
 namespace shardkeep {
 
@@ -27,7 +28,7 @@ class Schedule {
   Schedule(Automatic settings, int rank) : settings_(std::move(settings)), rank_(rank) {}
 
   // Until there is an optimizer, no turn would come.
-  void catch_signals();
+  void catch_signals(const Launcher& launcher);
 
   void note_step(std::int64_t step);
   void note_load() { is_step_due_ = false; }
@@ -35,6 +36,8 @@ class Schedule {
 
   // What this rank has to propose, on a signal or because time has passed.
   std::optional<Message> tick(double elapsed_seconds);
+  // Once, if a step has taken longer than the launcher was told to wait.
+  std::optional<std::string> find_impatience();
   Message make_offer(const Message& proposal);
   // Returns whether that is the first news of a stop.
   bool agree(std::int64_t turn, const std::string& stop);
@@ -54,7 +57,9 @@ class Schedule {
   Automatic settings_;
   int rank_ = 0;
   std::unique_ptr<SignalCatcher> catcher_;
+  Launcher launcher_;
   double unsaved_seconds_ = 0;
+  double step_seconds_ = 0;
 
   std::int64_t turn_ = 0;
   bool has_turn_ = true;

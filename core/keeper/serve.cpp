@@ -45,7 +45,13 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
       work.reset();
     }
   } catch (...) {
-    outcome = explain_failure(*job, spec, talk.fail(current_error()));
+    const Error cause = talk.fail(current_error());
+    outcome = agent.inspect([&](const Board&) { return request->is_undecided; })
+                  ? Error(cause.code(),
+                          "{} may or may not have been saved: {}, after this rank had written its "
+                          "part. If `shardkeep ls` shows it, it is whole.",
+                          spec.title(), cause.what())
+                  : explain_failure(*job, spec, cause);
     talk.release();
     if (work) dispose_of(std::move(work));
   }

@@ -11,22 +11,9 @@ namespace {
 constexpr std::size_t kDigitsAt = std::string_view("checkpoint-").size();
 constexpr std::size_t kMostDigits = 18;
 
-Listing read_listing(FileSystem& files, const Path& checkpoint) {
-  try {
-    const Manifest manifest = read_manifest(files, checkpoint);
-    Listing listing{checkpoint,    std::nullopt,   manifest.id,      manifest.sequence,
-                    manifest.step, manifest.ranks, manifest.bytes(), manifest.created};
-    listing.metrics = manifest.metrics;
-    std::set<std::string_view> seen;
-    for (const ObjectInfo& object : manifest.objects) {
-      if (object.kind == SK_KIND_MODEL && seen.insert(object.strategy).second) {
-        listing.strategies.push_back(object.strategy);
-      }
-    }
-    return listing;
-  } catch (const Error& error) {
-    return {checkpoint, error};
-  }
+std::pair<std::string, std::string> split_path(const Path& path) {
+  const std::size_t name = path.native().rfind('/') + 1;
+  return {path.native().substr(0, name), path.native().substr(name)};
 }
 
 bool has_lost_its_manifest(const Names& names) {
@@ -53,51 +40,98 @@ std::int64_t next_checkpoint_number(FileSystem& files, const Path& directory) {
   return next;
 }
 
-std::optional<Listing> Catalog::look_at(const Path& checkpoint) {
-  const std::optional<FileStatus> status = files_.status(checkpoint / kManifestName);
-  if (!status) {
+std::optional<Listing> Catalog::look_at(const Path& checkpoint, Scrutiny scrutiny) {
+  const Path manifest = checkpoint / kManifestName;
+  std::optional<FileStatus> status = files_.status(manifest);
+  // What a commit or a pruning makes of one look is gone at the next.
+  for (bool is_repeated = false;;) {
+    std::optional<Listing> listing = look_once(checkpoint, status, scrutiny);
+    if (!listing || !listing->problem) return listing;
+    const std::optional<FileStatus> before = std::exchange(status, files_.status(manifest));
+    if (before == status && is_repeated) return listing;
+    is_repeated = before == status;
+  }
+}
+
+std::optional<Listing> Catalog::look_once(const Path& checkpoint,
+                                          const std::optional<FileStatus>& manifest,
+                                          Scrutiny scrutiny) {
+  if (!manifest) {
+    if (!scrutiny.finds_lost_manifests) return std::nullopt;
     const std::optional<FileStatus> directory = files_.status(checkpoint);
     if (!directory || !directory->is_directory) return std::nullopt;
     if (!has_lost_its_manifest(files_.list(checkpoint))) return std::nullopt;
-    return read_listing(files_, checkpoint);
+    return Listing{{}, checkpoint, Error(SK_ERROR_DAMAGED, "{} is missing", kManifestName)};
   }
+  const bool whole = scrutiny.checks_whole_manifests;
+  const auto [directory, name] = split_path(checkpoint);
   const std::lock_guard lock(mutex_);
-  auto& [known_status, listing] = known_[checkpoint];
-  if (known_status != *status || listing.problem) {
-    listing = read_listing(files_, checkpoint);
-    known_status = *status;
+  Known& known = known_[directory][name];
+  try {
+    if (known.head.id.empty() || known.status != *manifest || (whole && !known.is_checked_whole)) {
+      known = {*manifest, whole, read_manifest_head(files_, checkpoint, *manifest, whole)};
+    }
+    return Listing{known.head, checkpoint};
+  } catch (const Error& error) {
+    return Listing{{}, checkpoint, error};
   }
-  return listing;
 }
 
-std::vector<Listing> Catalog::list(const Path& directory) {
-  const Names names = files_.list(directory);
+std::vector<Listing> Catalog::collect(const Path& directory, Scrutiny scrutiny, std::size_t enough) {
   std::vector<Listing> listings;
-  for (const std::string& name : names) {
-    if (is_scratch_name(name)) continue;
-    try {
-      if (auto listing = look_at(directory / name)) listings.push_back(std::move(*listing));
-    } catch (const Error& error) {
-      // Other directories that we may not read, such as lost+found, are not ours.
-      if (is_numbered_name(name)) listings.push_back({directory / name, error});
+  Names seen;
+  for (Names names = files_.list(directory); names != seen; names = files_.list(directory)) {
+    bool may_lack_one = false;
+    for (const std::string& name : names) {
+      if (is_scratch_name(name) || std::binary_search(seen.begin(), seen.end(), name)) continue;
+      try {
+        std::optional<Listing> listing = look_at(directory / name, scrutiny);
+        may_lack_one = may_lack_one || (!listing && !files_.status(directory / name));
+        if (listing) listings.push_back(std::move(*listing));
+      } catch (const Error& error) {
+        // Other directories that we may not read, such as lost+found, are not ours.
+        if (is_numbered_name(name)) listings.push_back({{}, directory / name, error});
+      }
+      if (listings.size() >= enough) return listings;
     }
+    // One is pruned only after a newer one has come, which the names may be too old to have.
+    const bool is_first = std::exchange(seen, std::move(names)).empty();
+    if (!may_lack_one && !(is_first && listings.empty())) break;
   }
-  std::sort(listings.begin(), listings.end(), [](const Listing& a, const Listing& b) {
-    return std::tuple(a.problem.has_value(), a.sequence, a.step, a.path) >
-           std::tuple(b.problem.has_value(), b.sequence, b.step, b.path);
-  });
-
   const std::lock_guard lock(mutex_);
-  std::erase_if(known_, [&](const auto& entry) {
-    return entry.first.parent_path() == directory &&
-           !std::binary_search(names.begin(), names.end(), entry.first.filename().string());
+  std::erase_if(known_[split_path(directory / "any").first], [&](const auto& entry) {
+    return !std::binary_search(seen.begin(), seen.end(), entry.first);
   });
   return listings;
 }
 
+std::vector<Listing> Catalog::list(const Path& directory, Scrutiny scrutiny) {
+  std::vector<Listing> found = collect(directory, scrutiny, SIZE_MAX);
+  // They are costly to move.
+  std::vector<Listing*> order;
+  order.reserve(found.size());
+  for (Listing& listing : found) order.push_back(&listing);
+  const auto rank = [](const Listing* one) {
+    return std::tuple(one->problem.has_value(), one->moment.clock, one->sequence, one->step,
+                      std::string_view(one->path.native()));
+  };
+  std::ranges::sort(order, std::greater(), rank);
+  std::vector<Listing> listings;
+  listings.reserve(found.size());
+  for (Listing* listing : order) listings.push_back(std::move(*listing));
+  return listings;
+}
+
+bool Catalog::has_any(const Path& directory) { return !collect(directory, {}, 1).empty(); }
+
 void Catalog::note_damaged(const std::string& id) {
   const std::lock_guard lock(mutex_);
   damaged_.insert(id);
+}
+
+void Catalog::note_whole(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  damaged_.erase(id);
 }
 
 bool Catalog::is_known_damaged(const std::string& id) {
@@ -114,6 +148,7 @@ std::vector<Listing> Catalog::resolve(const Path& path) {
   if (auto listing = look_at(path)) return {std::move(*listing)};
   std::vector<Listing> listings = list(path);
   if (listings.empty()) {
+    if (!files_.status(path)) throw Error(SK_ERROR_CALL, "{} does not exist", path.string());
     throw Error(
         SK_ERROR_DAMAGED,
         "{} has no {} and no checkpoints in it. For those of other tools, see `shardkeep import`",

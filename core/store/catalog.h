@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "base/error.h"
@@ -17,17 +18,15 @@
 namespace shardkeep {
 
 // Known from the manifest alone; the data files are not looked at.
-struct Listing {
+struct Listing : ManifestHead {
   Path path;
-  std::optional<Error> problem;  // if set, the rest is unknown
-  std::string id;
-  std::int64_t sequence = 0;
-  std::int64_t step = 0;
-  int ranks = 0;
-  std::uint64_t bytes = 0;
-  std::string created;
-  Names strategies;  // of its models
-  Metrics metrics;
+  std::optional<Error> problem;  // if set, the head is unknown
+};
+
+// How much is read of each directory. A run may have thousands, and others' beside them.
+struct Scrutiny {
+  bool finds_lost_manifests = true;  // for which it lists those that have none
+  bool checks_whole_manifests = false;
 };
 
 // "checkpoint-400" or "checkpoint_400".
@@ -37,28 +36,42 @@ bool is_numbered_name(std::string_view name);
 std::int64_t next_checkpoint_number(FileSystem& files, const Path& directory);
 
 // Remembers the manifests that it has read, so a long run does not read them all at every save.
-// Thread-safe.
+// A live job may commit and prune while it looks. Thread-safe.
 class Catalog {
  public:
   explicit Catalog(FileSystem& files) : files_(files) {}
 
   // Nothing if no checkpoint was ever committed there.
-  std::optional<Listing> look_at(const Path& checkpoint);
+  std::optional<Listing> look_at(const Path& checkpoint, Scrutiny scrutiny = {});
 
   // Those with a problem, then the others, newest first.
-  std::vector<Listing> list(const Path& directory);
+  std::vector<Listing> list(const Path& directory, Scrutiny scrutiny = {});
+  // Whether that would give any.
+  bool has_any(const Path& directory);
 
   // The checkpoint at a path that a user gave, or those of the run there. Throws if there is none.
   std::vector<Listing> resolve(const Path& path);
 
   // What a load found by reading the data files.
   void note_damaged(const std::string& id);
+  void note_whole(const std::string& id);
   bool is_known_damaged(const std::string& id);
 
  private:
+  struct Known {
+    FileStatus status;
+    bool is_checked_whole = false;
+    ManifestHead head;
+  };
+
+  std::optional<Listing> look_once(const Path& checkpoint, const std::optional<FileStatus>& manifest,
+                                   Scrutiny scrutiny);
+  std::vector<Listing> collect(const Path& directory, Scrutiny scrutiny, std::size_t enough);
+
   FileSystem& files_;
   std::mutex mutex_;
-  std::map<Path, std::pair<FileStatus, Listing>> known_;
+  // By directory, and by name in it.
+  std::map<std::string, std::unordered_map<std::string, Known>> known_;
   std::set<std::string> damaged_;
 };
 

@@ -6,13 +6,14 @@
 #include "base/memory.h"
 #include "state/copy.h"
 #include "state/coverage.h"
+#include "store/commit.h"
 #include "store/data_files.h"
 #include "store/file_check.h"
 
 namespace shardkeep {
 namespace {
 
-constexpr std::size_t kMaxOpenFiles = 64;
+constexpr std::size_t kMaxOpenFiles = 8;
 
 Index decode_own_index(const std::string& text) {
   try {
@@ -64,24 +65,64 @@ Checkpoint::Checkpoint(FileSystem& files, Path path)
   for (const FileRecord& file : manifest_.files) files_of_rank_[file.rank].push_back(&file);
 }
 
+std::unique_ptr<Checkpoint> Checkpoint::hold(FileSystem& files, const Path& path, bool anchors) {
+  const std::optional<FileStatus> before = files.status(path / kManifestName);
+  std::unique_ptr<Checkpoint> checkpoint;
+  try {
+    checkpoint = std::make_unique<Checkpoint>(files, path);
+  } catch (const Error&) {
+    const bool is_gone = !before && !Catalog(files).look_at(path);
+    if (is_gone || files.status(path / kManifestName) != before) throw taken_away(path);
+    throw;
+  }
+  checkpoint->hold_files();
+  // Otherwise a file that is missing, or has a hook's name, would say nothing of this checkpoint.
+  if (!checkpoint->is_current()) throw taken_away(path);
+  if (anchors) checkpoint->held_->anchor();
+  return checkpoint;
+}
+
+void Checkpoint::hold_files() {
+  held_ = std::make_unique<HeldFiles>(files_, path_,
+                                      manifest_.files.size() + manifest_.attached.size() + 1);
+  held_->hold(kManifestName);
+  for (const FileRecord& file : manifest_.files) held_->hold(file.name);
+  // In the order in which a commit moves them.
+  for (const Attachment& file : manifest_.attached) {
+    if (!file.is_regular() || held_->hold(pending_name(manifest_.id) + '/' + file.path)) continue;
+    held_->hold(file.path);
+  }
+}
+
+bool Checkpoint::is_current() const { return find_commit(files_, path_, manifest_.id).has_value(); }
+
+void Checkpoint::check_unchanged() const {
+  if (held_) held_->check_unchanged();
+}
+
+std::string Checkpoint::place_of(const Attachment& file) const {
+  const std::string pending = pending_name(manifest_.id) + '/' + file.path;
+  return find_listed(files(), path_, pending) ? pending : file.path;
+}
+
 Names Checkpoint::check_files(int share, int shares,
                               const std::function<void()>& between_chunks) const {
-  return check_share(manifest_.files, share, shares, [&](const FileRecord& file) {
-    return find_damage(files_, path_, {file.name, file.bytes, file.checksum}, between_chunks);
+  Names problems = check_share(manifest_.files, share, shares, [&](const FileRecord& file) {
+    return find_damage(files(), path_, {file.name, file.bytes, file.checksum}, between_chunks);
   });
+  if (!problems.empty()) check_unchanged();
+  return problems;
 }
 
 Names Checkpoint::check_attachments(int share, int shares,
                                     const std::function<void()>& between_chunks) const {
-  const std::string pending = pending_name(manifest_.id) + '/';
   const auto check = [&](const Attachment& file) -> std::optional<std::string> {
     if (!file.is_regular()) return std::nullopt;
-    // While a file is pending, its place may still have that of the checkpoint before.
-    const bool is_pending = find_listed(files_, path_, pending + file.path).has_value();
-    const std::string path = is_pending ? pending + file.path : file.path;
-    return find_damage(files_, path_, {path, file.bytes, file.checksum}, between_chunks);
+    return find_damage(files(), path_, {place_of(file), file.bytes, file.checksum}, between_chunks);
   };
-  return check_share(manifest_.attached, share, shares, check);
+  Names problems = check_share(manifest_.attached, share, shares, check);
+  if (!problems.empty()) check_unchanged();
+  return problems;
 }
 
 Names Checkpoint::verify() {
@@ -105,12 +146,12 @@ Checkpoint::Part Checkpoint::read_part(std::optional<int> rank) const {
   Part part;
   if (!rank) part.index = manifest_.index;
   const std::string prefix = rank ? own_prefix(*rank) : "";
-  const auto files = files_of_rank_.find(rank);
-  if (files == files_of_rank_.end()) return part;
-  for (const FileRecord* record : files->second) {
+  const auto records = files_of_rank_.find(rank);
+  if (records == files_of_rank_.end()) return part;
+  for (const FileRecord* record : records->second) {
     const FileRecord& file = *record;
     try {
-      Header header = read_header(*files_.open(path_ / file.name));
+      Header header = read_header(*files().open(path_ / file.name));
       if (rank && header.metadata.contains(kOwnIndexKey)) {
         part.index = decode_own_index(header.metadata[kOwnIndexKey]);
       }
@@ -171,7 +212,7 @@ void Checkpoint::read(const TensorInfo& tensor, const View& destination) {
 InputFile& Checkpoint::input(const FileRecord& file) {
   if (!inputs_.contains(&file)) {
     if (inputs_.size() >= kMaxOpenFiles) inputs_.clear();
-    inputs_.emplace(&file, files_.open(path_ / file.name));
+    inputs_.emplace(&file, files().open(path_ / file.name));
   }
   return *inputs_.at(&file);
 }

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "state/index.h"
 #include "store/file_system.h"
+#include "store/held_files.h"
 #include "store/manifest.h"
 #include "store/safetensors.h"
 
@@ -22,6 +23,22 @@ class Checkpoint {
  public:
   // Reads the manifest only.
   Checkpoint(FileSystem& files, Path path);
+
+  // For a reader beside a live job: also opens every file, so that what is verified is what is read.
+  // This and all later calls may throw taken_away. One reader of several `anchors` the files.
+  static std::unique_ptr<Checkpoint> hold(FileSystem& files, const Path& path, bool anchors = true);
+
+  // Whether the path still has this checkpoint.
+  bool is_current() const;
+  // Equal for readers that hold the same files.
+  std::uint64_t stamp() const { return held_ ? held_->stamp() : 0; }
+  // After the last read: throws taken_away if a file that is held has been written to.
+  void check_unchanged() const;
+
+  // Through which its files are read.
+  FileSystem& files() const { return held_ ? *held_ : files_; }
+  // Relative to the checkpoint. While it is pending, its place may have that of the one before.
+  std::string place_of(const Attachment& file) const;
 
   const Path& path() const { return path_; }
   const Manifest& manifest() const { return manifest_; }
@@ -57,6 +74,7 @@ class Checkpoint {
     std::map<std::string, std::vector<Located>> pieces;
   };
 
+  void hold_files();
   Part read_part(std::optional<int> rank) const;
   InputFile& input(const FileRecord& file);
   void read_piece(const Located& source, const View& destination);
@@ -64,6 +82,7 @@ class Checkpoint {
   FileSystem& files_;
   const Path path_;
   const Manifest manifest_;
+  std::unique_ptr<HeldFiles> held_;
   std::map<std::optional<int>, std::vector<const FileRecord*>> files_of_rank_;
 
   Index index_;

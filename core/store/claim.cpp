@@ -5,11 +5,12 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <system_error>
 #include <thread>
 
 #include "base/error.h"
 #include "base/host.h"
+#include "base/process.h"
+#include "store/posix_descriptor.h"
 
 namespace shardkeep {
 namespace {
@@ -18,7 +19,7 @@ constexpr std::uint64_t kMaxClaimBytes = 64 << 20;
 constexpr std::chrono::milliseconds kWatchInterval{100};
 constexpr int kWatches = 50;
 constexpr double kDownSeconds = 60;
-constexpr int kClaimFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
+constexpr int kClaimFlags = O_NOFOLLOW | O_NONBLOCK;
 
 double unix_seconds() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -41,6 +42,7 @@ std::string read_claim(const Path& path) {
 struct Record {
   Claimant claimant;
   bool is_of_this_kernel = false;
+  std::string identity;
 };
 
 // Nothing for one that is being written, or that a crash has torn.
@@ -49,7 +51,7 @@ std::optional<Record> decode_record(const std::string& text) {
     const Json json = parse_json(text, SK_ERROR_DAMAGED);
     const Claimant claimant{json.at("host"), json.at("process"), false,
                             unix_seconds() - json.at("time").get<double>(), json.at("status")};
-    return Record{claimant, json.at("boot").get<std::string>() == boot_id()};
+    return Record{claimant, json.at("boot").get<std::string>() == boot_id(), json.value("identity", "")};
   } catch (const std::exception&) {
     return std::nullopt;
   }
@@ -80,11 +82,6 @@ bool keeps_changing(const Path& path) {
   throw Error(SK_ERROR_CALL,
               "another live job{} is using {}. Stop that job, or give this one another directory",
               who, path.parent_path().string());
-}
-
-[[noreturn]] void fail_to_write(const Path& directory, int code) {
-  throw Error(SK_ERROR_IO, "cannot write in {}: {}", directory.string(),
-              std::generic_category().message(code));
 }
 
 }  // namespace
@@ -118,14 +115,13 @@ bool Claim::is_intact() const {
 }
 
 bool Claim::try_to_take() {
-  constexpr mode_t kMode = 0666;
-  file_ = ::open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | kClaimFlags, kMode);
+  file_ = open_descriptor(path_, O_RDWR | O_CREAT | O_EXCL | kClaimFlags);
   const bool is_new = file_ >= 0;
-  if (!is_new && errno != EEXIST) fail_to_write(directory_, errno);
+  if (!is_new && errno != EEXIST) fail_to("write in", directory_);
   std::optional<Record> before;
   if (!is_new) {
     before = read_record(path_);
-    file_ = ::open(path_.c_str(), O_RDWR | kClaimFlags);
+    file_ = open_descriptor(path_, O_RDWR | kClaimFlags);
   }
   struct flock lock = whole_file();
   has_lock_ = file_ >= 0 && ::fcntl(file_, F_SETLK, &lock) == 0;
@@ -139,8 +135,9 @@ bool Claim::try_to_take() {
   }
   // A mount's locks may be those of one host only, so they vouch for no other.
   if (!(is_local && has_lock_) && keeps_changing(path_)) refuse(path_);
+  predecessor_ = before ? before->identity : "";
   // With a new file, a job that was only frozen finds at its next save that it has lost its claim.
-  if (::unlink(path_.c_str()) != 0 && errno != ENOENT) fail_to_write(directory_, errno);
+  if (::unlink(path_.c_str()) != 0 && errno != ENOENT) fail_to("write in", directory_);
   return false;
 }
 
@@ -151,7 +148,7 @@ void Claim::beat(Json status) noexcept {
     if (has_lock_) ::fcntl(file_, F_SETLK, &lock);
     const Json record = {{"host", host_name()},    {"boot", boot_id()},
                          {"process", ::getpid()},  {"beat", ++beats_},
-                         {"time", unix_seconds()}, {"status", std::move(status)}};
+                         {"identity", process_identity()}, {"time", unix_seconds()}, {"status", std::move(status)}};
     std::string text = record.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
     // Rewritten in place, since names that come and go would trip a script that walks the
     // directory.
@@ -168,7 +165,7 @@ std::optional<Claimant> find_claimant(const Path& directory) {
   const Path path = directory / kClaimName;
   std::optional<Record> record = read_record(path);
   if (!record) return std::nullopt;
-  const int file = ::open(path.c_str(), O_RDONLY | kClaimFlags);
+  const int file = open_descriptor(path, O_RDONLY | kClaimFlags);
   struct flock lock = whole_file();
   const bool has_locks = ::fcntl(file, F_GETLK, &lock) == 0;
   ::close(file);

@@ -9,6 +9,7 @@
 
 #include "base/json.h"
 #include "store/file_system.h"
+#include "store/scratch.h"
 
 namespace shardkeep {
 
@@ -32,7 +33,8 @@ class Claim {
   const Path& directory() const { return directory_; }
   // False once the script has removed the file.
   bool is_intact() const;
-  bool has_lock() const { return has_lock_; }
+  // The job that died with the claim, if one did.
+  const DeadJob& predecessor() const { return predecessor_; }
 
   // Never fails: a full disk is for saves to report.
   void beat(Json status) noexcept;
@@ -45,6 +47,7 @@ class Claim {
   std::vector<Path> made_;  // innermost first
   int file_ = -1;
   bool has_lock_ = false;
+  DeadJob predecessor_;
   std::int64_t beats_ = 0;
 };
 

@@ -22,19 +22,6 @@ void check_sizes(FileSystem& files, const Staging& staging, const Manifest& mani
   }
 }
 
-std::int64_t next_sequence(Catalog& catalog, const Path& directory, std::int64_t least) {
-  std::int64_t next = std::max<std::int64_t>(least, 1);
-  for (const Listing& sibling : catalog.list(directory)) {
-    // With a lower number than that one's, this checkpoint would be passed over, and then pruned.
-    if (least == 0 && sibling.problem && sibling.problem->code() == SK_ERROR_IO &&
-        is_numbered_name(sibling.path.filename().string())) {
-      throw sibling.problem->within("cannot tell which checkpoint is the newest");
-    }
-    next = std::max(next, sibling.sequence + 1);
-  }
-  return std::min(next, kMaxCount);
-}
-
 // What a hook wrote beside its folder is no part of the checkpoint, and goes beside that.
 void move_neighbours(FileSystem& files, const Staging& staging) {
   const Path parent = staging.draft().parent_path();
@@ -130,19 +117,20 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
   try {
     place_attachments(files, target, manifest);
   } catch (const Error& error) {
-    throw error.within("it is committed, but its hooks' files are not in place until it is loaded");
+    throw error.within("its hooks' files are not in place until it is loaded");
   }
   if (is_first) files.remove(target / kTombstoneName);
 }
 
 }  // namespace
 
-void commit(FileSystem& files, Catalog& catalog, Staging& staging, Manifest& manifest, bool adds) {
+void commit(FileSystem& files, Catalog& catalog, Lineage& lineage, Staging& staging, Manifest& manifest, bool adds) {
   check_sizes(files, staging, manifest);
   const Path& target = staging.target();
   manifest.id = staging.id();
   manifest.created = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr)));
-  manifest.sequence = next_sequence(catalog, target.parent_path(), manifest.sequence);
+  const Path directory = target.parent_path();
+  lineage.place(manifest, directory, catalog.list(directory, {.finds_lost_manifests = false}));
   manifest.attached.clear();
   manifest.superseded.clear();
   if (files.status(staging.draft())) manifest.attached = seal_attachments(files, staging.draft());
@@ -153,6 +141,12 @@ void commit(FileSystem& files, Catalog& catalog, Staging& staging, Manifest& man
     files.remove(staging.path() / kManifestName);
   }
   commit_into_target(files, staging, manifest, adds);
+}
+
+std::optional<Listing> find_commit(FileSystem& files, const Path& target, const std::string& id) {
+  std::optional<Listing> there = Catalog(files).look_at(target, {.finds_lost_manifests = false});
+  if (there && there->problem && there->problem->code() == SK_ERROR_IO) throw Error(*there->problem);
+  return there && there->id == id ? there : std::nullopt;
 }
 
 void complete_commit(FileSystem& files, const Listing& checkpoint) {

@@ -22,9 +22,9 @@ std::unique_ptr<InputFile> open_if_regular(FileSystem& files, const Path& path,
   if (status.is_directory) return nullptr;
   try {
     return files.open(path);
-  } catch (const Error&) {
+  } catch (const Error& error) {
     // Pipes, sockets and devices have no size, and only regular files can be opened.
-    if (status.size > 0) throw;
+    if (status.size > 0 || error.code() != SK_ERROR_IO) throw;
     return nullptr;
   }
 }

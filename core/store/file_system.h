@@ -2,6 +2,7 @@
 // A failure throws an Error with SK_ERROR_IO that names the path and the cause.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -23,14 +24,23 @@ struct FileStatus {
   std::uint64_t size = 0;
   std::uint64_t inode = 0;
   std::int64_t changed_ns = 0;
+  std::int64_t modified_ns = 0;  // 0 if it is not known
 
   bool operator==(const FileStatus&) const = default;
 };
 
+// Differs for another file, and for one that has been written to. A new or lost name changes nothing.
+using FileStamp = std::array<std::uint64_t, 3>;
+
 class InputFile {
  public:
   virtual ~InputFile() = default;
+  // As it was opened.
   virtual std::uint64_t size() const = 0;
+  // As it is now.
+  virtual FileStamp stamp() const { return {size()}; }
+  // Whether it can still be read once another host has removed its last name.
+  virtual bool outlasts_removal() const { return true; }
   // Reads all of the bytes, or throws.
   virtual void read(std::uint64_t offset, void* data, std::size_t bytes) = 0;
   // Likewise, but shows them to `visit` in runs, which may spare a copy. Each but the last is a
@@ -74,16 +84,21 @@ class FileSystem {
   virtual void rename(const Path& from, const Path& to) = 0;
   // A file, a link or a whole tree. It need not exist.
   virtual void remove(const Path& path) = 0;
+  // False if it is plain that this one name cannot be removed.
+  virtual bool may_remove(const Path&) { return true; }
   // Makes durable what others have written to a file.
   virtual void sync_file(const Path& path) = 0;
   // Makes the directory's names durable.
   virtual void sync_directory(const Path& path) = 0;
 
-  // Creates a lock file and holds it, or only creates it on a file system without locks. Null if
-  // another holds it.
+  // Creates a lock file with this process's identity in it, and holds it if the file system has
+  // locks. Null if another's is there.
   virtual std::unique_ptr<FileLock> create_lock(const Path& path) = 0;
-  // Null unless the file exists and it is certain that nobody holds it.
+  // Null unless the file exists and it is certain that nobody holds it. That it is free proves
+  // nothing of a holder on another host, since some file systems lock within one host only.
   virtual std::unique_ptr<FileLock> take_abandoned_lock(const Path& path) = 0;
+  // Whether it is certain that somebody does.
+  virtual bool is_locked(const Path&) { return false; }
 };
 
 FileSystem& posix_file_system();

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "store/commit.h"
-#include "store/scratch.h"
+#include "store/file_check.h"
 
 namespace shardkeep {
 namespace {
@@ -27,9 +27,12 @@ bool is_unsettled(Catalog& catalog, const Path& directory, const Names& names) {
 }
 
 void clear_directory(FileSystem& files, Catalog& catalog, const Path& directory,
-                     bool trust_no_locks) {
-  clear_abandoned(files, directory, trust_no_locks);
-  const Names names = files.list(directory);
+                     const DeadJob& dead) {
+  Names names = files.list(directory);
+  if (std::ranges::any_of(names, is_scratch_name)) {
+    clear_abandoned(files, directory, dead);
+    names = files.list(directory);
+  }
   // A lock that is still there is held by a live job, which settles the directory itself.
   if (has_name(names, kCommitLockName) && files.status(directory / kCommitLockName)) return;
   if (!is_unsettled(catalog, directory, names)) return;
@@ -41,13 +44,14 @@ void clear_directory(FileSystem& files, Catalog& catalog, const Path& directory,
   if (was_pruned) remove_if_empty(files, directory);
 }
 
-// Other directories that we may not read, such as lost+found, are not ours.
+// Any other may be a dataset with a million files, or one that we may not read.
 bool may_be_ours(FileSystem& files, const Path& directory) {
   const std::string name = directory.filename();
   if (is_reserved_name(name)) return false;
   if (is_numbered_name(name)) return is_real_directory(files.status(directory));
   try {
-    return is_real_directory(files.status(directory)) && !files.list(directory).empty();
+    return is_real_directory(files.status(directory)) &&
+           (files.status(directory / kManifestName) || files.status(directory / kTombstoneName));
   } catch (const Error&) {
     return false;
   }
@@ -55,13 +59,13 @@ bool may_be_ours(FileSystem& files, const Path& directory) {
 
 }  // namespace
 
-void clear_leftovers(FileSystem& files, Catalog& catalog, const Path& run, bool trust_no_locks) {
+void clear_leftovers(FileSystem& files, Catalog& catalog, const Path& run, const DeadJob& dead) {
   FirstFailure failure;
-  failure.attempt([&] { clear_directory(files, catalog, run, trust_no_locks); });
+  failure.attempt([&] { clear_directory(files, catalog, run, dead); });
   for (const std::string& name : files.list(run)) {
     failure.attempt([&] {
       if (may_be_ours(files, run / name))
-        clear_directory(files, catalog, run / name, trust_no_locks);
+        clear_directory(files, catalog, run / name, dead);
     });
   }
   failure.raise();

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "store/catalog.h"
+#include "store/scratch.h"
 
 namespace shardkeep {
 
-// Finishes or removes what dead saves and prunings left in a run's directory and in the directories
-// in it. With `trust_no_locks` the caller vouches that no save is under way there. Tries each
-// directory before it throws for one.
-void clear_leftovers(FileSystem& files, Catalog& catalog, const Path& run, bool trust_no_locks);
+// Finishes or removes what dead saves and prunings left in a run's directory and in the checkpoints
+// in it. Tries each directory before it throws for one.
+void clear_leftovers(FileSystem& files, Catalog& catalog, const Path& run,
+                     const DeadJob& dead = std::nullopt);
 
 }  // namespace shardkeep

@@ -1,75 +1,19 @@
 #include "store/manifest.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
+#include <ctime>
 #include <set>
 
-#include "base/checksum.h"
 #include "base/error.h"
 #include "store/file_check.h"
+#include "store/manifest_text.h"
 
 namespace shardkeep {
 namespace {
 
-constexpr std::size_t kSealBytes = 38;
-constexpr std::size_t kTailBytes = 2;
 // A longer file is not held in memory until its checksum is known to match.
-constexpr std::uint64_t kHeadBytes = 1 << 20;
-
-// The first line, which holds the checksum of all bytes after it.
-std::string seal(const Checksum& of_rest) {
-  return fmt::format("{{\"checksum\": \"{}\",\n", of_rest.text());
-}
-
-bool names_a_later_format(std::string_view head) {
-  constexpr std::string_view kKey = "\"version\": ";
-  const std::size_t at = head.find(kKey);
-  std::int64_t version = 0;
-  if (at != std::string_view::npos) {
-    std::from_chars(head.data() + at + kKey.size(), head.data() + head.size(), version);
-  }
-  return version > kFormatVersion;
-}
-
-void check_seal(std::string_view head, std::string_view tail, const Checksum& of_rest) {
-  if (head.starts_with(seal(of_rest))) return;
-  if (tail.find('}') == std::string_view::npos) {
-    throw Error(SK_ERROR_DAMAGED, "{}: not valid JSON (its end is missing or altered)",
-                kManifestName);
-  }
-  throw Error(SK_ERROR_DAMAGED, "{}: it was altered: its checksum does not match{}", kManifestName,
-              names_a_later_format(head)
-                  ? ", and it names a format version that this Shardkeep does not read"
-                  : "");
-}
-
-void check_seal_in_passing(InputFile& input) {
-  std::string head(kHeadBytes, '\0');
-  std::string tail(kTailBytes, '\0');
-  input.read(0, head.data(), head.size());
-  input.read(input.size() - tail.size(), tail.data(), tail.size());
-  Checksum sum;
-  input.scan(kSealBytes, input.size() - kSealBytes,
-             [&](std::span<const std::byte> run) { sum.add(run.data(), run.size()); });
-  check_seal(head, tail, sum);
-}
-
-// One table row to a line, so that grep and diff are of use.
-std::string print_members(const Json& members) {
-  std::string text;
-  for (const auto& member : members.items()) {
-    text += fmt::format("{}\"{}\": ", text.empty() ? "" : ",\n", member.key());
-    if (!member.value().is_array() || member.value().empty()) {
-      text += member.value().dump();
-      continue;
-    }
-    const char* separator = "[\n  ";
-    for (const Json& row : member.value()) text += std::exchange(separator, ",\n  ") + row.dump();
-    text += "\n]";
-  }
-  return text + "}\n";
-}
+constexpr std::uint64_t kTrustedBytes = 1 << 20;
 
 void check_length(std::size_t length, std::size_t most, const char* what, std::uint32_t code) {
   if (length > most) throw Error(code, "'{}' has {} entries; the limit is {}", what, length, most);
@@ -114,7 +58,23 @@ Attachment decode_attachment(const Json& json) {
   return file;
 }
 
-Manifest from_members(const Json& json) {
+// The sequence orders those of one second.
+Moment moment_in_format_1(const std::string& created, std::int64_t sequence) {
+  constexpr std::int64_t kPerSecond = 1'000'000;
+  std::tm time{};
+  const bool is_known = ::strptime(created.c_str(), "%Y-%m-%dT%H:%M:%SZ", &time) != nullptr;
+  const std::int64_t seconds =
+      std::clamp<std::int64_t>(is_known ? ::timegm(&time) : 0, 0, kMaxCount / kPerSecond - 1);
+  return {"", seconds * kPerSecond + std::min(sequence, kPerSecond - 1)};
+}
+
+Moment decode_moment(const Json& json) {
+  return {json.at("job"), to_count(json.at("clock"), "a clock", kMaxCount)};
+}
+
+// The members that a Manifest and a ManifestHead both have.
+template <typename Either>
+Either decode_common(const Json& json) {
   if (json.at("format") != "shardkeep") throw Error(SK_ERROR_DAMAGED, "it is of another format");
   const Json& version = json.at("version");
   if (!version.is_number_integer() || version < 1 || version > kFormatVersion) {
@@ -123,12 +83,24 @@ Manifest from_members(const Json& json) {
         "it is of format {:.20}, and this Shardkeep reads formats up to {}; upgrade Shardkeep",
         version.dump(), kFormatVersion);
   }
-  Manifest manifest;
-  manifest.id = json.at("id");
-  manifest.sequence = to_count(json.at("sequence"), "its sequence");
-  manifest.step = to_count(json.at("step"), "its step");
-  manifest.ranks = static_cast<int>(to_count(json.at("ranks"), "its ranks", INT32_MAX));
-  manifest.created = json.at("created");
+  Either result;
+  result.id = json.at("id");
+  result.sequence = to_count(json.at("sequence"), "its sequence", kMaxCount);
+  result.step = to_count(json.at("step"), "its step");
+  result.ranks = static_cast<int>(to_count(json.at("ranks"), "its ranks", INT32_MAX));
+  result.created = json.at("created");
+  result.moment = json.contains("clock") ? decode_moment(json)
+                                         : moment_in_format_1(result.created, result.sequence);
+  if (json.contains("metrics")) result.metrics = json.at("metrics").get<Metrics>();
+  return result;
+}
+
+Manifest from_members(const Json& json) {
+  auto manifest = decode_common<Manifest>(json);
+  manifest.ancestry.add(manifest.moment);
+  if (json.contains("follows")) {
+    for (const Json& row : json.at("follows")) manifest.ancestry.add(decode_moment(row));
+  }
   // Row by row, since a whole conversion would first make room for rows that may be nonsense.
   for (const Json& row : json.at("objects")) manifest.objects.push_back(row);
   from_json(json, manifest.index);
@@ -143,18 +115,49 @@ Manifest from_members(const Json& json) {
   if (json.contains("superseded")) {
     for (const Json& row : json.at("superseded")) manifest.superseded.push_back(row);
   }
-  if (json.contains("metrics")) manifest.metrics = json.at("metrics").get<Metrics>();
   check_rules(manifest, SK_ERROR_DAMAGED);
   return manifest;
 }
 
-Json to_members(const Manifest& manifest) {
-  check_rules(manifest, SK_ERROR_CALL);
-  Json members = {{"format", "shardkeep"},      {"version", kFormatVersion},
-                  {"id", manifest.id},          {"sequence", manifest.sequence},
-                  {"step", manifest.step},      {"ranks", manifest.ranks},
-                  {"created", manifest.created}};
-  if (!manifest.metrics.empty()) members["metrics"] = manifest.metrics;
+ManifestHead head_of(const Manifest& manifest) {
+  ManifestHead head{manifest.id,      manifest.sequence, manifest.step,    manifest.ranks,
+                    manifest.created, manifest.moment,   manifest.bytes(), {}, manifest.metrics};
+  std::set<std::string_view> seen;
+  for (const ObjectInfo& object : manifest.objects) {
+    if (object.kind == SK_KIND_MODEL && seen.insert(object.strategy).second) {
+      head.strategies.push_back(object.strategy);
+    }
+  }
+  return head;
+}
+
+Json encode_head_members(const ManifestHead& head) {
+  Json members = {{"format", "shardkeep"},   {"version", kFormatVersion}, {"id", head.id},
+                  {"sequence", head.sequence}, {"step", head.step},       {"ranks", head.ranks},
+                  {"created", head.created}, {"job", head.moment.job},    {"clock", head.moment.clock},
+                  {"data_bytes", head.bytes},  {"strategies", head.strategies}};
+  if (!head.metrics.empty()) members["metrics"] = head.metrics;
+  return members;
+}
+
+// Nothing if they are not what a save writes, of which the whole manifest then says more.
+std::optional<ManifestHead> decode_head_members(const Json& members) {
+  try {
+    auto head = decode_common<ManifestHead>(members);
+    head.bytes = members.at("data_bytes");
+    head.strategies = members.at("strategies");
+    if (is_id(head.id)) return head;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+  return std::nullopt;
+}
+
+Json encode_other_members(const Manifest& manifest) {
+  Json members = Json::object();
+  for (const auto& [job, clock] : manifest.ancestry.clocks()) {
+    if (job != manifest.moment.job) members["follows"].push_back({{"job", job}, {"clock", clock}});
+  }
   members["objects"] = manifest.objects;
   to_json(members, manifest.index);
   members["files"] = manifest.files;
@@ -195,10 +198,9 @@ const ObjectInfo* Manifest::find_object(std::string_view name) const {
 
 std::string encode_manifest(const Manifest& manifest) {
   try {
-    const std::string rest = print_members(to_members(manifest));
-    Checksum sum;
-    sum.add(rest);
-    std::string text = seal(sum) + rest;
+    check_rules(manifest, SK_ERROR_CALL);
+    std::string text =
+        print_manifest(encode_head_members(head_of(manifest)), encode_other_members(manifest));
     if (text.size() > kMaxManifestBytes) {
       throw Error(SK_ERROR_CALL,
                   "it would have {} bytes; the limit is {}. Keep large state in tensors",
@@ -214,10 +216,7 @@ std::string encode_manifest(const Manifest& manifest) {
 }
 
 Manifest decode_manifest(std::string_view text) {
-  Checksum sum;
-  sum.add(text.substr(std::min(kSealBytes, text.size())));
-  check_seal(text.substr(0, kHeadBytes),
-             text.substr(text.size() - std::min(kTailBytes, text.size())), sum);
+  check_manifest_seal(text);
   try {
     return from_members(parse_json(text, SK_ERROR_DAMAGED));
   } catch (const Json::exception& error) {
@@ -233,10 +232,20 @@ Manifest read_manifest(FileSystem& files, const Path& checkpoint, const char* na
     throw Error(SK_ERROR_DAMAGED, "{} has {} bytes; the limit is {}", name, input->size(),
                 kMaxManifestBytes);
   }
-  if (input->size() > kHeadBytes) check_seal_in_passing(*input);
+  if (input->size() > kTrustedBytes) check_manifest_seal(*input);
   std::string text(input->size(), '\0');
   input->read(0, text.data(), text.size());
   return decode_manifest(text);
+}
+
+ManifestHead read_manifest_head(FileSystem& files, const Path& checkpoint, const FileStatus& status,
+                                bool checks_all) {
+  const auto input = open_if_regular(files, checkpoint / kManifestName, status);
+  const std::optional<Json> members = input ? read_head_members(*input) : std::nullopt;
+  std::optional<ManifestHead> head = members ? decode_head_members(*members) : std::nullopt;
+  if (!head || input->size() > kMaxManifestBytes) return head_of(read_manifest(files, checkpoint));
+  if (checks_all) check_manifest_seal(*input);
+  return std::move(*head);
 }
 
 std::optional<Manifest> read_manifest_if_sound(FileSystem& files, const Path& checkpoint,

@@ -10,12 +10,13 @@
 
 #include "base/text.h"
 #include "state/index.h"
+#include "store/descent.h"
 #include "store/file_system.h"
 #include "store/names.h"
 
 namespace shardkeep {
 
-// Each earlier one is read as it is, since later ones have only added tags for values.
+// Each earlier one is read as it is, since later ones have only added members and tags for values.
 inline constexpr std::int64_t kFormatVersion = 2;
 
 inline constexpr std::uint64_t kMaxManifestBytes = std::uint64_t{1} << 30;
@@ -57,11 +58,26 @@ struct Manifest {
   // Attachments of the checkpoint that this one replaced, which go when its own are put in place.
   Names superseded;
   Metrics metrics;
+  Moment moment;
+  Ancestry ancestry;  // with its own moment
 
   // Of the data files.
   std::uint64_t bytes() const;
   // Null if there is none.
   const ObjectInfo* find_object(std::string_view name) const;
+};
+
+// What a listing needs. A manifest starts with it, under a checksum of its own.
+struct ManifestHead {
+  std::string id;
+  std::int64_t sequence = 0;
+  std::int64_t step = 0;
+  int ranks = 0;
+  std::string created;
+  Moment moment;
+  std::uint64_t bytes = 0;
+  Names strategies;  // of its models
+  Metrics metrics;
 };
 
 // Throws an Error with SK_ERROR_CALL rather than write what could not be read.
@@ -70,6 +86,10 @@ std::string encode_manifest(const Manifest& manifest);
 // Throws an Error with SK_ERROR_DAMAGED, or SK_ERROR_MISMATCH for a later format.
 Manifest decode_manifest(std::string_view text);
 Manifest read_manifest(FileSystem& files, const Path& checkpoint, const char* name = kManifestName);
+
+// Throws likewise. Unless it `checks_all`, damage after the head may go unseen.
+ManifestHead read_manifest_head(FileSystem& files, const Path& checkpoint, const FileStatus& status,
+                                bool checks_all);
 
 // Nothing if it is missing, damaged or of a later format. Throws if it could not be read.
 std::optional<Manifest> read_manifest_if_sound(FileSystem& files, const Path& checkpoint,

@@ -18,6 +18,8 @@ inline constexpr const char* kCommitLockName = "_shardkeep-commit.lock";
 // Scripts parse every name that starts with "checkpoint", so what is temporary starts with this.
 inline constexpr std::string_view kScratchPrefix = "_shardkeep-";
 bool is_scratch_name(std::string_view name);
+// Ends the name of a scratch directory or a checkpoint that is being removed.
+inline constexpr const char* kDoomedSuffix = ".old";
 
 inline constexpr std::size_t kIdDigits = 16;
 bool is_id(std::string_view text);

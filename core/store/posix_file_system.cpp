@@ -1,9 +1,8 @@
+#include <dirent.h>
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,56 +14,27 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "store/file_system.h"
+#include "store/posix_descriptor.h"
+#include "store/posix_locks.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr int kRemovalPasses = 8;
-constexpr mode_t kFileMode = 0666;
 constexpr mode_t kDirectoryMode = 0777;
 constexpr std::uint64_t kLeastMappedBytes = 256 << 10;
 constexpr std::uint64_t kWindowBytes = 16 << 20;
 constexpr std::uint64_t kFlushBytes = 16 << 20;
 constexpr std::uint64_t kDirectAlignment = 4096;
 
-[[noreturn]] void fail(const char* action, const Path& path, int code = errno) {
-  throw Error(SK_ERROR_IO, "cannot {} {}: {}", action, path.string(),
-              std::generic_category().message(code));
-}
-
 bool is_absent(int code) { return code == ENOENT || code == ENOTDIR; }
 
-class Descriptor {
- public:
-  Descriptor(const Path& path, int flags)
-      : number_(static_cast<int>(
-            TEMP_FAILURE_RETRY(::open(path.c_str(), flags | O_CLOEXEC, kFileMode)))) {}
-  ~Descriptor() {
-    if (is_open()) ::close(number_);
-  }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
+bool is_on_local_disk(const Descriptor& file) {
+  const std::uint32_t type = file.file_system_type();
+  return type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC;
+}
 
-  bool is_open() const { return number_ >= 0; }
-  int number() const { return number_; }
-  bool close() { return ::close(std::exchange(number_, -1)) == 0; }
-
-  bool is_on_local_disk() const {
-    struct statfs system {};
-    return ::fstatfs(number_, &system) == 0 &&
-           (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC);
-  }
-
-  bool is_named(const Path& path) const {
-    struct stat mine {};
-    struct stat named {};
-    return ::fstat(number_, &mine) == 0 && ::stat(path.c_str(), &named) == 0 &&
-           mine.st_dev == named.st_dev && mine.st_ino == named.st_ino;
-  }
-
- private:
-  int number_;
-};
+std::int64_t nanoseconds(const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; }
 
 // Part of a file, mapped and read in. Reading it in now gives an error where a later fault would
 // give SIGBUS. That is left only for a file that is cut short during the visit.
@@ -109,21 +79,28 @@ class PosixInput final : public InputFile {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   explicit PosixInput(Path path) : path_(std::move(path)), file_(path_, O_RDONLY | O_NONBLOCK) {
     struct stat info {};
-    if (!file_.is_open() || ::fstat(file_.number(), &info) != 0) fail("open", path_);
+    if (!file_.is_open() || ::fstat(file_.number(), &info) != 0) fail_to("open", path_);
     if (!S_ISREG(info.st_mode)) throw Error(SK_ERROR_IO, "{} is not a file", path_.string());
     size_ = static_cast<std::uint64_t>(info.st_size);
-    // Over a network a mapped page can be withdrawn at any time.
-    may_be_mapped_ = file_.is_on_local_disk();
-    is_owner_ = info.st_uid == ::geteuid();
+    owner_ = info.st_uid;
   }
 
   std::uint64_t size() const override { return size_; }
+
+  FileStamp stamp() const override {
+    struct stat info {};
+    ::fstat(file_.number(), &info);
+    return {static_cast<std::uint64_t>(info.st_size), info.st_ino,
+            static_cast<std::uint64_t>(nanoseconds(info.st_mtim))};
+  }
+
+  bool outlasts_removal() const override { return file_.file_system_type() != NFS_SUPER_MAGIC; }
 
   void read(std::uint64_t offset, void* data, std::size_t bytes) override {
     for (std::size_t done = 0; done < bytes;) {
       const auto got = TEMP_FAILURE_RETRY(::pread(file_.number(), static_cast<char*>(data) + done,
                                                   bytes - done, static_cast<off_t>(offset + done)));
-      if (got < 0) fail("read", path_);
+      if (got < 0) fail_to("read", path_);
       if (got == 0) throw Error(SK_ERROR_IO, "{} ended early while it was read", path_.string());
       done += static_cast<std::size_t>(got);
     }
@@ -131,8 +108,9 @@ class PosixInput final : public InputFile {
 
   void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
     const std::uint64_t end = offset + bytes;
-    while (may_be_mapped_ && end - offset >= kLeastMappedBytes && end <= size_) {
-      const Window window(file_, is_owner_, offset, std::min(kWindowBytes, end - offset));
+    // Over a network a mapped page can be withdrawn at any time.
+    while (end - offset >= kLeastMappedBytes && end <= size_ && is_on_local_disk(file_)) {
+      const Window window(file_, owner_ == ::geteuid(), offset, std::min(kWindowBytes, end - offset));
       if (!window.is_ready()) break;  // a read will do, or say what is wrong
       visit(window.bytes());
       offset += window.bytes().size();
@@ -143,7 +121,7 @@ class PosixInput final : public InputFile {
   bool link(const Path& name) override {
     if (::link(path_.c_str(), name.c_str()) != 0) return false;
     if (file_.is_named(name)) return true;
-    if (::unlink(name.c_str()) != 0) fail("remove", name);
+    if (::unlink(name.c_str()) != 0) fail_to("remove", name);
     return false;
   }
 
@@ -151,17 +129,16 @@ class PosixInput final : public InputFile {
   Path path_;
   Descriptor file_;
   std::uint64_t size_ = 0;
-  bool may_be_mapped_ = false;
-  bool is_owner_ = false;
+  uid_t owner_ = 0;
 };
 
 class PosixOutput final : public OutputFile {
  public:
   explicit PosixOutput(Path path)
       : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | O_EXCL) {
-    if (!file_.is_open()) fail("create", path_);
+    if (!file_.is_open()) fail_to("create", path_);
     // Over a network each direct write would wait for a round trip.
-    may_be_direct_ = file_.is_on_local_disk();
+    may_be_direct_ = is_on_local_disk(file_);
   }
 
   void write(std::uint64_t offset, const void* data, std::size_t bytes) override {
@@ -176,14 +153,14 @@ class PosixOutput final : public OutputFile {
       } else if (is_direct_ && (errno == EINVAL || errno == EFAULT)) {
         may_be_direct_ = false;  // with this disk's sectors, or from this memory
       } else {
-        fail("write", path_);
+        fail_to("write", path_);
       }
     }
     if (!is_direct_ && (unflushed_ += bytes) >= kFlushBytes) flush();
   }
 
   void finish() override {
-    if (::fsync(file_.number()) != 0 || !file_.close()) fail("write", path_);
+    if (::fsync(file_.number()) != 0 || !file_.close()) fail_to("write", path_);
   }
 
  private:
@@ -195,7 +172,7 @@ class PosixOutput final : public OutputFile {
     if (::sync_file_range(file_.number(), 0, 0, kFlags) == 0) return;
     // The fsync would not report it again.
     if (errno != ENOSYS && errno != EINVAL && errno != EOPNOTSUPP && errno != EPERM) {
-      fail("write", path_);
+      fail_to("write", path_);
     }
   }
 
@@ -212,17 +189,6 @@ class PosixOutput final : public OutputFile {
   std::uint64_t unflushed_ = 0;
 };
 
-class PosixLock final : public FileLock {
- public:
-  PosixLock(const Path& path, int flags) : file(path, O_RDWR | flags) {}
-  // Closing is not enough while a forked worker has the descriptor too.
-  ~PosixLock() override {
-    if (file.is_open()) ::flock(file.number(), LOCK_UN);
-  }
-
-  Descriptor file;
-};
-
 class PosixFileSystem final : public FileSystem {
  public:
   std::optional<FileStatus> status(const Path& path) override {
@@ -231,20 +197,23 @@ class PosixFileSystem final : public FileSystem {
     const bool is_link = found && S_ISLNK(info.st_mode);
     if (!found || (is_link && ::stat(path.c_str(), &info) != 0)) {
       if (is_absent(errno)) return std::nullopt;
-      fail("look at", path);
+      fail_to("look at", path);
     }
     return FileStatus{S_ISDIR(info.st_mode), is_link, static_cast<std::uint64_t>(info.st_size),
-                      info.st_ino, info.st_ctim.tv_sec * 1'000'000'000 + info.st_ctim.tv_nsec};
+                      info.st_ino, nanoseconds(info.st_ctim), nanoseconds(info.st_mtim)};
   }
 
   std::vector<std::string> list(const Path& directory) override {
     std::vector<std::string> names;
-    std::error_code error;
-    for (std::filesystem::directory_iterator entry(directory, error), end; !error && entry != end;
-         entry.increment(error)) {
-      names.push_back(entry->path().filename());
+    const std::unique_ptr<DIR, int (*)(DIR*)> entries(::opendir(directory.c_str()), ::closedir);
+    while (entries) {
+      errno = 0;
+      const dirent* entry = ::readdir(entries.get());
+      if (entry == nullptr) break;
+      const std::string_view name = entry->d_name;
+      if (name != "." && name != "..") names.emplace_back(name);
     }
-    if (error && error.value() != ENOENT) fail("list", directory, error.value());
+    if (errno != 0 && errno != ENOENT) fail_to("list", directory);
     std::sort(names.begin(), names.end());
     return names;
   }
@@ -258,11 +227,11 @@ class PosixFileSystem final : public FileSystem {
   }
 
   void create_directory(const Path& path) override {
-    if (::mkdir(path.c_str(), kDirectoryMode) != 0 && errno != EEXIST) fail("create", path);
+    if (::mkdir(path.c_str(), kDirectoryMode) != 0 && errno != EEXIST) fail_to("create", path);
   }
 
   void rename(const Path& from, const Path& to) override {
-    if (::rename(from.c_str(), to.c_str()) != 0) fail("move into place", to);
+    if (::rename(from.c_str(), to.c_str()) != 0) fail_to("move into place", to);
   }
 
   void remove(const Path& path) override {
@@ -272,39 +241,46 @@ class PosixFileSystem final : public FileSystem {
       std::filesystem::remove_all(path, error);
       if (error != std::errc::directory_not_empty && error.value() != ENOENT) break;
     }
-    if (error && status(path)) fail("remove", path, error.value());
+    if (error && status(path)) fail_to("remove", path, error.value());
+  }
+
+  bool may_remove(const Path& path) override {
+    constexpr std::uint64_t kFixed = STATX_ATTR_IMMUTABLE | STATX_ATTR_APPEND;
+    const Path directory = path.parent_path();
+    if (::eaccess(directory.c_str(), W_OK | X_OK) != 0) return is_absent(errno);
+    struct statx own {};
+    struct statx above {};
+    ::statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, STATX_BASIC_STATS, &own);
+    ::statx(AT_FDCWD, directory.c_str(), 0, STATX_BASIC_STATS, &above);
+    const uid_t user = ::geteuid();
+    const bool is_anothers = user != 0 && user != own.stx_uid && user != above.stx_uid;
+    return (own.stx_attributes & (kFixed | STATX_ATTR_MOUNT_ROOT)) == 0 &&
+           (above.stx_attributes & kFixed) == 0 && !(is_anothers && (above.stx_mode & S_ISVTX) != 0);
   }
 
   void sync_file(const Path& path) override {
     // Opening a named pipe would otherwise wait for a writer.
     const Descriptor file(path, O_RDONLY | O_NONBLOCK);
-    if (!file.is_open() || ::fsync(file.number()) != 0) fail("sync", path);
+    if (!file.is_open() || ::fsync(file.number()) != 0) fail_to("sync", path);
   }
 
   void sync_directory(const Path& path) override {
     const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
     // EINVAL: a network or FUSE file system whose directories need no sync.
     if (!directory.is_open() || (::fsync(directory.number()) != 0 && errno != EINVAL)) {
-      fail("sync", path);
+      fail_to("sync", path);
     }
   }
 
   std::unique_ptr<FileLock> create_lock(const Path& path) override {
-    while (true) {
-      auto lock = std::make_unique<PosixLock>(path, O_CREAT);
-      if (!lock->file.is_open()) fail("write in", path.parent_path());
-      const bool held = TEMP_FAILURE_RETRY(::flock(lock->file.number(), LOCK_EX | LOCK_NB)) == 0;
-      if (!held && errno == EWOULDBLOCK) return nullptr;
-      // Another job may have taken it for abandoned, and removed it, before we held it.
-      if (!held || lock->file.is_named(path)) return lock;
-    }
+    return create_posix_lock(path);
   }
 
   std::unique_ptr<FileLock> take_abandoned_lock(const Path& path) override {
-    auto lock = std::make_unique<PosixLock>(path, 0);
-    const bool held = lock->file.is_open() && ::flock(lock->file.number(), LOCK_EX | LOCK_NB) == 0;
-    return held && lock->file.is_named(path) ? std::move(lock) : nullptr;
+    return take_abandoned_posix_lock(path);
   }
+
+  bool is_locked(const Path& path) override { return is_posix_locked(path); }
 };
 
 }  // namespace

@@ -16,13 +16,12 @@ Path find_newest(FileSystem& files, const Path& path) {
   }
 }
 
-}  // namespace
-
-void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
-                     const sk_receiver& receiver) {
+void read_once(FileSystem& files, const Path& path, std::optional<int> rank,
+               const sk_receiver& receiver) {
   const Path newest = find_newest(files, path);
   try {
-    Checkpoint checkpoint(files, newest);
+    const std::unique_ptr<Checkpoint> held = Checkpoint::hold(files, newest);
+    Checkpoint& checkpoint = *held;
     const Manifest& manifest = checkpoint.manifest();
     if (rank && *rank >= manifest.ranks) {
       throw Error(SK_ERROR_CALL, "there is no rank {} among its {}", *rank, manifest.ranks);
@@ -39,11 +38,19 @@ void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> ran
         for (const View& view : tensor.views) checkpoint.read(*stored, view);
       }
     }
+    checkpoint.check_unchanged();
   } catch (const Error& error) {
     throw error.within(
         fmt::format("{} {}", newest.string(),
                     error.code() == SK_ERROR_DAMAGED ? "is damaged" : "cannot be read"));
   }
+}
+
+}  // namespace
+
+void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
+                     const sk_receiver& receiver) {
+  retry_if_taken_away([&] { read_once(files, path, rank, receiver); });
 }
 
 }  // namespace shardkeep

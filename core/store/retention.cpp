@@ -6,10 +6,9 @@
 #include <set>
 #include <vector>
 
-#include "store/attachments.h"
-#include "store/commit.h"
+#include "store/checkpoint.h"
 #include "store/file_check.h"
-#include "store/scratch.h"
+#include "store/removal.h"
 
 namespace shardkeep {
 namespace {
@@ -17,19 +16,23 @@ namespace {
 struct Prunable {
   Listing listing;
   bool is_damaged = false;
+  bool is_in_doubt = false;
   bool stays = false;
 };
 
 // Newest first.
-std::vector<Prunable> list_prunable(FileSystem& files, Catalog& catalog, const Path& directory) {
+std::vector<Prunable> list_prunable(FileSystem& files, Catalog& catalog, const Path& directory,
+                                    const Ancestry& ancestry) {
   std::vector<Prunable> all;
-  for (Listing& listing : catalog.list(directory)) {
+  const Scrutiny scrutiny{.finds_lost_manifests = false, .checks_whole_manifests = true};
+  for (Listing& listing : catalog.list(directory, scrutiny)) {
     if (listing.problem || !is_numbered_name(listing.path.filename().string()) ||
         !is_real_directory(files.status(listing.path))) {
       continue;
     }
     const bool is_damaged = catalog.is_known_damaged(listing.id);
-    all.push_back({std::move(listing), is_damaged});
+    const bool is_in_doubt = !ancestry.has(listing.moment);
+    all.push_back({std::move(listing), is_damaged, is_in_doubt});
   }
   return all;
 }
@@ -46,6 +49,12 @@ void keep_newest(std::vector<Prunable>& all, const std::set<Path>& named, std::i
     }
     has_newest = has_newest || !one.is_damaged;
   }
+}
+
+void keep_previous(std::vector<Prunable>& all, const Path& saved) {
+  const auto previous = std::ranges::find_if(
+      all, [&](const Prunable& one) { return one.listing.path != saved && !one.is_damaged; });
+  if (previous != all.end()) previous->stays = true;
 }
 
 void keep_best(std::vector<Prunable>& all, const Retention& retention) {
@@ -76,33 +85,15 @@ void keep_milestones(std::vector<Prunable>& all, std::int64_t every_steps) {
   }
 }
 
-// Whether the directory has more than the checkpoint, once what dead saves left there is cleared.
-bool is_shared(FileSystem& files, const Path& checkpoint) {
-  const Manifest manifest = read_manifest(files, checkpoint);
-  if (!has_foreign_files(files, checkpoint, manifest)) return false;
-  clear_abandoned(files, checkpoint);
-  {
-    const CommitLock lock(files, checkpoint);
-    settle(files, checkpoint);
-  }
-  return has_foreign_files(files, checkpoint, manifest);
-}
-
-void remove_checkpoint(FileSystem& files, const Listing& listing, bool takes_foreign_files) {
-  const Path& path = listing.path;
-  if (takes_foreign_files || !is_shared(files, path)) return discard_directory(files, path);
-  {
-    const CommitLock lock(files, path);
-    if (read_manifest(files, path).id != listing.id) return;  // another job has saved over it
-    files.rename(path / kManifestName, path / kTombstoneName);
-    settle(files, path);
-  }
-  remove_if_empty(files, path);
+// It may have been a copy that was still on its way in when a load passed over it.
+bool has_become_whole(FileSystem& files, const Prunable& one) {
+  return one.is_in_doubt && Checkpoint(files, one.listing.path).verify().empty();
 }
 
 }  // namespace
 
-void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Retention& retention) {
+void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Ancestry& ancestry,
+           const Retention& retention, const std::function<void(const Listing&)>& on_doubt) {
   if (retention.newest <= 0 && retention.best <= 0 && retention.every_steps <= 0) return;
   if (!is_numbered_name(saved.filename().string())) return;
   std::set<Path> named{saved};
@@ -111,15 +102,25 @@ void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Retenti
                                              files.status(spared)) {
     named.insert(spared);
   }
-  std::vector<Prunable> all = list_prunable(files, catalog, saved.parent_path());
+  std::vector<Prunable> all = list_prunable(files, catalog, saved.parent_path(), ancestry);
+  std::erase_if(all, [&](const Prunable& one) {
+    if (!one.is_in_doubt || one.is_damaged) return false;
+    named.erase(one.listing.path);
+    if (on_doubt) on_doubt(one.listing);
+    return true;
+  });
   keep_newest(all, named, retention.newest);
+  if (retention.keeps_previous) keep_previous(all, saved);
   keep_best(all, retention);
   if (retention.every_steps > 0) keep_milestones(all, retention.every_steps);
 
   FirstFailure failure;
   for (const Prunable& one : all) {
     if (one.stays) continue;
-    failure.attempt([&] { remove_checkpoint(files, one.listing, retention.takes_foreign_files); });
+    failure.attempt([&] {
+      if (has_become_whole(files, one)) return catalog.note_whole(one.listing.id);
+      remove_checkpoint(files, one.listing, retention.takes_foreign_files);
+    });
   }
   failure.raise();
 }

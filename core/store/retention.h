@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "store/catalog.h"
@@ -23,12 +24,16 @@ struct Retention {
   // if a run that was set back later saves a lower one.
   std::int64_t every_steps = 0;
   Path spared;
+  // The one before the newest stays too, since the store may not have the newest yet.
+  bool keeps_previous = false;
   // Otherwise what others added to a checkpoint's directory stays, and so does the directory.
   bool takes_foreign_files = false;
 };
 
-// Applies to the numbered checkpoints beside `saved`, if that is one itself. Each that goes is
-// whole or absent at every moment. Tries each before it throws for one.
-void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Retention& retention);
+// Applies to the numbered checkpoints beside `saved`, if that is one itself, and of those to the
+// ones in its `ancestry`. `on_doubt` is called for any other, which stays. Each that goes is whole
+// or absent at every moment. Tries each before it throws for one.
+void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Ancestry& ancestry,
+           const Retention& retention, const std::function<void(const Listing&)>& on_doubt = nullptr);
 
 }  // namespace shardkeep

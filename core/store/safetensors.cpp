@@ -54,7 +54,9 @@ StoredPiece decode_piece(const std::string& name, const SortedJson& entry,
 Header decode(const SortedJson& json, std::uint64_t data_begin, std::uint64_t file_bytes) {
   if (!json.is_object()) throw Error(SK_ERROR_DAMAGED, "its header is no JSON object");
   Header header;
-  header.metadata = json.value(kMetadata, Metadata());
+  if (const auto found = json.find(kMetadata); found != json.end() && !found->is_null()) {
+    header.metadata = found->get<Metadata>();
+  }
   const auto info = header.metadata.find(kShardingInfo);
   const SortedJson sharding = info != header.metadata.end()
                                   ? parse_sorted_json(info->second, SK_ERROR_DAMAGED)

@@ -7,13 +7,15 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "store/file_check.h"
 #include "store/names.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr const char* kLockSuffix = ".lock";
-constexpr const char* kDoomedSuffix = ".old";
+constexpr std::chrono::hours kLongestSilence{1};
+constexpr std::uint64_t kMaxLockBytes = 4096;
 
 Path with_suffix(Path path, const char* suffix) { return path += suffix; }
 
@@ -34,7 +36,7 @@ void remove_scratch(FileSystem& files, const Path& path) {
   // Renamed first, so that a rank that is still writing cannot add to it meanwhile.
   const Path doomed = with_suffix(path, kDoomedSuffix);
   files.remove(doomed);
-  if (files.status(path)) files.rename(path, doomed);
+  revoke_scratch(files, path);
   files.remove(doomed);
   files.remove(with_suffix(path, kLockSuffix));
 }
@@ -49,16 +51,32 @@ void ignoring_failure(const Action& action) noexcept {
   }
 }
 
-void clear_if_abandoned(FileSystem& files, const Path& path, bool trust_no_locks) {
+bool is_silent(FileSystem& files, const Path& path) {
+  const std::optional<FileStatus> status = files.status(path);
+  if (!status) return true;
+  const auto since = std::chrono::system_clock::now().time_since_epoch() - kLongestSilence;
+  if (status->modified_ns == 0 || std::chrono::nanoseconds(status->modified_ns) > since) return false;
+  return !is_real_directory(status) || std::ranges::all_of(files.list(path), [&](const auto& name) {
+    return is_silent(files, path / name);
+  });
+}
+
+bool is_held_by(FileSystem& files, const Path& lock, const DeadJob& job) {
+  return job && read_whole_file(files, lock, kMaxLockBytes) == *job;
+}
+
+void clear_if_abandoned(FileSystem& files, const Path& path, const DeadJob& dead) {
   // A live directory's lock file is made before it and removed after it. A loss of power may keep
   // either without the other.
   const Path lock_path = with_suffix(path, kLockSuffix);
   const std::optional<FileStatus> status = files.status(lock_path);
   if (!status && lock_path.filename() == kCommitLockName) return;  // the next holder makes it anew
   std::unique_ptr<FileLock> lock;
-  if (status && !status->is_link && !trust_no_locks) {
+  if (status && !status->is_link && !is_held_by(files, lock_path, dead)) {
     lock = files.take_abandoned_lock(lock_path);
-    if (!lock) return;
+    if (!lock && (!is_silent(files, lock_path) || !is_silent(files, path) || files.is_locked(lock_path))) {
+      return;
+    }
   }
   // It may be a checkpoint that a pruning had only just renamed.
   files.sync_directory(path.parent_path());
@@ -69,14 +87,24 @@ std::unique_ptr<FileLock> wait_for_lock(FileSystem& files, const Path& path,
                                         std::chrono::seconds patience) {
   constexpr std::chrono::milliseconds kPause{5};
   const auto deadline = std::chrono::steady_clock::now() + patience;
+  std::optional<FileStatus> at_first;
   for (;; std::this_thread::sleep_for(kPause)) {
     if (std::unique_ptr<FileLock> lock = files.create_lock(path)) return lock;
+    if (const std::unique_ptr<FileLock> abandoned = files.take_abandoned_lock(path)) {
+      files.remove(path);
+      continue;
+    }
+    if (!at_first) at_first = files.status(path.parent_path());
     if (std::chrono::steady_clock::now() < deadline) continue;
-    throw Error(
-        SK_ERROR_IO,
-        "another job has held {} for {} s. If that job or its host is dead, remove the file",
-        path.string(), patience.count());
+    // A live holder on another host would have changed some name in the directory by now.
+    if (files.status(path.parent_path()) != at_first || files.is_locked(path)) break;
+    files.remove(path);
+    if (std::unique_ptr<FileLock> lock = files.create_lock(path)) return lock;
+    break;
   }
+  throw Error(SK_ERROR_IO,
+              "another job has held {} for {} s. If that job or its host is dead, remove the file",
+              path.string(), patience.count());
 }
 
 // One that leads nowhere is listed, but has no status.
@@ -116,14 +144,14 @@ CommitLock::~CommitLock() {
   ignoring_failure([&] { files_.remove(path_); });
 }
 
-void clear_abandoned(FileSystem& files, const Path& parent, bool trust_no_locks) {
+void clear_abandoned(FileSystem& files, const Path& parent, const DeadJob& dead) {
   std::set<Path> stems;
   for (const std::string& name : files.list(parent)) {
     if (is_scratch_name(name) && is_clearable(name)) stems.insert(Path(name).stem());
   }
   FirstFailure failure;
   for (const Path& stem : stems) {
-    failure.attempt([&] { clear_if_abandoned(files, parent / stem, trust_no_locks); });
+    failure.attempt([&] { clear_if_abandoned(files, parent / stem, dead); });
   }
   failure.raise();
 }
@@ -132,13 +160,8 @@ void try_to_clear_abandoned(FileSystem& files, const Path& parent) {
   ignoring_failure([&] { clear_abandoned(files, parent); });
 }
 
-void discard_directory(FileSystem& files, const Path& directory) {
-  // Without a lock file, so that a full disk can be pruned.
-  const Path parent = directory.parent_path();
-  const Path doomed = with_suffix(scratch_path(parent, random_token(kIdDigits)), kDoomedSuffix);
-  files.rename(directory, doomed);
-  files.sync_directory(parent);
-  files.remove(doomed);
+void revoke_scratch(FileSystem& files, const Path& path) {
+  if (files.status(path)) files.rename(path, with_suffix(path, kDoomedSuffix));
 }
 
 }  // namespace shardkeep

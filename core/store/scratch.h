@@ -48,14 +48,17 @@ class CommitLock {
   std::unique_ptr<FileLock> lock_;
 };
 
-// Removes the scratch directories and lock files in `parent` that nobody holds: with
-// `trust_no_locks`, all. Tries each before it throws for one.
-void clear_abandoned(FileSystem& files, const Path& parent, bool trust_no_locks = false);
+// The identity of a process that is known to have died, on whichever host.
+using DeadJob = std::optional<std::string>;
+
+// Removes the scratch directories and lock files in `parent` of jobs that are certain to be dead,
+// and those in which nothing has been written for an hour. Tries each before it throws for one.
+void clear_abandoned(FileSystem& files, const Path& parent, const DeadJob& dead = std::nullopt);
 
 // For a caller that has other work. What stays is tried again by the next.
 void try_to_clear_abandoned(FileSystem& files, const Path& parent);
 
-// Removes a directory so that none of it is ever missing under its name, even after a crash.
-void discard_directory(FileSystem& files, const Path& directory);
+// For another than its holder: from now on no path leads into that scratch directory.
+void revoke_scratch(FileSystem& files, const Path& path);
 
 }  // namespace shardkeep

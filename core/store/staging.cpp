@@ -79,13 +79,14 @@ void Staging::rename_with_record(const Path& from, const Path& to, const std::st
     const std::optional<FileStatus> published = files_.status(target_ / record);
     if (!staged || !published || published->inode != staged->inode || files_.status(from)) throw;
   }
+  is_published_ = true;
 }
 
 void Staging::make_durable(const Path& directory) {
   try {
     files_.sync_directory(directory);
   } catch (const Error& error) {
-    throw error.within("its files are in place, but may not outlast a crash");
+    throw error.within("its files, which are in place, may not outlast a crash");
   }
 }
 

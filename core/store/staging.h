@@ -32,6 +32,8 @@ class Staging {
   void lock_target();
   void publish_into_target(const Names& others, const std::string& record);
 
+  // Whether the commit point is known to have been passed.
+  bool is_published() const { return is_published_; }
   // Whether the target is locked: no other job publishes there until this is destroyed.
   bool is_merged() const { return target_lock_.has_value(); }
 
@@ -44,6 +46,7 @@ class Staging {
   const Path target_;
   Scratch scratch_;
   std::optional<CommitLock> target_lock_;
+  bool is_published_ = false;
 };
 
 }  // namespace shardkeep

@@ -84,7 +84,7 @@ class CrashTrial {
   void recover(SimulatedDisk& disk, Recovery recovery) const {
     Catalog catalog(disk);
     if (recovery == Recovery::kClear) {
-      clear_leftovers(disk, catalog, kRun, !scenario_.disk.has_locks);
+      clear_leftovers(disk, catalog, kRun, scenario_.disk.has_locks ? DeadJob() : "");
     } else if (recovery == Recovery::kLoad) {
       for (const Listing& listing : catalog.list(kRun)) complete_commit(disk, listing);
     } else {

@@ -138,7 +138,7 @@ class Hostile : public InDirectory {
 
   void clear() {
     Catalog catalog(files);
-    clear_leftovers(files, catalog, run, false);
+    clear_leftovers(files, catalog, run);
   }
 
   void prune_it(bool takes_foreign_files) {

@@ -1,5 +1,6 @@
 #include "base/checksum.h"
 #include "sample_checkpoint.h"
+#include "simulated_disk.h"
 #include "store/manifest.h"
 #include "store/safetensors.h"
 #include "support.h"
@@ -25,6 +26,27 @@ TEST(Manifest, ComesBackAsItWasWritten) {
   const std::string text = encode_manifest(small_manifest());
   EXPECT_EQ(encode_manifest(decode_manifest(text)), text);
   EXPECT_EQ(decode_manifest(text).index.values.at(0).json, R"({"b":1.0,"a":[null]})");
+}
+
+TEST(Manifest, AHeadIsRightOrRefusedWhicheverByteIsAltered) {
+  const std::string text = encode_manifest(small_manifest());
+  SimulatedDisk disk;
+  write_tree(disk, "/saved", {{kManifestName, text}});
+  std::size_t unseen = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    std::string altered = text;
+    altered[at] ^= 1;
+    disk.replace_bytes(Path("/saved") / kManifestName, altered);
+    EXPECT_TRUE(Catalog(disk).look_at("/saved", {.checks_whole_manifests = true})->problem) << at;
+    const Listing listing = Catalog(disk).resolve("/saved").front();
+    if (listing.problem) continue;
+    ++unseen;
+    EXPECT_EQ(std::tie(listing.id, listing.sequence, listing.step, listing.moment.clock, listing.bytes),
+              std::tuple("0123456789abcdef", 2, 400, 0, 5));
+  }
+  EXPECT_GT(unseen, 0);
+  disk.replace_bytes(Path("/saved") / kManifestName, text.substr(0, text.size() - 1));
+  EXPECT_TRUE(Catalog(disk).resolve("/saved").front().problem);
 }
 
 TEST(Manifest, ALaterFormatIsNotDamage) {

@@ -114,7 +114,8 @@ class Resharding : public InDirectory {
       for (const FileRecord& file : writer.finish([] {})) manifest.files.push_back(file);
     }
     Catalog catalog(files);
-    commit(files, catalog, staging, manifest);
+    Lineage lineage(files);
+    commit(files, catalog, lineage, staging, manifest);
   }
 
   Dice dice;

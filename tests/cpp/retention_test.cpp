@@ -15,7 +15,7 @@ class Retaining : public testing::Test {
   std::string save(std::int64_t step, const Metrics& metrics = {}) {
     const Manifest manifest =
         save_sample(disk, {.target = path_of(step), .step = step, .metrics = metrics});
-    prune(disk, catalog, path_of(step), rules);
+    prune(disk, catalog, path_of(step), manifest.ancestry, rules);
     return manifest.id;
   }
 
@@ -43,7 +43,7 @@ TEST_F(Retaining, TheNewestAreThoseCommittedLast) {
 
 TEST_F(Retaining, AnotherJobsNewerCheckpointStays) {
   for (const int step : {1, 2, 3}) save(step);
-  prune(disk, catalog, path_of(2), {.newest = 1});
+  prune(disk, catalog, path_of(2), read_manifest(disk, path_of(2)).ancestry, {.newest = 1});
   EXPECT_THAT(steps(), ElementsAre(2, 3));
 }
 
@@ -97,9 +97,27 @@ TEST_F(Retaining, OtherNamesNeitherPruneNorArePruned) {
   EXPECT_THAT(steps(), ElementsAre(2, 3));
 }
 
+TEST_F(Retaining, WhereASyncMayNotLastThePreviousStaysBesideASparedOne) {
+  rules = {.newest = 2, .spared = path_of(1), .keeps_previous = true};
+  for (const int step : {1, 2, 3, 4}) save(step);
+  EXPECT_THAT(steps(), ElementsAre(1, 3, 4));
+}
+
+TEST_F(Retaining, OneWhoseRemovalIsRefusedOnlyAtTheLastGetsItsNameBack) {
+  struct Stubborn : ForwardingFiles {
+    using ForwardingFiles::ForwardingFiles;
+    void remove(const Path&) override { throw Error(SK_ERROR_IO, "refused"); }
+  } stubborn(disk);
+  for (const int step : {1, 2}) save(step);
+  const Ancestry ancestry = read_manifest(disk, path_of(2)).ancestry;
+  EXPECT_THAT(message_of([&] { prune(stubborn, catalog, path_of(2), ancestry, {.newest = 1}); }),
+              HasSubstr("checkpoint-1 stays"));
+  EXPECT_EQ(step_of_whole_sample(disk, path_of(1)), 1);
+}
+
 class Clearing : public InDirectory {
  protected:
-  void clear(bool trust_no_locks = false) { clear_leftovers(files, catalog, run, trust_no_locks); }
+  void clear(const DeadJob& dead = std::nullopt) { clear_leftovers(files, catalog, run, dead); }
 
   Catalog catalog{files};
   const Path run = root / "run";
@@ -122,11 +140,51 @@ TEST_F(Clearing, LeavesLiveSavesAndWhatIsNotALeftover) {
   EXPECT_EQ(read_tree(files, run), before);
 }
 
+// Its lock is free here, as on GPFS.
+class AnotherHostsSave : public Clearing {
+ protected:
+  AnotherHostsSave() { write_tree(files, run, left); }
+
+  void age(const std::string& path) {
+    std::filesystem::last_write_time(
+        run / path, std::filesystem::file_time_type::clock::now() - std::chrono::hours(2));
+  }
+
+  const std::string holder = "another-boot 4026531836 77 node2";
+  const std::string staging = "_shardkeep-0123456789abcdef";
+  const FileTree left{
+      {staging + ".lock", holder}, {staging + "/draft/file", ""}, {kCommitLockName, holder}};
+};
+
+TEST_F(AnotherHostsSave, StaysUntilItsJobIsKnownToBeDead) {
+  clear();
+  clear("another-boot 4026531836 78 node2");
+  EXPECT_EQ(read_tree(files, run), left);
+  clear(holder);
+  EXPECT_THAT(files.list(run), IsEmpty());
+}
+
+TEST_F(AnotherHostsSave, GoesOnceNothingInItHasBeenWrittenForLong) {
+  for (const char* end : {".lock", "", "/draft"}) age(staging + end);
+  clear();
+  EXPECT_EQ(read_tree(files, run), left);
+  age(staging + "/draft/file");
+  clear();
+  EXPECT_THAT(files.list(run), ElementsAre(kCommitLockName));
+}
+
+TEST_F(AnotherHostsSave, HoldsUpACommitForAsLongAsOneMayTake) {
+  EXPECT_FALSE(files.create_lock(run / kCommitLockName));
+  EXPECT_FALSE(files.take_abandoned_lock(run / kCommitLockName));
+  const CommitLock taken(files, run, std::chrono::seconds(0));
+  EXPECT_TRUE(files.is_locked(run / kCommitLockName));
+}
+
 TEST_F(Clearing, AJobsClaimHidesNoLostManifestAndStays) {
   save_sample(files, {.target = run});
   files.remove(run / kManifestName);
   write_tree(files, run, {{"_shardkeep-job.json", "{}"}});
-  clear(true);
+  clear("");
   EXPECT_EQ(files.list(run).size(), kSampleFiles);
   EXPECT_TRUE(catalog.resolve(run).front().problem);
 }
@@ -138,7 +196,7 @@ TEST_F(Clearing, NeitherItNorPruningFollowsALink) {
   create_directories(files, run);
   std::filesystem::create_directory_symlink(root / "archive", run / "checkpoint-1");
   save_sample(files, {.target = run / "checkpoint-2", .retention = {.newest = 1}});
-  clear(true);
+  clear("");
   EXPECT_EQ(read_tree(files, run / "checkpoint-1"), before);
 }
 

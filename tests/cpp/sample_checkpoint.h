@@ -52,7 +52,7 @@ struct SavePlan {
   std::function<void(const Path& draft)> hook;
   bool adds = false;
   Metrics metrics;
-  std::int64_t least_sequence = 0;
+  Lineage* lineage = nullptr;  // or else that of a job that starts afresh
   std::optional<FileSet> earlier;
   Retention retention;
   std::function<void()> on_commit;
@@ -66,7 +66,7 @@ inline Manifest save_sample(FileSystem& files, const SavePlan& plan) {
   static Pool pool(16 * kBlockBytes);
   std::vector<std::int64_t> weight = counting(plan.step, 6);
   std::vector<std::int64_t> base = counting(0, 2);
-  Manifest manifest{.sequence = plan.least_sequence, .step = plan.step, .metrics = plan.metrics};
+  Manifest manifest{.step = plan.step, .metrics = plan.metrics};
   manifest.index.tensors = {make_tensor_info("model/w", "I64", {6}, SK_ERROR_CALL),
                             make_tensor_info("model/base", "I64", {2}, SK_ERROR_CALL)};
   const DType dtype = manifest.index.tensors[0].dtype;
@@ -78,6 +78,7 @@ inline Manifest save_sample(FileSystem& files, const SavePlan& plan) {
   data.push_back(lay_out_own({{.name = "position", .values = {{"position", "7"}}}}, 0).at(0));
 
   Catalog catalog(files);
+  Lineage fresh(files);
   {
     Staging staging(files, plan.target);
     if (plan.hook) create_directories(files, staging.draft());
@@ -86,17 +87,16 @@ inline Manifest save_sample(FileSystem& files, const SavePlan& plan) {
     Writer writer(files, pool, std::move(data), 0, {staging.path(), staging.id()}, plan.earlier);
     writer.copy([] {});
     manifest.files = writer.finish([] {});
-    commit(files, catalog, staging, manifest, plan.adds);
+    commit(files, catalog, plan.lineage != nullptr ? *plan.lineage : fresh, staging, manifest, plan.adds);
     if (plan.on_commit) plan.on_commit();
     if (staging.is_merged()) remove_superseded_files(files, plan.target, manifest);
   }
-  prune(files, catalog, plan.target, plan.retention);
+  prune(files, catalog, plan.target, manifest.ancestry, plan.retention);
   return manifest;
 }
 
 // Throws unless it is whole and has its step's numbers.
-inline std::int64_t step_of_whole_sample(FileSystem& files, const Path& path) {
-  Checkpoint checkpoint(files, path);
+inline std::int64_t step_of_whole_sample(Checkpoint& checkpoint) {
   Names problems = checkpoint.verify();
   if (problems.empty()) {
     checkpoint.open(std::nullopt, false);
@@ -105,7 +105,12 @@ inline std::int64_t step_of_whole_sample(FileSystem& files, const Path& path) {
     if (weight == counting(checkpoint.manifest().step, 6)) return checkpoint.manifest().step;
     problems.emplace_back("it has another step's weight");
   }
-  throw Error(SK_ERROR_DAMAGED, "{}: {}", path.string(), list_names(problems));
+  throw Error(SK_ERROR_DAMAGED, "{}: {}", checkpoint.path().string(), list_names(problems));
+}
+
+inline std::int64_t step_of_whole_sample(FileSystem& files, const Path& path) {
+  Checkpoint checkpoint(files, path);
+  return step_of_whole_sample(checkpoint);
 }
 
 // A manifest's text with one replacement, and a checksum that matches.

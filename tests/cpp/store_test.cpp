@@ -16,14 +16,6 @@ class Store : public InDirectory {
   std::int64_t whole_step(const Path& path) { return step_of_whole_sample(files, path); }
 };
 
-TEST_F(Store, TheSequenceIsAboveTheGivenBoundAndEverySibling) {
-  EXPECT_EQ(save({.target = root / "a", .least_sequence = 7}).sequence, 7);
-  EXPECT_EQ(save({.target = root / "b", .least_sequence = 3}).sequence, 8);
-  EXPECT_EQ(save({.target = root / "c", .least_sequence = kMaxCount}).sequence, kMaxCount);
-  save({.target = root / "d", .step = 5});
-  EXPECT_EQ(Catalog(files).list(root).front().step, 5);
-}
-
 TEST_F(Store, MetricsAreInheritedOnlyFromTheSameStep) {
   const auto listed = [&] { return Catalog(files).resolve(root / "out").front().metrics; };
   save({.target = root / "out", .step = 1, .metrics = {{"loss", 0.5}, {"score", 1}}});

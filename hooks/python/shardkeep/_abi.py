@@ -32,6 +32,8 @@ SAVE_AWAITED = 2
 TRAINER_GATED = 1
 TRAINER_STEPPED = 2
 TRAINER_FINGERPRINTS = 4
+SETTING_SAVES_UNASKED = 1
+SETTING_LAZY = 2
 BYPASS_WITHIN_PASS = 0
 BYPASS_BACKGROUND = 1
 
@@ -209,6 +211,10 @@ class Config(Sized):
     _fields_ = (("reserved", c_uint32), ("path", c_char_p), ("json", c_char_p))
 
 
+class Settings(Sized):
+    _fields_ = (("flags", c_uint32), ("pool_bytes", c_uint64))
+
+
 class Selection(Sized):
     _fields_ = (
         ("pattern_count", c_uint32),
@@ -263,6 +269,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_claim": (_ERROR, _HANDLE, c_char_p),
     "sk_shelter_process": (None, c_uint64, c_int64),
     "sk_keeper_signals": (c_uint64, _HANDLE),
+    "sk_keeper_settings": (None, _HANDLE, POINTER(Settings)),
     "sk_keeper_set_metric": (_ERROR, _HANDLE, c_char_p, c_double),
     "sk_keeper_step": (_ERROR, _HANDLE, POINTER(c_int64)),
     "sk_keeper_set_steps": (_ERROR, _HANDLE, c_char_p, c_int64),
@@ -273,6 +280,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_gather": (_ERROR, _HANDLE, POINTER(Selection), POINTER(Receiver)),
     "sk_keeper_export": (_ERROR, _HANDLE, POINTER(Selection), c_char_p, c_char_p),
     "sk_keeper_load": (_ERROR, _HANDLE, c_char_p, _NAMES, c_uint64, POINTER(Receiver)),
+    "sk_keeper_wait_until_unneeded": (_ERROR, _HANDLE),
     "sk_keeper_begin_close": (_ERROR, _HANDLE),
     "sk_keeper_close": (_ERROR, _HANDLE, c_char_p),
     "sk_keeper_destroy": (None, _HANDLE),

@@ -1,63 +1,79 @@
-"""Carries errors across the C ABI, in both directions."""
+"""Carries errors across the C ABI, in both directions, and loses no Ctrl-C on the way."""
 
+import functools
+import sys
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable
+from ctypes import py_object
 from typing import Any
 
 from shardkeep import _abi
 from shardkeep._abi import lib
 from shardkeep._error import Error, NoCheckpointError, Preempted
+from shardkeep._native import helpers
 
-# What a callback raised on this thread, until the call that it ran under reports it.
-_raised = threading.local()
-# What a signal's handler raised in a callback that cannot fail, until the main thread's call ends.
-_deferred: list[BaseException] = []
+_GUARDS = ("shardkeep_fallible", "shardkeep_infallible", "shardkeep_unraisablehook")
+_abi.declare(helpers, dict.fromkeys(_GUARDS, (py_object, py_object)))
+
+
+class _Raised(threading.local):
+    """What callbacks raised on this thread, until the call that they ran under reports it."""
+
+    cause: Exception | None = None
+    # Such as KeyboardInterrupt, which ends the call even if core has got over the failure.
+    stop: BaseException | None = None
+
+
+_raised = _Raised()
 
 
 def check(error: int | None) -> None:
     """Raises what a C function returned, if anything."""
-    if error is None:
-        return _raise_deferred()
+    if error is None and _raised.stop is None:
+        return
+    stop, cause, _raised.stop, _raised.cause = _raised.stop, _raised.cause, None, None
+    if stop is not None:
+        lib.sk_error_destroy(error)
+        raise stop
     code = lib.sk_error_code(error)
     message = lib.sk_error_message(error).decode(errors="backslashreplace")
     lib.sk_error_destroy(error)
-    cause = _raised.__dict__.pop("exception", None)
-    if cause is not None and (code == _abi.ERROR_INTERRUPTED or not isinstance(cause, Exception)):
+    if cause is not None and code == _abi.ERROR_INTERRUPTED:
         raise cause
     kinds = {_abi.ERROR_PREEMPTED: Preempted, _abi.ERROR_ABSENT: NoCheckpointError}
     raise kinds.get(code, Error)(message) from (None if isinstance(cause, Error) else cause)
 
 
-def callback(function: Callable[..., None]) -> Callable[..., int | None]:
+def callback(function: Callable[..., None]) -> Any:
     """Makes a function fit for C: it gets no context argument, and may raise."""
 
-    def guarded(_context: object, *arguments: Any) -> int | None:
-        try:
-            function(*arguments)
-        except BaseException as exception:
-            _raised.exception = exception
-            error: int = lib.sk_error_create(_abi.ERROR_TRAINER, summarize(exception))
-            return error
-        return None
+    def fail(exception: BaseException) -> Any:
+        _note(exception)
+        return lib.sk_error_create(_abi.ERROR_TRAINER, summarize(exception))
 
-    return guarded
+    fail_anyhow = functools.partial(lib.sk_error_create, _abi.ERROR_TRAINER, b"a callback raised")
+    return helpers.shardkeep_fallible((_without_context(function), fail, fail_anyhow))
 
 
-def infallible(function: Callable[..., None]) -> Callable[..., None]:
-    """Likewise for one that returns nothing. ctypes would drop a KeyboardInterrupt in it."""
-
-    def guarded(_context: object, *arguments: Any) -> None:
-        try:
-            function(*arguments)
-        except (KeyboardInterrupt, SystemExit) as exception:
-            _deferred.append(exception)
-
-    return guarded
+def infallible(function: Callable[..., None]) -> Any:
+    """Likewise for one that returns nothing. An interrupt in it is raised again afterwards."""
+    return helpers.shardkeep_infallible(_without_context(function))
 
 
-def _raise_deferred() -> None:
-    if _deferred and threading.current_thread() is threading.main_thread():
-        raise _deferred.pop()
+def interrupt_poll() -> Any:
+    """A callback that lets signal handlers run, and returns 1 if one raised."""
+
+    def answer(exception: BaseException) -> int:
+        _note(exception)
+        return 1
+
+    return helpers.shardkeep_fallible((lambda _: int(_raised.stop is not None), answer, int))
+
+
+def keep_interrupts() -> None:
+    """Python drops a KeyboardInterrupt that falls in a finalizer. From now on it is raised again."""
+    if getattr(sys.unraisablehook, "__name__", "") != "shardkeep_unraisablehook":
+        sys.unraisablehook = helpers.shardkeep_unraisablehook(sys.unraisablehook)
 
 
 def summarize(exception: BaseException) -> bytes:
@@ -67,27 +83,15 @@ def summarize(exception: BaseException) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def interrupt_poll() -> Callable[[None], int]:
-    """A callback that lets signal handlers run, and returns 1 if one raised.
+def _without_context(function: Callable[..., None]) -> Callable[..., None]:
+    def call(_context: object, *arguments: Any) -> None:
+        function(*arguments)
 
-    A pending handler runs as soon as Python code is entered, before a function's `try` could
-    begin. A generator resumes inside its `try`.
-    """
+    return call
 
-    def poll() -> Generator[int, None, None]:
-        answer = 0
-        while True:
-            try:
-                yield answer
-                while True:
-                    _raise_deferred()
-                    yield 0
-            except GeneratorExit:
-                raise
-            except BaseException as exception:
-                _raised.exception = exception
-                answer = 1
 
-    generator = poll()
-    next(generator)
-    return generator.send
+def _note(exception: BaseException) -> None:
+    if isinstance(exception, Exception):
+        _raised.cause = exception
+    else:
+        _raised.stop = exception

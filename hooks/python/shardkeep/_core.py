@@ -38,8 +38,19 @@ class Core:
         self.rank: int = trainer.table.rank
         self.ranks: int = trainer.table.ranks
         self._handle = c_void_p()
-        check(lib.sk_keeper_create(_config_to_c(config), trainer.table, self._handle))
-        weakref.finalize(self, lib.sk_keeper_destroy, self._handle).atexit = False
+        # First, or a Ctrl-C could leave threads that call what has been freed.
+        destroy = weakref.finalize(self, lib.sk_keeper_destroy, self._handle)
+        destroy.atexit = False
+        settings = _abi.Settings()
+        try:
+            check(lib.sk_keeper_create(_config_to_c(config), trainer.table, self._handle))
+            lib.sk_keeper_settings(self._handle, settings)
+        except BaseException:
+            destroy()
+            raise
+        self.saves_unasked = bool(settings.flags & _abi.SETTING_SAVES_UNASKED)
+        self.is_lazy = bool(settings.flags & _abi.SETTING_LAZY)
+        self.pool_bytes: int | None = settings.pool_bytes or None
 
     def names_a_strategy(self) -> bool:
         return lib.sk_keeper_strategy(self._handle) is not None
@@ -178,6 +189,9 @@ class Core:
                     self._handle, _optional_path(path), names, len(only or ()), receiver
                 )
             )
+
+    def wait_until_unneeded(self) -> None:
+        check(lib.sk_keeper_wait_until_unneeded(self._handle))
 
     def begin_close(self) -> None:
         check(lib.sk_keeper_begin_close(self._handle))

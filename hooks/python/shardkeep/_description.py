@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from ctypes import c_int64
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +31,7 @@ class Description:
     # Keeps the tensors' memory valid, even if the script gives them new data.
     storages: list[torch.UntypedStorage] = field(default_factory=list)
     spans: Spans | None = None
+    on_release: Callable[[], None] | None = None  # once core has read the tensors
     # By identity, the tensors of `add_once`, each with its first name.
     _known: dict[tuple[int, Spread], tuple[torch.Tensor, str]] = field(default_factory=dict)
     instances: dict[int, tuple[object, str]] = field(default_factory=dict)  # likewise, in values

@@ -1,9 +1,5 @@
-import functools
-import multiprocessing.util
 import os
-import sys
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, SupportsFloat, TypeVar
@@ -11,30 +7,23 @@ from typing import Any, SupportsFloat, TypeVar
 import torch
 from torch import nn
 
-from shardkeep import _dtypes, _process_group
-from shardkeep._abi import Place
-from shardkeep._core import Core, StrPath
+from shardkeep import _dtypes
+from shardkeep._abi import Repair
+from shardkeep._core import StrPath
 from shardkeep._description import Description
 from shardkeep._error import Error
-from shardkeep._gate import graphs, groups
-from shardkeep._gate.gate import Gates
+from shardkeep._gate import groups
 from shardkeep._names import check_object_name
 from shardkeep._offer import Offer, make_receiver
 from shardkeep._saving import Saving
 from shardkeep._sharding.groups import Groups
 from shardkeep._sharding.model import ShardedModel
-from shardkeep._steps import EngineStepWatcher, StepWatcher
 from shardkeep._tracked.base import Loading, Restoration
-from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
-from shardkeep._tracked.registry import Registry
-from shardkeep._trainer import Trainer
+from shardkeep._tracking import Tracking
 from shardkeep._whole import writing
 from shardkeep._whole.model import WholeModel
-from shardkeep._workers import shelter_workers
 
 Model = TypeVar("Model", bound=nn.Module)
-
-open_keepers: list["Keeper"] = []
 
 
 class Keeper:
@@ -45,29 +34,9 @@ class Keeper:
     """
 
     def __init__(self, config: StrPath | Mapping[str, Any] | None = None) -> None:
-        _process_group.install_patches()
-        graphs.install_patches()
-        self._registry = Registry()
-        # A framework's way to make the saves that the configuration asks for.
-        self._saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
-        self._due_saver: Callable[[bool], None] | None = None  # keeps it alive for a last step
-        save = functools.partial(Keeper._save_unasked, weakref.proxy(self))
-        self._core = Core(config, Trainer(self._registry, save))
-        if signals := self._core.signals():
-            shelter_workers(signals)
-        self._watchers: dict[str, StepWatcher | EngineStepWatcher] = {}
-        self._unchecked: set[str] = set()  # optimizers that have had no state yet
-        self._wholes: dict[str, WholeModel] = {}
+        self._tracking = Tracking(self, config)
+        self._core, self._registry = self._tracking.core, self._tracking.registry
         self._groups = Groups()
-        self._gates = Gates(self._core, functools.partial(Keeper._before_pass, weakref.proxy(self)))
-        groups.add_keeper(self._gates)
-        open_keepers.append(self)
-        _process_group.on_destroy.append(self._core.begin_close)
-        # Unlike atexit, this also runs in a rank that multiprocessing forked, and not in the
-        # rank's own children. It keeps an open keeper alive, to serve the other ranks.
-        self._at_exit = multiprocessing.util.Finalize(
-            None, self._close_at_exit, (_uncaught_exception(),), exitpriority=100
-        )
 
     def __enter__(self) -> "Keeper":
         return self
@@ -75,7 +44,7 @@ class Keeper:
     def __exit__(
         self, kind: type | None, exception: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(exception)
+        self._tracking.close(exception)
 
     def shard(
         self,
@@ -121,7 +90,7 @@ class Keeper:
             raise Error("track() needs objects by name, as in track(model=model)")
         for name in objects:
             check_object_name(name)
-        self._track(objects)
+        self._tracking.track(objects)
 
     @property
     def step(self) -> int:
@@ -134,7 +103,7 @@ class Keeper:
         Optional. Call it if per-rank state or random streams move on after the optimizer's step.
         A save that the configuration asks for is made here, or else as the next step begins.
         """
-        self._end_unknown_graphs()
+        self._tracking.end_unknown_graphs()
         if not self._registry.is_accumulating():
             self._core.mark()
 
@@ -149,7 +118,7 @@ class Keeper:
 
     def save(self, path: StrPath | None = None) -> Saving:
         """Starts a checkpoint, from any rank or all. The writing goes on in the background."""
-        self._end_unknown_graphs()
+        self._tracking.end_unknown_graphs()
         self._refuse_private_edits()
         self._registry.warn_of_unseen_training()
         return self._core.save(path)
@@ -168,7 +137,15 @@ class Keeper:
             restorations[offer.name] = self._registry.prepare_load(offer, loading)
             return restorations[offer.name].destination
 
-        receiver = make_receiver(prepare, lambda name, repairs: restorations[name].finish(repairs))
+        def begin_again() -> None:
+            nonlocal loading
+            loading = Loading(loading.only)
+            restorations.clear()
+
+        def finish(name: str, repairs: Repair) -> None:
+            restorations[name].finish(repairs)
+
+        receiver = make_receiver(prepare, finish, begin_again)
         try:
             self._core.load(path, loading.only, receiver)
         finally:
@@ -188,7 +165,7 @@ class Keeper:
         `keys` are shell patterns such as "*lora*". With them, only the tensors that match are
         gathered, and the result is a flat dict.
         """
-        self._end_unknown_graphs()
+        self._tracking.end_unknown_graphs()
         self._refuse_private_edits(name)
         offer, tensors = self._core.gather(name, _as_list(keys))
         if keys is not None:
@@ -218,7 +195,7 @@ class Keeper:
         and `submodule` is a path such as "text_encoder". Returns the directory once the files are
         on disk.
         """
-        self._end_unknown_graphs()
+        self._tracking.end_unknown_graphs()
         self._refuse_private_edits(name)
         if keys is None:
             objects = self._registry.objects.get(name), self._wholes.get(name)
@@ -231,108 +208,16 @@ class Keeper:
 
     def close(self) -> None:
         """Finishes pending saves, and serves the other ranks until they close too."""
-        self._close(None)
+        self._tracking.close(None)
 
-    def _track(self, objects: dict[str, Any]) -> None:
-        """Also takes the adapter's own names."""
-        with self._registry.adding(objects) as added:
-            self._core.track(added)
-        self._wholes = {
-            model.name: WholeModel(model, self._core)
-            if model.name in objects
-            else self._wholes[model.name]
-            for model in self._registry.models()
-            if not model.name.startswith("@")
-        }
-        for optimizer in self._registry.optimizers():
-            if optimizer.name in objects:
-                self._watch(optimizer)
-        modules = (one for model in self._registry.models() for one in model.module.modules())
-        groups.note_tracked(self._gates, map(id, modules))
-        self._registry.note_weights()
-
-    def _watch(self, tracked: TrackedOptimizer) -> None:
-        name = tracked.name
-        if name in self._watchers:
-            self._watchers[name].detach()
-        events = functools.partial(self._fence, name), functools.partial(self._end_step, tracked)
-        self._watchers[name] = (
-            EngineStepWatcher(tracked.engine, *events)
-            if tracked.engine
-            else StepWatcher(tracked.optimizer, *events)
-        )
-        self._unchecked.add(name)
-
-    def _fence(self, optimizer: str, begins_step: bool) -> None:
-        groups.connect_new_groups()
-        self._core.fence(optimizer if begins_step else None)
-        if begins_step:
-            groups.begin_step()
-        for whole in self._wholes.values():
-            whole.before_step()
-
-    def _end_unknown_graphs(self) -> None:
-        for watcher in self._watchers.values():
-            watcher.end_unknown_graph()
-
-    def _before_pass(self) -> None:
-        for whole in self._wholes.values():
-            whole.before_pass()
-
-    def _end_step(self, optimizer: TrackedOptimizer) -> None:
-        groups.end_passes()  # a module's forward may hold the whole loop
-        self._registry.after_step(optimizer)
-        self._core.end_step(optimizer.name)
-        self._due_saver = self._saver() if self._saver and self._core.is_due() else None
-        # State that cannot be saved is refused now, and not at the first save, hours later.
-        if optimizer.name in self._unchecked and optimizer.stateful.state:
-            self._unchecked.remove(optimizer.name)
-            self._core.track([optimizer.name])
-
-    def _save_unasked(self, is_trial: bool) -> None:
-        saver, self._due_saver = self._saver and self._saver(), None
-        if saver:
-            saver(is_trial)
-        else:
-            self._core.save(None)
+    @property
+    def _wholes(self) -> dict[str, WholeModel]:
+        return self._tracking.wholes
 
     def _refuse_private_edits(self, name: str | None = None) -> None:
         for model, whole in self._wholes.items():
             if name in (None, model):
                 whole.refuse_edits()
-
-    def _close_at_exit(self, earlier: BaseException | None) -> None:
-        # While this one closes, a rank that works on may be calling another.
-        for keeper in open_keepers:
-            keeper._core.begin_close()
-        uncaught = _uncaught_exception()
-        self._close(sys.exc_info()[1] or (None if uncaught is earlier else uncaught))
-
-    def _close(self, exception: BaseException | None) -> None:
-        if isinstance(exception, SystemExit) and not exception.code:
-            exception = None
-        self._at_exit.cancel()
-        groups.end_passes()
-        if self in open_keepers:
-            open_keepers.remove(self)
-            _process_group.on_destroy.remove(self._core.begin_close)
-        while self._watchers:
-            self._watchers.popitem()[1].detach()
-        try:
-            try:
-                if exception is None:
-                    self._core.save_if_due(Place.AT_END)
-            finally:
-                self._core.close(exception)
-        finally:
-            groups.remove_keeper(self._gates)
-            self._registry.clear()
-            self._wholes, self._due_saver = {}, None
-
-
-def _uncaught_exception() -> BaseException | None:
-    # At a prompt, the last exception is not the reason why the process ends.
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _as_list(names: Iterable[str] | None) -> list[str] | None:

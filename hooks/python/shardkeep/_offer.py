@@ -80,13 +80,24 @@ class Offer:
 def make_receiver(
     prepare: Callable[[Offer], Description | None],
     finish: Callable[[str, Repair], None] = lambda name, repairs: None,
+    begin_again: Callable[[], None] = lambda: None,
 ) -> _abi.Receiver:
-    """The destinations that `prepare` returns live as long as the receiver."""
+    """The destinations that `prepare` returns live as long as the receiver.
+
+    `begin_again` is called if core turns to a newer checkpoint, and the offers so far are void.
+    """
     destinations: list[Description] = []
+    offered: set[bytes] = set()
 
     def on_prepare(pointer: Any, state: int) -> None:
         contents = pointer.contents
-        for source in contents.objects[: contents.object_count]:
+        sources = contents.objects[: contents.object_count]
+        if any(source.name in offered for source in sources):
+            offered.clear()
+            destinations.clear()
+            begin_again()
+        offered.update(source.name for source in sources)
+        for source in sources:
             if destination := prepare(Offer(source, contents.source_rank, contents.step)):
                 destinations.append(destination)
                 destination.send(state)

@@ -3,7 +3,7 @@ import os
 import torch
 
 from shardkeep._abi import lib, path_to_c
-from shardkeep._calls import check
+from shardkeep._calls import check, keep_interrupts
 from shardkeep._description import Description
 from shardkeep._error import Error
 from shardkeep._offer import Offer, make_receiver
@@ -17,6 +17,7 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
     """
     if rank is not None and rank < 0:
         raise Error(f"there is no rank {rank}")
+    keep_interrupts()
     tensors: dict[str, torch.Tensor] = {}
 
     def prepare(offer: Offer) -> Description | None:
@@ -26,7 +27,8 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
         tensors.update(whole)
         return destination
 
-    check(lib.sk_read(path_to_c(path), -1 if rank is None else rank, make_receiver(prepare)))
+    receiver = make_receiver(prepare, begin_again=tensors.clear)
+    check(lib.sk_read(path_to_c(path), -1 if rank is None else rank, receiver))
     return tensors
 
 
@@ -42,4 +44,4 @@ def read_object(path: str, name: str) -> tuple[Offer, dict[str, torch.Tensor]]:
         return destination
 
     check(lib.sk_read(path_to_c(path), 0, make_receiver(prepare)))
-    return found[0]
+    return found[-1]

@@ -54,7 +54,10 @@ class Trainer:
         return token
 
     def _release(self, token: int) -> None:
-        del self._held[token]
+        held = self._held.pop(token)
+        for description in held if isinstance(held, list) else ():
+            if description.on_release:
+                description.on_release()
 
     def _current_stream(self, device: int, stream: Any) -> None:
         self.uses_gpu = True

@@ -1,6 +1,7 @@
 """diffusers' EMAModel, for sharded models too. See docs/accelerate.md."""
 
 import copy
+import weakref
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -138,9 +139,10 @@ class EMAModel(training_utils.EMAModel, SelfTracking):
 
     def _adopt(self, keeper: Keeper, targets: list[Target]) -> None:
         count = sum(name.startswith("@ema") for name in keeper._registry.objects)
-        self._keeper, self._name, self._targets = keeper, f"@ema{count}", targets
+        # The keeper holds this, and is closed when the script no longer holds the keeper.
+        self._keeper, self._name, self._targets = weakref.proxy(keeper), f"@ema{count}", targets
         self._shards = [target.piece().shard for target in targets]
-        keeper._track({self._name: self})
+        keeper._tracking.track({self._name: self})
 
     def _tracked_as(self, name: str) -> Tracked:
         def read() -> tuple[dict[str, Any], list[Shard | None]]:

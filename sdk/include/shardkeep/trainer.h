@@ -174,7 +174,8 @@ typedef struct sk_receiver {
   uint32_t reserved;
   void* context;
   /* Adds objects whose tensors say where to put what; changes no state. The memory stays valid
-   * until the call that took this receiver returns. A load may offer its objects in parts. */
+   * until the call that took this receiver returns. A load may offer its objects in parts,
+   * and offers them again if a live job takes its checkpoint away; only the last offer counts. */
   sk_error* (*prepare)(void* context, const sk_contents* contents, sk_state* destinations);
   /* Optional, for loads: the tensors are in place, so apply the values and SK_REPAIR_*. */
   sk_error* (*finish)(void* context, const char* object, uint32_t repairs);
@@ -230,6 +231,17 @@ SK_EXPORT uint32_t sk_keeper_is_due(const sk_keeper* keeper);
 
 /* The signals on which the job saves and stops, with bit N for signal N. */
 SK_EXPORT uint64_t sk_keeper_signals(const sk_keeper* keeper);
+
+enum { SK_SETTING_SAVES_UNASKED = 1, SK_SETTING_LAZY = 2 };
+
+/* What an adapter needs of the configuration. Since ABI 1.1. */
+typedef struct sk_settings {
+  uint32_t struct_size;
+  uint32_t flags;      /* SK_SETTING_* */
+  uint64_t pool_bytes; /* of checkpoint.pool_mib; 0 if that is not set */
+} sk_settings;
+
+SK_EXPORT void sk_keeper_settings(const sk_keeper* keeper, sk_settings* settings);
 
 /* For a rank's worker process, which a launcher signals too: from now on these signals end it, with
  * status 0, only if `rank_process` sent them. */
@@ -325,6 +337,11 @@ SK_EXPORT sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const ch
 SK_EXPORT sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char* needed,
                                    const char** found);
 
+/* For a keeper that its program has dropped, on a thread of its own, beside the trainer's steps.
+ * Returns once no rank can open a request: each has made this call or is closing. Also returns if
+ * this keeper is closed, but it must not be destroyed meanwhile. Since ABI 1.1. */
+SK_EXPORT sk_error* sk_keeper_wait_until_unneeded(sk_keeper* keeper);
+
 /* Says that this rank trains no more, so others may read it. Does not wait. Call it before the
  * process group is destroyed, unless the keeper is closed by then. */
 SK_EXPORT sk_error* sk_keeper_begin_close(sk_keeper* keeper);
@@ -356,8 +373,8 @@ SK_EXPORT uint32_t sk_saving_report(const sk_saving* saving, sk_save_report* rep
 SK_EXPORT void sk_saving_destroy(sk_saving* saving);
 
 /* Verifies a checkpoint and reads it with no keeper. With a rank that is not negative, that
- * rank's own state is offered too. In a run's directory it takes the newest, and fails if any
- * manifest there is damaged. */
+ * rank's own state is offered too. In a run's directory it takes the newest, and fails if that
+ * is damaged, or if a damaged one may be the newest. */
 SK_EXPORT sk_error* sk_read(const char* path, int64_t rank, const sk_receiver* receiver);
 
 #ifdef __cplusplus

@@ -13,7 +13,8 @@ from shardkeep._description import Description
 from shardkeep._engines.pieces import Piece, Shard
 from shardkeep._engines.weights import Weight
 from shardkeep._error import Error
-from shardkeep._keeper import Keeper, open_keepers
+from shardkeep._keeper import Keeper
+from shardkeep._lifetime import open_keepers
 from shardkeep._offer import Offer, Stored
 from shardkeep._tracked.base import Loading, Restoration, Tracked
 from shardkeep._tracked.export.layout import Folder, Layout
@@ -41,7 +42,7 @@ class Target:
 
 def locate(parameters: list[torch.Tensor]) -> tuple[Keeper, list[Target]] | None:
     """The weights behind a script's parameters, in the bare order, if an engine hides any."""
-    for keeper in open_keepers:
+    for keeper in open_keepers():
         faces: dict[int, list[Target]] = {}
         order: dict[Target, int] = {}
         for whole in keeper._wholes.values():
@@ -69,7 +70,7 @@ def identify(shapes: list[torch.Size], identities: list[int]) -> list[Target] | 
     Before the first step those may be a copy's. Then it is the one model whose shapes fit.
     """
     fitting = []
-    for whole in (whole for keeper in open_keepers for whole in keeper._wholes.values()):
+    for whole in (whole for keeper in open_keepers() for whole in keeper._wholes.values()):
         targets = [Target(whole, key) for key in whole.tracked.anatomy.stored_keys()]
         faces = {id(face): target for target in targets for face in target.weight.faces()}
         given = [faces[one] for one in identities if one in faces]

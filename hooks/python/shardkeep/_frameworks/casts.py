@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardkeep._keeper import open_keepers
+from shardkeep._lifetime import open_keepers
 from shardkeep._patching import patch
 from shardkeep._whole.model import WholeModel
 
@@ -18,7 +18,7 @@ def route_casts(whole: WholeModel) -> None:
 
 def _around_apply(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     on_shards = functools.partial(original, module, *args, **kwargs)
-    for whole in (whole for keeper in open_keepers for whole in keeper._wholes.values()):
+    for whole in (whole for keeper in open_keepers() for whole in keeper._wholes.values()):
         if whole.takes_casts and whole.tracked.module is module and args:
             whole.convert(whole.tracked.anatomy.modules[0], args[0], on_shards)
             return module

@@ -42,7 +42,7 @@ def track_companions(keeper: Keeper, trainer: Any) -> None:
         try:
             if any(one.is_meta for one in module.parameters()):
                 raise Error("some of its weights are offloaded")
-            keeper._track({f"@{name}": _Companion(module)})
+            keeper._tracking.track({f"@{name}": _Companion(module)})
         except Error as error:
             logger.warning(
                 "checkpoints will not notice a change of the Trainer's %s: %s", name, error

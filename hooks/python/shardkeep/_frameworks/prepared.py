@@ -15,7 +15,6 @@ from shardkeep._engines import deepspeed, wrappers
 from shardkeep._frameworks.casts import route_casts
 from shardkeep._frameworks.counters import Counters
 from shardkeep._frameworks.data.positions import Positions
-from shardkeep._frameworks.lifetime import open_keeper_for
 from shardkeep._keeper import Keeper
 from shardkeep._names import numbered
 from shardkeep._saving import Saving
@@ -41,10 +40,12 @@ class Prepared:
     def keeper(self) -> Keeper:
         """Making it takes all ranks, so that waits for a call that all make, such as prepare()."""
         if self._keeper is None:
-            self._keeper = open_keeper_for(self)
-            self._keeper._saver = weakref.WeakMethod(self._save_unasked)
-            self.positions.keeper = self._keeper
-            self._keeper._track({"@accelerator": self.counters, "@data": self.positions})
+            self._keeper = Keeper()
+            self.positions.tracking = tracking = self._keeper._tracking
+            tracking.saver = weakref.WeakMethod(self._save_unasked)
+            # A step that is due keeps this alive until it is saved.
+            tracking.lifetime.serves_steps &= tracking.core.ranks > 1
+            tracking.track({"@accelerator": self.counters, "@data": self.positions})
         return self._keeper
 
     @contextlib.contextmanager
@@ -77,7 +78,7 @@ class Prepared:
         }
         changed = {name: one for name, one in wanted.items() if self._tracked.get(name) is not one}
         if changed:
-            self.keeper._track(changed)
+            self.keeper._tracking.track(changed)
             self._tracked |= changed
             for name in changed.keys() & self.keeper._wholes.keys():
                 whole = self.keeper._wholes[name]
@@ -91,7 +92,7 @@ class Prepared:
     def note_stock_load(self) -> None:
         """The last mark no longer describes the state."""
         if self._tracked:
-            self.keeper._track({})
+            self.keeper._tracking.track({})
             for whole in self.keeper._wholes.values():
                 whole.forget()
 

@@ -28,6 +28,7 @@ _bypass = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32)(("sk_gate_by
 _current_backward = torch._C._current_graph_task_id  # -1 outside any
 
 _keepers: list[Gates] = []
+_closed: list[Gates] = []  # on another thread, and still among those
 _tracked: set[int] = set()  # the ids of all modules in their models
 _unconnected: set["Group"] = set()
 _in_a_pass: set["Group"] = set()
@@ -184,6 +185,8 @@ def _before_new_group(members: list[int]) -> None:
 
 
 def connect_new_groups() -> None:
+    while _closed:
+        remove_keeper(_closed.pop())
     for group in list(_unconnected):
         group.connect()
 
@@ -207,13 +210,18 @@ def note_tracked(gates: Gates, module_ids: Iterable[int]) -> None:
 
 def add_keeper(gates: Gates) -> None:
     _install()
+    connect_new_groups()
     if gates.core.ranks > 1:
         _keepers.append(gates)
         _reconnect()
 
 
-def remove_keeper(gates: Gates) -> None:
-    if gates in _keepers:
+def remove_keeper(gates: Gates, *, later: bool = False) -> None:
+    """`later` leaves it to the trainer's thread, which may be at one of them now."""
+    if gates in _keepers and later:
+        gates.before_pass = _no_forward
+        _closed.append(gates)
+    elif gates in _keepers:
         _keepers.remove(gates)
         note_tracked(gates, ())
         _reconnect()

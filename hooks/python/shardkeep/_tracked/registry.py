@@ -17,6 +17,7 @@ from shardkeep._tracked.base import Loading, Restoration, SelfTracking, Tracked
 from shardkeep._tracked.changes.unseen import Untrained
 from shardkeep._tracked.models import adalora
 from shardkeep._tracked.models.buckets import BucketOrders
+from shardkeep._tracked.models.buffers import CopyPolicy
 from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tracked.optimizers import masters
 from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
@@ -35,6 +36,7 @@ class Registry:
         self._models: list[TrackedModel] = []
         self._optimizers: list[TrackedOptimizer] = []
         self.buckets = BucketOrders()
+        self.copy_policy = CopyPolicy()
         self.steps_seen = 0  # of all optimizers, by this process
         self._untrained: list[Untrained] = []  # until the next step
 
@@ -123,6 +125,7 @@ class Registry:
         self._optimizers = [one for one in objects.values() if isinstance(one, TrackedOptimizer)]
         under_zero = {p for one in self.optimizers() if one.is_zero for p in one.parameters()}
         for model in self.models():
+            model.buffer_copies.policy = self.copy_policy
             weights = model.look().weights.values()
             model.has_zero_optimizer = any(weight.tensor() in under_zero for weight in weights)
         self.buckets.watch(

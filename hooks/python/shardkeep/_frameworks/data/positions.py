@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep._frameworks.data import loaders
 from shardkeep._frameworks.data.position import Position
 from shardkeep._frameworks.data.replay import State
-from shardkeep._keeper import Keeper
+from shardkeep._tracking import Tracking
 from shardkeep._tracked.base import SelfTracking, Tracked
 from shardkeep._tracked.stateful import TrackedPerRank
 
@@ -20,7 +20,7 @@ class Positions(SelfTracking):
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator: Any = weakref.proxy(accelerator)
-        self.keeper: Keeper | None = None
+        self.tracking: Tracking | None = None
         # A Trainer's, which asks for the position and runs as many epochs as it then needs.
         self.trainers_accumulation: int | None = None
         self._positions: list[Position] = []
@@ -70,25 +70,25 @@ class Positions(SelfTracking):
         ]
 
     def count_steps(self) -> int:
-        return self.keeper._registry.steps_seen if self.keeper else 0
+        return self.tracking.registry.steps_seen if self.tracking else 0
 
     def end_step(self) -> None:
         # A thread that prefetches does not know where the script is.
         is_scripts = self.trainers_accumulation is None
-        if is_scripts and self.keeper and self.keeper._core.is_on_trainers_thread():
-            self.keeper._core.save_if_due()
+        if is_scripts and self.tracking and self.tracking.core.is_on_trainers_thread():
+            self.tracking.save_if_due()
 
     def accumulation(self) -> int:
         return int(self.trainers_accumulation or self._accelerator.gradient_accumulation_steps)
 
     def steps_left_in_epoch(self, batches: int) -> int | None:
-        if self.trainers_accumulation or not self.keeper:
+        if self.trainers_accumulation or not self.tracking:
             return None
         steps = math.ceil(batches / self.accumulation())
-        return steps - self.keeper.step % steps
+        return steps - self.tracking.step % steps
 
     def _trains(self) -> bool:
-        return bool(self.keeper and self.keeper._registry.optimizers())
+        return bool(self.tracking and self.tracking.registry.optimizers())
 
     def _claim(self, position: Position, *, only_within_an_epoch: bool = False) -> None:
         for index, state in enumerate(self._unclaimed):

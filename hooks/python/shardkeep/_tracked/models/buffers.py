@@ -4,8 +4,13 @@ Small ones are packed, in one operation for each dtype and device. Large ones, s
 masks, are copied again only when they have changed. A change through `.data` moves no version, and
 the host must not wait for a GPU at every step. So there a mark only queues samples, and a save and
 ever rarer marks compare every byte. A buffer that they catch is from then on always copied.
+
+Where there is no room for a copy, a large buffer is read in place like a weight, until it is seen to
+change.
 """
 
+import logging
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,17 +34,37 @@ from shardkeep._tracked.changes.samples import (
 _ALWAYS_COPIED_BYTES = 64 * 1024
 # These marks compare a GPU's buffers, and after them each whose number is a power of two.
 _FIRST_MARKS = 16
+# For each model's copies of large buffers that have never changed.
+_MOST_SPARE_BYTES = 64 << 20
+_SHARE_OF_POOL = 1 / 8
 _flatten = torch._C._nn.flatten_dense_tensors
+
+logger = logging.getLogger("shardkeep")
+
+
+@dataclass(frozen=True)
+class CopyPolicy:
+    spare_bytes: float = math.inf
+    reads_marks: bool = True  # otherwise every save is over before the buffers can move
+
+    @classmethod
+    def of(cls, pool_bytes: int | None, reads_marks: bool) -> "CopyPolicy":
+        spare = min(_MOST_SPARE_BYTES, (pool_bytes or math.inf) * _SHARE_OF_POOL)
+        return cls(spare if reads_marks else 0, reads_marks)
 
 
 @dataclass
 class _Large:
     """What is known of a large buffer."""
 
+    has_room: bool
     signature: object = None
     copy: Tensor | None = None
     cast: tuple[Tensor, Tensor] | None = None  # a copy, and the same in the dtype that is saved
     is_restless: bool = False  # it has changed with the same signature
+    # Of one without room: how it looked at the last mark, and until which it is copied after all.
+    seen: object = None
+    copied_until: float = 0
 
     def in_dtype(self, copy: Tensor, dtype: torch.dtype) -> Tensor:
         if self.cast is None or self.cast[0] is not copy or self.cast[1].dtype != dtype:
@@ -67,6 +92,19 @@ class KeptBuffers:
     alone: dict[str, Tensor] = field(default_factory=dict)
     packs: list[tuple[Tensor, dict[str, torch.Size]]] = field(default_factory=list)
     unconfirmed: list[tuple[Tensor, list[_Reused]]] = field(default_factory=list)  # with samples
+    in_place: dict[str, _Large] = field(default_factory=dict)  # those of `alone` that are no copies
+    looks: dict[str, object] = field(default_factory=dict)  # as they had them
+
+    def warn_of_moves(self, name: str) -> None:
+        """Once those that are read in place have been."""
+        for key, large in self.in_place.items():
+            if _look_at(self.alone[key]) != self.looks[key] and large.copied_until != math.inf:
+                large.copied_until = math.inf
+                logger.warning(
+                    "the buffer %s/%s was changed before Shardkeep had read it, so a resume from "
+                    "this step may not be exact. From now on it is copied at each step",
+                    *(name, key),
+                )
 
     def unpack(self, name: str, *, is_saved: bool) -> dict[str, Tensor]:
         """A buffer under two keys gives one copy. One that is only to be compared may be stale."""
@@ -100,6 +138,8 @@ class BufferCopies:
     def __init__(self) -> None:
         self._large: dict[str, _Large] = {}
         self._marks = 0
+        self.policy = CopyPolicy()
+        self._spent_bytes = 0
 
     def take(self, buffers: dict[str, Getter], dtypes: dict[str, torch.dtype]) -> KeptBuffers:
         """Casts them here, so that a save need queue nothing on the trainer's GPU."""
@@ -126,6 +166,9 @@ class BufferCopies:
                     kept.alone[key] = buffer.clone().to(dtype)
                 elif buffer.nbytes <= _ALWAYS_COPIED_BYTES:
                     small[buffer.device, buffer.dtype, dtype][key] = buffer
+                elif self._is_read_in_place(key, buffer) and dtype == buffer.dtype:
+                    kept.alone[key], kept.in_place[key] = buffer.detach(), self._large[key]
+                    kept.looks[key] = self._large[key].seen
                 else:
                     copy, unconfirmed = self._copy_large(key, buffer)
                     kept.alone[key] = self._large[key].in_dtype(copy, dtype)
@@ -144,17 +187,33 @@ class BufferCopies:
 
     def forget(self) -> None:
         for large in self._large.values():
-            large.signature = large.copy = large.cast = None
+            large.signature = large.copy = large.cast = large.seen = None
+
+    def _is_read_in_place(self, key: str, buffer: Tensor) -> bool:
+        if key not in self._large:
+            has_room = self._spent_bytes + buffer.nbytes <= self.policy.spare_bytes
+            self._spent_bytes += buffer.nbytes * has_room
+            self._large[key] = _Large(has_room)
+        large = self._large[key]
+        if large.has_room:
+            return False
+        before, large.seen = large.seen, _look_at(buffer)
+        if self.policy.reads_marks and before not in (None, large.seen):
+            # A single change may be a move to another device.
+            large.copied_until = math.inf if large.copied_until else self._marks + _FIRST_MARKS
+        if self._marks == large.copied_until:
+            large.signature = large.copy = None
+        return self._marks >= large.copied_until
 
     def _copy_large(self, key: str, buffer: Tensor) -> tuple[Tensor, _Large | None]:
         """The second is set if only samples can tell whether the copy is still right."""
-        large = self._large.setdefault(key, _Large())
+        large = self._large[key]
         is_on_gpu = _devices.number_of(buffer) > 0
         is_hard_to_sample = not buffer.is_contiguous() or buffer.is_conj() or buffer.is_neg()
         if large.is_restless or buffer.is_inference() or (is_on_gpu and is_hard_to_sample):
             large.signature = large.copy = None
             return buffer.clone(), None
-        signature = signature_of(buffer), is_on_gpu or samples_of([buffer])
+        signature = _look_at(buffer)
         if large.copy is None or large.signature != signature:
             large.signature, large.copy = signature, buffer.clone()
             return large.copy, None
@@ -164,6 +223,11 @@ class BufferCopies:
             return large.copy, large
         large.is_restless = not _have_same_bytes(buffer, large.copy)
         return buffer.clone() if large.is_restless else large.copy, None
+
+
+def _look_at(buffer: Tensor) -> object:
+    """All that can be known of it without a wait for a GPU."""
+    return signature_of(buffer), _devices.number_of(buffer) > 0 or samples_of([buffer])
 
 
 def _have_same_bytes(one: Tensor, other: Tensor) -> bool:

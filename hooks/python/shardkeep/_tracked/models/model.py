@@ -61,7 +61,7 @@ class TrackedModel(Tracked):
         self.layouts = LayoutFinder(name)
         self._context = Context(self.anatomy.modules[0])
         self._notes = WeightNotes(name, self.anatomy)
-        self._buffer_copies = BufferCopies()
+        self.buffer_copies = BufferCopies()
         self._moving_extras: MovingExtras | None = None
         self._fingerprints: Fingerprints | None = None
         self.exported_submodule: str | None = None  # during an export
@@ -77,7 +77,7 @@ class TrackedModel(Tracked):
 
     def keep(self) -> tuple[KeptBuffers, dict[str, Any]]:
         anatomy = self.anatomy
-        buffers = self._buffer_copies.take(anatomy.buffers, anatomy.fsdp1.buffer_dtypes())
+        buffers = self.buffer_copies.take(anatomy.buffers, anatomy.fsdp1.buffer_dtypes())
         extras = self._moving_extras = self._moving_extras or MovingExtras(self.name, anatomy)
         return buffers, extras.take(anatomy)
 
@@ -106,6 +106,8 @@ class TrackedModel(Tracked):
         dtypes = anatomy.fsdp1.buffer_dtypes()
         buffers, extras = kept
         copies = buffers.unpack(self.name, is_saved=Part.STEADY in parts)
+        if buffers.in_place and Part.STEADY in parts:
+            description.on_release = functools.partial(buffers.warn_of_moves, self.name)
         for key, get in anatomy.buffers.items():
             # One that is newer than the mark is only known to a caller.
             name, buffer = f"{self.name}/{key}", copies.get(key, get())
@@ -160,7 +162,7 @@ class TrackedModel(Tracked):
             if Repair.DROP_GATHERED in repairs or anatomy.owners:
                 self._drop_gathered()
             custom.load({key: value() for key, value in extras.items()})
-            self._buffer_copies.forget()
+            self.buffer_copies.forget()
             self._notes.restore_buffers(offer, anatomy)
             loading.afterwards.append(
                 lambda: self._notes.warn_of_differences(offer, anatomy, bool(loading.group_pairs))

@@ -1,0 +1,91 @@
+#include "store/lineage.h"
+
+#include <algorithm>
+#include <chrono>
+
+namespace shardkeep {
+namespace {
+
+// The checkpoints of a job that is forgotten are only kept longer.
+constexpr std::size_t kMostJobs = 1024;
+
+Ancestry latest_jobs_of(const Ancestry& ancestry) {
+  std::vector<Moment> moments;
+  for (const auto& [job, clock] : ancestry.clocks()) moments.push_back({job, clock});
+  std::ranges::sort(moments, std::greater(), &Moment::clock);
+  moments.resize(std::min(moments.size(), kMostJobs));
+  Ancestry latest;
+  for (const Moment& moment : moments) latest.add(moment);
+  return latest;
+}
+
+}  // namespace
+
+void Lineage::add(const Manifest& manifest) {
+  const std::lock_guard lock(mutex_);
+  ancestry_.add(manifest.ancestry);
+  sequence_ = std::max(sequence_, manifest.sequence);
+}
+
+void Lineage::note_resume() {
+  const std::lock_guard lock(mutex_);
+  starts_afresh_ = false;
+  rolled_back_to_.reset();
+}
+
+void Lineage::note_rollback(const Manifest& manifest, const Path& directory,
+                            const std::vector<Listing>& beside) {
+  const std::lock_guard lock(mutex_);
+  starts_afresh_ = false;
+  rolled_back_to_ = manifest.moment;
+  met_.clear();
+  meet(directory, beside);
+}
+
+void Lineage::meet(const Path& directory, const std::vector<Listing>& listings) {
+  if (met_.contains(directory)) return;
+  for (const Listing& listing : listings) {
+    if (listing.problem || ancestry_.has(listing.moment)) continue;
+    if (starts_afresh_) {
+      ancestry_.add(listing.moment);
+    } else if (rolled_back_to_ && listing.moment.clock > rolled_back_to_->clock) {
+      const std::optional<Manifest> other = read_manifest_if_sound(files_, listing.path);
+      if (other && other->ancestry.has(*rolled_back_to_)) ancestry_.add(other->ancestry);
+    }
+  }
+  met_.insert(directory);
+}
+
+void Lineage::place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside) {
+  const std::lock_guard lock(mutex_);
+  meet(directory, beside);
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  std::int64_t clock = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
+  std::int64_t sequence = sequence_ + 1;
+  for (const auto& [job, known] : ancestry_.clocks()) clock = std::max(clock, known + 1);
+  for (const Listing& listing : beside) {
+    clock = std::max(clock, listing.moment.clock + 1);
+    sequence = std::max(sequence, listing.sequence + 1);
+  }
+  manifest.sequence = std::min(sequence, kMaxCount);
+  manifest.moment = {job_, std::min(clock, kMaxCount)};
+  ancestry_.add(manifest.moment);
+  manifest.ancestry = latest_jobs_of(ancestry_);
+}
+
+std::optional<std::string> explain_doubt(const Path& taken, const Manifest& manifest,
+                                         const std::vector<Listing>& listings) {
+  Names others;
+  for (const Listing& listing : listings) {
+    const bool is_older = !listing.problem && listing.moment.clock <= manifest.moment.clock;
+    if (!is_older || manifest.ancestry.has(listing.moment)) continue;
+    others.push_back(fmt::format("{} (step {})", listing.path.filename().string(), listing.step));
+  }
+  if (others.empty()) return std::nullopt;
+  return fmt::format(
+      "{} (step {}) is taken since it was saved last, but it does not descend from {}. To take "
+      "another, name it; to end this warning, move the others away",
+      taken.string(), manifest.step, list_names(others, 4));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,49 @@
+// Which checkpoints a job's saves come after: those that it descends from, and those that its user
+// has set aside by starting afresh or by rolling back. Of any other the order is in doubt.
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "store/catalog.h"
+#include "store/manifest.h"
+
+namespace shardkeep {
+
+// Thread-safe.
+class Lineage {
+ public:
+  explicit Lineage(FileSystem& files) : files_(files) {}
+
+  // For one that the job has saved, or has taken any state from.
+  void add(const Manifest& manifest);
+  // The job has asked for the newest, and so sets none aside, though there was none.
+  void note_resume();
+  // The job has asked for this one by name, and so sets aside its descendants: those `beside` it
+  // now, and those that it finds in another directory at its first save there.
+  void note_rollback(const Manifest& manifest, const Path& directory,
+                     const std::vector<Listing>& beside);
+
+  // Gives a manifest its sequence, moment and ancestry, for a commit beside these.
+  void place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside);
+
+ private:
+  void meet(const Path& directory, const std::vector<Listing>& listings);
+
+  FileSystem& files_;
+  const std::string job_ = random_token(kIdDigits);
+  std::mutex mutex_;
+  Ancestry ancestry_;
+  std::int64_t sequence_ = 0;
+  bool starts_afresh_ = true;
+  std::optional<Moment> rolled_back_to_;
+  std::set<Path> met_;  // what comes there later, nobody has chosen to set aside
+};
+
+// For a load that has taken the newest: a warning of the `listings` that it does not come after.
+std::optional<std::string> explain_doubt(const Path& taken, const Manifest& manifest,
+                                         const std::vector<Listing>& listings);
+
+}  // namespace shardkeep

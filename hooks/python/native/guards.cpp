@@ -1,0 +1,120 @@
+// Callables for _calls.py that catch what Python code cannot: a signal's handler may raise on entry
+// to a function, before its `try`. They use only Python's stable ABI, so one build serves all.
+#include <cstddef>
+
+#include "shardkeep/types.h"
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+struct PyObject;
+struct PyMethodDef {
+  const char* name;
+  PyObject* (*function)(PyObject* self, PyObject* arguments);
+  int flags;
+  const char* doc;
+};
+
+extern PyObject* PyExc_Exception;
+extern PyObject* PyExc_KeyboardInterrupt;
+
+int Py_AddPendingCall(int (*function)(void*), void* argument);
+PyObject* Py_BuildValue(const char* format, ...);
+void Py_DecRef(PyObject* object);
+PyObject* PyCFunction_NewEx(PyMethodDef* method, PyObject* self, PyObject* module);
+int PyErr_ExceptionMatches(PyObject* type);
+void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
+int PyErr_GivenExceptionMatches(PyObject* given, PyObject* type);
+void PyErr_NormalizeException(PyObject** type, PyObject** value, PyObject** traceback);
+void PyErr_SetObject(PyObject* type, PyObject* value);
+void PyErr_WriteUnraisable(PyObject* culprit);
+PyObject* PyEval_GetFrame();
+int PyException_SetTraceback(PyObject* exception, PyObject* traceback);
+PyObject* PyObject_CallFunctionObjArgs(PyObject* callable, ...);
+PyObject* PyObject_CallObject(PyObject* callable, PyObject* arguments);
+PyObject* PyObject_GetAttrString(PyObject* object, const char* name);
+PyObject* PyObject_Type(PyObject* object);
+PyObject* PyTuple_GetItem(PyObject* tuple, std::ptrdiff_t index);
+}
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+constexpr int kTakesTuple = 1;  // METH_VARARGS
+constexpr int kHandlerAttempts = 8;
+
+PyObject* take_exception() {
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  if (traceback != nullptr) PyException_SetTraceback(value, traceback);
+  Py_DecRef(type);
+  Py_DecRef(traceback);
+  return value;
+}
+
+// In the main thread's next Python code, as if its signal had come then. Takes the reference.
+PyObject* raise_later(PyObject* exception) {
+  const auto raise_now = [](void* pending) {
+    auto* const value = static_cast<PyObject*>(pending);
+    PyObject* const type = PyObject_Type(value);
+    PyErr_SetObject(type, value);
+    Py_DecRef(type);
+    Py_DecRef(value);
+    return -1;
+  };
+  Py_AddPendingCall(raise_now, exception);
+  return Py_BuildValue("");
+}
+
+// `parts` are the function, a handler for its exception, and what to call if that keeps raising.
+PyObject* call_fallible(PyObject* parts, PyObject* arguments) {
+  PyObject* result = PyObject_CallObject(PyTuple_GetItem(parts, 0), arguments);
+  for (int attempt = 1; result == nullptr && attempt <= kHandlerAttempts; ++attempt) {
+    PyObject* const exception = take_exception();
+    result = attempt < kHandlerAttempts
+                 ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(parts, 1), exception, nullptr)
+                 : PyObject_CallObject(PyTuple_GetItem(parts, 2), nullptr);
+    Py_DecRef(exception);
+  }
+  return result;
+}
+
+PyObject* call_infallible(PyObject* function, PyObject* arguments) {
+  PyObject* const result = PyObject_CallObject(function, arguments);
+  if (result != nullptr) return result;
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) return raise_later(take_exception());
+  PyErr_WriteUnraisable(function);
+  return Py_BuildValue("");
+}
+
+// As sys.unraisablehook. With no frame the interpreter is exiting, and nothing is left to interrupt.
+PyObject* report_unraisable(PyObject* earlier_hook, PyObject* arguments) {
+  PyObject* const report = PyTuple_GetItem(arguments, 0);
+  PyObject* const value = report != nullptr ? PyObject_GetAttrString(report, "exc_value") : nullptr;
+  if (value == nullptr) return nullptr;
+  if (PyErr_GivenExceptionMatches(value, PyExc_KeyboardInterrupt) != 0 && PyEval_GetFrame() != nullptr) {
+    return raise_later(value);
+  }
+  Py_DecRef(value);
+  return PyObject_CallObject(earlier_hook, arguments);
+}
+
+PyMethodDef fallible{"fallible", call_fallible, kTakesTuple, nullptr};
+PyMethodDef infallible{"infallible", call_infallible, kTakesTuple, nullptr};
+PyMethodDef unraisable{"shardkeep_unraisablehook", report_unraisable, kTakesTuple, nullptr};
+
+}  // namespace
+
+extern "C" SK_EXPORT PyObject* shardkeep_fallible(PyObject* parts) {
+  return PyCFunction_NewEx(&fallible, parts, nullptr);
+}
+
+extern "C" SK_EXPORT PyObject* shardkeep_infallible(PyObject* function) {
+  return PyCFunction_NewEx(&infallible, function, nullptr);
+}
+
+extern "C" SK_EXPORT PyObject* shardkeep_unraisablehook(PyObject* earlier_hook) {
+  return PyCFunction_NewEx(&unraisable, earlier_hook, nullptr);
+}

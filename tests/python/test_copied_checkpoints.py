@@ -1,0 +1,103 @@
+"""Checkpoints that are copied between directories, and jobs that are set back."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from frameworks import Script
+from ranks import cli, logged, names_in, run
+from test_fixture import FORMATS
+from trainers import make_trainer
+from training import Job
+
+
+def train(directory, steps, source=None, ranks=1, during=lambda step: None, **rules):
+    """Saves after each step. Returns the step that it started from, and the warnings."""
+
+    def script(rank):
+        job = Job("ddp" if ranks > 1 else "local")
+        with job.keeper({"checkpoint": {"dir": directory, **rules}}) as keeper:
+            job.steps = start = keeper.load(source)
+            for _ in range(steps):
+                job.step()
+                keeper.save().wait()
+                if rank == 0:
+                    during(keeper.step)
+        return start, logged
+
+    return run(ranks, script)[0]
+
+
+def steps_in(directory):
+    return sorted(int(name.removeprefix("checkpoint-")) for name in names_in(directory))
+
+
+def copy_back(step):
+    shutil.copytree(f"scratch/checkpoint-{step}", f"store/checkpoint-{step}")
+
+
+def test_a_descendant_that_is_copied_back_is_the_newest():
+    train("store", 4, keep=2)
+    train("scratch", 1, "store", ranks=2)
+    copy_back(5)
+    assert train("store", 1, keep=2) == (5, [])
+    assert steps_in("store") == [5, 6]
+
+
+def test_one_that_arrives_during_a_job_is_kept_and_every_later_load_tells_of_it():
+    train("store", 1)
+    train("scratch", 8, "store", keep=1)
+    _, (warning,) = train("store", 3, during=lambda step: step == 2 and copy_back(9), keep=1)
+    assert "checkpoint-9 (step 9) is not pruned" in warning
+    start, (on_load, on_pruning) = train("store", 1, keep=1)
+    assert "checkpoint-4 (step 4) is taken since it was saved last" in on_load
+    assert (start, on_pruning, steps_in("store")) == (4, warning, [5, 9])
+    assert "does not descend from checkpoint-9" in cli("export", "store", "out").stderr
+
+
+def test_a_rollback_wins_and_is_no_reason_for_a_warning():
+    train("store", 5)
+    assert train("store", 1, "store/checkpoint-2") == (2, [])
+    assert train("store", 1, keep=2) == (3, [])
+    assert steps_in("store") == [3, 4]
+
+
+def test_a_checkpoint_of_format_1_is_older_than_what_is_saved_now():
+    train("store", 1)
+    shutil.copytree(FORMATS[1], "store/checkpoint-7")
+    assert train("store", 1, keep=1)[0] == 1
+    assert steps_in("store") == [2, 7]
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "trainer"])
+def test_a_frameworks_resume_from_the_newest_is_no_rollback(framework):
+    """The newest is damaged, as a copy is until its last file has come."""
+
+    def finish_copy(*_):
+        if not missing.exists():
+            Path("aside").rename(missing)
+
+    def with_accelerate(resumes):
+        script = Script("local")
+        if resumes:
+            script.accelerator.load_state("run")
+            finish_copy()
+        for step in (3, 4) if resumes else (1, 2):
+            script.train(1)
+            script.accelerator.save_state(f"run/checkpoint-{step}")
+
+    def with_trainer(resumes):
+        trainer = make_trainer("local", max_steps=4 if resumes else 2)
+        if resumes:
+            trainer.model.register_forward_hook(finish_copy)
+        trainer.train(resume_from_checkpoint=resumes)
+
+    job = with_accelerate if framework == "accelerate" else with_trainer
+    run(1, lambda rank: job(False))
+    Path("run/checkpoint-2").rename("run/checkpoint-20")
+    missing = next(Path("run/checkpoint-20").glob("*data0*"))
+    missing.rename("aside")
+    Path("shardkeep.toml").write_text("[checkpoint]\nkeep = 1")
+    run(1, lambda rank: job(True))
+    assert steps_in("run") == [4, 20]

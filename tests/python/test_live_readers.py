@@ -1,0 +1,149 @@
+"""Readers beside a job that saves and prunes."""
+
+import os
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+import shardkeep
+from frameworks import Script
+from ranks import IS_SOAK, Signal, error_of, logged, run
+from stamped import Stamped, by_export, by_load, by_read, by_verify
+from training import Box
+
+
+def save_steps(count, path=None, until=None, started=None):
+    job = Stamped()
+    with shardkeep.Keeper({"checkpoint": {"dir": "run", "keep": 1}}) as keeper:
+        keeper.track(model=job.model, optimizer=job.optimizer, box=Box())
+        while keeper.step < count or (until and not until.is_set()):
+            job.step()
+            keeper._core.save_with(
+                lambda folder, _: Path(folder, "step").write_text(str(keeper.step)), path
+            ).wait()
+            if started:
+                started.set()
+
+
+@pytest.mark.soak
+@pytest.mark.races
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", [None, "run/last"])
+def test_each_reader_gets_one_whole_checkpoint(name):
+    started, enough, path = Signal(), Signal(), name or "run"
+
+    def read(rank):
+        reader, steps = Stamped("full_shard"), []
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=reader.model)
+            for _ in range(200 if IS_SOAK else 3):
+                steps += [by_load(keeper, reader, path) for _ in range(5)]
+                if rank == 0:
+                    steps += [by_read(path), by_verify(path), by_export(path, "out")]
+                    by_verify(path, "--all")
+                dist.barrier()
+        assert steps == sorted(steps)
+        assert (steps[0] < steps[-1], logged) == (True, [])
+
+    def either(rank):
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank == 2:
+            return save_steps(1, name, enough, started)
+        dist.init_process_group("gloo", f"file://{Path('store').resolve()}", rank=rank, world_size=2)
+        started.wait()
+        try:
+            read(rank)
+        finally:
+            enough.set()
+
+    run(3, either, deadline=800 if IS_SOAK else 120)
+
+
+class Meddler(Box):
+    """A load asks for its state after the files are verified, and before any is read."""
+
+    action = None
+
+    def state_dict(self):
+        action, self.action = self.action, None
+        if action:
+            action()
+        return super().state_dict()
+
+
+def load_with(action, path):
+    reader, meddler = Stamped(), Meddler()
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=reader.model, box=meddler)
+        meddler.action = action
+        try:
+            return by_load(keeper, reader, path)
+        except shardkeep.Error as error:
+            assert reader.stamp() == 0
+            return str(error)
+
+
+def test_a_checkpoint_that_is_removed_after_it_was_verified_is_still_loaded():
+    save_steps(3)
+    assert load_with(lambda: shutil.rmtree("run"), "run/checkpoint-3") == 3
+
+
+def test_a_file_that_is_swapped_or_written_to_after_it_was_verified_is_not_loaded():
+    save_steps(3)
+    (file,) = Path("run").glob("*/*data0*")
+    good = file.read_bytes()
+    bad = good[:-4] + b"\1\2\3\4"
+    Path("bad").write_bytes(bad)
+    assert load_with(lambda: Path("bad").replace(file), "run") == 3
+    file.write_bytes(good)
+    os.utime(file, (0, 0))
+    assert f"{file.name} was altered" in load_with(lambda: file.write_bytes(bad), "run")
+
+
+def test_a_load_begins_again_if_its_checkpoint_is_copied_over():
+    save_steps(2, "old")
+    save_steps(5, "new")
+
+    def copy_over():
+        for file in Path("old").glob("*.safetensors"):
+            file.write_bytes(b"")
+        shutil.copytree("new", "old", dirs_exist_ok=True)
+
+    assert load_with(copy_over, "old") == 5
+
+
+def test_hooks_that_may_have_read_another_checkpoints_files_stop_the_load():
+    def script(rank):
+        ours = Script("local").accelerator
+        ours.register_save_state_pre_hook(lambda *given: Path(given[2], "own").touch())
+        for name in ("first", "second"):
+            ours.save_state(name)
+        ours.register_load_state_pre_hook(
+            lambda *_: Path("second/shardkeep.json").replace("first/shardkeep.json")
+        )
+        return error_of(ours.load_state, "first")
+
+    assert "was saved over while its hooks' files were read" in run(1, script)[0]
+
+
+@pytest.mark.parametrize("may_be_raised", [True, False])
+def test_a_checkpoint_with_more_files_than_the_limit_on_descriptors_is_loaded(may_be_raised):
+    def write_many(folder, _):
+        for number in range(300):
+            Path(folder, str(number)).touch()
+
+    def script(rank):
+        job = Stamped()
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=job.model, optimizer=job.optimizer)
+            job.step()
+            keeper._core.save_with(write_many, "many").wait()
+            limit = len(os.listdir("/proc/self/fd")) + 20
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 1000 if may_be_raised else limit))
+            return by_load(keeper, job, "many"), resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 300
+
+    assert run(1, script) == [(1, may_be_raised)]
