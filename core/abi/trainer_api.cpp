@@ -154,7 +154,8 @@ sk_error* sk_keeper_claim(sk_keeper* keeper, const char* directory) {
 
 uint64_t sk_keeper_signals(const sk_keeper* keeper) {
   uint64_t signals = 0;
-  for (const int signal : keeper->unchecked().config().automatic.signals) signals |= uint64_t{1} << signal;
+  for (const int signal : keeper->unchecked().config().automatic.signals)
+    signals |= uint64_t{1} << signal;
   return signals;
 }
 

@@ -53,7 +53,8 @@ class Arguments {
   std::function<int(const Invocation&)> parse(int argc, char** argv) {
     // What follows is another program's, whatever it looks like.
     if (const Names words(argv + 1, argv + argc);
-        words.size() > 1 && words[0] == "supervise" && (words[1] == "--" || !words[1].starts_with('-'))) {
+        words.size() > 1 && words[0] == "supervise" &&
+        (words[1] == "--" || !words[1].starts_with('-'))) {
       given_.command.assign(words.begin() + (words[1] == "--" ? 2 : 1), words.end());
       return supervise_launcher;
     }
@@ -212,7 +213,8 @@ class Arguments {
   }
 
   void add_supervise() {
-    add("supervise", supervise_launcher, "Run a launcher, and give its ranks time to save on a signal",
+    add("supervise", supervise_launcher,
+        "Run a launcher, and give its ranks time to save on a signal",
         {"supervise torchrun --nproc-per-node 8 train.py", "supervise deepspeed train.py"},
         "The signals of checkpoint.save_on_signal go straight to the ranks on this host. The exit\n"
         "status is 75 if they have saved and stopped, and otherwise the command's.")

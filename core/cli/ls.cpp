@@ -14,7 +14,8 @@ constexpr std::size_t kCheckedWhole = 32;
 void check_newest(Catalog& catalog, std::vector<Listing>& listings) {
   for (Listing& listing : std::span(listings).first(std::min(kCheckedWhole, listings.size()))) {
     if (listing.problem) continue;
-    const std::optional<Listing> now = catalog.look_at(listing.path, {.checks_whole_manifests = true});
+    const std::optional<Listing> now =
+        catalog.look_at(listing.path, {.checks_whole_manifests = true});
     if (now) listing = *now;
   }
 }

@@ -35,7 +35,8 @@ std::unique_ptr<Checkpoint> hold_newest(const Path& path, Names& warnings) {
       if (error.code() == kTakenAway) throw;
       const Error problem = error.within(listing->path.string() + " cannot be read");
       if (listing + 1 == listings.end()) throw Error(problem);
-      warnings.push_back(fmt::format("{}; it is passed over, and may be the newest", problem.what()));
+      warnings.push_back(
+          fmt::format("{}; it is passed over, and may be the newest", problem.what()));
     }
   }
 }
@@ -133,8 +134,8 @@ void Source::open(std::set<std::string> tensors) {
   const Progress progress("verifying", bytes);
   try {
     for (const FileRecord* file : needed) {
-      const auto damage =
-          find_damage(checkpoint_->files(), path(), {file->name, file->bytes, file->checksum}, [] {});
+      const auto damage = find_damage(checkpoint_->files(), path(),
+                                      {file->name, file->bytes, file->checksum}, [] {});
       if (damage) throw Error(SK_ERROR_DAMAGED, "{}", *damage);
     }
     checkpoint_->open(std::nullopt, false);

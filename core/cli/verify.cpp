@@ -88,8 +88,7 @@ Finding verify_neighbours(const Path& path, const WeightFolder& folder) {
   return finding;
 }
 
-int report_findings(const Invocation& invocation,
-                    const std::vector<Check>& checks) {
+int report_findings(const Invocation& invocation, const std::vector<Check>& checks) {
   bool good = true;
   Json entries = Json::array();
   Names warnings;

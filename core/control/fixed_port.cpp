@@ -51,7 +51,8 @@ FixedPort::FixedPort(const std::string& address, int port)
     : endpoint_(fmt::format("port {} of {}", port, address)) {
   const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  if (const int code = ::getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found)) {
+  if (const int code =
+          ::getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found)) {
     throw Error(SK_ERROR_RANKS, "cannot listen on {}: {}", endpoint_, ::gai_strerror(code));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> place(found, ::freeaddrinfo);

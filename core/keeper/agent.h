@@ -91,8 +91,8 @@ class Agent : public std::enable_shared_from_this<Agent> {
   // From now until its next fence, this rank counts as past any save point.
   void end_training();
 
-  // For any thread: says that this rank will open no more requests of its own accord, and waits until
-  // all have said so or are closing, or it has left.
+  // For any thread: says that this rank will open no more requests of its own accord, and waits
+  // until all have said so or are closing, or it has left.
   void wait_until_unneeded();
 
   // Serves the others until they close too, or one is lost, and all requests are over.

@@ -75,7 +75,9 @@ Json choose_offer(const std::vector<Json>& offers) {
   const auto rank = [](const Candidate& one) { return std::pair(!one.damage.empty(), one.clock); };
   Json best;
   for (const Json& offer : offers) {
-    if (offer.is_array() && (best.is_null() || rank(offer.get<Candidate>()) > rank(best.get<Candidate>()))) best = offer;
+    if (offer.is_array() &&
+        (best.is_null() || rank(offer.get<Candidate>()) > rank(best.get<Candidate>())))
+      best = offer;
   }
   if (best.is_null() && offers[0].is_string()) {
     throw Error(SK_ERROR_ABSENT, "{}", offers[0].get<std::string>());

@@ -57,7 +57,7 @@ Json tell_copies_apart(const std::vector<Json>& stamps) {
 
 // The ranks that see a copy share its files out.
 Names check_own_share(Job& job, Conversation& talk, const Checkpoint& checkpoint,
-                  const Copies& copies) {
+                      const Copies& copies) {
   const auto mine = copies.begin() + talk.rank();
   const auto share = static_cast<int>(std::count(copies.begin(), mine, *mine));
   const auto shares = static_cast<int>(std::count(copies.begin(), copies.end(), *mine));
@@ -102,7 +102,8 @@ std::optional<std::string> try_candidate(Job& job, Conversation& talk, const Can
         !find_commit(job.files, candidate.path, candidate.id)) {
       throw taken_away(candidate.path);
     }
-    return copies[rank] == kNoCopy ? Names() : check_own_share(job, talk, *choice.checkpoint, copies);
+    return copies[rank] == kNoCopy ? Names()
+                                   : check_own_share(job, talk, *choice.checkpoint, copies);
   };
   const Damage damage = decide_unless_taken_away(
       talk, candidate.path, check, [&](const auto& all) { return collect_damage(copies, all); });
@@ -132,7 +133,8 @@ std::optional<std::string> try_candidate(Job& job, Conversation& talk, const Can
 }
 
 void open_choice(const Conversation& talk, const Candidate& candidate, Choice& choice) {
-  if (choice.remote) choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, candidate.path);
+  if (choice.remote)
+    choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, candidate.path);
   const int saved_by = choice.checkpoint->manifest().ranks;
   choice.checkpoint->open(talk.rank() % saved_by, saved_by == talk.ranks());
   choice.is_named = candidate.is_named;
@@ -166,7 +168,8 @@ Json decide_unless_taken_away(Conversation& talk, const Path& checkpoint,
   return decision.at(0);
 }
 
-void choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path, Choice& choice) {
+void choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path,
+                       Choice& choice) {
   choice.clear();
   Candidates candidates(job, talk, path);
   Names damaged;
@@ -184,16 +187,16 @@ void choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& 
     });
     const Path taken = candidate->path;
     for (const std::string& passed : damaged) {
-      talk.trainer().log(SK_LOG_WARNING,
-                         fmt::format("{}; passing over it for {}", passed, taken.filename().string()));
+      talk.trainer().log(SK_LOG_WARNING, fmt::format("{}; passing over it for {}", passed,
+                                                     taken.filename().string()));
     }
     const auto doubt = explain_doubt(taken, choice.checkpoint->manifest(), candidates.listings());
     if (doubt) talk.trainer().log(SK_LOG_WARNING, *doubt);
     return;
   }
   if (!damaged.empty()) {
-    talk.fail_for_all(Error(SK_ERROR_DAMAGED, "{}{}", is_named ? "" : "no checkpoint is whole: ",
-                            list_names(damaged, 4)));
+    talk.fail_for_all(Error(SK_ERROR_DAMAGED, "{}{}",
+                            is_named ? "" : "no checkpoint is whole: ", list_names(damaged, 4)));
   }
   if (talk.rank() == 0) warn_of_foreign_checkpoints(job, talk);
 }

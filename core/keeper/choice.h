@@ -23,7 +23,8 @@ struct Choice {
 // All ranks. The checkpoint is held, verified and open, or null if no path was given and there is
 // none. A run's directory stands for its newest whole checkpoint on any host. Throws taken_away on
 // all ranks or none.
-void choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path, Choice& choice);
+void choose_checkpoint(Job& job, Conversation& talk, const std::optional<Path>& path,
+                       Choice& choice);
 
 // All ranks: a round in which all throw taken_away if the `work` of any does. Otherwise as
 // Conversation::decide.

@@ -318,6 +318,10 @@ Error Conversation::fail(const Error& error) {
   return agent_.inspect([&](const Board&) { return request_->failure.value_or(error); });
 }
 
+void Conversation::qualify_outcome(const Error& error) {
+  agent_.change([&](Board&) { request_->qualified_outcome = error; });
+}
+
 void Conversation::fail_for_all(const Error& error) {
   agent_.fail(*request_, error);
   throw Error(error);

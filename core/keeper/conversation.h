@@ -83,6 +83,8 @@ class Conversation {
   // Fails the request on every rank with this rank's error, unless it has failed already. Returns
   // the failure that counts.
   Error fail(const Error& error);
+  // For a save of which "was not saved" may be untrue: this is what it ends in.
+  void qualify_outcome(const Error& error);
   // For an error that is no single rank's doing.
   [[noreturn]] void fail_for_all(const Error& error);
   void finish(const std::optional<Error>& outcome);

@@ -33,7 +33,7 @@ class Job {
   Config config;
   Dispatcher dispatcher;
   Catalog catalog;
-  Lineage lineage;  // on rank 0
+  Lineage lineage;        // on rank 0
   int ranks_on_host = 1;  // which share its memory; set before a pool is used
   Pool pool;
   Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
@@ -41,8 +41,9 @@ class Job {
   Home home;
   std::shared_ptr<Claims> claims;  // on rank 0
 
-  // On rank 0: takes a run's directory for this job. Throws if a live one has it. What dead ones left
-  // there is cleared at once if one has died with the claim, and otherwise before the first save.
+  // On rank 0: takes a run's directory for this job. Throws if a live one has it. What dead ones
+  // left there is cleared at once if one has died with the claim, and otherwise before the first
+  // save.
   void claim(const Path& directory, const Trainer& trainer, bool is_for_save = false);
   bool holds(const Path& directory) const { return claims && claims->holds(directory); }
 

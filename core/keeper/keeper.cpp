@@ -117,9 +117,7 @@ void Keeper::track(const Names& objects) {
   Mark mark = make_mark(names);
   if (!optimizers.empty()) catch_signals();
   tracked_ = std::move(tracked);
-  agent_->change([&](Board& board) {
-    return board.progress.track(optimizers, std::move(mark));
-  });
+  agent_->change([&](Board& board) { return board.progress.track(optimizers, std::move(mark)); });
   std::error_code ignored;
   // Scripts take the directory's being there for a sign to resume, so only a step may make it.
   if (!optimizers.empty() && std::filesystem::exists(job_->config.checkpoint_dir, ignored)) {

@@ -248,7 +248,7 @@ void Keeper::await(const Spec& spec, Request& request, bool Request::*awaited) {
     agent_->give_up(request, cause);
     // A save may have been too far on to stop.
     const bool has_failed = agent_->inspect([&](const Board&) {
-      return spec.kind != RequestKind::kSave || (request.outcome && !request.is_undecided);
+      return spec.kind != RequestKind::kSave || (request.outcome && !request.qualified_outcome);
     });
     throw has_failed ? explain_failure(*job_, spec, cause) : cause;
   }

@@ -18,7 +18,8 @@ void Keeper::catch_signals() {
   agent_->change(
       [&](Board& board) { board.schedule.catch_signals(hears_of_ends ? launcher : Launcher()); });
   if (!signals.empty()) tell_supervisor({.signals = signals});
-  if (const std::optional<std::string> warning = launcher.warning(); warning && trainer().rank() == 0) {
+  if (const std::optional<std::string> warning = launcher.warning();
+      warning && trainer().rank() == 0) {
     trainer().log(SK_LOG_WARNING, *warning);
   }
 }

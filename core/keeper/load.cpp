@@ -12,7 +12,8 @@
 
 namespace shardkeep {
 
-Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only, Found& found) {
+Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only,
+                       Found& found) {
   talk_.wait_for_others([](const Request&) { return true; });
   Result result;
   const bool resumes = std::any_of(tracked_.begin(), tracked_.end(), [&](const Object& object) {
@@ -88,7 +89,8 @@ Found Load::find(const Path& path, const std::string& needed) {
   talk_.wait_for_others([](const Request&) { return true; });
   retry_if_taken_away([&] { choose_checkpoint(job_, talk_, path, choice_); });
   const Checkpoint& checkpoint = *choice_.checkpoint;
-  Found found{.original = checkpoint.path(), .local = checkpoint.path(), .is_named = choice_.is_named};
+  Found found{
+      .original = checkpoint.path(), .local = checkpoint.path(), .is_named = choice_.is_named};
   found.is_read_by_hooks = !needed.empty() && !checkpoint.manifest().attached.empty();
   if (FileSystem* const remote = choice_.remote.get()) {
     found.mirror = std::make_unique<Scratch>(job_.files, std::filesystem::temp_directory_path());

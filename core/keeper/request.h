@@ -45,7 +45,6 @@ struct Request {
   std::optional<int> written_percent;  // once it writes
   bool handed_over = false;            // a load, to the trainer's thread
   bool finished = false;
-  bool is_undecided = false;  // it has failed here, but rank 0 may yet commit it
 
   // Saves run in this order, which is the same on all ranks. One that all ranks call for gets its
   // place only when they have, since a rank may have another to make first.
@@ -58,6 +57,8 @@ struct Request {
   std::optional<Error> failure;  // tells the request's thread to give up
   std::optional<Error> verdict;  // the failure that reached the coordinator first
   std::optional<Error> outcome;  // of a finished request, unless it succeeded
+  // In its place, for a save that is committed in spite of a failure, or may be.
+  std::optional<Error> qualified_outcome;
   bool outcome_seen = false;
 
   std::thread thread;

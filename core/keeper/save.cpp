@@ -75,12 +75,13 @@ void Save::run() {
   talk_.set(&Request::copied);
 
   const Json outcome = conclude(write(), target);
-  if (outcome.contains("warning")) {
-    talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but {}", target_.filename().string(),
-                                                    outcome.at("warning").get<std::string>()));
-  }
   const bool is_trial = talk_.spec().occasion == Occasion::kTrial;
   if (!is_trial) job_.set_latest({target_, target.id});
+  if (outcome.contains("flaw")) {
+    return talk_.qualify_outcome(
+        Error(SK_ERROR_IO, "{} was saved, but {}. Nothing was pruned for it.",
+              target_.filename().string(), outcome.at("flaw").get<std::string>()));
+  }
   const SaveReport report = talk_.stop_stopwatch(outcome.at("bytes"));
   if (talk_.rank() != talk_.callers().front()) return;
   talk_.trainer().log(

@@ -32,7 +32,7 @@ class Save {
   void attend();
   void agree_on_plans(const Json& changes);
   std::vector<FileRecord> write();
-  // These are in save_commit.cpp. A commit's outcome has its bytes, and perhaps a warning.
+  // These are in save_commit.cpp. A commit's outcome has its bytes, and any flaw.
   Json conclude(const std::vector<FileRecord>& written, const FileSet& staged);
   Json learn_outcome(const Error& cause, const FileSet& staged);
   Json commit_checkpoint(const std::vector<Json>& written);

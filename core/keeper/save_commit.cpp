@@ -29,12 +29,20 @@ Json Save::learn_outcome(const Error& cause, const FileSet& staged) {
     if (const std::optional<Listing> there = find_commit(job_.files, target_, staged.id)) {
       job_.files.sync_directory(target_);
       job_.files.sync_directory(target_.parent_path());
-      return {{"bytes", there->bytes}, {"warning", cause.what()}};
+      talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, though {}",
+                                                      target_.filename().string(), cause.what()));
+      return {{"bytes", there->bytes}};
     }
   } catch (const Error&) {
     is_final = false;
   }
-  if (!is_final) talk_.set(&Request::is_undecided);
+  if (!is_final) {
+    talk_.qualify_outcome(
+        Error(cause.code(),
+              "{} may or may not have been saved: {}, after this rank had written its "
+              "part. If `shardkeep ls` shows it, it is whole.",
+              target_.filename().string(), cause.what()));
+  }
   throw Error(cause);
 }
 
@@ -58,12 +66,12 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
   } catch (...) {
     const Error error = current_error();
     if (!staging.is_published() && !find_commit(job_.files, target_, staging.id())) throw;
-    outcome["warning"] = fmt::format("{}. No older checkpoint is removed for it", error.what());
+    outcome["flaw"] = error.what();
   }
   job_.lineage.add(manifest_);
   job_.last_committed = {talk_.spec().position, lacks_an_optimizer_ ? Path() : target_};
   try {
-    if (!outcome.contains("warning")) prune_after_commit();
+    if (!outcome.contains("flaw")) prune_after_commit();
   } catch (...) {
     talk_.trainer().log(SK_LOG_WARNING,
                         fmt::format("{} was saved, but older files remain: {}",
@@ -85,14 +93,16 @@ void Save::prune_after_commit() {
     retention.newest = spec.keep;
     retention.takes_foreign_files = true;
   }
-  prune(job_.files, job_.catalog, target_, manifest_.ancestry, retention, [&](const Listing& other) {
-    if (!job_.is_news(other.id)) return;
-    talk_.trainer().log(
-        SK_LOG_WARNING,
-        fmt::format("{} (step {}) is not pruned, since this job does not descend from it. Remove it "
-                    "yourself if it is not needed",
-                    other.path.string(), other.step));
-  });
+  prune(job_.files, job_.catalog, target_, manifest_.ancestry, retention,
+        [&](const Listing& other) {
+          if (!job_.is_news(other.id)) return;
+          talk_.trainer().log(
+              SK_LOG_WARNING,
+              fmt::format(
+                  "{} (step {}) is not pruned, since this job does not descend from it. Remove it "
+                  "yourself if it is not needed",
+                  other.path.string(), other.step));
+        });
 }
 
 // Warns once for each such mount.

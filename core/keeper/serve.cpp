@@ -45,18 +45,13 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
       work.reset();
     }
   } catch (...) {
-    const Error cause = talk.fail(current_error());
-    outcome = agent.inspect([&](const Board&) { return request->is_undecided; })
-                  ? Error(cause.code(),
-                          "{} may or may not have been saved: {}, after this rank had written its "
-                          "part. If `shardkeep ls` shows it, it is whole.",
-                          spec.title(), cause.what())
-                  : explain_failure(*job, spec, cause);
+    outcome = explain_failure(*job, spec, talk.fail(current_error()));
     talk.release();
     if (work) dispose_of(std::move(work));
   }
   // Whoever waits gets the error itself. A save may have nobody waiting.
   const bool awaited = agent.inspect([&](const Board& board) {
+    if (request->qualified_outcome) outcome = request->qualified_outcome;
     return board.presence.own == request || (request->called && spec.kind != RequestKind::kSave);
   });
   if (outcome && !awaited) agent.trainer().log(SK_LOG_ERROR, outcome->what());

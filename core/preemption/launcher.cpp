@@ -59,7 +59,8 @@ Launcher Launcher::find() {
     } else if (program == "deepspeed.launcher.launch") {
       launcher.kind_ = Kind::kDeepSpeed;
       const std::string above = ancestor ? program_of(command_line_of(ancestor->id)) : "";
-      if (is_among(above, {"deepspeed", "ds", "deepspeed.launcher.runner"})) launcher.mortal_ = ancestor;
+      if (is_among(above, {"deepspeed", "ds", "deepspeed.launcher.runner"}))
+        launcher.mortal_ = ancestor;
     } else {
       continue;
     }
@@ -70,7 +71,8 @@ Launcher Launcher::find() {
 
 std::optional<std::string> Launcher::warning() const {
   if (kind_ == Kind::kUnknown || patience_seconds_) return std::nullopt;
-  std::string habit = "`deepspeed` dies of SIGTERM at once, and Slurm or a container then ends its ranks";
+  std::string habit =
+      "`deepspeed` dies of SIGTERM at once, and Slurm or a container then ends its ranks";
   std::string cure = "Put";
   if (kind_ == Kind::kTorchrun) {
     habit = "torchrun kills its ranks 30 s after SIGTERM";
@@ -83,7 +85,8 @@ std::optional<std::string> Launcher::warning() const {
     cure = "Run the script with python, or put";
   }
   return fmt::format(
-      "checkpoint.save_on_signal needs time for a step and a save, but {}. {} `shardkeep supervise` "
+      "checkpoint.save_on_signal needs time for a step and a save, but {}. {} `shardkeep "
+      "supervise` "
       "before the launcher's command",
       habit, cure);
 }

@@ -77,7 +77,8 @@ std::optional<Listing> Catalog::look_once(const Path& checkpoint,
   }
 }
 
-std::vector<Listing> Catalog::collect(const Path& directory, Scrutiny scrutiny, std::size_t enough) {
+std::vector<Listing> Catalog::collect(const Path& directory, Scrutiny scrutiny,
+                                      std::size_t enough) {
   std::vector<Listing> listings;
   Names seen;
   for (Names names = files_.list(directory); names != seen; names = files_.list(directory)) {

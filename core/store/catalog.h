@@ -64,8 +64,8 @@ class Catalog {
     ManifestHead head;
   };
 
-  std::optional<Listing> look_once(const Path& checkpoint, const std::optional<FileStatus>& manifest,
-                                   Scrutiny scrutiny);
+  std::optional<Listing> look_once(const Path& checkpoint,
+                                   const std::optional<FileStatus>& manifest, Scrutiny scrutiny);
   std::vector<Listing> collect(const Path& directory, Scrutiny scrutiny, std::size_t enough);
 
   FileSystem& files_;

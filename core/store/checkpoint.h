@@ -24,8 +24,8 @@ class Checkpoint {
   // Reads the manifest only.
   Checkpoint(FileSystem& files, Path path);
 
-  // For a reader beside a live job: also opens every file, so that what is verified is what is read.
-  // This and all later calls may throw taken_away. One reader of several `anchors` the files.
+  // For a reader beside a live job: also opens every file, so that what is verified is what is
+  // read. This and all later calls may throw taken_away. One reader of several `anchors` the files.
   static std::unique_ptr<Checkpoint> hold(FileSystem& files, const Path& path, bool anchors = true);
 
   // Whether the path still has this checkpoint.

@@ -51,7 +51,8 @@ std::optional<Record> decode_record(const std::string& text) {
     const Json json = parse_json(text, SK_ERROR_DAMAGED);
     const Claimant claimant{json.at("host"), json.at("process"), false,
                             unix_seconds() - json.at("time").get<double>(), json.at("status")};
-    return Record{claimant, json.at("boot").get<std::string>() == boot_id(), json.value("identity", "")};
+    return Record{claimant, json.at("boot").get<std::string>() == boot_id(),
+                  json.value("identity", "")};
   } catch (const std::exception&) {
     return std::nullopt;
   }
@@ -146,9 +147,13 @@ void Claim::beat(Json status) noexcept {
     // Closing any descriptor of the file drops the lock, as when the script copies the directory.
     struct flock lock = whole_file();
     if (has_lock_) ::fcntl(file_, F_SETLK, &lock);
-    const Json record = {{"host", host_name()},    {"boot", boot_id()},
-                         {"process", ::getpid()},  {"beat", ++beats_},
-                         {"identity", process_identity()}, {"time", unix_seconds()}, {"status", std::move(status)}};
+    const Json record = {{"host", host_name()},
+                         {"boot", boot_id()},
+                         {"process", ::getpid()},
+                         {"beat", ++beats_},
+                         {"identity", process_identity()},
+                         {"time", unix_seconds()},
+                         {"status", std::move(status)}};
     std::string text = record.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
     // Rewritten in place, since names that come and go would trip a script that walks the
     // directory.

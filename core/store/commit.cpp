@@ -124,7 +124,8 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
 
 }  // namespace
 
-void commit(FileSystem& files, Catalog& catalog, Lineage& lineage, Staging& staging, Manifest& manifest, bool adds) {
+void commit(FileSystem& files, Catalog& catalog, Lineage& lineage, Staging& staging,
+            Manifest& manifest, bool adds) {
   check_sizes(files, staging, manifest);
   const Path& target = staging.target();
   manifest.id = staging.id();
@@ -145,7 +146,8 @@ void commit(FileSystem& files, Catalog& catalog, Lineage& lineage, Staging& stag
 
 std::optional<Listing> find_commit(FileSystem& files, const Path& target, const std::string& id) {
   std::optional<Listing> there = Catalog(files).look_at(target, {.finds_lost_manifests = false});
-  if (there && there->problem && there->problem->code() == SK_ERROR_IO) throw Error(*there->problem);
+  if (there && there->problem && there->problem->code() == SK_ERROR_IO)
+    throw Error(*there->problem);
   return there && there->id == id ? there : std::nullopt;
 }
 

@@ -8,9 +8,9 @@
 
 namespace shardkeep {
 
-// The data files are in `staging` and durable. Sets the manifest's id, time and attachments, and its
-// place after the checkpoints beside it. In place of one of the same step, it inherits the metrics
-// that it lacks. One that `adds` also keeps the attachments of the one that it replaces.
+// The data files are in `staging` and durable. Sets the manifest's id, time and attachments, and
+// its place after the checkpoints beside it. In place of one of the same step, it inherits the
+// metrics that it lacks. One that `adds` also keeps the attachments of the one that it replaces.
 // After a failure the target is wholly as it was, or wholly the new checkpoint once
 // `complete_commit` has run.
 void commit(FileSystem& files, Catalog& catalog, Lineage& lineage, Staging& staging,

@@ -29,7 +29,8 @@ struct FileStatus {
   bool operator==(const FileStatus&) const = default;
 };
 
-// Differs for another file, and for one that has been written to. A new or lost name changes nothing.
+// Differs for another file, and for one that has been written to. A new or lost name changes
+// nothing.
 using FileStamp = std::array<std::uint64_t, 3>;
 
 class InputFile {

@@ -21,9 +21,10 @@ void retry_if_taken_away(const std::function<void()>& attempt) {
     } catch (const Error& error) {
       if (error.code() != kTakenAway) throw;
       if (attempts < kLeastAttempts || std::chrono::steady_clock::now() < deadline) continue;
-      throw Error(SK_ERROR_IO,
-                  "{}, in each of {} attempts. Have the job that writes there keep more checkpoints",
-                  error.what(), attempts);
+      throw Error(
+          SK_ERROR_IO,
+          "{}, in each of {} attempts. Have the job that writes there keep more checkpoints",
+          error.what(), attempts);
     }
   }
 }
@@ -45,8 +46,8 @@ class HeldFiles::Input final : public ForwardingInput {
     try {
       action();
     } catch (const Error& error) {
-      const bool is_taken = error.code() == SK_ERROR_IO &&
-                            (stamp() != held_.stamp || !files_.inner().status(path_));
+      const bool is_taken =
+          error.code() == SK_ERROR_IO && (stamp() != held_.stamp || !files_.inner().status(path_));
       throw is_taken ? taken_away(path_) : error;
     }
   }
@@ -60,7 +61,8 @@ HeldFiles::HeldFiles(FileSystem& files, Path checkpoint, std::size_t count)
     : ForwardingFiles(files), checkpoint_(std::move(checkpoint)) {
   // The program's other threads need some too.
   const std::int64_t reserve = 4 * kWorkingDescriptors;
-  spare_descriptors_ = make_room_for_descriptors(static_cast<std::int64_t>(count) + reserve) - reserve;
+  spare_descriptors_ =
+      make_room_for_descriptors(static_cast<std::int64_t>(count) + reserve) - reserve;
 }
 
 bool HeldFiles::hold(const std::string& path) {

@@ -64,8 +64,7 @@ void clear_leftovers(FileSystem& files, Catalog& catalog, const Path& run, const
   failure.attempt([&] { clear_directory(files, catalog, run, dead); });
   for (const std::string& name : files.list(run)) {
     failure.attempt([&] {
-      if (may_be_ours(files, run / name))
-        clear_directory(files, catalog, run / name, dead);
+      if (may_be_ours(files, run / name)) clear_directory(files, catalog, run / name, dead);
     });
   }
   failure.raise();

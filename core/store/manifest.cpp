@@ -121,7 +121,8 @@ Manifest from_members(const Json& json) {
 
 ManifestHead head_of(const Manifest& manifest) {
   ManifestHead head{manifest.id,      manifest.sequence, manifest.step,    manifest.ranks,
-                    manifest.created, manifest.moment,   manifest.bytes(), {}, manifest.metrics};
+                    manifest.created, manifest.moment,   manifest.bytes(), {},
+                    manifest.metrics};
   std::set<std::string_view> seen;
   for (const ObjectInfo& object : manifest.objects) {
     if (object.kind == SK_KIND_MODEL && seen.insert(object.strategy).second) {
@@ -132,10 +133,17 @@ ManifestHead head_of(const Manifest& manifest) {
 }
 
 Json encode_head_members(const ManifestHead& head) {
-  Json members = {{"format", "shardkeep"},   {"version", kFormatVersion}, {"id", head.id},
-                  {"sequence", head.sequence}, {"step", head.step},       {"ranks", head.ranks},
-                  {"created", head.created}, {"job", head.moment.job},    {"clock", head.moment.clock},
-                  {"data_bytes", head.bytes},  {"strategies", head.strategies}};
+  Json members = {{"format", "shardkeep"},
+                  {"version", kFormatVersion},
+                  {"id", head.id},
+                  {"sequence", head.sequence},
+                  {"step", head.step},
+                  {"ranks", head.ranks},
+                  {"created", head.created},
+                  {"job", head.moment.job},
+                  {"clock", head.moment.clock},
+                  {"data_bytes", head.bytes},
+                  {"strategies", head.strategies}};
   if (!head.metrics.empty()) members["metrics"] = head.metrics;
   return members;
 }

@@ -15,8 +15,8 @@ namespace shardkeep {
 namespace {
 
 // The kernel hands an fsync to a FUSE program, which may do as it likes. These pass it on.
-constexpr std::array<std::string_view, 5> kFaithfulTypes{
-    "fuse.ceph-fuse", "fuse.fuse-overlayfs", "fuse.glusterfs", "fuseblk", "virtiofs"};
+constexpr std::array<std::string_view, 5> kFaithfulTypes{"fuse.ceph-fuse", "fuse.fuse-overlayfs",
+                                                         "fuse.glusterfs", "fuseblk", "virtiofs"};
 
 }  // namespace
 

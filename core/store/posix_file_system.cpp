@@ -34,7 +34,9 @@ bool is_on_local_disk(const Descriptor& file) {
   return type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC;
 }
 
-std::int64_t nanoseconds(const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; }
+std::int64_t nanoseconds(const timespec& time) {
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
 
 // Part of a file, mapped and read in. Reading it in now gives an error where a later fault would
 // give SIGBUS. That is left only for a file that is cut short during the visit.
@@ -110,7 +112,8 @@ class PosixInput final : public InputFile {
     const std::uint64_t end = offset + bytes;
     // Over a network a mapped page can be withdrawn at any time.
     while (end - offset >= kLeastMappedBytes && end <= size_ && is_on_local_disk(file_)) {
-      const Window window(file_, owner_ == ::geteuid(), offset, std::min(kWindowBytes, end - offset));
+      const Window window(file_, owner_ == ::geteuid(), offset,
+                          std::min(kWindowBytes, end - offset));
       if (!window.is_ready()) break;  // a read will do, or say what is wrong
       visit(window.bytes());
       offset += window.bytes().size();
@@ -199,8 +202,12 @@ class PosixFileSystem final : public FileSystem {
       if (is_absent(errno)) return std::nullopt;
       fail_to("look at", path);
     }
-    return FileStatus{S_ISDIR(info.st_mode), is_link, static_cast<std::uint64_t>(info.st_size),
-                      info.st_ino, nanoseconds(info.st_ctim), nanoseconds(info.st_mtim)};
+    return FileStatus{S_ISDIR(info.st_mode),
+                      is_link,
+                      static_cast<std::uint64_t>(info.st_size),
+                      info.st_ino,
+                      nanoseconds(info.st_ctim),
+                      nanoseconds(info.st_mtim)};
   }
 
   std::vector<std::string> list(const Path& directory) override {
@@ -255,7 +262,8 @@ class PosixFileSystem final : public FileSystem {
     const uid_t user = ::geteuid();
     const bool is_anothers = user != 0 && user != own.stx_uid && user != above.stx_uid;
     return (own.stx_attributes & (kFixed | STATX_ATTR_MOUNT_ROOT)) == 0 &&
-           (above.stx_attributes & kFixed) == 0 && !(is_anothers && (above.stx_mode & S_ISVTX) != 0);
+           (above.stx_attributes & kFixed) == 0 &&
+           !(is_anothers && (above.stx_mode & S_ISVTX) != 0);
   }
 
   void sync_file(const Path& path) override {

@@ -34,6 +34,7 @@ struct Retention {
 // ones in its `ancestry`. `on_doubt` is called for any other, which stays. Each that goes is whole
 // or absent at every moment. Tries each before it throws for one.
 void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Ancestry& ancestry,
-           const Retention& retention, const std::function<void(const Listing&)>& on_doubt = nullptr);
+           const Retention& retention,
+           const std::function<void(const Listing&)>& on_doubt = nullptr);
 
 }  // namespace shardkeep

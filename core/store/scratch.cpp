@@ -55,7 +55,8 @@ bool is_silent(FileSystem& files, const Path& path) {
   const std::optional<FileStatus> status = files.status(path);
   if (!status) return true;
   const auto since = std::chrono::system_clock::now().time_since_epoch() - kLongestSilence;
-  if (status->modified_ns == 0 || std::chrono::nanoseconds(status->modified_ns) > since) return false;
+  if (status->modified_ns == 0 || std::chrono::nanoseconds(status->modified_ns) > since)
+    return false;
   return !is_real_directory(status) || std::ranges::all_of(files.list(path), [&](const auto& name) {
     return is_silent(files, path / name);
   });
@@ -74,7 +75,8 @@ void clear_if_abandoned(FileSystem& files, const Path& path, const DeadJob& dead
   std::unique_ptr<FileLock> lock;
   if (status && !status->is_link && !is_held_by(files, lock_path, dead)) {
     lock = files.take_abandoned_lock(lock_path);
-    if (!lock && (!is_silent(files, lock_path) || !is_silent(files, path) || files.is_locked(lock_path))) {
+    if (!lock &&
+        (!is_silent(files, lock_path) || !is_silent(files, path) || files.is_locked(lock_path))) {
       return;
     }
   }

@@ -114,6 +114,26 @@ class Cluster : public InDirectory {
   FileSystem* mounted = nullptr;
 };
 
+TEST_F(Cluster, AFailureAfterTheCommitPointIsToldAsSuchOnAllRanksAndPrunesNothing) {
+  struct Failing : ForwardingFiles {
+    using ForwardingFiles::ForwardingFiles;
+    void sync_directory(const Path& path) override {
+      if (status(path / "checkpoint-2")) throw Error(SK_ERROR_IO, "injected");
+    }
+  } failing(files);
+  mounted = &failing;
+  config.retention.newest = 1;
+  on_ranks(2, {}, [](RowTrainer& trainer, int) {
+    trainer.step();
+    trainer.keeper.save({}).wait();
+    trainer.step();
+    EXPECT_THAT(message_of([&] { trainer.keeper.save({}).wait(); }),
+                AllOf(HasSubstr("checkpoint-2 was saved, but"),
+                      HasSubstr("may not outlast a crash: injected")));
+  });
+  EXPECT_THAT(files.list(config.checkpoint_dir), ElementsAre("checkpoint-1", "checkpoint-2"));
+}
+
 TEST_F(Cluster, RanksThatCannotSeeTheDirectorySaveAndLoadThroughOneThatCan) {
   width = 300'000;  // more than a block
   config.automatic.every_steps = 2;

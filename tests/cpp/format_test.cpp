@@ -41,8 +41,9 @@ TEST(Manifest, AHeadIsRightOrRefusedWhicheverByteIsAltered) {
     const Listing listing = Catalog(disk).resolve("/saved").front();
     if (listing.problem) continue;
     ++unseen;
-    EXPECT_EQ(std::tie(listing.id, listing.sequence, listing.step, listing.moment.clock, listing.bytes),
-              std::tuple("0123456789abcdef", 2, 400, 0, 5));
+    EXPECT_EQ(
+        std::tie(listing.id, listing.sequence, listing.step, listing.moment.clock, listing.bytes),
+        std::tuple("0123456789abcdef", 2, 400, 0, 5));
   }
   EXPECT_GT(unseen, 0);
   disk.replace_bytes(Path("/saved") / kManifestName, text.substr(0, text.size() - 1));

@@ -35,7 +35,8 @@ class Descending : public testing::Test {
 
   void save(Lineage* job, const char* run, const std::vector<int>& steps, std::int64_t keep = 0) {
     for (const int step : steps) {
-      save_sample(disk, {.target = at(run, step), .step = step, .lineage = job, .retention = {keep}});
+      save_sample(disk,
+                  {.target = at(run, step), .step = step, .lineage = job, .retention = {keep}});
     }
   }
 
@@ -50,7 +51,8 @@ class Descending : public testing::Test {
   // Newest first.
   std::vector<std::int64_t> steps(const char* run = "store") {
     std::vector<std::int64_t> found;
-    for (const Listing& listing : Catalog(disk).list(Path("/") / run)) found.push_back(listing.step);
+    for (const Listing& listing : Catalog(disk).list(Path("/") / run))
+      found.push_back(listing.step);
     return found;
   }
 
@@ -129,7 +131,8 @@ TEST_F(Descending, Format1GoesByItsTimeAndWithinASecondByItsSequence) {
       manifest.sequence = sequence;
     });
     const Path file = at("store", step) / kManifestName;
-    disk.replace_bytes(file, resealed(read_whole_file(disk, file, UINT32_MAX), "\"clock\"", "\"no\""));
+    disk.replace_bytes(file,
+                       resealed(read_whole_file(disk, file, UINT32_MAX), "\"clock\"", "\"no\""));
   };
   save(start(), "store", {26, 3, 6});
   as_format_1(6, "10:00:00", 3);

@@ -34,7 +34,9 @@ class SharedDisk final : public ForwardingFiles {
   class Input final : public ForwardingInput {
    public:
     Input(SharedDisk& disk, std::unique_ptr<InputFile> real, const Path& path)
-        : ForwardingInput(std::move(real)), disk_(disk), twin_(std::fopen(path.c_str(), "r"), std::fclose) {}
+        : ForwardingInput(std::move(real)),
+          disk_(disk),
+          twin_(std::fopen(path.c_str(), "r"), std::fclose) {}
 
     bool outlasts_removal() const override { return !disk_.is_nfs_; }
     void read(std::uint64_t offset, void* data, std::size_t bytes) override {

@@ -87,7 +87,8 @@ inline Manifest save_sample(FileSystem& files, const SavePlan& plan) {
     Writer writer(files, pool, std::move(data), 0, {staging.path(), staging.id()}, plan.earlier);
     writer.copy([] {});
     manifest.files = writer.finish([] {});
-    commit(files, catalog, plan.lineage != nullptr ? *plan.lineage : fresh, staging, manifest, plan.adds);
+    commit(files, catalog, plan.lineage != nullptr ? *plan.lineage : fresh, staging, manifest,
+           plan.adds);
     if (plan.on_commit) plan.on_commit();
     if (staging.is_merged()) remove_superseded_files(files, plan.target, manifest);
   }

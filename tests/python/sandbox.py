@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import select
 import subprocess
 import traceback
 from pathlib import Path
@@ -35,12 +36,27 @@ def _enter_namespaces():
     command("ip link set lo up")
 
 
+def _enter_network():
+    _call(_libc.unshare, _NEW_NETWORK)
+    command("ip link set lo up")
+    # Or getaddrinfo, if it is asked only for kinds of address that the host has, finds none.
+    command("ip address add 127.0.0.2/8 dev lo")
+
+
 def sandboxed(function):
     """Runs it in a process that has mounts and a network of its own, with nothing but loopback."""
+    return _run_within(_enter_namespaces, function, 3 * DEADLINE)
 
+
+def isolated(function, deadline):
+    """Likewise with only the network, for root, who stays root."""
+    return _run_within(_enter_network, function, deadline)
+
+
+def _run_within(enter, function, deadline):
     def main():
         try:
-            _enter_namespaces()
+            enter()
             sender.send((None, function()))
         except BaseException:
             sender.send((traceback.format_exc(), None))
@@ -50,7 +66,7 @@ def sandboxed(function):
     process.start()
     sender.close()
     try:
-        assert receiver.poll(3 * DEADLINE), "the sandbox hung"
+        assert receiver.poll(deadline), "the sandbox hung"
         error, value = receiver.recv()
     finally:
         process.kill()
@@ -104,6 +120,18 @@ class Hosts:
         command(f"ip link set port{host} nomaster")
         yield
         command(f"ip link set port{host} master switch")
+
+
+@contextlib.contextmanager
+def watching_opens(path):
+    """Gives a function that says whether anybody has opened it since."""
+    in_open = 0x20
+    events = _libc.inotify_init1(0)
+    assert _libc.inotify_add_watch(events, os.fsencode(path), in_open) >= 0
+    try:
+        yield lambda: bool(select.select([events], [], [], 0)[0])
+    finally:
+        os.close(events)
 
 
 class _Comparison(ctypes.Structure):

@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardkeep
-from ranks import cli, error_of, logged, manifest_of, names_in, run
+from ranks import Signal, cli, error_of, logged, manifest_of, names_in, run, wait_until
 from sandbox import command, refuse_system_call, sandboxed
 from training import Job, Lora, assert_same, stitch
 
@@ -160,3 +162,77 @@ def test_ranks_that_fail_at_once_all_report_the_first_cause():
     first, second, third = run(3, script, place=place)
     assert first == second == third
     assert all("Input/output error" in message for message in first)
+
+
+@pytest.mark.parametrize("whole_folders", [False, True])
+def test_a_checkpoint_that_cannot_be_removed_keeps_its_name_and_all_its_files(whole_folders):
+    def script(rank):
+        with Job("local").keeper({"checkpoint": {"keep": 1}}) as keeper:
+            for number in range(3):
+                keeper._core.save_with(
+                    lambda folder, _: (
+                        Path(folder, "unet").mkdir() or Path(folder, "unet/a").touch()
+                    ),
+                    f"run/checkpoint-{number}",
+                    keep=int(whole_folders),
+                ).wait()
+                if number == 0:
+                    command("mount --bind -o ro run/checkpoint-0/unet run/checkpoint-0/unet")
+        return logged
+
+    (warnings,) = sandboxed(lambda: run(1, script))
+    assert "checkpoint-0 stays, since this job may not remove unet" in warnings[0]
+    assert names_in("run") == ["checkpoint-0", "checkpoint-2"]
+    assert cli("verify", "run", "--all").returncode == 0
+
+
+def test_a_file_under_a_lease_is_waited_for():
+    """As on a host that exports the directory over NFS."""
+    leased = Signal()
+
+    def script(rank):
+        dist.destroy_process_group()
+        if rank == 0:
+            leased.wait()
+            return len(shardkeep.read("out"))
+        signal.signal(signal.SIGIO, lambda *_: file.close())
+        with next(Path("out").glob("*data0*")).open("r+") as file:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            leased.set()
+            wait_until(lambda: file.closed)
+
+    with Job("local").keeper() as keeper:
+        keeper.save("out")
+    assert run(2, script)[0] == len(shardkeep.read("out"))
+
+
+@pytest.mark.variant
+@pytest.mark.skipif(not os.access("/dev/fuse", os.W_OK), reason="FUSE is not available")
+@pytest.mark.parametrize(("settings", "kept"), [({}, [2, 3]), ({"trust_fsync": True}, [3])])
+def test_on_a_mount_that_uploads_later_the_previous_checkpoint_stays(settings, kept):
+    def script(rank):
+        job = Job("local")
+        with job.keeper({"checkpoint": {"dir": "mount/run", "keep": 1, **settings}}) as keeper:
+            for _ in range(3):
+                job.step()
+                name = keeper.save().wait().name
+                wait_until(lambda: cli("verify", f"bucket/run/{name}").returncode == 0)  # noqa: B023
+        return logged, names_in("mount/run")
+
+    for name in ("bucket", "mount"):
+        Path(name).mkdir()
+    options = (
+        "--vfs-cache-mode=writes",
+        "--vfs-write-back=1s",
+        "--cache-dir=cache",
+        "--config=",
+        "--quiet",
+    )
+    with subprocess.Popen(["rclone", "mount", "bucket", "mount", *options]) as rclone:
+        try:
+            wait_until(Path("mount").is_mount)
+            ((warnings, names),) = run(1, script)
+        finally:
+            rclone.terminate()
+    assert names == [f"checkpoint-{step}" for step in kept]
+    assert ["mount (fuse.rclone), fsync may" in one for one in warnings] == [True] * (not settings)

@@ -145,3 +145,12 @@ def test_the_final_model_beside_a_runs_checkpoints_is_not_overlooked():
         False,
     ]
     assert "stands for checkpoint-0" in report("inspect", "run")["warnings"][0]
+
+
+def test_null_metadata_is_none():
+    entry = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
+    header = json.dumps({"__metadata__": None, "w": entry}).encode()
+    data = torch.tensor([3.0]).numpy().tobytes()
+    Path("model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data)
+    assert cli("import", "model.safetensors", "out").returncode == 0
+    assert shardkeep.read("out")["model/w"].item() == 3

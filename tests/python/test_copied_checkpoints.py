@@ -38,10 +38,10 @@ def copy_back(step):
 
 
 def test_a_descendant_that_is_copied_back_is_the_newest():
-    train("store", 4, keep=2)
+    train("store", 4, ranks=2, keep=2)
     train("scratch", 1, "store", ranks=2)
     copy_back(5)
-    assert train("store", 1, keep=2) == (5, [])
+    assert train("store", 1, ranks=2, keep=2) == (5, [])
     assert steps_in("store") == [5, 6]
 
 

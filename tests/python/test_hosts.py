@@ -331,3 +331,23 @@ def test_trainer_resumes_with_no_shared_disk():
     state = json.loads(Path("disk0/run/checkpoint-3/trainer_state.json").read_text())
     assert state["global_step"] == 3
     assert not list(Path("disk1").rglob("*.safetensors"))
+
+
+def test_keepers_share_a_fixed_port_with_each_other_and_with_workers_that_have_inherited_it():
+    config = {"control": {"port": 29999, "timeout": 10}}
+
+    def script(rank):
+        loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+        job = Job("ddp")
+        with job.keeper(config):
+            list(loader)
+        keepers = [job.keeper(config) for _ in range(3)]
+        keepers.pop(0).close()
+        keepers += [job.keeper(config) for _ in range(2)]
+        for number, keeper in enumerate(keepers):
+            keeper.save(f"out{number}").wait()
+        for keeper in keepers:
+            keeper.close()
+
+    sandboxed(lambda: run(3, script, place=Hosts(3, share_disk=True).placing(0, 1, 2)))
+    assert len(list(Path().glob("out*/shardkeep.json"))) == 4

@@ -10,6 +10,7 @@ import pytest
 
 import shardkeep
 from ranks import IS_SOAK, error_of, run, wait_until
+from sandbox import watching_opens
 from training import Job
 
 
@@ -52,7 +53,8 @@ class HeldCommit:
 
     def wait_until_written(self):
         wait_until(lambda: len(list(Path("out").glob("*/*own0*"))) == 2)
-        time.sleep(0.5)  # for the last report, which leaves no trace
+        with watching_opens(self.file.name) as is_tried:
+            wait_until(is_tried)
 
     def release(self):
         Path("out/_shardkeep-commit.lock").unlink()
@@ -95,5 +97,3 @@ def test_a_rank_0_that_wakes_cannot_commit_what_the_others_have_reported_as_lost
 
     assert all("out was not saved" in message for message in run(2, script))
     assert not Path("out/shardkeep.json").exists()
-
-

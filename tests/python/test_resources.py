@@ -1,8 +1,12 @@
 """Memory stays bounded, and forks do no harm."""
 
+import contextlib
 import json
 import os
+import re
+import resource
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,9 +17,12 @@ from torch.utils.data import DataLoader
 
 import shardkeep
 from native import output_of
-from ranks import DEADLINE, IS_SOAK, cli, error_of, names_in, peak_growth, run
+from ranks import DEADLINE, IS_SOAK, cli, error_of, logged, names_in, peak_growth, run
+from sandbox import watching_opens
 from training import (
+    Box,
     Job,
+    Net,
     assert_near,
     assert_same,
     local,
@@ -120,3 +127,118 @@ def test_data_loader_workers_that_fork_do_no_harm(persistent):
     assert len(names_in()) == 7
     for step in range(1, 8):
         assert_near(shardkeep.read(f"checkpoints/checkpoint-{step}"), twin(step))
+
+
+class Quantized(Net):
+    """With 128 MiB of weights in buffers."""
+
+    def __init__(self):
+        super().__init__()
+        for number in range(16):
+            self.register_buffer(f"packed{number}", torch.full((2**21,), number, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_constant_buffers_take_no_more_than_the_pool(ranks):
+    def script(rank):
+        job = Job("ddp" if ranks > 1 else "local", Quantized, **options)
+        job.step()
+
+        def work():
+            with job.keeper({"checkpoint": {"pool_mib": 16}}) as keeper:
+                job.train(2)
+                if rank == 0:
+                    keeper.save().wait()
+                dist.barrier()
+                job.bare.packed7.zero_()
+                keeper.load()
+                job.step()
+
+        growth = peak_growth(work)
+        return growth, job.bare.packed7.unique().tolist(), logged
+
+    options = {"broadcast_buffers": False} if ranks > 1 else {}
+    for growth, values, warnings in run(ranks, script):
+        assert (values, warnings) == ([7], [])
+        assert growth < 64
+
+
+def test_a_buffer_without_a_copy_that_moves_before_it_is_read_is_told_of_and_then_copied():
+    def script(rank):
+        job = Job("local", Quantized)
+        with job.keeper({"checkpoint": {"pool_mib": 16, "every_steps": 1}}):
+            for _ in range(3):
+                job.step()  # which saves the step before
+                job.bare.packed0.add_(1)
+            job.bare.packed0.sub_(1)
+        return logged
+
+    assert "model/packed0 was changed before Shardkeep had read it" in run(1, script)[0][0]
+    assert shardkeep.read("checkpoints/checkpoint-2")["model/packed0"][0] == 1
+
+
+def test_a_per_rank_object_that_slows_every_step_is_named_once():
+    class Slow(Box):
+        def state_dict(self):
+            time.sleep(0.02)
+            return {}
+
+    def script(rank):
+        job = Job("local")
+        with job.keeper(slow=shardkeep.per_rank(Slow()), quick=shardkeep.per_rank(Box())):
+            job.train(8)
+        return logged
+
+    ((warning,),) = run(1, script)
+    assert "'slow' is per-rank" in warning
+
+
+@contextlib.contextmanager
+def only_descriptors(count):
+    """On rank 0."""
+    limits, taken = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    if dist.get_rank() == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+        with contextlib.suppress(OSError):
+            while True:
+                taken.append(os.dup(0))
+        os.closerange(200 - count, 200)
+    yield
+    for number in taken[: len(taken) - count]:
+        os.close(number)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_too_few_descriptors_give_an_error_on_all_ranks_that_says_how_many_will_do():
+    def script(rank):
+        job = Job("ddp")
+        job.step()
+        with job.keeper() as keeper:
+            keeper.save().wait()
+        for spare in (0, 1, 9, 20):
+            with only_descriptors(spare):
+                message = error_of(shardkeep.Keeper)
+            needed, left = map(
+                int, re.search(r"needs (\d+) file .* has (\d+) left", message).groups()
+            )
+            assert left == spare
+        with only_descriptors(needed), job.keeper() as keeper:
+            keeper.save().wait()
+            keeper.load()
+        with job.keeper() as keeper, only_descriptors(0):
+            return error_of(lambda: keeper.save("out").wait())
+
+    for message in run(2, script):
+        assert "needs 12 free file descriptors" in message
+
+
+@pytest.mark.parametrize("name", ["checkpoint-1", "last"])
+def test_a_save_lists_no_directory_beside_its_own(name):
+    Path("run/dataset").mkdir(parents=True)
+    with watching_opens("run/dataset") as was_listed:
+        with Job("local").keeper({"checkpoint": {"dir": "run", "keep": 1}}) as keeper:
+            for _ in range(2):
+                keeper.save(f"run/{name}").wait()
+        assert not was_listed()
+        os.listdir("run/dataset")
+        assert was_listed()

@@ -89,12 +89,14 @@ PyObject* call_infallible(PyObject* function, PyObject* arguments) {
   return Py_BuildValue("");
 }
 
-// As sys.unraisablehook. With no frame the interpreter is exiting, and nothing is left to interrupt.
+// As sys.unraisablehook. With no frame the interpreter is exiting, and nothing is left to
+// interrupt.
 PyObject* report_unraisable(PyObject* earlier_hook, PyObject* arguments) {
   PyObject* const report = PyTuple_GetItem(arguments, 0);
   PyObject* const value = report != nullptr ? PyObject_GetAttrString(report, "exc_value") : nullptr;
   if (value == nullptr) return nullptr;
-  if (PyErr_GivenExceptionMatches(value, PyExc_KeyboardInterrupt) != 0 && PyEval_GetFrame() != nullptr) {
+  if (PyErr_GivenExceptionMatches(value, PyExc_KeyboardInterrupt) != 0 &&
+      PyEval_GetFrame() != nullptr) {
     return raise_later(value);
   }
   Py_DecRef(value);

@@ -71,7 +71,7 @@ def interrupt_poll() -> Any:
 
 
 def keep_interrupts() -> None:
-    """Python drops a KeyboardInterrupt that falls in a finalizer. From now on it is raised again."""
+    """Python drops a KeyboardInterrupt that falls in a finalizer. This has it raised again."""
     if getattr(sys.unraisablehook, "__name__", "") != "shardkeep_unraisablehook":
         sys.unraisablehook = helpers.shardkeep_unraisablehook(sys.unraisablehook)
 

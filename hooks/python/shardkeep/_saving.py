@@ -24,7 +24,7 @@ class Saving:
         return bool(lib.sk_saving_done(self._handle))
 
     def wait(self) -> Path:
-        """Returns the path once the checkpoint is committed, or raises why it never will be."""
+        """Returns the path once the checkpoint is committed and durable, or raises why not."""
         check(lib.sk_saving_wait(self._handle))
         return self.path
 

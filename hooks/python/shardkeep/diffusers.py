@@ -1,8 +1,8 @@
 """diffusers' EMAModel, for sharded models too. See docs/accelerate.md."""
 
 import copy
-import weakref
 import functools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 

@@ -356,7 +356,8 @@ SK_EXPORT void sk_keeper_destroy(sk_keeper* keeper);
 /* A saving may outlive its keeper, and any thread may use it. */
 SK_EXPORT const char* sk_saving_path(const sk_saving* saving);
 SK_EXPORT uint32_t sk_saving_done(const sk_saving* saving);
-/* Returns once the checkpoint is committed, or with the reason why it never will be. */
+/* Returns once the checkpoint is committed and durable. The message of an error says whether it is
+ * there all the same. */
 SK_EXPORT sk_error* sk_saving_wait(sk_saving* saving);
 
 typedef struct sk_save_report {

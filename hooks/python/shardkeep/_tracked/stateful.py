@@ -28,7 +28,7 @@ from shardkeep._tree import Context, tensors_in
 
 logger = logging.getLogger("shardkeep")
 
-# A per-rank object is slow if its copy takes this long, and this share of the step, time after time.
+# A per-rank object is slow if its copy takes this long and this share of the step, again and again.
 _SLOW_SECONDS = 0.005
 _SLOW_SHARE = 0.02
 _SLOW_TIMES = 3

@@ -8,9 +8,9 @@ from typing import Any
 from shardkeep._frameworks.data import loaders
 from shardkeep._frameworks.data.position import Position
 from shardkeep._frameworks.data.replay import State
-from shardkeep._tracking import Tracking
 from shardkeep._tracked.base import SelfTracking, Tracked
 from shardkeep._tracked.stateful import TrackedPerRank
+from shardkeep._tracking import Tracking
 
 logger = logging.getLogger("shardkeep")
 

@@ -5,8 +5,8 @@ masks, are copied again only when they have changed. A change through `.data` mo
 the host must not wait for a GPU at every step. So there a mark only queues samples, and a save and
 ever rarer marks compare every byte. A buffer that they catch is from then on always copied.
 
-Where there is no room for a copy, a large buffer is read in place like a weight, until it is seen to
-change.
+Where there is no room for a copy, a large buffer is read in place like a weight, until it is seen
+to change.
 """
 
 import logging
