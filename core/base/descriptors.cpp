@@ -45,7 +45,7 @@ std::string descriptor_advice(std::int64_t lacking) {
 
 std::int64_t make_room_for_descriptors(std::int64_t count) {
   const std::int64_t free = count_free_descriptors();
-  if (free >= count || count <= kFewDescriptors) return free;
+  if (free >= count) return free;
   rlimit limit = descriptor_limit();
   limit.rlim_cur = std::min<rlim_t>(limit.rlim_max, limit.rlim_cur + count);
   ::setrlimit(RLIMIT_NOFILE, &limit);
@@ -53,7 +53,8 @@ std::int64_t make_room_for_descriptors(std::int64_t count) {
 }
 
 void require_descriptors(std::int64_t count, std::string_view purpose) {
-  const std::int64_t free = make_room_for_descriptors(count);
+  const std::int64_t free =
+      count > kFewDescriptors ? make_room_for_descriptors(count) : count_free_descriptors();
   if (free >= count) return;
   throw Error(SK_ERROR_IO, "{} needs {} file descriptors, and this process has {} left. {}",
               purpose, count, free, descriptor_advice(count - free));

@@ -4,9 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <csignal>
-#include <cstring>
+#include <optional>
+#include <span>
 
 #include "base/descriptors.h"
 #include "base/signals.h"
@@ -22,8 +22,6 @@ namespace {
 constexpr int kExitNotRun = 127;
 constexpr int kExitBySignal = 128;
 constexpr timespec kLookInterval{0, 200'000'000};
-// A launcher that outlives its stopped ranks by this much is starting them again.
-constexpr std::chrono::seconds kLauncherPatience{2};
 
 bool is_users(int signal) { return signal == SIGUSR1 || signal == SIGUSR2; }
 
@@ -61,25 +59,49 @@ pid_t start_launcher(Names command, const NewsFile& news, const sigset_t& mask) 
   ::_exit(kExitNotRun);
 }
 
-// With no rank to take it there is nothing to save, and the job ends as it would have.
-void relay(int signal, const std::vector<RankNews>& ranks, pid_t launcher) {
-  bool is_taken = false;
-  for (const RankNews& rank : ranks) {
-    if (std::ranges::count(rank.signals, signal) == 0 || !is_running(rank.process)) continue;
-    is_taken = ::kill(rank.process.id, signal) == 0 || is_taken;
+// Keeps a signal for ranks that listen only later, as after the job's start or between two keepers.
+class Relay {
+ public:
+  explicit Relay(pid_t launcher) : launcher_(launcher) {}
+
+  bool has_stopped() const { return std::ranges::any_of(news_, &RankNews::has_stopped); }
+
+  void hear(std::vector<RankNews> news) {
+    const bool had_stopped = has_stopped();
+    const std::size_t known = std::exchange(news_, std::move(news)).size();
+    for (const RankNews& rank : std::span(news_).subspan(std::min(known, news_.size()))) {
+      const auto is_it = [&](const RankNews& other) { return other.process.id == rank.process.id; };
+      // The launcher has taken the stop for a failure, and started the job again.
+      const bool is_restart =
+          had_stopped && std::none_of(news_.begin(), news_.begin() + known, is_it);
+      if (is_restart && !std::exchange(has_ended_launcher_, true)) ::kill(launcher_, SIGTERM);
+      if (signal_) send(*signal_, rank);
+    }
   }
-  if (!is_taken) ::kill(launcher, is_users(signal) ? SIGTERM : signal);
-}
 
-bool has_stopped(const std::vector<RankNews>& ranks) {
-  return std::ranges::any_of(ranks, &RankNews::has_stopped);
-}
+  // With no rank to take it there is nothing to save, so one that ends a job does so as it would
+  // have.
+  void pass_on(int signal) {
+    bool is_taken = is_users(signal);
+    for (const RankNews& rank : news_) is_taken = send(signal, rank) || is_taken;
+    if (is_taken) {
+      signal_ = signal;
+    } else {
+      ::kill(launcher_, signal);
+    }
+  }
 
-bool has_exited_after_stop(const std::vector<RankNews>& ranks) {
-  return has_stopped(ranks) && std::ranges::none_of(ranks, [](const RankNews& rank) {
-           return rank.has_stopped && is_running(rank.process);
-         });
-}
+ private:
+  static bool send(int signal, const RankNews& rank) {
+    return std::ranges::count(rank.signals, signal) > 0 && is_running(rank.process) &&
+           ::kill(rank.process.id, signal) == 0;
+  }
+
+  const pid_t launcher_;
+  std::vector<RankNews> news_;
+  std::optional<int> signal_;
+  bool has_ended_launcher_ = false;
+};
 
 }  // namespace
 
@@ -96,24 +118,18 @@ int supervise_launcher(const Invocation& invocation) {
   const NewsFile news;
   const pid_t launcher = start_launcher(invocation.command, news, before);
 
-  using Clock = std::chrono::steady_clock;
-  Clock::time_point deadline;
+  Relay relay(launcher);
   int status = 0;
   while (::waitpid(launcher, &status, WNOHANG) == 0) {
     siginfo_t info{};
     const int signal = ::sigtimedwait(&awaited, &info, &kLookInterval);
-    const std::vector<RankNews> ranks = read_rank_news(news.path());
+    relay.hear(read_rank_news(news.path()));
     // A terminal has sent its Ctrl-C to the launcher too.
     const bool is_typed = signal == SIGINT && info.si_code == SI_KERNEL;
-    if (signal > 0 && signal != SIGCHLD && !is_typed) relay(signal, ranks, launcher);
-    if (deadline == Clock::time_point()) {
-      if (has_exited_after_stop(ranks)) deadline = Clock::now() + kLauncherPatience;
-    } else if (Clock::now() > deadline) {
-      ::kill(launcher, SIGTERM);
-      deadline = Clock::time_point::max();
-    }
+    if (signal > 0 && signal != SIGCHLD && !is_typed) relay.pass_on(signal);
   }
-  if (has_stopped(read_rank_news(news.path()))) return SK_EXIT_PREEMPTED;
+  if (std::ranges::any_of(read_rank_news(news.path()), &RankNews::has_stopped))
+    return SK_EXIT_PREEMPTED;
   return WIFSIGNALED(status) ? kExitBySignal + WTERMSIG(status) : WEXITSTATUS(status);
 }
 

@@ -57,6 +57,7 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
         std::move(terms.listener), terms.gate_hosts,
         Patience{config.timeout_seconds, trainer.collective_timeout_seconds()});
     job_->claims = std::make_shared<Claims>(hub_);
+    job_->lineage.note_start(terms.checkpoint_dir);
   }
 
   try {

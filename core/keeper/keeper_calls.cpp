@@ -167,7 +167,15 @@ void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_r
     const Error cause = talk.fail(current_error());
     talk.finish(cause);
     if (!load.has_overwritten()) throw explain_failure(*job_, spec, cause);
-    throw cause.within("the load failed midway, so the tracked objects are partly overwritten");
+    // On the first, scripts start afresh with what they have.
+    const Error error(cause.code() == SK_ERROR_ABSENT ? std::uint32_t{SK_ERROR_IO} : cause.code(),
+                      "the load failed midway, so the tracked objects are partly overwritten: {}",
+                      cause.what());
+    // The trainer may raise an exception of its own in its place.
+    if (cause.code() == SK_ERROR_INTERRUPTED || cause.code() == SK_ERROR_TRAINER) {
+      trainer().log(SK_LOG_WARNING, error.what());
+    }
+    throw Error(error);
   }
   talk.finish(std::nullopt);
 }
@@ -195,6 +203,8 @@ std::shared_ptr<Call> Keeper::prepare_call(Spec& spec, const Names& objects) {
     }
     return call;
   } catch (const Error& error) {
+    // The save whose hooks have just run explains its own failure.
+    if (attaching_ && spec.kind == RequestKind::kSave) throw;
     throw explain_failure(*job_, spec, error);
   }
 }

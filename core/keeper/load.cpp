@@ -73,6 +73,7 @@ bool Load::take_found(const std::optional<Path>& path, Found& found) {
 void Load::note_descent(bool resumes, bool is_named) {
   const Checkpoint* const checkpoint = choice_.checkpoint.get();
   if (checkpoint != nullptr) job_.lineage.add(checkpoint->manifest());
+  if (checkpoint != nullptr && !resumes) job_.lineage.note_start(checkpoint->path().parent_path());
   if (!resumes) return;
   if (checkpoint == nullptr || !is_named) return job_.lineage.note_resume();
   const Path directory = checkpoint->path().parent_path();
@@ -153,11 +154,10 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
       pieces.insert(pieces.end(), planned.begin(), planned.end());
     }
   }
-  const auto confirm = [&] {
-    checkpoint.check_unchanged();
+  decide_unless_taken_away(talk_, checkpoint.path(), [&] {
+    checkpoint.check_present();
     return Json();
-  };
-  decide_unless_taken_away(talk_, checkpoint.path(), confirm);
+  });
 
   overwritten_ = true;
   decide_unless_taken_away(talk_, checkpoint.path(), [&] {
@@ -168,7 +168,8 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
       writer.fill(piece.view, [&](const View& part) { checkpoint.read(stored, part); });
     }
     writer.flush();
-    return confirm();
+    checkpoint.check_unchanged();
+    return Json();
   });
   const auto is_optimizer = [](const auto& object) { return object.kind == SK_KIND_OPTIMIZER; };
   const bool weights_only = std::count_if(objects.begin(), objects.end(), is_optimizer) <

@@ -139,7 +139,24 @@ void Save::draft() {
 const Staging& Save::begin_staging(const Path& target) {
   if (staging_) return *staging_;
   claim_run_of(target);
+  if (talk_.spec().occasion != Occasion::kTrial) move_other_branch_away(target);
   return staging_.emplace(job_.files, target);
+}
+
+// A job reaches the number of a checkpoint that was copied in without anybody's meaning to replace
+// it.
+void Save::move_other_branch_away(const Path& target) {
+  const std::string name = target.filename();
+  if (!is_numbered_name(name)) return;
+  const std::optional<Listing> there =
+      job_.catalog.look_at(target, {.finds_lost_manifests = false});
+  if (!there || !job_.lineage.is_in_doubt(*there, job_.catalog)) return;
+  const Path aside = target.parent_path() / fmt::format("other-{}-{:.8}", name, there->id);
+  job_.files.rename(target, aside);
+  talk_.trainer().log(
+      SK_LOG_WARNING,
+      fmt::format("{} had a checkpoint that this job does not descend from. It is now {}", name,
+                  aside.string()));
 }
 
 void Save::claim_run_of(const Path& target) {

@@ -25,6 +25,7 @@ class Save {
   void draft();
   Path choose_target();
   const Staging& begin_staging(const Path& target);
+  void move_other_branch_away(const Path& target);
   void claim_run_of(const Path& target);
   Json summarize(const State& state) const;
   Json stage(const std::vector<Json>& reports);

@@ -68,14 +68,14 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
     if (!staging.is_published() && !find_commit(job_.files, target_, staging.id())) throw;
     outcome["flaw"] = error.what();
   }
-  job_.lineage.add(manifest_);
   job_.last_committed = {talk_.spec().position, lacks_an_optimizer_ ? Path() : target_};
   try {
     if (!outcome.contains("flaw")) prune_after_commit();
   } catch (...) {
-    talk_.trainer().log(SK_LOG_WARNING,
-                        fmt::format("{} was saved, but older files remain: {}",
-                                    target_.filename().string(), current_error().what()));
+    if (const std::string cause = current_error().what(); job_.is_news(cause)) {
+      talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
+                                                      target_.filename().string(), cause));
+    }
   }
   staging_.reset();
   return outcome;

@@ -36,7 +36,10 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
     if (spec.kind == RequestKind::kRollCall) {
       talk.release();
       talk.conclude({}, [&](const auto&) {
-        if (!spec.path.empty()) job->claim(absolute_path(spec.path), agent.trainer());
+        if (spec.path.empty()) return Json();
+        const Path directory = absolute_path(spec.path);
+        job->claim(directory, agent.trainer());
+        job->lineage.note_start(directory);
         return Json();
       });
     } else {

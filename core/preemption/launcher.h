@@ -1,4 +1,4 @@
-// What the program that started a rank does when it gets SIGTERM. docs/cluster.md has the table.
+// What the program that started a rank does when it gets SIGTERM. docs/preemption.md has the table.
 #pragma once
 
 #include <optional>

@@ -130,7 +130,7 @@ void Catalog::note_damaged(const std::string& id) {
   damaged_.insert(id);
 }
 
-void Catalog::note_whole(const std::string& id) {
+void Catalog::forget_damage(const std::string& id) {
   const std::lock_guard lock(mutex_);
   damaged_.erase(id);
 }

@@ -54,7 +54,7 @@ class Catalog {
 
   // What a load found by reading the data files.
   void note_damaged(const std::string& id);
-  void note_whole(const std::string& id);
+  void forget_damage(const std::string& id);
   bool is_known_damaged(const std::string& id);
 
  private:

@@ -75,6 +75,7 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(FileSystem& files, const Path& path
     if (is_gone || files.status(path / kManifestName) != before) throw taken_away(path);
     throw;
   }
+  checkpoint->arrived_ns_ = before.value_or(FileStatus()).changed_ns;
   checkpoint->hold_files();
   // Otherwise a file that is missing, or has a hook's name, would say nothing of this checkpoint.
   if (!checkpoint->is_current()) throw taken_away(path);
@@ -98,6 +99,10 @@ bool Checkpoint::is_current() const { return find_commit(files_, path_, manifest
 
 void Checkpoint::check_unchanged() const {
   if (held_) held_->check_unchanged();
+}
+
+void Checkpoint::check_present() const {
+  if (held_) held_->check_present();
 }
 
 std::string Checkpoint::place_of(const Attachment& file) const {

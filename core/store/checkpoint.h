@@ -31,9 +31,11 @@ class Checkpoint {
   // Whether the path still has this checkpoint.
   bool is_current() const;
   // Equal for readers that hold the same files.
-  std::uint64_t stamp() const { return held_ ? held_->stamp() : 0; }
+  std::uint64_t stamp() const { return held_ ? held_->stamp() ^ arrived_ns_ : 0; }
   // After the last read: throws taken_away if a file that is held has been written to.
   void check_unchanged() const;
+  // Before reads that cannot be taken back: also if one is lost.
+  void check_present() const;
 
   // Through which its files are read.
   FileSystem& files() const { return held_ ? *held_ : files_; }
@@ -83,6 +85,7 @@ class Checkpoint {
   const Path path_;
   const Manifest manifest_;
   std::unique_ptr<HeldFiles> held_;
+  std::uint64_t arrived_ns_ = 0;  // the one time that no copy keeps
   std::map<std::optional<int>, std::vector<const FileRecord*>> files_of_rank_;
 
   Index index_;

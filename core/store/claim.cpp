@@ -43,6 +43,7 @@ struct Record {
   Claimant claimant;
   bool is_of_this_kernel = false;
   std::string identity;
+  std::string directory;
 };
 
 // Nothing for one that is being written, or that a crash has torn.
@@ -52,7 +53,7 @@ std::optional<Record> decode_record(const std::string& text) {
     const Claimant claimant{json.at("host"), json.at("process"), false,
                             unix_seconds() - json.at("time").get<double>(), json.at("status")};
     return Record{claimant, json.at("boot").get<std::string>() == boot_id(),
-                  json.value("identity", "")};
+                  json.value("identity", ""), json.value("directory", "")};
   } catch (const std::exception&) {
     return std::nullopt;
   }
@@ -124,6 +125,12 @@ bool Claim::try_to_take() {
     before = read_record(path_);
     file_ = open_descriptor(path_, O_RDWR | kClaimFlags);
   }
+  // As `cp -al` leaves it, in a copy of a live job's directory.
+  std::error_code ignored;
+  if (file_ >= 0 && before && before->directory != directory_.string() &&
+      std::filesystem::hard_link_count(path_, ignored) > 1 && !before->directory.empty()) {
+    return give_up_name();
+  }
   struct flock lock = whole_file();
   has_lock_ = file_ >= 0 && ::fcntl(file_, F_SETLK, &lock) == 0;
   const bool is_held = file_ >= 0 && !has_lock_ && (errno == EAGAIN || errno == EACCES);
@@ -138,6 +145,10 @@ bool Claim::try_to_take() {
   if (!(is_local && has_lock_) && keeps_changing(path_)) refuse(path_);
   predecessor_ = before ? before->identity : "";
   // With a new file, a job that was only frozen finds at its next save that it has lost its claim.
+  return give_up_name();
+}
+
+bool Claim::give_up_name() const {
   if (::unlink(path_.c_str()) != 0 && errno != ENOENT) fail_to("write in", directory_);
   return false;
 }
@@ -152,6 +163,7 @@ void Claim::beat(Json status) noexcept {
                          {"process", ::getpid()},
                          {"beat", ++beats_},
                          {"identity", process_identity()},
+                         {"directory", directory_.string()},
                          {"time", unix_seconds()},
                          {"status", std::move(status)}};
     std::string text = record.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";

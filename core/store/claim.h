@@ -41,6 +41,8 @@ class Claim {
 
  private:
   bool try_to_take();
+  // Removes the file that is there, for another try.
+  bool give_up_name() const;
 
   const Path directory_;
   const Path path_;

@@ -14,6 +14,8 @@ struct Moment {
   // Microseconds since 1970, raised above the clocks of all that the job knew of. So it orders a
   // descendant after its ancestors whatever the hosts' clocks say, and strangers by their time.
   std::int64_t clock = 0;
+  // Only without a job. Where it disagrees with the time, their order is in doubt.
+  std::int64_t sequence = 0;
 };
 
 // For each job, the clock of its last commit that something descends from or has set aside.
@@ -22,6 +24,7 @@ class Ancestry {
   void add(const Moment& moment) {
     std::int64_t& known = clocks_[moment.job];
     known = std::max(known, moment.clock);
+    if (moment.sequence > 0) add(Moment{kSequences, moment.sequence});
   }
 
   void add(const Ancestry& other) {
@@ -30,12 +33,15 @@ class Ancestry {
 
   bool has(const Moment& moment) const {
     const auto known = clocks_.find(moment.job);
-    return known != clocks_.end() && known->second >= moment.clock;
+    return known != clocks_.end() && known->second >= moment.clock &&
+           (moment.sequence == 0 || has({kSequences, moment.sequence}));
   }
 
   const std::map<std::string, std::int64_t>& clocks() const { return clocks_; }
 
  private:
+  static constexpr const char* kSequences = "sequence";
+
   std::map<std::string, std::int64_t> clocks_;
 };
 

@@ -60,7 +60,7 @@ class HeldFiles::Input final : public ForwardingInput {
 HeldFiles::HeldFiles(FileSystem& files, Path checkpoint, std::size_t count)
     : ForwardingFiles(files), checkpoint_(std::move(checkpoint)) {
   // The program's other threads need some too.
-  const std::int64_t reserve = 4 * kWorkingDescriptors;
+  const std::int64_t reserve = 2 * kWorkingDescriptors;
   spare_descriptors_ =
       make_room_for_descriptors(static_cast<std::int64_t>(count) + reserve) - reserve;
 }
@@ -102,16 +102,31 @@ std::uint64_t HeldFiles::stamp() const {
 }
 
 void HeldFiles::check_unchanged() const {
+  for (const auto& [path, held] : held_) {
+    const std::shared_ptr<InputFile> input = reach(path, held);
+    // A stale file has no stamp.
+    const FileStamp now = input ? input->stamp() : FileStamp();
+    if (now != held.stamp && now != FileStamp()) throw taken_away(path);
+  }
+}
+
+void HeldFiles::check_present() const {
+  if (spare_descriptors_ < 0) require_descriptors(kWorkingDescriptors, "a load");
   for (const auto& [path, held] : held_) unchanged(path, held);
 }
 
-std::shared_ptr<InputFile> HeldFiles::unchanged(const Path& path, const Held& held) const {
-  std::shared_ptr<InputFile> input = held.input;
+// Null if it is gone.
+std::shared_ptr<InputFile> HeldFiles::reach(const Path& path, const Held& held) const {
   try {
-    if (!input) input = inner().open(path);
+    return held.input ? held.input : inner().open(path);
   } catch (const Error&) {
     if (inner().status(path)) throw;
+    return nullptr;
   }
+}
+
+std::shared_ptr<InputFile> HeldFiles::unchanged(const Path& path, const Held& held) const {
+  std::shared_ptr<InputFile> input = reach(path, held);
   if (!input || input->stamp() != held.stamp) throw taken_away(path);
   return input;
 }

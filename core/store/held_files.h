@@ -34,8 +34,11 @@ class HeldFiles final : public ForwardingFiles {
 
   // Equal for readers that hold the same files.
   std::uint64_t stamp() const;
-  // Throws taken_away if any has been written to, or is lost.
+  // Throws taken_away if any has been written to. One that is only lost spoils no earlier read.
   void check_unchanged() const;
+  // Throws taken_away if any can no longer be read, and another Error if there are too few
+  // descriptors to open those that have none.
+  void check_present() const;
 
   std::optional<FileStatus> status(const Path& path) override;
   std::unique_ptr<InputFile> open(const Path& path) override;
@@ -47,6 +50,7 @@ class HeldFiles final : public ForwardingFiles {
   };
   class Input;
 
+  std::shared_ptr<InputFile> reach(const Path& path, const Held& held) const;
   std::shared_ptr<InputFile> unchanged(const Path& path, const Held& held) const;
 
   const Path checkpoint_;

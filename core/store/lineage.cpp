@@ -21,6 +21,16 @@ Ancestry latest_jobs_of(const Ancestry& ancestry) {
 
 }  // namespace
 
+void Lineage::note_start(const Path& directory) {
+  const std::lock_guard lock(mutex_);
+  if (!starts_afresh_ || met_.contains(directory) || names_at_start_.contains(directory)) return;
+  try {
+    names_at_start_[directory] = files_.list(directory);
+  } catch (const Error&) {
+    return;  // a save there says what is wrong
+  }
+}
+
 void Lineage::add(const Manifest& manifest) {
   const std::lock_guard lock(mutex_);
   ancestry_.add(manifest.ancestry);
@@ -39,21 +49,35 @@ void Lineage::note_rollback(const Manifest& manifest, const Path& directory,
   starts_afresh_ = false;
   rolled_back_to_ = manifest.moment;
   met_.clear();
-  meet(directory, beside);
+  at_rollback_ = {directory, beside};
 }
 
 void Lineage::meet(const Path& directory, const std::vector<Listing>& listings) {
   if (met_.contains(directory)) return;
-  for (const Listing& listing : listings) {
+  for (const Listing& listing : directory == at_rollback_.first ? at_rollback_.second : listings) {
     if (listing.problem || ancestry_.has(listing.moment)) continue;
     if (starts_afresh_) {
-      ancestry_.add(listing.moment);
+      const auto names = names_at_start_.find(directory);
+      if (names == names_at_start_.end() ||
+          std::ranges::binary_search(names->second, listing.path.filename().string())) {
+        ancestry_.add(listing.moment);
+      }
     } else if (rolled_back_to_ && listing.moment.clock > rolled_back_to_->clock) {
       const std::optional<Manifest> other = read_manifest_if_sound(files_, listing.path);
-      if (other && other->ancestry.has(*rolled_back_to_)) ancestry_.add(other->ancestry);
+      if (other && other->id == listing.id && other->ancestry.has(*rolled_back_to_)) {
+        ancestry_.add(other->ancestry);
+      }
     }
   }
   met_.insert(directory);
+}
+
+bool Lineage::is_in_doubt(const Listing& checkpoint, Catalog& catalog) {
+  const std::lock_guard lock(mutex_);
+  if (checkpoint.problem || ancestry_.has(checkpoint.moment)) return false;
+  const Path directory = checkpoint.path.parent_path();
+  meet(directory, catalog.list(directory, {.finds_lost_manifests = false}));
+  return !ancestry_.has(checkpoint.moment) && !catalog.is_known_damaged(checkpoint.id);
 }
 
 void Lineage::place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside) {

@@ -2,6 +2,7 @@
 // has set aside by starting afresh or by rolling back. Of any other the order is in doubt.
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -17,14 +18,19 @@ class Lineage {
  public:
   explicit Lineage(FileSystem& files) : files_(files) {}
 
-  // For one that the job has saved, or has taken any state from.
+  // The job has begun to use a directory, so it sets nothing aside that comes there later.
+  void note_start(const Path& directory);
+  // For one that the job has taken any state from.
   void add(const Manifest& manifest);
   // The job has asked for the newest, and so sets none aside, though there was none.
   void note_resume();
-  // The job has asked for this one by name, and so sets aside its descendants: those `beside` it
-  // now, and those that it finds in another directory at its first save there.
+  // The job has asked for this one by name, and so sets aside what came after it, in each
+  // directory that it saves in: what is `beside` it now, and in any other what is there by then.
   void note_rollback(const Manifest& manifest, const Path& directory,
                      const std::vector<Listing>& beside);
+
+  // Whether a save over this checkpoint would replace one whose order is in doubt.
+  bool is_in_doubt(const Listing& checkpoint, Catalog& catalog);
 
   // Gives a manifest its sequence, moment and ancestry, for a commit beside these.
   void place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside);
@@ -39,6 +45,8 @@ class Lineage {
   std::int64_t sequence_ = 0;
   bool starts_afresh_ = true;
   std::optional<Moment> rolled_back_to_;
+  std::pair<Path, std::vector<Listing>> at_rollback_;
+  std::map<Path, Names> names_at_start_;
   std::set<Path> met_;  // what comes there later, nobody has chosen to set aside
 };
 

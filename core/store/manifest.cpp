@@ -65,7 +65,7 @@ Moment moment_in_format_1(const std::string& created, std::int64_t sequence) {
   const bool is_known = ::strptime(created.c_str(), "%Y-%m-%dT%H:%M:%SZ", &time) != nullptr;
   const std::int64_t seconds =
       std::clamp<std::int64_t>(is_known ? ::timegm(&time) : 0, 0, kMaxCount / kPerSecond - 1);
-  return {"", seconds * kPerSecond + std::min(sequence, kPerSecond - 1)};
+  return {"", seconds * kPerSecond + std::min(sequence, kPerSecond - 1), sequence};
 }
 
 Moment decode_moment(const Json& json) {

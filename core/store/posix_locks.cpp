@@ -33,11 +33,12 @@ class PosixLock final : public FileLock {
   Descriptor file;
 };
 
-// Closing makes NFS send it. A full disk leaves the file empty, as a loss of power may.
-void sign(const Path& path) {
+// A full disk leaves the file empty, as a loss of power may.
+void sign(const PosixLock& lock) {
   const std::string identity = process_identity();
-  const Descriptor file(path, O_WRONLY);
-  [[maybe_unused]] const auto written = ::write(file.number(), identity.data(), identity.size());
+  if (::write(lock.file.number(), identity.data(), identity.size()) < 0) return;
+  // Closing a copy makes NFS send it.
+  ::close(::fcntl(lock.file.number(), F_DUPFD_CLOEXEC, 0));
 }
 
 }  // namespace
@@ -47,9 +48,8 @@ std::unique_ptr<FileLock> create_posix_lock(const Path& path) {
   if (!lock->file.is_open() && errno != EEXIST) fail_to("write in", path.parent_path());
   // Another job may take it for abandoned, and remove it, until it is signed.
   if (!lock->file.is_open() || lock->take() == PosixLock::State::kAnothers) return nullptr;
-  if (!lock->file.is_named(path)) return nullptr;
-  sign(path);
-  return lock;
+  sign(*lock);
+  return lock->file.is_named(path) ? std::move(lock) : nullptr;
 }
 
 std::unique_ptr<FileLock> take_abandoned_posix_lock(const Path& path) {

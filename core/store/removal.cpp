@@ -65,6 +65,9 @@ bool is_shared(FileSystem& files, const Path& checkpoint, const Manifest& manife
 
 void remove_checkpoint(FileSystem& files, const Listing& checkpoint, bool takes_foreign_files) {
   const Path& path = checkpoint.path;
+  if (!files.may_remove(path)) {
+    throw Error(SK_ERROR_IO, "{} stays, since this job may not remove it", path.string());
+  }
   if (takes_foreign_files) return discard_directory(files, path);
   const Manifest manifest = read_manifest(files, path);
   if (manifest.id != checkpoint.id) return;  // another has been saved or copied over it

@@ -85,9 +85,22 @@ void keep_milestones(std::vector<Prunable>& all, std::int64_t every_steps) {
   }
 }
 
-// It may have been a copy that was still on its way in when a load passed over it.
-bool has_become_whole(FileSystem& files, const Prunable& one) {
-  return one.is_in_doubt && Checkpoint(files, one.listing.path).verify().empty();
+// A copy that was still on its way in when a load passed over it lacks some bytes, or none any
+// more. One that lacks some and is of a job that this one has resumed is taken for that job's own.
+bool may_be_a_copy(FileSystem& files, const Path& path, const Ancestry& ancestry) {
+  Checkpoint checkpoint(files, path);
+  if (checkpoint.verify().empty()) return true;
+  if (ancestry.clocks().contains(checkpoint.manifest().moment.job)) return false;
+  const auto lacks = [&](const std::string& name, std::uint64_t bytes) {
+    const std::optional<FileStatus> status = find_listed(files, path, name);
+    return !status || status->size < bytes;
+  };
+  const Manifest& manifest = checkpoint.manifest();
+  return std::ranges::any_of(manifest.files,
+                             [&](const auto& one) { return lacks(one.name, one.bytes); }) ||
+         std::ranges::any_of(manifest.attached, [&](const auto& one) {
+           return one.is_regular() && lacks(one.path, one.bytes);
+         });
 }
 
 }  // namespace
@@ -118,7 +131,9 @@ void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Ancestr
   for (const Prunable& one : all) {
     if (one.stays) continue;
     failure.attempt([&] {
-      if (has_become_whole(files, one)) return catalog.note_whole(one.listing.id);
+      if (one.is_in_doubt && may_be_a_copy(files, one.listing.path, ancestry)) {
+        return catalog.forget_damage(one.listing.id);
+      }
       remove_checkpoint(files, one.listing, retention.takes_foreign_files);
     });
   }

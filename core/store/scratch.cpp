@@ -63,7 +63,7 @@ bool is_silent(FileSystem& files, const Path& path) {
 }
 
 bool is_held_by(FileSystem& files, const Path& lock, const DeadJob& job) {
-  return job && read_whole_file(files, lock, kMaxLockBytes) == *job;
+  return job && read_whole_file(files, lock, kMaxLockBytes) == *job && !files.is_locked(lock);
 }
 
 void clear_if_abandoned(FileSystem& files, const Path& path, const DeadJob& dead) {

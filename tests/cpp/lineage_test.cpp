@@ -109,22 +109,24 @@ TEST_F(Descending, ARollbackSetsAsideOnlyWhatWasThereToBeSeen) {
   EXPECT_THAT(steps(), ElementsAre(3, 26));
 }
 
-TEST_F(Descending, ACopyThatALoadFoundUnfinishedStaysOnceItIsWhole) {
+TEST_F(Descending, WhatALoadFoundDamagedStaysIfItMayBeACopyOnItsWay) {
   save(start(), "store", {2});
   Lineage* job = resume("store");
-  save(resume("store"), "scratch", {5, 6});
+  save(resume("store"), "scratch", {4, 5, 6});
   Catalog catalog(disk);
-  for (const int step : {5, 6}) {
+  for (const int step : {4, 5, 6}) {
     copy(at("scratch", step), at("store", step));
     catalog.note_damaged(read_manifest(disk, at("store", step)).id);
   }
   disk.remove(at("store", 5) / read_manifest(disk, at("store", 5)).files[0].name);
+  const FileRecord altered = read_manifest(disk, at("store", 4)).files[0];
+  disk.replace_bytes(at("store", 4) / altered.name, std::string(altered.bytes, 'x'));
   save(job, "store", {3});
   prune(disk, catalog, at("store", 3), read_manifest(disk, at("store", 3)).ancestry, {.newest = 1});
-  EXPECT_THAT(steps(), ElementsAre(3, 6));
+  EXPECT_THAT(steps(), ElementsAre(3, 6, 5));
 }
 
-TEST_F(Descending, Format1GoesByItsTimeAndWithinASecondByItsSequence) {
+TEST_F(Descending, Format1GoesByItsTimeAndIsInDoubtIfItsSequenceDisagrees) {
   const auto as_format_1 = [&](int step, const char* time, int sequence) {
     edit(at("store", step), [&](Manifest& manifest) {
       manifest.created = fmt::format("2020-01-01T{}Z", time);
@@ -137,10 +139,20 @@ TEST_F(Descending, Format1GoesByItsTimeAndWithinASecondByItsSequence) {
   save(start(), "store", {26, 3, 6});
   as_format_1(6, "10:00:00", 3);
   as_format_1(3, "10:00:00", 4);
-  as_format_1(26, "11:00:00", 1);
+  as_format_1(26, "11:00:00", 3);
   EXPECT_THAT(steps(), ElementsAre(26, 3, 6));
-  save(resume("store"), "store", {27}, 2);
-  EXPECT_THAT(steps(), ElementsAre(27, 26));
+  EXPECT_THAT(doubt(), HasSubstr("does not descend from checkpoint-3"));
+  save(resume("store"), "store", {27}, 1);
+  EXPECT_THAT(steps(), ElementsAre(27, 3));
+}
+
+TEST_F(Descending, AForkThatSavesElsewhereRollsNothingBack) {
+  save(start(), "main", {6, 26});
+  Lineage* fork = roll_back(at("main", 6));
+  save(fork, "store", {7});
+  copy(at("main", 26), at("store", 26));
+  save(fork, "store", {8}, 1);
+  EXPECT_THAT(steps(), ElementsAre(8, 26));
 }
 
 TEST_F(Descending, TheSequenceIsAboveEverySiblingAndAncestor) {

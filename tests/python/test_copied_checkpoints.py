@@ -1,12 +1,14 @@
 """Checkpoints that are copied between directories, and jobs that are set back."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from frameworks import Script
-from ranks import cli, logged, names_in, run
+from ranks import DEADLINE, Signal, cli, logged, manifest_of, names_in, run
 from test_fixture import FORMATS
 from trainers import make_trainer
 from training import Job
@@ -54,6 +56,49 @@ def test_one_that_arrives_during_a_job_is_kept_and_every_later_load_tells_of_it(
     assert "checkpoint-4 (step 4) is taken since it was saved last" in on_load
     assert (start, on_pruning, steps_in("store")) == (4, warning, [5, 9])
     assert "does not descend from checkpoint-9" in cli("export", "store", "out").stderr
+
+
+def test_one_whose_number_the_job_reaches_is_moved_out_of_the_way():
+    train("store", 1)
+    train("scratch", 2, "store")
+    _, (warning,) = train("store", 2, during=lambda step: step == 2 and copy_back(3))
+    (aside,) = Path("store").glob("other-checkpoint-3-*")
+    assert warning.endswith(f"It is now {aside.resolve()}")
+    assert manifest_of(aside)["id"] == manifest_of("scratch/checkpoint-3")["id"]
+    assert cli("verify", "store", "--all").stdout.count("is whole") == 4
+
+
+@pytest.mark.parametrize("only", [None, ["model"]])
+def test_a_job_that_starts_afresh_prunes_what_was_there_and_keeps_what_comes(only):
+    train("store", 1)
+    train("scratch", 8, "store", keep=1)
+    job = Job("local")
+    with job.keeper({"checkpoint": {"dir": "store", "keep": 1}}) as keeper:
+        if only:
+            keeper.load(only=only)
+        copy_back(9)
+        keeper.save()
+    assert steps_in("store") == [0, 9]
+
+
+def test_a_snapshot_of_a_live_run_made_with_hard_links_is_resumed():
+    def snapshot(_):
+        subprocess.run(["cp", "-al", "store", "snapshot"], check=True, timeout=DEADLINE)
+        ready.set()
+        done.wait()
+
+    def either(rank):
+        dist.destroy_process_group()
+        with Job("local").keeper({"checkpoint": {"dir": ["store", "snapshot"][rank]}}) as keeper:
+            if rank == 0:
+                return snapshot(keeper.save().wait())
+            ready.wait()
+            keeper.load()
+            done.set()
+            return keeper.save().wait().name
+
+    ready, done = Signal(), Signal()
+    assert run(2, either)[1] == "checkpoint-0"
 
 
 def test_a_rollback_wins_and_is_no_reason_for_a_warning():

@@ -119,6 +119,7 @@ def test_one_that_falls_in_a_finalizer_or_a_log_handler_is_not_dropped():
 
     def script(rank):
         dist.destroy_process_group()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # in the background, it is ignored
         with Job("local").keeper() as keeper:
             with pytest.raises(KeyboardInterrupt):  # noqa: PT012
                 weakref.finalize(Box(), signal.raise_signal, signal.SIGINT)

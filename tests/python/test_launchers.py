@@ -64,7 +64,7 @@ def assert_saved(output):
 @pytest.mark.parametrize(
     ("launcher", "option", "number"),
     [
-        ("torchrun", "--max-restarts=3", signal.SIGTERM),
+        ("torchrun", "", signal.SIGTERM),
         pytest.param("accelerate", "", signal.SIGUSR1, marks=slow),
         pytest.param("accelerate alone", "", signal.SIGTERM, marks=slow),
         pytest.param("deepspeed", "", signal.SIGTERM, marks=slow),
@@ -110,6 +110,19 @@ def test_a_step_that_is_longer_than_the_wait_that_was_set_is_told_of(monkeypatch
     command = shlex.split(command_of("torchrun", "--shutdown-timeout 1"))
     output = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=True)
     assert output.stderr.count("a step takes longer than the 1 s") == 1
+
+
+@slow
+def test_a_launcher_that_starts_the_stopped_job_again_is_ended():
+    status, output = preempt(f"shardkeep supervise {command_of('torchrun', '--max-restarts=99')}")
+    assert (status, "checkpoint-3" in names_in()) == (75, True), output
+    assert output.count("so the job stops") <= 2
+
+
+def test_a_warning_that_comes_early_is_kept_and_the_command_runs_to_its_end():
+    stages = "touch in-long-step; python train.py; sleep 0.5; touch copied"
+    status, output = preempt(f"shardkeep supervise sh -c '{stages}'", signal.SIGUSR1)
+    assert (status, Path("copied").exists(), Path("final").exists()) == (75, True, False), output
 
 
 def test_with_no_rank_to_save_the_command_gets_the_signal_and_gives_the_status():

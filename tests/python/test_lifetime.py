@@ -71,17 +71,23 @@ def test_a_rank_that_has_dropped_its_keeper_serves_until_all_have():
     assert_near(shardkeep.read("out"), twin(3))
 
 
-def test_one_that_saves_unasked_goes_on_until_the_next_is_made_and_then_says_so():
+def test_one_that_saves_unasked_goes_on_until_another_trial_begins_and_then_says_so():
     def script(rank):
-        job = Job("ddp")
-        job.keeper({"checkpoint": {"every_steps": 1}})
-        gc.collect()
-        job.train(2)
-        with shardkeep.Keeper():
-            wait_until(lambda: names_in() == ["checkpoint-1", "checkpoint-2"])
-        job.train(2)
+        first, second = Job("ddp"), Job("ddp")
+        first.keeper({"checkpoint": {"every_steps": 1}})
+        second.keeper({"checkpoint": {"every_steps": 1, "dir": "second"}})
+        first.train(2)
+        with shardkeep.Keeper() as evaluator:
+            evaluator.track(model=first.model)
+        first.step()
+        assert logged == []
+        with Job("ddp").keeper():
+            wait_until(lambda: "checkpoint-3" in names_in())
+        first.train(2)
+        second.step()
         return logged
 
     for (warning,) in run(2, script):
         assert "steps are no longer saved" in warning
-    assert names_in() == ["checkpoint-1", "checkpoint-2"]
+    assert names_in() == [f"checkpoint-{step}" for step in (1, 2, 3)]
+    assert names_in("second") == ["checkpoint-1"]

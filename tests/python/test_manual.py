@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 
 import shardkeep
 from native import ROOT, output_of
@@ -47,9 +48,9 @@ def shell(code):
 
 
 def test_no_block_is_of_a_language_that_nothing_runs():
-    # tests/libtorch/manual_test.cpp has the one in C++.
+    # tests/libtorch/manual_test.cpp has the one in C++, and test_launchers.py the one in bash.
     languages = re.findall(r"^```(.*)\n(?s:.*?)^```", "".join(PAGES.values()), re.M)
-    assert set(languages) == {"cmake", "cpp", "python", "sh", "text", "toml"}
+    assert set(languages) == {"bash", "cmake", "cpp", "python", "sh", "text", "toml", "yaml"}
     assert languages.count("cpp") == 1
 
 
@@ -87,6 +88,15 @@ def test_toml(code):
     Path("shardkeep.toml").write_text(code)
     result = cli("config", "shardkeep.toml")
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("code", blocks("yaml"))
+def test_a_kubernetes_job_is_not_failed_by_a_preemption(code):
+    job = yaml.safe_load(code)["spec"]
+    (container,) = job["template"]["spec"]["containers"]
+    (rule,) = job["podFailurePolicy"]["rules"]
+    assert rule["onExitCodes"]["values"] == [shardkeep.Preempted("").code]
+    assert cli(container["command"][1], "true").returncode == 0
 
 
 @pytest.mark.parametrize("code", blocks("cmake"))

@@ -132,16 +132,17 @@ def test_data_loader_workers_that_fork_do_no_harm(persistent):
 class Quantized(Net):
     """With 128 MiB of weights in buffers."""
 
-    def __init__(self):
+    def __init__(self, count=16):
         super().__init__()
-        for number in range(16):
-            self.register_buffer(f"packed{number}", torch.full((2**21,), number, dtype=torch.int32))
+        for number in range(count):
+            packed = torch.full((2**25 // count,), number, dtype=torch.int32)
+            self.register_buffer(f"packed{number}", packed)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_constant_buffers_take_no_more_than_the_pool(ranks):
+@pytest.mark.parametrize(("ranks", "count"), [(1, 16), (2, 16), (2, 2048)])
+def test_constant_buffers_take_no_more_than_the_pool(ranks, count):
     def script(rank):
-        job = Job("ddp" if ranks > 1 else "local", Quantized, **options)
+        job = Job("ddp" if ranks > 1 else "local", lambda: Quantized(count), **options)
         job.step()
 
         def work():
@@ -183,14 +184,18 @@ def test_a_per_rank_object_that_slows_every_step_is_named_once():
             time.sleep(0.02)
             return {}
 
+    class SlowNet(Net):
+        get_extra_state, set_extra_state = Slow.state_dict, Slow.load_state_dict
+
     def script(rank):
-        job = Job("local")
+        job = Job("local", SlowNet)
         with job.keeper(slow=shardkeep.per_rank(Slow()), quick=shardkeep.per_rank(Box())):
             job.train(8)
         return logged
 
-    ((warning,),) = run(1, script)
-    assert "'slow' is per-rank" in warning
+    ((of_object, of_model),) = run(1, script)
+    assert "'slow' is per-rank" in of_object
+    assert "the extra state of 'model'" in of_model
 
 
 @contextlib.contextmanager
@@ -225,6 +230,10 @@ def test_too_few_descriptors_give_an_error_on_all_ranks_that_says_how_many_will_
         with only_descriptors(needed), job.keeper() as keeper:
             keeper.save().wait()
             keeper.load()
+        with job.keeper() as keeper:
+            for spare in range(4):
+                with only_descriptors(spare):
+                    assert error_of(keeper.load).startswith("nothing was loaded")
         with job.keeper() as keeper, only_descriptors(0):
             return error_of(lambda: keeper.save("out").wait())
 

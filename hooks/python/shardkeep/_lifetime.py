@@ -17,7 +17,8 @@ from shardkeep._error import Error
 
 logger = logging.getLogger("shardkeep")
 
-_RELEASE_SECONDS = 2  # another rank may not have dropped its keeper
+# Another rank may not have dropped its keeper, and a pending save may need what this thread holds.
+_RELEASE_SECONDS = 2
 
 _open: list["Lifetime"] = []
 
@@ -29,6 +30,7 @@ class Lifetime:
         self.keeper: weakref.ref[Any] = weakref.ref(keeper)
         # Once it has been dropped, an optimizer's steps may still be all that a script needs of it.
         self.serves_steps = core.saves_unasked
+        self.has_stepped = False
         # For calls of core that the script makes without the keeper, beside a closing thread.
         self.lock = threading.RLock()
         self.is_closed = False
@@ -87,7 +89,7 @@ class Lifetime:
         self._closer.start()
         is_free = threading.current_thread() is threading.main_thread()
         if self._core.ranks == 1 and is_free and not self.lock._is_owned():  # type: ignore[attr-defined]
-            self._closer.join()
+            self._closer.join(_RELEASE_SECONDS)
 
     def _close_if_unneeded(self) -> None:
         try:
@@ -116,12 +118,16 @@ def open_keepers() -> list[Any]:
     return [keeper for lifetime in list(_open) if (keeper := lifetime.keeper())]
 
 
-def release_dropped() -> None:
-    """Before a new keeper is made, which takes their place."""
+def find_dropped() -> None:
+    """Before a new keeper is made. One in a reference cycle would wait for the collector."""
     if _open:
         gc.collect()
+
+
+def release_finished() -> None:
+    """When an optimizer is tracked: a dropped keeper that has had steps was an earlier trial's."""
     for lifetime in list(_open):
-        if lifetime.keeper() is None:
+        if lifetime.keeper() is None and lifetime.has_stepped:
             lifetime._release()
 
 

@@ -28,7 +28,7 @@ class Tracking:
         keep_interrupts()
         _process_group.install_patches()
         graphs.install_patches()
-        _lifetime.release_dropped()
+        _lifetime.find_dropped()
         self.registry = Registry()
         self.wholes: dict[str, WholeModel] = {}
         # A framework's way to make the saves that the configuration asks for.
@@ -87,6 +87,7 @@ class Tracking:
         self.lifetime.close(exception)
 
     def _watch(self, tracked: TrackedOptimizer) -> None:
+        _lifetime.release_finished()
         name = tracked.name
         if name in self._watchers:
             self._watchers[name].detach()
@@ -118,6 +119,7 @@ class Tracking:
             optimizer: Any = self.registry.objects[name]
             self.registry.after_step(optimizer)
             self.core.end_step(name)
+            self.lifetime.has_stepped = True
             self._due_saver = self.saver() if self.saver and self.core.is_due() else None
             # State that cannot be saved is refused now, and not at the first save, hours later.
             if name in self._unchecked and optimizer.stateful.state:

@@ -254,12 +254,13 @@ class ShardedModel:
                 one.publish_gradient()
 
     def _end_backward(self, used: Any) -> None:
-        self._in_backward = False
-        self._backwards += 1
         for one in self._parameters:
             one.show_master()
             for whole in one.wholes:
                 whole.grad = None
+        # Only now, so that after a Ctrl-C above the next forward does it all again.
+        self._in_backward = False
+        self._backwards += 1
         check(lib.sk_sharding_finish_backward(self._handle, used))
 
     def _show_whole(self, unit: int) -> None:

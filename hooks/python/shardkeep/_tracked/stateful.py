@@ -1,8 +1,6 @@
 """Any object with state_dict() and load_state_dict()."""
 
 import copy
-import logging
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,15 +21,9 @@ from shardkeep._tracked.base import (
 )
 from shardkeep._tracked.models.extras import read_state_dict, reading_safely
 from shardkeep._tracked.schedules import regroup
+from shardkeep._tracked.slow_copies import CopyTimer
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tree import Context, tensors_in
-
-logger = logging.getLogger("shardkeep")
-
-# A per-rank object is slow if its copy takes this long and this share of the step, again and again.
-_SLOW_SECONDS = 0.005
-_SLOW_SHARE = 0.02
-_SLOW_TIMES = 3
 
 
 @dataclass(frozen=True)
@@ -127,28 +119,12 @@ class TrackedStateful(Tracked):
 
 
 class TrackedPerRank(TrackedStateful):
-    _slow_copies = 0  # in a row
-    _copied_at = 0.0
+    def __init__(self, name: str, stateful: Any) -> None:
+        super().__init__(name, stateful)
+        self._timer = CopyTimer(f"'{name}' is per-rank, so its state_dict()")
 
     def keep(self) -> Any:
-        began = time.perf_counter()
-        state = copy.deepcopy(self._read())
-        if self._slow_copies < _SLOW_TIMES:
-            self._time_copy(began)
-        return state
-
-    def _time_copy(self, began: float) -> None:
-        before, self._copied_at = self._copied_at or began, time.perf_counter()
-        seconds = self._copied_at - began
-        is_slow = seconds > max(_SLOW_SECONDS, _SLOW_SHARE * (self._copied_at - before))
-        self._slow_copies = self._slow_copies + 1 if is_slow else 0
-        if self._slow_copies == _SLOW_TIMES:
-            logger.warning(
-                "'%s' is per-rank, so its state_dict() is copied after every step, and that takes "
-                "%.0f ms. Have it return less, such as a seed and a position in place of a list of "
-                "samples; if it is the same on all ranks, track it without per_rank()",
-                *(self.name, 1000 * seconds),
-            )
+        return self._timer.run(lambda: copy.deepcopy(self._read()))
 
     def describe(self, parts: Part, kept: Any) -> Description:
         if parts == AT_MARK:

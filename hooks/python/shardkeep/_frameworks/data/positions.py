@@ -85,7 +85,7 @@ class Positions(SelfTracking):
         if self.trainers_accumulation or not self.tracking:
             return None
         steps = math.ceil(batches / self.accumulation())
-        return steps - self.tracking.step % steps
+        return steps - self.tracking.core.step() % steps
 
     def _trains(self) -> bool:
         return bool(self.tracking and self.tracking.registry.optimizers())

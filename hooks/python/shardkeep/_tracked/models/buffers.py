@@ -32,6 +32,9 @@ from shardkeep._tracked.changes.samples import (
 
 # Below this, a copy costs less than finding out whether one is needed.
 _ALWAYS_COPIED_BYTES = 64 * 1024
+# But however many there are, only those up to the first size or within the second are all copied.
+_TINY_BYTES = 1024
+_LEAST_PACKED_BYTES = 2 << 20
 # These marks compare a GPU's buffers, and after them each whose number is a power of two.
 _FIRST_MARKS = 16
 # For each model's copies of large buffers that have never changed.
@@ -148,6 +151,7 @@ class BufferCopies:
             return kept
         self._marks += 1
         first_keys: dict[int, str] = {}
+        room = max(_LEAST_PACKED_BYTES, self.policy.spare_bytes - self._spent_bytes)
         small: dict[Any, dict[str, Tensor]] = defaultdict(dict)
         reused: dict[torch.device, list[_Reused]] = defaultdict(list)
         with torch.no_grad(), torch._C._DisableAutocast():
@@ -164,7 +168,10 @@ class BufferCopies:
                     kept.alone[key] = buffer  # refused when it is described
                 elif type(buffer) is not Tensor:
                     kept.alone[key] = buffer.clone().to(dtype)
-                elif buffer.nbytes <= _ALWAYS_COPIED_BYTES:
+                elif (size := buffer.nbytes) <= _ALWAYS_COPIED_BYTES and (
+                    size <= room or size <= _TINY_BYTES
+                ):
+                    room -= size
                     small[buffer.device, buffer.dtype, dtype][key] = buffer
                 elif self._is_read_in_place(key, buffer) and dtype == buffer.dtype:
                     kept.alone[key], kept.in_place[key] = buffer.detach(), self._large[key]
@@ -191,7 +198,9 @@ class BufferCopies:
 
     def _is_read_in_place(self, key: str, buffer: Tensor) -> bool:
         if key not in self._large:
-            has_room = self._spent_bytes + buffer.nbytes <= self.policy.spare_bytes
+            has_room = (
+                _ALWAYS_COPIED_BYTES < buffer.nbytes <= self.policy.spare_bytes - self._spent_bytes
+            )
             self._spent_bytes += buffer.nbytes * has_room
             self._large[key] = _Large(has_room)
         large = self._large[key]

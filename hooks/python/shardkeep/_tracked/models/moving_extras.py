@@ -11,6 +11,7 @@ from shardkeep._engines.dtensor import DTensor, local_of
 from shardkeep._tracked.changes.samples import samples_of
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
+from shardkeep._tracked.slow_copies import CopyTimer
 
 _WATCHED_MARKS = 4
 _MOST_BYTES = 64 * 1024  # of a small entry. A larger one that moves may be a converted weight.
@@ -27,6 +28,7 @@ class MovingExtras:
         self._name = name
         self._context = _tree.Context(anatomy.modules[0])
         self._marks = 0
+        self._timer = CopyTimer(f"the extra state of '{name}' may differ between ranks, so it")
         state = Extras(name, anatomy).read()
         self._modules = {
             key: module
@@ -48,6 +50,11 @@ class MovingExtras:
     def take(self, anatomy: Anatomy) -> dict[str, Any]:
         if not (self._modules or self._others):
             return {}
+        # The first marks do more, to learn what moves.
+        is_settled = self._marks >= _WATCHED_MARKS
+        return self._timer.run(lambda: self._take(anatomy)) if is_settled else self._take(anatomy)
+
+    def _take(self, anatomy: Anatomy) -> dict[str, Any]:
         taken = {key: module.get_extra_state() for key, module in self._modules.items()}
         self._marks += 1
         if self._moving or (self._others and self._marks <= _WATCHED_MARKS):
