@@ -201,9 +201,9 @@ def test_a_per_rank_object_that_slows_every_step_is_named_once():
 @contextlib.contextmanager
 def only_descriptors(count):
     """On rank 0."""
-    limits, taken = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    taken = []
     if dist.get_rank() == 0:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
         with contextlib.suppress(OSError):
             while True:
                 taken.append(os.dup(0))
@@ -211,7 +211,6 @@ def only_descriptors(count):
     yield
     for number in taken[: len(taken) - count]:
         os.close(number)
-    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_too_few_descriptors_give_an_error_on_all_ranks_that_says_how_many_will_do():
