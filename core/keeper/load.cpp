@@ -9,6 +9,7 @@
 #include "state/abi_state.h"
 #include "state/batches.h"
 #include "store/file_copy.h"
+#include "store/read.h"
 
 namespace shardkeep {
 
@@ -24,6 +25,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   // A framework names what it has found, which its user may have asked for as the newest.
   const bool is_found = path == found.original;
   bool has_choice = take_found(path, found);
+  bool has_offered = false;
   std::vector<ObjectInfo> objects;
   retry_if_taken_away([&] {
     if (!std::exchange(has_choice, false)) choose_checkpoint(job_, talk_, path, choice_);
@@ -32,6 +34,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
       return;
     }
     objects = choose_objects(*choice_.checkpoint, only);
+    if (std::exchange(has_offered, true)) begin_again(receiver_);
     restore(*choice_.checkpoint, objects);
   });
   if (talk_.rank() == 0) note_descent(resumes, is_found ? found.is_named : choice_.is_named);

@@ -17,7 +17,7 @@ Path find_newest(FileSystem& files, const Path& path) {
 }
 
 void read_once(FileSystem& files, const Path& path, std::optional<int> rank,
-               const sk_receiver& receiver) {
+               const sk_receiver& receiver, bool& has_offered) {
   const Path newest = find_newest(files, path);
   try {
     const std::unique_ptr<Checkpoint> held = Checkpoint::hold(files, newest);
@@ -29,6 +29,7 @@ void read_once(FileSystem& files, const Path& path, std::optional<int> rank,
     const Names damage = checkpoint.check_files(0, 1, [] {});
     if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
     checkpoint.open(rank, true);
+    if (std::exchange(has_offered, true)) begin_again(receiver);
     const Origin origin{manifest.step, manifest.ranks, rank.value_or(0)};
     for (const Object& object :
          ask_for_destinations(receiver, checkpoint.index(), manifest.objects, origin)) {
@@ -48,9 +49,17 @@ void read_once(FileSystem& files, const Path& path, std::optional<int> rank,
 
 }  // namespace
 
+void begin_again(const sk_receiver& receiver) {
+  if (receiver.begin_again == nullptr) {
+    throw Error(SK_ERROR_IO, "the checkpoint was removed or changed while it was read; try again");
+  }
+  throw_if_failed(receiver.begin_again(receiver.context));
+}
+
 void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
                      const sk_receiver& receiver) {
-  retry_if_taken_away([&] { read_once(files, path, rank, receiver); });
+  bool has_offered = false;
+  retry_if_taken_away([&] { read_once(files, path, rank, receiver, has_offered); });
 }
 
 }  // namespace shardkeep

@@ -5,6 +5,7 @@
 
 #include "sample_checkpoint.h"
 #include "store/forwarding.h"
+#include "store/read.h"
 #include "support.h"
 
 namespace shardkeep {
@@ -59,7 +60,9 @@ class SharedDisk final : public ForwardingFiles {
 };
 
 class BesideAJob : public InDirectory {
- protected:
+ public:
+  using InDirectory::files, InDirectory::root;
+
   void save(bool over_one_name) {
     ++step;
     save_sample(files, {.target = root / fmt::format("checkpoint-{}", over_one_name ? 0 : step),
@@ -116,6 +119,21 @@ TEST_F(BesideAJob, AFileThatIsReplacedIsNotReadAndOneThatIsWrittenToIsNoticed) {
   EXPECT_EQ(step_of_whole_sample(*held), 1);
   std::ofstream(file(1), std::ios::app) << "more";
   EXPECT_THAT(message_of([&] { held->check_unchanged(); }), HasSubstr("changed while it was read"));
+}
+
+TEST_F(BesideAJob, AReceiverThatCannotBeginAgainIsNeverOfferedASecondCheckpoint) {
+  save(false);
+  sk_receiver receiver{sizeof(sk_receiver), 0, this};
+  receiver.prepare = [](void* context, const sk_contents*, sk_state*) -> sk_error* {
+    auto& self = *static_cast<BesideAJob*>(context);
+    const Path old = self.root / "checkpoint-1";
+    std::filesystem::resize_file(old / read_manifest(self.files, old).files[0].name, 1);
+    self.save(false);
+    return nullptr;
+  };
+  EXPECT_THAT(message_of([&] { read_checkpoint(files, root, std::nullopt, receiver); }),
+              HasSubstr("changed while it was read; try again"));
+  EXPECT_EQ(step, 2);
 }
 
 }  // namespace

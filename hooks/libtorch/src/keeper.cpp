@@ -260,7 +260,8 @@ void Keeper::export_model(const std::string& name, const std::filesystem::path& 
 
 TensorMap read(const std::filesystem::path& path) {
   TensorMap tensors;
-  detail::Receiver receiver([&](const auto& offer) { return allocate_whole(offer, tensors); });
+  detail::Receiver receiver([&](const auto& offer) { return allocate_whole(offer, tensors); },
+                            [&] { tensors.clear(); });
   check(sk_read(path.c_str(), -1, receiver.table()));
   return tensors;
 }

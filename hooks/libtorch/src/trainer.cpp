@@ -86,11 +86,17 @@ void Trainer::release(std::uint64_t token) {
   held_.erase(token);
 }
 
-Receiver::Receiver(std::function<Restoration(const Offer&)> prepare)
-    : prepare_(std::move(prepare)), table_(make_sized<sk_receiver>()) {
+Receiver::Receiver(std::function<Restoration(const Offer&)> prepare, std::function<void()> forget)
+    : prepare_(std::move(prepare)), forget_(std::move(forget)), table_(make_sized<sk_receiver>()) {
   table_.context = this;
   table_.prepare = callback<Receiver, &Receiver::prepare>;
   table_.finish = callback<Receiver, &Receiver::finish>;
+  table_.begin_again = callback<Receiver, &Receiver::begin_again>;
+}
+
+void Receiver::begin_again() {
+  restorations_.clear();
+  forget_();
 }
 
 void Receiver::prepare(const sk_contents* contents, sk_state* destinations) {

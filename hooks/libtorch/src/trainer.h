@@ -44,7 +44,9 @@ class Trainer {
 // For one load, gather or read.
 class Receiver {
  public:
-  explicit Receiver(std::function<Restoration(const Offer&)> prepare);
+  // `forget` is called if core turns to a newer checkpoint, and the offers so far are void.
+  explicit Receiver(
+      std::function<Restoration(const Offer&)> prepare, std::function<void()> forget = [] {});
   Receiver(const Receiver&) = delete;
   Receiver& operator=(const Receiver&) = delete;
 
@@ -53,8 +55,10 @@ class Receiver {
  private:
   void prepare(const sk_contents* contents, sk_state* destinations);
   void finish(const char* object, std::uint32_t repairs);
+  void begin_again();
 
   const std::function<Restoration(const Offer&)> prepare_;
+  const std::function<void()> forget_;
   sk_receiver table_;
   std::map<std::string, Restoration> restorations_;
 };

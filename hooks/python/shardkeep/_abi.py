@@ -174,6 +174,7 @@ Locate = CFUNCTYPE(_ERROR, _CONTEXT, c_void_p, c_uint64)
 Save = CFUNCTYPE(_ERROR, _CONTEXT, c_uint32)
 Prepare = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(Contents), _HANDLE)
 Finish = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, c_uint32)
+BeginAgain = CFUNCTYPE(_ERROR, _CONTEXT)
 Attach = CFUNCTYPE(_ERROR, _CONTEXT, c_char_p, POINTER(Callers))
 
 
@@ -204,6 +205,7 @@ class Receiver(Sized):
         ("context", _CONTEXT),
         ("prepare", Prepare),
         ("finish", Finish),
+        ("begin_again", BeginAgain),
     )
 
 

@@ -87,17 +87,10 @@ def make_receiver(
     `begin_again` is called if core turns to a newer checkpoint, and the offers so far are void.
     """
     destinations: list[Description] = []
-    offered: set[bytes] = set()
 
     def on_prepare(pointer: Any, state: int) -> None:
         contents = pointer.contents
-        sources = contents.objects[: contents.object_count]
-        if any(source.name in offered for source in sources):
-            offered.clear()
-            destinations.clear()
-            begin_again()
-        offered.update(source.name for source in sources)
-        for source in sources:
+        for source in contents.objects[: contents.object_count]:
             if destination := prepare(Offer(source, contents.source_rank, contents.step)):
                 destinations.append(destination)
                 destination.send(state)
@@ -105,8 +98,14 @@ def make_receiver(
     def on_finish(name: bytes, repairs: int) -> None:
         finish(from_c(name), Repair(repairs))
 
+    def on_begin_again() -> None:
+        destinations.clear()
+        begin_again()
+
     receiver = _abi.Receiver(
-        prepare=_abi.Prepare(callback(on_prepare)), finish=_abi.Finish(callback(on_finish))
+        prepare=_abi.Prepare(callback(on_prepare)),
+        finish=_abi.Finish(callback(on_finish)),
+        begin_again=_abi.BeginAgain(callback(on_begin_again)),
     )
     # A callback is a reference cycle, which would hold the tensors until the next collection.
     weakref.finalize(receiver, destinations.clear)

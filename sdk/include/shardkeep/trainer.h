@@ -174,11 +174,13 @@ typedef struct sk_receiver {
   uint32_t reserved;
   void* context;
   /* Adds objects whose tensors say where to put what; changes no state. The memory stays valid
-   * until the call that took this receiver returns. A load may offer its objects in parts,
-   * and offers them again if a live job takes its checkpoint away; only the last offer counts. */
+   * until the call that took this receiver returns. A load may offer its objects in parts. */
   sk_error* (*prepare)(void* context, const sk_contents* contents, sk_state* destinations);
   /* Optional, for loads: the tensors are in place, so apply the values and SK_REPAIR_*. */
   sk_error* (*finish)(void* context, const char* object, uint32_t repairs);
+  /* Optional, since ABI 1.1: a live job has taken the checkpoint away, so forget all offers so far;
+   * those of a newer one follow. Without it, the load or the read fails at that point. */
+  sk_error* (*begin_again)(void* context);
 } sk_receiver;
 
 /* ---- The keeper ---- */
