@@ -124,7 +124,9 @@ class Operation:
         """Of another branch, and older than the job's next save. It comes while the job runs."""
         name = f"checkpoint_{len(self.strangers)}"
         self.strangers[name] = self.go_on_elsewhere("run", 1)
-        self.live_once()
+        # Or it would be the newest, which the job resumes from and then rightly prunes.
+        while self.committed.value < self.strangers[name]:
+            self.live_once()
         timer = threading.Timer(self.dice.uniform(0, 0.5), self.copy_in, (name,))
         timer.start()
         self.live_once()

@@ -32,6 +32,7 @@ def set_up_locks(has_locks):
     ("settings", "kept"),
     [
         ({"keep": 2}, [8, 9]),
+        ({"keep": 1, "trust_fsync": False}, [8, 9]),
         ({"keep_best": 2, "metric": "loss", "best": "lowest"}, [1, 5, 9]),
         ({"keep_best": 1, "metric": "loss", "best": "highest", "keep": 2}, [3, 8, 9]),
         ({"keep_every_steps": 4}, [4, 8, 9]),
