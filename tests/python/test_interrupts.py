@@ -133,3 +133,18 @@ def test_one_that_falls_in_a_finalizer_or_a_log_handler_is_not_dropped():
                 keeper.track(box=Box())  # which warns that the load has left it out
 
     run(1, script)
+
+
+def test_none_of_thousands_is_dropped_while_a_model_is_copied():
+    def script(rank):
+        dice = random.Random(0)
+        with Job("local").keeper() as keeper:
+            keeper.gather("model")
+            for _ in range(2000):
+                with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                    interrupt_in(dice.uniform(1e-5, 0.002))
+                    while not is_overdue():
+                        keeper.gather("model")
+                    keeper.gather("model")
+
+    run(1, script)

@@ -1,5 +1,6 @@
 """Carries errors across the C ABI, in both directions, and loses no Ctrl-C on the way."""
 
+import copyreg
 import functools
 import sys
 import threading
@@ -11,7 +12,9 @@ from shardkeep import _abi
 from shardkeep._abi import lib
 from shardkeep._error import Error, NoCheckpointError, Preempted
 from shardkeep._native import helpers
+from shardkeep._patching import patch
 
+_IMMUTABLE_TYPE = 1 << 8
 _GUARDS = ("shardkeep_fallible", "shardkeep_infallible", "shardkeep_unraisablehook")
 _abi.declare(helpers, dict.fromkeys(_GUARDS, (py_object, py_object)))
 
@@ -74,6 +77,18 @@ def keep_interrupts() -> None:
     """Python drops a KeyboardInterrupt that falls in a finalizer. This has it raised again."""
     if getattr(sys.unraisablehook, "__name__", "") != "shardkeep_unraisablehook":
         sys.unraisablehook = helpers.shardkeep_unraisablehook(sys.unraisablehook)
+    _spare_copyreg()
+
+
+@functools.cache
+def _spare_copyreg() -> None:
+    """It swallows one too, in a bare `except` that each copy of an OrderedDict or a set runs."""
+
+    def slot_names(original: Any, kind: type) -> Any:
+        has_none = kind.__flags__ & _IMMUTABLE_TYPE and not hasattr(kind, "__slots__")
+        return [] if has_none else original(kind)
+
+    patch(copyreg, "_slotnames", slot_names)
 
 
 def summarize(exception: BaseException) -> bytes:
