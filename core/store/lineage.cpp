@@ -19,6 +19,10 @@ Ancestry latest_jobs_of(const Ancestry& ancestry) {
   return latest;
 }
 
+bool was_there(const Names& sorted, const Listing& listing) {
+  return std::ranges::binary_search(sorted, listing.path.filename().string());
+}
+
 }  // namespace
 
 void Lineage::note_start(const Path& directory) {
@@ -54,14 +58,15 @@ void Lineage::note_rollback(const Manifest& manifest, const Path& directory,
 
 void Lineage::meet(const Path& directory, const std::vector<Listing>& listings) {
   if (met_.contains(directory)) return;
+  if (!names_at_start_.contains(directory)) {
+    Names& names = names_at_start_[directory];
+    for (const Listing& listing : listings) names.push_back(listing.path.filename());
+    std::ranges::sort(names);
+  }
   for (const Listing& listing : directory == at_rollback_.first ? at_rollback_.second : listings) {
     if (listing.problem || ancestry_.has(listing.moment)) continue;
     if (starts_afresh_) {
-      const auto names = names_at_start_.find(directory);
-      if (names == names_at_start_.end() ||
-          std::ranges::binary_search(names->second, listing.path.filename().string())) {
-        ancestry_.add(listing.moment);
-      }
+      if (was_there(names_at_start_.at(directory), listing)) ancestry_.add(listing.moment);
     } else if (rolled_back_to_ && listing.moment.clock > rolled_back_to_->clock) {
       const std::optional<Manifest> other = read_manifest_if_sound(files_, listing.path);
       if (other && other->id == listing.id && other->ancestry.has(*rolled_back_to_)) {
@@ -77,6 +82,9 @@ bool Lineage::is_in_doubt(const Listing& checkpoint, Catalog& catalog) {
   if (checkpoint.problem || ancestry_.has(checkpoint.moment)) return false;
   const Path directory = checkpoint.path.parent_path();
   meet(directory, catalog.list(directory, {.finds_lost_manifests = false}));
+  // A fork that is pointed at an earlier attempt's directory is meant to save over that.
+  const bool is_fork = rolled_back_to_ && directory != at_rollback_.first;
+  if (is_fork && was_there(names_at_start_.at(directory), checkpoint)) return false;
   return !ancestry_.has(checkpoint.moment) && !catalog.is_known_damaged(checkpoint.id);
 }
 
