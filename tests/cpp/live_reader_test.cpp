@@ -123,6 +123,10 @@ TEST_F(BesideAJob, AFileThatIsReplacedIsNotReadAndOneThatIsWrittenToIsNoticed) {
 
 TEST_F(BesideAJob, AReceiverThatCannotBeginAgainIsNeverOfferedASecondCheckpoint) {
   save(false);
+  Manifest manifest = read_manifest(files, root / "checkpoint-1");
+  manifest.objects.push_back({"model", SK_KIND_MODEL, "ddp", "ddp"});
+  files.remove(root / "checkpoint-1" / kManifestName);
+  write_whole_file(files, root / "checkpoint-1" / kManifestName, encode_manifest(manifest));
   sk_receiver receiver{sizeof(sk_receiver), 0, this};
   receiver.prepare = [](void* context, const sk_contents*, sk_state*) -> sk_error* {
     auto& self = *static_cast<BesideAJob*>(context);
