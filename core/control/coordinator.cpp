@@ -27,14 +27,16 @@ void Coordinator::receive(int rank, const Message& message) {
   if (peer.left && message.type != MessageType::kLeave) return;
   peer.heard_at = now_;
   peer.connected = true;
-  // The first heartbeat that ranks get tells them that all of them can be reached.
-  if (!std::exchange(peer.greeted, true) && ++greeted_ == std::ssize(peers_)) broadcast({});
+  if (!std::exchange(peer.has_arrived, true) && ++arrived_ == std::ssize(peers_)) welcome_others();
 
   if (concerns_gates(message.type)) return gates_.receive(rank, message);
   switch (message.type) {
     case MessageType::kHeartbeat:
       peer.pulse = message.fields;
       return;
+    case MessageType::kWelcome:
+      peer.is_welcomed = true;
+      return welcome_rank_0();
     case MessageType::kPropose:
       return propose(message.fields.at("stop"));
     case MessageType::kOffer:
@@ -74,8 +76,9 @@ void Coordinator::expel(int rank, const std::string& why) {
 
 void Coordinator::tick(double elapsed_seconds) {
   now_ += elapsed_seconds;
-  if (greeted_ < std::ssize(peers_)) return;
+  if (arrived_ < std::ssize(peers_)) return;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) peers_[rank].connected = send_(rank, {});
+  welcome_rank_0();
   // Not for one that is only silent: it may wake, and save.
   gates_.set_lifted(std::any_of(peers_.begin(), peers_.end(),
                                 [](const Peer& peer) { return peer.left || !peer.connected; }));
@@ -102,6 +105,22 @@ JobStatus Coordinator::status() const {
     status.ranks.push_back({peers_[rank].pulse, why_lost(rank)});
   }
   return status;
+}
+
+void Coordinator::welcome_others() {
+  for (int rank = 1; rank < std::ssize(peers_); ++rank) send_(rank, {MessageType::kWelcome});
+  welcome_rank_0();
+}
+
+// Last, since its script may end the process at once, and with it a welcome that is on its way.
+void Coordinator::welcome_rank_0() {
+  while (next_unwelcomed_ < std::ssize(peers_) &&
+         (peers_[next_unwelcomed_].is_welcomed || why_lost(next_unwelcomed_))) {
+    ++next_unwelcomed_;
+  }
+  if (next_unwelcomed_ != std::ssize(peers_)) return;
+  ++next_unwelcomed_;
+  send_(0, {MessageType::kWelcome});
 }
 
 void Coordinator::leave(int rank, const std::string& failure) {

@@ -37,7 +37,8 @@ class Coordinator {
 
  private:
   struct Peer {
-    bool greeted = false;
+    bool has_arrived = false;
+    bool is_welcomed = false;  // and has said so
     bool connected = true;
     bool dropped = false;
     bool released = false;
@@ -68,6 +69,8 @@ class Coordinator {
     int offers = 0;
   };
 
+  void welcome_others();
+  void welcome_rank_0();
   void leave(int rank, const std::string& failure);
   void propose(const std::string& stop);
   void take_offer(const Message& offer);
@@ -93,7 +96,8 @@ class Coordinator {
   ReplicaJudge replicas_;
   double now_ = 0;
   std::vector<Peer> peers_;
-  int greeted_ = 0;
+  int arrived_ = 0;
+  int next_unwelcomed_ = 1;
   std::uint64_t last_request_ = 0;
   std::map<std::uint64_t, Request> requests_;
   std::optional<Poll> poll_;

@@ -19,6 +19,7 @@ enum class MessageType : std::uint8_t {
   kFile,       // an operation on another rank's files, or its result: {to, ...}
   kFail,       // ends a request: {code, message}
   kLeave,      // this rank's keeper is gone; from the coordinator: rank 0's is: {failure}
+  kWelcome,    // from the coordinator: all ranks have reached it; from a rank: it has heard so
   kPropose,    // let all ranks save soon, and with a reason stop: {stop}
   // From a rank.
   kOpen,     // {seen, goal, least_timeout, spec}

@@ -56,8 +56,11 @@ void Agent::connect(Terms& terms, const Config& config, Serve serve) {
                                    [this](double elapsed) { on_tick(elapsed); }, on_fault});
   const double patience = std::max(config.timeout_seconds, kSilenceSeconds);
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(patience);
-  wait([&](const Board&) { return greeted_ || std::chrono::steady_clock::now() > deadline; });
-  if (!inspect([&](const Board&) { return greeted_; })) {
+  const auto is_answered = [&](const Board&) { return is_welcomed_ || coordinator_left_; };
+  wait([&](const Board& board) {
+    return is_answered(board) || std::chrono::steady_clock::now() > deadline;
+  });
+  if (!inspect(is_answered)) {
     throw Error(SK_ERROR_RANKS,
                 "not every rank reached rank 0{} within {} s. Set control.interface, and for a "
                 "firewall control.port, to what all hosts can reach",

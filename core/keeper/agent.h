@@ -141,7 +141,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   Board board_;
   PendingCall* pending_call_ = nullptr;
   std::optional<ReplicaVerdict> replica_verdict_;  // the latest
-  bool greeted_ = false;
+  bool is_welcomed_ = false;
   double silent_seconds_ = 0;
   bool coordinator_left_ = false;
   std::optional<std::string> coordinator_lost_;  // why; cleared if a silent one speaks again

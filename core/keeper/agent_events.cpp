@@ -9,7 +9,6 @@ void Agent::on_message(const Message& message) {
     const bool is_outcome =
         message.type == MessageType::kFail || message.type == MessageType::kDecision;
     if (coordinator_left_ || (leaving_ && !is_outcome)) return;
-    greeted_ = true;
     silent_seconds_ = 0;
     coordinator_lost_.reset();
     if (Gate* gate = collectives_.find_gate()) {
@@ -21,6 +20,9 @@ void Agent::on_message(const Message& message) {
     }
     const Json& fields = message.fields;
     switch (message.type) {
+      case MessageType::kWelcome:
+        is_welcomed_ = true;
+        return post_locked({MessageType::kWelcome});
       case MessageType::kAnnounce:
         return on_announce(message);
       case MessageType::kPropose:
@@ -122,7 +124,7 @@ void Agent::on_tick(double elapsed_seconds) {
   reap();
   watch_devices();
   change([&](Board& board) {
-    if (greeted_ && !coordinator_left_) silent_seconds_ += elapsed_seconds;
+    if (is_welcomed_ && !coordinator_left_) silent_seconds_ += elapsed_seconds;
     if (silent_seconds_ >= kSilenceSeconds && !coordinator_left_) {
       const std::string why = fmt::format("rank 0 stopped answering {:.0f} s ago", silent_seconds_);
       // Rank 0 would report it, were it any other.

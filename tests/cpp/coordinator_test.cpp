@@ -8,6 +8,8 @@
 namespace shardkeep {
 namespace {
 
+using ::testing::SizeIs;
+
 class Coordinating : public ::testing::Test {
  protected:
   static constexpr int kRanks = 3;
@@ -82,6 +84,25 @@ TEST_F(Coordinating, RanksThatStepApartWaitForASecondAndTheLateOneHearsOfADiffer
   const ReplicaVerdict late = sent(2, ReplicaVerdict::kType).at(0);
   EXPECT_EQ(late.difference, "rank 1 and rank 2 differ at head or just after it");
   EXPECT_EQ(sent(0, ReplicaVerdict::kType).size(), 1);
+}
+
+TEST_F(Coordinating, Rank0IsWelcomedOnlyOnceTheOthersHaveHeardTheirWelcome) {
+  EXPECT_THAT(sent(1, MessageType::kWelcome), SizeIs(1));
+  coordinator.receive(2, {MessageType::kWelcome});
+  pass(20);
+  EXPECT_THAT(sent(0, MessageType::kWelcome), IsEmpty());
+  coordinator.receive(1, {MessageType::kWelcome});
+  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
+  coordinator.receive(0, {MessageType::kWelcome});
+  pass(1);
+  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
+}
+
+TEST_F(Coordinating, Rank0IsWelcomedThoughARankDiesBeforeItAnswers) {
+  coordinator.receive(2, {MessageType::kWelcome});
+  silent = {1};
+  pass(static_cast<int>(kSilenceSeconds));
+  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
 }
 
 TEST_F(Coordinating, RanksThatOpenAtOnceGetOneRequest) {

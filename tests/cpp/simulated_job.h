@@ -53,6 +53,7 @@ class SimulatedJob {
     enum class Round { kArrival, kRoles, kCachedPlan, kPlan, kCommit };
 
     void answer(const Message& message) {
+      if (message.type == MessageType::kWelcome) loop_->send(0, message);
       if (message.type != MessageType::kAnnounce && message.type != MessageType::kDecision) return;
       job_.count(message);
       request_ = message.request;
