@@ -126,7 +126,7 @@ int import_safetensors(const Invocation& invocation) {
   const Names warnings = find_import_warnings(source, set, model, name);
 
   const Object object{.name = name, .kind = SK_KIND_MODEL, .distributed_type = "local"};
-  Manifest manifest{.step = invocation.step};
+  Manifest manifest{{.step = invocation.step}};
   manifest.objects.push_back({.name = name,
                               .kind = object.kind,
                               .distributed_type = object.distributed_type,

@@ -57,17 +57,18 @@ std::string identity_of(const Path& path, const std::string& id) {
 // A reader that may not write there can still wait for a live job to finish its own commit.
 std::string find_obstacle(FileSystem& files, const Listing& listing) {
   constexpr std::chrono::milliseconds kPause{10};
+  constexpr std::chrono::seconds kPatience{5};
   try {
     complete_commit(files, listing);
     return "";
   } catch (const Error& error) {
-    for (int pauses = 0; files.status(listing.path / pending_name(listing.id)); ++pauses) {
-      if (pauses == 500 || !files.status(listing.path / kCommitLockName)) {
-        return files.status(listing.path / pending_name(listing.id)) ? error.what() : "";
-      }
+    const Path pending = listing.path / pending_name(listing.id);
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    while (files.status(pending) && files.status(listing.path / kCommitLockName) &&
+           std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(kPause);
     }
-    return "";
+    return files.status(pending) ? error.what() : "";
   }
 }
 

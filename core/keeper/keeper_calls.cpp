@@ -167,7 +167,7 @@ void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_r
     const Error cause = talk.fail(current_error());
     talk.finish(cause);
     if (!load.has_overwritten()) throw explain_failure(*job_, spec, cause);
-    // On the first, scripts start afresh with what they have.
+    // A script that is told of no checkpoint would train on from the half-loaded state.
     const Error error(cause.code() == SK_ERROR_ABSENT ? std::uint32_t{SK_ERROR_IO} : cause.code(),
                       "the load failed midway, so the tracked objects are partly overwritten: {}",
                       cause.what());

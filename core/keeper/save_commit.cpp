@@ -72,7 +72,9 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
   try {
     if (!outcome.contains("flaw")) prune_after_commit();
   } catch (...) {
-    if (const std::string cause = current_error().what(); job_.is_news(cause)) {
+    const std::string cause = current_error().what();
+    // What follows the colon may have a temporary name, which differs at each try.
+    if (job_.is_news(cause.substr(0, cause.find(": ")))) {
       talk_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
                                                       target_.filename().string(), cause));
     }

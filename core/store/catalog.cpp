@@ -61,7 +61,8 @@ std::optional<Listing> Catalog::look_once(const Path& checkpoint,
     const std::optional<FileStatus> directory = files_.status(checkpoint);
     if (!directory || !directory->is_directory) return std::nullopt;
     if (!has_lost_its_manifest(files_.list(checkpoint))) return std::nullopt;
-    return Listing{{}, checkpoint, Error(SK_ERROR_DAMAGED, "{} is missing", kManifestName)};
+    return Listing{ManifestHead(), checkpoint,
+                   Error(SK_ERROR_DAMAGED, "{} is missing", kManifestName)};
   }
   const bool whole = scrutiny.checks_whole_manifests;
   const auto [directory, name] = split_path(checkpoint);
@@ -73,7 +74,7 @@ std::optional<Listing> Catalog::look_once(const Path& checkpoint,
     }
     return Listing{known.head, checkpoint};
   } catch (const Error& error) {
-    return Listing{{}, checkpoint, error};
+    return Listing{ManifestHead(), checkpoint, error};
   }
 }
 
@@ -91,7 +92,7 @@ std::vector<Listing> Catalog::collect(const Path& directory, Scrutiny scrutiny,
         if (listing) listings.push_back(std::move(*listing));
       } catch (const Error& error) {
         // Other directories that we may not read, such as lost+found, are not ours.
-        if (is_numbered_name(name)) listings.push_back({{}, directory / name, error});
+        if (is_numbered_name(name)) listings.push_back({ManifestHead(), directory / name, error});
       }
       if (listings.size() >= enough) return listings;
     }

@@ -129,7 +129,8 @@ bool Claim::try_to_take() {
   std::error_code ignored;
   if (file_ >= 0 && before && before->directory != directory_.string() &&
       std::filesystem::hard_link_count(path_, ignored) > 1 && !before->directory.empty()) {
-    return give_up_name();
+    remove_file();
+    return false;
   }
   struct flock lock = whole_file();
   has_lock_ = file_ >= 0 && ::fcntl(file_, F_SETLK, &lock) == 0;
@@ -145,12 +146,12 @@ bool Claim::try_to_take() {
   if (!(is_local && has_lock_) && keeps_changing(path_)) refuse(path_);
   predecessor_ = before ? before->identity : "";
   // With a new file, a job that was only frozen finds at its next save that it has lost its claim.
-  return give_up_name();
+  remove_file();
+  return false;
 }
 
-bool Claim::give_up_name() const {
+void Claim::remove_file() const {
   if (::unlink(path_.c_str()) != 0 && errno != ENOENT) fail_to("write in", directory_);
-  return false;
 }
 
 void Claim::beat(Json status) noexcept {

@@ -40,9 +40,9 @@ class Claim {
   void beat(Json status) noexcept;
 
  private:
+  // False if another try is needed, as after it has removed a dead job's file.
   bool try_to_take();
-  // Removes the file that is there, for another try.
-  bool give_up_name() const;
+  void remove_file() const;
 
   const Path directory_;
   const Path path_;

@@ -72,9 +72,7 @@ Moment decode_moment(const Json& json) {
   return {json.at("job"), to_count(json.at("clock"), "a clock", kMaxCount)};
 }
 
-// The members that a Manifest and a ManifestHead both have.
-template <typename Either>
-Either decode_common(const Json& json) {
+SaveRecord decode_save_record(const Json& json) {
   if (json.at("format") != "shardkeep") throw Error(SK_ERROR_DAMAGED, "it is of another format");
   const Json& version = json.at("version");
   if (!version.is_number_integer() || version < 1 || version > kFormatVersion) {
@@ -83,7 +81,7 @@ Either decode_common(const Json& json) {
         "it is of format {:.20}, and this Shardkeep reads formats up to {}; upgrade Shardkeep",
         version.dump(), kFormatVersion);
   }
-  Either result;
+  SaveRecord result;
   result.id = json.at("id");
   result.sequence = to_count(json.at("sequence"), "its sequence", kMaxCount);
   result.step = to_count(json.at("step"), "its step");
@@ -96,7 +94,7 @@ Either decode_common(const Json& json) {
 }
 
 Manifest from_members(const Json& json) {
-  auto manifest = decode_common<Manifest>(json);
+  Manifest manifest{decode_save_record(json)};
   manifest.ancestry.add(manifest.moment);
   if (json.contains("follows")) {
     for (const Json& row : json.at("follows")) manifest.ancestry.add(decode_moment(row));
@@ -120,9 +118,7 @@ Manifest from_members(const Json& json) {
 }
 
 ManifestHead head_of(const Manifest& manifest) {
-  ManifestHead head{manifest.id,      manifest.sequence, manifest.step,    manifest.ranks,
-                    manifest.created, manifest.moment,   manifest.bytes(), {},
-                    manifest.metrics};
+  ManifestHead head{static_cast<const SaveRecord&>(manifest), manifest.bytes()};
   std::set<std::string_view> seen;
   for (const ObjectInfo& object : manifest.objects) {
     if (object.kind == SK_KIND_MODEL && seen.insert(object.strategy).second) {
@@ -151,7 +147,7 @@ Json encode_head_members(const ManifestHead& head) {
 // Nothing if they are not what a save writes, of which the whole manifest then says more.
 std::optional<ManifestHead> decode_head_members(const Json& members) {
   try {
-    auto head = decode_common<ManifestHead>(members);
+    ManifestHead head{decode_save_record(members)};
     head.bytes = members.at("data_bytes");
     head.strategies = members.at("strategies");
     if (is_id(head.id)) return head;

@@ -45,20 +45,24 @@ struct Attachment {
 
 using Metrics = std::map<std::string, double>;
 
-struct Manifest {
+// Which save a checkpoint is of.
+struct SaveRecord {
   std::string id;
   std::int64_t sequence = 0;
   std::int64_t step = 0;
   int ranks = 1;
   std::string created;
+  Moment moment;
+  Metrics metrics;
+};
+
+struct Manifest : SaveRecord {
   std::vector<ObjectInfo> objects;
   Index index;
   std::vector<FileRecord> files;
   std::vector<Attachment> attached;
   // Attachments of the checkpoint that this one replaced, which go when its own are put in place.
   Names superseded;
-  Metrics metrics;
-  Moment moment;
   Ancestry ancestry;  // with its own moment
 
   // Of the data files.
@@ -68,16 +72,9 @@ struct Manifest {
 };
 
 // What a listing needs. A manifest starts with it, under a checksum of its own.
-struct ManifestHead {
-  std::string id;
-  std::int64_t sequence = 0;
-  std::int64_t step = 0;
-  int ranks = 0;
-  std::string created;
-  Moment moment;
+struct ManifestHead : SaveRecord {
   std::uint64_t bytes = 0;
   Names strategies;  // of its models
-  Metrics metrics;
 };
 
 // Throws an Error with SK_ERROR_CALL rather than write what could not be read.

@@ -9,7 +9,7 @@ namespace shardkeep {
 namespace {
 
 Manifest small_manifest() {
-  Manifest manifest{.id = "0123456789abcdef", .sequence = 2, .step = 400, .ranks = 2};
+  Manifest manifest{{.id = "0123456789abcdef", .sequence = 2, .step = 400, .ranks = 2}};
   manifest.objects.push_back({"model", SK_KIND_MODEL, "ddp", "ddp"});
   manifest.index.tensors.push_back(make_tensor_info("model/w", "BF16", {2, 3}, SK_ERROR_CALL));
   manifest.index.values.push_back({"model/extra", R"({"b":1.0,"a":[null]})"});

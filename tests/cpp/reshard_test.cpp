@@ -96,7 +96,7 @@ class Resharding : public InDirectory {
   }
 
   void save(const std::vector<Whole>& tensors, int ranks) {
-    Manifest manifest{.ranks = ranks};
+    Manifest manifest{{.ranks = ranks}};
     std::vector<std::vector<OutgoingPiece>> outgoing(ranks);
     for (const Whole& whole : tensors) {
       manifest.index.tensors.push_back(whole.info);

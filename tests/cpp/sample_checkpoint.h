@@ -66,7 +66,7 @@ inline Manifest save_sample(FileSystem& files, const SavePlan& plan) {
   static Pool pool(16 * kBlockBytes);
   std::vector<std::int64_t> weight = counting(plan.step, 6);
   std::vector<std::int64_t> base = counting(0, 2);
-  Manifest manifest{.step = plan.step, .metrics = plan.metrics};
+  Manifest manifest{{.step = plan.step, .metrics = plan.metrics}};
   manifest.index.tensors = {make_tensor_info("model/w", "I64", {6}, SK_ERROR_CALL),
                             make_tensor_info("model/base", "I64", {2}, SK_ERROR_CALL)};
   const DType dtype = manifest.index.tensors[0].dtype;
