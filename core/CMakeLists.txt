@@ -1,20 +1,24 @@
 include(dependencies.cmake)
+include(layers.cmake)
 
 # What the library, the CLI and the unit tests share. All libraries but ZeroMQ are compiled in.
 add_library(shardkeep_core STATIC)
 # Three translation units, since most of the time goes into the JSON templates.
 set_target_properties(shardkeep_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(directory base config control device keeper preemption protocol readiness sharding state store strategy)
-  file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.cpp)
+add_dependencies(shardkeep_core shardkeep_layers)
+function(add_to_core unit)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  list(FILTER sources EXCLUDE REGEX _avx2)
   target_sources(shardkeep_core PRIVATE ${sources})
-  if(NOT directory MATCHES "keeper|store")
-    set(directory rest)
-  endif()
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${directory})
-endforeach()
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${unit})
+endfunction()
+add_to_core(storage io format snapshot store reading export retention)
+add_to_core(requests trainer readiness agent ops keeper)
+add_to_core(rest base system device state config strategy training protocol net coordinator gate preemption)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  target_sources(shardkeep_core PRIVATE avx2/xxh3.cpp)
-  set_source_files_properties(avx2/xxh3.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
+  target_sources(shardkeep_core PRIVATE base/xxh3_avx2.cpp)
+  set_source_files_properties(base/xxh3_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
 endif()
 if(SHARDKEEP_SANITIZER STREQUAL address)
   target_compile_options(shardkeep_core PRIVATE -fsanitize=fuzzer-no-link)
@@ -32,29 +36,30 @@ target_link_libraries(shardkeep_core
   PUBLIC Shardkeep::sdk fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE Boost::headers PkgConfig::ZeroMQ ${CMAKE_DL_LIBS})
 
-set(exports "${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map")
-add_library(shardkeep SHARED abi/gate_api.cpp abi/sharding_api.cpp abi/trainer_api.cpp)
+set(exports "${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")
+add_library(shardkeep SHARED api/gate_api.cpp api/sharding_api.cpp api/trainer_api.cpp)
 target_link_libraries(shardkeep PRIVATE "$<BUILD_INTERFACE:shardkeep_core>" INTERFACE Shardkeep::sdk)
 target_link_options(shardkeep PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
 set_target_properties(shardkeep PROPERTIES UNITY_BUILD ON
   LINK_DEPENDS "${exports}" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 
 # check-plugin, which only the CLI has. Its models are tiny, so optimizing it would not pay.
-file(GLOB sources CONFIGURE_DEPENDS conformance/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cli/conformance/*.cpp)
 add_library(shardkeep_conformance STATIC ${sources})
 set_target_properties(shardkeep_conformance PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(shardkeep_conformance PRIVATE -O0)
 target_link_libraries(shardkeep_conformance PRIVATE shardkeep_core ${CMAKE_DL_LIBS})
 
 # The loops of export's --dtype and of diff.
-add_library(shardkeep_numbers STATIC numbers/cast.cpp numbers/distance.cpp)
+add_library(shardkeep_numbers STATIC cli/numbers/cast.cpp cli/numbers/distance.cpp)
 set_target_properties(shardkeep_numbers PROPERTIES UNITY_BUILD ON)
 target_compile_options(shardkeep_numbers PRIVATE -O3)
 target_include_directories(shardkeep_numbers PRIVATE .)
 target_link_libraries(shardkeep_numbers PRIVATE Shardkeep::sdk)
 
 # Its time goes into core and those loops, so more optimizing would only slow the build.
-file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp engine_config/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS
+  cli/*.cpp cli/commands/*.cpp cli/engine_config/*.cpp cli/sources/*.cpp cli/terminal/*.cpp)
 add_executable(shardkeep_cli ${sources})
 target_compile_options(shardkeep_cli PRIVATE -O1)
 target_include_directories(shardkeep_cli SYSTEM PRIVATE ${YAML_INCLUDE_DIR})

@@ -21,13 +21,14 @@ add_impostor(no_entry something_else)
 add_impostor(later_major shardkeep_plugin_v2)
 add_impostor(no_table shardkeep_plugin_v1)
 
-file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpp/*/*.cpp)
 add_executable(shardkeep_tests ${sources})
 set_target_properties(shardkeep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(shardkeep_tests PRIVATE cpp)
 # Their time goes into compiling, not running.
 target_compile_options(shardkeep_tests PRIVATE -O0)
 if(NOT SHARDKEEP_SANITIZER)
-  set_source_files_properties(cpp/simulated_disk.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  set_source_files_properties(cpp/support/simulated_disk.cpp PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 target_compile_definitions(shardkeep_tests PRIVATE SHARDKEEP_SANITIZER="${SHARDKEEP_SANITIZER}"
   $<$<STREQUAL:${SHARDKEEP_SANITIZER},thread>:SHARDKEEP_SANITIZES_THREADS>)
@@ -58,6 +59,7 @@ else()
 endif()
 
 add_executable(coordination EXCLUDE_FROM_ALL benchmarks/coordination.cpp)
+target_include_directories(coordination PRIVATE cpp)
 target_link_libraries(coordination PRIVATE shardkeep_core)
 add_dependencies(coordination shardkeep_product)
 

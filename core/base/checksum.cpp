@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "avx2/xxh3.h"
+#include "base/xxh3_avx2.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

@@ -5,8 +5,8 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 
-#include "base/installation.h"
-#include "store/manifest.h"
+#include "format/manifest.h"
+#include "system/installation.h"
 
 namespace shardkeep {
 namespace {

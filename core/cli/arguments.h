@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 
 namespace shardkeep {
 

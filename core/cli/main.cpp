@@ -5,9 +5,9 @@
 #include <cstring>
 
 #include "cli/arguments.h"
-#include "cli/output.h"
-#include "cli/progress.h"
-#include "store/held_files.h"
+#include "cli/terminal/output.h"
+#include "cli/terminal/progress.h"
+#include "reading/held_files.h"
 
 namespace shardkeep {
 namespace {

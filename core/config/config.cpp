@@ -10,10 +10,10 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/signals.h"
 #include "base/text.h"
 #include "shardkeep/plugin.h"
 #include "state/precision.h"
+#include "system/signals.h"
 
 namespace shardkeep {
 namespace {

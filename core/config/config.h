@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "store/file_system.h"
-#include "store/retention.h"
+#include "io/file_system.h"
+#include "retention/retention.h"
 
 namespace shardkeep {
 

@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/installation.h"
-#include "base/memory.h"
+#include "system/installation.h"
+#include "system/memory.h"
 
 namespace shardkeep {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/descriptors.h"
+#include "agent/bootstrap.h"
 #include "base/thread.h"
-#include "keeper/bootstrap.h"
 #include "keeper/serve.h"
+#include "system/descriptors.h"
 
 namespace shardkeep {
 
@@ -39,8 +39,8 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
   std::optional<Error> failure;
   try {
     // ZeroMQ aborts, or hangs, without them.
-    const int for_hub = trainer.rank() == 0 ? kSocketDescriptors + trainer.ranks() : 0;
-    require_descriptors(kSocketDescriptors + for_hub + kWorkingDescriptors, "a keeper");
+    const int for_coordinator = trainer.rank() == 0 ? kSocketDescriptors + trainer.ranks() : 0;
+    require_descriptors(kSocketDescriptors + for_coordinator + kWorkingDescriptors, "a keeper");
     config = read_config();
     job_ = std::make_shared<Job>(files, config, trainer.rank(), trainer.ranks());
   } catch (...) {
@@ -53,10 +53,10 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
   job_->home = terms.home;
   job_->ranks_on_host = terms.ranks_on_host;
   if (terms.listener) {
-    hub_ = std::make_shared<Hub>(
+    coordinator_ = std::make_shared<CoordinatorThread>(
         std::move(terms.listener), terms.gate_hosts,
         Patience{config.timeout_seconds, trainer.collective_timeout_seconds()});
-    job_->claims = std::make_shared<Claims>(hub_);
+    job_->claims = std::make_shared<Claims>(coordinator_);
     job_->lineage.note_start(terms.checkpoint_dir);
   }
 
@@ -307,8 +307,8 @@ void Keeper::leave(const std::string& failure) {
   agent_->leave(failure);
   if (job_->claims) dispose_of(std::move(job_->claims));
   found_ = {};
-  if (hub_) hub_->wait_for_farewell();
-  hub_.reset();
+  if (coordinator_) coordinator_->wait_for_farewell();
+  coordinator_.reset();
   job_.reset();
 }
 

@@ -10,13 +10,13 @@
 #include <string>
 #include <vector>
 
-#include "control/hub.h"
-#include "keeper/agent.h"
-#include "keeper/job.h"
-#include "keeper/load.h"
-#include "keeper/replica_check.h"
-#include "keeper/saving.h"
-#include "sharding/sharding.h"
+#include "agent/agent.h"
+#include "agent/replica_check.h"
+#include "agent/saving.h"
+#include "coordinator/coordinator_thread.h"
+#include "ops/job/job.h"
+#include "ops/load/load.h"
+#include "training/sharding.h"
 
 namespace shardkeep {
 
@@ -121,7 +121,7 @@ class Keeper {
   void leave(const std::string& failure);
 
   std::shared_ptr<Job> job_;
-  std::shared_ptr<Hub> hub_;  // on rank 0
+  std::shared_ptr<CoordinatorThread> coordinator_;  // on rank 0
   const std::shared_ptr<Agent> agent_;
 
   std::atomic<bool> entered_ = false;

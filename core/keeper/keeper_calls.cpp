@@ -1,3 +1,4 @@
+#include "agent/take_call.h"
 #include "keeper/keeper.h"
 #include "keeper/serve.h"
 #include "store/staging.h"
@@ -158,14 +159,14 @@ void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_r
   const RequestPointer request = make_call(spec, std::move(call), &Request::handed_over);
   throw_if_it_failed(*agent_, *request);
 
-  Conversation talk(*agent_, request, true);
-  const DeviceWatch::Scope deadlines(agent_->trainers_watch(), [&] { talk.check(); });
-  Load load(*job_, talk, tracked_, receiver);
+  Conversation conversation(*agent_, request, true);
+  const DeviceWatch::Scope deadlines(agent_->trainers_watch(), [&] { conversation.check(); });
+  Load load(*job_, conversation, tracked_, receiver);
   try {
     part(load);
   } catch (...) {
-    const Error cause = talk.fail(current_error());
-    talk.finish(cause);
+    const Error cause = conversation.fail(current_error());
+    conversation.finish(cause);
     if (!load.has_overwritten()) throw explain_failure(*job_, spec, cause);
     // A script that is told of no checkpoint would train on from the half-loaded state.
     const Error error(cause.code() == SK_ERROR_ABSENT ? std::uint32_t{SK_ERROR_IO} : cause.code(),
@@ -177,7 +178,7 @@ void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_r
     }
     throw Error(error);
   }
-  talk.finish(std::nullopt);
+  conversation.finish(std::nullopt);
 }
 
 // Completes the spec with where this rank is.

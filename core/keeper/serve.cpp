@@ -1,9 +1,9 @@
 #include "keeper/serve.h"
 
 #include "base/thread.h"
-#include "keeper/conversation.h"
-#include "keeper/gather.h"
-#include "keeper/save.h"
+#include "ops/gather/gather.h"
+#include "ops/rounds/conversation.h"
+#include "ops/save/save.h"
 
 namespace shardkeep {
 namespace {
@@ -11,8 +11,8 @@ namespace {
 // These outlive a failure, so that neither the trainer nor the other ranks wait while a writer is
 // stopped and files are removed. Their destructors do not use the conversation.
 struct Work {
-  Work(const std::shared_ptr<Job>& job, Conversation& talk)
-      : job(job), save(*job, talk), gather(*job, talk) {}
+  Work(const std::shared_ptr<Job>& job, Conversation& conversation)
+      : job(job), save(*job, conversation), gather(*job, conversation) {}
 
   const std::shared_ptr<Job> job;
   Save save;
@@ -23,19 +23,19 @@ struct Work {
 
 void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& request) noexcept {
   const Spec& spec = request->spec;
-  Conversation talk(agent, request);
-  const DeviceWatch::Scope deadlines(agent.requests_watch(), [&] { talk.check(); });
+  Conversation conversation(agent, request);
+  const DeviceWatch::Scope deadlines(agent.requests_watch(), [&] { conversation.check(); });
   std::optional<Error> outcome;
   std::shared_ptr<Work> work;
   try {
-    talk.arrive();
+    conversation.arrive();
     if (spec.kind == RequestKind::kLoad) {
-      talk.release();
-      return talk.set(&Request::handed_over);
+      conversation.release();
+      return conversation.set(&Request::handed_over);
     }
     if (spec.kind == RequestKind::kRollCall) {
-      talk.release();
-      talk.conclude({}, [&](const auto&) {
+      conversation.release();
+      conversation.conclude({}, [&](const auto&) {
         if (spec.path.empty()) return Json();
         const Path directory = absolute_path(spec.path);
         job->claim(directory, agent.trainer());
@@ -43,13 +43,13 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
         return Json();
       });
     } else {
-      work = std::make_shared<Work>(job, talk);
+      work = std::make_shared<Work>(job, conversation);
       spec.kind == RequestKind::kSave ? work->save.run() : work->gather.run();
       work.reset();
     }
   } catch (...) {
-    outcome = explain_failure(*job, spec, talk.fail(current_error()));
-    talk.release();
+    outcome = explain_failure(*job, spec, conversation.fail(current_error()));
+    conversation.release();
     if (work) dispose_of(std::move(work));
   }
   // Whoever waits gets the error itself. A save may have nobody waiting.
@@ -58,7 +58,7 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
     return board.presence.own == request || (request->called && spec.kind != RequestKind::kSave);
   });
   if (outcome && !awaited) agent.trainer().log(SK_LOG_ERROR, outcome->what());
-  talk.finish(outcome);
+  conversation.finish(outcome);
 }
 
 Error explain_failure(const Job& job, const Spec& spec, const Error& cause) {

@@ -1,8 +1,8 @@
 // A request's own thread, on callers and peers alike.
 #pragma once
 
-#include "keeper/agent.h"
-#include "keeper/job.h"
+#include "agent/agent.h"
+#include "ops/job/job.h"
 
 namespace shardkeep {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "base/process.h"
+#include "system/process.h"
 
 namespace shardkeep {
 

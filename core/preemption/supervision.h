@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "base/process.h"
+#include "system/process.h"
 
 namespace shardkeep {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "control/message.h"
-#include "readiness/waits.h"
+#include "protocol/message.h"
+#include "protocol/waits.h"
 
 namespace shardkeep {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/text.h"
-#include "control/message.h"
+#include "protocol/message.h"
 
 namespace shardkeep {
 

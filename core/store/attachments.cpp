@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "store/file_check.h"
+#include "format/file_check.h"
 
 namespace shardkeep {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/text.h"
-#include "store/file_system.h"
-#include "store/manifest.h"
+#include "format/manifest.h"
+#include "io/file_system.h"
 
 namespace shardkeep {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "store/names.h"
+#include "format/names.h"
 
 namespace shardkeep {
 namespace {

@@ -12,8 +12,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "store/file_system.h"
-#include "store/manifest.h"
+#include "format/manifest.h"
+#include "io/file_system.h"
 
 namespace shardkeep {
 

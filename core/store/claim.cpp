@@ -8,9 +8,9 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/host.h"
-#include "base/process.h"
-#include "store/posix_descriptor.h"
+#include "io/posix_descriptor.h"
+#include "system/host.h"
+#include "system/process.h"
 
 namespace shardkeep {
 namespace {

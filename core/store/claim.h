@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "store/file_system.h"
+#include "io/file_system.h"
 #include "store/scratch.h"
 
 namespace shardkeep {

@@ -6,8 +6,8 @@
 #include <ctime>
 #include <set>
 
+#include "format/file_check.h"
 #include "store/attachments.h"
-#include "store/file_check.h"
 
 namespace shardkeep {
 namespace {

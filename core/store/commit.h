@@ -1,9 +1,9 @@
 // Committing a checkpoint, and finishing what a crash interrupted in a checkpoint's directory.
 #pragma once
 
+#include "format/manifest.h"
 #include "store/catalog.h"
 #include "store/lineage.h"
-#include "store/manifest.h"
 #include "store/staging.h"
 
 namespace shardkeep {

@@ -8,8 +8,8 @@
 #include <set>
 #include <vector>
 
+#include "format/manifest.h"
 #include "store/catalog.h"
-#include "store/manifest.h"
 
 namespace shardkeep {
 

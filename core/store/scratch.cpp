@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "store/file_check.h"
-#include "store/names.h"
+#include "format/file_check.h"
+#include "format/names.h"
 
 namespace shardkeep {
 namespace {

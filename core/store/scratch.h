@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "store/file_system.h"
+#include "io/file_system.h"
 
 namespace shardkeep {
 

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "base/text.h"
-#include "store/file_system.h"
-#include "store/names.h"
+#include "format/names.h"
+#include "io/file_system.h"
 #include "store/scratch.h"
 
 namespace shardkeep {

@@ -8,10 +8,10 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "base/installation.h"
 #include "config/config.h"
 #include "shardkeep/abi.hpp"
 #include "strategy/strategy.h"
+#include "system/installation.h"
 
 namespace shardkeep {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "base/text.h"
+#include "io/file_system.h"
 #include "shardkeep/plugin.h"
-#include "store/file_system.h"
 
 namespace shardkeep {
 

@@ -9,7 +9,7 @@ cmake_path(REPLACE_FILENAME torch_libraries include OUTPUT_VARIABLE torch_header
 find_path(SHARDKEEP_GLOO_HEADERS gloo/context.h REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(shardkeep_libtorch STATIC EXCLUDE_FROM_ALL ${sources})
 add_library(Shardkeep::libtorch ALIAS shardkeep_libtorch)
 # Most of the time goes into torch's headers.
@@ -17,7 +17,7 @@ set_target_properties(shardkeep_libtorch PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 POSITION_INDEPENDENT_CODE ON)
 target_compile_features(shardkeep_libtorch PUBLIC cxx_std_20)
 target_compile_definitions(shardkeep_libtorch PRIVATE USE_C10D_GLOO)
-target_include_directories(shardkeep_libtorch PUBLIC include)
+target_include_directories(shardkeep_libtorch PUBLIC include PRIVATE src)
 target_include_directories(shardkeep_libtorch SYSTEM
   PUBLIC "${torch_headers}" "${torch_headers}/torch/csrc/api/include"
   PRIVATE "${SHARDKEEP_GLOO_HEADERS}")

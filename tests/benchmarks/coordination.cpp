@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <chrono>
 
-#include "../cpp/simulated_hosts.h"
-#include "../cpp/simulated_job.h"
+#include "support/simulated_hosts.h"
+#include "support/simulated_job.h"
 
 namespace shardkeep {
 namespace {

@@ -1,5 +1,5 @@
 // Any text is refused as damaged or of a later format, or is a manifest that can be written again.
-#include "store/manifest.h"
+#include "format/manifest.h"
 
 #include <cstdlib>
 

@@ -1,5 +1,5 @@
 // Any file is refused as damaged, or has pieces that lie within it, one after the other.
-#include "store/safetensors.h"
+#include "format/safetensors.h"
 
 #include <cstdlib>
 #include <cstring>

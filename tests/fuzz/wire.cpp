@@ -4,8 +4,8 @@
 #include <sstream>
 
 #include "base/error.h"
-#include "control/coordinator.h"
-#include "keeper/spec.h"
+#include "coordinator/coordinator.h"
+#include "readiness/spec.h"
 
 namespace shardkeep {
 namespace {

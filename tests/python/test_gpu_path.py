@@ -1,4 +1,4 @@
-"""What can be tested of the GPU path without a GPU. tests/cpp/device_test.cpp has its ordering."""
+"""What can be tested of the GPU path without a GPU. tests/cpp/device/device_test.cpp has its ordering."""
 
 import shutil
 import sys

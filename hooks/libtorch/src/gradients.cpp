@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "sharded_model.h"
-#include "tracked_optimizer.h"
+#include "sharding/sharded_model.h"
+#include "tracked/tracked_optimizer.h"
 
 namespace shardkeep {
 namespace {

@@ -5,10 +5,10 @@
 #include <torch/optim/lbfgs.h>
 
 #include "calls.h"
-#include "gates.h"
-#include "sharded_model.h"
+#include "gate/gates.h"
+#include "sharding/sharded_model.h"
 #include "shardkeep/abi.hpp"
-#include "tracked_optimizer.h"
+#include "tracked/tracked_optimizer.h"
 #include "trainer.h"
 
 namespace shardkeep {

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "calls.h"
-#include "gated_group.h"
+#include "gate/gated_group.h"
 #include "shardkeep/abi.hpp"
 
 namespace shardkeep::detail {

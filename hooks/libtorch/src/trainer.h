@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "tracked.h"
+#include "tracked/tracked.h"
 
 namespace shardkeep::detail {
 

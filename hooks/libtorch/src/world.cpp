@@ -12,7 +12,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "gated_group.h"
+#include "gate/gated_group.h"
 #include "shardkeep/libtorch/error.hpp"
 
 namespace shardkeep {

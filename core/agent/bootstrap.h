@@ -1,0 +1,43 @@
+// The one use of the trainer's collectives: finding the coordinator.
+#pragma once
+
+#include <optional>
+
+#include "base/error.h"
+#include "config/config.h"
+#include "gate/gate.h"
+#include "net/socket_loop.h"
+#include "trainer/trainer.h"
+
+namespace shardkeep {
+
+// Where a rank is, as far as its paths go.
+struct Home {
+  int host = 0;  // the lowest rank on it
+  Path own_start;
+  Path first_start;  // the working directories in which this rank and rank 0 began
+
+  // Absolute, with no links resolved. On another host, a relative path means what it does on rank
+  // 0's, where saves are written.
+  Path spell(const Path& given) const;
+  // The same, with links resolved if they are those that rank 0 sees.
+  Path locate(const Path& given) const;
+};
+
+struct Terms {
+  Address address;
+  std::unique_ptr<SocketLoop> listener;  // on rank 0, and not started
+  Path checkpoint_dir;                   // rank 0's
+  Home home;
+  int ranks_on_host = 0;
+  // For each rank, the lowest one that it can share memory with.
+  std::vector<int> gate_hosts;
+  std::unique_ptr<SharedCounters> counters;  // if the trainer has gates
+};
+
+// All ranks. One that could not set itself up passes its `failure`, so that no other waits for it.
+// Throws on every rank if any failed, or if they differ in a setting that they must share. Listens
+// on the network only if the ranks are on several hosts.
+Terms agree_on_terms(const Trainer& trainer, const Config& config, std::optional<Error> failure);
+
+}  // namespace shardkeep

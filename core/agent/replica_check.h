@@ -1,0 +1,41 @@
+// One rank's part in checking that the weights which are saved once are the same on all ranks.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "agent/agent.h"
+
+namespace shardkeep {
+
+// For the trainer's thread. It compares just before a step, when whatever a script does to its
+// weights between steps is over.
+class ReplicaCheck {
+ public:
+  ReplicaCheck(Agent& agent, bool is_wanted);
+
+  void note_tracked(const Names& optimizers);
+  // After a load, the next steps are compared again.
+  void restart();
+  // At a fence. Throws if the weights differ. `optimizer` is as it was tracked.
+  void before_step(const Object& optimizer);
+
+ private:
+  struct Counts {
+    std::int64_t steps = 0;
+    std::int64_t comparisons = 0;
+    bool has_warned = false;
+  };
+
+  Replicas sample(const std::string& optimizer);
+
+  Agent& agent_;
+  const bool is_on_;
+  std::map<std::string, Counts> counts_;
+};
+
+// For each model with trainable weights that are not sharded: a digest of their names and shapes.
+Samples digest_trainable_shapes(const State& state);
+
+}  // namespace shardkeep

@@ -1,0 +1,47 @@
+#include "agent/saving.h"
+
+namespace shardkeep {
+
+bool Saving::done() const {
+  return agent_->inspect([&](const Board&) { return request_->finished; });
+}
+
+std::optional<SaveReport> Saving::report() const {
+  return agent_->inspect([&](const Board&) { return request_->stopwatch.report(); });
+}
+
+void Saving::wait() const {
+  const auto is_finished = [&](const Board&) { return request_->finished; };
+  // A wait on another thread says nothing of where the trainer is.
+  if (std::this_thread::get_id() != trainer_thread_) {
+    while (!agent_->wait_for(std::chrono::seconds(1), is_finished)) continue;
+    return throw_if_it_failed(*agent_, *request_);
+  }
+  Presence before;
+  agent_->change([&](Board& board) {
+    before = board.presence;
+    if (!request_->finished) {
+      board.presence.blocked = true;
+      board.presence.own = request_;
+    }
+  });
+  const auto restore = [&](Board& board) { board.presence = before; };
+  try {
+    agent_->wait(is_finished);
+  } catch (...) {
+    agent_->change(restore);
+    throw;
+  }
+  agent_->change(restore);
+  throw_if_it_failed(*agent_, *request_);
+}
+
+void throw_if_it_failed(Agent& agent, Request& request) {
+  const std::optional<Error> outcome = agent.change([&](Board&) {
+    request.outcome_seen = request.finished;
+    return request.outcome;
+  });
+  if (outcome) throw Error(*outcome);
+}
+
+}  // namespace shardkeep

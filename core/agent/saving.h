@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "agent/agent.h"
+
+namespace shardkeep {
+
+// A caller's handle on a save. Thread-safe, and may outlive its keeper.
+class Saving {
+ public:
+  // Made on the trainer's thread.
+  Saving(std::shared_ptr<Agent> agent, RequestPointer request)
+      : agent_(std::move(agent)), request_(std::move(request)) {}
+
+  const std::string& path() const { return request_->path; }
+  bool done() const;
+  void wait() const;
+  // Nothing unless it is committed.
+  std::optional<SaveReport> report() const;
+
+ private:
+  std::shared_ptr<Agent> agent_;
+  RequestPointer request_;
+  std::thread::id trainer_thread_ = std::this_thread::get_id();
+};
+
+// Throws a finished request's error, which from then on counts as reported.
+void throw_if_it_failed(Agent& agent, Request& request);
+
+}  // namespace shardkeep

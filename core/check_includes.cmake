@@ -1,0 +1,11 @@
+# Fails if one of FILES includes a header from a folder that is not in ALLOWED.
+cmake_minimum_required(VERSION 3.22)
+foreach(file ${FILES})
+  file(STRINGS "${file}" lines REGEX "^#include \".*/")
+  foreach(line ${lines})
+    string(REGEX REPLACE "^#include \"([^\"]*)/[^/\"]*\".*" "\\1" folder "${line}")
+    if(NOT folder IN_LIST ALLOWED)
+      message(FATAL_ERROR "${file} includes ${folder}, which core/layers.cmake does not allow")
+    endif()
+  endforeach()
+endforeach()

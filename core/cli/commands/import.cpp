@@ -1,0 +1,160 @@
+// `shardkeep import`, for safetensors. The Python package takes the other formats before they get
+// here.
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+
+#include "cli/commands/commands.h"
+#include "cli/sources/imported_model.h"
+#include "cli/sources/source.h"
+#include "cli/terminal/output.h"
+#include "store/commit.h"
+#include "strategy/dispatcher.h"
+
+namespace shardkeep {
+namespace {
+
+// In a folder, these show that its safetensors are only a part of what was saved.
+constexpr std::array kTrainingStateFiles{"trainer_state.json",
+                                         "optimizer*.bin",
+                                         "optimizer.pt",
+                                         "optimizer_[0-9]*",
+                                         "scheduler*.bin",
+                                         "scheduler.pt",
+                                         "rng_state*.pth",
+                                         "random_states_*.pkl",
+                                         "custom_checkpoint_*.pkl",
+                                         "pytorch_model_fsdp*",
+                                         "*_model_states.pt",
+                                         "*_optim_states.pt",
+                                         ".metadata",
+                                         "*.distcp"};
+constexpr std::array kPickleSuffixes{".bin", ".pt", ".pth", ".ckpt"};
+
+bool has_pickles_to_import(const Path& source) {
+  if (!std::filesystem::is_directory(source)) {
+    return std::count(kPickleSuffixes.begin(), kPickleSuffixes.end(), source.extension()) > 0;
+  }
+  const Names names = posix_file_system().list(source);
+  const auto has = [&](const char* pattern) {
+    return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+      return ::fnmatch(pattern, name.c_str(), 0) == 0;
+    });
+  };
+  return std::any_of(kTrainingStateFiles.begin(), kTrainingStateFiles.end(), has) ||
+         std::filesystem::is_regular_file(source / "latest") ||
+         (has("pytorch_model.bin*") && !has("*.safetensors"));
+}
+
+void check_source(const Path& source) {
+  if (!posix_file_system().status(source)) {
+    throw Error(SK_ERROR_CALL, "{} does not exist", source.string());
+  }
+  if (Catalog(posix_file_system()).look_at(source)) {
+    throw Error(SK_ERROR_CALL, "{} is a Shardkeep checkpoint already", source.string());
+  }
+  if (has_pickles_to_import(source)) {
+    throw Error(SK_ERROR_MISMATCH,
+                "{} has pickles, which take torch to read; install Shardkeep's Python package, and "
+                "run its command: python -m shardkeep import",
+                source.string());
+  }
+  if (!std::filesystem::is_directory(source) && !is_weight_set_name(source.filename())) {
+    throw Error(SK_ERROR_MISMATCH,
+                "{} is of no known format: its name ends in none of .safetensors, "
+                ".safetensors.index.json, {}",
+                source.string(), fmt::join(kPickleSuffixes, ", "));
+  }
+}
+
+void check_out(const Path& out, const Path& source) {
+  if (is_within(out, source) || is_within(source, out)) {
+    throw Error(SK_ERROR_CALL, "{} overlaps the source, {}; choose a folder beside it",
+                out.string(), source.string());
+  }
+  const std::optional<FileStatus> status = posix_file_system().status(out);
+  if (!status) return;
+  const Names names = status->is_directory ? posix_file_system().list(out) : Names();
+  if (status->is_directory && std::all_of(names.begin(), names.end(), is_scratch_name)) return;
+  throw Error(SK_ERROR_CALL, "{} exists and is not an empty folder; remove it or choose another",
+              out.string());
+}
+
+Names find_left_out(const Path& folder, const WeightSet& set, const ImportedModel& model) {
+  const std::set<Path> read(set.files.begin(), set.files.end());
+  Names names = posix_file_system().list(folder);
+  std::erase_if(names, [&](const std::string& name) {
+    return name.starts_with('.') || model.has_config(name) || folder / name == set.path ||
+           read.contains(folder / name);
+  });
+  return names;
+}
+
+Names find_import_warnings(const Path& source, const WeightSet& set, const ImportedModel& model,
+                           const std::string& object) {
+  Names warnings = set.warnings;
+  for (std::string& found : find_ungathered(set)) warnings.push_back(std::move(found));
+  if (is_numbered_file_name(set.path.filename())) {
+    warnings.emplace_back("the source is one of several files; to get all, import their folder");
+  }
+  if (model.is_adapter()) {
+    warnings.push_back(fmt::format(
+        "the source lacks the frozen weights of '{}'; a load leaves them as they are", object));
+  }
+  const Names left_out = source == set.path ? Names() : find_left_out(source, set, model);
+  if (!left_out.empty()) warnings.push_back("left out: " + list_names(left_out, 20));
+  return warnings;
+}
+
+}  // namespace
+
+int import_safetensors(const Invocation& invocation) {
+  FileSystem& files = posix_file_system();
+  const std::string name = invocation.object.value_or(kDefaultObject);
+  if (name.empty() || name.starts_with('@') || name.find('/') != std::string::npos) {
+    throw Error(SK_ERROR_CALL, "'{}' is no name for an object: use no '/' and no leading '@'",
+                name);
+  }
+  const Path source = chosen_path(invocation);
+  const Path out = absolute_path(invocation.second_path);
+  check_source(source);
+  check_out(out, source);
+  const WeightSet set(choose_weight_set(source));
+  set.require_sound();
+  ImportedModel model(set, name);
+  const Names warnings = find_import_warnings(source, set, model, name);
+
+  const Object object{.name = name, .kind = SK_KIND_MODEL, .distributed_type = "local"};
+  Manifest manifest{{.step = invocation.step}};
+  manifest.objects.push_back({.name = name,
+                              .kind = object.kind,
+                              .distributed_type = object.distributed_type,
+                              .strategy = Dispatcher(files, Config(), 0, 1).choose(object).name(),
+                              .without_frozen = model.is_adapter()});
+  Staging staging(files, out);
+  model.write(staging, manifest);
+  Catalog catalog(files);
+  Lineage lineage(files);
+  commit(files, catalog, lineage, staging, manifest);
+
+  const std::size_t tensors = manifest.index.tensors.size();
+  if (invocation.json) {
+    print_json({{"path", out.string()},
+                {"source", source.string()},
+                {"format", "safetensors"},
+                {"step", manifest.step},
+                {"objects", Names{name}},
+                {"tensors", tensors},
+                {"bytes", manifest.bytes()},
+                {"warnings", warnings}});
+  } else {
+    print_warnings(warnings);
+    print_line("imported {} (safetensors) as {}: step {}, {}; {}, {}", source.string(),
+               out.string(), manifest.step, name, show_count(tensors, "tensor"),
+               show_bytes(manifest.bytes()));
+  }
+  return kExitGood;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,167 @@
+#include "cli/sources/imported_model.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/checksum.h"
+#include "cli/terminal/progress.h"
+#include "format/data_files.h"
+#include "system/memory.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::uint64_t kMaxConfigBytes = 64 << 20;
+constexpr std::string_view kDdpPrefix = "module.";
+
+std::string without_wrappers(const std::string& key) {
+  std::string dotted = '.' + key;
+  for (const std::string_view wrapper :
+       {"._orig_mod.", "._checkpoint_wrapped_module.", "._fsdp_wrapped_module."}) {
+    for (auto at = dotted.find(wrapper); at != dotted.npos; at = dotted.find(wrapper, at)) {
+      dotted.replace(at, wrapper.size(), ".");
+    }
+  }
+  return dotted.substr(1);
+}
+
+std::map<std::string, std::string> find_bare_keys(const WeightSet& set) {
+  std::map<std::string, std::string> bare;
+  for (const auto& [file, piece] : set.tensors) bare[piece.name] = without_wrappers(piece.name);
+  for (const auto& [key, kept] : set.ties) bare[key] = without_wrappers(key);
+  const bool is_under_ddp = std::all_of(
+      bare.begin(), bare.end(), [](const auto& one) { return one.second.starts_with(kDdpPrefix); });
+  std::set<std::string_view> taken;
+  for (auto& [key, own] : bare) {
+    if (is_under_ddp) own.erase(0, kDdpPrefix.size());
+    if (own.empty() || own.find('\0') != std::string::npos) {
+      throw Error(SK_ERROR_DAMAGED, "{} has a key that is empty or has a NUL", set.path.string());
+    }
+    if (taken.insert(own).second) continue;
+    throw Error(SK_ERROR_DAMAGED, "{} has {} twice, once under a wrapper's name", set.path.string(),
+                own);
+  }
+  return bare;
+}
+
+// Whether some layer has LoRA's weights but not its own.
+bool lacks_peft_base(const std::map<std::string, std::string>& bare_keys) {
+  std::set<std::string> adapted;
+  std::set<std::string> based;
+  for (const auto& [given, key] : bare_keys) {
+    if (!key.starts_with("base_model.")) continue;
+    if (const auto at = key.find(".lora_"); at != key.npos) adapted.insert(key.substr(0, at));
+    if (const auto at = key.find(".base_layer."); at != key.npos) based.insert(key.substr(0, at));
+  }
+  return !std::includes(based.begin(), based.end(), adapted.begin(), adapted.end());
+}
+
+}  // namespace
+
+ImportedModel::ImportedModel(const WeightSet& set, std::string object)
+    : set_(set), object_(std::move(object)), bare_keys_(find_bare_keys(set)) {
+  for (const auto& [key, kept] : set.ties) folder_.ties[bare_keys_.at(key)] = bare_keys_.at(kept);
+  // A file of another name may have nothing to do with its neighbours.
+  for (const std::string_view stem : kWeightStems) {
+    if (stem == kLoraStem || !set.path.filename().string().starts_with(fmt::format("{}.", stem)))
+      continue;
+    folder_.stem = stem;
+    read_configs();
+  }
+  is_adapter_ = folder_.stem == kAdapterStem || lacks_peft_base(bare_keys_);
+}
+
+void ImportedModel::read_configs() {
+  for (const std::string_view name : kConfigNames) {
+    const Path path = set_.path.parent_path() / name;
+    if ((name == kAdapterConfig) != (folder_.stem == kAdapterStem)) continue;
+    if (!posix_file_system().status(path)) continue;
+    std::string& text = folder_.configs[std::string(name)];
+    text = read_whole_file(posix_file_system(), path, kMaxConfigBytes);
+    try {
+      std::ignore = Json(text).dump();
+    } catch (const Json::exception&) {
+      throw Error(SK_ERROR_DAMAGED, "{} is not UTF-8", path.string());
+    }
+  }
+}
+
+void ImportedModel::write(const Staging& staging, Manifest& manifest) {
+  Index& index = manifest.index;
+  std::vector<std::vector<std::size_t>> parts;
+  std::uint64_t bytes = kTargetFileBytes;
+  for (std::size_t i = 0; i < set_.tensors.size(); ++i) {
+    const StoredPiece& piece = set_.tensors[i].piece;
+    const std::string name = name_of(bare_keys_.at(piece.name));
+    index.tensors.push_back({name, piece.dtype, piece.box.sizes});
+    if (name.ends_with("_extra_state"))
+      index.values.push_back({name, Json{{"$tensor", name}}.dump()});
+    if (bytes >= kTargetFileBytes) {
+      parts.emplace_back();
+      bytes = 0;
+    }
+    parts.back().push_back(i);
+    bytes += piece.bytes();
+  }
+  for (const auto& [key, kept] : folder_.ties)
+    index.aliases.push_back({name_of(key), name_of(kept)});
+
+  const Progress progress("importing", set_.tensor_bytes());
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const std::string name = data_file_name(staging.id(), 0, fmt::format("data{}", i));
+    manifest.files.push_back(write_file(staging.path() / name, std::move(parts[i])));
+  }
+  add_notes(index);
+}
+
+FileRecord ImportedModel::write_file(const Path& path, std::vector<std::size_t> tensors) {
+  std::stable_sort(tensors.begin(), tensors.end(), [&](std::size_t a, std::size_t b) {
+    return set_.tensors[a].piece.dtype.bytes > set_.tensors[b].piece.dtype.bytes;
+  });
+  Header header;
+  for (const std::size_t i : tensors) {
+    const StoredPiece& piece = set_.tensors[i].piece;
+    header.pieces.push_back({name_of(bare_keys_.at(piece.name)), piece.dtype, piece.box});
+  }
+  add_sharding_info(header);
+
+  const auto output = posix_file_system().create(path);
+  Checksum of_file;
+  std::uint64_t written = 0;
+  const auto append = [&](const void* data, std::size_t bytes) {
+    output->write(std::exchange(written, written + bytes), data, bytes);
+    of_file.add(data, bytes);
+  };
+  const std::string start = encode_header(header);
+  append(start.data(), start.size());
+  std::vector<std::byte> run(kBlockBytes);
+  for (const std::size_t i : tensors) {
+    const auto& [file, piece] = set_.tensors[i];
+    const auto input = metered_files().open(set_.files[file]);
+    Checksum of_tensor;
+    for (std::uint64_t done = 0; done < piece.bytes(); done += run.size()) {
+      const std::size_t bytes = std::min<std::uint64_t>(run.size(), piece.bytes() - done);
+      input->read(piece.offset + done, run.data(), bytes);
+      append(run.data(), bytes);
+      of_tensor.add(run.data(), bytes);
+    }
+    keys_by_content_[{piece.dtype.name, piece.box.sizes, of_tensor.value()}].push_back(
+        bare_keys_.at(piece.name));
+  }
+  output->finish();
+  return {path.filename(), written, of_file.text()};
+}
+
+void ImportedModel::add_notes(Index& index) const {
+  Json notes = Json::object();
+  if (is_adapter_) notes["adapter"] = true;
+  for (const auto& [content, keys] : keys_by_content_) {
+    if (keys.size() > 1) notes["equal"].push_back(keys);
+  }
+  if (!notes.empty()) index.values.push_back({name_of("@imported"), notes.dump()});
+  if (!folder_.configs.empty() || folder_.stem != kModelStem) {
+    index.values.push_back(describe_export(object_, folder_));
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,44 @@
+// Hugging Face's safetensors as a model in a checkpoint. docs/import.md has the rules, which the
+// Python half follows too.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "cli/sources/weight_set.h"
+#include "export/export_plan.h"
+#include "format/manifest.h"
+#include "store/staging.h"
+
+namespace shardkeep {
+
+// Borrows the set, which is sound.
+class ImportedModel {
+ public:
+  // Reads the configs beside the set.
+  ImportedModel(const WeightSet& set, std::string object);
+
+  bool is_adapter() const { return is_adapter_; }
+  bool has_config(const std::string& name) const { return folder_.configs.contains(name); }
+
+  // Writes the data files, and adds them and the model's entries to the manifest.
+  void write(const Staging& staging, Manifest& manifest);
+
+ private:
+  void read_configs();
+  FileRecord write_file(const Path& path, std::vector<std::size_t> tensors);
+  void add_notes(Index& index) const;
+  std::string name_of(const std::string& key) const { return object_ + '/' + key; }
+
+  const WeightSet& set_;
+  const std::string object_;
+  std::map<std::string, std::string> bare_keys_;
+  ExportFolder folder_;
+  bool is_adapter_ = false;
+  std::map<std::tuple<std::string_view, Shape, std::uint64_t>, Names> keys_by_content_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,43 @@
+// A command's progress, which is measured in the bytes that it reads.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "io/file_system.h"
+#include "system/signals.h"
+
+namespace shardkeep {
+
+// For as long as it lives, it shows a bar if standard error is a terminal. SIGINT and SIGTERM then
+// make the next read throw an Error with SK_ERROR_INTERRUPTED, so that staged files are removed.
+// One at a time.
+class Progress {
+ public:
+  Progress(std::string label, std::uint64_t bytes);
+  ~Progress();
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+
+  static void note_read(std::uint64_t bytes);
+  // The one that has interrupted a command, or 0.
+  static int signal() { return signal_; }
+
+ private:
+  void draw();
+
+  static inline Progress* current_ = nullptr;
+  static inline int signal_ = 0;
+
+  const std::string label_;
+  const std::uint64_t bytes_;
+  const bool is_shown_;
+  std::uint64_t done_ = 0;
+  int percent_ = -1;
+  SignalCatcher catcher_{{SIGINT, SIGTERM}};
+};
+
+// The machine's files, with each read counted as progress.
+FileSystem& metered_files();
+
+}  // namespace shardkeep

@@ -1,0 +1,113 @@
+// The coordinator of the control channel. It puts requests in one order, relays their rounds, and
+// knows who is alive, late or closing. It knows nothing of tensors, sockets or clocks.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordinator/gate_relay.h"
+#include "coordinator/replica_judge.h"
+#include "coordinator/watchdog.h"
+#include "protocol/message.h"
+
+namespace shardkeep {
+
+// For one thread.
+class Coordinator {
+ public:
+  // Returns false if the rank is not connected.
+  using Send = std::function<bool(int rank, const Message&)>;
+
+  // `hosts` has an entry for each rank, as for GateRelay.
+  Coordinator(const std::vector<int>& hosts, Patience patience, Send send);
+
+  // Throws on a message that is malformed.
+  void receive(int rank, const Message& message);
+  // Gives a rank up for good.
+  void expel(int rank, const std::string& why);
+
+  // Call about every kHeartbeatSeconds, after receiving all that has come.
+  void tick(double elapsed_seconds);
+
+  JobStatus status() const;
+
+ private:
+  struct Peer {
+    bool has_arrived = false;
+    bool is_welcomed = false;  // and has said so
+    bool connected = true;
+    bool dropped = false;
+    bool released = false;
+    bool closing = false;
+    bool dismissed = false;
+    std::optional<std::string> left;  // why; empty after a normal close
+    double heard_at = 0;
+    Heartbeat heartbeat;
+  };
+
+  struct Request {
+    std::string goal;  // what a rank must do to be ready, for messages
+    double timeout_seconds = 0;
+    double round_began_at = 0;
+    double next_notice_at = 0;
+    double late_seconds = 0;
+    int rounds_decided = 0;
+    int armed = 0;
+    std::vector<int> reports;  // by rank
+    std::vector<bool> done;    // has made its last report
+    Counts floor;
+  };
+
+  // Of the turn at which all ranks save.
+  struct Poll {
+    std::string stop;
+    std::int64_t turn = 0;
+    int offers = 0;
+  };
+
+  void welcome_others();
+  void welcome_rank_0();
+  void leave(int rank, const std::string& failure);
+  void propose(const std::string& stop);
+  void take_offer(const Message& offer);
+  void abandon_poll(int lost);
+  void open(const Json& fields);
+  void handle(int rank, const Message& message, Request& request);
+  void share_floor(std::uint64_t id, Request& request, const Counts& counts);
+  void fail(std::uint64_t id, const std::string& message);
+  void heed_lost_ranks();
+  void watch_request(std::uint64_t id, Request& request, double elapsed_seconds);
+  void watch_dropping();
+  void watch_closing();
+  void broadcast(const Message& message);
+  std::optional<std::string> why_lost(int rank) const;
+  std::string root_cause(int lost) const;
+  std::string describe(const std::vector<int>& ranks) const;
+  double notice_delay(double waited_seconds) const;
+
+  const double timeout_seconds_;
+  const Send send_;
+  Watchdog watchdog_;
+  GateRelay gates_;
+  ReplicaJudge replicas_;
+  double now_ = 0;
+  std::vector<Peer> peers_;
+  int arrived_ = 0;
+  int next_unwelcomed_ = 1;
+  std::uint64_t last_request_ = 0;
+  std::map<std::uint64_t, Request> requests_;
+  std::optional<Poll> poll_;
+  std::uint64_t last_poll_ = 0;
+  bool is_stopping_ = false;
+  Counts closing_floor_;
+  std::optional<int> stuck_;
+  bool has_dismissed_ = false;
+  std::optional<double> closing_began_at_;
+  double next_closing_notice_at_ = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,39 @@
+#include "coordinator/coordinator_thread.h"
+
+namespace shardkeep {
+
+CoordinatorThread::CoordinatorThread(std::unique_ptr<SocketLoop> loop,
+                                     const std::vector<int>& hosts, Patience patience)
+    : coordinator_(hosts, patience,
+                   [socket = loop.get()](int rank, const Message& message) {
+                     return socket->send(rank, message);
+                   }),
+      loop_(std::move(loop)) {
+  const auto on_message = [this](int rank, const Message& message) {
+    coordinator_.receive(rank, message);
+    if (rank == 0 && message.type == MessageType::kLeave) farewell_.set_value();
+  };
+  const auto on_fault = [this](int rank, const Error& error) {
+    coordinator_.expel(rank, error.within("it sent a malformed message").what());
+  };
+  loop_->start("shardkeep-coord",
+               {on_message, [this](double elapsed) { tick(elapsed); }, on_fault});
+}
+
+JobStatus CoordinatorThread::status() const {
+  const std::lock_guard lock(mutex_);
+  return status_;
+}
+
+void CoordinatorThread::tick(double elapsed_seconds) {
+  coordinator_.tick(elapsed_seconds);
+  JobStatus status = coordinator_.status();
+  const std::lock_guard lock(mutex_);
+  status_ = std::move(status);
+}
+
+void CoordinatorThread::wait_for_farewell() {
+  farewell_.get_future().wait_for(std::chrono::duration<double>(kSilenceSeconds));
+}
+
+}  // namespace shardkeep

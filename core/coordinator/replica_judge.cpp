@@ -1,0 +1,68 @@
+#include "coordinator/replica_judge.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace shardkeep {
+namespace {
+
+constexpr double kReplicaPatienceSeconds = 1;
+
+std::string describe_difference(int first_rank, const Replicas& first, int rank,
+                                const Replicas& other) {
+  const auto [ours, theirs] =
+      std::mismatch(first.runs.begin(), first.runs.end(), other.runs.begin(), other.runs.end());
+  const std::string here = ours == first.runs.end() ? "nothing" : ours->first;
+  const std::string there = theirs == other.runs.end() ? "nothing" : theirs->first;
+  if (here != there) {
+    return fmt::format("rank {} has {} where rank {} has {}", first_rank, here, rank, there);
+  }
+  return fmt::format("rank {} and rank {} differ at {} or just after it",
+                     std::min(first_rank, rank), std::max(first_rank, rank), here);
+}
+
+}  // namespace
+
+void ReplicaJudge::receive(int rank, const Message& message) {
+  if (message.type == TrackedOptimizers::kType) {
+    const TrackedOptimizers tracked = message.fields;
+    for (const std::string& name : tracked.names) trackers_[name].insert(rank);
+    return;
+  }
+  const Replicas replicas = message.fields;
+  const std::pair key(replicas.optimizer, replicas.number);
+  Comparison& comparison = comparisons_.try_emplace(key, Comparison{rank, replicas}).first->second;
+  if (comparison.difference.empty() && replicas.runs != comparison.first.runs) {
+    comparison.difference =
+        describe_difference(comparison.first_rank, comparison.first, rank, replicas);
+  }
+  ++comparison.reports;
+  comparison.waiting.push_back(rank);
+  answer_if_settled(comparison);
+  if (comparison.reports == ranks_) comparisons_.erase(key);
+}
+
+void ReplicaJudge::tick(double elapsed_seconds) {
+  for (auto& [key, comparison] : comparisons_) {
+    comparison.waited_seconds += elapsed_seconds;
+    answer_if_settled(comparison);
+  }
+}
+
+void ReplicaJudge::answer_if_settled(Comparison& comparison) {
+  const bool is_overdue = comparison.waited_seconds >= kReplicaPatienceSeconds;
+  const bool is_settled =
+      is_overdue || comparison.reports == ranks_ || !comparison.difference.empty();
+  if (comparison.waiting.empty() || !is_settled) return;
+  ReplicaVerdict verdict{comparison.first.optimizer, comparison.first.number,
+                         comparison.difference};
+  const std::set<int>& trackers = trackers_[verdict.optimizer];
+  for (int rank = 0; is_overdue && rank < ranks_; ++rank) {
+    if (!trackers.contains(rank)) verdict.lacking.push_back(rank);
+  }
+  const Message message = message_with(verdict);
+  for (const int rank : std::exchange(comparison.waiting, {})) send_(rank, message);
+}
+
+}  // namespace shardkeep

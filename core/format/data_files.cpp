@@ -1,0 +1,98 @@
+#include "format/data_files.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "format/safetensors.h"
+
+namespace shardkeep {
+namespace {
+
+struct Bin {
+  std::vector<const OutgoingPiece*> pieces;
+  std::uint64_t bytes = 0;
+};
+
+// A file has one box of a name, so a tensor's second piece goes in a later file than its first.
+std::vector<Bin> fill_bins(const std::vector<OutgoingPiece>& pieces, bool frozen) {
+  std::vector<Bin> bins;
+  std::map<std::string_view, std::size_t> next_bin_of;
+  for (const OutgoingPiece& piece : pieces) {
+    if (piece.frozen != frozen) continue;
+    std::size_t& bin = next_bin_of[piece.name];
+    while (bin < bins.size() && bins[bin].bytes >= kTargetFileBytes) ++bin;
+    if (bin == bins.size()) bins.emplace_back();
+    bins[bin].pieces.push_back(&piece);
+    bins[bin].bytes += static_cast<std::uint64_t>(piece.view.bytes());
+    ++bin;
+  }
+  return bins;
+}
+
+DataFile make_file(Bin bin, std::string part, Metadata metadata, std::string known_header = "") {
+  // Widest first keeps every element aligned, with no gaps, which safetensors forbids.
+  std::stable_sort(bin.pieces.begin(), bin.pieces.end(),
+                   [](const auto* a, const auto* b) { return a->dtype.bytes > b->dtype.bytes; });
+  DataFile file{.part = std::move(part), .header = std::move(known_header)};
+  for (const OutgoingPiece* piece : bin.pieces) file.views.push_back(piece->view);
+  if (file.header.empty()) {
+    Header header{.metadata = std::move(metadata)};
+    for (const OutgoingPiece* piece : bin.pieces) {
+      header.pieces.push_back({piece->name, piece->dtype, piece->view.box});
+    }
+    add_sharding_info(header);
+    file.header = encode_header(header);
+  }
+  file.bytes = file.header.size() + bin.bytes;
+  return file;
+}
+
+}  // namespace
+
+std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces,
+                                     const std::vector<std::string>& headers) {
+  std::vector<DataFile> files;
+  for (const bool frozen : {false, true}) {
+    int number = 0;
+    for (Bin& bin : fill_bins(pieces, frozen)) {
+      files.push_back(make_file(std::move(bin),
+                                fmt::format("{}{}", frozen ? "frozen" : "data", number++), {},
+                                headers.empty() ? "" : headers.at(files.size())));
+    }
+  }
+  return files;
+}
+
+std::vector<DataFile> lay_out_own(const State& objects, int rank) {
+  Index index;
+  std::vector<OutgoingPiece> pieces;
+  for (const Object& object : objects) {
+    index.add(object);
+    for (const Tensor& tensor : object.tensors) {
+      pieces.push_back(
+          {own_prefix(rank) + tensor.info.name, tensor.info.dtype, whole_view(tensor)});
+    }
+  }
+  std::vector<Bin> bins = fill_bins(pieces, false);
+  if (bins.empty() && !index.values.empty()) bins.emplace_back();
+
+  std::vector<DataFile> files;
+  for (Bin& bin : bins) {
+    Metadata metadata;
+    if (files.empty()) metadata[kOwnIndexKey] = Json(index).dump();
+    files.push_back(make_file(std::move(bin), fmt::format("own{}", files.size()), metadata));
+    files.back().own = true;
+  }
+  return files;
+}
+
+std::string own_prefix(int rank) { return fmt::format("@{}/", rank); }
+
+View whole_view(const Tensor& tensor) {
+  if (!tensor.views.empty()) return tensor.views.front();
+  return View::packed(nullptr, Box::whole(tensor.info.shape), tensor.info.dtype.bytes);
+}
+
+}  // namespace shardkeep

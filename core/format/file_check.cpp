@@ -1,0 +1,68 @@
+#include "format/file_check.h"
+
+#include "base/checksum.h"
+#include "base/error.h"
+
+namespace shardkeep {
+
+bool is_real_directory(const std::optional<FileStatus>& status) {
+  return status && status->is_directory && !status->is_link;
+}
+
+std::optional<FileStatus> find_listed(FileSystem& files, const Path& checkpoint,
+                                      const std::string& path) {
+  for (auto end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1)) {
+    if (!is_real_directory(files.status(checkpoint / path.substr(0, end)))) return std::nullopt;
+  }
+  return files.status(checkpoint / path);
+}
+
+std::unique_ptr<InputFile> open_if_regular(FileSystem& files, const Path& path,
+                                           const FileStatus& status) {
+  if (status.is_directory) return nullptr;
+  try {
+    return files.open(path);
+  } catch (const Error& error) {
+    // Pipes, sockets and devices have no size, and only regular files can be opened.
+    if (status.size > 0 || error.code() != SK_ERROR_IO) throw;
+    return nullptr;
+  }
+}
+
+std::unique_ptr<InputFile> open_listed(FileSystem& files, const Path& checkpoint,
+                                       const std::string& path) {
+  const std::optional<FileStatus> status = find_listed(files, checkpoint, path);
+  if (!status) throw Error(SK_ERROR_DAMAGED, "{} is missing", path);
+  auto input = open_if_regular(files, checkpoint / path, *status);
+  if (!input) throw Error(SK_ERROR_DAMAGED, "{} is not a file", path);
+  return input;
+}
+
+std::string checksum_of(InputFile& input, const std::function<void()>& between_chunks) {
+  Checksum sum;
+  input.scan(0, input.size(), [&](std::span<const std::byte> run) {
+    between_chunks();
+    sum.add(run.data(), run.size());
+  });
+  return sum.text();
+}
+
+std::optional<std::string> find_damage(FileSystem& files, const Path& checkpoint,
+                                       const ExpectedFile& file,
+                                       const std::function<void()>& between_chunks) {
+  std::unique_ptr<InputFile> input;
+  try {
+    input = open_listed(files, checkpoint, file.path);
+  } catch (const Error& error) {
+    if (error.code() != SK_ERROR_DAMAGED) throw;
+    return error.what();
+  }
+  if (input->size() != file.bytes) {
+    return fmt::format("{} is too {}: it has {} bytes of {}", file.path,
+                       input->size() < file.bytes ? "short" : "long", input->size(), file.bytes);
+  }
+  if (checksum_of(*input, between_chunks) == file.checksum) return std::nullopt;
+  return fmt::format("{} was altered: its checksum does not match", file.path);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,43 @@
+// Reading the files that a manifest lists. No path goes through a symbolic link. The file itself
+// may be one, as all are in Hugging Face's cache.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "io/file_system.h"
+
+namespace shardkeep {
+
+// A directory, and no link to one.
+bool is_real_directory(const std::optional<FileStatus>& status);
+
+// Nothing if there is no such file, or the way to it is not all real directories.
+std::optional<FileStatus> find_listed(FileSystem& files, const Path& checkpoint,
+                                      const std::string& path);
+
+// Null for a directory, a pipe or the like.
+std::unique_ptr<InputFile> open_if_regular(FileSystem& files, const Path& path,
+                                           const FileStatus& status);
+
+// Throws an Error with SK_ERROR_DAMAGED if it is missing or no regular file.
+std::unique_ptr<InputFile> open_listed(FileSystem& files, const Path& checkpoint,
+                                       const std::string& path);
+
+std::string checksum_of(InputFile& input, const std::function<void()>& between_chunks);
+
+struct ExpectedFile {
+  const std::string& path;
+  std::uint64_t bytes;
+  const std::string& checksum;
+};
+
+// What is wrong with the file, if anything. One of another size is not read.
+std::optional<std::string> find_damage(FileSystem& files, const Path& checkpoint,
+                                       const ExpectedFile& file,
+                                       const std::function<void()>& between_chunks);
+
+}  // namespace shardkeep

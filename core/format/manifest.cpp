@@ -1,0 +1,265 @@
+#include "format/manifest.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ctime>
+#include <set>
+
+#include "base/error.h"
+#include "format/file_check.h"
+#include "format/manifest_text.h"
+
+namespace shardkeep {
+namespace {
+
+// A longer file is not held in memory until its checksum is known to match.
+constexpr std::uint64_t kTrustedBytes = 1 << 20;
+
+void check_length(std::size_t length, std::size_t most, const char* what, std::uint32_t code) {
+  if (length > most) throw Error(code, "'{}' has {} entries; the limit is {}", what, length, most);
+}
+
+void check_rules(const Manifest& manifest, std::uint32_t code) {
+  if (!is_id(manifest.id)) throw Error(code, "it has the impossible id '{:.200}'", manifest.id);
+  if (manifest.ranks < 1 || manifest.step < 0 || manifest.step > kMaxCount ||
+      manifest.sequence < 1 || manifest.sequence > kMaxCount) {
+    throw Error(code, "its step, sequence or ranks is out of range");
+  }
+  check_length(manifest.files.size(), kMaxListedFiles, "files", code);
+  check_length(manifest.attached.size(), kMaxListedFiles, "attached", code);
+  check_length(manifest.superseded.size(), kMaxListedFiles, "superseded", code);
+  check_length(manifest.metrics.size(), kMaxMetrics, "metrics", code);
+  std::set<std::string_view> names;
+  const auto admit = [&](const std::string& name, bool is_possible) {
+    if (is_possible && names.insert(name).second) return;
+    throw Error(code, "it lists the impossible file '{:.200}'", name);
+  };
+  for (const FileRecord& file : manifest.files) {
+    admit(file.name, is_data_file_name(file.name) && file.rank.value_or(0) >= 0 &&
+                         file.rank.value_or(0) < manifest.ranks);
+  }
+  for (const Attachment& file : manifest.attached) admit(file.path, is_attachment_path(file.path));
+  for (const std::string& path : manifest.superseded) admit(path, is_attachment_path(path));
+  for (const auto& [name, value] : manifest.metrics) {
+    if (!std::isfinite(value)) throw Error(code, "the metric '{}' is {}", name, value);
+  }
+}
+
+Json encode_attachment(const Attachment& file) {
+  if (!file.is_regular()) return {{"path", file.path}};
+  return {{"path", file.path}, {"bytes", file.bytes}, {"checksum", file.checksum}};
+}
+
+Attachment decode_attachment(const Json& json) {
+  Attachment file{json.at("path")};
+  if (!json.contains("checksum")) return file;
+  file.bytes = to_count(json.at("bytes"), "a file's size", kMaxCount);
+  file.checksum = json.at("checksum");
+  return file;
+}
+
+// The sequence orders those of one second.
+Moment moment_in_format_1(const std::string& created, std::int64_t sequence) {
+  constexpr std::int64_t kPerSecond = 1'000'000;
+  std::tm time{};
+  const bool is_known = ::strptime(created.c_str(), "%Y-%m-%dT%H:%M:%SZ", &time) != nullptr;
+  const std::int64_t seconds =
+      std::clamp<std::int64_t>(is_known ? ::timegm(&time) : 0, 0, kMaxCount / kPerSecond - 1);
+  return {"", seconds * kPerSecond + std::min(sequence, kPerSecond - 1), sequence};
+}
+
+Moment decode_moment(const Json& json) {
+  return {json.at("job"), to_count(json.at("clock"), "a clock", kMaxCount)};
+}
+
+SaveRecord decode_save_record(const Json& json) {
+  if (json.at("format") != "shardkeep") throw Error(SK_ERROR_DAMAGED, "it is of another format");
+  const Json& version = json.at("version");
+  if (!version.is_number_integer() || version < 1 || version > kFormatVersion) {
+    throw Error(
+        SK_ERROR_MISMATCH,
+        "it is of format {:.20}, and this Shardkeep reads formats up to {}; upgrade Shardkeep",
+        version.dump(), kFormatVersion);
+  }
+  SaveRecord result;
+  result.id = json.at("id");
+  result.sequence = to_count(json.at("sequence"), "its sequence", kMaxCount);
+  result.step = to_count(json.at("step"), "its step");
+  result.ranks = static_cast<int>(to_count(json.at("ranks"), "its ranks", INT32_MAX));
+  result.created = json.at("created");
+  result.moment = json.contains("clock") ? decode_moment(json)
+                                         : moment_in_format_1(result.created, result.sequence);
+  if (json.contains("metrics")) result.metrics = json.at("metrics").get<Metrics>();
+  return result;
+}
+
+Manifest from_members(const Json& json) {
+  Manifest manifest{decode_save_record(json)};
+  manifest.ancestry.add(manifest.moment);
+  if (json.contains("follows")) {
+    for (const Json& row : json.at("follows")) manifest.ancestry.add(decode_moment(row));
+  }
+  // Row by row, since a whole conversion would first make room for rows that may be nonsense.
+  for (const Json& row : json.at("objects")) manifest.objects.push_back(row);
+  from_json(json, manifest.index);
+  for (const char* key : {"files", "attached", "superseded"}) {
+    if (json.contains(key))
+      check_length(json.at(key).size(), kMaxListedFiles, key, SK_ERROR_DAMAGED);
+  }
+  for (const Json& row : json.at("files")) manifest.files.push_back(row);
+  if (json.contains("attached")) {
+    for (const Json& row : json.at("attached")) manifest.attached.push_back(decode_attachment(row));
+  }
+  if (json.contains("superseded")) {
+    for (const Json& row : json.at("superseded")) manifest.superseded.push_back(row);
+  }
+  check_rules(manifest, SK_ERROR_DAMAGED);
+  return manifest;
+}
+
+ManifestHead head_of(const Manifest& manifest) {
+  ManifestHead head{static_cast<const SaveRecord&>(manifest), manifest.bytes()};
+  std::set<std::string_view> seen;
+  for (const ObjectInfo& object : manifest.objects) {
+    if (object.kind == SK_KIND_MODEL && seen.insert(object.strategy).second) {
+      head.strategies.push_back(object.strategy);
+    }
+  }
+  return head;
+}
+
+Json encode_head_members(const ManifestHead& head) {
+  Json members = {{"format", "shardkeep"},
+                  {"version", kFormatVersion},
+                  {"id", head.id},
+                  {"sequence", head.sequence},
+                  {"step", head.step},
+                  {"ranks", head.ranks},
+                  {"created", head.created},
+                  {"job", head.moment.job},
+                  {"clock", head.moment.clock},
+                  {"data_bytes", head.bytes},
+                  {"strategies", head.strategies}};
+  if (!head.metrics.empty()) members["metrics"] = head.metrics;
+  return members;
+}
+
+// Nothing if they are not what a save writes, of which the whole manifest then says more.
+std::optional<ManifestHead> decode_head_members(const Json& members) {
+  try {
+    ManifestHead head{decode_save_record(members)};
+    head.bytes = members.at("data_bytes");
+    head.strategies = members.at("strategies");
+    if (is_id(head.id)) return head;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+  return std::nullopt;
+}
+
+Json encode_other_members(const Manifest& manifest) {
+  Json members = Json::object();
+  for (const auto& [job, clock] : manifest.ancestry.clocks()) {
+    if (job != manifest.moment.job) members["follows"].push_back({{"job", job}, {"clock", clock}});
+  }
+  members["objects"] = manifest.objects;
+  to_json(members, manifest.index);
+  members["files"] = manifest.files;
+  for (const Attachment& file : manifest.attached) {
+    members["attached"].push_back(encode_attachment(file));
+  }
+  if (!manifest.superseded.empty()) members["superseded"] = manifest.superseded;
+  return members;
+}
+
+}  // namespace
+
+void to_json(Json& json, const FileRecord& file) {
+  json = {{"name", file.name}, {"bytes", file.bytes}, {"checksum", file.checksum}};
+  if (file.rank) json["rank"] = *file.rank;
+}
+
+void from_json(const Json& json, FileRecord& file) {
+  file.name = json.at("name");
+  file.bytes = to_count(json.at("bytes"), "a file's size", kMaxCount);
+  file.checksum = json.at("checksum");
+  file.rank.reset();
+  if (json.contains("rank")) file.rank = to_count(json.at("rank"), "a file's rank", INT32_MAX);
+}
+
+std::uint64_t Manifest::bytes() const {
+  std::uint64_t total = 0;
+  for (const FileRecord& file : files) total += file.bytes;
+  return total;
+}
+
+const ObjectInfo* Manifest::find_object(std::string_view name) const {
+  for (const ObjectInfo& object : objects) {
+    if (object.name == name) return &object;
+  }
+  return nullptr;
+}
+
+std::string encode_manifest(const Manifest& manifest) {
+  try {
+    check_rules(manifest, SK_ERROR_CALL);
+    std::string text =
+        print_manifest(encode_head_members(head_of(manifest)), encode_other_members(manifest));
+    if (text.size() > kMaxManifestBytes) {
+      throw Error(SK_ERROR_CALL,
+                  "it would have {} bytes; the limit is {}. Keep large state in tensors",
+                  text.size(), kMaxManifestBytes);
+    }
+    check_json_limits(text, SK_ERROR_CALL);
+    return text;
+  } catch (const Json::exception& error) {
+    throw Error(SK_ERROR_CALL, "{}: a name is not UTF-8 ({})", kManifestName, error.what());
+  } catch (const Error& error) {
+    throw error.within(kManifestName);
+  }
+}
+
+Manifest decode_manifest(std::string_view text) {
+  check_manifest_seal(text);
+  try {
+    return from_members(parse_json(text, SK_ERROR_DAMAGED));
+  } catch (const Json::exception& error) {
+    throw Error(SK_ERROR_DAMAGED, "{}: it is malformed ({})", kManifestName, error.what());
+  } catch (const Error& error) {
+    throw error.within(kManifestName);
+  }
+}
+
+Manifest read_manifest(FileSystem& files, const Path& checkpoint, const char* name) {
+  const auto input = open_listed(files, checkpoint, name);
+  if (input->size() > kMaxManifestBytes) {
+    throw Error(SK_ERROR_DAMAGED, "{} has {} bytes; the limit is {}", name, input->size(),
+                kMaxManifestBytes);
+  }
+  if (input->size() > kTrustedBytes) check_manifest_seal(*input);
+  std::string text(input->size(), '\0');
+  input->read(0, text.data(), text.size());
+  return decode_manifest(text);
+}
+
+ManifestHead read_manifest_head(FileSystem& files, const Path& checkpoint, const FileStatus& status,
+                                bool checks_all) {
+  const auto input = open_if_regular(files, checkpoint / kManifestName, status);
+  const std::optional<Json> members = input ? read_head_members(*input) : std::nullopt;
+  std::optional<ManifestHead> head = members ? decode_head_members(*members) : std::nullopt;
+  if (!head || input->size() > kMaxManifestBytes) return head_of(read_manifest(files, checkpoint));
+  if (checks_all) check_manifest_seal(*input);
+  return std::move(*head);
+}
+
+std::optional<Manifest> read_manifest_if_sound(FileSystem& files, const Path& checkpoint,
+                                               const char* name) {
+  try {
+    return read_manifest(files, checkpoint, name);
+  } catch (const Error& error) {
+    if (error.code() == SK_ERROR_IO) throw;
+    return std::nullopt;
+  }
+}
+
+}  // namespace shardkeep

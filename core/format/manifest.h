@@ -1,0 +1,95 @@
+// shardkeep.json, the commit record of a checkpoint. docs/format.md is its specification.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/text.h"
+#include "format/descent.h"
+#include "format/names.h"
+#include "io/file_system.h"
+#include "state/index.h"
+
+namespace shardkeep {
+
+// Each earlier one is read as it is, since later ones have only added members and tags for values.
+inline constexpr std::int64_t kFormatVersion = 2;
+
+inline constexpr std::uint64_t kMaxManifestBytes = std::uint64_t{1} << 30;
+inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 53;      // exact in every JSON reader
+inline constexpr std::size_t kMaxListedFiles = std::size_t{1} << 20;  // of each kind
+inline constexpr std::size_t kMaxMetrics = 4096;
+
+struct FileRecord {
+  std::string name;
+  std::uint64_t bytes = 0;
+  std::string checksum;
+  std::optional<int> rank;  // set if the file has that rank's own state
+};
+
+void to_json(Json& json, const FileRecord& file);
+void from_json(const Json& json, FileRecord& file);
+
+// Something that a hook wrote.
+struct Attachment {
+  std::string path;  // relative to the checkpoint
+  std::uint64_t bytes = 0;
+  std::string checksum;  // empty for a symbolic link, a special file or an empty directory
+
+  bool is_regular() const { return !checksum.empty(); }
+};
+
+using Metrics = std::map<std::string, double>;
+
+// Which save a checkpoint is of.
+struct SaveRecord {
+  std::string id;
+  std::int64_t sequence = 0;
+  std::int64_t step = 0;
+  int ranks = 1;
+  std::string created;
+  Moment moment;
+  Metrics metrics;
+};
+
+struct Manifest : SaveRecord {
+  std::vector<ObjectInfo> objects;
+  Index index;
+  std::vector<FileRecord> files;
+  std::vector<Attachment> attached;
+  // Attachments of the checkpoint that this one replaced, which go when its own are put in place.
+  Names superseded;
+  Ancestry ancestry;  // with its own moment
+
+  // Of the data files.
+  std::uint64_t bytes() const;
+  // Null if there is none.
+  const ObjectInfo* find_object(std::string_view name) const;
+};
+
+// What a listing needs. A manifest starts with it, under a checksum of its own.
+struct ManifestHead : SaveRecord {
+  std::uint64_t bytes = 0;
+  Names strategies;  // of its models
+};
+
+// Throws an Error with SK_ERROR_CALL rather than write what could not be read.
+std::string encode_manifest(const Manifest& manifest);
+
+// Throws an Error with SK_ERROR_DAMAGED, or SK_ERROR_MISMATCH for a later format.
+Manifest decode_manifest(std::string_view text);
+Manifest read_manifest(FileSystem& files, const Path& checkpoint, const char* name = kManifestName);
+
+// Throws likewise. Unless it `checks_all`, damage after the head may go unseen.
+ManifestHead read_manifest_head(FileSystem& files, const Path& checkpoint, const FileStatus& status,
+                                bool checks_all);
+
+// Nothing if it is missing, damaged or of a later format. Throws if it could not be read.
+std::optional<Manifest> read_manifest_if_sound(FileSystem& files, const Path& checkpoint,
+                                               const char* name = kManifestName);
+
+}  // namespace shardkeep

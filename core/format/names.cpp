@@ -1,0 +1,66 @@
+#include "format/names.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace shardkeep {
+namespace {
+
+constexpr std::string_view kCommittedPrefix = "shardkeep-";
+constexpr std::string_view kDataSuffix = ".safetensors";
+constexpr std::string_view kPendingSuffix = "-attached";
+
+// What follows "shardkeep-<id>". Empty for any other name.
+std::string_view after_id(std::string_view name) {
+  if (!name.starts_with(kCommittedPrefix)) return {};
+  name.remove_prefix(kCommittedPrefix.size());
+  return is_id(name.substr(0, kIdDigits)) ? name.substr(kIdDigits) : std::string_view();
+}
+
+}  // namespace
+
+bool is_scratch_name(std::string_view name) { return name.starts_with(kScratchPrefix); }
+
+bool is_id(std::string_view text) {
+  return text.size() == kIdDigits &&
+         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+std::string data_file_name(std::string_view id, int rank, std::string_view part) {
+  return fmt::format("{}{}-{:05}-{}{}", kCommittedPrefix, id, rank, part, kDataSuffix);
+}
+
+bool is_data_file_name(std::string_view name) {
+  const std::string_view rest = after_id(name);
+  return name.size() <= kMaxNameBytes && rest.starts_with('-') && rest.ends_with(kDataSuffix) &&
+         rest.find_first_not_of("0123456789abcdefghijklmnopqrstuvwxyz-") ==
+             rest.size() - kDataSuffix.size();
+}
+
+std::string pending_name(std::string_view id) {
+  return fmt::format("{}{}{}", kCommittedPrefix, id, kPendingSuffix);
+}
+
+bool is_pending_name(std::string_view name) { return after_id(name) == kPendingSuffix; }
+
+bool is_reserved_name(std::string_view name) {
+  return name == kManifestName || is_scratch_name(name) || is_data_file_name(name) ||
+         is_pending_name(name);
+}
+
+bool is_attachment_path(std::string_view path) {
+  if (path.size() > kMaxAttachmentPathBytes || path.find('\0') != std::string_view::npos ||
+      is_reserved_name(path.substr(0, path.find('/')))) {
+    return false;
+  }
+  for (std::size_t depth = 0; depth < kMaxAttachmentDepth; ++depth) {
+    const std::string_view name = path.substr(0, path.find('/'));
+    if (name.empty() || name == "." || name == ".." || name.size() > kMaxNameBytes) return false;
+    if (name.size() == path.size()) return true;
+    path.remove_prefix(name.size() + 1);
+  }
+  return false;
+}
+
+}  // namespace shardkeep

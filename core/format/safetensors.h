@@ -1,0 +1,39 @@
+// The header of a safetensors file.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "io/file_system.h"
+#include "state/state.h"
+
+namespace shardkeep {
+
+struct StoredPiece {
+  std::string name;
+  DType dtype;
+  Box box;
+  std::uint64_t offset = 0;  // from the start of the file
+
+  std::uint64_t bytes() const { return static_cast<std::uint64_t>(box.volume() * dtype.bytes); }
+};
+
+using Metadata = std::map<std::string, std::string>;
+
+struct Header {
+  std::vector<StoredPiece> pieces;  // each name once, in the order of their bytes
+  Metadata metadata;
+};
+
+// Says where each piece lies in its global tensor, in the form that PyTorch reads.
+void add_sharding_info(Header& header);
+
+// Returns all bytes before the first piece, and sets the pieces' offsets.
+std::string encode_header(Header& header);
+
+// Checks the whole header against the file's size. Throws an Error with SK_ERROR_DAMAGED.
+Header read_header(InputFile& file);
+
+}  // namespace shardkeep

@@ -1,0 +1,14 @@
+// Copies from one file system to another.
+#pragma once
+
+#include "io/file_system.h"
+
+namespace shardkeep {
+
+// The file's directory is made if need be.
+void copy_file(FileSystem& from, const Path& source, FileSystem& to, const Path& target);
+
+// Copies the files of a directory that `target` lacks.
+void add_tree(FileSystem& from, const Path& source, FileSystem& to, const Path& target);
+
+}  // namespace shardkeep

@@ -1,0 +1,94 @@
+#include "io/file_system.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "base/error.h"
+
+namespace shardkeep {
+namespace {
+
+// weakly_canonical fails if a folder goes between its two looks, as a run's does when rank 0 gives
+// up its claim on an empty one.
+Path resolve(const Path& path) {
+  try {
+    return std::filesystem::weakly_canonical(path);
+  } catch (const std::filesystem::filesystem_error& error) {
+    if (error.code() != std::errc::no_such_file_or_directory || !path.has_relative_path()) throw;
+    return (resolve(path.parent_path()) / path.filename()).lexically_normal();
+  }
+}
+
+}  // namespace
+
+void InputFile::scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) {
+  constexpr std::uint64_t kRunBytes = 256 << 10;  // stays in a core's own cache
+  std::vector<std::byte> run;
+  for (std::uint64_t done = 0; done < bytes; done += run.size()) {
+    run.resize(std::min(kRunBytes, bytes - done));
+    read(offset + done, run.data(), run.size());
+    visit(run);
+  }
+}
+
+void check_local_path(const Path& path) {
+  if (path.empty()) throw Error(SK_ERROR_CALL, "the path is empty");
+  // One slash is enough, since Python's pathlib drops the second.
+  const std::string scheme = path.string().substr(0, path.string().find(":/"));
+  const auto fits = [](unsigned char c) { return std::isalnum(c) || c == '+' || c == '-'; };
+  if (scheme == path.string() || scheme.size() < 2 ||
+      !std::all_of(scheme.begin(), scheme.end(), fits))
+    return;
+  throw Error(
+      SK_ERROR_CALL,
+      "{} is a URL, and Shardkeep has no store for '{}'. Give a folder, such as one where "
+      "the storage is mounted; for a folder that has this very name, give its absolute path",
+      path.string(), scheme);
+}
+
+Path absolute_path(const Path& path) {
+  check_local_path(path);
+  try {
+    const Path full = resolve(std::filesystem::absolute(path));
+    return full.has_filename() ? full : full.parent_path();
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw Error(SK_ERROR_IO, "cannot reach {}: {}", path.string(), error.code().message());
+  }
+}
+
+bool is_within(const Path& inner, const Path& outer) {
+  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+}
+
+std::string read_whole_file(FileSystem& files, const Path& path, std::uint64_t max_bytes) {
+  const auto input = files.open(path);
+  if (input->size() > max_bytes) {
+    throw Error(SK_ERROR_DAMAGED, "{} has {} bytes; the limit is {}", path.string(), input->size(),
+                max_bytes);
+  }
+  std::string content(input->size(), '\0');
+  input->read(0, content.data(), content.size());
+  return content;
+}
+
+void write_whole_file(FileSystem& files, const Path& path, std::string_view content) {
+  const auto output = files.create(path);
+  output->write(0, content.data(), content.size());
+  output->finish();
+}
+
+void create_directories(FileSystem& files, const Path& path) {
+  if (const auto status = files.status(path)) {
+    if (!status->is_directory) throw Error(SK_ERROR_IO, "{} is not a directory", path.string());
+    return;
+  }
+  create_directories(files, path.parent_path());
+  files.create_directory(path);
+  files.sync_directory(path.parent_path());
+}
+
+void remove_if_empty(FileSystem& files, const Path& directory) {
+  if (files.list(directory).empty()) files.remove(directory);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,86 @@
+// What all of one keeper's requests share.
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <set>
+
+#include "agent/bootstrap.h"
+#include "config/config.h"
+#include "ops/job/claims.h"
+#include "ops/plans/plan_cache.h"
+#include "snapshot/pool.h"
+#include "snapshot/writer.h"
+#include "store/catalog.h"
+#include "store/lineage.h"
+#include "strategy/dispatcher.h"
+
+namespace shardkeep {
+
+// Thread-safe once the keeper is made.
+class Job {
+ public:
+  Job(FileSystem& files, Config settings, int rank, int ranks)
+      : files(files),
+        config(std::move(settings)),
+        dispatcher(files, config, rank, ranks),
+        catalog(files),
+        lineage(files),
+        pool(make_pool()),
+        pinned_pool(make_pool()) {}
+
+  FileSystem& files;
+  Config config;
+  Dispatcher dispatcher;
+  Catalog catalog;
+  Lineage lineage;        // on rank 0
+  int ranks_on_host = 1;  // which share its memory; set before a pool is used
+  Pool pool;
+  Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
+
+  Home home;
+  std::shared_ptr<Claims> claims;  // on rank 0
+
+  // On rank 0: takes a run's directory for this job. Throws if a live one has it. What dead ones
+  // left there is cleared at once if one has died with the claim, and otherwise before the first
+  // save.
+  void claim(const Path& directory, const Trainer& trainer, bool is_for_save = false);
+  bool holds(const Path& directory) const { return claims && claims->holds(directory); }
+
+  // Whether that has not been said before.
+  bool is_news(const std::string& topic) {
+    const std::lock_guard lock(mutex_);
+    return told_.insert(topic).second;
+  }
+
+  // On the trainer's thread: makes room there for these spreads of the state, or for its spans.
+  void pin_for(const State& state, const std::set<std::uint32_t>& spreads);
+
+  // The checkpoint that this job last saved or loaded.
+  std::optional<FileSet> latest() const {
+    const std::lock_guard lock(mutex_);
+    return latest_;
+  }
+  void set_latest(FileSet latest) {
+    const std::lock_guard lock(mutex_);
+    latest_ = std::move(latest);
+  }
+
+  // For the one save that runs at a time, on rank 0: the last request that drafted, and its target.
+  std::pair<std::uint64_t, Path> last_drafted;
+  // Likewise: where and what the last commit saved.
+  std::pair<Position, Path> last_committed;
+  // Likewise, on every rank: the last plan, and the digest and headers of the last shared files.
+  PlanCache plans;
+  std::pair<std::uint64_t, std::vector<std::string>> last_headers;
+
+ private:
+  Pool make_pool() const;
+
+  mutable std::mutex mutex_;
+  std::optional<FileSet> latest_;
+  std::set<Path> uncleared_;
+  std::set<std::string> told_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,208 @@
+#include "ops/load/choice.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ops/load/candidates.h"
+#include "store/commit.h"
+
+namespace shardkeep {
+namespace {
+
+// For each rank, the lowest that sees the same files as it does.
+using Copies = std::vector<int>;
+constexpr int kNoCopy = -1;
+
+void warn_of_foreign_checkpoints(Job& job, Conversation& conversation) {
+  const Path& directory = job.config.checkpoint_dir;
+  Names foreign = job.files.list(directory);
+  std::erase_if(foreign, [](const std::string& name) { return !is_numbered_name(name); });
+  if (foreign.empty()) return;
+  conversation.trainer().log(
+      SK_LOG_WARNING, fmt::format("nothing was loaded: in {}, Shardkeep committed none of {}",
+                                  directory.string(), list_names(foreign)));
+}
+
+// What tells this rank's copy from those on other disks, or why its manifest is damaged. Null if it
+// has none.
+Json open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& choice) {
+  const bool is_lister = rank == candidate.lister;
+  try {
+    // Nobody prunes a run that this job holds.
+    const bool anchors = is_lister && !job.holds(Path(candidate.path).parent_path());
+    choice.checkpoint = Checkpoint::hold(job.files, candidate.path, anchors);
+    if (choice.checkpoint->manifest().id != candidate.id) throw taken_away(candidate.path);
+    return choice.checkpoint->stamp();
+  } catch (const Error& error) {
+    if (!is_lister) return nullptr;
+    if (error.code() != SK_ERROR_DAMAGED) throw;
+    return error.what();
+  }
+}
+
+Json tell_copies_apart(const std::vector<Json>& stamps) {
+  std::map<Json, int> lowest{{nullptr, kNoCopy}};
+  Copies copies;
+  std::string damage;
+  for (int rank = 0; rank < std::ssize(stamps); ++rank) {
+    if (stamps[rank].is_string()) {
+      damage = stamps[rank];
+      copies.push_back(kNoCopy);
+    } else {
+      copies.push_back(lowest.try_emplace(stamps[rank], rank).first->second);
+    }
+  }
+  return Json::array({copies, damage});
+}
+
+// The ranks that see a copy share its files out.
+Names check_own_share(Job& job, Conversation& conversation, const Checkpoint& checkpoint,
+                      const Copies& copies) {
+  const auto mine = copies.begin() + conversation.rank();
+  const auto share = static_cast<int>(std::count(copies.begin(), mine, *mine));
+  const auto shares = static_cast<int>(std::count(copies.begin(), copies.end(), *mine));
+  Names problems = checkpoint.check_files(share, shares, [&] { conversation.check(); });
+  if (!job.config.verifies_hook_files) return problems;
+  for (const std::string& problem :
+       checkpoint.check_attachments(share, shares, [&] { conversation.check(); })) {
+    problems.push_back(problem +
+                       " (a hook wrote it; if that was meant, set checkpoint.verify_hook_files to "
+                       "false)");
+  }
+  return problems;
+}
+
+// What is wrong with each copy that is damaged.
+using Damage = std::map<int, Names>;
+
+Json collect_damage(const Copies& copies, const std::vector<Json>& reports) {
+  Damage damage;
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    for (const Json& problem : reports[rank]) damage[copies[rank]].push_back(problem);
+  }
+  return damage;
+}
+
+// Returns the damage if no copy is whole.
+std::optional<std::string> try_candidate(Job& job, Conversation& conversation,
+                                         const Candidate& candidate, Choice& choice) {
+  if (!candidate.damage.empty()) return candidate.damage;
+  if (!candidate.obstacle.empty()) {
+    conversation.fail_for_all(Error(SK_ERROR_IO,
+                                    "a crash left the hooks' files of {} out of place: {}",
+                                    candidate.path, candidate.obstacle));
+  }
+  const int rank = conversation.rank();
+  const Json held = decide_unless_taken_away(
+      conversation, candidate.path, [&] { return open_own_copy(job, rank, candidate, choice); },
+      tell_copies_apart);
+  const Copies copies = held.at(0);
+  const auto check = [&]() -> Json {
+    // A rank without a copy may only have come too late for it.
+    if (rank == candidate.lister && std::ranges::count(copies, kNoCopy) > 0 &&
+        !find_commit(job.files, candidate.path, candidate.id)) {
+      throw taken_away(candidate.path);
+    }
+    return copies[rank] == kNoCopy ? Names()
+                                   : check_own_share(job, conversation, *choice.checkpoint, copies);
+  };
+  const Damage damage =
+      decide_unless_taken_away(conversation, candidate.path, check,
+                               [&](const auto& all) { return collect_damage(copies, all); });
+
+  const auto is_whole = [&](int copy) { return copy != kNoCopy && !damage.contains(copy); };
+  const auto source = std::find_if(copies.begin(), copies.end(), is_whole);
+  if (source == copies.end()) {
+    job.catalog.note_damaged(candidate.id);
+    return damage.empty() ? held.at(1).get<std::string>() : list_names(damage.begin()->second, 4);
+  }
+  if (damage.contains(rank)) {
+    conversation.trainer().log(
+        SK_LOG_WARNING, fmt::format("rank {}'s copy of {} is damaged ({}); it reads rank {}'s",
+                                    rank, candidate.path, list_names(damage.at(rank), 4), *source));
+  } else if (rank == 0 && *source != 0) {
+    conversation.trainer().log(
+        SK_LOG_WARNING,
+        fmt::format("rank 0 cannot see {}, and reads it through rank {}", candidate.path, *source));
+  }
+  if (!is_whole(copies[rank])) {
+    choice.checkpoint.reset();
+    choice.remote = conversation.files_of(*source);
+  } else if (rank == *source && !std::all_of(copies.begin(), copies.end(), is_whole)) {
+    choice.server = conversation.serve_files(choice.checkpoint->files(), {}, candidate.path);
+  }
+  return std::nullopt;
+}
+
+void open_choice(const Conversation& conversation, const Candidate& candidate, Choice& choice) {
+  if (choice.remote)
+    choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, candidate.path);
+  const int saved_by = choice.checkpoint->manifest().ranks;
+  choice.checkpoint->open(conversation.rank() % saved_by, saved_by == conversation.ranks());
+  choice.is_named = candidate.is_named;
+}
+
+}  // namespace
+
+void Choice::clear() {
+  server.reset();
+  checkpoint.reset();
+  remote.reset();
+}
+
+Json decide_unless_taken_away(Conversation& conversation, const Path& checkpoint,
+                              const std::function<Json()>& work, const Conversation::Judge& judge) {
+  Json report;
+  try {
+    report = Json::array({work()});
+  } catch (const Error& error) {
+    if (error.code() != kTakenAway) throw;
+  }
+  const Json decision = conversation.decide(report, [&](const std::vector<Json>& reports) {
+    std::vector<Json> results;
+    for (const Json& one : reports) {
+      if (one.is_null()) return Json();
+      results.push_back(one.at(0));
+    }
+    return Json::array({judge ? judge(results) : Json()});
+  });
+  if (decision.is_null()) throw taken_away(checkpoint);
+  return decision.at(0);
+}
+
+void choose_checkpoint(Job& job, Conversation& conversation, const std::optional<Path>& path,
+                       Choice& choice) {
+  choice.clear();
+  Candidates candidates(job, conversation, path);
+  Names damaged;
+  bool is_named = false;
+  while (const std::optional<Candidate> candidate = candidates.next()) {
+    is_named = candidate->is_named;
+    if (const std::optional<std::string> damage =
+            try_candidate(job, conversation, *candidate, choice)) {
+      damaged.push_back(fmt::format("{} is damaged ({})", candidate->path, *damage));
+      choice.clear();
+      continue;
+    }
+    decide_unless_taken_away(conversation, candidate->path, [&] {
+      open_choice(conversation, *candidate, choice);
+      return Json();
+    });
+    const Path taken = candidate->path;
+    for (const std::string& passed : damaged) {
+      conversation.trainer().log(SK_LOG_WARNING, fmt::format("{}; passing over it for {}", passed,
+                                                             taken.filename().string()));
+    }
+    const auto doubt = explain_doubt(taken, choice.checkpoint->manifest(), candidates.listings());
+    if (doubt) conversation.trainer().log(SK_LOG_WARNING, *doubt);
+    return;
+  }
+  if (!damaged.empty()) {
+    conversation.fail_for_all(
+        Error(SK_ERROR_DAMAGED, "{}{}",
+              is_named ? "" : "no checkpoint is whole: ", list_names(damaged, 4)));
+  }
+  if (conversation.rank() == 0) warn_of_foreign_checkpoints(job, conversation);
+}
+
+}  // namespace shardkeep

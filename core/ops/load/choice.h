@@ -1,0 +1,35 @@
+// Choosing, for all ranks, the checkpoint to load, and from whose files each rank reads it.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "ops/job/job.h"
+#include "ops/rounds/conversation.h"
+#include "reading/checkpoint.h"
+
+namespace shardkeep {
+
+struct Choice {
+  std::unique_ptr<FileSystem> remote;  // on a rank that sees no whole copy
+  std::unique_ptr<Checkpoint> checkpoint;
+  std::unique_ptr<FileServer> server;  // on the rank that the others read through
+  bool is_named = false;               // and not taken as the newest of a run
+
+  // Each of the three may use those before it.
+  void clear();
+};
+
+// All ranks. The checkpoint is held, verified and open, or null if no path was given and there is
+// none. A run's directory stands for its newest whole checkpoint on any host. Throws taken_away on
+// all ranks or none.
+void choose_checkpoint(Job& job, Conversation& conversation, const std::optional<Path>& path,
+                       Choice& choice);
+
+// All ranks: a round in which all throw taken_away if the `work` of any does. Otherwise as
+// Conversation::decide.
+Json decide_unless_taken_away(Conversation& conversation, const Path& checkpoint,
+                              const std::function<Json()>& work,
+                              const Conversation::Judge& judge = nullptr);
+
+}  // namespace shardkeep

@@ -1,0 +1,205 @@
+#include "ops/load/load.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "io/file_copy.h"
+#include "ops/load/match.h"
+#include "reading/read.h"
+#include "state/abi_state.h"
+#include "state/batches.h"
+
+namespace shardkeep {
+
+Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only,
+                       Found& found) {
+  conversation_.wait_for_others([](const Request&) { return true; });
+  Result result;
+  const bool resumes = std::any_of(tracked_.begin(), tracked_.end(), [&](const Object& object) {
+    return object.kind == SK_KIND_OPTIMIZER &&
+           (!only || std::count(only->begin(), only->end(), object.name) > 0);
+  });
+  if (resumes && !path && job_.claims)
+    job_.claim(job_.config.checkpoint_dir, conversation_.trainer());
+  // A framework names what it has found, which its user may have asked for as the newest.
+  const bool is_found = path == found.original;
+  bool has_choice = take_found(path, found);
+  bool has_offered = false;
+  std::vector<ObjectInfo> objects;
+  retry_if_taken_away([&] {
+    if (!std::exchange(has_choice, false)) choose_checkpoint(job_, conversation_, path, choice_);
+    if (!choice_.checkpoint) {
+      if (overwritten_) throw Error(SK_ERROR_IO, "its checkpoint was removed");
+      return;
+    }
+    objects = choose_objects(*choice_.checkpoint, only);
+    if (std::exchange(has_offered, true)) begin_again(receiver_);
+    restore(*choice_.checkpoint, objects);
+  });
+  if (conversation_.rank() == 0)
+    note_descent(resumes, is_found ? found.is_named : choice_.is_named);
+  found.is_named = true;
+  if (Checkpoint* const checkpoint = choice_.checkpoint.get()) {
+    warn_of_other_ranks(*checkpoint, objects);
+    if (!only) result.step = checkpoint->manifest().step;
+    for (const ObjectInfo& object : objects) {
+      if (object.kind == SK_KIND_OPTIMIZER) result.steps[object.name] = object.steps;
+    }
+    for (const ObjectInfo& saved : checkpoint->manifest().objects) {
+      const auto is_it = [&](const ObjectInfo& object) { return object.name == saved.name; };
+      if (only || saved.name.starts_with('@') || std::any_of(objects.begin(), objects.end(), is_it))
+        continue;
+      result.untracked.push_back(saved.name);
+    }
+    job_.set_latest({checkpoint->path(), checkpoint->manifest().id});
+  }
+  conversation_.conclude();
+  return result;
+}
+
+bool Load::take_found(const std::optional<Path>& path, Found& found) {
+  std::unique_ptr<Checkpoint> checkpoint = std::move(found.checkpoint);
+  if (path != found.original) checkpoint.reset();
+  if (checkpoint && found.is_read_by_hooks && !checkpoint->is_current() &&
+      job_.files.status(found.original / kManifestName)) {
+    throw Error(SK_ERROR_IO, "{} was saved over while its hooks' files were read; load it again",
+                found.original.string());
+  }
+  const auto have_all = [](const std::vector<Json>& all) {
+    return Json(std::count(all.begin(), all.end(), Json(false)) == 0);
+  };
+  if (!conversation_.decide(checkpoint != nullptr, have_all).get<bool>()) return false;
+  choice_.checkpoint = std::move(checkpoint);
+  return true;
+}
+
+void Load::note_descent(bool resumes, bool is_named) {
+  const Checkpoint* const checkpoint = choice_.checkpoint.get();
+  if (checkpoint != nullptr) job_.lineage.add(checkpoint->manifest());
+  if (checkpoint != nullptr && !resumes) job_.lineage.note_start(checkpoint->path().parent_path());
+  if (!resumes) return;
+  if (checkpoint == nullptr || !is_named) return job_.lineage.note_resume();
+  const Path directory = checkpoint->path().parent_path();
+  std::vector<Listing> beside;
+  try {
+    beside = job_.catalog.list(directory, {.finds_lost_manifests = false});
+  } catch (const Error&) {
+    beside.clear();  // what cannot be listed is not set aside
+  }
+  job_.lineage.note_rollback(checkpoint->manifest(), directory, beside);
+}
+
+Found Load::find(const Path& path, const std::string& needed) {
+  conversation_.wait_for_others([](const Request&) { return true; });
+  retry_if_taken_away([&] { choose_checkpoint(job_, conversation_, path, choice_); });
+  const Checkpoint& checkpoint = *choice_.checkpoint;
+  Found found{
+      .original = checkpoint.path(), .local = checkpoint.path(), .is_named = choice_.is_named};
+  found.is_read_by_hooks = !needed.empty() && !checkpoint.manifest().attached.empty();
+  if (FileSystem* const remote = choice_.remote.get()) {
+    found.mirror = std::make_unique<Scratch>(job_.files, std::filesystem::temp_directory_path());
+    found.local = found.mirror->path() / found.original.filename();
+    copy_file(*remote, found.original / kManifestName, job_.files, found.local / kManifestName);
+    for (const Attachment& one : checkpoint.manifest().attached) {
+      if (!one.is_regular() || ::fnmatch(needed.c_str(), one.path.c_str(), 0) != 0) continue;
+      if (!remote->status(found.original / one.path)) continue;
+      copy_file(*remote, found.original / one.path, job_.files, found.local / one.path);
+    }
+  }
+  conversation_.conclude();
+  choice_.server.reset();
+  if (!choice_.remote) found.checkpoint = std::move(choice_.checkpoint);
+  return found;
+}
+
+std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
+                                             const std::optional<Names>& only) const {
+  std::vector<ObjectInfo> chosen;
+  for (const Object& object : tracked_) {
+    if (only && std::count(only->begin(), only->end(), object.name) == 0) continue;
+    const ObjectInfo* saved = checkpoint.manifest().find_object(object.name);
+    if (saved != nullptr && saved->kind == object.kind) {
+      chosen.push_back(*saved);
+    } else if (saved != nullptr) {
+      throw Error(SK_ERROR_MISMATCH, "'{}' is another kind of object in {}", object.name,
+                  checkpoint.path().string());
+    } else if (!object.name.starts_with('@')) {
+      Names names;
+      for (const ObjectInfo& info : checkpoint.manifest().objects) {
+        if (!info.name.starts_with('@')) names.push_back(info.name);
+      }
+      throw Error(SK_ERROR_MISMATCH,
+                  "'{}' is tracked but is not in {}, which has {}. To load only some objects, name "
+                  "them with load(only=[...])",
+                  object.name, checkpoint.path().string(), list_names(names));
+    }
+  }
+  return chosen;
+}
+
+void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects) {
+  const Manifest& manifest = checkpoint.manifest();
+  const Origin origin{manifest.step, manifest.ranks, conversation_.rank() % manifest.ranks};
+  std::deque<Object> destinations;
+  std::vector<HeldPiece> pieces;
+  // Models go first: where one does not match, its optimizer's complaint would say less.
+  for (const bool models : {true, false}) {
+    std::vector<ObjectInfo> offered = objects;
+    std::erase_if(offered,
+                  [&](const auto& info) { return (info.kind == SK_KIND_MODEL) != models; });
+    State wanted = ask_for_destinations(receiver_, checkpoint.index(), offered, origin);
+    conversation_.wait_for_devices_with(wanted);
+    for (Object& given : wanted) {
+      const Object& object = destinations.emplace_back(std::move(given));
+      check_layout(checkpoint, object, conversation_.ranks());
+      check_match(checkpoint, object);
+      const std::vector<HeldPiece> planned = job_.dispatcher.choose(object).plan_load(object);
+      pieces.insert(pieces.end(), planned.begin(), planned.end());
+    }
+  }
+  decide_unless_taken_away(conversation_, checkpoint.path(), [&] {
+    checkpoint.check_present();
+    return Json();
+  });
+
+  overwritten_ = true;
+  decide_unless_taken_away(conversation_, checkpoint.path(), [&] {
+    BatchedWriter writer;
+    for (const HeldPiece& piece : pieces) {
+      conversation_.check();
+      const TensorInfo& stored = *checkpoint.find(piece.tensor->info.name);
+      writer.fill(piece.view, [&](const View& part) { checkpoint.read(stored, part); });
+    }
+    writer.flush();
+    checkpoint.check_unchanged();
+    return Json();
+  });
+  const auto is_optimizer = [](const auto& object) { return object.kind == SK_KIND_OPTIMIZER; };
+  const bool weights_only = std::count_if(objects.begin(), objects.end(), is_optimizer) <
+                            std::count_if(tracked_.begin(), tracked_.end(), is_optimizer);
+  for (const Object& object : destinations) {
+    const std::uint32_t repairs = job_.dispatcher.choose(object).after_load(object, weights_only);
+    if (receiver_.finish == nullptr) continue;
+    throw_if_failed(receiver_.finish(receiver_.context, object.name.c_str(), repairs));
+  }
+}
+
+void Load::warn_of_other_ranks(const Checkpoint& checkpoint,
+                               const std::vector<ObjectInfo>& objects) {
+  Names per_rank;
+  for (const ObjectInfo& object : objects) {
+    if (object.per_rank) per_rank.push_back(fmt::format("'{}'", object.name));
+  }
+  const int saved_by = checkpoint.manifest().ranks;
+  if (saved_by == conversation_.ranks() || per_rank.empty() || conversation_.rank() != 0) return;
+  conversation_.trainer().log(
+      SK_LOG_WARNING,
+      fmt::format("{} was saved on {} ranks and is loaded on {}. Weights and optimizer state are "
+                  "exact, but what each rank had for itself ({}) cannot go on as it would have",
+                  checkpoint.path().filename().string(), saved_by, conversation_.ranks(),
+                  list_names(per_rank)));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,66 @@
+// One rank's part in a load, after all ranks have arrived. Runs on the trainer's thread.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "ops/job/job.h"
+#include "ops/load/choice.h"
+#include "ops/rounds/conversation.h"
+#include "reading/checkpoint.h"
+#include "store/scratch.h"
+
+namespace shardkeep {
+
+// A checkpoint as a trainer's own code can read it.
+struct Found {
+  Path original;
+  Path local;
+  std::unique_ptr<Scratch> mirror;  // where `local` is, on a rank that cannot see the original
+  // Verified and open, for a load that comes next. Null on a rank with a mirror.
+  std::unique_ptr<Checkpoint> checkpoint;
+  bool is_named = false;
+  bool is_read_by_hooks = false;
+
+  Path original_of(const Path& path) const { return mirror && path == local ? original : path; }
+};
+
+class Load {
+ public:
+  struct Result {
+    std::optional<std::int64_t> step;           // if the whole job was loaded
+    std::map<std::string, std::int64_t> steps;  // of the optimizers that were
+    Names untracked;                            // what a load of the whole job had no object for
+  };
+
+  // Only the names and kinds of `tracked` are read.
+  Load(Job& job, Conversation& conversation, const State& tracked, const sk_receiver& receiver)
+      : job_(job), conversation_(conversation), tracked_(tracked), receiver_(receiver) {}
+
+  // Nothing is overwritten until the files are verified and every rank's objects match.
+  // Uses up the checkpoint of `found`, if the path is that one's.
+  Result run(const std::optional<Path>& path, const std::optional<Names>& only, Found& found);
+
+  // Only chooses and verifies. A mirror gets the files of hooks that match `needed`.
+  Found find(const Path& path, const std::string& needed);
+
+  bool has_overwritten() const { return overwritten_; }
+
+ private:
+  std::vector<ObjectInfo> choose_objects(const Checkpoint& checkpoint,
+                                         const std::optional<Names>& only) const;
+  bool take_found(const std::optional<Path>& path, Found& found);
+  void note_descent(bool resumes, bool is_named);
+  void restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
+  void warn_of_other_ranks(const Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
+
+  Job& job_;
+  Conversation& conversation_;
+  const State& tracked_;
+  const sk_receiver& receiver_;
+  bool overwritten_ = false;
+  Choice choice_;  // may serve other ranks until the request is over
+};
+
+}  // namespace shardkeep

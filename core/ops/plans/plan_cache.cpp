@@ -1,0 +1,71 @@
+#include "ops/plans/plan_cache.h"
+
+#include "base/checksum.h"
+
+namespace shardkeep {
+
+std::uint64_t digest(const std::vector<PlannedObject>& plan) {
+  Checksum sum;
+  for (const auto& [object, strategy, pieces] : plan) {
+    sum.add_field(strategy);
+    sum.add_field(std::array{object->tensors.size(), object->aliases.size(), object->values.size(),
+                             pieces.size()});
+    for (const Tensor& tensor : object->tensors) {
+      sum.add_field(tensor.info.name);
+      sum.add_field(tensor.info.dtype.name);
+      sum.add_field(tensor.info.shape);
+      sum.add_field(std::array{tensor.frozen, tensor.replica == 0});
+    }
+    for (const Alias& alias : object->aliases) {
+      sum.add_field(alias.name);
+      sum.add_field(alias.target);
+    }
+    for (const Value& value : object->values) sum.add_field(value.name);
+    for (const HeldPiece& piece : pieces) {
+      sum.add_field(std::array{piece.tensor - object->tensors.data()});
+      sum.add_field(piece.view.box.offsets);
+      sum.add_field(piece.view.box.sizes);
+    }
+  }
+  return sum.value();
+}
+
+Json PlanCache::report(const std::vector<PlannedObject>& plan, std::uint64_t digest) const {
+  if (request_ == 0 || digest != digest_) return nullptr;
+  Json changed = Json::array();
+  auto before = values_.begin();
+  for (const PlannedObject& planned : plan) {
+    for (const Value& value : planned.object->values) {
+      if (value.json == *before++) continue;
+      changed.push_back(Json::array({value.name, parse_value(value).dump()}));
+    }
+  }
+  return Json::array({request_, std::move(changed)});
+}
+
+void PlanCache::agree(std::uint64_t request, const std::vector<PlannedObject>& plan,
+                      std::uint64_t digest) {
+  request_ = request;
+  digest_ = digest;
+  values_.clear();
+  for (const PlannedObject& planned : plan) {
+    for (const Value& value : planned.object->values) values_.push_back(value.json);
+  }
+}
+
+bool PlanCache::update(const std::vector<Json>& reports) {
+  const auto is_cached = [&](const Json& one) { return !one.is_null() && one.at(0) == request_; };
+  const bool all_are = std::all_of(reports.begin(), reports.end(), is_cached);
+  request_ = 0;
+  for (int rank = 0; all_are && rank < std::ssize(reports); ++rank) {
+    for (const Json& value : reports[rank].at(1)) {
+      const auto [position, giver] = merged_.value_sources.at(value.at(0));
+      if (giver == rank) merged_.index.values[position].json = value.at(1);
+    }
+  }
+  return all_are;
+}
+
+void PlanCache::replace(MergedPlans merged) { merged_ = std::move(merged); }
+
+}  // namespace shardkeep

@@ -1,0 +1,35 @@
+// Spares a save the sending and checking of plans that are those of the last one.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "ops/plans/plans.h"
+
+namespace shardkeep {
+
+// Of all in a plan that decides the files' headers and the manifest's tables, but not its values.
+std::uint64_t digest(const std::vector<PlannedObject>& plan);
+
+// For the one save that runs at a time. A plan is known by the request that last agreed on it, so a
+// save that failed on only some ranks leaves nothing that the next would trust.
+class PlanCache {
+ public:
+  // Null unless the plan is the cached one. Otherwise that request, and the values that differ.
+  Json report(const std::vector<PlannedObject>& plan, std::uint64_t digest) const;
+  void agree(std::uint64_t request, const std::vector<PlannedObject>& plan, std::uint64_t digest);
+
+  // On rank 0. False unless every rank reports the cached plan.
+  bool update(const std::vector<Json>& reports);
+  void replace(MergedPlans merged);
+  const Index& index() const { return merged_.index; }
+
+ private:
+  std::uint64_t request_ = 0;
+  std::uint64_t digest_ = 0;
+  std::vector<std::string> values_;  // this rank's, in its plan's order
+  MergedPlans merged_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,158 @@
+#include "ops/plans/roles.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+
+namespace shardkeep {
+namespace {
+
+using ByRank = std::map<int, const Summary*>;
+
+bool has(const std::vector<int>& ranks, int rank) {
+  return std::binary_search(ranks.begin(), ranks.end(), rank);
+}
+
+void check_same_shapes(const ByRank& trackers, int lead) {
+  const Summary& first = *trackers.at(lead);
+  std::vector<int> others;
+  for (const auto& [rank, summary] : trackers) {
+    const std::uint64_t shapes = summary->trainable_shapes;
+    if (shapes != 0 && shapes != first.trainable_shapes) others.push_back(rank);
+  }
+  if (first.trainable_shapes == 0 || others.empty()) return;
+  throw Error(SK_ERROR_RANKS,
+              "'{}' is not sharded, yet its weights have other names or shapes on {} than on rank "
+              "{}, as the stages of a pipeline do. A checkpoint would have only one rank's. Track "
+              "each model under a name of its own, and save on all ranks",
+              first.info.name, list_ranks(others), lead);
+}
+
+// Adds to `stale` an object that has moved on a caller, but that a peer gives as it was at the
+// mark.
+void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& callers, Names& stale) {
+  auto lead = std::find_if(trackers.begin(), trackers.end(),
+                           [&](const auto& tracker) { return has(callers, tracker.first); });
+  if (lead == trackers.end()) {
+    lead = trackers.begin();
+    if (!lead->second->info.per_rank && !lead->second->left_out) {
+      return roles.warnings.push_back(fmt::format(
+          "'{}' is left out, since no rank that called tracks it", lead->second->info.name));
+    }
+  }
+  if (lead->second->left_out) return;
+  check_same_shapes(trackers, lead->first);
+  Role role{.info = lead->second->info, .lead = lead->first};
+  bool has_moved = false;
+  bool has_stale_peer = false;
+  for (const auto& [rank, summary] : trackers) {
+    role.info.bound_to_layout = role.info.bound_to_layout || summary->info.bound_to_layout;
+    role.info.without_frozen = role.info.without_frozen && !summary->frozen_changed;
+    const bool is_caller = has(callers, rank);
+    // A peer whose buffers were the lead's at the mark has moved them the same way since, as
+    // AveragedModel does its count.
+    const bool follows = !is_caller && !role.info.per_rank && lead->second->moved &&
+                         summary->local_digest == lead->second->local_digest_at_mark;
+    if (!follows && summary->local_digest != lead->second->local_digest) {
+      role.own_locals.push_back(rank);
+    }
+    has_stale_peer = has_stale_peer || (!is_caller && !follows);
+    if (!is_caller) continue;
+    has_moved = has_moved || summary->moved;
+    const bool agrees = summary->replicated_digest == lead->second->replicated_digest;
+    (agrees ? role.writers : role.own_replicas).push_back(rank);
+  }
+  if (has_moved && has_stale_peer) stale.push_back(fmt::format("'{}'", role.info.name));
+  // A second copy of a model or an optimizer is too much to keep unasked.
+  if (role.info.kind != SK_KIND_OTHER && !role.own_replicas.empty()) {
+    roles.warnings.push_back(fmt::format("'{}' is saved as rank {} has it; on {} it differs",
+                                         role.info.name, role.lead, list_ranks(role.own_replicas)));
+    role.own_replicas.clear();
+  }
+  roles.objects.push_back(std::move(role));
+}
+
+// Its aliases go when the spreads are chosen.
+Object without_frozen(Object object) {
+  std::erase_if(object.tensors, [](const Tensor& tensor) { return tensor.frozen; });
+  return object;
+}
+
+}  // namespace
+
+Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
+                   const std::vector<int>& callers) {
+  Names order;
+  Names moved;
+  std::map<std::string, ByRank> trackers;
+  for (int rank = 0; rank < std::ssize(summaries); ++rank) {
+    for (const Summary& summary : summaries[rank]) {
+      const std::string& name = summary.info.name;
+      if (!trackers.contains(name)) order.push_back(name);
+      trackers[name][rank] = &summary;
+    }
+  }
+  Roles roles;
+  for (const std::string& name : order) assign(roles, trackers[name], callers, moved);
+  if (!moved.empty()) {
+    roles.warnings.push_back(fmt::format(
+        "only {} called, and there {} moved on after the last mark; the other ranks' random (RNG) "
+        "streams, buffers and per-rank state are those of the mark, so a resume may not be exact. "
+        "Save on all ranks, or call mark() on all ranks just before",
+        list_ranks(callers), list_names(moved)));
+  }
+  return roles;
+}
+
+Share take_share(const Object& object, const Role& role, int rank) {
+  std::set<std::uint32_t> shared{SK_SPREAD_SHARDED};
+  std::set<std::uint32_t> own{SK_SPREAD_PRIVATE};
+  if (has(role.writers, rank)) shared.insert(SK_SPREAD_REPLICATED);
+  if (has(role.own_replicas, rank)) own.insert(SK_SPREAD_REPLICATED);
+  if (role.lead == rank) shared.insert(SK_SPREAD_LOCAL);
+  if (has(role.own_locals, rank)) own.insert(SK_SPREAD_LOCAL);
+  const Object saved = role.info.without_frozen ? without_frozen(object) : object;
+  Share share{saved.only(shared), saved.only(own)};
+
+  const auto place = std::lower_bound(role.writers.begin(), role.writers.end(), rank);
+  for (Tensor& tensor : share.shared.tensors) {
+    if (tensor.spread == SK_SPREAD_SHARDED) continue;
+    const bool replicated = tensor.spread == SK_SPREAD_REPLICATED;
+    tensor.replica = replicated ? static_cast<std::uint32_t>(place - role.writers.begin()) : 0;
+    tensor.replicas = replicated ? static_cast<std::uint32_t>(role.writers.size()) : 1;
+  }
+  if (role.lead != rank) {
+    std::erase_if(share.shared.values,
+                  [](const Value& value) { return value.spread == SK_SPREAD_REPLICATED; });
+  }
+  if (role.info.bound_to_layout) {
+    share.own.values.push_back({layout_value_name(object.name), Json(object.layout).dump()});
+  }
+  return share;
+}
+
+std::string layout_value_name(const std::string& object) { return "@layout/" + object; }
+
+void to_json(Json& json, const Summary& summary) {
+  json = Json::array({summary.info, summary.moved, summary.replicated_digest, summary.local_digest,
+                      summary.local_digest_at_mark, summary.left_out, summary.frozen_changed,
+                      summary.trainable_shapes});
+}
+
+void from_json(const Json& json, Summary& summary) {
+  summary = {json.at(0), json.at(1), json.at(2), json.at(3),
+             json.at(4), json.at(5), json.at(6), json.at(7)};
+}
+
+void to_json(Json& json, const Role& role) {
+  json = Json::array({role.info, role.lead, role.writers, role.own_replicas, role.own_locals});
+}
+
+void from_json(const Json& json, Role& role) {
+  role = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4)};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,341 @@
+#include "ops/rounds/conversation.h"
+
+#include <algorithm>
+
+#include "agent/take_call.h"
+#include "ops/plans/plans.h"
+#include "ops/rounds/remote_files.h"
+
+namespace shardkeep {
+namespace {
+
+using std::chrono::microseconds;
+
+constexpr microseconds kCheckInterval{50'000};
+// A collective wakes nobody, so the counts are polled: eagerly at first, since a peer is usually
+// close behind.
+constexpr microseconds kFirstPoll{100};
+constexpr microseconds kSlowestPoll{5'000};
+
+std::vector<Message> take_all(std::deque<Message>& inbox, MessageType type) {
+  const auto taken = std::stable_partition(
+      inbox.begin(), inbox.end(), [&](const Message& message) { return message.type != type; });
+  std::vector<Message> messages(taken, inbox.end());
+  inbox.erase(taken, inbox.end());
+  return messages;
+}
+
+// A report says whether its rank called, and gives its counts, its earlier places as for
+// find_common_floor, and, if the request lacks the gate, the counts of its trainer's thread.
+Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
+  std::vector<int> callers;
+  std::vector<int> others;
+  std::vector<std::vector<Counts>> places;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    (reports[rank].at(0).get<bool>() ? callers : others).push_back(rank);
+    places.push_back(reports[rank].at(2));
+    places.back().push_back(reports[rank].at(1));
+  }
+  const Counts floor = find_common_floor(places);
+  if (callers.empty()) throw Error(SK_ERROR_RANKS, "its caller gave up");
+  if (spec.kind == RequestKind::kLoad && !others.empty()) {
+    throw Error(SK_ERROR_RANKS, "{} called load, but {} went on without it. Call load on all ranks",
+                list_ranks(callers), list_ranks(others));
+  }
+  if (spec.is_in_turn() && !others.empty()) {
+    throw Error(SK_ERROR_RANKS,
+                "{} came to the automatic save, but {} went on without it. Call mark() at the "
+                "same place on all ranks, or on none",
+                list_ranks(callers), list_ranks(others));
+  }
+  Counts unheld = floor;
+  std::erase_if(unheld, [](const auto& group) { return Gate::always_holds(group.first); });
+  std::erase_if(others, [&](int rank) { return !goes_beyond(reports[rank].at(3), unheld); });
+  if (spec.lacks_gate && !others.empty()) throw refuse_lone_call(others);
+  return Json::array({callers, floor});
+}
+
+}  // namespace
+
+Conversation::Conversation(Agent& agent, RequestPointer request, bool interruptible)
+    : agent_(agent), request_(std::move(request)), interruptible_(interruptible) {}
+
+void Conversation::arrive() {
+  wait_until_ready();
+  const bool level = agent_.inspect([&](const Board& board) {
+    call_ = request_->call;
+    mark_ = request_->mark;
+    return board.progress.standing(spec().position) == Standing::kLevel;
+  });
+  // This rank is past the save point, and so is any that enters a collective which it has not.
+  Counts counts;
+  std::vector<Counts> earlier;
+  const Counts by_trainer = spec().lacks_gate ? agent_.collectives().count_by_trainer() : Counts();
+  if (level && mark_) {
+    counts = call_ ? call_->counts : counts_since(mark_->baseline, agent_.collectives().count());
+    if (!call_ && !trainer().is_gated()) earlier = agent_.timeline().places(mark_->baseline);
+  }
+  const Json verdict = round(Json::array({call_ != nullptr, counts, earlier, by_trainer}),
+                             {{"last", false}, {"counts", counts}},
+                             [&](const auto& reports) { return judge_arrival(spec(), reports); });
+  callers_ = verdict.at(0).get<std::vector<int>>();
+  floor_ = verdict.at(1);
+  agent_.change([&](Board&) { request_->callers = callers_; });
+}
+
+void Conversation::wait_until_ready() {
+  const auto is_ready = [&](const Board&) { return request_->ready; };
+  const auto needs_attention = [&](const Board& board) {
+    return request_->ready || request_->failure ||
+           (agent_.collectives().are_counted() && board.depends_on_collectives(*request_));
+  };
+  for (microseconds pause = kFirstPoll;; pause = std::min(2 * pause, kSlowestPoll)) {
+    wait(needs_attention);
+    check();
+    if (agent_.inspect(is_ready)) return;
+    const MarkPointer mark =
+        agent_.inspect([](const Board& board) { return board.progress.latest_mark(); });
+    const Counts counts = agent_.collectives().count_by_trainer();
+    const Gate* gate = agent_.collectives().find_gate();
+    const Counts unknown = gate != nullptr ? gate->new_groups_with(spec().opener) : Counts();
+    agent_.change(
+        [&](Board& board) { board.consider_collectives(*request_, mark, counts, unknown); });
+    agent_.wait_for(pause, is_ready);
+  }
+}
+
+void Conversation::await_attachments(const std::string& path, const std::string& draft) {
+  agent_.change([&](Board&) {
+    request_->path = path;
+    request_->draft = draft;
+    request_->staged = true;
+    request_->attached = call_ == nullptr;
+  });
+  wait([&](const Board&) { return request_->attached; });
+  call_ = agent_.inspect([&](const Board&) { return request_->call; });
+  decide();
+  set(&Request::all_attached);
+}
+
+Description Conversation::own_state(const Names& objects) {
+  Description state = call_ ? call_->state : describe_as_peer(objects);
+  served_ = call_ ? call_->samples : take_samples(state.objects);
+  agent_.change([&](Board&) { request_->served = served_; });
+  return state;
+}
+
+// The description may itself queue work, as a state_dict() that clones does. That must follow the
+// trainer's, and the copy must follow it.
+Description Conversation::describe_as_peer(const Names& objects) {
+  const std::uint32_t parts =
+      SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING | fingerprint_part(trainer(), spec());
+  Timeline& timeline = agent_.timeline();
+  wait_until_done(mark_->reached, "the optimizer's step");
+  wait_until_done(timeline.events_within(mark_->baseline, floor_),
+                  "the work that was queued before the save point");
+  std::optional<DeviceWait> blocked;
+  if (timeline.has_devices()) blocked.emplace("the trainer to describe its state");
+  Description state = trainer().describe(parts, mark_->kept, objects, spec().sharded_objects);
+  blocked.reset();
+  if (trainer().is_gated()) {
+    wait_until_done(timeline.record_own_work(state.objects), "the work that state_dict() queued");
+  }
+  return state;
+}
+
+Json Conversation::report_changes(const State& copied) const {
+  return shardkeep::report_changes(*mark_, served_, copied);
+}
+
+void Conversation::wait_for_devices_with(const State& destinations) {
+  agent_.timeline().add_devices_of(destinations);
+  agent_.wait_for_devices();
+}
+
+Json Conversation::decide(const Json& report, const Judge& judge) {
+  return round(report, {{"last", false}}, judge);
+}
+
+Json Conversation::conclude(const Json& report, const Judge& judge) {
+  return round(report, {{"last", true}}, judge);
+}
+
+bool Conversation::lacks_last_decision() const {
+  return rank() != 0 && !has_a_say_ &&
+         !agent_.inspect([&](const Board&) { return request_->verdict.has_value(); });
+}
+
+std::optional<Json> Conversation::await_last_decision() {
+  const std::optional<Message> decision = agent_.await_decision(*request_);
+  return decision ? std::optional(unpack(*decision->payload)) : std::nullopt;
+}
+
+Json Conversation::round(const Json& report, Json fields, const Judge& judge) {
+  check();
+  const bool is_last = fields.at("last");
+  agent_.post({MessageType::kReport, request_->id, std::move(fields), make_payload(pack(report))});
+  if (rank() != 0) {
+    has_a_say_ = !is_last;
+    return unpack(*receive(MessageType::kDecision).payload);
+  }
+
+  std::vector<Json> reports(ranks());
+  for (int count = 0; count < ranks(); ++count) {
+    const Message message = receive(MessageType::kReport);
+    reports.at(message.fields.at("rank")) = unpack(*message.payload);
+  }
+  check();
+  Json decision;
+  try {
+    if (judge) decision = judge(reports);
+  } catch (...) {
+    fail_for_all(current_error());
+  }
+  agent_.post(
+      {MessageType::kDecision, request_->id, {{"last", is_last}}, make_payload(pack(decision))});
+  has_a_say_ = !is_last;
+  // The echo comes after all data of this round. Nothing can undo the last decision.
+  if (!is_last) receive(MessageType::kDecision);
+  return decision;
+}
+
+void Conversation::send_data(const std::vector<int>& to, Json pieces, std::string bytes) {
+  agent_.post({MessageType::kData,
+               request_->id,
+               {{"to", to}, {"pieces", std::move(pieces)}},
+               make_payload(std::move(bytes))});
+}
+
+std::vector<Message> Conversation::take_data() {
+  return agent_.change([&](Board&) { return take_all(request_->inbox, MessageType::kData); });
+}
+
+Message Conversation::receive(MessageType type) {
+  std::deque<Message>& inbox = request_->inbox;
+  std::optional<Message> received;
+  wait([&](const Board&) {
+    const auto found = std::find_if(inbox.begin(), inbox.end(),
+                                    [&](const Message& message) { return message.type == type; });
+    if (found == inbox.end()) return false;
+    received = std::move(*found);
+    inbox.erase(found);
+    return true;
+  });
+  return std::move(received).value();
+}
+
+std::unique_ptr<FileSystem> Conversation::files_of(int holder) const {
+  return make_remote_files(agent_.shared_from_this(), request_, holder, interruptible_);
+}
+
+std::unique_ptr<FileServer> Conversation::serve_files(FileSystem& files, Path writable,
+                                                      Path readable) const {
+  return std::make_unique<FileServer>(files, agent_.shared_from_this(), request_,
+                                      std::move(writable), std::move(readable));
+}
+
+void Conversation::wait_in_line() {
+  wait_for_others([&](const Request& other) {
+    return other.spec.kind == RequestKind::kSave && other.place_in_line &&
+           other.place_in_line < request_->place_in_line;
+  });
+}
+
+void Conversation::wait_for_others(const std::function<bool(const Request&)>& matters) {
+  wait([&](const Board& board) {
+    return std::none_of(board.requests().begin(), board.requests().end(), [&](const auto& other) {
+      return other != request_ && !other->finished && matters(*other);
+    });
+  });
+}
+
+// The condition goes first, so a last decision counts even if rank 0 left right after it.
+void Conversation::wait(const std::function<bool(const Board&)>& condition) {
+  while (true) {
+    bool holds = false;
+    std::optional<Error> failure;
+    agent_.wait_for(kCheckInterval, [&](const Board& board) {
+      holds = condition(board);
+      failure = request_->failure;
+      return holds || failure;
+    });
+    if (holds) return;
+    if (failure) throw Error(*failure);
+    if (interruptible_) trainer().check_interrupt();
+  }
+}
+
+void Conversation::check() {
+  if (auto failure = agent_.inspect([&](const Board&) { return request_->failure; })) {
+    throw Error(*failure);
+  }
+  if (interruptible_) trainer().check_interrupt();
+}
+
+void Conversation::set(bool Request::*flag) {
+  agent_.change([&](Board&) { (*request_).*flag = true; });
+}
+
+void Conversation::set_path(const std::string& path) {
+  agent_.change([&](Board&) { request_->path = path; });
+}
+
+void Conversation::set_written_percent(int percent) {
+  agent_.inspect([&](const Board&) { request_->written_percent = percent; });
+}
+
+SaveReport Conversation::stop_stopwatch(std::uint64_t bytes) {
+  return agent_.inspect([&](const Board&) {
+    request_->stopwatch.stop(bytes);
+    return request_->stopwatch.report().value();
+  });
+}
+
+Metrics Conversation::metrics() const {
+  return agent_.inspect([](const Board& board) { return board.metrics; });
+}
+
+void Conversation::release() {
+  // Dropped outside the lock, and before the trainer goes on.
+  agent_.inspect([&](const Board&) {
+    call_ = std::move(request_->call);
+    mark_ = std::move(request_->mark);
+  });
+  call_.reset();
+  mark_.reset();
+  set(&Request::released);
+}
+
+Error Conversation::fail(const Error& error) {
+  const bool is_own =
+      agent_.fail(*request_, ranks() > 1 ? error.within(fmt::format("on rank {}", rank())) : error);
+  // An error may be only the effect of a failure that this rank has yet to hear of, as when rank 0
+  // has removed the staging directory. So that the cause comes first, rank 0 waits before it does.
+  // A load removes nothing, and its interrupt must not wait.
+  if (has_a_say_ && !interruptible_ && (is_own || rank() == 0)) {
+    const std::optional<Error> verdict = agent_.await_verdict(*request_);
+    if (verdict && is_own) return *verdict;
+  }
+  return agent_.inspect([&](const Board&) { return request_->failure.value_or(error); });
+}
+
+void Conversation::qualify_outcome(const Error& error) {
+  agent_.change([&](Board&) { request_->qualified_outcome = error; });
+}
+
+void Conversation::fail_for_all(const Error& error) {
+  agent_.fail(*request_, error);
+  throw Error(error);
+}
+
+void Conversation::finish(const std::optional<Error>& outcome) {
+  release();
+  agent_.change([&](Board&) {
+    request_->outcome = outcome;
+    request_->inbox.clear();
+    request_->file_messages.clear();
+    request_->finished = true;
+  });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,139 @@
+#include "ops/rounds/remote_files.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "system/memory.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::chrono::milliseconds kReplyCheckInterval{50};
+
+class RemoteFiles final : public FileSystem {
+ public:
+  RemoteFiles(std::shared_ptr<Agent> agent, RequestPointer request, int holder, bool interruptible)
+      : agent_(std::move(agent)),
+        request_(std::move(request)),
+        holder_(holder),
+        interruptible_(interruptible) {}
+
+  std::optional<FileStatus> status(const Path& path) override {
+    const Json found = ask("status", path);
+    if (found.is_null()) return std::nullopt;
+    return FileStatus{found.at(0), found.at(1), found.at(2), found.at(3), found.at(4)};
+  }
+  std::vector<std::string> list(const Path& directory) override { return ask("list", directory); }
+  std::unique_ptr<InputFile> open(const Path& path) override {
+    return std::make_unique<Input>(*this, path, ask("open", path));
+  }
+  std::unique_ptr<OutputFile> create(const Path& path) override {
+    ask("create", path);
+    return std::make_unique<Output>(*this, path);
+  }
+  void create_directory(const Path& path) override { ask("create_directory", path); }
+  void sync_directory(const Path& path) override { ask("sync_directory", path); }
+  void sync_file(const Path& path) override { ask("sync_file", path); }
+  void remove(const Path& path) override { ask("remove", path); }
+
+  void rename(const Path& from, const Path&) override { refuse(from); }
+  std::unique_ptr<FileLock> create_lock(const Path& path) override { refuse(path); }
+  std::unique_ptr<FileLock> take_abandoned_lock(const Path& path) override { refuse(path); }
+
+ private:
+  class Input final : public InputFile {
+   public:
+    Input(RemoteFiles& files, Path path, std::uint64_t size)
+        : files_(files), path_(std::move(path)), size_(size) {}
+
+    std::uint64_t size() const override { return size_; }
+    void read(std::uint64_t offset, void* data, std::size_t bytes) override {
+      scan(offset, bytes, [&](auto run) { data = ::mempcpy(data, run.data(), run.size()); });
+    }
+    void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
+      for (std::uint64_t done = 0; done < bytes; done += kBlockBytes) {
+        const std::uint64_t count = std::min<std::uint64_t>(kBlockBytes, bytes - done);
+        const Message reply = files_.call("read", path_, Json::array({offset + done, count}));
+        if (reply.payload->size() != count) {
+          throw Error(SK_ERROR_IO, "{} ended early while it was read", path_.string());
+        }
+        visit(std::as_bytes(std::span(*reply.payload)));
+      }
+    }
+    bool link(const Path& name) override { return files_.ask("link", path_, name.string()); }
+
+   private:
+    RemoteFiles& files_;
+    const Path path_;
+    const std::uint64_t size_;
+  };
+
+  class Output final : public OutputFile {
+   public:
+    Output(RemoteFiles& files, Path path) : files_(files), path_(std::move(path)) {}
+
+    void write(std::uint64_t offset, const void* data, std::size_t bytes) override {
+      const std::string_view all(static_cast<const char*>(data), bytes);
+      for (std::size_t done = 0; done < bytes; done += kBlockBytes) {
+        files_.call("write", path_, offset + done, std::string(all.substr(done, kBlockBytes)));
+      }
+    }
+    void finish() override { files_.ask("finish", path_); }
+
+   private:
+    RemoteFiles& files_;
+    const Path path_;
+  };
+
+  [[noreturn]] void refuse(const Path& path) const {
+    throw Error(SK_ERROR_INTERNAL, "only rank {} can change {}", holder_, path.string());
+  }
+
+  Json ask(const char* operation, const Path& path, Json argument = nullptr) {
+    return call(operation, path, std::move(argument)).fields.at("result");
+  }
+
+  Message call(const char* operation, const Path& path, Json argument, std::string bytes = "") {
+    agent_->post({MessageType::kFile,
+                  request_->id,
+                  {{"to", Json::array({holder_})},
+                   {"from", agent_->trainer().rank()},
+                   {"operation", operation},
+                   {"path", path.string()},
+                   {"argument", std::move(argument)}},
+                  make_payload(std::move(bytes))});
+    Message reply = wait_for_reply();
+    if (!reply.fields.contains("code")) return reply;
+    throw Error(reply.fields.at("code"), "through rank {}: {}", holder_,
+                reply.fields.at("result").get<std::string>());
+  }
+
+  Message wait_for_reply() {
+    Message reply;
+    const auto has_come = [&](const Board&) {
+      if (request_->failure) throw Error(*request_->failure);
+      if (request_->file_messages.empty()) return false;
+      reply = std::move(request_->file_messages.front());
+      request_->file_messages.pop_front();
+      return true;
+    };
+    do {
+      if (interruptible_) agent_->trainer().check_interrupt();
+    } while (!agent_->wait_for(kReplyCheckInterval, has_come));
+    return reply;
+  }
+
+  const std::shared_ptr<Agent> agent_;
+  const RequestPointer request_;
+  const int holder_;
+  const bool interruptible_;
+};
+
+}  // namespace
+
+std::unique_ptr<FileSystem> make_remote_files(std::shared_ptr<Agent> agent, RequestPointer request,
+                                              int holder, bool interruptible) {
+  return std::make_unique<RemoteFiles>(std::move(agent), std::move(request), holder, interruptible);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,317 @@
+#include "ops/save/save.h"
+
+#include <algorithm>
+
+#include "io/file_copy.h"
+#include "ops/plans/plans.h"
+
+namespace shardkeep {
+namespace {
+
+Json encode(const FileSet& set) { return Json::array({set.directory.string(), set.id}); }
+
+FileSet decode(const Json& json) { return {json.at(0).get<std::string>(), json.at(1)}; }
+
+void add_outgoing(const PlannedObject& planned, std::vector<OutgoingPiece>& outgoing) {
+  for (const HeldPiece& piece : planned.pieces) {
+    const Tensor& tensor = *piece.tensor;
+    outgoing.push_back({tensor.info.name, tensor.info.dtype, piece.view, tensor.frozen});
+  }
+  // No plan has a piece of an empty tensor, but other readers learn of it only from a file.
+  for (const Tensor& tensor : planned.object->tensors) {
+    if (tensor.info.bytes() > 0 || tensor.replica != 0) continue;
+    outgoing.push_back({tensor.info.name, tensor.info.dtype, whole_view(tensor), tensor.frozen});
+  }
+}
+
+// A final fsync can take this long on a busy disk that is sound.
+constexpr double kLeastWritePatienceSeconds = 60;
+
+bool can_see(FileSystem& files, const Path& directory) {
+  try {
+    return files.status(directory).has_value();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+void Save::run() {
+  // One save at a time bounds the memory, orders the commits, and gives this one the last to link
+  // from.
+  conversation_.wait_in_line();
+  if (is_passed_over()) return;
+  if (conversation_.spec().drafts) draft();
+  FileSet target;
+  Json changes;
+  {
+    const Description state = conversation_.own_state(conversation_.mark().objects);
+    const Json setup =
+        conversation_.decide(Json::array({summarize(state.objects), conversation_.metrics()}),
+                             [&](const auto& all) { return stage(all); });
+    target_ = setup.at("target").get<std::string>();
+    for (const std::string warning : setup.at("warnings")) {
+      if (conversation_.call() == nullptr) break;
+      conversation_.trainer().log(SK_LOG_WARNING,
+                                  fmt::format("{}: {}", target_.filename().string(), warning));
+    }
+    target = decode(setup.at("staging"));
+    if (own_draft_ || (conversation_.rank() != 0 && !can_see(job_.files, target.directory))) {
+      remote_ = conversation_.files_of(0);
+    }
+    std::optional<FileSet> earlier;
+    if (setup.contains("earlier")) earlier = decode(setup.at("earlier"));
+
+    std::vector<DataFile> files = plan(state.objects, setup.at("roles"));
+    conversation_.set_written_percent(0);
+    Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
+    writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), conversation_.rank(),
+                    target, earlier,
+                    std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
+    writer_->copy([&] { attend(); });
+    changes = conversation_.report_changes(state.objects);
+  }
+  conversation_.release();
+  agree_on_plans(changes);
+  conversation_.set(&Request::copied);
+
+  const Json outcome = conclude(write(), target);
+  const bool is_trial = conversation_.spec().occasion == Occasion::kTrial;
+  if (!is_trial) job_.set_latest({target_, target.id});
+  if (outcome.contains("flaw")) {
+    return conversation_.qualify_outcome(
+        Error(SK_ERROR_IO, "{} was saved, but {}. Nothing was pruned for it.",
+              target_.filename().string(), outcome.at("flaw").get<std::string>()));
+  }
+  const SaveReport report = conversation_.stop_stopwatch(outcome.at("bytes"));
+  if (conversation_.rank() != conversation_.callers().front()) return;
+  conversation_.trainer().log(
+      SK_LOG_INFO,
+      fmt::format("{} {} (step {}): {}, blocked for {:.3f} s, {:.3f} s in all",
+                  is_trial ? "tried" : "saved", target_.string(), conversation_.spec().step,
+                  show_bytes(report.bytes), report.blocked_seconds, report.total_seconds));
+}
+
+bool Save::is_passed_over() {
+  if (conversation_.spec().occasion != Occasion::kDue) return false;
+  const Json path = conversation_.decide(
+      conversation_.call()->has_other_model, [&](const std::vector<Json>& all) {
+        // The script's own save of this step is no worse, and may have the files of hooks.
+        if (is_made_already()) return Json(job_.last_committed.second.string());
+        if (std::count(all.begin(), all.end(), Json(true)) == 0) return Json();
+        conversation_.trainer().log(
+            SK_LOG_WARNING,
+            fmt::format(
+                "step {} was due to be saved, but no step followed and the script has since "
+                "changed the model. Call mark() at the end of the loop body",
+                conversation_.spec().step));
+        return Json(conversation_.spec().path);
+      });
+  if (path.is_null()) return false;
+  conversation_.set_path(path);
+  conversation_.release();
+  conversation_.conclude();
+  conversation_.set(&Request::copied);
+  return true;
+}
+
+bool Save::is_made_already() const {
+  const Spec& spec = conversation_.spec();
+  const auto& [position, path] = job_.last_committed;
+  const bool is_there =
+      absolute_path(spec.path) == (spec.is_numbered() ? path.parent_path() : path);
+  return position == spec.position && is_there && job_.catalog.look_at(path);
+}
+
+void Save::draft() {
+  const Json paths = conversation_.decide({}, [&](const auto&) {
+    const Staging& staging = begin_staging(choose_target());
+    create_directories(job_.files, staging.draft());
+    return Json::array({staging.target().string(), staging.draft().string()});
+  });
+  target_ = paths.at(0).get<std::string>();
+  Path own = draft_ = paths.at(1).get<std::string>();
+  if (conversation_.call() != nullptr && conversation_.rank() != 0 &&
+      !can_see(job_.files, draft_)) {
+    own_draft_.emplace(job_.files, std::filesystem::temp_directory_path());
+    own = own_draft_->path() / draft_.parent_path().filename() / draft_.filename();
+    create_directories(job_.files, own);
+  }
+  conversation_.await_attachments(target_, own);
+}
+
+const Staging& Save::begin_staging(const Path& target) {
+  if (staging_) return *staging_;
+  claim_run_of(target);
+  if (conversation_.spec().occasion != Occasion::kTrial) move_other_branch_away(target);
+  return staging_.emplace(job_.files, target);
+}
+
+// A job reaches the number of a checkpoint that was copied in without anybody's meaning to replace
+// it.
+void Save::move_other_branch_away(const Path& target) {
+  const std::string name = target.filename();
+  if (!is_numbered_name(name)) return;
+  const std::optional<Listing> there =
+      job_.catalog.look_at(target, {.finds_lost_manifests = false});
+  if (!there || !job_.lineage.is_in_doubt(*there, job_.catalog)) return;
+  const Path aside = target.parent_path() / fmt::format("other-{}-{:.8}", name, there->id);
+  job_.files.rename(target, aside);
+  conversation_.trainer().log(
+      SK_LOG_WARNING,
+      fmt::format("{} had a checkpoint that this job does not descend from. It is now {}", name,
+                  aside.string()));
+}
+
+void Save::claim_run_of(const Path& target) {
+  const Path directory = target.parent_path();
+  if (is_numbered_name(target.filename().string()) || directory == job_.config.checkpoint_dir) {
+    job_.claim(directory, conversation_.trainer(), true);
+  }
+}
+
+Path Save::choose_target() {
+  const Spec& spec = conversation_.spec();
+  auto& [last_id, target] = job_.last_drafted;
+  is_repeat_ = spec.repeats != 0 && spec.repeats == last_id;
+  const Path path = absolute_path(spec.path);
+  if (!spec.is_numbered()) {
+    target = path;
+  } else if (!is_repeat_) {
+    const std::int64_t number =
+        std::max(spec.least_number, next_checkpoint_number(job_.files, path));
+    target = path / fmt::format("checkpoint_{}", number);
+  }
+  last_id = conversation_.id();
+  return target;
+}
+
+Json Save::summarize(const State& state) const {
+  const Call* call = conversation_.call();
+  const auto& steps = conversation_.spec().position.steps;
+  std::vector<Summary> summaries;
+  for (const Object& object : state) {
+    Summary& summary = summaries.emplace_back();
+    summary.info = {object.name,
+                    object.kind,
+                    object.distributed_type,
+                    job_.dispatcher.choose(object).name(),
+                    steps.contains(object.name) ? steps.at(object.name) : 0,
+                    object.has(SK_OBJECT_PER_RANK),
+                    object.has(SK_OBJECT_BOUND_TO_LAYOUT),
+                    object.has(SK_OBJECT_WITHOUT_FROZEN)};
+    summary.left_out = object.has(SK_OBJECT_LEFT_OUT);
+    summary.frozen_changed = object.has(SK_OBJECT_FROZEN_CHANGED);
+    if (const auto& shapes = conversation_.mark().trainable_shapes) {
+      summary.trainable_shapes = shapes->at(object.name);
+    }
+    if (conversation_.ranks() > 1) summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
+    if (call == nullptr) continue;
+    summary.moved = call->moved.contains(object.name);
+    if (summary.moved) summary.local_digest_at_mark = call->moved.at(object.name);
+    if (conversation_.callers().size() > 1) {
+      summary.replicated_digest = digest(object.only({SK_SPREAD_REPLICATED}));
+    }
+  }
+  return summaries;
+}
+
+Json Save::stage(const std::vector<Json>& reports) {
+  std::vector<std::vector<Summary>> summaries;
+  for (const Json& report : reports) {
+    summaries.push_back(report.at(0));
+    manifest_.metrics.merge(report.at(1).get<Metrics>());
+  }
+  Roles roles = assign_roles(summaries, conversation_.callers());
+  const std::string& metric = job_.config.retention.metric;
+  if (!metric.empty() && !manifest_.metrics.empty() && !manifest_.metrics.contains(metric)) {
+    roles.warnings.push_back(fmt::format(
+        "it has metrics, but no finite '{}', so it cannot be kept as one of the best", metric));
+  }
+  manifest_.step = conversation_.spec().step;
+  manifest_.ranks = conversation_.ranks();
+  for (const Role& role : roles.objects) manifest_.objects.push_back(role.info);
+  lacks_an_optimizer_ = std::any_of(summaries[0].begin(), summaries[0].end(), [&](const auto& one) {
+    return one.info.kind == SK_KIND_OPTIMIZER && manifest_.find_object(one.info.name) == nullptr;
+  });
+
+  const Staging& staging = begin_staging(absolute_path(target_));
+  Json setup = {{"roles", roles.objects},
+                {"target", staging.target().string()},
+                {"warnings", roles.warnings},
+                {"staging", encode({staging.path(), staging.id()})}};
+  const std::optional<FileSet> latest = job_.latest();
+  if (latest) setup["earlier"] = encode(*latest);
+  if (conversation_.ranks() > 1) {
+    server_ =
+        conversation_.serve_files(job_.files, staging.path(), latest ? latest->directory : Path());
+  }
+  return setup;
+}
+
+std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& roles) {
+  State own;
+  std::vector<OutgoingPiece> outgoing;
+  for (const Object& object : state) {
+    const auto role = std::find_if(roles.begin(), roles.end(),
+                                   [&](const Role& one) { return one.info.name == object.name; });
+    if (role == roles.end()) continue;
+    Share share = take_share(object, *role, conversation_.rank());
+    own.push_back(std::move(share.own));
+    shares_.push_back(std::move(share.shared));
+    const Strategy& strategy = job_.dispatcher.choose(object);
+    plan_.push_back({&shares_.back(), strategy.name(), strategy.plan_save(shares_.back())});
+    add_outgoing(plan_.back(), outgoing);
+  }
+  plan_digest_ = digest(plan_);
+  auto& [known_digest, headers] = job_.last_headers;
+  if (std::exchange(known_digest, plan_digest_) != plan_digest_) headers.clear();
+  std::vector<DataFile> files = lay_out_shared(outgoing, headers);
+  for (std::size_t i = headers.size(); i < files.size(); ++i) headers.push_back(files[i].header);
+  for (DataFile& file : lay_out_own(own, conversation_.rank())) files.push_back(std::move(file));
+  return files;
+}
+
+// Whole plans are sent only if some rank's is not that of the last save.
+void Save::agree_on_plans(const Json& changes) {
+  PlanCache& cache = job_.plans;
+  std::vector<Json> all_changes;
+  const auto judge = [&](const std::vector<Json>& reports) {
+    std::vector<Json> cached;
+    for (const Json& report : reports) {
+      all_changes.push_back(report.at(0));
+      cached.push_back(report.at(1));
+    }
+    if (!cache.update(cached)) return Json(false);
+    check_changes(all_changes);
+    return Json(true);
+  };
+  if (!conversation_.decide(Json::array({changes, cache.report(plan_, plan_digest_)}), judge)
+           .get<bool>()) {
+    conversation_.decide(report_plan(plan_), [&](const auto& all) {
+      // First, since ranks that disagree on a shape say more than that they have changed it.
+      cache.replace(merge_plans(all));
+      check_changes(all_changes);
+      return Json();
+    });
+  }
+  cache.agree(conversation_.id(), plan_, plan_digest_);
+}
+
+void Save::attend() {
+  conversation_.set_written_percent(writer_->written_percent());
+  conversation_.check();
+}
+
+std::vector<FileRecord> Save::write() {
+  std::vector<FileRecord> files = writer_->finish([&] { attend(); });
+  if (own_draft_) {
+    const Path parent = draft_.parent_path();
+    add_tree(job_.files, own_draft_->path() / parent.filename(), *remote_, parent);
+  }
+  attend();
+  return files;
+}
+
+}  // namespace shardkeep

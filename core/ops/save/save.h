@@ -1,0 +1,61 @@
+// One rank's part in a save, after all ranks have arrived. save_commit.cpp has its last round.
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "format/manifest.h"
+#include "ops/job/job.h"
+#include "ops/plans/roles.h"
+#include "ops/rounds/conversation.h"
+#include "store/staging.h"
+
+namespace shardkeep {
+
+// Destroying it stops the writing and, on rank 0, removes what was not committed.
+class Save {
+ public:
+  Save(Job& job, Conversation& conversation) : job_(job), conversation_(conversation) {}
+
+  void run();
+
+ private:
+  bool is_passed_over();
+  bool is_made_already() const;
+  void draft();
+  Path choose_target();
+  const Staging& begin_staging(const Path& target);
+  void move_other_branch_away(const Path& target);
+  void claim_run_of(const Path& target);
+  Json summarize(const State& state) const;
+  Json stage(const std::vector<Json>& reports);
+  std::vector<DataFile> plan(const State& state, const std::vector<Role>& roles);
+  void attend();
+  void agree_on_plans(const Json& changes);
+  std::vector<FileRecord> write();
+  // These are in save_commit.cpp. A commit's outcome has its bytes, and any flaw.
+  Json conclude(const std::vector<FileRecord>& written, const FileSet& staged);
+  Json learn_outcome(const Error& cause, const FileSet& staged);
+  Json commit_checkpoint(const std::vector<Json>& written);
+  void prune_after_commit();
+  bool may_lose_synced_files();
+
+  Job& job_;
+  Conversation& conversation_;
+  Path target_ = conversation_.spec().path;
+  std::optional<Staging> staging_;   // on rank 0
+  Manifest manifest_;                // on rank 0
+  bool is_repeat_ = false;           // on rank 0: for a caller that came too late for the last save
+  bool lacks_an_optimizer_ = false;  // on rank 0: so it cannot stand for an automatic save
+  std::unique_ptr<FileServer> server_;  // on rank 0
+  // On a rank that cannot see the staging directory: rank 0's files, and where its own hooks write.
+  std::unique_ptr<FileSystem> remote_;
+  std::optional<Scratch> own_draft_;
+  Path draft_;
+  std::deque<Object> shares_;
+  std::vector<PlannedObject> plan_;  // of `shares_`
+  std::uint64_t plan_digest_ = 0;
+  std::optional<Writer> writer_;
+};
+
+}  // namespace shardkeep

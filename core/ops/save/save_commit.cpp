@@ -1,0 +1,130 @@
+// The last round of a save. Whatever fails in it, what each rank reports is what the disk has.
+#include "io/mounts.h"
+#include "ops/save/save.h"
+#include "retention/retention.h"
+#include "store/commit.h"
+
+namespace shardkeep {
+
+Json Save::conclude(const std::vector<FileRecord>& written, const FileSet& staged) {
+  try {
+    return conversation_.conclude(written, [&](const auto& all) { return commit_checkpoint(all); });
+  } catch (const Error& error) {
+    if (conversation_.spec().occasion == Occasion::kTrial || !conversation_.lacks_last_decision())
+      throw;
+    if (std::optional<Json> decision = conversation_.await_last_decision())
+      return std::move(*decision);
+    if (!conversation_.lacks_last_decision()) throw;
+    return learn_outcome(error, staged);
+  }
+}
+
+// For a rank that has done its part, and will not hear from rank 0.
+Json Save::learn_outcome(const Error& cause, const FileSet& staged) {
+  bool is_final = false;
+  try {
+    // Or a rank 0 that was only frozen would commit what this rank has reported as lost.
+    if (!remote_ && conversation_.has_lost_rank_0()) {
+      revoke_scratch(job_.files, staged.directory);
+      is_final = true;
+    }
+    if (const std::optional<Listing> there = find_commit(job_.files, target_, staged.id)) {
+      job_.files.sync_directory(target_);
+      job_.files.sync_directory(target_.parent_path());
+      conversation_.trainer().log(
+          SK_LOG_WARNING,
+          fmt::format("{} was saved, though {}", target_.filename().string(), cause.what()));
+      return {{"bytes", there->bytes}};
+    }
+  } catch (const Error&) {
+    is_final = false;
+  }
+  if (!is_final) {
+    conversation_.qualify_outcome(
+        Error(cause.code(),
+              "{} may or may not have been saved: {}, after this rank had written its "
+              "part. If `shardkeep ls` shows it, it is whole.",
+              target_.filename().string(), cause.what()));
+  }
+  throw Error(cause);
+}
+
+Json Save::commit_checkpoint(const std::vector<Json>& written) {
+  server_.reset();
+  for (const Json& rank : written) {
+    for (const Json& file : rank) manifest_.files.push_back(file);
+  }
+  Json outcome = {{"bytes", manifest_.bytes()}};
+  if (conversation_.spec().occasion == Occasion::kTrial) {
+    may_lose_synced_files();
+    staging_.reset();
+    return outcome;
+  }
+  manifest_.index = job_.plans.index();
+  // Another job may have taken over while this one was suspended.
+  claim_run_of(target_);
+  Staging& staging = staging_.value();
+  try {
+    commit(job_.files, job_.catalog, job_.lineage, staging, manifest_, is_repeat_);
+  } catch (...) {
+    const Error error = current_error();
+    if (!staging.is_published() && !find_commit(job_.files, target_, staging.id())) throw;
+    outcome["flaw"] = error.what();
+  }
+  job_.last_committed = {conversation_.spec().position, lacks_an_optimizer_ ? Path() : target_};
+  try {
+    if (!outcome.contains("flaw")) prune_after_commit();
+  } catch (...) {
+    const std::string cause = current_error().what();
+    // What follows the colon may have a temporary name, which differs at each try.
+    if (job_.is_news(cause.substr(0, cause.find(": ")))) {
+      conversation_.trainer().log(SK_LOG_WARNING,
+                                  fmt::format("{} was saved, but older files remain: {}",
+                                              target_.filename().string(), cause));
+    }
+  }
+  staging_.reset();
+  return outcome;
+}
+
+void Save::prune_after_commit() {
+  if (staging_->is_merged()) remove_superseded_files(job_.files, target_, manifest_);
+  staging_.reset();
+  const Spec& spec = conversation_.spec();
+  Retention retention = job_.config.retention;
+  retention.keeps_previous = may_lose_synced_files();
+  if (!spec.spared.empty()) retention.spared = absolute_path(spec.spared);
+  if (spec.keep > 0) {
+    // A framework's own limit removes whole folders, and its scripts count on that.
+    retention.newest = spec.keep;
+    retention.takes_foreign_files = true;
+  }
+  prune(job_.files, job_.catalog, target_, manifest_.ancestry, retention,
+        [&](const Listing& other) {
+          if (!job_.is_news(other.id)) return;
+          conversation_.trainer().log(
+              SK_LOG_WARNING,
+              fmt::format(
+                  "{} (step {}) is not pruned, since this job does not descend from it. Remove it "
+                  "yourself if it is not needed",
+                  other.path.string(), other.step));
+        });
+}
+
+// Warns once for each such mount.
+bool Save::may_lose_synced_files() {
+  if (job_.config.trusts_fsync) return !*job_.config.trusts_fsync;
+  const std::optional<std::string> mount = find_write_back_mount(target_.parent_path());
+  if (mount && job_.is_news(*mount)) {
+    conversation_.trainer().log(
+        SK_LOG_WARNING,
+        fmt::format("on the mount {}, fsync may return before the data has left this host, so the "
+                    "newest checkpoint can be lost with the host. Pruning keeps the previous one "
+                    "too, but a save over one name cannot. If the mount does write through, set "
+                    "checkpoint.trust_fsync = true",
+                    *mount));
+  }
+  return mount.has_value();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,216 @@
+#include "readiness/board.h"
+
+#include <algorithm>
+
+namespace shardkeep {
+namespace {
+
+// Enough for any rank that is merely late, in a job that never steps.
+constexpr std::uint64_t kRequestsRemembered = 64;
+
+bool is_waiting(const Request& request) { return !request.ready && !request.failure; }
+
+// A late caller can share a result that is on disk, but not tensors that were sent to others.
+bool takes_late_callers(const Request& request) {
+  return request.spec.kind == RequestKind::kSave || request.spec.kind == RequestKind::kExport;
+}
+
+bool awaits_own_attachments(const Request& request) {
+  return request.staged && !request.attached && !request.released;
+}
+
+bool awaits_others_attachments(const RequestPointer& request) {
+  return request->attached && !request->all_attached && !request->failure;
+}
+
+// For a save with hooks and for a roll call it matters who calls, and a rank that waits in `own`
+// may be about to. Where two such calls would wait for each other the lower rank's goes first,
+// since that is the one to do things alone.
+bool should_wait_for_rank_in(const RequestPointer& own, const Spec& other) {
+  if (!other.depends_on_callers()) return false;
+  if (!own) return true;
+  if (own->spec.is_in_turn()) return false;
+  const RequestKind kind = own->spec.kind;
+  if (kind == RequestKind::kGather || kind == RequestKind::kExport) return true;
+  // Saves run in order, so one cannot wait for another.
+  if (kind == RequestKind::kLoad || (kind == RequestKind::kSave && other.drafts)) return false;
+  return own->spec.opener < other.opener;
+}
+
+}  // namespace
+
+RequestPointer Board::find(std::uint64_t id) const {
+  for (const RequestPointer& request : requests_) {
+    if (request->id == id) return request;
+  }
+  return nullptr;
+}
+
+RequestPointer Board::add(std::uint64_t id, Spec spec) {
+  last_id_ = id;
+  RequestPointer request = std::make_shared<Request>(id, std::move(spec));
+  if (!request->spec.is_in_turn()) request->place_in_line = ++places_in_line_;
+  return requests_.emplace_back(std::move(request));
+}
+
+void Board::note_all_ready(Request& request) {
+  request.all_ready = true;
+  if (!request.place_in_line) request.place_in_line = ++places_in_line_;
+}
+
+RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) {
+  for (const RequestPointer& request : requests_) {
+    if (request->called || !request->spec.joins(spec)) continue;
+    if (is_waiting(*request)) {
+      request->call = call;
+      request->mark = progress.latest_mark();
+      request->ready = true;
+    }
+    request->called = true;
+    request->stopwatch.start(call->made_at);
+    call->is_late = request->call != call;
+    if (!call->is_late || can_share(*request, spec, *call)) return request;
+    if (!spec.drafts || request->failure || goes_beyond(spec.counts, request->spec.counts))
+      continue;
+    call->repeats = request->id;
+    call->warning = fmt::format(
+        "rank {} was read for rank {}'s call before it made its own, so it is saved again as rank "
+        "{} has it, with the files of both",
+        rank_, request->callers.front(), rank_);
+  }
+  return nullptr;
+}
+
+bool Board::can_share(const Request& request, const Spec& spec, Call& call) const {
+  const Spec& first = request.spec;
+  if (!takes_late_callers(request) || first.drafts || first.is_in_turn() || request.failure ||
+      spec.mark_index > first.mark_index || !agree(call.samples, request.served)) {
+    return false;
+  }
+  const bool is_same =
+      call.moved.empty() && std::includes(first.replicated.begin(), first.replicated.end(),
+                                          spec.replicated.begin(), spec.replicated.end());
+  if (is_same) return true;
+  // After a collective this is a later place in the program, where all ranks may have new weights.
+  if (goes_beyond(spec.counts, first.counts)) return false;
+  const int lowest = request.callers.front();
+  call.warning = fmt::format(
+      "rank {} was read for rank {}'s call before it made its own, and has other state now; the "
+      "view of rank {} is saved, so a resume may not be exact",
+      rank_, lowest, std::min(rank_, lowest));
+  return rank_ > lowest;
+}
+
+void Board::fail_unfinished(const Error& error) {
+  for (const RequestPointer& request : requests_) {
+    if (!request->finished && !request->failure) request->failure = error;
+  }
+}
+
+void Board::update() {
+  for (const RequestPointer& request : requests_) {
+    if (presence.at_fence && request->ready && !request->released) {
+      request->stopwatch.hold();
+    } else if (request->has_returned) {
+      request->stopwatch.let_go();
+    }
+  }
+  for (const RequestPointer& pointer : requests_) {
+    Request& request = *pointer;
+    if (!is_waiting(request)) continue;
+    const Spec& spec = request.spec;
+    const Standing standing = progress.standing(spec.position);
+    if (standing == Standing::kLevel) {
+      if (has_passed(request)) make_ready(request);
+    } else if (spec.kind == RequestKind::kLoad) {
+      // It will not call, which the request goes on to say.
+      request.ready = standing == Standing::kAhead || presence.closing;
+    } else if (standing == Standing::kAhead && spec.lacks_gate) {
+      request.failure = refuse_lone_call({rank_});
+    } else if (standing == Standing::kAhead) {
+      request.failure = Error(
+          SK_ERROR_RANKS,
+          "rank {} has begun an optimizer step that the caller, at step {}, has not, so its state "
+          "is gone. Call after the last optimizer's step, and have all ranks make as many steps",
+          rank_, spec.step);
+    } else if (presence.done_training) {
+      request.failure = Error(SK_ERROR_RANKS, "rank {} ended at step {}, before the caller's {}",
+                              rank_, progress.step(), spec.step);
+    }
+  }
+}
+
+bool Board::has_passed(const Request& request) const {
+  if (presence.at_fence || presence.closing) return true;
+  if (request.spec.needs_all_callers()) return false;
+  if (presence.done_training) return true;
+  if (request.spec.at_explicit_mark && progress.latest_mark()->index >= request.spec.mark_index) {
+    return true;
+  }
+  if (!presence.blocked) return false;
+  // The hooks that hold this rank up may make calls of their own.
+  if (request.spec.from_hook &&
+      std::any_of(requests_.begin(), requests_.end(), awaits_others_attachments)) {
+    return true;
+  }
+  if (should_wait_for_rank_in(presence.own, request.spec)) return false;
+  // Serving keeps calls from waiting on each other. But once this call needs nothing more from
+  // other trainers, a later request is likely one that this rank is about to make itself.
+  const RequestPointer& own = presence.own;
+  return !own || request.id < own->id || !(own->all_ready || own->failure);
+}
+
+void Board::make_ready(Request& request) const {
+  request.mark = progress.mark_for(request.spec.mark_index);
+  request.ready = request.mark || request.spec.kind == RequestKind::kLoad;
+  if (request.ready) return;
+  request.failure = Error(SK_ERROR_RANKS,
+                          "rank {} has made several marks since the caller's last. Call mark() "
+                          "once a step, or make the call on all ranks",
+                          rank_);
+}
+
+bool Board::depends_on_collectives(const Request& request) const {
+  return is_waiting(request) && !request.floor.empty() &&
+         progress.standing(request.spec.position) == Standing::kLevel;
+}
+
+void Board::consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts,
+                                 Counts openers_new_groups) {
+  if (!depends_on_collectives(request) || mark != progress.latest_mark()) return;
+  Counts floor = request.floor;
+  for (const auto& [group, count] : request.spec.counts) openers_new_groups.erase(group);
+  // Over the count that another peer in such a group has reported.
+  for (const auto& [group, count] : openers_new_groups) floor[group] = count;
+  if (goes_beyond(counts_since(mark->baseline, counts), floor)) make_ready(request);
+}
+
+bool Board::is_being_read() const {
+  const bool saves_wait = is_drafting();
+  return std::any_of(requests_.begin(), requests_.end(), [&](const RequestPointer& request) {
+    const bool waits = saves_wait && request->spec.kind == RequestKind::kSave;
+    return request->ready && !request->released && !waits;
+  });
+}
+
+bool Board::is_drafting() const {
+  return std::any_of(requests_.begin(), requests_.end(), [](const RequestPointer& request) {
+    return awaits_own_attachments(*request);
+  });
+}
+
+std::vector<std::thread> Board::take_spent() {
+  std::vector<std::thread> threads;
+  for (const RequestPointer& request : requests_) {
+    if (request->finished && request->thread.joinable())
+      threads.push_back(std::move(request->thread));
+  }
+  std::erase_if(requests_, [&](const RequestPointer& request) {
+    return request->finished && (request->called || !takes_late_callers(*request) ||
+                                 request->id + kRequestsRemembered < last_id_ ||
+                                 progress.standing(request->spec.position) == Standing::kAhead);
+  });
+  return threads;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,94 @@
+#include "readiness/spec.h"
+
+#include <fmt/format.h>
+
+#include "io/file_system.h"
+
+namespace shardkeep {
+
+bool Spec::joins(const Spec& other) const {
+  if (kind != other.kind || occasion != other.occasion) return false;
+  // Loads always join, so that ranks that ask for different things hear of it.
+  if (kind == RequestKind::kLoad) return true;
+  const bool is_spelled_alike = !spelled_path.empty() && spelled_path == other.spelled_path;
+  return (path == other.path || is_spelled_alike) && object == other.object &&
+         patterns == other.patterns && drafts == other.drafts &&
+         is_numbered() == other.is_numbered() && step == other.step &&
+         position.loads == other.position.loads &&
+         std::all_of(position.steps.begin(), position.steps.end(), [&](const auto& mine) {
+           const auto theirs = other.position.steps.find(mine.first);
+           return theirs == other.position.steps.end() || theirs->second == mine.second;
+         });
+}
+
+std::string Spec::title() const {
+  switch (kind) {
+    case RequestKind::kSave:
+      if (occasion == Occasion::kTrial) return "the trial checkpoint";
+      return is_numbered() ? "the next checkpoint in " + path : Path(path).filename().string();
+    case RequestKind::kGather:
+      return fmt::format("state_dict('{}')", object);
+    case RequestKind::kExport:
+      return fmt::format("the export of '{}'", object);
+    case RequestKind::kRollCall:
+      return object;
+    default:
+      return "the load";
+  }
+}
+
+std::string Spec::goal() const {
+  if (kind == RequestKind::kLoad) return "call load, as all ranks must,";
+  if (is_in_turn()) return fmt::format("come to the automatic save of step {}", step);
+  return fmt::format(
+      "pass the save point at step {} (by a collective, a step, mark() or a call of its own)",
+      step);
+}
+
+Error refuse_lone_call(const std::vector<int>& others) {
+  return {SK_ERROR_CALL,
+          "{} went on without making this call, which on a GPU could deadlock the job, since "
+          "control.gate is false. Make the call on all ranks, or leave the gate on",
+          list_ranks(others)};
+}
+
+namespace {
+
+template <typename AnySpec, typename Visit>
+void visit_sent_fields(AnySpec& spec, const Visit& visit) {
+  visit("kind", spec.kind);
+  visit("path", spec.path);
+  visit("object", spec.object);
+  visit("patterns", spec.patterns);
+  visit("drafts", spec.drafts);
+  visit("least_number", spec.least_number);
+  visit("opener", spec.opener);
+  visit("loads", spec.position.loads);
+  visit("steps", spec.position.steps);
+  visit("step", spec.step);
+  visit("mark_index", spec.mark_index);
+  visit("at_explicit_mark", spec.at_explicit_mark);
+  visit("lacks_gate", spec.lacks_gate);
+  visit("counts", spec.counts);
+  visit("sharded_objects", spec.sharded_objects);
+  visit("replicated", spec.replicated);
+  visit("lazy", spec.lazy);
+  visit("keep", spec.keep);
+  visit("spared", spec.spared);
+  visit("from_hook", spec.from_hook);
+  visit("repeats", spec.repeats);
+  visit("occasion", spec.occasion);
+  visit("spelled_path", spec.spelled_path);
+}
+
+}  // namespace
+
+void to_json(Json& json, const Spec& spec) {
+  visit_sent_fields(spec, [&](const char* name, const auto& field) { json[name] = field; });
+}
+
+void from_json(const Json& json, Spec& spec) {
+  visit_sent_fields(spec, [&](const char* name, auto& field) { json.at(name).get_to(field); });
+}
+
+}  // namespace shardkeep

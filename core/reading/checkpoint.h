@@ -1,0 +1,97 @@
+// Reading a committed checkpoint.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/text.h"
+#include "format/manifest.h"
+#include "format/safetensors.h"
+#include "io/file_system.h"
+#include "reading/held_files.h"
+#include "state/index.h"
+
+namespace shardkeep {
+
+// Damage throws an Error with SK_ERROR_DAMAGED that names the file.
+class Checkpoint {
+ public:
+  // Reads the manifest only.
+  Checkpoint(FileSystem& files, Path path);
+
+  // For a reader beside a live job: also opens every file, so that what is verified is what is
+  // read. This and all later calls may throw taken_away. One reader of several `anchors` the files.
+  static std::unique_ptr<Checkpoint> hold(FileSystem& files, const Path& path, bool anchors = true);
+
+  // Whether the path still has this checkpoint.
+  bool is_current() const;
+  // Equal for readers that hold the same files.
+  std::uint64_t stamp() const { return held_ ? held_->stamp() ^ arrived_ns_ : 0; }
+  // After the last read: throws taken_away if a file that is held has been written to.
+  void check_unchanged() const;
+  // Before reads that cannot be taken back: also if one is lost.
+  void check_present() const;
+
+  // Through which its files are read.
+  FileSystem& files() const { return held_ ? *held_ : files_; }
+  // Relative to the checkpoint. While it is pending, its place may have that of the one before.
+  std::string place_of(const Attachment& file) const;
+
+  const Path& path() const { return path_; }
+  const Manifest& manifest() const { return manifest_; }
+
+  // Checks the sizes and checksums of one of `shares` equal shares of the data files, calling
+  // `between_chunks` as it goes. Returns what is wrong with each bad file.
+  Names check_files(int share, int shares, const std::function<void()>& between_chunks) const;
+
+  // Likewise for the regular files that hooks wrote, be they in place or still pending.
+  Names check_attachments(int share, int shares, const std::function<void()>& between_chunks) const;
+
+  // Checks every byte, and that the pieces cover every tensor. Returns what is wrong.
+  Names verify();
+
+  // Reads the headers and checks the coverage. With a rank, its own state is added to the index:
+  // in place of shared state of the same names if `prefer_own`.
+  void open(std::optional<int> rank, bool prefer_own);
+
+  // The rest is for an open checkpoint.
+  const Index& index() const { return index_; }
+  // Looks through aliases. Null if there is none.
+  const TensorInfo* find(const std::string& name) const { return by_name_->find(name); }
+  // Fills a box of a tensor that `find` gave.
+  void read(const TensorInfo& tensor, const View& destination);
+
+ private:
+  struct Located {
+    const FileRecord* file;
+    StoredPiece piece;
+  };
+  struct Part {
+    Index index;
+    std::map<std::string, std::vector<Located>> pieces;
+  };
+
+  void hold_files();
+  Part read_part(std::optional<int> rank) const;
+  InputFile& input(const FileRecord& file);
+  void read_piece(const Located& source, const View& destination);
+
+  FileSystem& files_;
+  const Path path_;
+  const Manifest manifest_;
+  std::unique_ptr<HeldFiles> held_;
+  std::uint64_t arrived_ns_ = 0;  // the one time that no copy keeps
+  std::map<std::optional<int>, std::vector<const FileRecord*>> files_of_rank_;
+
+  Index index_;
+  std::optional<TensorsByName> by_name_;
+  std::map<std::string, std::vector<Located>> pieces_;
+  std::map<const FileRecord*, std::unique_ptr<InputFile>> inputs_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,63 @@
+// A checkpoint's files, kept open so that a live job cannot take them from under a reader.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "base/error.h"
+#include "io/forwarding.h"
+#include "store/scratch.h"
+
+namespace shardkeep {
+
+// The code of an Error that stays within core: the checkpoint was pruned, saved over or written to
+// while it was read, so the reader begins again.
+inline constexpr std::uint32_t kTakenAway = 1000;
+Error taken_away(const Path& path);
+
+// Repeats `attempt` while it throws that. After a minute and several attempts, it throws an Error
+// with SK_ERROR_IO.
+void retry_if_taken_away(const std::function<void()>& attempt);
+
+// A file that is held opens as it was then, or throws taken_away. Thread-safe once all are held.
+class HeldFiles final : public ForwardingFiles {
+ public:
+  // It will hold up to `count` files, as far as descriptors allow.
+  HeldFiles(FileSystem& files, Path checkpoint, std::size_t count);
+
+  // False if the file cannot be opened, of which a later use says more.
+  bool hold(const std::string& path);
+  // Where an open file does not outlast its removal, links them all into a scratch directory beside
+  // the checkpoint, if this process may. That serves the readers on other hosts too.
+  void anchor();
+
+  // Equal for readers that hold the same files.
+  std::uint64_t stamp() const;
+  // Throws taken_away if any has been written to. One that is only lost spoils no earlier read.
+  void check_unchanged() const;
+  // Throws taken_away if any can no longer be read, and another Error if there are too few
+  // descriptors to open those that have none.
+  void check_present() const;
+
+  std::optional<FileStatus> status(const Path& path) override;
+  std::unique_ptr<InputFile> open(const Path& path) override;
+
+ private:
+  struct Held {
+    FileStamp stamp{};
+    std::shared_ptr<InputFile> input;  // null if there was no descriptor for it
+  };
+  class Input;
+
+  std::shared_ptr<InputFile> reach(const Path& path, const Held& held) const;
+  std::shared_ptr<InputFile> unchanged(const Path& path, const Held& held) const;
+
+  const Path checkpoint_;
+  std::int64_t spare_descriptors_;
+  std::optional<Scratch> anchors_;  // outlives the files, or NFS would keep their names in it
+  std::map<Path, FileStatus> statuses_;
+  std::map<Path, Held> held_;
+};
+
+}  // namespace shardkeep

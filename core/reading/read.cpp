@@ -1,0 +1,65 @@
+#include "reading/read.h"
+
+#include "reading/checkpoint.h"
+#include "state/abi_state.h"
+#include "store/catalog.h"
+
+namespace shardkeep {
+namespace {
+
+Path find_newest(FileSystem& files, const Path& path) {
+  try {
+    return Catalog(files).resolve(path).front().path;
+  } catch (const Error& error) {
+    if (error.code() == SK_ERROR_IO) throw;
+    throw Error(SK_ERROR_ABSENT, "{}", error.what());
+  }
+}
+
+void read_once(FileSystem& files, const Path& path, std::optional<int> rank,
+               const sk_receiver& receiver, bool& has_offered) {
+  const Path newest = find_newest(files, path);
+  try {
+    const std::unique_ptr<Checkpoint> held = Checkpoint::hold(files, newest);
+    Checkpoint& checkpoint = *held;
+    const Manifest& manifest = checkpoint.manifest();
+    if (rank && *rank >= manifest.ranks) {
+      throw Error(SK_ERROR_CALL, "there is no rank {} among its {}", *rank, manifest.ranks);
+    }
+    const Names damage = checkpoint.check_files(0, 1, [] {});
+    if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
+    checkpoint.open(rank, true);
+    if (std::exchange(has_offered, true)) begin_again(receiver);
+    const Origin origin{manifest.step, manifest.ranks, rank.value_or(0)};
+    for (const Object& object :
+         ask_for_destinations(receiver, checkpoint.index(), manifest.objects, origin)) {
+      for (const Tensor& tensor : object.tensors) {
+        const TensorInfo* stored = checkpoint.find(tensor.info.name);
+        check_destination(stored, tensor);
+        for (const View& view : tensor.views) checkpoint.read(*stored, view);
+      }
+    }
+    checkpoint.check_unchanged();
+  } catch (const Error& error) {
+    throw error.within(
+        fmt::format("{} {}", newest.string(),
+                    error.code() == SK_ERROR_DAMAGED ? "is damaged" : "cannot be read"));
+  }
+}
+
+}  // namespace
+
+void begin_again(const sk_receiver& receiver) {
+  if (receiver.begin_again == nullptr) {
+    throw Error(SK_ERROR_IO, "the checkpoint was removed or changed while it was read; try again");
+  }
+  throw_if_failed(receiver.begin_again(receiver.context));
+}
+
+void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
+                     const sk_receiver& receiver) {
+  bool has_offered = false;
+  retry_if_taken_away([&] { read_once(files, path, rank, receiver, has_offered); });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,233 @@
+#include "snapshot/writer.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/thread.h"
+#include "snapshot/linking_output.h"
+#include "state/batches.h"
+#include "state/copy.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::chrono::milliseconds kCheckInterval{50};
+constexpr std::string_view kSnapshotCopy = "the copy of its tensors to the host";
+
+Error abandonment() { return {SK_ERROR_INTERRUPTED, "the save was abandoned"}; }
+
+View view_of_bytes(const std::string& bytes) {
+  return View::packed(reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data())),
+                      Box::whole({static_cast<std::int64_t>(bytes.size())}), 1);
+}
+
+// A device copies only runs of bytes, so these are packed on the host.
+bool is_strided_on_device(const View& view) { return view.device != nullptr && !view.is_packed(); }
+
+std::vector<const View*> strided_views_on_devices(const std::vector<DataFile>& files) {
+  std::vector<const View*> views;
+  for (const DataFile& file : files) {
+    for (const View& view : file.views) {
+      if (is_strided_on_device(view)) views.push_back(&view);
+    }
+  }
+  return views;
+}
+
+}  // namespace
+
+Writer::Writer(FileSystem& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
+               std::optional<FileSet> earlier, double patience_seconds)
+    : files_(files),
+      pool_(pool),
+      data_(std::move(data)),
+      rank_(rank),
+      target_(std::move(target)),
+      earlier_(std::move(earlier)),
+      patience_seconds_(patience_seconds),
+      watch_(DeviceWatch::current().patience_seconds()),
+      thread_(start_thread("shardkeep-write", [this] { run(); })) {}
+
+Writer::~Writer() {
+  {
+    const std::lock_guard lock(mutex_);
+    abandoned_ = true;
+    queue_.clear();  // for the next save, even if the thread is stuck in a write
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void Writer::copy(const Check& check) {
+  if (pool_.is_pinned()) Device::drain_abandoned_copies();
+  BatchedReader strided(strided_views_on_devices(data_));
+  Chunk chunk;
+  try {
+    for (const DataFile& file : data_) {
+      copy_view(view_of_bytes(file.header), chunk, check);
+      for (const View& view : file.views) {
+        copy_view(is_strided_on_device(view) ? OnHost(strided.next()).view() : view, chunk, check);
+      }
+      if (chunk.block) push(chunk);
+    }
+  } catch (...) {
+    FirstFailure less_telling;
+    less_telling.attempt([&] { finish_downloads(); });
+    throw;
+  }
+  finish_downloads();
+  // From here on the trainer runs, and a call of the driver could be held up by one of its own.
+  const std::lock_guard lock(mutex_);
+  for (Chunk& queued : queue_) queued.filled.clear();
+}
+
+std::vector<FileRecord> Writer::finish(const Check& check) {
+  start_writing();
+  while (true) {
+    check();
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kCheckInterval, [&] { return written_ || failure_; });
+    if (failure_) std::rethrow_exception(failure_);
+    if (written_) return *written_;
+    check_progress();
+  }
+}
+
+int Writer::written_percent() const {
+  std::uint64_t all = 0;
+  for (const DataFile& file : data_) all += file.bytes;
+  return all == 0 ? 100 : static_cast<int>(100 * written_bytes_ / all);
+}
+
+// After a wait of one interval.
+void Writer::check_progress() {
+  if (const std::optional<Error> error = watch_.overdue()) throw Error(*error);
+  idle_seconds_ += std::chrono::duration<double>(kCheckInterval).count();
+  if (has_moved_.exchange(false)) idle_seconds_ = 0;
+  if (idle_seconds_ <= patience_seconds_) return;
+  throw Error(SK_ERROR_IO,
+              "writing in {} has made no progress for {:.0f} s, with {}% done. If the file system "
+              "is only slow, raise control.timeout",
+              target_.directory.parent_path().string(), idle_seconds_, written_percent());
+}
+
+// A file's layout aligns every element, so none straddles two blocks.
+void Writer::copy_view(const View& view, Chunk& chunk, const Check& check) {
+  const bool is_packed = view.is_packed();
+  const std::int64_t volume = view.box.volume();
+  for (std::int64_t done = 0; done < volume;) {
+    if (!chunk.block) chunk = {take_block(check), 0};
+    const auto room = static_cast<std::int64_t>(kBlockBytes - chunk.bytes);
+    const std::int64_t count = std::min(volume - done, room / view.element_bytes);
+    const auto bytes = static_cast<std::size_t>(count * view.element_bytes);
+    std::byte* to = chunk.block.get() + chunk.bytes;
+    if (view.device != nullptr) {
+      Driver& driver = (*devices_.insert(view.device).first)->driver();
+      driver.download(driver.own_stream(), to, view.data + done * view.element_bytes, bytes);
+    } else if (is_packed) {
+      copy_past_cache(to, view.data + done * view.element_bytes, bytes);
+    } else {
+      read_elements(view, done, count, to);
+    }
+    chunk.bytes += bytes;
+    done += count;
+    if (chunk.bytes == kBlockBytes) push(chunk);
+  }
+}
+
+Events Writer::record_downloads() const {
+  Events events;
+  for (Device* device : devices_) events.push_back(device->record().front());
+  return events;
+}
+
+// Only the deadline ends this wait, since the trainer may free its tensors afterwards.
+void Writer::finish_downloads() {
+  const DeviceWatch::Scope scope(DeviceWatch::current(), nullptr);
+  FirstFailure failure;
+  for (Device* device : devices_) failure.attempt([&] { device->finish_copies(kSnapshotCopy); });
+  failure.raise();
+}
+
+void Writer::start_writing() {
+  const std::lock_guard lock(mutex_);
+  may_write_ = true;
+  changed_.notify_all();
+}
+
+Pool::Block Writer::take_block(const Check& check) {
+  for (std::chrono::milliseconds patience{0};; patience = kCheckInterval) {
+    check();
+    if (Pool::Block block = pool_.take(patience)) return block;
+    start_writing();
+    const std::lock_guard lock(mutex_);
+    if (failure_) std::rethrow_exception(failure_);
+    if (patience.count() > 0) check_progress();
+  }
+}
+
+void Writer::push(Chunk& chunk) {
+  chunk.filled = record_downloads();
+  const std::lock_guard lock(mutex_);
+  queue_.push_back(std::exchange(chunk, {}));
+  if (may_write_) changed_.notify_all();
+}
+
+Writer::Chunk Writer::pop() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return abandoned_ || (may_write_ && !queue_.empty()); });
+  if (abandoned_) throw abandonment();
+  Chunk chunk = std::move(queue_.front());
+  queue_.pop_front();
+  lock.unlock();
+  wait_until_done(chunk.filled, kSnapshotCopy);
+  return chunk;
+}
+
+FileRecord Writer::write_file(const DataFile& file) {
+  FileRecord record{.name = data_file_name(target_.id, rank_, file.part), .bytes = file.bytes};
+  std::optional<Path> earlier;
+  if (file.own) {
+    // Not linked: it is small, and damage to a shared one would cost both checkpoints.
+    record.rank = rank_;
+  } else if (earlier_) {
+    earlier = earlier_->directory / data_file_name(earlier_->id, rank_, file.part);
+  }
+  LinkingOutput output(files_, target_.directory / record.name, file.bytes, earlier,
+                       [this] { has_moved_ = true; });
+  Checksum sum;
+  for (std::uint64_t done = 0; done < file.bytes;) {
+    const Chunk chunk = pop();
+    sum.add(chunk.block.get(), chunk.bytes);
+    output.append(chunk.block.get(), chunk.bytes);
+    done += chunk.bytes;
+    written_bytes_ += chunk.bytes;
+    has_moved_ = true;
+  }
+  output.finish();
+  has_moved_ = true;
+  record.checksum = sum.text();
+  return record;
+}
+
+void Writer::run() {
+  std::vector<FileRecord> records;
+  std::exception_ptr failure;
+  const DeviceWatch::Scope scope(watch_, [this] {
+    has_moved_ = true;  // the file system is not to blame
+    const std::lock_guard lock(mutex_);
+    if (abandoned_) throw abandonment();
+  });
+  try {
+    for (const DataFile& file : data_) records.push_back(write_file(file));
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  const std::lock_guard lock(mutex_);
+  failure_ = failure;
+  written_ = std::move(records);
+  changed_.notify_all();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,99 @@
+// Takes one rank's snapshot and writes it in the background.
+#pragma once
+
+#include <atomic>
+#include <cmath>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "format/data_files.h"
+#include "format/manifest.h"
+#include "io/file_system.h"
+#include "snapshot/pool.h"
+
+namespace shardkeep {
+
+// A directory with data files, and the id in their names.
+struct FileSet {
+  Path directory;
+  std::string id;
+};
+
+// A failure leaves partial files behind, for whoever owns the directory to remove.
+class Writer {
+ public:
+  // Called now and then during a wait; throws to end it.
+  using Check = std::function<void()>;
+
+  // Files that equal those of `earlier` are linked. A wait throws once the file system has taken no
+  // more bytes for `patience_seconds`, however long all of them take.
+  Writer(FileSystem& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
+         std::optional<FileSet> earlier, double patience_seconds = HUGE_VAL);
+  // Abandons what is not yet written.
+  ~Writer();
+  Writer(const Writer&) = delete;
+  Writer& operator=(const Writer&) = delete;
+
+  // Copies the tensors into the pool, at the pace of the disk once the pool is full. Afterwards,
+  // also if it throws, their memory is not needed, unless a device has missed its deadline: that
+  // of the DeviceWatch under which the writer was made. For a device, the pool must be pinned.
+  void copy(const Check& check);
+
+  // Starts the writing, unless a full pool has. Until then it would slow the copies of all ranks.
+  // Waits until the files are durable.
+  std::vector<FileRecord> finish(const Check& check);
+
+  int written_percent() const;
+
+ private:
+  struct Chunk {
+    Pool::Block block;
+    std::size_t bytes = 0;
+    Events filled;
+  };
+
+  void copy_view(const View& view, Chunk& chunk, const Check& check);
+  Events record_downloads() const;
+  void finish_downloads();
+  void start_writing();
+  Pool::Block take_block(const Check& check);
+  void check_progress();
+  void push(Chunk& chunk);
+  Chunk pop();
+  FileRecord write_file(const DataFile& file);
+  void run();
+
+  FileSystem& files_;
+  Pool& pool_;
+  const std::vector<DataFile> data_;
+  const int rank_;
+  const FileSet target_;
+  const std::optional<FileSet> earlier_;
+  const double patience_seconds_;
+
+  std::set<Device*> devices_;  // that have been asked for a copy
+  DeviceWatch watch_;          // over the thread that writes
+
+  std::atomic<std::uint64_t> written_bytes_ = 0;
+  std::atomic<bool> has_moved_ = false;
+  double idle_seconds_ = 0;  // only those in which this process ran and waited
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Chunk> queue_;
+  bool may_write_ = false;
+  bool abandoned_ = false;
+  std::optional<std::vector<FileRecord>> written_;
+  std::exception_ptr failure_;
+  std::thread thread_;
+};
+
+}  // namespace shardkeep

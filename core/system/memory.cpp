@@ -1,0 +1,53 @@
+#include "system/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "base/error.h"
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
+namespace shardkeep {
+
+std::byte* map_blocks(std::size_t bytes) {
+  void* mapped = ::mmap(nullptr, bytes + kBlockBytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) {
+    throw Error(SK_ERROR_INTERNAL, "no memory for the snapshot; lower checkpoint.pool_mib");
+  }
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % kBlockBytes;
+  std::byte* blocks = static_cast<std::byte*>(mapped) + before;
+  if (before > 0) ::munmap(mapped, before);
+  ::munmap(blocks + bytes, kBlockBytes - before);
+  ::madvise(blocks, bytes, MADV_HUGEPAGE);
+  // After a DataLoader's fork, each page would be copied again on the next save's first write.
+  ::madvise(blocks, bytes, MADV_DONTFORK);
+  return blocks;
+}
+
+void unmap_blocks(std::byte* blocks, std::size_t bytes) { ::munmap(blocks, bytes); }
+
+// The C library does this only for copies that are larger than a block.
+void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::size_t done = 0;
+#ifdef __x86_64__
+  constexpr std::size_t kLine = 64;
+  done = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine);
+  std::memcpy(to, from, done);
+  for (; done + kLine <= bytes; done += kLine) {
+    const auto* source = reinterpret_cast<const __m128i*>(from + done);
+    auto* target = reinterpret_cast<__m128i*>(to + done);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,313 @@
+#include "training/sharding.h"
+
+#include <algorithm>
+
+#include "shardkeep/abi.hpp"
+
+namespace shardkeep {
+namespace {
+
+sk_span part_of(const sk_span& span, std::int64_t offset, std::int64_t count) {
+  return span.buffer == 0 ? sk_span{} : sk_span{span.buffer, span.offset + offset, count};
+}
+
+void check_layout(const sk_layout& layout, const Flat& flat) {
+  const bool has_weights = layout.weights.buffer != 0 && layout.masters.buffer != 0 &&
+                           layout.weights.count >= flat.elements && layout.begin >= 0 &&
+                           layout.masters.count >= 0;
+  const bool has_gradients = layout.gradients.buffer != 0 && layout.master_gradients.buffer != 0 &&
+                             layout.gradients.count >= flat.elements &&
+                             layout.master_gradients.count == layout.masters.count;
+  if (has_weights && (has_gradients || !flat.trainable)) return;
+  throw Error(SK_ERROR_PLUGIN, "its layout of a unit of {} elements has a missing or short span",
+              flat.elements);
+}
+
+}  // namespace
+
+Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_lender& lender,
+                   int rank, int ranks)
+    : strategy_(std::move(strategy)),
+      units_(std::move(units)),
+      lender_(lender),
+      type_(own_distributed_type(strategy_->name())),
+      training_(nullptr, strategy_->hooks().end_training),
+      placements_(units_.parameters.size()),
+      progress_(units_.blocks.size()),
+      written_(units_.parameters.size()),
+      seen_(units_.parameters.size()) {
+  try {
+    const sk_plugin& hooks = strategy_->hooks();
+    if (hooks.begin_training == nullptr || hooks.end_training == nullptr ||
+        hooks.lay_out == nullptr) {
+      throw Error(SK_ERROR_CONFIG, "it only saves and loads, and has no hooks that shard training");
+    }
+    auto setup = make_sized<sk_model_setup>();
+    setup.rank = static_cast<std::uint32_t>(rank);
+    setup.ranks = static_cast<std::uint32_t>(ranks);
+    setup.lender = &lender_;
+    sk_training* training = nullptr;
+    throw_if_failed(hooks.begin_training(strategy_->instance(), &setup, &training));
+    training_.reset(training);
+    for (std::size_t flat = 0; flat < units_.flats.size(); ++flat) lay_out(flat);
+  } catch (const Error& error) {
+    throw error.within(fmt::format("strategy '{}'", strategy_->name()));
+  }
+  for (std::size_t block = 0; block < units_.blocks.size(); ++block) {
+    blocks_by_module_[units_.blocks[block].module] = block;
+  }
+}
+
+void Sharding::lay_out(std::size_t index) {
+  const Flat& flat = units_.flats[index];
+  const Block& block = units_.blocks[flat.block];
+  auto unit = make_sized<sk_unit>();
+  unit.flags = (flat.trainable ? SK_UNIT_TRAINABLE : 0) | (block.encloses ? SK_UNIT_ENCLOSES : 0);
+  unit.elements = flat.elements;
+  unit.master_dtype = flat.master_dtype.c_str();
+  unit.compute_dtype = flat.compute_dtype.c_str();
+  auto layout = make_sized<sk_layout>();
+  throw_if_failed(strategy_->hooks().lay_out(training_.get(), &unit, &layout));
+  check_layout(layout, flat);
+
+  const bool is_whole = layout.begin == 0 && layout.masters.count == layout.weights.count;
+  is_whole_ = is_whole_ && is_whole;
+  const std::int64_t last = layout.begin + layout.masters.count;
+  for (const std::size_t i : flat.parameters) {
+    const auto& [name, _, offset, elements] = units_.parameters[i];
+    const std::int64_t begin = std::clamp(offset, layout.begin, last);
+    const std::int64_t count = std::clamp(offset + elements, layout.begin, last) - begin;
+    placements_[i] = {sizeof(sk_placement),
+                      is_whole ? 1U : 0U,
+                      block.module,
+                      part_of(layout.weights, offset, elements),
+                      part_of(layout.gradients, offset, elements),
+                      part_of(layout.masters, begin - layout.begin, count),
+                      part_of(layout.master_gradients, begin - layout.begin, count),
+                      count > 0 ? begin - offset : 0,
+                      layout.replica,
+                      layout.replicas};
+  }
+}
+
+bool Sharding::is_accumulating() const {
+  return std::count(written_.begin(), written_.end(), 1) > 0;
+}
+
+void Sharding::begin_forward(std::size_t module, std::uint32_t flags) {
+  const std::size_t block = block_at(module);
+  if (in_backward_) return enter(block);
+  if (depth_++ == 0) {
+    records_ = (flags & SK_FORWARD_RECORDS) != 0;
+    // A unit that is called on its own has no pass through the model around it.
+    opened_ = block == 0 ? 0 : progress_.size();
+  }
+  Progress& progress = progress_[block];
+  ++progress.running;
+  if (progress.first_call == 0) progress.first_call = ++calls_;
+  if (records_) {
+    // A call that is not recorded may be repeated by the backward, which then reports it.
+    const bool reports =
+        (flags & SK_FORWARD_INPUT_GRADIENTS) != 0 || (flags & SK_FORWARD_RECORDS) == 0;
+    progress.awaited_calls += reports ? 1 : 0;
+    progress.has_unreported_call = progress.has_unreported_call || !reports;
+  }
+  sweep_forward_to(is_whole_ ? progress_.size() - 1 : block);
+  if (!progress.is_open) open(block, false);
+}
+
+void Sharding::end_forward(std::size_t module) {
+  const std::size_t block = block_at(module);
+  if (in_backward_ || progress_[block].running == 0) return;
+  --depth_;
+  progress_[block].last_call = calls_;
+  if (--progress_[block].running == 0) close(block);
+  if (depth_ > 0) return;
+  // Other ranks may have run what this one has skipped.
+  for (std::size_t skipped = 0; skipped < progress_.size(); ++skipped) {
+    sweep_forward_to(skipped);
+    close(skipped);
+  }
+  notify(strategy_->hooks().after_pass);
+}
+
+void Sharding::sweep_forward_to(std::size_t block) {
+  while (opened_ <= block) open(opened_++, true);
+}
+
+void Sharding::open(std::size_t block, bool prefetches) {
+  progress_[block].is_open = true;
+  for (const std::size_t flat : units_.blocks[block].flats) {
+    const auto next = static_cast<std::int64_t>(flat + 1);
+    const bool has_next = prefetches && next < std::ssize(units_.flats);
+    notify(strategy_->hooks().before_forward, next - 1, has_next ? next : -1);
+  }
+}
+
+void Sharding::close(std::size_t block) {
+  if (!std::exchange(progress_[block].is_open, false)) return;
+  for (const std::size_t flat : units_.blocks[block].flats) {
+    notify(strategy_->hooks().after_forward, static_cast<std::int64_t>(flat));
+  }
+}
+
+void Sharding::begin_backward(std::size_t module, std::uint32_t flags) {
+  const std::size_t block = block_at(module);
+  if (!std::exchange(in_backward_, true)) {
+    synchronizes_ = (flags & SK_BACKWARD_SYNCHRONIZES) != 0;
+    unentered_ = unfinished_ = progress_.size();
+    knows_skips_ = progress_[0].awaited_calls > 0 || progress_[0].has_unreported_call;
+  }
+  knows_skips_ = knows_skips_ && (flags & SK_BACKWARD_OF_OLD_FORWARD) == 0;
+  if ((flags & SK_BACKWARD_OF_OLD_FORWARD) != 0 && block >= unfinished_ && !is_whole_) {
+    throw Error(SK_ERROR_CALL,
+                "this backward goes through forwards from before and after the last one, and the "
+                "weights for the older are freed by now; give each of them a backward of its own");
+  }
+  for (std::size_t above = block + 1; above < unentered_; ++above) {
+    Progress& other = progress_[above];
+    other.is_passed_over = (flags & SK_BACKWARD_IN_REVERSE) != 0 && !other.entered &&
+                           other.first_call > progress_[block].last_call;
+  }
+  enter(block);
+}
+
+// An enclosing block is reached before those in it, and so is out of turn.
+void Sharding::enter(std::size_t block) {
+  const std::size_t last = is_whole_ ? 0 : block;
+  while ((is_whole_ || !units_.blocks[block].encloses) && unentered_ > last) {
+    enter_one(--unentered_);
+    if (is_skipped(unentered_)) leave_complete(false);
+  }
+  enter_one(block);
+}
+
+void Sharding::enter_one(std::size_t block) {
+  if (std::exchange(progress_[block].entered, true)) return;
+  const Block& entered = units_.blocks[block];
+  for (auto flat = entered.flats.rbegin(); flat != entered.flats.rend(); ++flat) {
+    auto next = entered.encloses ? -1 : static_cast<std::int64_t>(*flat) - 1;
+    while (next >= 0 && units_.blocks[units_.flats[next].block].encloses) --next;
+    notify(strategy_->hooks().before_backward, static_cast<std::int64_t>(*flat), next);
+  }
+}
+
+bool Sharding::begin_gradient(std::size_t parameter) {
+  const PackedParameter& packed = units_.parameters[checked(parameter)];
+  const std::size_t block = units_.flats[packed.flat].block;
+  if (!in_backward_ || !progress_[block].entered || block >= unfinished_) {
+    throw Error(SK_ERROR_CALL,
+                "{} got a gradient outside its unit's backward. A unit's forward must return all "
+                "that the loss uses of it; choose a module around it as the unit",
+                packed.name);
+  }
+  return std::exchange(written_[parameter], 1) != 0;
+}
+
+void Sharding::end_gradient(std::size_t parameter) {
+  if (!seen_[checked(parameter)])
+    ++progress_[units_.flats[units_.parameters[parameter].flat].block].gradients;
+  seen_[parameter] = true;
+  leave_complete(false);
+}
+
+void Sharding::end_backward(std::size_t module) {
+  Progress& progress = progress_[block_at(module)];
+  if (!in_backward_) return;
+  progress.has_reported_call = true;
+  --progress.awaited_calls;
+  leave_complete(false);
+}
+
+// It is reduced at the place where the ranks that used it do that. Their gathers and reductions
+// then come in one order, which NCCL needs of two groups.
+bool Sharding::is_skipped(std::size_t block) const {
+  const Progress& progress = progress_[block];
+  return knows_skips_ && !is_whole_ && (progress.first_call == 0 || progress.is_passed_over);
+}
+
+// Its gradients may all be in while a frozen layer before them still needs its weights, even in a
+// call that seems to have no input with a gradient: prefix tuning hides one in a cache.
+bool Sharding::is_complete(std::size_t block) const {
+  if (is_skipped(block)) return true;
+  const Progress& progress = progress_[block];
+  std::size_t trainable = 0;
+  bool has_frozen = false;
+  for (const std::size_t flat : units_.blocks[block].flats) {
+    has_frozen = has_frozen || !units_.flats[flat].trainable;
+    trainable += units_.flats[flat].trainable ? units_.flats[flat].parameters.size() : 0;
+  }
+  const bool has_all = progress.gradients == trainable;
+  if (is_whole_) return has_all;
+  if (progress.awaited_calls != 0) return false;
+  return progress.has_unreported_call ? has_all && !has_frozen : progress.has_reported_call;
+}
+
+void Sharding::leave_complete(bool all) {
+  while (unfinished_ > 0 && (all || is_complete(unfinished_ - 1))) {
+    const std::size_t block = --unfinished_;
+    while (unentered_ > block) enter_one(--unentered_);
+    const std::vector<std::size_t>& flats = units_.blocks[block].flats;
+    for (auto flat = flats.rbegin(); flat != flats.rend(); ++flat) {
+      for (const std::size_t parameter : units_.flats[*flat].parameters) {
+        if (!synchronizes_ || !units_.flats[*flat].trainable || written_[parameter] != 0) continue;
+        throw_if_failed(lender_.copy(lender_.context, &placements_[parameter].gradients, nullptr));
+      }
+      notify(strategy_->hooks().after_backward, static_cast<std::int64_t>(*flat));
+    }
+  }
+}
+
+void Sharding::finish_backward(std::uint8_t* used) {
+  if (!in_backward_) return;
+  if (used != nullptr) leave_complete(true);
+  synchronizes_ = synchronizes_ && used != nullptr;
+  notify(strategy_->hooks().after_pass);
+  if (synchronizes_) {
+    throw_if_failed(lender_.any(lender_.context, written_.data(), written_.size()));
+    std::copy(written_.begin(), written_.end(), used);
+  }
+  if (synchronizes_ || used == nullptr) std::fill(written_.begin(), written_.end(), 0);
+  in_backward_ = synchronizes_ = false;
+  std::fill(progress_.begin(), progress_.end(), Progress());
+  std::fill(seen_.begin(), seen_.end(), false);
+  if (used == nullptr) end_step();
+}
+
+void Sharding::begin_step() {
+  if (is_accumulating()) {
+    throw Error(SK_ERROR_CALL,
+                "the last backward before this step did not synchronize, so the step would miss "
+                "its gradients; make that one outside no_sync()");
+  }
+  notify(strategy_->hooks().before_step);
+}
+
+void Sharding::end_step() { notify(strategy_->hooks().after_step); }
+
+std::size_t Sharding::checked(std::size_t parameter) const {
+  if (parameter < units_.parameters.size()) return parameter;
+  throw Error(SK_ERROR_CALL, "the model has no parameter {}", parameter);
+}
+
+std::size_t Sharding::block_at(std::size_t module) const {
+  const auto found = blocks_by_module_.find(module);
+  if (found == blocks_by_module_.end()) throw Error(SK_ERROR_CALL, "module {} is no unit", module);
+  return found->second;
+}
+
+void Sharding::notify(Hook hook, std::int64_t flat, std::int64_t next) {
+  if (hook == nullptr) return;
+  auto event = make_sized<sk_event>();
+  event.unit = flat;
+  event.next = next;
+  event.flags = (records_ ? SK_EVENT_RECORDS : 0) | (in_backward_ ? SK_EVENT_BACKWARD : 0) |
+                (synchronizes_ ? SK_EVENT_SYNCHRONIZES : 0);
+  try {
+    throw_if_failed(hook(training_.get(), &event));
+  } catch (const Error& error) {
+    throw error.within(fmt::format("strategy '{}'", strategy_->name()));
+  }
+}
+
+}  // namespace shardkeep

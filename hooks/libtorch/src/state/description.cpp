@@ -1,0 +1,134 @@
+#include "state/description.h"
+
+#include <ATen/ops/empty.h>
+
+#include "calls.h"
+#include "shardkeep/abi.hpp"
+
+namespace shardkeep::detail {
+namespace {
+
+std::uint32_t device_number(const at::Tensor& tensor) {
+  return tensor.is_cuda() ? SK_CUDA_DEVICE(tensor.get_device()) : SK_HOST;
+}
+
+}  // namespace
+
+void Description::add(std::string name, Piece piece, std::uint32_t spread, bool frozen) {
+  check_storable(name, piece.local);
+  if (piece.shard) flags |= SK_OBJECT_SHARDED;
+  if (piece.shard) spread = SK_SPREAD_SHARDED;
+  // A tensor of its own, so that the memory stays even if the program gives the other new data.
+  piece.local = piece.local.variable_data().resolve_conj().resolve_neg();
+  tensors_.push_back({std::move(name), std::move(piece), spread, frozen});
+}
+
+bool Description::is_first(const std::string& name, const at::Tensor& tensor) {
+  const auto [first, is_new] = first_names_.emplace(tensor.unsafeGetTensorImpl(), name);
+  if (!is_new) aliases_[name] = first->second;
+  return is_new;
+}
+
+void Description::add_value(std::string name, const Json& value, std::uint32_t spread) {
+  values_.push_back({std::move(name), value.dump(), spread});
+}
+
+void Description::watch(const at::Tensor& memory) {
+  watched_.push_back(memory);
+  if (memory.is_cpu()) version_ += memory._version();
+}
+
+void Description::send(sk_state* state) const {
+  std::vector<sk_tensor> tensors;
+  for (const auto& [tensor_name, piece, spread, frozen] : tensors_) {
+    sk_tensor& tensor = tensors.emplace_back(make_sized<sk_tensor>());
+    tensor.flags = (frozen ? SK_TENSOR_FROZEN : 0) | (piece.shard ? SK_TENSOR_FLAT : 0);
+    tensor.name = tensor_name.c_str();
+    tensor.dtype = dtype_name(piece.local.scalar_type(), tensor_name);
+    tensor.spread = spread;
+    tensor.ndim = static_cast<std::uint32_t>(piece.shape().size());
+    tensor.shape = piece.shape().data();
+    tensor.strides = piece.local.strides().data();
+    tensor.data = piece.local.data_ptr();
+    tensor.device = device_number(piece.local);
+    if (!piece.shard) continue;
+    tensor.flat_begin = piece.shard->begin;
+    tensor.flat_count = piece.local.numel();
+    tensor.replica = piece.shard->replica;
+    tensor.replicas = piece.shard->replicas;
+  }
+  for (const auto& [alias, target] : aliases_) {
+    sk_tensor& tensor = tensors.emplace_back(make_sized<sk_tensor>());
+    tensor.name = alias.c_str();
+    tensor.alias_of = target.c_str();
+  }
+  std::vector<sk_value> values;
+  values.reserve(values_.size());
+  for (const Value& value : values_) {
+    values.push_back({sizeof(sk_value), value.spread, value.name.c_str(), value.json.c_str()});
+  }
+  std::vector<const void*> addresses;
+  std::vector<std::uint64_t> sizes;
+  std::vector<std::uint32_t> devices;
+  for (const at::Tensor& tensor : watched_) {
+    devices.push_back(device_number(tensor));
+    addresses.push_back(tensor.const_data_ptr());
+    sizes.push_back(tensor.nbytes());
+  }
+
+  auto object = make_sized<sk_object>();
+  object.kind = kind;
+  object.name = name.c_str();
+  object.distributed_type = distributed_type.c_str();
+  object.flags = flags;
+  object.tensors = tensors.data();
+  object.tensor_count = tensors.size();
+  object.values = values.data();
+  object.value_count = values.size();
+  object.span_addresses = addresses.data();
+  object.span_bytes = sizes.data();
+  object.span_count = sizes.size();
+  object.span_devices = devices.data();
+  object.version = version_;
+  check(sk_state_add(state, &object));
+}
+
+at::Tensor Stored::allocate(const at::Tensor& beside) const {
+  return at::empty(shape, at::dtype(dtype).device(beside.defined() ? beside.device() : at::kCPU));
+}
+
+bool Stored::fits(const at::Tensor& tensor) const {
+  return tensor.defined() && tensor.scalar_type() == dtype && tensor.sizes() == shape;
+}
+
+Offer::Offer(const sk_object& source, std::uint32_t source_rank)
+    : name(source.name), kind(source.kind), flags(source.flags), source_rank(source_rank) {
+  for (const sk_tensor& one : read_sized_array(source.tensors, source.tensor_count)) {
+    if (one.alias_of != nullptr) {
+      aliases[one.name] = one.alias_of;
+    } else {
+      tensors[one.name] = {dtype_named(one.dtype), {one.shape, one.shape + one.ndim}};
+    }
+  }
+  for (const sk_value& one : read_sized_array(source.values, source.value_count)) {
+    values[one.name] = Json::parse(one.json);
+  }
+}
+
+const Stored* Offer::find(const std::string& tensor) const {
+  const auto alias = aliases.find(tensor);
+  const auto found = tensors.find(alias == aliases.end() ? tensor : alias->second);
+  return found == tensors.end() ? nullptr : &found->second;
+}
+
+const Stored& Offer::tensor(const std::string& tensor) const {
+  if (const Stored* stored = find(tensor)) return *stored;
+  throw Error("the checkpoint has no tensor " + tensor + " for this rank", SK_ERROR_MISMATCH);
+}
+
+const Json& Offer::value(const std::string& value) const {
+  if (values.contains(value)) return values.at(value);
+  throw Error("the checkpoint has no state " + value + " for this rank", SK_ERROR_MISMATCH);
+}
+
+}  // namespace shardkeep::detail

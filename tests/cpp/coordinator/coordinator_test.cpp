@@ -1,0 +1,262 @@
+#include "coordinator/coordinator.h"
+
+#include <set>
+
+#include "support/simulated_job.h"
+#include "support/support.h"
+
+namespace shardkeep {
+namespace {
+
+using ::testing::SizeIs;
+
+class Coordinating : public ::testing::Test {
+ protected:
+  static constexpr int kRanks = 3;
+  static constexpr double kTimeout = 30;
+  static constexpr double kCollectiveTimeout = 100;
+
+  Coordinating() { pass(1); }
+
+  // Lets time go by, with heartbeats from the ranks that are not `silent`.
+  void pass(int seconds) {
+    for (int second = 0; second < seconds; ++second) {
+      for (int rank = 0; rank < kRanks; ++rank) {
+        if (silent.contains(rank)) continue;
+        heartbeats[rank].busy = busy.contains(rank);
+        coordinator.receive(rank, {MessageType::kHeartbeat, 0, heartbeats[rank]});
+      }
+      coordinator.tick(1);
+    }
+  }
+
+  void open(int rank, int seen) {
+    coordinator.receive(rank,
+                        {MessageType::kOpen, 0, {{"seen", seen}, {"goal", "come"}, {"spec", 0}}});
+  }
+  void report(int rank, bool last = false) {
+    coordinator.receive(rank, {MessageType::kReport, 1, {{"last", last}}});
+  }
+  void decide() { coordinator.receive(0, {MessageType::kDecision, 1, {{"last", false}}}); }
+
+  std::vector<Json> sent(int rank, MessageType type) const {
+    std::vector<Json> fields;
+    for (const auto& [to, message] : outbox) {
+      if (to == rank && message.type == type) fields.push_back(message.fields);
+    }
+    return fields;
+  }
+  Names warnings() const {
+    Names texts;
+    for (const Json& fields : sent(0, MessageType::kWarning)) texts.push_back(fields.at("text"));
+    return texts;
+  }
+  std::string failure() const {
+    const std::vector<Json> failures = sent(1, MessageType::kFail);
+    return failures.empty() ? "" : failures[0].at("message");
+  }
+
+  std::vector<Heartbeat> heartbeats = std::vector<Heartbeat>(kRanks, {7, "busy"});
+  std::set<int> silent;
+  std::set<int> busy;
+  std::vector<std::pair<int, Message>> outbox;
+  Coordinator coordinator{std::vector<int>(kRanks),
+                          {kTimeout, kCollectiveTimeout},
+                          [this](int rank, const Message& message) {
+                            outbox.emplace_back(rank, message);
+                            return true;
+                          }};
+};
+
+TEST_F(Coordinating, RanksThatStepApartWaitForASecondAndTheLateOneHearsOfADifference) {
+  const auto step = [&](int rank, std::uint64_t digest) {
+    coordinator.receive(rank, message_with(TrackedOptimizers{{"adam"}}));
+    coordinator.receive(rank, message_with(Replicas{"adam", 1, {{"head", digest}}}));
+  };
+  step(1, 7);
+  step(0, 7);
+  EXPECT_THAT(sent(0, ReplicaVerdict::kType), IsEmpty());
+  pass(1);
+  const ReplicaVerdict early = sent(0, ReplicaVerdict::kType).at(0);
+  EXPECT_EQ(early.difference, "");
+  EXPECT_THAT(early.lacking, ElementsAre(2));
+  step(2, 8);
+  const ReplicaVerdict late = sent(2, ReplicaVerdict::kType).at(0);
+  EXPECT_EQ(late.difference, "rank 1 and rank 2 differ at head or just after it");
+  EXPECT_EQ(sent(0, ReplicaVerdict::kType).size(), 1);
+}
+
+TEST_F(Coordinating, Rank0IsWelcomedOnlyOnceTheOthersHaveHeardTheirWelcome) {
+  EXPECT_THAT(sent(1, MessageType::kWelcome), SizeIs(1));
+  coordinator.receive(2, {MessageType::kWelcome});
+  pass(20);
+  EXPECT_THAT(sent(0, MessageType::kWelcome), IsEmpty());
+  coordinator.receive(1, {MessageType::kWelcome});
+  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
+  coordinator.receive(0, {MessageType::kWelcome});
+  pass(1);
+  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
+}
+
+TEST_F(Coordinating, Rank0IsWelcomedThoughARankDiesBeforeItAnswers) {
+  coordinator.receive(2, {MessageType::kWelcome});
+  silent = {1};
+  pass(static_cast<int>(kSilenceSeconds));
+  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
+}
+
+TEST_F(Coordinating, RanksThatOpenAtOnceGetOneRequest) {
+  for (int rank = 0; rank < kRanks; ++rank) open(rank, 0);
+  EXPECT_EQ(sent(2, MessageType::kAnnounce).size(), 1);
+  open(2, 1);
+  EXPECT_EQ(sent(2, MessageType::kAnnounce).size(), 2);
+}
+
+TEST_F(Coordinating, ALateRankIsNamedAtTheTimeout) {
+  open(0, 0);
+  report(0);
+  report(1);
+  pass(30);
+  EXPECT_EQ(failure(), "");
+  EXPECT_EQ(sent(0, MessageType::kNotice).at(0).at("text"),
+            "has waited 10 s for rank 2 (at step 7, busy)");
+  pass(1);
+  EXPECT_THAT(failure(), HasSubstr("rank 2 (at step 7, busy) did not come within 30 s"));
+}
+
+TEST_F(Coordinating, ARankInAnotherKeeperCallIsNotLate) {
+  busy = {2};
+  open(0, 0);
+  report(0);
+  report(1);
+  pass(100);
+  EXPECT_EQ(failure(), "");
+}
+
+TEST_F(Coordinating, WorkAfterTheArrivalHasNoDeadline) {
+  open(0, 0);
+  for (int rank = 0; rank < kRanks; ++rank) report(rank);
+  decide();
+  pass(3600);
+  EXPECT_EQ(failure(), "");
+  EXPECT_LT(sent(0, MessageType::kNotice).size(), 15);
+}
+
+TEST_F(Coordinating, ASilentRankFailsRequestsUntilItSpeaksAgain) {
+  open(0, 0);
+  silent = {2};
+  pass(8);
+  EXPECT_EQ(failure(), "rank 2 stopped answering 8 s ago (last seen at step 7, busy)");
+  silent.clear();
+  outbox.clear();
+  pass(1);
+  open(0, 1);
+  EXPECT_EQ(failure(), "");
+}
+
+TEST_F(Coordinating, ARankThatLeavesAfterItsLastReportDoesNotFailTheCommit) {
+  open(0, 0);
+  report(2, true);
+  coordinator.receive(2, {MessageType::kFail, 1, {{"code", 1}, {"message", "too late"}}});
+  coordinator.receive(2, {MessageType::kLeave, 0, {{"failure", "crash"}}});
+  pass(1);
+  EXPECT_EQ(failure(), "");
+}
+
+TEST_F(Coordinating, RankZeroLeavesWithTheNameOfTheRankThatWasLost) {
+  silent = {2};
+  pass(8);
+  coordinator.receive(0, {MessageType::kClosing, 0, {{"counts", Counts()}}});
+  coordinator.receive(0, {MessageType::kLeave, 0, {{"failure", ""}}});
+  EXPECT_THAT(sent(1, MessageType::kLeave).at(0).dump(), HasSubstr("rank 2 stopped answering"));
+}
+
+TEST_F(Coordinating, ClosingEndsWhenAllCloseAndNotBefore) {
+  coordinator.receive(1, {MessageType::kClosing, 0, {{"counts", Counts()}}});
+  coordinator.receive(2, {MessageType::kClosing, 0, {{"counts", Counts()}}});
+  pass(3600);
+  EXPECT_THAT(sent(1, MessageType::kFinish), IsEmpty());
+  coordinator.receive(0, {MessageType::kClosing, 0, {{"counts", Counts()}}});
+  for (int rank = 0; rank < kRanks; ++rank) EXPECT_EQ(sent(rank, MessageType::kFinish).size(), 1);
+}
+
+TEST_F(Coordinating, AStallIsReportedOnceAndAgainOnlyAfterTheJobHasMoved) {
+  for (const std::int64_t entered : {5, 9}) {
+    for (Heartbeat& heartbeat : heartbeats) heartbeat.counts["0"] = entered;
+    heartbeats[1].counts["0"] = entered - 1;
+    heartbeats[1].place = "train.py:40";
+    outbox.clear();
+    pass(30);
+    EXPECT_THAT(warnings(), IsEmpty());
+    pass(40);
+    EXPECT_THAT(warnings(),
+                ElementsAre(fmt::format(
+                    "training has not advanced for 30 s; rank 1 is the odd one: it has not entered "
+                    "the collective that the others wait in\n"
+                    "RANK  STEP  COLLECTIVES  PHASE  PLACE\n"
+                    "0,2   7     {}            busy   -\n"
+                    "1     7     {}            busy   train.py:40",
+                    entered, entered - 1)));
+  }
+}
+
+TEST_F(Coordinating, RanksThatRunOnWithoutACollectiveAreNoStall) {
+  for (int line = 0; line < 200; ++line) {
+    heartbeats[0].place = fmt::format("evaluate.py:{}", line % 2);
+    pass(1);
+  }
+  EXPECT_THAT(warnings(), IsEmpty());
+  pass(31);
+  EXPECT_THAT(warnings(), ElementsAre(HasSubstr("rank 0 is the odd one: it is not where")));
+}
+
+TEST_F(Coordinating, PeersThatWaitForAWriteAreWarnedOfBeforeTheirGroupGivesUp) {
+  open(0, 0);
+  for (int rank = 0; rank < kRanks; ++rank) report(rank);
+  decide();
+  heartbeats = {
+      {7, "writing", true, {{"0", 1}}}, {7, "", false, {{"0", 2}}}, {7, "", false, {{"0", 2}}}};
+  pass(75);
+  EXPECT_THAT(warnings(), IsEmpty());
+  pass(1000);
+  EXPECT_THAT(warnings(), ElementsAre(HasSubstr(
+                              "a collective on ranks 1, 2 has waited 75 s for rank 0 (at step 7, "
+                              "writing), and the process group gives up after 100 s")));
+  EXPECT_EQ(failure(), "");
+}
+
+TEST_F(Coordinating, ARankThatIsExpelledIsNamedAndHeardNoMore) {
+  open(0, 0);
+  coordinator.expel(2, "it sent a malformed message");
+  EXPECT_EQ(failure(), "rank 2 left on an error (it sent a malformed message)");
+  open(2, 1);
+  EXPECT_EQ(sent(0, MessageType::kAnnounce).size(), 1);
+}
+
+TEST(Watchdog, WaitsForABlockedRankToBeKnownAsSuchHoweverShortTheTimeout) {
+  Watchdog watchdog(2, {.timeout_seconds = 1});
+  JobStatus status{{{}, {}}};
+  status.ranks[0].heartbeat.counts["0"] = 0;
+  status.ranks[1].heartbeat.counts["0"] = 1;
+  EXPECT_THAT(watchdog.watch(status, 0, false), IsEmpty());
+  EXPECT_THAT(watchdog.watch(status, kLookSeconds + kMuteSeconds + 1, false), IsEmpty());
+  status.ranks[0].heartbeat.place = "a blocking call";
+  EXPECT_THAT(watchdog.watch(status, 4, false), ElementsAre(HasSubstr("a blocking call")));
+}
+
+using AmongSimulatedRanks = InDirectory;
+
+TEST_F(AmongSimulatedRanks, OnlyTheFirstSaveHasTrafficThatGrowsWithTheTensors) {
+  const auto traffic = [&](const char* name, int tensors) {
+    SimulatedJob job(root / name, 8, tensors);
+    const std::uint64_t first = job.save(root / name / "first");
+    return std::pair(first, job.save(root / name / "later"));
+  };
+  const auto [first_of_few, later_of_few] = traffic("some", 3);
+  const auto [first_of_many, later_of_many] = traffic("many", 300);
+  EXPECT_GT(first_of_many, 10 * first_of_few);
+  EXPECT_NEAR(later_of_many, later_of_few, 64);
+}
+
+}  // namespace
+}  // namespace shardkeep
