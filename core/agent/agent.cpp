@@ -20,7 +20,7 @@ double patience_with_own_stream(const Trainer& trainer, const Config& config) {
 
 bool all_finished(const Board& board) {
   return std::all_of(board.requests().begin(), board.requests().end(),
-                     [](const RequestPointer& request) { return request->finished; });
+                     [](const RequestPointer& request) { return request->is_finished(); });
 }
 
 }  // namespace
@@ -43,11 +43,11 @@ void Agent::connect(Terms& terms, const Config& config, Serve serve) {
   board_.schedule = Schedule(config.automatic, trainer_.rank());
   loop_ = SocketLoop::connect(address, trainer_.rank());
   probe_ = std::make_unique<TrainerProbe>(trainer_, collectives_, first_counts_,
-                                          [this] { post({MessageType::kStuck}); });
+                                          [this] { post({Stuck()}); });
   const auto on_fault = [this](int, const Error& error) {
     change([&](Board&) {
       const std::string why = error.within("rank 0 sent a malformed message").what();
-      post_locked({MessageType::kLeave, 0, {{"failure", why}}});
+      post_locked({Farewell{why}});
       coordinator_left_ = true;
       lose_coordinator(why);
     });
@@ -86,46 +86,27 @@ void Agent::post_locked(Message message) {
 }
 
 RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) {
-  PendingCall pending{spec, call, nullptr};
-  std::optional<std::uint64_t> asked_after;
-  std::optional<std::string> lost;
-  change([&](Board& board) {
-    pending.joined = board.join(spec, call);
-    board.presence.own = pending.joined;
-    board.presence.blocked = !spec.lazy;
-    pending_call_ = &pending;
-  });
   // It says why another request is opened, so it goes before any warning of that one's.
-  if (const std::string warning = change([&](Board&) { return std::exchange(call->warning, ""); });
-      !warning.empty()) {
-    trainer_.log(SK_LOG_WARNING, fmt::format("{}: {}", spec.title(), warning));
-  }
+  const std::string warning = change([&](Board& board) {
+    board.begin_call(spec, call);
+    return std::exchange(call->warning, "");
+  });
+  if (!warning.empty()) trainer_.log(SK_LOG_WARNING, fmt::format("{}: {}", spec.title(), warning));
   // The coordinator answers at once or is soon given up, so this needs no interrupt.
-  const auto is_settled = [&](const Board& board) {
-    if (pending.joined || coordinator_lost_) {
-      lost = coordinator_lost_;
-      pending_call_ = nullptr;
-      return true;
+  Lock lock(mutex_);
+  while (!board_.presence.own) {
+    if (coordinator_lost_) {
+      board_.drop_unjoined_call();
+      throw Error(SK_ERROR_RANKS, "{}", *coordinator_lost_);
     }
-    if (std::exchange(asked_after, board.last_id()) != board.last_id()) {
-      Spec opened = spec;
-      opened.repeats = call->repeats;
-      post_locked({MessageType::kOpen,
-                   0,
-                   {{"seen", board.last_id()},
-                    {"goal", spec.goal()},
-                    {"least_timeout", spec.least_timeout_seconds},
-                    {"spec", opened}}});
-    }
-    return false;
-  };
-  while (!wait_for(kInterruptInterval, is_settled)) continue;
-  if (!pending.joined) throw Error(SK_ERROR_RANKS, "{}", lost.value_or(""));
-  return pending.joined;
+    if (std::optional<OpenRequest> open = board_.ask_to_open()) post_locked({std::move(*open)});
+    changed_.wait(lock);
+  }
+  return board_.presence.own;
 }
 
 ReplicaVerdict Agent::compare(const Replicas& replicas) {
-  post(message_with(replicas));
+  post(Message{replicas});
   ReplicaVerdict verdict;
   wait([&](const Board&) {
     const bool has_come = replica_verdict_ && replica_verdict_->optimizer == replicas.optimizer &&
@@ -137,16 +118,16 @@ ReplicaVerdict Agent::compare(const Replicas& replicas) {
 }
 
 bool Agent::fail(Request& request, const Error& error) {
-  return change([&](Board&) {
-    const bool is_first = !request.failure;
-    if (is_first) request.failure = error;
-    has_failed_a_request_ = true;
-    // The coordinator ignores this if the failure came from it.
-    post_locked({MessageType::kFail,
-                 request.id,
-                 {{"code", request.failure->code()}, {"message", request.failure->what()}}});
-    return is_first;
-  });
+  return change([&](Board&) { return fail_locked(request, error); });
+}
+
+bool Agent::fail_locked(Request& request, const Error& error) {
+  const bool is_first = !request.failure;
+  if (is_first) request.failure = error;
+  has_failed_a_request_ = true;
+  // The coordinator ignores this if the failure came from it.
+  post_locked({Failure::of(*request.failure), request.id});
+  return is_first;
 }
 
 std::optional<Error> Agent::await_verdict(const Request& request) {
@@ -159,7 +140,7 @@ std::optional<Error> Agent::await_verdict(const Request& request) {
 
 std::optional<Message> Agent::await_decision(const Request& request) {
   const auto find = [&] {
-    return std::ranges::find(request.inbox, MessageType::kDecision, &Message::type);
+    return std::ranges::find_if(request.inbox, &Message::is<RoundDecision>);
   };
   Lock lock(mutex_);
   changed_.wait_for(lock, kDecisionPatience, [&] {
@@ -178,7 +159,7 @@ void Agent::stop_reading(const Error& cause) {
   change([&](Board& board) {
     board.presence.leave_call();
     for (const RequestPointer& request : board.requests()) {
-      if (request->ready && !request->released && !request->failure) request->failure = error;
+      if (request->may_read_state() && !request->failure) request->failure = error;
     }
   });
   Lock lock(mutex_);
@@ -186,11 +167,16 @@ void Agent::stop_reading(const Error& cause) {
 }
 
 void Agent::give_up(Request& own, const Error& cause) {
-  fail(own, cause.within(fmt::format("on rank {}", trainer_.rank())));
+  const bool goes_on = change([&](Board&) {
+    if (!own.can_be_given_up()) return true;
+    fail_locked(own, cause.within(fmt::format("on rank {}", trainer_.rank())));
+    return false;
+  });
   stop_reading(cause);
+  if (goes_on) return;
   Lock lock(mutex_);
-  changed_.wait(lock, [&] { return own.finished || own.handed_over; });
-  own.finished = true;
+  changed_.wait(lock, [&] { return own.is_finished() || own.phase() == Phase::kHandedOver; });
+  if (!own.is_finished()) own.finish(own.failure);
 }
 
 void Agent::reap() {
@@ -225,7 +211,7 @@ void Agent::end_training() {
 
 void Agent::wait_until_unneeded() {
   Lock lock(mutex_);
-  post_locked({MessageType::kDropped});
+  post_locked({KeeperDropped()});
   changed_.wait(lock, [&] { return is_unneeded_ || coordinator_left_ || leaving_; });
 }
 
@@ -234,7 +220,7 @@ void Agent::wait_to_close() {
   change([&](Board& board) {
     board.presence.closing = true;
     probe_->look_away();
-    post_locked({MessageType::kClosing, 0, {{"counts", last_counts_}}});
+    post_locked({Closing{last_counts_}});
   });
   bool over = false;
   while (!over) {
@@ -275,7 +261,7 @@ void Agent::leave(const std::string& failure) {
   std::unique_ptr<SocketLoop> loop;
   const Progress::Dropped marks = change([&](Board& board) {
     const bool matters = trainer_.rank() == 0 || !failure.empty() || has_failed_a_request_;
-    post_locked({MessageType::kLeave, 0, {{"failure", failure}}});
+    post_locked({Farewell{failure}});
     loop = std::move(loop_);
     if (loop && (!matters || coordinator_lost_)) loop->abandon_unsent();
     return board.progress.restart_marks({});

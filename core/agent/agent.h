@@ -12,7 +12,6 @@
 
 #include "agent/bootstrap.h"
 #include "net/socket_loop.h"
-#include "protocol/replica_messages.h"
 #include "readiness/board.h"
 #include "trainer/collectives.h"
 #include "trainer/probe.h"
@@ -82,7 +81,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   // For a trainer that stops waiting: fails the requests that may still read this rank, and waits
   // until they do not.
   void stop_reading(const Error& cause);
-  // Likewise for its own request too, and waits until that is finished.
+  // Likewise for its own request too, unless that is too far on, and waits until it is finished.
   void give_up(Request& own, const Error& cause);
 
   // Uses this rank's turn to save unasked, if it has one, once any poll for that is over.
@@ -109,22 +108,18 @@ class Agent : public std::enable_shared_from_this<Agent> {
       agent.changed_.notify_all();
     }
   };
-  struct PendingCall {
-    const Spec& spec;
-    const std::shared_ptr<Call>& call;
-    RequestPointer joined;
-  };
 
   void reap();
   void on_message(const Message& message);
-  void on_announce(const Message& message);
-  void on_request_message(const Message& message);
-  void on_agreed(const Json& fields);
+  void on_new_request(std::uint64_t id, const Spec& spec);
+  void on_notice(std::uint64_t id, const std::string& text);
+  void on_agreed(const AgreedTurn& agreed);
   void tend_schedule(double elapsed_seconds);
   void abandon_schedule(const std::string& why);
   void watch_devices();
   void on_tick(double elapsed_seconds);
   void lose_coordinator(const std::string& why);
+  bool fail_locked(Request& request, const Error& error);
   void post_locked(Message message);
   std::string activity() const;
 
@@ -139,7 +134,6 @@ class Agent : public std::enable_shared_from_this<Agent> {
   std::mutex mutex_;
   std::condition_variable changed_;
   Board board_;
-  PendingCall* pending_call_ = nullptr;
   std::optional<ReplicaVerdict> replica_verdict_;  // the latest
   bool is_welcomed_ = false;
   double silent_seconds_ = 0;

@@ -6,105 +6,68 @@ namespace shardkeep {
 void Agent::on_message(const Message& message) {
   change([&](Board& board) {
     // A rank awaits the outcome of a save even as it leaves.
-    const bool is_outcome =
-        message.type == MessageType::kFail || message.type == MessageType::kDecision;
-    if (coordinator_left_ || (leaving_ && !is_outcome)) return;
+    if (coordinator_left_ || (leaving_ && !message.is<Failure, RoundDecision>())) return;
     silent_seconds_ = 0;
     coordinator_lost_.reset();
     if (Gate* gate = collectives_.find_gate()) {
       gate->set_coordinator_lost(false);
-      if (concerns_gates(message.type)) {
+      if (message.concerns_gates()) {
         if (std::optional<Message> answer = gate->receive(message)) post_locked(std::move(*answer));
         return;
       }
     }
-    const Json& fields = message.fields;
-    switch (message.type) {
-      case MessageType::kWelcome:
-        is_welcomed_ = true;
-        return post_locked({MessageType::kWelcome});
-      case MessageType::kAnnounce:
-        return on_announce(message);
-      case MessageType::kPropose:
-        return post_locked(board.schedule.make_offer(message));
-      case MessageType::kAgreed:
-        return on_agreed(fields);
-      case MessageType::kReplicaVerdict:
-        replica_verdict_ = fields.get<ReplicaVerdict>();
-        return;
-      case MessageType::kWarning:
-        return probe_->warn(fields.at("text"));
-      case MessageType::kDropped:
-        is_unneeded_ = true;
-        return;
-      case MessageType::kFinish:
-        dismissed_ = true;
-        if (fields.contains("warning")) closing_notices_.push_back(fields.at("warning"));
-        return;
-      case MessageType::kLeave:
-        coordinator_left_ = true;
-        return lose_coordinator(fields.at("failure"));
-      default:
-        break;
-    }
-    if (message.request != 0) return on_request_message(message);
-    if (message.type == MessageType::kNotice) {
-      closing_notices_.push_back(fields.at("text").get<std::string>() +
-                                 ", which may still need its state");
-    } else if (message.type == MessageType::kFloor) {
-      probe_->watch_closers(fields.at("counts"));
-    }
+    message.visit(
+        [&](const Welcome&) {
+          is_welcomed_ = true;
+          post_locked({Welcome()});
+        },
+        [&](const NewRequest& request) { on_new_request(message.request, request.spec); },
+        [&](const TurnPoll& poll) { post_locked({board.schedule.make_offer(poll)}); },
+        [&](const AgreedTurn& agreed) { on_agreed(agreed); },
+        [&](const NoAgreedTurn& none) { abandon_schedule(none.why); },
+        [&](const ReplicaVerdict& verdict) { replica_verdict_ = verdict; },
+        [&](const JobWarning& warning) { probe_->warn(warning.text); },
+        [&](const WaitNotice& notice) { on_notice(message.request, notice.text); },
+        [&](const CollectiveFloor& floor) {
+          message.request == 0 ? probe_->watch_closers(floor.counts) : board.receive(message);
+        },
+        [&](const KeeperDropped&) { is_unneeded_ = true; },
+        [&](const Dismissal& dismissal) {
+          dismissed_ = true;
+          if (dismissal.warning) closing_notices_.push_back(*dismissal.warning);
+        },
+        [&](const Farewell& farewell) {
+          coordinator_left_ = true;
+          lose_coordinator(farewell.failure);
+        },
+        [&](const auto&) { board.receive(message); });
   });
 }
 
-void Agent::on_request_message(const Message& message) {
-  const RequestPointer request = board_.find(message.request);
-  if (!request || request->finished) return;
-  if (message.type == MessageType::kArmed) {
-    request->armed = true;
-  } else if (message.type == MessageType::kFloor) {
-    request->floor = message.fields.at("counts");
-  } else if (message.type == MessageType::kFail) {
-    request->verdict =
-        Error(message.fields.at("code"), "{}", message.fields.at("message").get<std::string>());
-    if (!request->failure) request->failure = request->verdict;
-  } else if (message.type == MessageType::kNotice) {
-    // Not from the request's thread, which may be what is stuck, as in a mount that hangs.
-    const std::string text = message.fields.at("text");
-    if (request->called) probe_->warn(fmt::format("{} {}", request->spec.title(), text));
-  } else if (message.type == MessageType::kFile) {
-    request->file_messages.push_back(message);
-  } else {
-    if (message.type == MessageType::kDecision) board_.note_all_ready(*request);
-    request->inbox.push_back(message);
-  }
-}
-
-void Agent::on_announce(const Message& message) {
-  const RequestPointer request = board_.add(message.request, message.fields.at("spec"));
-  if (pending_call_ != nullptr && !pending_call_->joined) {
-    pending_call_->joined = board_.join(pending_call_->spec, pending_call_->call);
-    board_.presence.own = pending_call_->joined;
-  }
-  if (request->spec.kind == RequestKind::kSave) board_.schedule.note_save();
-  if (request->spec.lazy) post_locked({MessageType::kArmed, request->id});
+void Agent::on_new_request(std::uint64_t id, const Spec& spec) {
+  const RequestPointer request = board_.add(id, spec);
+  if (spec.lazy) post_locked({RequestKnown(), id});
   try {
     request->thread = start_thread("shardkeep-serve", [this, request] { serve_(request); });
   } catch (const std::system_error& error) {
-    request->failure = request->outcome = Error(
-        SK_ERROR_INTERNAL, "rank {} cannot start a thread: {}", trainer_.rank(), error.what());
-    request->released = request->finished = true;
-    post_locked({MessageType::kFail,
-                 request->id,
-                 {{"code", SK_ERROR_INTERNAL}, {"message", request->failure->what()}}});
+    request->failure = Error(SK_ERROR_INTERNAL, "rank {} cannot start a thread: {}",
+                             trainer_.rank(), error.what());
+    request->finish(request->failure);
+    post_locked({Failure::of(*request->failure), id});
   }
 }
 
-void Agent::on_agreed(const Json& fields) {
-  if (fields.contains("failure")) return abandon_schedule(fields.at("failure"));
-  const std::string stop = fields.at("stop");
-  if (!board_.schedule.agree(fields.at("turn"), stop) || trainer_.rank() != 0) return;
-  probe_->warn(fmt::format("{}, so the job will save between two steps and stop", stop));
+// Not from the request's thread, which may be what is stuck, as in a mount that hangs.
+void Agent::on_notice(std::uint64_t id, const std::string& text) {
+  if (id == 0) return closing_notices_.push_back(text + ", which may still need its state");
+  const RequestPointer request = board_.find(id);
+  if (!request || request->is_finished() || !request->is_called()) return;
+  probe_->warn(fmt::format("{} {}", request->spec.title(), text));
+}
+
+void Agent::on_agreed(const AgreedTurn& agreed) {
+  if (!board_.schedule.agree(agreed) || trainer_.rank() != 0) return;
+  probe_->warn(fmt::format("{}, so the job will save between two steps and stop", agreed.stop));
 }
 
 // From here, since a request's own thread may be blocked inside the driver.
@@ -114,7 +77,7 @@ void Agent::watch_devices() {
   const Error error = overdue->within(fmt::format("on rank {}", trainer_.rank()));
   for (const RequestPointer& request : inspect([](const Board& all) { return all.requests(); })) {
     const auto is_reading = [&](const Board&) {
-      return request->ready && !request->released && !request->failure;
+      return request->may_read_state() && !request->failure;
     };
     if (inspect(is_reading)) fail(*request, error);
   }
@@ -142,14 +105,14 @@ void Agent::on_tick(double elapsed_seconds) {
       if (auto warning = board.schedule.find_impatience()) probe_->warn(std::move(*warning));
       probe_->complete(heartbeat, elapsed_seconds);
     }
-    post_locked({MessageType::kHeartbeat, 0, heartbeat});
+    post_locked({std::move(heartbeat)});
   });
 }
 
 void Agent::tend_schedule(double elapsed_seconds) {
-  std::optional<Message> proposal = board_.schedule.tick(elapsed_seconds);
+  std::optional<SaveProposal> proposal = board_.schedule.tick(elapsed_seconds);
   if (coordinator_lost_) return abandon_schedule(*coordinator_lost_);
-  if (proposal) post_locked(std::move(*proposal));
+  if (proposal) post_locked({std::move(*proposal)});
 }
 
 // A launcher ends the survivors of a failed rank with SIGTERM, and they should not keep it waiting.
@@ -170,7 +133,7 @@ void Agent::lose_coordinator(const std::string& why) {
 
 std::string Agent::activity() const {
   for (const RequestPointer& request : board_.requests()) {
-    if (!request->written_percent || request->finished) continue;
+    if (!request->written_percent || request->is_finished()) continue;
     const int percent = *request->written_percent;
     return percent == 0 ? "writing" : fmt::format("writing, {}% done", percent);
   }

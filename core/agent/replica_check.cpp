@@ -20,7 +20,7 @@ ReplicaCheck::ReplicaCheck(Agent& agent, bool is_wanted)
       is_on_(is_wanted && agent.trainer().ranks() > 1 && agent.trainer().describes_stepped()) {}
 
 void ReplicaCheck::note_tracked(const Names& optimizers) {
-  if (is_on_ && !optimizers.empty()) agent_.post(message_with(TrackedOptimizers{optimizers}));
+  if (is_on_ && !optimizers.empty()) agent_.post(Message{TrackedOptimizers{optimizers}});
 }
 
 void ReplicaCheck::restart() {

@@ -3,7 +3,7 @@
 namespace shardkeep {
 
 bool Saving::done() const {
-  return agent_->inspect([&](const Board&) { return request_->finished; });
+  return agent_->inspect([&](const Board&) { return request_->is_finished(); });
 }
 
 std::optional<SaveReport> Saving::report() const {
@@ -11,7 +11,7 @@ std::optional<SaveReport> Saving::report() const {
 }
 
 void Saving::wait() const {
-  const auto is_finished = [&](const Board&) { return request_->finished; };
+  const auto is_finished = [&](const Board&) { return request_->is_finished(); };
   // A wait on another thread says nothing of where the trainer is.
   if (std::this_thread::get_id() != trainer_thread_) {
     while (!agent_->wait_for(std::chrono::seconds(1), is_finished)) continue;
@@ -20,7 +20,7 @@ void Saving::wait() const {
   Presence before;
   agent_->change([&](Board& board) {
     before = board.presence;
-    if (!request_->finished) {
+    if (!request_->is_finished()) {
       board.presence.blocked = true;
       board.presence.own = request_;
     }
@@ -38,7 +38,7 @@ void Saving::wait() const {
 
 void throw_if_it_failed(Agent& agent, Request& request) {
   const std::optional<Error> outcome = agent.change([&](Board&) {
-    request.outcome_seen = request.finished;
+    request.outcome_seen = request.is_finished();
     return request.outcome;
   });
   if (outcome) throw Error(*outcome);

@@ -11,9 +11,11 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "base/error.h"
+#include "base/fields.h"
 
 namespace shardkeep {
 
@@ -52,6 +54,58 @@ struct ExactSerializer<Enum, std::enable_if_t<std::is_enum_v<Enum>>> {
   }
   static void from_json(const auto& json, Enum& value) {
     value = static_cast<Enum>(json.template get<std::underlying_type_t<Enum>>());
+  }
+};
+
+// An array of the members, since a message may hold thousands of such structs.
+template <typename Struct>
+struct ExactSerializer<Struct, std::void_t<decltype(Struct::fields_of(std::declval<Struct&>()))>> {
+  template <typename AnyJson>
+  static void to_json(AnyJson& json, const Struct& value) {
+    json = AnyJson::array();
+    std::apply([&](const auto&... fields) { (json.emplace_back(fields), ...); },
+               Struct::fields_of(value));
+  }
+  static void from_json(const auto& json, Struct& value) {
+    std::size_t next = 0;
+    std::apply([&](auto&... fields) { (json.at(next++).get_to(fields), ...); },
+               Struct::fields_of(value));
+  }
+};
+
+template <typename Empty>
+struct ExactSerializer<Empty, std::enable_if_t<std::is_empty_v<Empty>>> {
+  static void to_json(auto& json, const Empty&) { json = nullptr; }
+  static void from_json(const auto&, Empty&) {}
+};
+
+// An array of none or one, so that a value whose own form is null stays a value.
+template <typename Value>
+struct ExactSerializer<std::optional<Value>> {
+  template <typename AnyJson>
+  static void to_json(AnyJson& json, const std::optional<Value>& value) {
+    json = AnyJson::array();
+    if (value) json.emplace_back(*value);
+  }
+  static void from_json(const auto& json, std::optional<Value>& value) {
+    value.reset();
+    if (!json.empty()) json.at(0).get_to(value.emplace());
+  }
+};
+
+// The alternative's position, and its value.
+template <typename... Kinds>
+struct ExactSerializer<std::variant<Kinds...>> {
+  template <typename AnyJson>
+  static void to_json(AnyJson& json, const std::variant<Kinds...>& value) {
+    json = AnyJson::array({value.index()});
+    std::visit([&](const auto& held) { json.emplace_back(held); }, value);
+  }
+  template <typename AnyJson>
+  static void from_json(const AnyJson& json, std::variant<Kinds...>& value) {
+    std::size_t left = json.at(0).template get<std::size_t>();
+    if (left >= sizeof...(Kinds)) throw AnyJson::type_error::create(302, "an unknown kind", &json);
+    ((left-- == 0 ? void(value = json.at(1).template get<Kinds>()) : void()), ...);
   }
 };
 

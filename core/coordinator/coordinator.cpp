@@ -24,60 +24,49 @@ Coordinator::Coordinator(const std::vector<int>& hosts, Patience patience, Send 
 
 void Coordinator::receive(int rank, const Message& message) {
   Peer& peer = peers_.at(rank);
-  if (peer.left && message.type != MessageType::kLeave) return;
+  if (peer.left && !message.is<Farewell>()) return;
   peer.heard_at = now_;
   peer.connected = true;
   if (!std::exchange(peer.has_arrived, true) && ++arrived_ == std::ssize(peers_)) welcome_others();
 
-  if (concerns_gates(message.type)) return gates_.receive(rank, message);
-  switch (message.type) {
-    case MessageType::kHeartbeat:
-      peer.heartbeat = message.fields;
-      return;
-    case MessageType::kWelcome:
-      peer.is_welcomed = true;
-      return welcome_rank_0();
-    case MessageType::kPropose:
-      return propose(message.fields.at("stop"));
-    case MessageType::kOffer:
-      return take_offer(message);
-    case MessageType::kTrackedOptimizers:
-    case MessageType::kReplicas:
-      return replicas_.receive(rank, message);
-    case MessageType::kOpen:
-      return open(message.fields);
-    case MessageType::kClosing:
-      peer.closing = true;
-      if (lower_floor(closing_floor_, message.fields.at("counts"))) {
-        broadcast({MessageType::kFloor, 0, {{"counts", closing_floor_}}});
-      }
-      return watch_closing();
-    case MessageType::kDropped:
-      peer.dropped = true;
-      return watch_dropping();
-    case MessageType::kStuck:
-      stuck_ = rank;
-      return watch_closing();
-    case MessageType::kLeave:
-      return leave(rank, message.fields.at("failure"));
-    default:
-      // A request that has ended may still have messages on their way.
-      const auto request = requests_.find(message.request);
-      if (request != requests_.end()) handle(rank, message, request->second);
-  }
+  if (message.concerns_gates()) return gates_.receive(rank, message);
+  if (message.is<TrackedOptimizers, Replicas>()) return replicas_.receive(rank, message);
+  message.visit([&](const Heartbeat& heartbeat) { peer.heartbeat = heartbeat; },
+                [&](const Welcome&) {
+                  peer.is_welcomed = true;
+                  welcome_rank_0();
+                },
+                [&](const SaveProposal& proposal) { propose(proposal.stop); },
+                [&](const TurnOffer& offer) { take_offer(offer); },
+                [&](const OpenRequest& asked) { open(asked); },
+                [&](const Closing& closing) {
+                  peer.closing = true;
+                  if (lower_floor(closing_floor_, closing.counts))
+                    broadcast({CollectiveFloor{closing_floor_}});
+                  watch_closing();
+                },
+                [&](const KeeperDropped&) {
+                  peer.dropped = true;
+                  watch_dropping();
+                },
+                [&](const Stuck&) {
+                  stuck_ = rank;
+                  watch_closing();
+                },
+                [&](const Farewell& farewell) { leave(rank, farewell.failure); },
+                [&](const auto&) { handle(rank, message); });
 }
 
 void Coordinator::expel(int rank, const std::string& why) {
-  send_(rank, {MessageType::kLeave,
-               0,
-               {{"failure", fmt::format("rank 0 has given rank {} up: {}", rank, why)}}});
+  send_(rank, {Farewell{fmt::format("rank 0 has given rank {} up: {}", rank, why)}});
   leave(rank, why);
 }
 
 void Coordinator::tick(double elapsed_seconds) {
   now_ += elapsed_seconds;
   if (arrived_ < std::ssize(peers_)) return;
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) peers_[rank].connected = send_(rank, {});
+  for (int rank = 0; rank < std::ssize(peers_); ++rank)
+    peers_[rank].connected = send_(rank, {StillHere()});
   welcome_rank_0();
   // Not for one that is only silent: it may wake, and save.
   gates_.set_lifted(std::any_of(peers_.begin(), peers_.end(),
@@ -95,7 +84,7 @@ void Coordinator::tick(double elapsed_seconds) {
       !requests_.empty() ||
       std::any_of(peers_.begin(), peers_.end(), [](const Peer& peer) { return peer.closing; });
   for (const std::string& warning : watchdog_.watch(status(), now_, is_explained)) {
-    send_(0, {MessageType::kWarning, 0, {{"text", warning}}});
+    send_(0, {JobWarning{warning}});
   }
 }
 
@@ -108,7 +97,7 @@ JobStatus Coordinator::status() const {
 }
 
 void Coordinator::welcome_others() {
-  for (int rank = 1; rank < std::ssize(peers_); ++rank) send_(rank, {MessageType::kWelcome});
+  for (int rank = 1; rank < std::ssize(peers_); ++rank) send_(rank, {Welcome()});
   welcome_rank_0();
 }
 
@@ -120,7 +109,7 @@ void Coordinator::welcome_rank_0() {
   }
   if (next_unwelcomed_ != std::ssize(peers_)) return;
   ++next_unwelcomed_;
-  send_(0, {MessageType::kWelcome});
+  send_(0, {Welcome()});
 }
 
 void Coordinator::leave(int rank, const std::string& failure) {
@@ -128,7 +117,7 @@ void Coordinator::leave(int rank, const std::string& failure) {
   heed_lost_ranks();
   watch_closing();
   // The others would otherwise learn only from the silence that the coordinator is gone.
-  if (rank == 0) broadcast({MessageType::kLeave, 0, {{"failure", root_cause(0)}}});
+  if (rank == 0) broadcast({Farewell{root_cause(0)}});
 }
 
 // Each rank offers the first turn that it has not taken, and takes none until the answer. So all
@@ -136,17 +125,17 @@ void Coordinator::leave(int rank, const std::string& failure) {
 void Coordinator::propose(const std::string& stop) {
   if (!poll_) {
     poll_ = Poll();
-    broadcast({MessageType::kPropose, ++last_poll_});
+    broadcast({TurnPoll{++last_poll_}});
   }
   if (poll_->stop.empty()) poll_->stop = stop;
   heed_lost_ranks();
 }
 
-void Coordinator::take_offer(const Message& offer) {
-  if (!poll_ || offer.request != last_poll_) return;
-  poll_->turn = std::max(poll_->turn, offer.fields.at("turn").get<std::int64_t>());
+void Coordinator::take_offer(const TurnOffer& offer) {
+  if (!poll_ || offer.poll != last_poll_) return;
+  poll_->turn = std::max(poll_->turn, offer.turn);
   if (++poll_->offers < std::ssize(peers_)) return;
-  broadcast({MessageType::kAgreed, 0, {{"turn", poll_->turn}, {"stop", poll_->stop}}});
+  broadcast({AgreedTurn{poll_->turn, poll_->stop}});
   is_stopping_ = is_stopping_ || !poll_->stop.empty();
   poll_.reset();
 }
@@ -154,74 +143,75 @@ void Coordinator::take_offer(const Message& offer) {
 // Also a stop that is agreed on, since without that rank its turn may never come.
 void Coordinator::abandon_poll(int lost) {
   if (!poll_ && !is_stopping_) return;
-  broadcast({MessageType::kAgreed, 0, {{"failure", root_cause(lost)}}});
+  broadcast({NoAgreedTurn{root_cause(lost)}});
   poll_.reset();
   is_stopping_ = false;
 }
 
-void Coordinator::open(const Json& fields) {
-  // The rank has yet to see a request that may be the one it wants. It asks again if not.
-  if (fields.at("seen") != last_request_) return;
-  const double least = fields.value("least_timeout", 0.0);
-  requests_[++last_request_] = {.goal = fields.at("goal"),
-                                .timeout_seconds = std::max(least, timeout_seconds_),
-                                .round_began_at = now_,
-                                .next_notice_at = now_ + notice_delay(0),
-                                .reports = std::vector<int>(peers_.size()),
-                                .done = std::vector<bool>(peers_.size())};
-  broadcast({MessageType::kAnnounce, last_request_, {{"spec", fields.at("spec")}}});
+void Coordinator::open(const OpenRequest& asked) {
+  if (asked.latest_seen != last_request_) return;
+  const Spec& spec = asked.spec;
+  requests_[++last_request_] = {
+      .goal = spec.goal(),
+      .timeout_seconds = std::max(spec.least_timeout_seconds, timeout_seconds_),
+      .round_began_at = now_,
+      .next_notice_at = now_ + notice_delay(0),
+      .reports = std::vector<int>(peers_.size()),
+      .done = std::vector<bool>(peers_.size())};
+  broadcast({NewRequest{spec}, last_request_});
   heed_lost_ranks();
 }
 
-void Coordinator::handle(int rank, const Message& message, Request& request) {
-  const Json& fields = message.fields;
-  switch (message.type) {
-    case MessageType::kArmed:
-      if (++request.armed == std::ssize(peers_)) broadcast(message);
-      return;
-    case MessageType::kReport:
-      ++request.reports[rank];
-      request.done[rank] = fields.at("last").get<bool>();
-      if (fields.contains("counts")) share_floor(message.request, request, fields.at("counts"));
-      send_(0, {MessageType::kReport, message.request, {{"rank", rank}}, message.payload});
-      return;
-    case MessageType::kDecision:
-      ++request.rounds_decided;
-      request.round_began_at = now_;
-      request.next_notice_at = now_ + notice_delay(0);
-      broadcast(message);
-      if (fields.at("last").get<bool>()) requests_.erase(message.request);
-      return;
-    case MessageType::kData:
-    case MessageType::kFile:
-      for (const std::int64_t receiver : fields.at("to")) {
-        if (receiver < 0 || receiver >= std::ssize(peers_)) {
-          throw Error(SK_ERROR_RANKS, "there is no rank {}", receiver);
-        }
-        send_(static_cast<int>(receiver), message);
-      }
-      return;
-    case MessageType::kFail:
-      // After its last report a rank has no say: rank 0 may be committing.
-      if (rank != 0 && request.done[rank]) return;
-      broadcast(message);
-      requests_.erase(message.request);
-      return;
-    default:
-      return;
-  }
+void Coordinator::handle(int rank, const Message& message) {
+  // A request that has ended may still have messages on their way.
+  const auto found = requests_.find(message.request);
+  if (found == requests_.end()) return;
+  Request& request = found->second;
+  const auto pass_on = [&](int receiver) {
+    if (receiver < 0 || receiver >= std::ssize(peers_)) {
+      throw Error(SK_ERROR_RANKS, "there is no rank {}", receiver);
+    }
+    send_(receiver, message);
+  };
+  message.visit(
+      [&](const RequestKnown&) {
+        if (++request.known_to == std::ssize(peers_)) broadcast(message);
+      },
+      [&](const RoundReport& report) {
+        ++request.reports[rank];
+        request.done[rank] = report.is_last;
+        if (report.counts) share_floor(message.request, request, *report.counts);
+        send_(0, {RoundReport{.rank = rank}, message.request, message.payload});
+      },
+      [&](const RoundDecision& decision) {
+        ++request.rounds_decided;
+        request.round_began_at = now_;
+        request.next_notice_at = now_ + notice_delay(0);
+        broadcast(message);
+        if (decision.is_last) requests_.erase(found);
+      },
+      [&](const TensorPieces& pieces) { std::ranges::for_each(pieces.to, pass_on); },
+      [&](const FileCall& call) { pass_on(call.to); },
+      [&](const FileReply& reply) { pass_on(reply.to); },
+      [&](const Failure&) {
+        // After its last report a rank has no say: rank 0 may be committing.
+        if (rank != 0 && request.done[rank]) return;
+        broadcast(message);
+        requests_.erase(found);
+      },
+      [](const auto&) {});
 }
 
 void Coordinator::share_floor(std::uint64_t id, Request& request, const Counts& counts) {
   if (!lower_floor(request.floor, counts)) return;
-  const Message message{MessageType::kFloor, id, {{"counts", request.floor}}};
+  const Message message{CollectiveFloor{request.floor}, id};
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (request.reports[rank] == 0) send_(rank, message);
   }
 }
 
 void Coordinator::fail(std::uint64_t id, const std::string& message) {
-  broadcast({MessageType::kFail, id, {{"code", SK_ERROR_RANKS}, {"message", message}}});
+  broadcast({Failure{SK_ERROR_RANKS, message}, id});
   requests_.erase(id);
 }
 
@@ -256,9 +246,7 @@ void Coordinator::watch_request(std::uint64_t id, Request& request, double elaps
   const double waited = now_ - request.round_began_at;
   request.next_notice_at = now_ + notice_delay(waited);
   if (awaited.empty()) awaited.push_back(0);
-  broadcast({MessageType::kNotice,
-             id,
-             {{"text", fmt::format("has waited {:.0f} s for {}", waited, describe(awaited))}}});
+  broadcast({WaitNotice{fmt::format("has waited {:.0f} s for {}", waited, describe(awaited))}, id});
 }
 
 void Coordinator::watch_dropping() {
@@ -266,7 +254,7 @@ void Coordinator::watch_dropping() {
   if (!std::ranges::all_of(peers_, is_done)) return;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
-    if (peer.dropped && !std::exchange(peer.released, true)) send_(rank, {MessageType::kDropped});
+    if (peer.dropped && !std::exchange(peer.released, true)) send_(rank, {KeeperDropped()});
   }
 }
 
@@ -285,16 +273,16 @@ void Coordinator::watch_closing() {
   // With a rank gone no request can succeed, so there is nothing left to stay for.
   has_dismissed_ = has_dismissed_ || working.empty() || broken || stuck_;
   if (has_dismissed_) {
-    Message finish{MessageType::kFinish};
+    Dismissal dismissal;
     if (stuck_) {
-      finish.fields["warning"] =
+      dismissal.warning =
           fmt::format("waits no longer: {} is in a collective that a closing rank never entered",
                       describe({*stuck_}));
     } else if (broken) {
-      finish.fields["warning"] = "waits no longer: " + *broken;
+      dismissal.warning = "waits no longer: " + *broken;
     }
     for (const int rank : closing) {
-      if (!std::exchange(peers_[rank].dismissed, true)) send_(rank, finish);
+      if (!std::exchange(peers_[rank].dismissed, true)) send_(rank, {dismissal});
     }
     return;
   }
@@ -305,8 +293,8 @@ void Coordinator::watch_closing() {
   if (now_ < next_closing_notice_at_) return;
   const double waited = now_ - *closing_began_at_;
   next_closing_notice_at_ = now_ + notice_delay(waited);
-  const Json text = fmt::format("has waited {:.0f} s for {}", waited, describe(working));
-  for (const int rank : closing) send_(rank, {MessageType::kNotice, 0, {{"text", text}}});
+  const WaitNotice notice{fmt::format("has waited {:.0f} s for {}", waited, describe(working))};
+  for (const int rank : closing) send_(rank, {notice});
 }
 
 void Coordinator::broadcast(const Message& message) {

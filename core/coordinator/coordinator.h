@@ -56,7 +56,7 @@ class Coordinator {
     double next_notice_at = 0;
     double late_seconds = 0;
     int rounds_decided = 0;
-    int armed = 0;
+    int known_to = 0;
     std::vector<int> reports;  // by rank
     std::vector<bool> done;    // has made its last report
     Counts floor;
@@ -73,10 +73,10 @@ class Coordinator {
   void welcome_rank_0();
   void leave(int rank, const std::string& failure);
   void propose(const std::string& stop);
-  void take_offer(const Message& offer);
+  void take_offer(const TurnOffer& offer);
   void abandon_poll(int lost);
-  void open(const Json& fields);
-  void handle(int rank, const Message& message, Request& request);
+  void open(const OpenRequest& asked);
+  void handle(int rank, const Message& message);
   void share_floor(std::uint64_t id, Request& request, const Counts& counts);
   void fail(std::uint64_t id, const std::string& message);
   void heed_lost_ranks();

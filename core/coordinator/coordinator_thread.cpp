@@ -11,7 +11,7 @@ CoordinatorThread::CoordinatorThread(std::unique_ptr<SocketLoop> loop,
       loop_(std::move(loop)) {
   const auto on_message = [this](int rank, const Message& message) {
     coordinator_.receive(rank, message);
-    if (rank == 0 && message.type == MessageType::kLeave) farewell_.set_value();
+    if (rank == 0 && message.is<Farewell>()) farewell_.set_value();
   };
   const auto on_fault = [this](int rank, const Error& error) {
     coordinator_.expel(rank, error.within("it sent a malformed message").what());

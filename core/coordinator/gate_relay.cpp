@@ -15,17 +15,17 @@ void GateRelay::receive(int rank, const Message& message) {
   const int host = hosts_.at(rank);
   // The host's lowest rank may be frozen, and this one is not.
   speakers_[host] = rank;
-  if (message.type == HostReached::kType) {
-    note_reached(host, message.fields);
-  } else if (message.type == Survey::kType) {
+  if (message.is<HostReached>()) {
+    note_reached(host, message.as<HostReached>());
+  } else if (message.is<Survey>()) {
     begin_survey();
-  } else if (message.type == HostCounters::kType) {
-    note_counters(host, message.fields);
+  } else if (message.is<HostCounters>()) {
+    note_counters(host, message.as<HostCounters>());
   } else {
-    MissingRanks asked = message.fields;
+    MissingRanks asked = message.as<MissingRanks>();
     check(asked.counter);
     asked.ranks = Waits(surveyed_).missing(asked.counter);
-    send_(rank, message_with(asked));
+    send_(rank, Message{asked});
   }
 }
 
@@ -45,7 +45,7 @@ void GateRelay::note_reached(int host, const HostReached& reached) {
 
   group.opened = reached.count;
   for (const auto& [other, last] : group.hosts) group.opened = std::min(group.opened, last.count);
-  const Message permits = message_with(Permits{{{-1, reached.group, group.opened}}});
+  const Message permits = Message{Permits{{{-1, reached.group, group.opened}}}};
   group.members_beyond = 0;
   for (const auto& [other, last] : group.hosts) {
     if (last.count > group.opened) group.members_beyond += last.members_here;
@@ -55,7 +55,7 @@ void GateRelay::note_reached(int host, const HostReached& reached) {
 
 void GateRelay::begin_survey() {
   if (!unanswered_.empty()) return;
-  const Message survey = message_with(Survey());
+  const Message survey = Message{Survey()};
   for (const auto& [host, speaker] : speakers_) {
     if (send_(speaker, survey)) unanswered_.insert(host);
   }
@@ -80,7 +80,7 @@ void GateRelay::end_survey() {
       by_host[hosts_[rank]].permits.push_back({rank, counter.group, counter.count});
     }
   }
-  for (const auto& [host, permits] : by_host) send_(speakers_[host], message_with(permits));
+  for (const auto& [host, permits] : by_host) send_(speakers_[host], Message{permits});
 }
 
 void GateRelay::check(const Counter& counter) const {

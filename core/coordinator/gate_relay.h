@@ -9,7 +9,7 @@
 #include <set>
 #include <vector>
 
-#include "protocol/gate_messages.h"
+#include "protocol/message.h"
 
 namespace shardkeep {
 

@@ -25,12 +25,12 @@ std::string describe_difference(int first_rank, const Replicas& first, int rank,
 }  // namespace
 
 void ReplicaJudge::receive(int rank, const Message& message) {
-  if (message.type == TrackedOptimizers::kType) {
-    const TrackedOptimizers tracked = message.fields;
-    for (const std::string& name : tracked.names) trackers_[name].insert(rank);
+  if (message.is<TrackedOptimizers>()) {
+    for (const std::string& name : message.as<TrackedOptimizers>().names)
+      trackers_[name].insert(rank);
     return;
   }
-  const Replicas replicas = message.fields;
+  const Replicas& replicas = message.as<Replicas>();
   const std::pair key(replicas.optimizer, replicas.number);
   Comparison& comparison = comparisons_.try_emplace(key, Comparison{rank, replicas}).first->second;
   if (comparison.difference.empty() && replicas.runs != comparison.first.runs) {
@@ -61,7 +61,7 @@ void ReplicaJudge::answer_if_settled(Comparison& comparison) {
   for (int rank = 0; is_overdue && rank < ranks_; ++rank) {
     if (!trackers.contains(rank)) verdict.lacking.push_back(rank);
   }
-  const Message message = message_with(verdict);
+  const Message message = Message{verdict};
   for (const int rank : std::exchange(comparison.waiting, {})) send_(rank, message);
 }
 

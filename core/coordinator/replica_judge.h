@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "protocol/replica_messages.h"
+#include "protocol/message.h"
 
 namespace shardkeep {
 

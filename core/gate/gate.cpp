@@ -103,8 +103,8 @@ bool Gate::is_open(Group& group) {
   lock.unlock();
   std::int64_t before = reported;
   if (before < count && reported.compare_exchange_strong(before, count)) {
-    post_(message_with(HostReached{group.own->group, count, static_cast<int>(group.here.size()),
-                                   group.own->members.size}));
+    post_(Message{HostReached{group.own->group, count, static_cast<int>(group.here.size()),
+                              group.own->members.size}});
   }
   return false;
 }
@@ -125,7 +125,7 @@ bool Gate::wait(Group& group, double seconds, const std::function<void()>& check
     if (waited >= kSlowestLook) check();
     if (settings_.has_other_hosts && waited >= next_survey) {
       const std::chrono::microseconds interval = std::min(waited, kSlowestSurvey);
-      if (counters_->take_turn_to_ask(interval / 2)) post_(message_with(Survey()));
+      if (counters_->take_turn_to_ask(interval / 2)) post_(Message{Survey()});
       next_survey = waited + interval;
     }
     counters_->sleep(ticket, std::clamp(waited, kFirstLook, kSlowestLook));
@@ -154,7 +154,7 @@ std::string Gate::explain_wait(Group& group) {
   if (group.here.size() < group.members.size()) {
     missing_.reset();
     lock.unlock();
-    post_(message_with(MissingRanks{counter_of(group)}));
+    post_(Message{MissingRanks{counter_of(group)}});
     lock.lock();
     answered_.wait_for(lock, kAnswerPatience, [&] { return missing_.has_value(); });
     missing = missing_.value_or(missing);
@@ -200,19 +200,19 @@ void Gate::leave() {
 void Gate::set_coordinator_lost(bool is_lost) { is_coordinator_lost_ = is_lost; }
 
 std::optional<Message> Gate::receive(const Message& message) {
-  if (message.type == Survey::kType) {
+  if (message.is<Survey>()) {
     HostCounters answer;
     for (auto& [rank, own] : counters_->read_all()) answer.ranks.push_back(std::move(own));
-    return message_with(answer);
+    return Message{answer};
   }
-  if (message.type == Permits::kType) {
-    for (const auto& [rank, group, count] : message.fields.get<Permits>().permits) {
+  if (message.is<Permits>()) {
+    for (const auto& [rank, group, count] : message.as<Permits>().permits) {
       counters_->permit(rank, group, count);
     }
     counters_->wake();
   } else {
     const Lock lock(mutex_);
-    missing_ = message.fields.get<MissingRanks>().ranks;
+    missing_ = message.as<MissingRanks>().ranks;
     answered_.notify_all();
   }
   return std::nullopt;

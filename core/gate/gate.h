@@ -14,8 +14,8 @@
 
 #include "gate/shared_counters.h"
 #include "protocol/counts.h"
-#include "protocol/gate_messages.h"
 #include "protocol/heartbeat.h"
+#include "protocol/message.h"
 
 namespace shardkeep {
 

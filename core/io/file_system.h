@@ -13,6 +13,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include "base/fields.h"
 
 namespace shardkeep {
 
@@ -27,6 +28,7 @@ struct FileStatus {
   std::int64_t modified_ns = 0;  // 0 if it is not known
 
   bool operator==(const FileStatus&) const = default;
+  SHARDKEEP_FIELDS(is_directory, is_link, size, inode, changed_ns, modified_ns)
 };
 
 // Differs for another file, and for one that has been written to. A new or lost name changes

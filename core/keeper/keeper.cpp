@@ -157,12 +157,7 @@ void Keeper::fence(const std::optional<std::string>& optimizer) {
     }
   }
   // A request that arrives at the last moment is either served or finds the step begun.
-  const auto pass = [&](Board& board) {
-    if (board.is_being_read()) return false;
-    board.presence.at_fence = false;
-    if (optimizer) board.progress.begin_step(*optimizer);
-    return true;
-  };
+  const auto pass = [&](Board& board) { return board.pass_fence(optimizer); };
   while (!agent_->change(pass)) wait_until_unread();
 }
 
@@ -291,7 +286,7 @@ void Keeper::throw_unseen_failure(std::size_t count) {
     std::vector<RequestPointer> pending;
     for (std::size_t i = 0; i < own_saves_.size(); ++i) {
       const Request& save = *own_saves_[i];
-      if (i >= count || !save.finished) {
+      if (i >= count || !save.is_finished()) {
         pending.push_back(own_saves_[i]);
       } else if (save.outcome && !save.outcome_seen && !unseen) {
         unseen = save.outcome;

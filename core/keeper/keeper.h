@@ -106,8 +106,8 @@ class Keeper {
   void wait_until_unread();
   void note_load(const Load::Result& result);
   std::shared_ptr<Call> prepare_call(Spec& spec, const Names& objects);
-  RequestPointer make_call(const Spec& spec, std::shared_ptr<Call> call, bool Request::*awaited);
-  void await(const Spec& spec, Request& request, bool Request::*awaited);
+  RequestPointer make_call(const Spec& spec, std::shared_ptr<Call> call, Phase awaited);
+  void await(const Spec& spec, Request& request, Phase awaited);
   void attach(const SaveOptions& options, const Spec& spec, const RequestPointer& request,
               const Call& first);
   void converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver);

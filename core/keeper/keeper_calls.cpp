@@ -26,33 +26,29 @@ Saving Keeper::save(const SaveOptions& options) {
   call->has_other_model = unasked_.has_other_model;
   if (!options.path && !spec.is_numbered()) warn_if_step_is_stuck(spec, *call);
 
-  // Where a lone call would be refused, even a lazy one waits to hear who calls.
-  const bool waits_for_arrival = spec.lazy && spec.lacks_gate;
-  bool Request::*const awaited = waits_for_arrival ? &Request::all_ready
-                                 : spec.lazy       ? &Request::armed
-                                                   : &Request::copied;
+  const Phase awaited = spec.lazy ? Phase::kAllReady : Phase::kCopied;
   RequestPointer request;
   if (spec.drafts) {
     const Call first{.moved = call->moved};
-    request = make_call(spec, std::move(call), &Request::staged);
+    request = make_call(spec, std::move(call), Phase::kDrafting);
     throw_if_it_failed(*agent_, *request);
     // A save that is due ends here if the script has just made it.
-    if (agent_->inspect([&](const Board&) { return request->staged; })) {
+    if (agent_->inspect([&](const Board&) { return request->phase() == Phase::kDrafting; })) {
       attach(options, spec, request, first);
     }
-    await(spec, *request, config.lazy ? &Request::all_attached : &Request::copied);
+    await(spec, *request, config.lazy ? Phase::kAllAttached : Phase::kCopied);
   } else {
     request = make_call(spec, std::move(call), awaited);
   }
   // A failure after the copy is for whoever waits, however soon it comes.
-  if (awaited != &Request::armed &&
-      !agent_->inspect([&](const Board&) { return (*request).*awaited; })) {
+  if (!spec.returns_once_known() &&
+      !agent_->inspect([&](const Board&) { return request->has_reached(awaited); })) {
     throw_if_it_failed(*agent_, *request);
   }
   own_saves_.push_back(request);
   Saving saving(agent_, request);
   if (unasked_.is_awaited || (options.awaited && !config.asynchronous)) saving.wait();
-  agent_->change([&](Board&) { request->has_returned = true; });
+  agent_->change([&](Board&) { request->own_call = OwnCall::kReturned; });
   // An earlier failure has been logged, and must not keep the job from stopping in good order.
   if (!unasked_.is_awaited) throw_unseen_failure(own_saves_.size() - 1);
   return saving;
@@ -86,7 +82,8 @@ void Keeper::attach(const SaveOptions& options, const Spec& spec, const RequestP
     board.presence = in_call;
     if (failure || request->failure) return false;
     std::swap(request->call, call);
-    return request->attached = true;
+    request->attach();
+    return true;
   });
   if (goes_on) return;
   agent_->give_up(*request, failure.value_or(Error(SK_ERROR_RANKS, "another rank failed")));
@@ -101,7 +98,7 @@ void Keeper::gather(const Selection& selection, const sk_receiver& receiver) {
   Spec spec{RequestKind::kGather, "", selection.object, selection.patterns};
   std::shared_ptr<Call> call = prepare_call(spec, {selection.object});
   call->receiver = receiver;
-  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), &Request::finished));
+  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), Phase::kFinished));
 }
 
 void Keeper::export_to(const Selection& selection, const Path& directory,
@@ -114,14 +111,14 @@ void Keeper::export_to(const Selection& selection, const Path& directory,
   call->directory = spec.path;
   call->config_json = config_json;
   call->max_file_bytes = selection.max_file_bytes;
-  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), &Request::finished));
+  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), Phase::kFinished));
 }
 
 std::vector<int> Keeper::call_roll(const std::string& topic) {
   const Entered entered(*this, true);
   Spec spec{.kind = RequestKind::kRollCall, .object = topic};
   std::shared_ptr<Call> call = prepare_call(spec, {});
-  const RequestPointer request = make_call(spec, std::move(call), &Request::finished);
+  const RequestPointer request = make_call(spec, std::move(call), Phase::kFinished);
   throw_if_it_failed(*agent_, *request);
   return request->callers;
 }
@@ -132,7 +129,7 @@ void Keeper::claim(const std::optional<Path>& directory) {
   const Path path = job_->home.locate(directory.value_or(job_->config.checkpoint_dir));
   Spec spec{.kind = RequestKind::kRollCall, .path = path, .object = "taking the run's directory"};
   std::shared_ptr<Call> call = prepare_call(spec, {});
-  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), &Request::finished));
+  throw_if_it_failed(*agent_, *make_call(spec, std::move(call), Phase::kFinished));
 }
 
 const Path& Keeper::find(const std::optional<Path>& path, const std::string& needed) {
@@ -156,7 +153,7 @@ void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& o
 void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver) {
   Spec spec{.kind = RequestKind::kLoad};
   std::shared_ptr<Call> call = prepare_call(spec, {});
-  const RequestPointer request = make_call(spec, std::move(call), &Request::handed_over);
+  const RequestPointer request = make_call(spec, std::move(call), Phase::kHandedOver);
   throw_if_it_failed(*agent_, *request);
 
   Conversation conversation(*agent_, request, true);
@@ -229,9 +226,8 @@ void Keeper::warn_if_step_is_stuck(const Spec& spec, const Call& call) {
                   spec.title()));
 }
 
-// Returns once the request has the `awaited` flag or is finished.
-RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call,
-                                 bool Request::*awaited) {
+// Returns once the request has reached `awaited` or is finished.
+RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call, Phase awaited) {
   RequestPointer request;
   try {
     request = agent_->call(spec, call);
@@ -246,14 +242,9 @@ RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call,
   return call && failed ? make_call(spec, std::move(call), awaited) : request;
 }
 
-void Keeper::await(const Spec& spec, Request& request, bool Request::*awaited) {
-  const bool copies_later = spec.lazy || awaited == &Request::all_attached;
+void Keeper::await(const Spec& spec, Request& request, Phase awaited) {
   try {
-    agent_->wait([&](const Board& board) {
-      const bool there = request.*awaited || request.finished || (spec.lazy && request.all_ready);
-      // What this rank serves meanwhile must be copied too before its trainer may do anything.
-      return there && (copies_later || !board.is_being_read());
-    });
+    agent_->wait([&](const Board& board) { return board.may_return(spec, request, awaited); });
   } catch (...) {
     const Error cause = current_error();
     agent_->give_up(request, cause);

@@ -31,16 +31,15 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
     conversation.arrive();
     if (spec.kind == RequestKind::kLoad) {
       conversation.release();
-      return conversation.set(&Request::handed_over);
+      return conversation.advance(&Request::hand_over);
     }
     if (spec.kind == RequestKind::kRollCall) {
       conversation.release();
-      conversation.conclude({}, [&](const auto&) {
-        if (spec.path.empty()) return Json();
+      conversation.conclude(Nothing(), [&](const auto&) {
+        if (spec.path.empty()) return;
         const Path directory = absolute_path(spec.path);
         job->claim(directory, agent.trainer());
         job->lineage.note_start(directory);
-        return Json();
       });
     } else {
       work = std::make_shared<Work>(job, conversation);
@@ -49,13 +48,14 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
     }
   } catch (...) {
     outcome = explain_failure(*job, spec, conversation.fail(current_error()));
-    conversation.release();
+    conversation.abandon();
     if (work) dispose_of(std::move(work));
   }
   // Whoever waits gets the error itself. A save may have nobody waiting.
   const bool awaited = agent.inspect([&](const Board& board) {
     if (request->qualified_outcome) outcome = request->qualified_outcome;
-    return board.presence.own == request || (request->called && spec.kind != RequestKind::kSave);
+    return board.presence.own == request ||
+           (request->is_called() && spec.kind != RequestKind::kSave);
   });
   if (outcome && !awaited) agent.trainer().log(SK_LOG_ERROR, outcome->what());
   conversation.finish(outcome);

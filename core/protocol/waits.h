@@ -7,6 +7,8 @@
 #include <set>
 #include <vector>
 
+#include "base/fields.h"
+
 namespace shardkeep {
 
 // A group's ranks, as far as three numbers can tell them.
@@ -16,6 +18,7 @@ struct Members {
   std::int32_t stride = 0;  // 0 unless they are evenly spaced
 
   static Members of(const std::vector<int>& sorted);
+  SHARDKEEP_FIELDS(size, first, stride)
 };
 
 // How many collectives of one group a rank has reached. The transfers from one rank to another are
@@ -28,6 +31,7 @@ struct Counter {
   std::int64_t by_trainer = 0;
   std::int32_t receiver = -1;  // of transfers
   bool is_waiting = false;     // at the gate of the last one
+  SHARDKEEP_FIELDS(group, count, members, by_trainer, receiver, is_waiting)
 };
 
 // All of a rank's counters at one instant.
@@ -35,6 +39,7 @@ struct RankCounters {
   int rank = 0;
   bool is_away = false;  // it trains no more
   std::vector<Counter> counters;
+  SHARDKEEP_FIELDS(rank, is_away, counters)
 };
 
 // Plain state, for one thread. A rank that it was not told of has reached nothing.

@@ -8,19 +8,13 @@ namespace {
 // Enough for any rank that is merely late, in a job that never steps.
 constexpr std::uint64_t kRequestsRemembered = 64;
 
-bool is_waiting(const Request& request) { return !request.ready && !request.failure; }
-
 // A late caller can share a result that is on disk, but not tensors that were sent to others.
 bool takes_late_callers(const Request& request) {
   return request.spec.kind == RequestKind::kSave || request.spec.kind == RequestKind::kExport;
 }
 
-bool awaits_own_attachments(const Request& request) {
-  return request.staged && !request.attached && !request.released;
-}
-
 bool awaits_others_attachments(const RequestPointer& request) {
-  return request->attached && !request->all_attached && !request->failure;
+  return request->phase() == Phase::kAttached && !request->failure;
 }
 
 // For a save with hooks and for a roll call it matters who calls, and a rank that waits in `own`
@@ -46,27 +40,79 @@ RequestPointer Board::find(std::uint64_t id) const {
   return nullptr;
 }
 
+void Board::begin_call(const Spec& spec, std::shared_ptr<Call> call) {
+  presence.blocked = !spec.lazy;
+  unjoined_ = UnjoinedCall{spec, std::move(call)};
+  try_to_join();
+}
+
+std::optional<OpenRequest> Board::ask_to_open() {
+  if (!unjoined_ || std::exchange(unjoined_->asked_after, last_id_) == last_id_)
+    return std::nullopt;
+  OpenRequest open{last_id_, unjoined_->spec};
+  open.spec.repeats = unjoined_->call->repeats;
+  return open;
+}
+
+void Board::try_to_join() {
+  if (!unjoined_) return;
+  presence.own = join(unjoined_->spec, unjoined_->call);
+  if (presence.own) unjoined_.reset();
+}
+
+bool Board::may_return(const Spec& spec, const Request& request, Phase awaited) const {
+  const bool is_there = request.has_reached(awaited) || request.is_finished() ||
+                        (spec.returns_once_known() && request.is_known_to_all);
+  const bool copies_later = spec.lazy || awaited == Phase::kAllAttached;
+  // What this rank serves meanwhile must be copied too before its trainer may do anything.
+  return is_there && (copies_later || !is_being_read());
+}
+
+bool Board::pass_fence(const std::optional<std::string>& optimizer) {
+  if (is_being_read()) return false;
+  presence.at_fence = false;
+  if (optimizer) progress.begin_step(*optimizer);
+  return true;
+}
+
 RequestPointer Board::add(std::uint64_t id, Spec spec) {
   last_id_ = id;
   RequestPointer request = std::make_shared<Request>(id, std::move(spec));
   if (!request->spec.is_in_turn()) request->place_in_line = ++places_in_line_;
-  return requests_.emplace_back(std::move(request));
+  if (request->spec.kind == RequestKind::kSave) schedule.note_save();
+  requests_.push_back(request);
+  try_to_join();
+  return request;
 }
 
-void Board::note_all_ready(Request& request) {
-  request.all_ready = true;
-  if (!request.place_in_line) request.place_in_line = ++places_in_line_;
+void Board::receive(const Message& message) {
+  const RequestPointer request = find(message.request);
+  if (!request || request->is_finished()) return;
+  message.visit([&](const RequestKnown&) { request->is_known_to_all = true; },
+                [&](const CollectiveFloor& floor) { request->floor = floor.counts; },
+                [&](const RoundDecision&) {
+                  request->note_all_ready();
+                  if (!request->place_in_line) request->place_in_line = ++places_in_line_;
+                  request->inbox.push_back(message);
+                },
+                [&](const Failure& failure) {
+                  request->verdict = failure.error();
+                  if (!request->failure) request->failure = request->verdict;
+                },
+                [&](const auto&) {
+                  (message.is<FileCall, FileReply>() ? request->file_messages : request->inbox)
+                      .push_back(message);
+                });
 }
 
 RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) {
   for (const RequestPointer& request : requests_) {
-    if (request->called || !request->spec.joins(spec)) continue;
-    if (is_waiting(*request)) {
+    if (request->is_called() || !request->spec.joins(spec)) continue;
+    if (request->is_waiting()) {
       request->call = call;
-      request->mark = progress.latest_mark();
-      request->ready = true;
+      request->make_ready(progress.latest_mark());
     }
-    request->called = true;
+    request->own_call = OwnCall::kMade;
     request->stopwatch.start(call->made_at);
     call->is_late = request->call != call;
     if (!call->is_late || can_share(*request, spec, *call)) return request;
@@ -103,28 +149,28 @@ bool Board::can_share(const Request& request, const Spec& spec, Call& call) cons
 
 void Board::fail_unfinished(const Error& error) {
   for (const RequestPointer& request : requests_) {
-    if (!request->finished && !request->failure) request->failure = error;
+    if (!request->is_finished() && !request->failure) request->failure = error;
   }
 }
 
 void Board::update() {
   for (const RequestPointer& request : requests_) {
-    if (presence.at_fence && request->ready && !request->released) {
+    if (presence.at_fence && request->may_read_state()) {
       request->stopwatch.hold();
-    } else if (request->has_returned) {
+    } else if (request->own_call == OwnCall::kReturned) {
       request->stopwatch.let_go();
     }
   }
   for (const RequestPointer& pointer : requests_) {
     Request& request = *pointer;
-    if (!is_waiting(request)) continue;
+    if (!request.is_waiting()) continue;
     const Spec& spec = request.spec;
     const Standing standing = progress.standing(spec.position);
     if (standing == Standing::kLevel) {
       if (has_passed(request)) make_ready(request);
     } else if (spec.kind == RequestKind::kLoad) {
       // It will not call, which the request goes on to say.
-      request.ready = standing == Standing::kAhead || presence.closing;
+      if (standing == Standing::kAhead || presence.closing) request.make_ready(nullptr);
     } else if (standing == Standing::kAhead && spec.lacks_gate) {
       request.failure = refuse_lone_call({rank_});
     } else if (standing == Standing::kAhead) {
@@ -157,13 +203,12 @@ bool Board::has_passed(const Request& request) const {
   // Serving keeps calls from waiting on each other. But once this call needs nothing more from
   // other trainers, a later request is likely one that this rank is about to make itself.
   const RequestPointer& own = presence.own;
-  return !own || request.id < own->id || !(own->all_ready || own->failure);
+  return !own || request.id < own->id || !(own->has_reached(Phase::kAllReady) || own->failure);
 }
 
 void Board::make_ready(Request& request) const {
-  request.mark = progress.mark_for(request.spec.mark_index);
-  request.ready = request.mark || request.spec.kind == RequestKind::kLoad;
-  if (request.ready) return;
+  MarkPointer mark = progress.mark_for(request.spec.mark_index);
+  if (mark || request.spec.kind == RequestKind::kLoad) return request.make_ready(std::move(mark));
   request.failure = Error(SK_ERROR_RANKS,
                           "rank {} has made several marks since the caller's last. Call mark() "
                           "once a step, or make the call on all ranks",
@@ -171,7 +216,7 @@ void Board::make_ready(Request& request) const {
 }
 
 bool Board::depends_on_collectives(const Request& request) const {
-  return is_waiting(request) && !request.floor.empty() &&
+  return request.is_waiting() && !request.floor.empty() &&
          progress.standing(request.spec.position) == Standing::kLevel;
 }
 
@@ -189,26 +234,27 @@ bool Board::is_being_read() const {
   const bool saves_wait = is_drafting();
   return std::any_of(requests_.begin(), requests_.end(), [&](const RequestPointer& request) {
     const bool waits = saves_wait && request->spec.kind == RequestKind::kSave;
-    return request->ready && !request->released && !waits;
+    return request->may_read_state() && !waits;
   });
 }
 
 bool Board::is_drafting() const {
   return std::any_of(requests_.begin(), requests_.end(), [](const RequestPointer& request) {
-    return awaits_own_attachments(*request);
+    return request->phase() == Phase::kDrafting;
   });
 }
 
 std::vector<std::thread> Board::take_spent() {
   std::vector<std::thread> threads;
   for (const RequestPointer& request : requests_) {
-    if (request->finished && request->thread.joinable())
+    if (request->is_finished() && request->thread.joinable())
       threads.push_back(std::move(request->thread));
   }
   std::erase_if(requests_, [&](const RequestPointer& request) {
-    return request->finished && (request->called || !takes_late_callers(*request) ||
-                                 request->id + kRequestsRemembered < last_id_ ||
-                                 progress.standing(request->spec.position) == Standing::kAhead);
+    return request->is_finished() &&
+           (request->is_called() || !takes_late_callers(*request) ||
+            request->id + kRequestsRemembered < last_id_ ||
+            progress.standing(request->spec.position) == Standing::kAhead);
   });
   return threads;
 }

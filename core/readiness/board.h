@@ -37,16 +37,23 @@ class Board {
   Metrics metrics;  // of this step
 
   const std::vector<RequestPointer>& requests() const { return requests_; }
-  std::uint64_t last_id() const { return last_id_; }
   // Null if it is forgotten.
   RequestPointer find(std::uint64_t id) const;
 
-  RequestPointer add(std::uint64_t id, Spec spec);
-  void note_all_ready(Request& request);
+  // Makes this rank a caller of the request that `spec` asks for, which is then `presence.own`.
+  // Until there is one, post what `ask_to_open` gives after each change.
+  void begin_call(const Spec& spec, std::shared_ptr<Call> call);
+  std::optional<OpenRequest> ask_to_open();
+  void drop_unjoined_call() { unjoined_.reset(); }
+  // Whether a call that needs its request to get to `awaited` may return.
+  bool may_return(const Spec& spec, const Request& request, Phase awaited) const;
 
-  // Joins the first request that `spec` asks for and this rank has not called, or returns null. One
-  // for which it has been read already counts only if reading it now would give the same.
-  RequestPointer join(const Spec& spec, const std::shared_ptr<Call>& call);
+  // Begins the step, if one is named, unless a request may still read this rank.
+  bool pass_fence(const std::optional<std::string>& optimizer);
+
+  // From the coordinator: a new request, and what else it says of one.
+  RequestPointer add(std::uint64_t id, Spec spec);
+  void receive(const Message& message);
 
   void fail_unfinished(const Error& error);
 
@@ -67,6 +74,16 @@ class Board {
   std::vector<std::thread> take_spent();
 
  private:
+  struct UnjoinedCall {
+    Spec spec;
+    std::shared_ptr<Call> call;
+    std::optional<std::uint64_t> asked_after;  // the latest request at the time
+  };
+
+  void try_to_join();
+  // Joins the first request that `spec` asks for and this rank has not called, or returns null. One
+  // for which it has been read already counts only if reading it now would give the same.
+  RequestPointer join(const Spec& spec, const std::shared_ptr<Call>& call);
   bool has_passed(const Request& request) const;
   bool can_share(const Request& request, const Spec& spec, Call& call) const;
   void make_ready(Request& request) const;
@@ -75,6 +92,7 @@ class Board {
   std::uint64_t last_id_ = 0;
   std::uint64_t places_in_line_ = 0;
   std::vector<RequestPointer> requests_;
+  std::optional<UnjoinedCall> unjoined_;
 };
 
 }  // namespace shardkeep

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "readiness/spec.h"
+#include "protocol/spec.h"
 #include "readiness/stopwatch.h"
 #include "trainer/progress.h"
 

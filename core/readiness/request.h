@@ -2,6 +2,7 @@
 // request.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -16,36 +17,72 @@
 
 namespace shardkeep {
 
+// A request goes through these in order, and skips those that its kind has no use for.
+enum class Phase {
+  kWaiting,      // for this rank to pass the save point
+  kReady,        // it has, and may not step
+  kAllReady,     // every rank has
+  kDrafting,     // this rank's hooks write in the draft
+  kAttached,     // they have done so, or it is a peer
+  kAllAttached,  // that holds on every rank
+  kReleased,     // this rank's state is no longer needed
+  kCopied,       // nor is any rank's
+  kHandedOver,   // a load, to the trainer's thread
+  kAbandoned,    // it has failed, and this rank's state is no longer needed
+  kFinished
+};
+
+// This rank's call for a request. One that is made after the rank was ready only shares the result.
+enum class OwnCall { kNotMade, kMade, kReturned };
+
 // Guarded by the agent's mutex, apart from the constants.
-struct Request {
+class Request {
+ public:
   Request(std::uint64_t id, Spec asked) : id(id), spec(std::move(asked)), path(spec.path) {}
+
+  Phase phase() const { return phase_; }
+  // Whether it has come that far, or further, before any failure ended it.
+  bool has_reached(Phase phase) const { return furthest_ >= phase; }
+  bool is_waiting() const { return phase_ == Phase::kWaiting && !failure; }
+  bool may_read_state() const { return phase_ >= Phase::kReady && phase_ < Phase::kReleased; }
+  bool is_finished() const { return phase_ == Phase::kFinished; }
+  // Once a save is copied, rank 0 may be committing it while another of its threads is interrupted.
+  bool can_be_given_up() const {
+    return spec.kind != RequestKind::kSave || !has_reached(Phase::kCopied);
+  }
+  bool is_called() const { return own_call != OwnCall::kNotMade; }
+
+  // The transitions. Those that do not end the request throw in a phase that they do not leave.
+  void make_ready(MarkPointer at);
+  // Has no effect later than kReady, so any decision may cause it.
+  void note_all_ready();
+  void begin_draft(std::string target, std::string directory);
+  void attach() { move(Phase::kDrafting, Phase::kAttached); }
+  void note_all_attached() { move(Phase::kAttached, Phase::kAllAttached); }
+  void release();
+  void note_all_copied() { move(Phase::kReleased, Phase::kCopied); }
+  void hand_over() { move(Phase::kReleased, Phase::kHandedOver); }
+  void abandon() { phase_ = std::max(phase_, Phase::kAbandoned); }
+  void finish(std::optional<Error> error);
+
+  // The first such message in the inbox, as with `&Message::is<RoundReport>`.
+  using IsWanted = bool (Message::*)() const;
+  std::optional<Message> take(IsWanted is_wanted);
 
   const std::uint64_t id;
   const Spec spec;
-  // For a save that drafts, these two are constant once it is `staged`.
+  // For a save that drafts, these two are constant from kDrafting on.
   std::string path;
   std::string draft;
 
-  // This rank has made the call. If that was after it was ready, it shares the result only.
-  bool called = false;
-  bool has_returned = false;
+  OwnCall own_call = OwnCall::kNotMade;
   std::vector<int> callers{spec.opener};  // as far as is known
   std::shared_ptr<Call> call;
   MarkPointer mark;
   Samples served;  // of the sharded state that this rank gave
 
-  bool ready = false;     // this rank is at or past the save point, and may not step
-  bool released = false;  // this rank's state is no longer needed
-  bool armed = false;     // every rank knows of the request
-  bool all_ready = false;
-  bool staged = false;    // its callers may write in the draft
-  bool attached = false;  // this rank has done so, or is a peer
-  bool all_attached = false;
-  bool copied = false;                 // every rank's state is copied
+  bool is_known_to_all = false;        // only of a lazy one, which may be in any phase here
   std::optional<int> written_percent;  // once it writes
-  bool handed_over = false;            // a load, to the trainer's thread
-  bool finished = false;
-
   // Saves run in this order, which is the same on all ranks. One that all ranks call for gets its
   // place only when they have, since a rank may have another to make first.
   std::optional<std::uint64_t> place_in_line;
@@ -62,6 +99,12 @@ struct Request {
   bool outcome_seen = false;
 
   std::thread thread;
+
+ private:
+  void move(Phase from, Phase to);
+
+  Phase phase_ = Phase::kWaiting;
+  Phase furthest_ = Phase::kWaiting;
 };
 
 using RequestPointer = std::shared_ptr<Request>;

@@ -18,7 +18,7 @@ void Schedule::note_step(std::int64_t step) {
   is_step_due_ = settings_.every_steps > 0 && step % settings_.every_steps == 0;
 }
 
-std::optional<Message> Schedule::tick(double elapsed_seconds) {
+std::optional<SaveProposal> Schedule::tick(double elapsed_seconds) {
   if (!catcher_ || is_stopping_) return std::nullopt;
   step_seconds_ += elapsed_seconds;
   // A look at /proc is too slow for each turn, at which no time has passed.
@@ -28,7 +28,7 @@ std::optional<Message> Schedule::tick(double elapsed_seconds) {
     if (!agreed_stop_.empty() || std::exchange(has_proposed_stop_, true)) return std::nullopt;
     const std::string stop = signal ? fmt::format("rank {} got {}", rank_, signal_name(*signal))
                                     : fmt::format("the launcher of rank {} has died", rank_);
-    return Message{MessageType::kPropose, 0, {{"stop", stop}}};
+    return SaveProposal{stop};
   }
   if (rank_ != 0 || settings_.every_minutes == 0 || turn_ == 0 || !agreed_turns_.empty()) {
     return std::nullopt;
@@ -36,19 +36,20 @@ std::optional<Message> Schedule::tick(double elapsed_seconds) {
   unsaved_seconds_ += elapsed_seconds;
   if (unsaved_seconds_ < 60 * settings_.every_minutes) return std::nullopt;
   unsaved_seconds_ = 0;
-  return Message{MessageType::kPropose, 0, {{"stop", ""}}};
+  return SaveProposal();
 }
 
 std::optional<std::string> Schedule::find_impatience() {
   return rank_ == 0 && turn_ > 0 ? launcher_.warn_once_of(step_seconds_) : std::nullopt;
 }
 
-Message Schedule::make_offer(const Message& proposal) {
+TurnOffer Schedule::make_offer(const TurnPoll& poll) {
   has_offered_ = true;
-  return {MessageType::kOffer, proposal.request, {{"turn", has_turn_ ? turn_ : turn_ + 1}}};
+  return {poll.number, has_turn_ ? turn_ : turn_ + 1};
 }
 
-bool Schedule::agree(std::int64_t turn, const std::string& stop) {
+bool Schedule::agree(const AgreedTurn& agreed) {
+  const auto& [turn, stop] = agreed;
   has_offered_ = false;
   has_proposed_stop_ = has_proposed_stop_ && stop.empty();
   if (!agreed_stop_.empty()) return false;

@@ -10,7 +10,7 @@
 
 #include "config/config.h"
 #include "preemption/launcher.h"
-#include "protocol/message.h"
+#include "protocol/job_messages.h"
 #include "system/signals.h"
 
 namespace shardkeep {
@@ -35,12 +35,12 @@ class Schedule {
   void note_save() { unsaved_seconds_ = 0; }
 
   // What this rank has to propose, on a signal or because time has passed.
-  std::optional<Message> tick(double elapsed_seconds);
+  std::optional<SaveProposal> tick(double elapsed_seconds);
   // Once, if a step has taken longer than the launcher was told to wait.
   std::optional<std::string> find_impatience();
-  Message make_offer(const Message& proposal);
+  TurnOffer make_offer(const TurnPoll& poll);
   // Returns whether that is the first news of a stop.
-  bool agree(std::int64_t turn, const std::string& stop);
+  bool agree(const AgreedTurn& agreed);
   // The ranks cannot agree. Returns the signal that this one has held back for that.
   std::optional<int> abandon();
 

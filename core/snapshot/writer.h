@@ -25,6 +25,7 @@ namespace shardkeep {
 struct FileSet {
   Path directory;
   std::string id;
+  SHARDKEEP_FIELDS(directory, id)
 };
 
 // A failure leaves partial files behind, for whoever owns the directory to remove.

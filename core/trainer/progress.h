@@ -8,18 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "protocol/position.h"
 #include "state/digest.h"
 #include "trainer/trainer.h"
 
 namespace shardkeep {
-
-// Equal on all ranks between the same two steps.
-struct Position {
-  std::int64_t loads = 0;
-  std::map<std::string, std::int64_t> steps;  // by optimizer
-
-  bool operator==(const Position&) const = default;
-};
 
 enum class Standing { kBehind, kLevel, kAhead };
 

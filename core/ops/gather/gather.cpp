@@ -69,7 +69,7 @@ class Packer {
 
   bool done() const { return next_ == pieces_.size(); }
 
-  void pack(std::int64_t room, Json& boxes, std::string& bytes) {
+  void pack(std::int64_t room, std::vector<TensorPieces::Piece>& boxes, std::string& bytes) {
     while (!done()) {
       if (view_ == nullptr) view_ = &reader_.next();
       const View& view = *view_;
@@ -77,7 +77,7 @@ class Packer {
           std::min(view.box.volume() - packed_, (room - std::ssize(bytes)) / view.element_bytes);
       if (count == 0) return;
       for (const Box& box : cut_flat_range(view.box, packed_, count)) {
-        boxes.push_back(Json::array({pieces_[next_].tensor->info.name, box.offsets, box.sizes}));
+        boxes.push_back({pieces_[next_].tensor->info.name, box.offsets, box.sizes});
       }
       const std::size_t at = bytes.size();
       bytes.resize(at + count * view.element_bytes);
@@ -111,7 +111,7 @@ void Gather::run() {
   }
   receiving_ = std::erase(other_receivers_, conversation_.rank()) > 0;
 
-  Json changes;
+  Changes changes;
   {
     const Names& tracked = conversation_.mark().objects;
     const bool tracks = std::count(tracked.begin(), tracked.end(), spec.object) > 0;
@@ -124,7 +124,7 @@ void Gather::run() {
       plan.push_back({&sharded, strategy.name(), strategy.plan_save(sharded)});
     }
     const Index index = conversation_.decide(
-        report_plan(plan), [](const auto& all) { return Json(merge_plans(all).index); });
+        report_plan(plan), [](const auto& all) { return merge_plans(all).index; });
 
     const std::vector<HeldPiece> pieces = tracks ? plan[0].pieces : std::vector<HeldPiece>();
     if (receiving_) {
@@ -135,10 +135,7 @@ void Gather::run() {
     changes = conversation_.report_changes(state.objects);
   }
   conversation_.release();
-  conversation_.decide(changes, [](const auto& all) {
-    check_changes(all);
-    return Json();
-  });
+  conversation_.decide(changes, check_changes);
   if (export_) export_->publish();
   export_.reset();
   conversation_.conclude();
@@ -208,23 +205,19 @@ void Gather::exchange(const std::vector<HeldPiece>& pieces) {
   const std::int64_t room = std::max(kLeastRankBytes, kRoundBytes / conversation_.ranks());
   Packer packer(pieces);
   for (bool more = true; more;) {
-    Json boxes = Json::array();
+    TensorPieces sent{other_receivers_};
     std::string bytes;
-    packer.pack(room, boxes, bytes);
-    if (!bytes.empty())
-      conversation_.send_data(other_receivers_, std::move(boxes), std::move(bytes));
-    more = conversation_.decide(packer.done(), [](const std::vector<Json>& all) {
-      return Json(std::count(all.begin(), all.end(), Json(false)) > 0);
-    });
-    for (const Message& data : conversation_.take_data()) receive(data);
+    packer.pack(room, sent.pieces, bytes);
+    if (!bytes.empty()) conversation_.send_pieces(std::move(sent), std::move(bytes));
+    more = !conversation_.decide(packer.done(), are_all_true);
+    for (const Message& data : conversation_.take_pieces()) receive(data);
   }
 }
 
 void Gather::receive(const Message& data) {
   auto* bytes = reinterpret_cast<std::byte*>(const_cast<char*>(data.payload->data()));
-  for (const Json& box : data.fields.at("pieces")) {
-    const std::string name = box.at(0);
-    const View piece = View::packed(bytes, {box.at(1), box.at(2)}, element_bytes_.at(name));
+  for (const auto& [name, offsets, sizes] : data.as<TensorPieces>().pieces) {
+    const View piece = View::packed(bytes, {offsets, sizes}, element_bytes_.at(name));
     put(name, piece);
     bytes += piece.bytes();
   }

@@ -7,46 +7,47 @@
 
 namespace shardkeep {
 
-void to_json(Json& json, const Candidate& one) {
-  json = Json::array(
-      {one.path, one.lister, one.damage, one.id, one.clock, one.obstacle, one.is_named});
-}
-
-void from_json(const Json& json, Candidate& one) {
-  one = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4), json.at(5), json.at(6)};
-}
-
 namespace {
 
-void check_same_path(const std::vector<Json>& asked) {
-  const auto show = [](const Json& path) {
-    return path.is_null() ? std::string("the newest") : path.get<std::string>();
+// A host, and the inode that it finds. None if it cannot see the directory.
+using DirectoryView = std::optional<std::pair<int, std::uint64_t>>;
+
+struct AskedPath {
+  std::optional<Path> located;
+  std::optional<Path> spelled;
+  DirectoryView view;
+  SHARDKEEP_FIELDS(located, spelled, view)
+};
+
+void check_same_path(const std::vector<AskedPath>& asked) {
+  const auto show = [](const AskedPath& one) {
+    return one.located.value_or("the newest").string();
   };
   for (int rank = 1; rank < std::ssize(asked); ++rank) {
-    if (asked[rank].at("path") == asked[0].at("path")) continue;
-    if (asked[rank].at("spelled") == asked[0].at("spelled")) continue;
+    if (asked[rank].located == asked[0].located || asked[rank].spelled == asked[0].spelled)
+      continue;
     throw Error(SK_ERROR_RANKS, "rank 0 asks for {} but rank {} for {}; pass one path on all ranks",
-                show(asked[0].at("path")), rank, show(asked[rank].at("path")));
+                show(asked[0]), rank, show(asked[rank]));
   }
 }
 
 // One rank for each view of the directory.
-Json choose_listers(const std::vector<Json>& asked) {
+std::vector<int> choose_listers(const std::vector<AskedPath>& asked) {
   check_same_path(asked);
-  std::set<Json> views{nullptr, asked[0].at("view")};
+  std::set<DirectoryView> views{std::nullopt, asked[0].view};
   std::vector<int> listers{0};
   for (int rank = 1; rank < std::ssize(asked); ++rank) {
-    if (views.insert(asked[rank].at("view")).second) listers.push_back(rank);
+    if (views.insert(asked[rank].view).second) listers.push_back(rank);
   }
   return listers;
 }
 
-Json look_at_directory(const Job& job, const Path& directory) {
+DirectoryView look_at_directory(const Job& job, const Path& directory) {
   try {
     const std::optional<FileStatus> status = job.files.status(directory);
-    return status ? Json::array({job.home.host, status->inode}) : Json();
+    return status ? DirectoryView({job.home.host, status->inode}) : std::nullopt;
   } catch (const Error&) {
-    return nullptr;  // it cannot see it, and if rank 0 cannot, its listing says why
+    return std::nullopt;  // if rank 0 cannot see it, its listing says why
   }
 }
 
@@ -72,17 +73,14 @@ std::string find_obstacle(FileSystem& files, const Listing& listing) {
   }
 }
 
-Json choose_offer(const std::vector<Json>& offers) {
+std::optional<Candidate> choose_offer(const std::vector<CandidateOffer>& offers) {
   const auto rank = [](const Candidate& one) { return std::pair(!one.damage.empty(), one.clock); };
-  Json best;
-  for (const Json& offer : offers) {
-    if (offer.is_array() &&
-        (best.is_null() || rank(offer.get<Candidate>()) > rank(best.get<Candidate>())))
-      best = offer;
+  std::optional<Candidate> best;
+  for (const auto& [candidate, absence] : offers) {
+    if (candidate && (!best || rank(*candidate) > rank(*best))) best = candidate;
   }
-  if (best.is_null() && offers[0].is_string()) {
-    throw Error(SK_ERROR_ABSENT, "{}", offers[0].get<std::string>());
-  }
+  const std::optional<std::string>& absence = offers[0].absence;
+  if (!best && absence) throw Error(SK_ERROR_ABSENT, "{}", *absence);
   return best;
 }
 
@@ -90,12 +88,12 @@ Json choose_offer(const std::vector<Json>& offers) {
 
 Candidates::Candidates(Job& job, Conversation& conversation, const std::optional<Path>& path)
     : job_(job), conversation_(conversation) {
-  Json asked = {{"path", nullptr}, {"spelled", nullptr}};
+  AskedPath asked;
   if (path) {
     located_ = job.home.locate(*path);
-    asked = {{"path", located_->string()}, {"spelled", job.home.spell(*path).string()}};
+    asked = {located_, job.home.spell(*path)};
   }
-  asked["view"] = look_at_directory(job, located_.value_or(job.config.checkpoint_dir));
+  asked.view = look_at_directory(job, located_.value_or(job.config.checkpoint_dir));
   const std::vector<int> listers = conversation.decide(asked, choose_listers);
   if (!std::binary_search(listers.begin(), listers.end(), conversation.rank())) return;
   try {
@@ -113,27 +111,21 @@ Candidates::Candidates(Job& job, Conversation& conversation, const std::optional
 }
 
 std::optional<Candidate> Candidates::next() {
-  const Json chosen = conversation_.decide(offer(), choose_offer);
-  if (chosen.is_null()) return std::nullopt;
-  const Candidate candidate = chosen;
-  tried_.insert(identity_of(candidate.path, candidate.id));
-  return candidate;
+  std::optional<Candidate> chosen = conversation_.decide(offer(), choose_offer);
+  if (chosen) tried_.insert(identity_of(chosen->path, chosen->id));
+  return chosen;
 }
 
-// A candidate, the reason why there has been none, or null.
-Json Candidates::offer() {
+CandidateOffer Candidates::offer() {
   for (; offered_ < listings_.size(); ++offered_) {
     const Listing& listing = listings_[offered_];
     if (tried_.contains(identity_of(listing.path, listing.id))) continue;
-    return Candidate{listing.path,
-                     conversation_.rank(),
-                     listing.problem ? listing.problem->what() : "",
-                     listing.id,
-                     listing.moment.clock,
-                     listing.problem ? "" : find_obstacle(job_.files, listing),
-                     listing.path == located_};
+    return {Candidate{
+        listing.path, conversation_.rank(), listing.problem ? listing.problem->what() : "",
+        listing.id, listing.moment.clock, listing.problem ? "" : find_obstacle(job_.files, listing),
+        listing.path == located_}};
   }
-  return absence_ && tried_.empty() ? Json(*absence_) : Json();
+  return {.absence = tried_.empty() ? absence_ : std::nullopt};
 }
 
 }  // namespace shardkeep

@@ -19,6 +19,14 @@ struct Candidate {
   std::int64_t clock = 0;
   std::string obstacle;   // why its hooks' files could not be put in place after a crash
   bool is_named = false;  // by the path that was given, which is then no run's directory
+  SHARDKEEP_FIELDS(path, lister, damage, id, clock, obstacle, is_named)
+};
+
+// A rank's next candidate, or why it has had none.
+struct CandidateOffer {
+  std::optional<Candidate> candidate;
+  std::optional<std::string> absence;
+  SHARDKEEP_FIELDS(candidate, absence)
 };
 
 // All ranks make each call.
@@ -33,7 +41,7 @@ class Candidates {
   const std::vector<Listing>& listings() const { return listings_; }
 
  private:
-  Json offer();
+  CandidateOffer offer();
 
   Job& job_;
   Conversation& conversation_;

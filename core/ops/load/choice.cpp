@@ -13,6 +13,18 @@ namespace {
 using Copies = std::vector<int>;
 constexpr int kNoCopy = -1;
 
+struct OwnCopy {
+  std::optional<std::uint64_t> stamp;  // tells it from those on other disks; none if there is none
+  std::string damage;                  // of its manifest
+  SHARDKEEP_FIELDS(stamp, damage)
+};
+
+struct AllCopies {
+  Copies copies;
+  std::string damage;
+  SHARDKEEP_FIELDS(copies, damage)
+};
+
 void warn_of_foreign_checkpoints(Job& job, Conversation& conversation) {
   const Path& directory = job.config.checkpoint_dir;
   Names foreign = job.files.list(directory);
@@ -23,36 +35,29 @@ void warn_of_foreign_checkpoints(Job& job, Conversation& conversation) {
                                   directory.string(), list_names(foreign)));
 }
 
-// What tells this rank's copy from those on other disks, or why its manifest is damaged. Null if it
-// has none.
-Json open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& choice) {
+OwnCopy open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& choice) {
   const bool is_lister = rank == candidate.lister;
   try {
     // Nobody prunes a run that this job holds.
     const bool anchors = is_lister && !job.holds(Path(candidate.path).parent_path());
     choice.checkpoint = Checkpoint::hold(job.files, candidate.path, anchors);
     if (choice.checkpoint->manifest().id != candidate.id) throw taken_away(candidate.path);
-    return choice.checkpoint->stamp();
+    return {choice.checkpoint->stamp()};
   } catch (const Error& error) {
-    if (!is_lister) return nullptr;
+    if (!is_lister) return {};
     if (error.code() != SK_ERROR_DAMAGED) throw;
-    return error.what();
+    return {.damage = error.what()};
   }
 }
 
-Json tell_copies_apart(const std::vector<Json>& stamps) {
-  std::map<Json, int> lowest{{nullptr, kNoCopy}};
-  Copies copies;
-  std::string damage;
-  for (int rank = 0; rank < std::ssize(stamps); ++rank) {
-    if (stamps[rank].is_string()) {
-      damage = stamps[rank];
-      copies.push_back(kNoCopy);
-    } else {
-      copies.push_back(lowest.try_emplace(stamps[rank], rank).first->second);
-    }
+AllCopies tell_copies_apart(const std::vector<OwnCopy>& seen) {
+  std::map<std::optional<std::uint64_t>, int> lowest{{std::nullopt, kNoCopy}};
+  AllCopies all;
+  for (int rank = 0; rank < std::ssize(seen); ++rank) {
+    if (!seen[rank].damage.empty()) all.damage = seen[rank].damage;
+    all.copies.push_back(lowest.try_emplace(seen[rank].stamp, rank).first->second);
   }
-  return Json::array({copies, damage});
+  return all;
 }
 
 // The ranks that see a copy share its files out.
@@ -75,10 +80,10 @@ Names check_own_share(Job& job, Conversation& conversation, const Checkpoint& ch
 // What is wrong with each copy that is damaged.
 using Damage = std::map<int, Names>;
 
-Json collect_damage(const Copies& copies, const std::vector<Json>& reports) {
+Damage collect_damage(const Copies& copies, const std::vector<Names>& reports) {
   Damage damage;
   for (std::size_t rank = 0; rank < reports.size(); ++rank) {
-    for (const Json& problem : reports[rank]) damage[copies[rank]].push_back(problem);
+    for (const std::string& problem : reports[rank]) damage[copies[rank]].push_back(problem);
   }
   return damage;
 }
@@ -93,11 +98,11 @@ std::optional<std::string> try_candidate(Job& job, Conversation& conversation,
                                     candidate.path, candidate.obstacle));
   }
   const int rank = conversation.rank();
-  const Json held = decide_unless_taken_away(
+  const AllCopies held = decide_unless_taken_away(
       conversation, candidate.path, [&] { return open_own_copy(job, rank, candidate, choice); },
       tell_copies_apart);
-  const Copies copies = held.at(0);
-  const auto check = [&]() -> Json {
+  const Copies& copies = held.copies;
+  const auto check = [&] {
     // A rank without a copy may only have come too late for it.
     if (rank == candidate.lister && std::ranges::count(copies, kNoCopy) > 0 &&
         !find_commit(job.files, candidate.path, candidate.id)) {
@@ -114,7 +119,7 @@ std::optional<std::string> try_candidate(Job& job, Conversation& conversation,
   const auto source = std::find_if(copies.begin(), copies.end(), is_whole);
   if (source == copies.end()) {
     job.catalog.note_damaged(candidate.id);
-    return damage.empty() ? held.at(1).get<std::string>() : list_names(damage.begin()->second, 4);
+    return damage.empty() ? held.damage : list_names(damage.begin()->second, 4);
   }
   if (damage.contains(rank)) {
     conversation.trainer().log(
@@ -150,26 +155,6 @@ void Choice::clear() {
   remote.reset();
 }
 
-Json decide_unless_taken_away(Conversation& conversation, const Path& checkpoint,
-                              const std::function<Json()>& work, const Conversation::Judge& judge) {
-  Json report;
-  try {
-    report = Json::array({work()});
-  } catch (const Error& error) {
-    if (error.code() != kTakenAway) throw;
-  }
-  const Json decision = conversation.decide(report, [&](const std::vector<Json>& reports) {
-    std::vector<Json> results;
-    for (const Json& one : reports) {
-      if (one.is_null()) return Json();
-      results.push_back(one.at(0));
-    }
-    return Json::array({judge ? judge(results) : Json()});
-  });
-  if (decision.is_null()) throw taken_away(checkpoint);
-  return decision.at(0);
-}
-
 void choose_checkpoint(Job& job, Conversation& conversation, const std::optional<Path>& path,
                        Choice& choice) {
   choice.clear();
@@ -186,7 +171,7 @@ void choose_checkpoint(Job& job, Conversation& conversation, const std::optional
     }
     decide_unless_taken_away(conversation, candidate->path, [&] {
       open_choice(conversation, *candidate, choice);
-      return Json();
+      return Nothing();
     });
     const Path taken = candidate->path;
     for (const std::string& passed : damaged) {

@@ -28,8 +28,27 @@ void choose_checkpoint(Job& job, Conversation& conversation, const std::optional
 
 // All ranks: a round in which all throw taken_away if the `work` of any does. Otherwise as
 // Conversation::decide.
-Json decide_unless_taken_away(Conversation& conversation, const Path& checkpoint,
-                              const std::function<Json()>& work,
-                              const Conversation::Judge& judge = nullptr);
+template <typename Work, typename Judge = NoJudge>
+auto decide_unless_taken_away(Conversation& conversation, const Path& checkpoint, const Work& work,
+                              const Judge& judge = {}) {
+  using Report = decltype(work());
+  using Decision = std::optional<DecisionOf<Judge, Report>>;
+  std::optional<Report> report;
+  try {
+    report = work();
+  } catch (const Error& error) {
+    if (error.code() != kTakenAway) throw;
+  }
+  Decision decision = conversation.decide(report, [&](const auto& reports) -> Decision {
+    std::vector<Report> results;
+    for (const std::optional<Report>& one : reports) {
+      if (!one) return std::nullopt;
+      results.push_back(*one);
+    }
+    return run_judge(judge, std::move(results));
+  });
+  if (!decision) throw taken_away(checkpoint);
+  return std::move(*decision);
+}
 
 }  // namespace shardkeep

@@ -67,10 +67,7 @@ bool Load::take_found(const std::optional<Path>& path, Found& found) {
     throw Error(SK_ERROR_IO, "{} was saved over while its hooks' files were read; load it again",
                 found.original.string());
   }
-  const auto have_all = [](const std::vector<Json>& all) {
-    return Json(std::count(all.begin(), all.end(), Json(false)) == 0);
-  };
-  if (!conversation_.decide(checkpoint != nullptr, have_all).get<bool>()) return false;
+  if (!conversation_.decide(checkpoint != nullptr, are_all_true)) return false;
   choice_.checkpoint = std::move(checkpoint);
   return true;
 }
@@ -161,7 +158,7 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
   }
   decide_unless_taken_away(conversation_, checkpoint.path(), [&] {
     checkpoint.check_present();
-    return Json();
+    return Nothing();
   });
 
   overwritten_ = true;
@@ -174,7 +171,7 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
     }
     writer.flush();
     checkpoint.check_unchanged();
-    return Json();
+    return Nothing();
   });
   const auto is_optimizer = [](const auto& object) { return object.kind == SK_KIND_OPTIMIZER; };
   const bool weights_only = std::count_if(objects.begin(), objects.end(), is_optimizer) <

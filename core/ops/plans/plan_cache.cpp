@@ -30,17 +30,18 @@ std::uint64_t digest(const std::vector<PlannedObject>& plan) {
   return sum.value();
 }
 
-Json PlanCache::report(const std::vector<PlannedObject>& plan, std::uint64_t digest) const {
-  if (request_ == 0 || digest != digest_) return nullptr;
-  Json changed = Json::array();
+std::optional<CachedPlan> PlanCache::report(const std::vector<PlannedObject>& plan,
+                                            std::uint64_t digest) const {
+  if (request_ == 0 || digest != digest_) return std::nullopt;
+  CachedPlan cached{request_};
   auto before = values_.begin();
   for (const PlannedObject& planned : plan) {
     for (const Value& value : planned.object->values) {
       if (value.json == *before++) continue;
-      changed.push_back(Json::array({value.name, parse_value(value).dump()}));
+      cached.changed_values[value.name] = parse_value(value).dump();
     }
   }
-  return Json::array({request_, std::move(changed)});
+  return cached;
 }
 
 void PlanCache::agree(std::uint64_t request, const std::vector<PlannedObject>& plan,
@@ -53,14 +54,14 @@ void PlanCache::agree(std::uint64_t request, const std::vector<PlannedObject>& p
   }
 }
 
-bool PlanCache::update(const std::vector<Json>& reports) {
-  const auto is_cached = [&](const Json& one) { return !one.is_null() && one.at(0) == request_; };
+bool PlanCache::update(const std::vector<std::optional<CachedPlan>>& reports) {
+  const auto is_cached = [&](const auto& one) { return one && one->request == request_; };
   const bool all_are = std::all_of(reports.begin(), reports.end(), is_cached);
   request_ = 0;
   for (int rank = 0; all_are && rank < std::ssize(reports); ++rank) {
-    for (const Json& value : reports[rank].at(1)) {
-      const auto [position, giver] = merged_.value_sources.at(value.at(0));
-      if (giver == rank) merged_.index.values[position].json = value.at(1);
+    for (const auto& [name, json] : reports[rank].value().changed_values) {
+      const auto [position, giver] = merged_.value_sources.at(name);
+      if (giver == rank) merged_.index.values[position].json = json;
     }
   }
   return all_are;

@@ -12,16 +12,23 @@ namespace shardkeep {
 // Of all in a plan that decides the files' headers and the manifest's tables, but not its values.
 std::uint64_t digest(const std::vector<PlannedObject>& plan);
 
+// A rank's plan is the one that this request agreed on.
+struct CachedPlan {
+  std::uint64_t request = 0;
+  std::map<std::string, std::string> changed_values;  // as JSON, by name
+  SHARDKEEP_FIELDS(request, changed_values)
+};
+
 // For the one save that runs at a time. A plan is known by the request that last agreed on it, so a
 // save that failed on only some ranks leaves nothing that the next would trust.
 class PlanCache {
  public:
-  // Null unless the plan is the cached one. Otherwise that request, and the values that differ.
-  Json report(const std::vector<PlannedObject>& plan, std::uint64_t digest) const;
+  std::optional<CachedPlan> report(const std::vector<PlannedObject>& plan,
+                                   std::uint64_t digest) const;
   void agree(std::uint64_t request, const std::vector<PlannedObject>& plan, std::uint64_t digest);
 
   // On rank 0. False unless every rank reports the cached plan.
-  bool update(const std::vector<Json>& reports);
+  bool update(const std::vector<std::optional<CachedPlan>>& reports);
   void replace(MergedPlans merged);
   const Index& index() const { return merged_.index; }
 

@@ -10,9 +10,9 @@ namespace {
 
 class PlanMerger {
  public:
-  void add(int rank, const Json& planned) {
-    const auto index = planned.get<Index>();
-    for (const TensorInfo& info : index.tensors) declare(rank, info, planned.at("strategy"));
+  void add(int rank, const ObjectReport& planned) {
+    const Index& index = planned.index;
+    for (const TensorInfo& info : index.tensors) declare(rank, info, planned.strategy);
     for (const Alias& alias : index.aliases) {
       if (aliases_.insert(alias.name).second) merged_.aliases.push_back(alias);
     }
@@ -20,9 +20,9 @@ class PlanMerger {
       if (!values_.try_emplace(value.name, merged_.values.size(), rank).second) continue;
       merged_.values.push_back(value);
     }
-    for (const Json& piece : planned.at("pieces")) {
-      tensors_.at(index.tensors.at(piece.at(0)).name)
-          .boxes.push_back({{piece.at(1), piece.at(2)}, fmt::format("rank {}", rank)});
+    for (const ObjectReport::Piece& piece : planned.pieces) {
+      tensors_.at(index.tensors.at(piece.tensor).name)
+          .boxes.push_back({{piece.offsets, piece.sizes}, fmt::format("rank {}", rank)});
     }
   }
 
@@ -69,34 +69,31 @@ class PlanMerger {
 
 }  // namespace
 
-Json report_plan(const std::vector<PlannedObject>& plan) {
-  Json report = Json::array();
+PlanReport report_plan(const std::vector<PlannedObject>& plan) {
+  PlanReport report;
   for (const PlannedObject& planned : plan) {
-    Index index;
-    index.add(*planned.object);
-    Json& entry = report.emplace_back(index);
-    entry["strategy"] = planned.strategy;
-    Json& pieces = entry["pieces"] = Json::array();
+    ObjectReport& entry = report.emplace_back(ObjectReport{.strategy = planned.strategy});
+    entry.index.add(*planned.object);
     for (const HeldPiece& piece : planned.pieces) {
-      pieces.push_back(Json::array({piece.tensor - planned.object->tensors.data(),
-                                    piece.view.box.offsets, piece.view.box.sizes}));
+      const std::size_t tensor = piece.tensor - planned.object->tensors.data();
+      entry.pieces.push_back({tensor, piece.view.box.offsets, piece.view.box.sizes});
     }
   }
   return report;
 }
 
-MergedPlans merge_plans(const std::vector<Json>& reports) {
+MergedPlans merge_plans(const std::vector<PlanReport>& reports) {
   PlanMerger merger;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    for (const Json& planned : reports[rank]) merger.add(rank, planned);
+    for (const ObjectReport& planned : reports[rank]) merger.add(rank, planned);
   }
   return std::move(merger).finish();
 }
 
-Json report_changes(const Mark& mark, const Samples& before_copy, const State& copied) {
+Changes report_changes(const Mark& mark, const Samples& before_copy, const State& copied) {
   const Writes writes = count_writes(copied);
   const Samples marked = mark.samples.get();
-  Json report = Json::object();
+  Changes report;
   for (const auto& [object, sample] : take_samples(copied)) {
     if (sample != before_copy.at(object)) {
       throw Error(SK_ERROR_RANKS,
@@ -107,18 +104,15 @@ Json report_changes(const Mark& mark, const Samples& before_copy, const State& c
     const auto at_mark = marked.find(object);
     if (at_mark == marked.end()) continue;
     const auto added = static_cast<std::int64_t>(writes.at(object) - mark.writes.at(object));
-    report[object] = std::pair(at_mark->second != sample, added);
+    report[object] = {at_mark->second != sample, added};
   }
   return report;
 }
 
-void check_changes(const std::vector<Json>& reports) {
-  using Change = std::pair<bool, std::int64_t>;
+void check_changes(const std::vector<Changes>& reports) {
   std::map<std::string, std::map<Change, std::vector<int>>> objects;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    for (const auto& item : reports[rank].items()) {
-      objects[item.key()][item.value().get<Change>()].push_back(rank);
-    }
+    for (const auto& [object, change] : reports[rank]) objects[object][change].push_back(rank);
   }
   for (const auto& [object, changes] : objects) {
     if (changes.size() == 1) continue;
@@ -128,7 +122,7 @@ void check_changes(const std::vector<Json>& reports) {
                 "pieces would be a mixture. Make the change on all ranks, with a barrier after the "
                 "call if it comes next; if all ranks did make it, call mark() on all after it",
                 object, list_ranks(changes.rbegin()->second),
-                least.first ? "more often than" : "but not", list_ranks(behind));
+                least.has_other_samples ? "more often than" : "but not", list_ranks(behind));
   }
 }
 

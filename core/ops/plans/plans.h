@@ -18,7 +18,22 @@ struct PlannedObject {
   std::vector<HeldPiece> pieces;
 };
 
-Json report_plan(const std::vector<PlannedObject>& plan);
+// What rank 0 needs to know of that.
+struct ObjectReport {
+  struct Piece {
+    std::size_t tensor = 0;  // in the index
+    Shape offsets;
+    Shape sizes;
+    SHARDKEEP_FIELDS(tensor, offsets, sizes)
+  };
+  Index index;
+  std::string strategy;
+  std::vector<Piece> pieces;
+  SHARDKEEP_FIELDS(index, strategy, pieces)
+};
+using PlanReport = std::vector<ObjectReport>;
+
+PlanReport report_plan(const std::vector<PlannedObject>& plan);
 
 struct MergedPlans {
   Index index;
@@ -27,13 +42,23 @@ struct MergedPlans {
 };
 
 // Throws unless the ranks agree on each tensor's dtype and shape, and their pieces cover it once.
-MergedPlans merge_plans(const std::vector<Json>& reports);
+MergedPlans merge_plans(const std::vector<PlanReport>& reports);
 
-// For each object that this rank can tell of, how its sharded state has changed since the mark.
+// Of an object's sharded state on one rank, since the mark.
+struct Change {
+  bool has_other_samples = false;
+  std::int64_t writes = 0;
+
+  auto operator<=>(const Change&) const = default;
+  SHARDKEEP_FIELDS(has_other_samples, writes)
+};
+using Changes = std::map<std::string, Change>;
+
+// For each object that this rank can tell of.
 // `before_copy` was sampled from `copied`, whose memory is sampled again now; a difference throws.
-Json report_changes(const Mark& mark, const Samples& before_copy, const State& copied);
+Changes report_changes(const Mark& mark, const Samples& before_copy, const State& copied);
 
 // Throws if an object changed on some ranks more than on others: its pieces would be a mixture.
-void check_changes(const std::vector<Json>& reports);
+void check_changes(const std::vector<Changes>& reports);
 
 }  // namespace shardkeep

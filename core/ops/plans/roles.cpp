@@ -136,23 +136,4 @@ Share take_share(const Object& object, const Role& role, int rank) {
 
 std::string layout_value_name(const std::string& object) { return "@layout/" + object; }
 
-void to_json(Json& json, const Summary& summary) {
-  json = Json::array({summary.info, summary.moved, summary.replicated_digest, summary.local_digest,
-                      summary.local_digest_at_mark, summary.left_out, summary.frozen_changed,
-                      summary.trainable_shapes});
-}
-
-void from_json(const Json& json, Summary& summary) {
-  summary = {json.at(0), json.at(1), json.at(2), json.at(3),
-             json.at(4), json.at(5), json.at(6), json.at(7)};
-}
-
-void to_json(Json& json, const Role& role) {
-  json = Json::array({role.info, role.lead, role.writers, role.own_replicas, role.own_locals});
-}
-
-void from_json(const Json& json, Role& role) {
-  role = {json.at(0), json.at(1), json.at(2), json.at(3), json.at(4)};
-}
-
 }  // namespace shardkeep

@@ -20,6 +20,8 @@ struct Summary {
   bool left_out = false;
   bool frozen_changed = false;
   std::uint64_t trainable_shapes = 0;  // 0 if there is nothing to compare
+  SHARDKEEP_FIELDS(info, moved, replicated_digest, local_digest, local_digest_at_mark, left_out,
+                   frozen_changed, trainable_shapes)
 };
 
 struct Role {
@@ -28,11 +30,13 @@ struct Role {
   std::vector<int> writers;       // callers that agree with it, and share the replicated tensors
   std::vector<int> own_replicas;  // callers that do not, and get their own back
   std::vector<int> own_locals;    // ranks whose local state differs from the lead's
+  SHARDKEEP_FIELDS(info, lead, writers, own_replicas, own_locals)
 };
 
 struct Roles {
   std::vector<Role> objects;
   Names warnings;  // why a resume might not be exact
+  SHARDKEEP_FIELDS(objects, warnings)
 };
 
 // `summaries` has an entry for each rank. Throws if the ranks have different models under one name.
@@ -48,10 +52,5 @@ Share take_share(const Object& object, const Role& role, int rank);
 
 // The name of the value in a rank's own state that holds an object's layout.
 std::string layout_value_name(const std::string& object);
-
-void to_json(Json& json, const Summary& summary);
-void from_json(const Json& json, Summary& summary);
-void to_json(Json& json, const Role& role);
-void from_json(const Json& json, Role& role);
 
 }  // namespace shardkeep

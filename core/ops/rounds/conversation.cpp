@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "agent/take_call.h"
-#include "ops/plans/plans.h"
 #include "ops/rounds/remote_files.h"
+#include "readiness/arrival.h"
 
 namespace shardkeep {
 namespace {
@@ -16,44 +16,6 @@ constexpr microseconds kCheckInterval{50'000};
 // close behind.
 constexpr microseconds kFirstPoll{100};
 constexpr microseconds kSlowestPoll{5'000};
-
-std::vector<Message> take_all(std::deque<Message>& inbox, MessageType type) {
-  const auto taken = std::stable_partition(
-      inbox.begin(), inbox.end(), [&](const Message& message) { return message.type != type; });
-  std::vector<Message> messages(taken, inbox.end());
-  inbox.erase(taken, inbox.end());
-  return messages;
-}
-
-// A report says whether its rank called, and gives its counts, its earlier places as for
-// find_common_floor, and, if the request lacks the gate, the counts of its trainer's thread.
-Json judge_arrival(const Spec& spec, const std::vector<Json>& reports) {
-  std::vector<int> callers;
-  std::vector<int> others;
-  std::vector<std::vector<Counts>> places;
-  for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    (reports[rank].at(0).get<bool>() ? callers : others).push_back(rank);
-    places.push_back(reports[rank].at(2));
-    places.back().push_back(reports[rank].at(1));
-  }
-  const Counts floor = find_common_floor(places);
-  if (callers.empty()) throw Error(SK_ERROR_RANKS, "its caller gave up");
-  if (spec.kind == RequestKind::kLoad && !others.empty()) {
-    throw Error(SK_ERROR_RANKS, "{} called load, but {} went on without it. Call load on all ranks",
-                list_ranks(callers), list_ranks(others));
-  }
-  if (spec.is_in_turn() && !others.empty()) {
-    throw Error(SK_ERROR_RANKS,
-                "{} came to the automatic save, but {} went on without it. Call mark() at the "
-                "same place on all ranks, or on none",
-                list_ranks(callers), list_ranks(others));
-  }
-  Counts unheld = floor;
-  std::erase_if(unheld, [](const auto& group) { return Gate::always_holds(group.first); });
-  std::erase_if(others, [&](int rank) { return !goes_beyond(reports[rank].at(3), unheld); });
-  if (spec.lacks_gate && !others.empty()) throw refuse_lone_call(others);
-  return Json::array({callers, floor});
-}
 
 }  // namespace
 
@@ -67,26 +29,26 @@ void Conversation::arrive() {
     mark_ = request_->mark;
     return board.progress.standing(spec().position) == Standing::kLevel;
   });
-  // This rank is past the save point, and so is any that enters a collective which it has not.
-  Counts counts;
-  std::vector<Counts> earlier;
-  const Counts by_trainer = spec().lacks_gate ? agent_.collectives().count_by_trainer() : Counts();
+  Arrival arrival{.has_called = call_ != nullptr};
+  if (spec().lacks_gate) arrival.by_trainer = agent_.collectives().count_by_trainer();
   if (level && mark_) {
-    counts = call_ ? call_->counts : counts_since(mark_->baseline, agent_.collectives().count());
-    if (!call_ && !trainer().is_gated()) earlier = agent_.timeline().places(mark_->baseline);
+    arrival.counts =
+        call_ ? call_->counts : counts_since(mark_->baseline, agent_.collectives().count());
+    if (!call_ && !trainer().is_gated()) {
+      arrival.earlier_places = agent_.timeline().places(mark_->baseline);
+    }
   }
-  const Json verdict = round(Json::array({call_ != nullptr, counts, earlier, by_trainer}),
-                             {{"last", false}, {"counts", counts}},
-                             [&](const auto& reports) { return judge_arrival(spec(), reports); });
-  callers_ = verdict.at(0).get<std::vector<int>>();
-  floor_ = verdict.at(1);
+  const Attendance attendance = round({.counts = arrival.counts}, arrival,
+                                      [&](const auto& all) { return judge_arrivals(spec(), all); });
+  callers_ = attendance.callers;
+  floor_ = attendance.floor;
   agent_.change([&](Board&) { request_->callers = callers_; });
 }
 
 void Conversation::wait_until_ready() {
-  const auto is_ready = [&](const Board&) { return request_->ready; };
+  const auto is_ready = [&](const Board&) { return request_->has_reached(Phase::kReady); };
   const auto needs_attention = [&](const Board& board) {
-    return request_->ready || request_->failure ||
+    return !request_->is_waiting() ||
            (agent_.collectives().are_counted() && board.depends_on_collectives(*request_));
   };
   for (microseconds pause = kFirstPoll;; pause = std::min(2 * pause, kSlowestPoll)) {
@@ -105,16 +67,11 @@ void Conversation::wait_until_ready() {
 }
 
 void Conversation::await_attachments(const std::string& path, const std::string& draft) {
-  agent_.change([&](Board&) {
-    request_->path = path;
-    request_->draft = draft;
-    request_->staged = true;
-    request_->attached = call_ == nullptr;
-  });
-  wait([&](const Board&) { return request_->attached; });
+  agent_.change([&](Board&) { request_->begin_draft(path, draft); });
+  wait([&](const Board&) { return request_->has_reached(Phase::kAttached); });
   call_ = agent_.inspect([&](const Board&) { return request_->call; });
   decide();
-  set(&Request::all_attached);
+  advance(&Request::note_all_attached);
 }
 
 Description Conversation::own_state(const Names& objects) {
@@ -143,7 +100,7 @@ Description Conversation::describe_as_peer(const Names& objects) {
   return state;
 }
 
-Json Conversation::report_changes(const State& copied) const {
+Changes Conversation::report_changes(const State& copied) const {
   return shardkeep::report_changes(*mark_, served_, copied);
 }
 
@@ -152,75 +109,61 @@ void Conversation::wait_for_devices_with(const State& destinations) {
   agent_.wait_for_devices();
 }
 
-Json Conversation::decide(const Json& report, const Judge& judge) {
-  return round(report, {{"last", false}}, judge);
-}
-
-Json Conversation::conclude(const Json& report, const Judge& judge) {
-  return round(report, {{"last", true}}, judge);
-}
-
 bool Conversation::lacks_last_decision() const {
   return rank() != 0 && !has_a_say_ &&
          !agent_.inspect([&](const Board&) { return request_->verdict.has_value(); });
 }
 
-std::optional<Json> Conversation::await_last_decision() {
+Payload Conversation::await_last_decision() {
   const std::optional<Message> decision = agent_.await_decision(*request_);
-  return decision ? std::optional(unpack(*decision->payload)) : std::nullopt;
+  return decision ? decision->payload : nullptr;
 }
 
-Json Conversation::round(const Json& report, Json fields, const Judge& judge) {
+Payload Conversation::exchange(RoundReport head, Payload report,
+                               const std::function<Payload(const std::vector<Payload>&)>& judge) {
   check();
-  const bool is_last = fields.at("last");
-  agent_.post({MessageType::kReport, request_->id, std::move(fields), make_payload(pack(report))});
+  const bool is_last = head.is_last;
+  agent_.post({std::move(head), request_->id, std::move(report)});
   if (rank() != 0) {
     has_a_say_ = !is_last;
-    return unpack(*receive(MessageType::kDecision).payload);
+    return receive(&Message::is<RoundDecision>).payload;
   }
 
-  std::vector<Json> reports(ranks());
+  std::vector<Payload> reports(ranks());
   for (int count = 0; count < ranks(); ++count) {
-    const Message message = receive(MessageType::kReport);
-    reports.at(message.fields.at("rank")) = unpack(*message.payload);
+    const Message message = receive(&Message::is<RoundReport>);
+    reports.at(message.as<RoundReport>().rank) = message.payload;
   }
   check();
-  Json decision;
+  Payload decision;
   try {
-    if (judge) decision = judge(reports);
+    decision = judge(reports);
   } catch (...) {
     fail_for_all(current_error());
   }
-  agent_.post(
-      {MessageType::kDecision, request_->id, {{"last", is_last}}, make_payload(pack(decision))});
+  agent_.post({RoundDecision{is_last}, request_->id, decision});
   has_a_say_ = !is_last;
   // The echo comes after all data of this round. Nothing can undo the last decision.
-  if (!is_last) receive(MessageType::kDecision);
+  if (!is_last) receive(&Message::is<RoundDecision>);
   return decision;
 }
 
-void Conversation::send_data(const std::vector<int>& to, Json pieces, std::string bytes) {
-  agent_.post({MessageType::kData,
-               request_->id,
-               {{"to", to}, {"pieces", std::move(pieces)}},
-               make_payload(std::move(bytes))});
+void Conversation::send_pieces(TensorPieces pieces, std::string bytes) {
+  agent_.post({std::move(pieces), request_->id, make_payload(std::move(bytes))});
 }
 
-std::vector<Message> Conversation::take_data() {
-  return agent_.change([&](Board&) { return take_all(request_->inbox, MessageType::kData); });
-}
-
-Message Conversation::receive(MessageType type) {
-  std::deque<Message>& inbox = request_->inbox;
-  std::optional<Message> received;
-  wait([&](const Board&) {
-    const auto found = std::find_if(inbox.begin(), inbox.end(),
-                                    [&](const Message& message) { return message.type == type; });
-    if (found == inbox.end()) return false;
-    received = std::move(*found);
-    inbox.erase(found);
-    return true;
+std::vector<Message> Conversation::take_pieces() {
+  std::vector<Message> taken;
+  agent_.change([&](Board&) {
+    while (auto message = request_->take(&Message::is<TensorPieces>))
+      taken.push_back(std::move(*message));
   });
+  return taken;
+}
+
+Message Conversation::receive(Request::IsWanted is_wanted) {
+  std::optional<Message> received;
+  wait([&](const Board&) { return (received = request_->take(is_wanted)).has_value(); });
   return std::move(received).value();
 }
 
@@ -244,7 +187,7 @@ void Conversation::wait_in_line() {
 void Conversation::wait_for_others(const std::function<bool(const Request&)>& matters) {
   wait([&](const Board& board) {
     return std::none_of(board.requests().begin(), board.requests().end(), [&](const auto& other) {
-      return other != request_ && !other->finished && matters(*other);
+      return other != request_ && !other->is_finished() && matters(*other);
     });
   });
 }
@@ -272,8 +215,8 @@ void Conversation::check() {
   if (interruptible_) trainer().check_interrupt();
 }
 
-void Conversation::set(bool Request::*flag) {
-  agent_.change([&](Board&) { (*request_).*flag = true; });
+void Conversation::advance(void (Request::*transition)()) {
+  agent_.change([&](Board&) { std::invoke(transition, *request_); });
 }
 
 void Conversation::set_path(const std::string& path) {
@@ -296,14 +239,23 @@ Metrics Conversation::metrics() const {
 }
 
 void Conversation::release() {
-  // Dropped outside the lock, and before the trainer goes on.
+  drop_state();
+  advance(&Request::release);
+}
+
+void Conversation::abandon() {
+  drop_state();
+  advance(&Request::abandon);
+}
+
+// Outside the lock, and before the trainer goes on.
+void Conversation::drop_state() {
   agent_.inspect([&](const Board&) {
     call_ = std::move(request_->call);
     mark_ = std::move(request_->mark);
   });
   call_.reset();
   mark_.reset();
-  set(&Request::released);
 }
 
 Error Conversation::fail(const Error& error) {
@@ -329,13 +281,7 @@ void Conversation::fail_for_all(const Error& error) {
 }
 
 void Conversation::finish(const std::optional<Error>& outcome) {
-  release();
-  agent_.change([&](Board&) {
-    request_->outcome = outcome;
-    request_->inbox.clear();
-    request_->file_messages.clear();
-    request_->finished = true;
-  });
+  agent_.change([&](Board&) { request_->finish(outcome); });
 }
 
 }  // namespace shardkeep

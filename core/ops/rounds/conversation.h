@@ -7,16 +7,15 @@
 #include <vector>
 
 #include "agent/agent.h"
+#include "ops/plans/plans.h"
 #include "ops/rounds/file_server.h"
+#include "ops/rounds/round.h"
 
 namespace shardkeep {
 
 // For one thread. Every wait throws once the request has failed on any rank.
 class Conversation {
  public:
-  // Runs on rank 0, with the reports in the order of the ranks. An Error fails the request.
-  using Judge = std::function<Json(const std::vector<Json>& reports)>;
-
   // An `interruptible` one runs on the trainer's thread.
   Conversation(Agent& agent, RequestPointer request, bool interruptible = false);
 
@@ -42,24 +41,31 @@ class Conversation {
   // and all that only changes in a step.
   Description own_state(const Names& objects);
   // Once that is copied: this rank's report for `check_changes`.
-  Json report_changes(const State& copied) const;
+  Changes report_changes(const State& copied) const;
 
   // For the trainer's thread, before it writes to memory that the trainer has just described.
   void wait_for_devices_with(const State& destinations);
 
-  // With no judge, a round is a barrier.
-  Json decide(const Json& report = {}, const Judge& judge = nullptr);
+  // A round. `judge` runs on rank 0 with all reports, in the order of the ranks, and every rank
+  // gets what it returns. An Error in it fails the request. With no judge, a round is a barrier.
+  template <typename Report = Nothing, typename Judge = NoJudge>
+  auto decide(const Report& report = {}, const Judge& judge = {}) {
+    return round({}, report, judge);
+  }
   // The last round. From its report on, only rank 0 can fail the request.
-  Json conclude(const Json& report = {}, const Judge& judge = nullptr);
+  template <typename Report = Nothing, typename Judge = NoJudge>
+  auto conclude(const Report& report = {}, const Judge& judge = {}) {
+    return round({.is_last = true}, report, judge);
+  }
   // After that has thrown: whether this rank had made its report, and rank 0 may still go on.
   bool lacks_last_decision() const;
-  // Then waits a few seconds for it, unless rank 0 is lost.
-  std::optional<Json> await_last_decision();
+  // Then waits a few seconds for it, unless rank 0 is lost. Null if it has not come.
+  Payload await_last_decision();
   bool has_lost_rank_0() const { return agent_.has_lost_coordinator(); }
 
   // What is sent before a report reaches its ranks before the decision.
-  void send_data(const std::vector<int>& to, Json pieces, std::string bytes);
-  std::vector<Message> take_data();
+  void send_pieces(TensorPieces pieces, std::string bytes);
+  std::vector<Message> take_pieces();
 
   // For ranks that cannot see a directory. Neither uses this conversation afterwards.
   std::unique_ptr<FileSystem> files_of(int holder) const;
@@ -73,13 +79,14 @@ class Conversation {
   // Throws if the request has failed. Call it now and then during long work.
   void check();
 
-  // Sets one of the request's flags.
-  void set(bool Request::*flag);
+  void advance(void (Request::*transition)());
   void set_path(const std::string& path);
   void set_written_percent(int percent);
   SaveReport stop_stopwatch(std::uint64_t bytes);
   // Lets the trainer go on: the call, the mark and the rank's tensors are not used again.
   void release();
+  // Likewise after a failure.
+  void abandon();
   // Fails the request on every rank with this rank's error, unless it has failed already. Returns
   // the failure that counts.
   Error fail(const Error& error);
@@ -93,8 +100,19 @@ class Conversation {
   void wait_until_ready();
   Description describe_as_peer(const Names& objects);
   void wait(const std::function<bool(const Board&)>& condition);
-  Message receive(MessageType type);
-  Json round(const Json& report, Json fields, const Judge& judge);
+  Message receive(Request::IsWanted is_wanted);
+  void drop_state();
+
+  template <typename Report, typename Judge>
+  auto round(RoundReport head, const Report& report, const Judge& judge) {
+    const Payload decision =
+        exchange(std::move(head), encode_payload(report), [&](const auto& all) {
+          return encode_payload(run_judge(judge, decode_payloads<Report>(all)));
+        });
+    return decode_payload<DecisionOf<Judge, Report>>(decision);
+  }
+  Payload exchange(RoundReport head, Payload report,
+                   const std::function<Payload(const std::vector<Payload>&)>& judge);
 
   Agent& agent_;
   const RequestPointer request_;

@@ -44,70 +44,71 @@ void FileServer::run() {
     };
     while (!agent_->wait_for(std::chrono::seconds(1), has_news)) continue;
     if (!call) return;
-    agent_->post(answer(*call));
+    if (call->is<FileCall>()) agent_->post(answer(call->as<FileCall>(), *call->payload));
   }
 }
 
-Message FileServer::answer(const Message& call) {
-  Message reply{MessageType::kFile, request_->id};
-  reply.fields["to"] = Json::array({call.fields.value("from", Json())});
+Message FileServer::answer(const FileCall& call, const std::string& written) {
+  FileReply reply;
+  std::string read;
   try {
-    std::string bytes;
-    Json result = carry_out(call, bytes);
-    reply.fields["result"] = std::move(result);
-    reply.payload = make_payload(std::move(bytes));
+    reply = carry_out(call, written, read);
   } catch (...) {
-    const Error error = current_error();
-    reply.fields["code"] = error.code();
-    reply.fields["result"] = error.what();
+    reply.failure = Failure::of(current_error());
   }
-  return reply;
+  reply.to = call.from;
+  return {std::move(reply), request_->id, make_payload(std::move(read))};
 }
 
-Json FileServer::carry_out(const Message& call, std::string& bytes) {
-  const std::string operation = call.fields.at("operation");
-  const Path path = call.fields.at("path").get<std::string>();
-  const Json& argument = call.fields.at("argument");
+FileReply FileServer::carry_out(const FileCall& call, const std::string& written,
+                                std::string& read) {
+  const Path path = call.path;
   check_allowed(is_served_from(readable_, path) || is_served_from(writable_, path), path);
-  if (operation == "status") {
-    const std::optional<FileStatus> found = files_.status(path);
-    if (!found) return nullptr;
-    return {found->is_directory, found->is_link, found->size, found->inode, found->changed_ns};
+  switch (call.operation) {
+    case FileOperation::kStatus:
+      return {.status = files_.status(path)};
+    case FileOperation::kList:
+      return {.entries = files_.list(path)};
+    case FileOperation::kOpen:
+      return {.size = files_.open(path)->size()};
+    case FileOperation::kRead:
+      // Opened for each block, since many ranks' open files would use up this one's descriptors.
+      read.resize(std::min<std::uint64_t>(call.bytes, kBlockBytes));
+      files_.open(path)->read(call.offset, read.data(), read.size());
+      return {};
+    case FileOperation::kLink:
+      check_allowed(is_served_from(writable_, call.link), call.link);
+      return {.is_linked = files_.status(path) && files_.open(path)->link(call.link)};
+    default:
+      check_allowed(is_served_from(writable_, path), path);
+      change(call, written);
+      return {};
   }
-  if (operation == "list") return files_.list(path);
-  if (operation == "open") return files_.open(path)->size();
-  if (operation == "read") {
-    // Opened for each block, since many ranks' open files would use up this one's descriptors.
-    bytes.resize(std::min(argument.at(1).get<std::size_t>(), kBlockBytes));
-    files_.open(path)->read(argument.at(0), bytes.data(), bytes.size());
-    return nullptr;
-  }
-  const Path changed = operation == "link" ? Path(argument.get<std::string>()) : path;
-  check_allowed(is_served_from(writable_, changed), changed);
-  if (operation == "link") return files_.status(path) && files_.open(path)->link(changed);
-  change(operation, path, call);
-  return nullptr;
 }
 
-void FileServer::change(const std::string& operation, const Path& path, const Message& call) {
-  if (operation == "create") {
-    outputs_.emplace(path, files_.create(path));
-  } else if (operation == "write") {
-    outputs_.at(path)->write(call.fields.at("argument"), call.payload->data(),
-                             call.payload->size());
-  } else if (operation == "finish") {
-    outputs_.at(path)->finish();
-    outputs_.erase(path);
-  } else if (operation == "create_directory") {
-    files_.create_directory(path);
-  } else if (operation == "remove") {
-    files_.remove(path);
-  } else if (operation == "sync_file") {
-    files_.sync_file(path);
-  } else if (operation == "sync_directory") {
-    files_.sync_directory(path);
-  } else {
-    throw Error(SK_ERROR_INTERNAL, "there is no file operation '{}'", operation);
+void FileServer::change(const FileCall& call, const std::string& written) {
+  const Path path = call.path;
+  switch (call.operation) {
+    case FileOperation::kCreate:
+      outputs_.emplace(path, files_.create(path));
+      return;
+    case FileOperation::kWrite:
+      return outputs_.at(path)->write(call.offset, written.data(), written.size());
+    case FileOperation::kFinish:
+      outputs_.at(path)->finish();
+      outputs_.erase(path);
+      return;
+    case FileOperation::kCreateDirectory:
+      return files_.create_directory(path);
+    case FileOperation::kRemove:
+      return files_.remove(path);
+    case FileOperation::kSyncFile:
+      return files_.sync_file(path);
+    case FileOperation::kSyncDirectory:
+      return files_.sync_directory(path);
+    default:
+      throw Error(SK_ERROR_INTERNAL, "there is no file operation {}",
+                  static_cast<int>(call.operation));
   }
 }
 

@@ -23,9 +23,9 @@ class FileServer {
 
  private:
   void run();
-  Message answer(const Message& call);
-  Json carry_out(const Message& call, std::string& bytes);
-  void change(const std::string& operation, const Path& path, const Message& call);
+  Message answer(const FileCall& call, const std::string& written);
+  FileReply carry_out(const FileCall& call, const std::string& written, std::string& read);
+  void change(const FileCall& call, const std::string& written);
 
   FileSystem& files_;
   const std::shared_ptr<Agent> agent_;

@@ -19,22 +19,22 @@ class RemoteFiles final : public FileSystem {
         interruptible_(interruptible) {}
 
   std::optional<FileStatus> status(const Path& path) override {
-    const Json found = ask("status", path);
-    if (found.is_null()) return std::nullopt;
-    return FileStatus{found.at(0), found.at(1), found.at(2), found.at(3), found.at(4)};
+    return ask({FileOperation::kStatus, path}).status;
   }
-  std::vector<std::string> list(const Path& directory) override { return ask("list", directory); }
+  std::vector<std::string> list(const Path& directory) override {
+    return ask({FileOperation::kList, directory}).entries;
+  }
   std::unique_ptr<InputFile> open(const Path& path) override {
-    return std::make_unique<Input>(*this, path, ask("open", path));
+    return std::make_unique<Input>(*this, path, ask({FileOperation::kOpen, path}).size);
   }
   std::unique_ptr<OutputFile> create(const Path& path) override {
-    ask("create", path);
+    ask({FileOperation::kCreate, path});
     return std::make_unique<Output>(*this, path);
   }
-  void create_directory(const Path& path) override { ask("create_directory", path); }
-  void sync_directory(const Path& path) override { ask("sync_directory", path); }
-  void sync_file(const Path& path) override { ask("sync_file", path); }
-  void remove(const Path& path) override { ask("remove", path); }
+  void create_directory(const Path& path) override { ask({FileOperation::kCreateDirectory, path}); }
+  void sync_directory(const Path& path) override { ask({FileOperation::kSyncDirectory, path}); }
+  void sync_file(const Path& path) override { ask({FileOperation::kSyncFile, path}); }
+  void remove(const Path& path) override { ask({FileOperation::kRemove, path}); }
 
   void rename(const Path& from, const Path&) override { refuse(from); }
   std::unique_ptr<FileLock> create_lock(const Path& path) override { refuse(path); }
@@ -53,14 +53,16 @@ class RemoteFiles final : public FileSystem {
     void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
       for (std::uint64_t done = 0; done < bytes; done += kBlockBytes) {
         const std::uint64_t count = std::min<std::uint64_t>(kBlockBytes, bytes - done);
-        const Message reply = files_.call("read", path_, Json::array({offset + done, count}));
+        const Message reply = files_.call({FileOperation::kRead, path_, offset + done, count});
         if (reply.payload->size() != count) {
           throw Error(SK_ERROR_IO, "{} ended early while it was read", path_.string());
         }
         visit(std::as_bytes(std::span(*reply.payload)));
       }
     }
-    bool link(const Path& name) override { return files_.ask("link", path_, name.string()); }
+    bool link(const Path& name) override {
+      return files_.ask({.operation = FileOperation::kLink, .path = path_, .link = name}).is_linked;
+    }
 
    private:
     RemoteFiles& files_;
@@ -75,10 +77,11 @@ class RemoteFiles final : public FileSystem {
     void write(std::uint64_t offset, const void* data, std::size_t bytes) override {
       const std::string_view all(static_cast<const char*>(data), bytes);
       for (std::size_t done = 0; done < bytes; done += kBlockBytes) {
-        files_.call("write", path_, offset + done, std::string(all.substr(done, kBlockBytes)));
+        files_.call({FileOperation::kWrite, path_, offset + done},
+                    std::string(all.substr(done, kBlockBytes)));
       }
     }
-    void finish() override { files_.ask("finish", path_); }
+    void finish() override { files_.ask({FileOperation::kFinish, path_}); }
 
    private:
     RemoteFiles& files_;
@@ -89,23 +92,16 @@ class RemoteFiles final : public FileSystem {
     throw Error(SK_ERROR_INTERNAL, "only rank {} can change {}", holder_, path.string());
   }
 
-  Json ask(const char* operation, const Path& path, Json argument = nullptr) {
-    return call(operation, path, std::move(argument)).fields.at("result");
-  }
+  FileReply ask(FileCall asked) { return call(std::move(asked)).as<FileReply>(); }
 
-  Message call(const char* operation, const Path& path, Json argument, std::string bytes = "") {
-    agent_->post({MessageType::kFile,
-                  request_->id,
-                  {{"to", Json::array({holder_})},
-                   {"from", agent_->trainer().rank()},
-                   {"operation", operation},
-                   {"path", path.string()},
-                   {"argument", std::move(argument)}},
-                  make_payload(std::move(bytes))});
+  Message call(FileCall asked, std::string bytes = "") {
+    asked.from = agent_->trainer().rank();
+    asked.to = holder_;
+    agent_->post({std::move(asked), request_->id, make_payload(std::move(bytes))});
     Message reply = wait_for_reply();
-    if (!reply.fields.contains("code")) return reply;
-    throw Error(reply.fields.at("code"), "through rank {}: {}", holder_,
-                reply.fields.at("result").get<std::string>());
+    const std::optional<Failure>& failure = reply.as<FileReply>().failure;
+    if (failure) throw failure->error().within(fmt::format("through rank {}", holder_));
+    return reply;
   }
 
   Message wait_for_reply() {

@@ -8,10 +8,6 @@
 namespace shardkeep {
 namespace {
 
-Json encode(const FileSet& set) { return Json::array({set.directory.string(), set.id}); }
-
-FileSet decode(const Json& json) { return {json.at(0).get<std::string>(), json.at(1)}; }
-
 void add_outgoing(const PlannedObject& planned, std::vector<OutgoingPiece>& outgoing) {
   for (const HeldPiece& piece : planned.pieces) {
     const Tensor& tensor = *piece.tensor;
@@ -44,47 +40,44 @@ void Save::run() {
   if (is_passed_over()) return;
   if (conversation_.spec().drafts) draft();
   FileSet target;
-  Json changes;
+  Changes changes;
   {
     const Description state = conversation_.own_state(conversation_.mark().objects);
-    const Json setup =
-        conversation_.decide(Json::array({summarize(state.objects), conversation_.metrics()}),
-                             [&](const auto& all) { return stage(all); });
-    target_ = setup.at("target").get<std::string>();
-    for (const std::string warning : setup.at("warnings")) {
+    const SaveSetup setup = conversation_.decide(summarize(state.objects),
+                                                 [&](auto all) { return stage(std::move(all)); });
+    target_ = setup.target;
+    for (const std::string& warning : setup.roles.warnings) {
       if (conversation_.call() == nullptr) break;
       conversation_.trainer().log(SK_LOG_WARNING,
                                   fmt::format("{}: {}", target_.filename().string(), warning));
     }
-    target = decode(setup.at("staging"));
+    target = setup.staging;
     if (own_draft_ || (conversation_.rank() != 0 && !can_see(job_.files, target.directory))) {
       remote_ = conversation_.files_of(0);
     }
-    std::optional<FileSet> earlier;
-    if (setup.contains("earlier")) earlier = decode(setup.at("earlier"));
 
-    std::vector<DataFile> files = plan(state.objects, setup.at("roles"));
+    std::vector<DataFile> files = plan(state.objects, setup.roles.objects);
     conversation_.set_written_percent(0);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
     writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), conversation_.rank(),
-                    target, earlier,
+                    target, setup.earlier,
                     std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
     writer_->copy([&] { attend(); });
     changes = conversation_.report_changes(state.objects);
   }
   conversation_.release();
   agree_on_plans(changes);
-  conversation_.set(&Request::copied);
+  conversation_.advance(&Request::note_all_copied);
 
-  const Json outcome = conclude(write(), target);
+  const CommitOutcome outcome = conclude(write(), target);
   const bool is_trial = conversation_.spec().occasion == Occasion::kTrial;
   if (!is_trial) job_.set_latest({target_, target.id});
-  if (outcome.contains("flaw")) {
-    return conversation_.qualify_outcome(
-        Error(SK_ERROR_IO, "{} was saved, but {}. Nothing was pruned for it.",
-              target_.filename().string(), outcome.at("flaw").get<std::string>()));
+  if (outcome.flaw) {
+    return conversation_.qualify_outcome(Error(SK_ERROR_IO,
+                                               "{} was saved, but {}. Nothing was pruned for it.",
+                                               target_.filename().string(), *outcome.flaw));
   }
-  const SaveReport report = conversation_.stop_stopwatch(outcome.at("bytes"));
+  const SaveReport report = conversation_.stop_stopwatch(outcome.bytes);
   if (conversation_.rank() != conversation_.callers().front()) return;
   conversation_.trainer().log(
       SK_LOG_INFO,
@@ -95,24 +88,25 @@ void Save::run() {
 
 bool Save::is_passed_over() {
   if (conversation_.spec().occasion != Occasion::kDue) return false;
-  const Json path = conversation_.decide(
-      conversation_.call()->has_other_model, [&](const std::vector<Json>& all) {
+  const std::optional<Path> path = conversation_.decide(
+      conversation_.call()->has_other_model,
+      [&](const std::vector<bool>& all) -> std::optional<Path> {
         // The script's own save of this step is no worse, and may have the files of hooks.
-        if (is_made_already()) return Json(job_.last_committed.second.string());
-        if (std::count(all.begin(), all.end(), Json(true)) == 0) return Json();
+        if (is_made_already()) return job_.last_committed.second;
+        if (std::count(all.begin(), all.end(), true) == 0) return std::nullopt;
         conversation_.trainer().log(
             SK_LOG_WARNING,
             fmt::format(
                 "step {} was due to be saved, but no step followed and the script has since "
                 "changed the model. Call mark() at the end of the loop body",
                 conversation_.spec().step));
-        return Json(conversation_.spec().path);
+        return conversation_.spec().path;
       });
-  if (path.is_null()) return false;
-  conversation_.set_path(path);
+  if (!path) return false;
+  conversation_.set_path(*path);
   conversation_.release();
   conversation_.conclude();
-  conversation_.set(&Request::copied);
+  conversation_.advance(&Request::note_all_copied);
   return true;
 }
 
@@ -125,13 +119,13 @@ bool Save::is_made_already() const {
 }
 
 void Save::draft() {
-  const Json paths = conversation_.decide({}, [&](const auto&) {
+  const DraftPaths paths = conversation_.decide(Nothing(), [&](const auto&) {
     const Staging& staging = begin_staging(choose_target());
     create_directories(job_.files, staging.draft());
-    return Json::array({staging.target().string(), staging.draft().string()});
+    return DraftPaths{staging.target(), staging.draft()};
   });
-  target_ = paths.at(0).get<std::string>();
-  Path own = draft_ = paths.at(1).get<std::string>();
+  target_ = paths.target;
+  Path own = draft_ = paths.draft;
   if (conversation_.call() != nullptr && conversation_.rank() != 0 &&
       !can_see(job_.files, draft_)) {
     own_draft_.emplace(job_.files, std::filesystem::temp_directory_path());
@@ -187,7 +181,7 @@ Path Save::choose_target() {
   return target;
 }
 
-Json Save::summarize(const State& state) const {
+StateReport Save::summarize(const State& state) const {
   const Call* call = conversation_.call();
   const auto& steps = conversation_.spec().position.steps;
   std::vector<Summary> summaries;
@@ -214,14 +208,14 @@ Json Save::summarize(const State& state) const {
       summary.replicated_digest = digest(object.only({SK_SPREAD_REPLICATED}));
     }
   }
-  return summaries;
+  return {std::move(summaries), conversation_.metrics()};
 }
 
-Json Save::stage(const std::vector<Json>& reports) {
+SaveSetup Save::stage(std::vector<StateReport> reports) {
   std::vector<std::vector<Summary>> summaries;
-  for (const Json& report : reports) {
-    summaries.push_back(report.at(0));
-    manifest_.metrics.merge(report.at(1).get<Metrics>());
+  for (StateReport& report : reports) {
+    summaries.push_back(std::move(report.objects));
+    manifest_.metrics.merge(report.metrics);
   }
   Roles roles = assign_roles(summaries, conversation_.callers());
   const std::string& metric = job_.config.retention.metric;
@@ -237,17 +231,12 @@ Json Save::stage(const std::vector<Json>& reports) {
   });
 
   const Staging& staging = begin_staging(absolute_path(target_));
-  Json setup = {{"roles", roles.objects},
-                {"target", staging.target().string()},
-                {"warnings", roles.warnings},
-                {"staging", encode({staging.path(), staging.id()})}};
   const std::optional<FileSet> latest = job_.latest();
-  if (latest) setup["earlier"] = encode(*latest);
   if (conversation_.ranks() > 1) {
     server_ =
         conversation_.serve_files(job_.files, staging.path(), latest ? latest->directory : Path());
   }
-  return setup;
+  return {std::move(roles), staging.target(), {staging.path(), staging.id()}, latest};
 }
 
 std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& roles) {
@@ -274,26 +263,25 @@ std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& ro
 }
 
 // Whole plans are sent only if some rank's is not that of the last save.
-void Save::agree_on_plans(const Json& changes) {
+void Save::agree_on_plans(const Changes& changes) {
   PlanCache& cache = job_.plans;
-  std::vector<Json> all_changes;
-  const auto judge = [&](const std::vector<Json>& reports) {
-    std::vector<Json> cached;
-    for (const Json& report : reports) {
-      all_changes.push_back(report.at(0));
-      cached.push_back(report.at(1));
+  std::vector<Changes> all_changes;
+  const auto are_all_cached = [&](const std::vector<CopyReport>& reports) {
+    std::vector<std::optional<CachedPlan>> plans;
+    for (const CopyReport& report : reports) {
+      all_changes.push_back(report.changes);
+      plans.push_back(report.plan);
     }
-    if (!cache.update(cached)) return Json(false);
+    if (!cache.update(plans)) return false;
     check_changes(all_changes);
-    return Json(true);
+    return true;
   };
-  if (!conversation_.decide(Json::array({changes, cache.report(plan_, plan_digest_)}), judge)
-           .get<bool>()) {
+  if (!conversation_.decide(CopyReport{changes, cache.report(plan_, plan_digest_)},
+                            are_all_cached)) {
     conversation_.decide(report_plan(plan_), [&](const auto& all) {
       // First, since ranks that disagree on a shape say more than that they have changed it.
       cache.replace(merge_plans(all));
       check_changes(all_changes);
-      return Json();
     });
   }
   cache.agree(conversation_.id(), plan_, plan_digest_);
@@ -304,8 +292,8 @@ void Save::attend() {
   conversation_.check();
 }
 
-std::vector<FileRecord> Save::write() {
-  std::vector<FileRecord> files = writer_->finish([&] { attend(); });
+WrittenFiles Save::write() {
+  WrittenFiles files = writer_->finish([&] { attend(); });
   if (own_draft_) {
     const Path parent = draft_.parent_path();
     add_tree(job_.files, own_draft_->path() / parent.filename(), *remote_, parent);

@@ -4,10 +4,9 @@
 #include <deque>
 #include <optional>
 
-#include "format/manifest.h"
 #include "ops/job/job.h"
-#include "ops/plans/roles.h"
 #include "ops/rounds/conversation.h"
+#include "ops/save/save_rounds.h"
 #include "store/staging.h"
 
 namespace shardkeep {
@@ -27,16 +26,16 @@ class Save {
   const Staging& begin_staging(const Path& target);
   void move_other_branch_away(const Path& target);
   void claim_run_of(const Path& target);
-  Json summarize(const State& state) const;
-  Json stage(const std::vector<Json>& reports);
+  StateReport summarize(const State& state) const;
+  SaveSetup stage(std::vector<StateReport> reports);
   std::vector<DataFile> plan(const State& state, const std::vector<Role>& roles);
   void attend();
-  void agree_on_plans(const Json& changes);
-  std::vector<FileRecord> write();
-  // These are in save_commit.cpp. A commit's outcome has its bytes, and any flaw.
-  Json conclude(const std::vector<FileRecord>& written, const FileSet& staged);
-  Json learn_outcome(const Error& cause, const FileSet& staged);
-  Json commit_checkpoint(const std::vector<Json>& written);
+  void agree_on_plans(const Changes& changes);
+  WrittenFiles write();
+  // These are in save_commit.cpp.
+  CommitOutcome conclude(const WrittenFiles& written, const FileSet& staged);
+  CommitOutcome learn_outcome(const Error& cause, const FileSet& staged);
+  CommitOutcome commit_checkpoint(const std::vector<WrittenFiles>& written);
   void prune_after_commit();
   bool may_lose_synced_files();
 

@@ -6,21 +6,22 @@
 
 namespace shardkeep {
 
-Json Save::conclude(const std::vector<FileRecord>& written, const FileSet& staged) {
+CommitOutcome Save::conclude(const WrittenFiles& written, const FileSet& staged) {
   try {
     return conversation_.conclude(written, [&](const auto& all) { return commit_checkpoint(all); });
   } catch (const Error& error) {
     if (conversation_.spec().occasion == Occasion::kTrial || !conversation_.lacks_last_decision())
       throw;
-    if (std::optional<Json> decision = conversation_.await_last_decision())
-      return std::move(*decision);
+    if (const Payload decision = conversation_.await_last_decision()) {
+      return decode_payload<CommitOutcome>(decision);
+    }
     if (!conversation_.lacks_last_decision()) throw;
     return learn_outcome(error, staged);
   }
 }
 
 // For a rank that has done its part, and will not hear from rank 0.
-Json Save::learn_outcome(const Error& cause, const FileSet& staged) {
+CommitOutcome Save::learn_outcome(const Error& cause, const FileSet& staged) {
   bool is_final = false;
   try {
     // Or a rank 0 that was only frozen would commit what this rank has reported as lost.
@@ -34,7 +35,7 @@ Json Save::learn_outcome(const Error& cause, const FileSet& staged) {
       conversation_.trainer().log(
           SK_LOG_WARNING,
           fmt::format("{} was saved, though {}", target_.filename().string(), cause.what()));
-      return {{"bytes", there->bytes}};
+      return {there->bytes};
     }
   } catch (const Error&) {
     is_final = false;
@@ -49,12 +50,12 @@ Json Save::learn_outcome(const Error& cause, const FileSet& staged) {
   throw Error(cause);
 }
 
-Json Save::commit_checkpoint(const std::vector<Json>& written) {
+CommitOutcome Save::commit_checkpoint(const std::vector<WrittenFiles>& written) {
   server_.reset();
-  for (const Json& rank : written) {
-    for (const Json& file : rank) manifest_.files.push_back(file);
+  for (const WrittenFiles& files : written) {
+    manifest_.files.insert(manifest_.files.end(), files.begin(), files.end());
   }
-  Json outcome = {{"bytes", manifest_.bytes()}};
+  CommitOutcome outcome{manifest_.bytes()};
   if (conversation_.spec().occasion == Occasion::kTrial) {
     may_lose_synced_files();
     staging_.reset();
@@ -69,11 +70,11 @@ Json Save::commit_checkpoint(const std::vector<Json>& written) {
   } catch (...) {
     const Error error = current_error();
     if (!staging.is_published() && !find_commit(job_.files, target_, staging.id())) throw;
-    outcome["flaw"] = error.what();
+    outcome.flaw = error.what();
   }
   job_.last_committed = {conversation_.spec().position, lacks_an_optimizer_ ? Path() : target_};
   try {
-    if (!outcome.contains("flaw")) prune_after_commit();
+    if (!outcome.flaw) prune_after_commit();
   } catch (...) {
     const std::string cause = current_error().what();
     // What follows the colon may have a temporary name, which differs at each try.

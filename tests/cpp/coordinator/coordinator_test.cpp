@@ -24,36 +24,35 @@ class Coordinating : public ::testing::Test {
       for (int rank = 0; rank < kRanks; ++rank) {
         if (silent.contains(rank)) continue;
         heartbeats[rank].busy = busy.contains(rank);
-        coordinator.receive(rank, {MessageType::kHeartbeat, 0, heartbeats[rank]});
+        coordinator.receive(rank, {heartbeats[rank]});
       }
       coordinator.tick(1);
     }
   }
 
-  void open(int rank, int seen) {
-    coordinator.receive(rank,
-                        {MessageType::kOpen, 0, {{"seen", seen}, {"goal", "come"}, {"spec", 0}}});
+  void open(int rank, std::uint64_t seen) {
+    coordinator.receive(rank, {OpenRequest{seen, {.step = 7}}});
   }
-  void report(int rank, bool last = false) {
-    coordinator.receive(rank, {MessageType::kReport, 1, {{"last", last}}});
-  }
-  void decide() { coordinator.receive(0, {MessageType::kDecision, 1, {{"last", false}}}); }
+  void report(int rank, bool last = false) { coordinator.receive(rank, {RoundReport{last}, 1}); }
+  void decide() { coordinator.receive(0, {RoundDecision(), 1}); }
 
-  std::vector<Json> sent(int rank, MessageType type) const {
-    std::vector<Json> fields;
+  template <typename Kind>
+  std::vector<Kind> sent(int rank) const {
+    std::vector<Kind> contents;
     for (const auto& [to, message] : outbox) {
-      if (to == rank && message.type == type) fields.push_back(message.fields);
+      if (to == rank && message.template is<Kind>())
+        contents.push_back(message.template as<Kind>());
     }
-    return fields;
+    return contents;
   }
   Names warnings() const {
     Names texts;
-    for (const Json& fields : sent(0, MessageType::kWarning)) texts.push_back(fields.at("text"));
+    for (const JobWarning& warning : sent<JobWarning>(0)) texts.push_back(warning.text);
     return texts;
   }
   std::string failure() const {
-    const std::vector<Json> failures = sent(1, MessageType::kFail);
-    return failures.empty() ? "" : failures[0].at("message");
+    const std::vector<Failure> failures = sent<Failure>(1);
+    return failures.empty() ? "" : failures[0].text;
   }
 
   std::vector<Heartbeat> heartbeats = std::vector<Heartbeat>(kRanks, {7, "busy"});
@@ -70,46 +69,46 @@ class Coordinating : public ::testing::Test {
 
 TEST_F(Coordinating, RanksThatStepApartWaitForASecondAndTheLateOneHearsOfADifference) {
   const auto step = [&](int rank, std::uint64_t digest) {
-    coordinator.receive(rank, message_with(TrackedOptimizers{{"adam"}}));
-    coordinator.receive(rank, message_with(Replicas{"adam", 1, {{"head", digest}}}));
+    coordinator.receive(rank, Message{TrackedOptimizers{{"adam"}}});
+    coordinator.receive(rank, Message{Replicas{"adam", 1, {{"head", digest}}}});
   };
   step(1, 7);
   step(0, 7);
-  EXPECT_THAT(sent(0, ReplicaVerdict::kType), IsEmpty());
+  EXPECT_THAT(sent<ReplicaVerdict>(0), IsEmpty());
   pass(1);
-  const ReplicaVerdict early = sent(0, ReplicaVerdict::kType).at(0);
+  const ReplicaVerdict early = sent<ReplicaVerdict>(0).at(0);
   EXPECT_EQ(early.difference, "");
   EXPECT_THAT(early.lacking, ElementsAre(2));
   step(2, 8);
-  const ReplicaVerdict late = sent(2, ReplicaVerdict::kType).at(0);
+  const ReplicaVerdict late = sent<ReplicaVerdict>(2).at(0);
   EXPECT_EQ(late.difference, "rank 1 and rank 2 differ at head or just after it");
-  EXPECT_EQ(sent(0, ReplicaVerdict::kType).size(), 1);
+  EXPECT_EQ(sent<ReplicaVerdict>(0).size(), 1);
 }
 
 TEST_F(Coordinating, Rank0IsWelcomedOnlyOnceTheOthersHaveHeardTheirWelcome) {
-  EXPECT_THAT(sent(1, MessageType::kWelcome), SizeIs(1));
-  coordinator.receive(2, {MessageType::kWelcome});
+  EXPECT_THAT(sent<Welcome>(1), SizeIs(1));
+  coordinator.receive(2, {Welcome()});
   pass(20);
-  EXPECT_THAT(sent(0, MessageType::kWelcome), IsEmpty());
-  coordinator.receive(1, {MessageType::kWelcome});
-  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
-  coordinator.receive(0, {MessageType::kWelcome});
+  EXPECT_THAT(sent<Welcome>(0), IsEmpty());
+  coordinator.receive(1, {Welcome()});
+  EXPECT_THAT(sent<Welcome>(0), SizeIs(1));
+  coordinator.receive(0, {Welcome()});
   pass(1);
-  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
+  EXPECT_THAT(sent<Welcome>(0), SizeIs(1));
 }
 
 TEST_F(Coordinating, Rank0IsWelcomedThoughARankDiesBeforeItAnswers) {
-  coordinator.receive(2, {MessageType::kWelcome});
+  coordinator.receive(2, {Welcome()});
   silent = {1};
   pass(static_cast<int>(kSilenceSeconds));
-  EXPECT_THAT(sent(0, MessageType::kWelcome), SizeIs(1));
+  EXPECT_THAT(sent<Welcome>(0), SizeIs(1));
 }
 
 TEST_F(Coordinating, RanksThatOpenAtOnceGetOneRequest) {
   for (int rank = 0; rank < kRanks; ++rank) open(rank, 0);
-  EXPECT_EQ(sent(2, MessageType::kAnnounce).size(), 1);
+  EXPECT_EQ(sent<NewRequest>(2).size(), 1);
   open(2, 1);
-  EXPECT_EQ(sent(2, MessageType::kAnnounce).size(), 2);
+  EXPECT_EQ(sent<NewRequest>(2).size(), 2);
 }
 
 TEST_F(Coordinating, ALateRankIsNamedAtTheTimeout) {
@@ -118,10 +117,10 @@ TEST_F(Coordinating, ALateRankIsNamedAtTheTimeout) {
   report(1);
   pass(30);
   EXPECT_EQ(failure(), "");
-  EXPECT_EQ(sent(0, MessageType::kNotice).at(0).at("text"),
-            "has waited 10 s for rank 2 (at step 7, busy)");
+  EXPECT_EQ(sent<WaitNotice>(0).at(0).text, "has waited 10 s for rank 2 (at step 7, busy)");
   pass(1);
-  EXPECT_THAT(failure(), HasSubstr("rank 2 (at step 7, busy) did not come within 30 s"));
+  EXPECT_THAT(failure(), HasSubstr("rank 2 (at step 7, busy) did not " + Spec{.step = 7}.goal() +
+                                   " within 30 s"));
 }
 
 TEST_F(Coordinating, ARankInAnotherKeeperCallIsNotLate) {
@@ -139,7 +138,7 @@ TEST_F(Coordinating, WorkAfterTheArrivalHasNoDeadline) {
   decide();
   pass(3600);
   EXPECT_EQ(failure(), "");
-  EXPECT_LT(sent(0, MessageType::kNotice).size(), 15);
+  EXPECT_LT(sent<WaitNotice>(0).size(), 15);
 }
 
 TEST_F(Coordinating, ASilentRankFailsRequestsUntilItSpeaksAgain) {
@@ -157,8 +156,8 @@ TEST_F(Coordinating, ASilentRankFailsRequestsUntilItSpeaksAgain) {
 TEST_F(Coordinating, ARankThatLeavesAfterItsLastReportDoesNotFailTheCommit) {
   open(0, 0);
   report(2, true);
-  coordinator.receive(2, {MessageType::kFail, 1, {{"code", 1}, {"message", "too late"}}});
-  coordinator.receive(2, {MessageType::kLeave, 0, {{"failure", "crash"}}});
+  coordinator.receive(2, {Failure{1, "too late"}, 1});
+  coordinator.receive(2, {Farewell{"crash"}});
   pass(1);
   EXPECT_EQ(failure(), "");
 }
@@ -166,18 +165,18 @@ TEST_F(Coordinating, ARankThatLeavesAfterItsLastReportDoesNotFailTheCommit) {
 TEST_F(Coordinating, RankZeroLeavesWithTheNameOfTheRankThatWasLost) {
   silent = {2};
   pass(8);
-  coordinator.receive(0, {MessageType::kClosing, 0, {{"counts", Counts()}}});
-  coordinator.receive(0, {MessageType::kLeave, 0, {{"failure", ""}}});
-  EXPECT_THAT(sent(1, MessageType::kLeave).at(0).dump(), HasSubstr("rank 2 stopped answering"));
+  coordinator.receive(0, {Closing()});
+  coordinator.receive(0, {Farewell()});
+  EXPECT_THAT(sent<Farewell>(1).at(0).failure, HasSubstr("rank 2 stopped answering"));
 }
 
 TEST_F(Coordinating, ClosingEndsWhenAllCloseAndNotBefore) {
-  coordinator.receive(1, {MessageType::kClosing, 0, {{"counts", Counts()}}});
-  coordinator.receive(2, {MessageType::kClosing, 0, {{"counts", Counts()}}});
+  coordinator.receive(1, {Closing()});
+  coordinator.receive(2, {Closing()});
   pass(3600);
-  EXPECT_THAT(sent(1, MessageType::kFinish), IsEmpty());
-  coordinator.receive(0, {MessageType::kClosing, 0, {{"counts", Counts()}}});
-  for (int rank = 0; rank < kRanks; ++rank) EXPECT_EQ(sent(rank, MessageType::kFinish).size(), 1);
+  EXPECT_THAT(sent<Dismissal>(1), IsEmpty());
+  coordinator.receive(0, {Closing()});
+  for (int rank = 0; rank < kRanks; ++rank) EXPECT_EQ(sent<Dismissal>(rank).size(), 1);
 }
 
 TEST_F(Coordinating, AStallIsReportedOnceAndAgainOnlyAfterTheJobHasMoved) {
@@ -230,7 +229,7 @@ TEST_F(Coordinating, ARankThatIsExpelledIsNamedAndHeardNoMore) {
   coordinator.expel(2, "it sent a malformed message");
   EXPECT_EQ(failure(), "rank 2 left on an error (it sent a malformed message)");
   open(2, 1);
-  EXPECT_EQ(sent(0, MessageType::kAnnounce).size(), 1);
+  EXPECT_EQ(sent<NewRequest>(0).size(), 1);
 }
 
 TEST(Watchdog, WaitsForABlockedRankToBeKnownAsSuchHoweverShortTheTimeout) {

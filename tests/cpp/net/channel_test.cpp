@@ -21,7 +21,8 @@ class Inbox {
   void attach(SocketLoop& loop, bool echoes) {
     const auto on_message = [this, &loop, echoes](int rank, const Message& message) {
       if (echoes) loop.send(rank, message);
-      add(fmt::format("{}: {} {}", rank, message.fields.dump().size(), message.payload->size()));
+      add(fmt::format("{}: {} {}", rank, message.as<JobWarning>().text.size(),
+                      message.payload->size()));
     };
     loop.abandon_unsent();
     loop.start("test", {on_message, [](double) {},
@@ -50,7 +51,7 @@ class Inbox {
 class Stranger {
  public:
   Stranger(const Address& address, const std::map<int, std::string>& options,
-           const Names& frames = {encode_head({MessageType::kOpen}), ""}) {
+           const Names& frames = {encode_head({JobWarning()}), ""}) {
     const int zero = 0;
     zmq_setsockopt(socket_, ZMQ_LINGER, &zero, sizeof zero);
     const std::string identity = address.token + "/2";
@@ -117,12 +118,10 @@ class Channel : public ::testing::Test {
       Inbox echoes;
       const auto loop = SocketLoop::connect(rank == 0 ? local : remote, rank);
       echoes.attach(*loop, false);
-      loop->post({MessageType::kData,
-                  1,
-                  {{"a", std::string(600'000, 'a')}},
-                  make_payload(std::string(1'000'000, 'b'))});
-      EXPECT_THAT(echoes.wait_for(1), ElementsAre("0: 600008 1000000"));
-      expected.push_back(fmt::format("{}: 600008 1000000", rank));
+      loop->post(
+          {JobWarning{std::string(600'000, 'a')}, 1, make_payload(std::string(1'000'000, 'b'))});
+      EXPECT_THAT(echoes.wait_for(1), ElementsAre("0: 600000 1000000"));
+      expected.push_back(fmt::format("{}: 600000 1000000", rank));
     }
     EXPECT_EQ(inbox.wait_for(2), expected);
   }

@@ -26,7 +26,7 @@ class ScheduledJob {
       Rank& rank = ranks_[number];
       const std::int64_t event = dice.roll(0, 99);
       if (event < 3) {
-        rank.outbox.push_back({MessageType::kPropose, 0, {{"stop", event == 0 ? "a signal" : ""}}});
+        rank.outbox.push_back({SaveProposal{event == 0 ? "a signal" : ""}});
       } else if (event < 30) {
         train(rank);
       } else if (event < 65 && !rank.outbox.empty()) {
@@ -66,11 +66,9 @@ class ScheduledJob {
   static void hear(Rank& rank) {
     const Message message = rank.inbox.front();
     rank.inbox.pop_front();
-    if (message.type == MessageType::kPropose) {
-      rank.outbox.push_back(rank.schedule.make_offer(message));
-    } else if (message.type == MessageType::kAgreed) {
-      rank.schedule.agree(message.fields.at("turn"), message.fields.at("stop"));
-    }
+    message.visit(
+        [&](const TurnPoll& poll) { rank.outbox.push_back({rank.schedule.make_offer(poll)}); },
+        [&](const AgreedTurn& agreed) { rank.schedule.agree(agreed); }, [](const auto&) {});
   }
 
   std::vector<Rank> ranks_;

@@ -7,7 +7,9 @@
 #include <deque>
 
 #include "keeper/keeper.h"
-#include "ops/plans/roles.h"
+#include "ops/rounds/round.h"
+#include "ops/save/save_rounds.h"
+#include "readiness/arrival.h"
 #include "shardkeep/abi.hpp"
 #include "state/abi_state.h"
 
@@ -41,10 +43,9 @@ class SimulatedJob {
     Peer(SimulatedJob& job, const Address& address, int rank)
         : job_(job), rank_(rank), loop_(SocketLoop::connect(address, rank)) {
       loop_->abandon_unsent();
-      const Json state = Heartbeat{0, "simulated", true};
       loop_->start("simulated", {[this](int, const Message& message) { answer(message); },
-                                 [state, loop = loop_.get()](double) {
-                                   loop->send(0, {MessageType::kHeartbeat, 0, state});
+                                 [loop = loop_.get()](double) {
+                                   loop->send(0, {Heartbeat{0, "simulated", true}});
                                  },
                                  [](int, const Error& error) { throw Error(error); }});
     }
@@ -53,32 +54,29 @@ class SimulatedJob {
     enum class Round { kArrival, kRoles, kCachedPlan, kPlan, kCommit };
 
     void answer(const Message& message) {
-      if (message.type == MessageType::kWelcome) loop_->send(0, message);
-      if (message.type != MessageType::kAnnounce && message.type != MessageType::kDecision) return;
+      if (message.is<Welcome>()) loop_->send(0, message);
+      if (!message.is<NewRequest, RoundDecision>()) return;
       job_.count(message);
       request_ = message.request;
-      if (message.type == MessageType::kAnnounce) {
-        return report(Round::kArrival, Json::array({false, Counts(), Json::array(), Counts()}));
-      }
-      const Json decision = unpack(*message.payload);
+      if (message.is<NewRequest>()) return report(Round::kArrival, Arrival());
       if (round_ == Round::kArrival) {
         const Summary summary{
             {"model", SK_KIND_MODEL, "dtensor", "full_shard"}, false, 0, digest(Object())};
-        report(Round::kRoles, Json::array({Json::array({summary}), Metrics()}));
+        report(Round::kRoles, StateReport{{summary}});
       } else if (round_ == Round::kRoles) {
-        staging_ = decision.at("staging");
-        report(Round::kCachedPlan, Json::array({Json::object(), plans_.report({}, 0)}));
-      } else if (round_ == Round::kCachedPlan && !decision.get<bool>()) {
+        staging_ = decode_payload<SaveSetup>(message.payload).staging;
+        report(Round::kCachedPlan, CopyReport{.plan = plans_.report({}, 0)});
+      } else if (round_ == Round::kCachedPlan && !decode_payload<bool>(message.payload)) {
         report(Round::kPlan, plan());
       } else if (round_ != Round::kCommit) {
         plans_.agree(request_, {}, 0);
-        report(Round::kCommit, Json::array({write_file()}));
+        report(Round::kCommit, WrittenFiles{write_file()});
       } else {
         ++job_.finished_;
       }
     }
 
-    Json plan() const {
+    PlanReport plan() const {
       const Object model = job_.model_of(rank_);
       PlannedObject planned{&model, "full_shard"};
       for (const Tensor& one : model.tensors) planned.pieces.push_back({&one, one.views[0]});
@@ -86,18 +84,15 @@ class SimulatedJob {
     }
 
     FileRecord write_file() const {
-      FileRecord file{data_file_name(staging_.at(1).get<std::string>(), rank_, "data0"), 0,
-                      "xxh3:2d06800538d394c2"};
-      posix_file_system().create(Path(staging_.at(0).get<std::string>()) / file.name);
+      FileRecord file{data_file_name(staging_.id, rank_, "data0"), 0, "xxh3:2d06800538d394c2"};
+      posix_file_system().create(staging_.directory / file.name);
       return file;
     }
 
-    void report(Round round, const Json& content) {
+    void report(Round round, const auto& content) {
       round_ = round;
-      const Message message{MessageType::kReport,
-                            request_,
-                            {{"last", round == Round::kCommit}},
-                            make_payload(pack(content))};
+      const Message message{RoundReport{round == Round::kCommit}, request_,
+                            encode_payload(content)};
       job_.count(message);
       loop_->send(0, message);
     }
@@ -106,13 +101,13 @@ class SimulatedJob {
     const int rank_;
     std::uint64_t request_ = 0;
     Round round_ = Round::kArrival;
-    Json staging_;
+    FileSet staging_;
     PlanCache plans_;
     const std::unique_ptr<SocketLoop> loop_;
   };
 
   void count(const Message& message) {
-    traffic_ += pack(message.fields).size() + message.payload->size();
+    traffic_ += encode_head(message).size() + message.payload->size();
   }
 
   Object model_of(int rank) {

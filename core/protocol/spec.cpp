@@ -1,4 +1,4 @@
-#include "readiness/spec.h"
+#include "protocol/spec.h"
 
 #include <fmt/format.h>
 
@@ -50,45 +50,6 @@ Error refuse_lone_call(const std::vector<int>& others) {
           "{} went on without making this call, which on a GPU could deadlock the job, since "
           "control.gate is false. Make the call on all ranks, or leave the gate on",
           list_ranks(others)};
-}
-
-namespace {
-
-template <typename AnySpec, typename Visit>
-void visit_sent_fields(AnySpec& spec, const Visit& visit) {
-  visit("kind", spec.kind);
-  visit("path", spec.path);
-  visit("object", spec.object);
-  visit("patterns", spec.patterns);
-  visit("drafts", spec.drafts);
-  visit("least_number", spec.least_number);
-  visit("opener", spec.opener);
-  visit("loads", spec.position.loads);
-  visit("steps", spec.position.steps);
-  visit("step", spec.step);
-  visit("mark_index", spec.mark_index);
-  visit("at_explicit_mark", spec.at_explicit_mark);
-  visit("lacks_gate", spec.lacks_gate);
-  visit("counts", spec.counts);
-  visit("sharded_objects", spec.sharded_objects);
-  visit("replicated", spec.replicated);
-  visit("lazy", spec.lazy);
-  visit("keep", spec.keep);
-  visit("spared", spec.spared);
-  visit("from_hook", spec.from_hook);
-  visit("repeats", spec.repeats);
-  visit("occasion", spec.occasion);
-  visit("spelled_path", spec.spelled_path);
-}
-
-}  // namespace
-
-void to_json(Json& json, const Spec& spec) {
-  visit_sent_fields(spec, [&](const char* name, const auto& field) { json[name] = field; });
-}
-
-void from_json(const Json& json, Spec& spec) {
-  visit_sent_fields(spec, [&](const char* name, auto& field) { json.at(name).get_to(field); });
 }
 
 }  // namespace shardkeep

@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <string>
 
-#include "base/json.h"
-#include "trainer/progress.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "protocol/counts.h"
+#include "protocol/position.h"
 
 namespace shardkeep {
 
@@ -34,7 +36,7 @@ struct Spec {
   bool lacks_gate = false;
   Counts counts;
   Names sharded_objects;
-  Samples replicated;  // the opener's view
+  std::map<std::string, std::uint64_t> replicated;  // samples of the opener's view
   bool lazy = false;
   std::int64_t keep = 0;
   std::string spared;
@@ -42,12 +44,14 @@ struct Spec {
   // The request that the opener was read for before it came to this same call.
   std::uint64_t repeats = 0;
   Occasion occasion = Occasion::kCalled;
-  double least_timeout_seconds = 0;  // for the opener to tell the coordinator
+  double least_timeout_seconds = 0;  // if longer than control.timeout
   std::string spelled_path;          // with no links resolved, since hosts may differ in those
 
   bool depends_on_callers() const { return drafts || kind == RequestKind::kRollCall; }
   bool is_in_turn() const { return occasion != Occasion::kCalled; }
   bool needs_all_callers() const { return kind == RequestKind::kLoad || is_in_turn(); }
+  // Where a lone call would be refused, even a lazy one waits to hear who calls.
+  bool returns_once_known() const { return lazy && !lacks_gate; }
   bool is_numbered() const { return least_number >= 0; }
 
   // Whether two ranks' calls ask for the same thing.
@@ -56,12 +60,14 @@ struct Spec {
   std::string title() const;
   // What a late rank has not done: "pass the save point at step 400".
   std::string goal() const;
+
+  SHARDKEEP_FIELDS(kind, path, object, patterns, drafts, least_number, opener, position, step,
+                   mark_index, at_explicit_mark, lacks_gate, counts, sharded_objects, replicated,
+                   lazy, keep, spared, from_hook, repeats, occasion, least_timeout_seconds,
+                   spelled_path)
 };
 
 // For a request that `lacks_gate`, if these ranks did not call.
 Error refuse_lone_call(const std::vector<int>& others);
-
-void to_json(Json& json, const Spec& spec);
-void from_json(const Json& json, Spec& spec);
 
 }  // namespace shardkeep

@@ -1,0 +1,52 @@
+// The types of a round's reports and decision, and their passage through payloads.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+#include <vector>
+
+#include "base/json.h"
+#include "protocol/message.h"
+
+namespace shardkeep {
+
+// A report or a decision that says only that its rank has come this far.
+struct Nothing {};
+
+struct NoJudge {
+  void operator()(const auto&) const {}
+};
+
+inline bool are_all_true(const std::vector<bool>& reports) {
+  return std::ranges::count(reports, false) == 0;
+}
+
+template <typename Judge, typename Report>
+auto run_judge(const Judge& judge, std::vector<Report> reports) {
+  if constexpr (std::is_void_v<decltype(judge(std::move(reports)))>) {
+    judge(std::move(reports));
+    return Nothing();
+  } else {
+    return judge(std::move(reports));
+  }
+}
+
+template <typename Judge, typename Report>
+using DecisionOf = decltype(run_judge(std::declval<const Judge&>(), std::vector<Report>()));
+
+Payload encode_payload(const auto& value) { return make_payload(pack(Json(value))); }
+
+template <typename Value>
+Value decode_payload(const Payload& payload) {
+  return unpack(*payload).get<Value>();
+}
+
+template <typename Value>
+std::vector<Value> decode_payloads(const std::vector<Payload>& payloads) {
+  std::vector<Value> values;
+  values.reserve(payloads.size());
+  for (const Payload& payload : payloads) values.push_back(decode_payload<Value>(payload));
+  return values;
+}
+
+}  // namespace shardkeep
