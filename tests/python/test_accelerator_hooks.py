@@ -114,7 +114,7 @@ def test_the_lowest_callers_pops_decide():
 
 @pytest.mark.parametrize("others", ["return", "wait in a barrier", "write late"])
 def test_a_hook_that_raises_commits_nothing(others):
-    failed = Signal()
+    entered, failed = Signal(), Signal()
 
     def rank_main(rank):
         script = Script("fsdp1 full_shard", **numbered(total_limit=1))
@@ -124,7 +124,9 @@ def test_a_hook_that_raises_commits_nothing(others):
         def hook(models, weights, folder):
             if rank == 1:
                 Path(folder, "half-written").touch()
+                entered.wait()  # a rank that hears of the failure first runs no hook
                 raise ZeroDivisionError("in the hook")
+            entered.set()
             if others == "wait in a barrier":
                 dist.barrier()
             elif others == "write late":
