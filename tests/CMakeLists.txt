@@ -21,7 +21,7 @@ add_impostor(no_entry something_else)
 add_impostor(later_major shardkeep_plugin_v2)
 add_impostor(no_table shardkeep_plugin_v1)
 
-file(GLOB sources CONFIGURE_DEPENDS cpp/*/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cpp)
 add_executable(shardkeep_tests ${sources})
 set_target_properties(shardkeep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(shardkeep_tests PRIVATE cpp)

@@ -5,6 +5,7 @@
 #include "shardkeep/abi.hpp"
 #include "shardkeep/trainer.h"
 #include "state/abi_state.h"
+#include "store/posix/posix_store.h"
 
 namespace shardkeep {
 namespace {
@@ -108,7 +109,7 @@ sk_error* sk_keeper_create(const sk_config* config, const sk_trainer* trainer, s
   return catch_errors([&] {
     required(keeper, "keeper");
     *keeper = new sk_keeper(std::make_unique<Keeper>(
-        posix_file_system(), [&] { return read_config(config); },
+        std::make_shared<PosixStore>(), [&] { return read_config(config); },
         Trainer(required(trainer, "trainer"))));
   });
 }
@@ -291,7 +292,7 @@ sk_error* sk_read(const char* path, int64_t rank, const sk_receiver* receiver) {
   return catch_errors([&] {
     std::optional<int> own;
     if (rank >= 0) own = static_cast<int>(std::min<int64_t>(rank, INT32_MAX));
-    read_checkpoint(posix_file_system(), absolute_path(required(path, "path")), own,
-                    to_receiver(receiver));
+    PosixStore store;
+    read_checkpoint(store, absolute_path(required(path, "path")), own, to_receiver(receiver));
   });
 }

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "export/export_plan.h"
-#include "store/staging.h"
+#include "staging/staging.h"
 
 namespace shardkeep {
 

@@ -9,7 +9,7 @@ bool is_real_directory(const std::optional<FileStatus>& status) {
   return status && status->is_directory && !status->is_link;
 }
 
-std::optional<FileStatus> find_listed(FileSystem& files, const Path& checkpoint,
+std::optional<FileStatus> find_listed(Files& files, const Path& checkpoint,
                                       const std::string& path) {
   for (auto end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1)) {
     if (!is_real_directory(files.status(checkpoint / path.substr(0, end)))) return std::nullopt;
@@ -17,7 +17,7 @@ std::optional<FileStatus> find_listed(FileSystem& files, const Path& checkpoint,
   return files.status(checkpoint / path);
 }
 
-std::unique_ptr<InputFile> open_if_regular(FileSystem& files, const Path& path,
+std::unique_ptr<InputFile> open_if_regular(Files& files, const Path& path,
                                            const FileStatus& status) {
   if (status.is_directory) return nullptr;
   try {
@@ -29,7 +29,7 @@ std::unique_ptr<InputFile> open_if_regular(FileSystem& files, const Path& path,
   }
 }
 
-std::unique_ptr<InputFile> open_listed(FileSystem& files, const Path& checkpoint,
+std::unique_ptr<InputFile> open_listed(Files& files, const Path& checkpoint,
                                        const std::string& path) {
   const std::optional<FileStatus> status = find_listed(files, checkpoint, path);
   if (!status) throw Error(SK_ERROR_DAMAGED, "{} is missing", path);
@@ -47,7 +47,7 @@ std::string checksum_of(InputFile& input, const std::function<void()>& between_c
   return sum.text();
 }
 
-std::optional<std::string> find_damage(FileSystem& files, const Path& checkpoint,
+std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
                                        const ExpectedFile& file,
                                        const std::function<void()>& between_chunks) {
   std::unique_ptr<InputFile> input;

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "io/file_system.h"
+#include "io/files.h"
 
 namespace shardkeep {
 
@@ -16,15 +16,15 @@ namespace shardkeep {
 bool is_real_directory(const std::optional<FileStatus>& status);
 
 // Nothing if there is no such file, or the way to it is not all real directories.
-std::optional<FileStatus> find_listed(FileSystem& files, const Path& checkpoint,
+std::optional<FileStatus> find_listed(Files& files, const Path& checkpoint,
                                       const std::string& path);
 
 // Null for a directory, a pipe or the like.
-std::unique_ptr<InputFile> open_if_regular(FileSystem& files, const Path& path,
+std::unique_ptr<InputFile> open_if_regular(Files& files, const Path& path,
                                            const FileStatus& status);
 
 // Throws an Error with SK_ERROR_DAMAGED if it is missing or no regular file.
-std::unique_ptr<InputFile> open_listed(FileSystem& files, const Path& checkpoint,
+std::unique_ptr<InputFile> open_listed(Files& files, const Path& checkpoint,
                                        const std::string& path);
 
 std::string checksum_of(InputFile& input, const std::function<void()>& between_chunks);
@@ -36,7 +36,7 @@ struct ExpectedFile {
 };
 
 // What is wrong with the file, if anything. One of another size is not read.
-std::optional<std::string> find_damage(FileSystem& files, const Path& checkpoint,
+std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
                                        const ExpectedFile& file,
                                        const std::function<void()>& between_chunks);
 

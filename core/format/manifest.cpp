@@ -230,7 +230,7 @@ Manifest decode_manifest(std::string_view text) {
   }
 }
 
-Manifest read_manifest(FileSystem& files, const Path& checkpoint, const char* name) {
+Manifest read_manifest(Files& files, const Path& checkpoint, const char* name) {
   const auto input = open_listed(files, checkpoint, name);
   if (input->size() > kMaxManifestBytes) {
     throw Error(SK_ERROR_DAMAGED, "{} has {} bytes; the limit is {}", name, input->size(),
@@ -242,7 +242,7 @@ Manifest read_manifest(FileSystem& files, const Path& checkpoint, const char* na
   return decode_manifest(text);
 }
 
-ManifestHead read_manifest_head(FileSystem& files, const Path& checkpoint, const FileStatus& status,
+ManifestHead read_manifest_head(Files& files, const Path& checkpoint, const FileStatus& status,
                                 bool checks_all) {
   const auto input = open_if_regular(files, checkpoint / kManifestName, status);
   const std::optional<Json> members = input ? read_head_members(*input) : std::nullopt;
@@ -252,7 +252,7 @@ ManifestHead read_manifest_head(FileSystem& files, const Path& checkpoint, const
   return std::move(*head);
 }
 
-std::optional<Manifest> read_manifest_if_sound(FileSystem& files, const Path& checkpoint,
+std::optional<Manifest> read_manifest_if_sound(Files& files, const Path& checkpoint,
                                                const char* name) {
   try {
     return read_manifest(files, checkpoint, name);

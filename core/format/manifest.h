@@ -11,7 +11,7 @@
 #include "base/text.h"
 #include "format/descent.h"
 #include "format/names.h"
-#include "io/file_system.h"
+#include "io/files.h"
 #include "state/index.h"
 
 namespace shardkeep {
@@ -82,14 +82,14 @@ std::string encode_manifest(const Manifest& manifest);
 
 // Throws an Error with SK_ERROR_DAMAGED, or SK_ERROR_MISMATCH for a later format.
 Manifest decode_manifest(std::string_view text);
-Manifest read_manifest(FileSystem& files, const Path& checkpoint, const char* name = kManifestName);
+Manifest read_manifest(Files& files, const Path& checkpoint, const char* name = kManifestName);
 
 // Throws likewise. Unless it `checks_all`, damage after the head may go unseen.
-ManifestHead read_manifest_head(FileSystem& files, const Path& checkpoint, const FileStatus& status,
+ManifestHead read_manifest_head(Files& files, const Path& checkpoint, const FileStatus& status,
                                 bool checks_all);
 
 // Nothing if it is missing, damaged or of a later format. Throws if it could not be read.
-std::optional<Manifest> read_manifest_if_sound(FileSystem& files, const Path& checkpoint,
+std::optional<Manifest> read_manifest_if_sound(Files& files, const Path& checkpoint,
                                                const char* name = kManifestName);
 
 }  // namespace shardkeep

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "base/json.h"
-#include "io/file_system.h"
+#include "io/files.h"
 
 namespace shardkeep {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "io/file_system.h"
+#include "io/files.h"
 #include "state/state.h"
 
 namespace shardkeep {

@@ -15,7 +15,7 @@ void copy_content(InputFile& input, OutputFile& output) {
 }
 
 // Null if it exists.
-std::unique_ptr<OutputFile> create_unless_there(FileSystem& files, const Path& path) {
+std::unique_ptr<OutputFile> create_unless_there(Files& files, const Path& path) {
   try {
     return files.create(path);
   } catch (const Error&) {
@@ -26,12 +26,12 @@ std::unique_ptr<OutputFile> create_unless_there(FileSystem& files, const Path& p
 
 }  // namespace
 
-void copy_file(FileSystem& from, const Path& source, FileSystem& to, const Path& target) {
+void copy_file(Files& from, const Path& source, FileSystem& to, const Path& target) {
   create_directories(to, target.parent_path());
   copy_content(*from.open(source), *to.create(target));
 }
 
-void add_tree(FileSystem& from, const Path& source, FileSystem& to, const Path& target) {
+void add_tree(Files& from, const Path& source, Files& to, const Path& target) {
   for (const std::string& name : from.list(source)) {
     const std::optional<FileStatus> status = from.status(source / name);
     if (status && status->is_directory && !status->is_link) {

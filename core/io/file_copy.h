@@ -6,9 +6,9 @@
 namespace shardkeep {
 
 // The file's directory is made if need be.
-void copy_file(FileSystem& from, const Path& source, FileSystem& to, const Path& target);
+void copy_file(Files& from, const Path& source, FileSystem& to, const Path& target);
 
 // Copies the files of a directory that `target` lacks.
-void add_tree(FileSystem& from, const Path& source, FileSystem& to, const Path& target);
+void add_tree(Files& from, const Path& source, Files& to, const Path& target);
 
 }  // namespace shardkeep

@@ -60,7 +60,7 @@ bool is_within(const Path& inner, const Path& outer) {
   return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
 }
 
-std::string read_whole_file(FileSystem& files, const Path& path, std::uint64_t max_bytes) {
+std::string read_whole_file(Files& files, const Path& path, std::uint64_t max_bytes) {
   const auto input = files.open(path);
   if (input->size() > max_bytes) {
     throw Error(SK_ERROR_DAMAGED, "{} has {} bytes; the limit is {}", path.string(), input->size(),
@@ -71,7 +71,7 @@ std::string read_whole_file(FileSystem& files, const Path& path, std::uint64_t m
   return content;
 }
 
-void write_whole_file(FileSystem& files, const Path& path, std::string_view content) {
+void write_whole_file(Files& files, const Path& path, std::string_view content) {
   const auto output = files.create(path);
   output->write(0, content.data(), content.size());
   output->finish();

@@ -32,7 +32,7 @@ Keeper::Entered::~Entered() {
   keeper_.entered_ = false;
 }
 
-Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
+Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()>& read_config,
                const Trainer& trainer)
     : agent_(std::make_shared<Agent>(trainer)) {
   Config config;
@@ -42,7 +42,7 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
     const int for_coordinator = trainer.rank() == 0 ? kSocketDescriptors + trainer.ranks() : 0;
     require_descriptors(kSocketDescriptors + for_coordinator + kWorkingDescriptors, "a keeper");
     config = read_config();
-    job_ = std::make_shared<Job>(files, config, trainer.rank(), trainer.ranks());
+    job_ = std::make_shared<Job>(store, config, trainer.rank(), trainer.ranks());
   } catch (...) {
     failure = current_error();
   }
@@ -56,7 +56,7 @@ Keeper::Keeper(FileSystem& files, const std::function<Config()>& read_config,
     coordinator_ = std::make_shared<CoordinatorThread>(
         std::move(terms.listener), terms.gate_hosts,
         Patience{config.timeout_seconds, trainer.collective_timeout_seconds()});
-    job_->claims = std::make_shared<Claims>(coordinator_);
+    job_->claims = std::make_shared<Claims>(store, coordinator_);
     job_->lineage.note_start(terms.checkpoint_dir);
   }
 

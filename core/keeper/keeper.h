@@ -40,7 +40,8 @@ struct SaveOptions {
 class Keeper {
  public:
   // The configuration is read in here, so that a mistake on one rank reaches all.
-  Keeper(FileSystem& files, const std::function<Config()>& read_config, const Trainer& trainer);
+  Keeper(const std::shared_ptr<Store>& store, const std::function<Config()>& read_config,
+         const Trainer& trainer);
   ~Keeper();
   Keeper(const Keeper&) = delete;
   Keeper& operator=(const Keeper&) = delete;

@@ -1,7 +1,7 @@
 #include "agent/take_call.h"
 #include "keeper/keeper.h"
 #include "keeper/serve.h"
-#include "store/staging.h"
+#include "staging/staging.h"
 
 namespace shardkeep {
 
@@ -88,7 +88,7 @@ void Keeper::attach(const SaveOptions& options, const Spec& spec, const RequestP
   if (goes_on) return;
   agent_->give_up(*request, failure.value_or(Error(SK_ERROR_RANKS, "another rank failed")));
   // A hook that outlived the save may have made its directory again.
-  Staging::discard_draft(job_->files, request->draft);
+  Staging::discard_draft(posix_file_system(), request->draft);
   throw_if_it_failed(*agent_, *request);
 }
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "io/file_system.h"
+#include "io/files.h"
 #include "protocol/request_messages.h"
 
 namespace shardkeep {
@@ -21,8 +21,7 @@ enum class FileOperation {
   kFinish,
   kCreateDirectory,
   kRemove,
-  kSyncFile,
-  kSyncDirectory
+  kSyncFile
 };
 
 struct FileCall {

@@ -7,7 +7,6 @@
 #include "format/file_check.h"
 #include "state/copy.h"
 #include "state/coverage.h"
-#include "store/commit.h"
 #include "system/memory.h"
 
 namespace shardkeep {
@@ -59,13 +58,14 @@ Names check_share(const std::vector<Record>& records, int share, int shares, con
 
 }  // namespace
 
-Checkpoint::Checkpoint(FileSystem& files, Path path)
+Checkpoint::Checkpoint(Files& files, Path path)
     : files_(files), path_(std::move(path)), manifest_(read_manifest(files, path_)) {
   files_of_rank_.try_emplace(std::nullopt);
   for (const FileRecord& file : manifest_.files) files_of_rank_[file.rank].push_back(&file);
 }
 
-std::unique_ptr<Checkpoint> Checkpoint::hold(FileSystem& files, const Path& path, bool anchors) {
+std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, bool anchors) {
+  Files& files = store.files();
   const std::optional<FileStatus> before = files.status(path / kManifestName);
   std::unique_ptr<Checkpoint> checkpoint;
   try {
@@ -79,7 +79,7 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(FileSystem& files, const Path& path
   checkpoint->hold_files();
   // Otherwise a file that is missing, or has a hook's name, would say nothing of this checkpoint.
   if (!checkpoint->is_current()) throw taken_away(path);
-  if (anchors) checkpoint->held_->anchor();
+  if (anchors) checkpoint->held_->anchor(store);
   return checkpoint;
 }
 

@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "format/manifest.h"
 #include "format/safetensors.h"
-#include "io/file_system.h"
+#include "io/files.h"
 #include "reading/held_files.h"
 #include "state/index.h"
 
@@ -22,11 +22,11 @@ namespace shardkeep {
 class Checkpoint {
  public:
   // Reads the manifest only.
-  Checkpoint(FileSystem& files, Path path);
+  Checkpoint(Files& files, Path path);
 
   // For a reader beside a live job: also opens every file, so that what is verified is what is
   // read. This and all later calls may throw taken_away. One reader of several `anchors` the files.
-  static std::unique_ptr<Checkpoint> hold(FileSystem& files, const Path& path, bool anchors = true);
+  static std::unique_ptr<Checkpoint> hold(Store& store, const Path& path, bool anchors = true);
 
   // Whether the path still has this checkpoint.
   bool is_current() const;
@@ -38,7 +38,7 @@ class Checkpoint {
   void check_present() const;
 
   // Through which its files are read.
-  FileSystem& files() const { return held_ ? *held_ : files_; }
+  Files& files() const { return held_ ? *held_ : files_; }
   // Relative to the checkpoint. While it is pending, its place may have that of the one before.
   std::string place_of(const Attachment& file) const;
 
@@ -81,7 +81,7 @@ class Checkpoint {
   InputFile& input(const FileRecord& file);
   void read_piece(const Located& source, const View& destination);
 
-  FileSystem& files_;
+  Files& files_;
   const Path path_;
   const Manifest manifest_;
   std::unique_ptr<HeldFiles> held_;

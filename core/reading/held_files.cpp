@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "format/file_check.h"
+#include "io/forwarding.h"
 #include "system/descriptors.h"
 
 namespace shardkeep {
@@ -47,7 +48,7 @@ class HeldFiles::Input final : public ForwardingInput {
       action();
     } catch (const Error& error) {
       const bool is_taken =
-          error.code() == SK_ERROR_IO && (stamp() != held_.stamp || !files_.inner().status(path_));
+          error.code() == SK_ERROR_IO && (stamp() != held_.stamp || !files_.inner_.status(path_));
       throw is_taken ? taken_away(path_) : error;
     }
   }
@@ -57,8 +58,8 @@ class HeldFiles::Input final : public ForwardingInput {
   const Held& held_;
 };
 
-HeldFiles::HeldFiles(FileSystem& files, Path checkpoint, std::size_t count)
-    : ForwardingFiles(files), checkpoint_(std::move(checkpoint)) {
+HeldFiles::HeldFiles(Files& files, Path checkpoint, std::size_t count)
+    : inner_(files), checkpoint_(std::move(checkpoint)) {
   // The program's other threads need some too.
   const std::int64_t reserve = 2 * kWorkingDescriptors;
   spare_descriptors_ =
@@ -68,7 +69,7 @@ HeldFiles::HeldFiles(FileSystem& files, Path checkpoint, std::size_t count)
 bool HeldFiles::hold(const std::string& path) {
   Held held;
   try {
-    held.input = open_listed(inner(), checkpoint_, path);
+    held.input = open_listed(inner_, checkpoint_, path);
   } catch (const Error&) {
     return false;
   }
@@ -82,17 +83,12 @@ bool HeldFiles::hold(const std::string& path) {
   return true;
 }
 
-void HeldFiles::anchor() {
-  try {
-    int number = 0;
-    for (const auto& [path, held] : held_) {
-      if (!held.input || held.input->outlasts_removal()) continue;
-      if (!anchors_) anchors_.emplace(inner(), checkpoint_.parent_path());
-      if (!held.input->link(anchors_->path() / std::to_string(number++))) return;
-    }
-  } catch (const Error&) {
-    return;  // a read that fails for that is made again, on a newer checkpoint
+void HeldFiles::anchor(Store& store) {
+  std::vector<InputFile*> inputs;
+  for (const auto& [path, held] : held_) {
+    if (held.input) inputs.push_back(held.input.get());
   }
+  anchors_ = store.anchor(checkpoint_, inputs);
 }
 
 std::uint64_t HeldFiles::stamp() const {
@@ -118,9 +114,9 @@ void HeldFiles::check_present() const {
 // Null if it is gone.
 std::shared_ptr<InputFile> HeldFiles::reach(const Path& path, const Held& held) const {
   try {
-    return held.input ? held.input : inner().open(path);
+    return held.input ? held.input : inner_.open(path);
   } catch (const Error&) {
-    if (inner().status(path)) throw;
+    if (inner_.status(path)) throw;
     return nullptr;
   }
 }
@@ -133,12 +129,12 @@ std::shared_ptr<InputFile> HeldFiles::unchanged(const Path& path, const Held& he
 
 std::optional<FileStatus> HeldFiles::status(const Path& path) {
   const auto known = statuses_.find(path);
-  return known != statuses_.end() ? known->second : inner().status(path);
+  return known != statuses_.end() ? known->second : inner_.status(path);
 }
 
 std::unique_ptr<InputFile> HeldFiles::open(const Path& path) {
   const auto known = held_.find(path);
-  if (known == held_.end()) return inner().open(path);
+  if (known == held_.end()) return inner_.open(path);
   return std::make_unique<Input>(*this, known->first, known->second);
 }
 

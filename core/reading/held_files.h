@@ -6,8 +6,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "io/forwarding.h"
-#include "store/scratch.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
@@ -21,16 +20,14 @@ Error taken_away(const Path& path);
 void retry_if_taken_away(const std::function<void()>& attempt);
 
 // A file that is held opens as it was then, or throws taken_away. Thread-safe once all are held.
-class HeldFiles final : public ForwardingFiles {
+class HeldFiles final : public Files {
  public:
   // It will hold up to `count` files, as far as descriptors allow.
-  HeldFiles(FileSystem& files, Path checkpoint, std::size_t count);
+  HeldFiles(Files& files, Path checkpoint, std::size_t count);
 
   // False if the file cannot be opened, of which a later use says more.
   bool hold(const std::string& path);
-  // Where an open file does not outlast its removal, links them all into a scratch directory beside
-  // the checkpoint, if this process may. That serves the readers on other hosts too.
-  void anchor();
+  void anchor(Store& store);
 
   // Equal for readers that hold the same files.
   std::uint64_t stamp() const;
@@ -42,6 +39,11 @@ class HeldFiles final : public ForwardingFiles {
 
   std::optional<FileStatus> status(const Path& path) override;
   std::unique_ptr<InputFile> open(const Path& path) override;
+  std::vector<std::string> list(const Path& path) override { return inner_.list(path); }
+  std::unique_ptr<OutputFile> create(const Path& path) override { return inner_.create(path); }
+  void create_directory(const Path& path) override { inner_.create_directory(path); }
+  void remove(const Path& path) override { inner_.remove(path); }
+  void sync_file(const Path& path) override { inner_.sync_file(path); }
 
  private:
   struct Held {
@@ -53,9 +55,10 @@ class HeldFiles final : public ForwardingFiles {
   std::shared_ptr<InputFile> reach(const Path& path, const Held& held) const;
   std::shared_ptr<InputFile> unchanged(const Path& path, const Held& held) const;
 
+  Files& inner_;
   const Path checkpoint_;
   std::int64_t spare_descriptors_;
-  std::optional<Scratch> anchors_;  // outlives the files, or NFS would keep their names in it
+  std::shared_ptr<void> anchors_;  // outlives the files, or NFS would keep their names in it
   std::map<Path, FileStatus> statuses_;
   std::map<Path, Held> held_;
 };

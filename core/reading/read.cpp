@@ -7,7 +7,7 @@
 namespace shardkeep {
 namespace {
 
-Path find_newest(FileSystem& files, const Path& path) {
+Path find_newest(Files& files, const Path& path) {
   try {
     return Catalog(files).resolve(path).front().path;
   } catch (const Error& error) {
@@ -16,11 +16,11 @@ Path find_newest(FileSystem& files, const Path& path) {
   }
 }
 
-void read_once(FileSystem& files, const Path& path, std::optional<int> rank,
-               const sk_receiver& receiver, bool& has_offered) {
-  const Path newest = find_newest(files, path);
+void read_once(Store& store, const Path& path, std::optional<int> rank, const sk_receiver& receiver,
+               bool& has_offered) {
+  const Path newest = find_newest(store.files(), path);
   try {
-    const std::unique_ptr<Checkpoint> held = Checkpoint::hold(files, newest);
+    const std::unique_ptr<Checkpoint> held = Checkpoint::hold(store, newest);
     Checkpoint& checkpoint = *held;
     const Manifest& manifest = checkpoint.manifest();
     if (rank && *rank >= manifest.ranks) {
@@ -56,10 +56,10 @@ void begin_again(const sk_receiver& receiver) {
   throw_if_failed(receiver.begin_again(receiver.context));
 }
 
-void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
+void read_checkpoint(Store& store, const Path& path, std::optional<int> rank,
                      const sk_receiver& receiver) {
   bool has_offered = false;
-  retry_if_taken_away([&] { read_once(files, path, rank, receiver, has_offered); });
+  retry_if_taken_away([&] { read_once(store, path, rank, receiver, has_offered); });
 }
 
 }  // namespace shardkeep

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "io/file_system.h"
 #include "shardkeep/trainer.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
@@ -12,7 +12,7 @@ void begin_again(const sk_receiver& receiver);
 
 // Reads a checkpoint, or the newest in a run's directory, with no keeper. It has no way to warn, so
 // it fails where a load would pass over a damaged one.
-void read_checkpoint(FileSystem& files, const Path& path, std::optional<int> rank,
+void read_checkpoint(Store& store, const Path& path, std::optional<int> rank,
                      const sk_receiver& receiver);
 
 }  // namespace shardkeep

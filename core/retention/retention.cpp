@@ -8,7 +8,6 @@
 
 #include "format/file_check.h"
 #include "reading/checkpoint.h"
-#include "retention/removal.h"
 
 namespace shardkeep {
 namespace {
@@ -21,7 +20,7 @@ struct Prunable {
 };
 
 // Newest first.
-std::vector<Prunable> list_prunable(FileSystem& files, Catalog& catalog, const Path& directory,
+std::vector<Prunable> list_prunable(Files& files, Catalog& catalog, const Path& directory,
                                     const Ancestry& ancestry) {
   std::vector<Prunable> all;
   const Scrutiny scrutiny{.finds_lost_manifests = false, .checks_whole_manifests = true};
@@ -87,7 +86,7 @@ void keep_milestones(std::vector<Prunable>& all, std::int64_t every_steps) {
 
 // A copy that was still on its way in when a load passed over it lacks some bytes, or none any
 // more. One that lacks some and is of a job that this one has resumed is taken for that job's own.
-bool may_be_a_copy(FileSystem& files, const Path& path, const Ancestry& ancestry) {
+bool may_be_a_copy(Files& files, const Path& path, const Ancestry& ancestry) {
   Checkpoint checkpoint(files, path);
   if (checkpoint.verify().empty()) return true;
   if (ancestry.clocks().contains(checkpoint.manifest().moment.job)) return false;
@@ -105,10 +104,11 @@ bool may_be_a_copy(FileSystem& files, const Path& path, const Ancestry& ancestry
 
 }  // namespace
 
-void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Ancestry& ancestry,
+void prune(Store& store, Catalog& catalog, const Path& saved, const Ancestry& ancestry,
            const Retention& retention, const std::function<void(const Listing&)>& on_doubt) {
   if (retention.newest <= 0 && retention.best <= 0 && retention.every_steps <= 0) return;
   if (!is_numbered_name(saved.filename().string())) return;
+  Files& files = store.files();
   std::set<Path> named{saved};
   if (const Path& spared = retention.spared; spared.parent_path() == saved.parent_path() &&
                                              is_numbered_name(spared.filename().string()) &&
@@ -134,7 +134,7 @@ void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Ancestr
       if (one.is_in_doubt && may_be_a_copy(files, one.listing.path, ancestry)) {
         return catalog.forget_damage(one.listing.id);
       }
-      remove_checkpoint(files, one.listing, retention.takes_foreign_files);
+      store.remove(one.listing, retention.takes_foreign_files);
     });
   }
   failure.raise();

@@ -5,8 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "io/file_system.h"
-#include "store/catalog.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
@@ -33,7 +32,7 @@ struct Retention {
 // Applies to the numbered checkpoints beside `saved`, if that is one itself, and of those to the
 // ones in its `ancestry`. `on_doubt` is called for any other, which stays. Each that goes is whole
 // or absent at every moment. Tries each before it throws for one.
-void prune(FileSystem& files, Catalog& catalog, const Path& saved, const Ancestry& ancestry,
+void prune(Store& store, Catalog& catalog, const Path& saved, const Ancestry& ancestry,
            const Retention& retention,
            const std::function<void(const Listing&)>& on_doubt = nullptr);
 

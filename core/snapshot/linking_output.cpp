@@ -6,7 +6,7 @@
 
 namespace shardkeep {
 
-LinkingOutput::LinkingOutput(FileSystem& files, Path path, std::uint64_t bytes,
+LinkingOutput::LinkingOutput(Files& files, Path path, std::uint64_t bytes,
                              const std::optional<Path>& earlier, std::function<void()> on_progress)
     : files_(files), path_(std::move(path)), on_progress_(std::move(on_progress)) {
   try {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "io/file_system.h"
+#include "io/files.h"
 
 namespace shardkeep {
 
@@ -18,7 +18,7 @@ class LinkingOutput {
  public:
   // One call may have to copy all bytes before it, and then tells `on_progress` as it goes.
   LinkingOutput(
-      FileSystem& files, Path path, std::uint64_t bytes, const std::optional<Path>& earlier,
+      Files& files, Path path, std::uint64_t bytes, const std::optional<Path>& earlier,
       std::function<void()> on_progress = [] {});
 
   void append(const std::byte* data, std::size_t bytes);
@@ -28,7 +28,7 @@ class LinkingOutput {
   bool matches_earlier(const std::byte* data, std::size_t bytes);
   void start_writing();
 
-  FileSystem& files_;
+  Files& files_;
   const Path path_;
   const std::function<void()> on_progress_;
   std::uint64_t position_ = 0;

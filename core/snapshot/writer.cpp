@@ -37,7 +37,7 @@ std::vector<const View*> strided_views_on_devices(const std::vector<DataFile>& f
 
 }  // namespace
 
-Writer::Writer(FileSystem& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
+Writer::Writer(Files& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
                std::optional<FileSet> earlier, double patience_seconds)
     : files_(files),
       pool_(pool),

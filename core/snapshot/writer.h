@@ -16,17 +16,11 @@
 
 #include "format/data_files.h"
 #include "format/manifest.h"
-#include "io/file_system.h"
+#include "io/files.h"
 #include "snapshot/pool.h"
+#include "store/store.h"
 
 namespace shardkeep {
-
-// A directory with data files, and the id in their names.
-struct FileSet {
-  Path directory;
-  std::string id;
-  SHARDKEEP_FIELDS(directory, id)
-};
 
 // A failure leaves partial files behind, for whoever owns the directory to remove.
 class Writer {
@@ -36,7 +30,7 @@ class Writer {
 
   // Files that equal those of `earlier` are linked. A wait throws once the file system has taken no
   // more bytes for `patience_seconds`, however long all of them take.
-  Writer(FileSystem& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
+  Writer(Files& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
          std::optional<FileSet> earlier, double patience_seconds = HUGE_VAL);
   // Abandons what is not yet written.
   ~Writer();
@@ -72,7 +66,7 @@ class Writer {
   FileRecord write_file(const DataFile& file);
   void run();
 
-  FileSystem& files_;
+  Files& files_;
   Pool& pool_;
   const std::vector<DataFile> data_;
   const int rank_;

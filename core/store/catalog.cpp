@@ -29,7 +29,7 @@ bool is_numbered_name(std::string_view name) {
          name.find_first_not_of("0123456789", kDigitsAt) == std::string_view::npos;
 }
 
-std::int64_t next_checkpoint_number(FileSystem& files, const Path& directory) {
+std::int64_t next_checkpoint_number(Files& files, const Path& directory) {
   std::int64_t next = 0;
   for (const std::string& name : files.list(directory)) {
     if (is_numbered_name(name) && name.starts_with("checkpoint_") &&
@@ -122,6 +122,13 @@ std::vector<Listing> Catalog::list(const Path& directory, Scrutiny scrutiny) {
   listings.reserve(found.size());
   for (Listing* listing : order) listings.push_back(std::move(*listing));
   return listings;
+}
+
+std::optional<Listing> find_commit(Files& files, const Path& target, const std::string& id) {
+  std::optional<Listing> there = Catalog(files).look_at(target, {.finds_lost_manifests = false});
+  if (there && there->problem && there->problem->code() == SK_ERROR_IO)
+    throw Error(*there->problem);
+  return there && there->id == id ? there : std::nullopt;
 }
 
 bool Catalog::has_any(const Path& directory) { return !collect(directory, {}, 1).empty(); }

@@ -13,7 +13,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "format/manifest.h"
-#include "io/file_system.h"
+#include "io/files.h"
 
 namespace shardkeep {
 
@@ -33,13 +33,13 @@ struct Scrutiny {
 bool is_numbered_name(std::string_view name);
 
 // One more than the highest N of any checkpoint_N in the directory, whoever wrote it.
-std::int64_t next_checkpoint_number(FileSystem& files, const Path& directory);
+std::int64_t next_checkpoint_number(Files& files, const Path& directory);
 
 // Remembers the manifests that it has read, so a long run does not read them all at every save.
 // A live job may commit and prune while it looks. Thread-safe.
 class Catalog {
  public:
-  explicit Catalog(FileSystem& files) : files_(files) {}
+  explicit Catalog(Files& files) : files_(files) {}
 
   // Nothing if no checkpoint was ever committed there.
   std::optional<Listing> look_at(const Path& checkpoint, Scrutiny scrutiny = {});
@@ -68,11 +68,14 @@ class Catalog {
                                    const std::optional<FileStatus>& manifest, Scrutiny scrutiny);
   std::vector<Listing> collect(const Path& directory, Scrutiny scrutiny, std::size_t enough);
 
-  FileSystem& files_;
+  Files& files_;
   std::mutex mutex_;
   // By directory, and by name in it.
   std::map<std::string, std::unordered_map<std::string, Known>> known_;
   std::set<std::string> damaged_;
 };
+
+// The head of the checkpoint there, if it is that of the save with this id.
+std::optional<Listing> find_commit(Files& files, const Path& target, const std::string& id);
 
 }  // namespace shardkeep

@@ -1,7 +1,10 @@
 #include "store/lineage.h"
 
+#include <fmt/chrono.h>
+
 #include <algorithm>
 #include <chrono>
+#include <ctime>
 
 namespace shardkeep {
 namespace {
@@ -86,6 +89,14 @@ bool Lineage::is_in_doubt(const Listing& checkpoint, Catalog& catalog) {
   const bool is_fork = rolled_back_to_ && directory != at_rollback_.first;
   if (is_fork && was_there(names_at_start_.at(directory), checkpoint)) return false;
   return !ancestry_.has(checkpoint.moment) && !catalog.is_known_damaged(checkpoint.id);
+}
+
+void Lineage::commit(Transaction& transaction, Catalog& catalog, Manifest& manifest, bool adds) {
+  manifest.id = transaction.files().id;
+  manifest.created = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr)));
+  const Path directory = transaction.target().parent_path();
+  place(manifest, directory, catalog.list(directory, {.finds_lost_manifests = false}));
+  transaction.commit(manifest, adds);
 }
 
 void Lineage::place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside) {

@@ -9,14 +9,14 @@
 #include <vector>
 
 #include "format/manifest.h"
-#include "store/catalog.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
 // Thread-safe.
 class Lineage {
  public:
-  explicit Lineage(FileSystem& files) : files_(files) {}
+  explicit Lineage(Files& files) : files_(files) {}
 
   // The job has begun to use a directory, so it sets nothing aside that comes there later.
   void note_start(const Path& directory);
@@ -32,13 +32,14 @@ class Lineage {
   // Whether a save over this checkpoint would replace one whose order is in doubt.
   bool is_in_doubt(const Listing& checkpoint, Catalog& catalog);
 
-  // Gives a manifest its sequence, moment and ancestry, for a commit beside these.
-  void place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside);
+  // Gives the manifest its id, its time and its place after the checkpoints beside it, and commits.
+  void commit(Transaction& transaction, Catalog& catalog, Manifest& manifest, bool adds = false);
 
  private:
+  void place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside);
   void meet(const Path& directory, const std::vector<Listing>& listings);
 
-  FileSystem& files_;
+  Files& files_;
   const std::string job_ = random_token(kIdDigits);
   std::mutex mutex_;
   Ancestry ancestry_;

@@ -9,7 +9,8 @@
 #include "cli/sources/imported_model.h"
 #include "cli/sources/source.h"
 #include "cli/terminal/output.h"
-#include "store/commit.h"
+#include "store/lineage.h"
+#include "store/posix/posix_store.h"
 #include "strategy/dispatcher.h"
 
 namespace shardkeep {
@@ -132,11 +133,10 @@ int import_safetensors(const Invocation& invocation) {
                               .distributed_type = object.distributed_type,
                               .strategy = Dispatcher(files, Config(), 0, 1).choose(object).name(),
                               .without_frozen = model.is_adapter()});
-  Staging staging(files, out);
-  model.write(staging, manifest);
+  const std::unique_ptr<Transaction> transaction = PosixStore(files).begin(out);
+  model.write(transaction->files(), manifest);
   Catalog catalog(files);
-  Lineage lineage(files);
-  commit(files, catalog, lineage, staging, manifest);
+  Lineage(files).commit(*transaction, catalog, manifest);
 
   const std::size_t tensors = manifest.index.tensors.size();
   if (invocation.json) {

@@ -5,7 +5,7 @@
 #include "cli/terminal/output.h"
 #include "protocol/heartbeat.h"
 #include "protocol/message.h"
-#include "store/claim.h"
+#include "store/posix/claim.h"
 
 namespace shardkeep {
 

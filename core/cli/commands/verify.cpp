@@ -20,7 +20,7 @@ struct Finding {
 Finding verify_checkpoint(const Path& path) {
   Finding finding{path};
   try {
-    const std::unique_ptr<Checkpoint> checkpoint = Checkpoint::hold(metered_files(), path);
+    const std::unique_ptr<Checkpoint> checkpoint = Checkpoint::hold(metered_store(), path);
     const Manifest& manifest = checkpoint->manifest();
     std::uint64_t bytes = manifest.bytes();
     finding.summary = fmt::format("step {}, {}", manifest.step, show_bytes(bytes));

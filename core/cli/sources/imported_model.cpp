@@ -86,7 +86,7 @@ void ImportedModel::read_configs() {
   }
 }
 
-void ImportedModel::write(const Staging& staging, Manifest& manifest) {
+void ImportedModel::write(const FileSet& staging, Manifest& manifest) {
   Index& index = manifest.index;
   std::vector<std::vector<std::size_t>> parts;
   std::uint64_t bytes = kTargetFileBytes;
@@ -108,8 +108,8 @@ void ImportedModel::write(const Staging& staging, Manifest& manifest) {
 
   const Progress progress("importing", set_.tensor_bytes());
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    const std::string name = data_file_name(staging.id(), 0, fmt::format("data{}", i));
-    manifest.files.push_back(write_file(staging.path() / name, std::move(parts[i])));
+    const std::string name = data_file_name(staging.id, 0, fmt::format("data{}", i));
+    manifest.files.push_back(write_file(staging.directory / name, std::move(parts[i])));
   }
   add_notes(index);
 }

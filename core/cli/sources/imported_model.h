@@ -11,7 +11,7 @@
 #include "cli/sources/weight_set.h"
 #include "export/export_plan.h"
 #include "format/manifest.h"
-#include "store/staging.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
@@ -25,7 +25,7 @@ class ImportedModel {
   bool has_config(const std::string& name) const { return folder_.configs.contains(name); }
 
   // Writes the data files, and adds them and the model's entries to the manifest.
-  void write(const Staging& staging, Manifest& manifest);
+  void write(const FileSet& staging, Manifest& manifest);
 
  private:
   void read_configs();

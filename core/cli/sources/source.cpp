@@ -26,7 +26,7 @@ std::unique_ptr<Checkpoint> hold_newest(const Path& path, Names& warnings) {
   for (auto listing = listings.begin();; ++listing) {
     try {
       if (listing->problem) throw Error(*listing->problem);
-      std::unique_ptr<Checkpoint> checkpoint = Checkpoint::hold(metered_files(), listing->path);
+      std::unique_ptr<Checkpoint> checkpoint = Checkpoint::hold(metered_store(), listing->path);
       if (auto doubt = explain_doubt(listing->path, checkpoint->manifest(), listings)) {
         warnings.push_back(std::move(*doubt));
       }
@@ -42,7 +42,7 @@ std::unique_ptr<Checkpoint> hold_newest(const Path& path, Names& warnings) {
 }
 
 // A header that cannot be read may be that of a file which is needed.
-bool may_have_any(FileSystem& files, const Path& file, const std::set<std::string>& tensors) {
+bool may_have_any(Files& files, const Path& file, const std::set<std::string>& tensors) {
   try {
     const Header header = read_header(*files.open(file));
     return std::any_of(header.pieces.begin(), header.pieces.end(),

@@ -39,7 +39,7 @@ bool is_tokenizer_file(const Attachment& file) {
 
 std::map<std::string, std::string> read_tokenizer_files(const Source& source, Names& warnings) {
   const Checkpoint& checkpoint = *source.checkpoint();
-  FileSystem& files = checkpoint.files();
+  Files& files = checkpoint.files();
   std::map<std::string, std::string> contents;
   for (const Attachment& file : checkpoint.manifest().attached) {
     if (!is_tokenizer_file(file)) continue;

@@ -77,4 +77,9 @@ FileSystem& metered_files() {
   return files;
 }
 
+Store& metered_store() {
+  static PosixStore store(metered_files());
+  return store;
+}
+
 }  // namespace shardkeep

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "io/file_system.h"
+#include "store/posix/posix_store.h"
 #include "system/signals.h"
 
 namespace shardkeep {
@@ -39,5 +39,6 @@ class Progress {
 
 // The machine's files, with each read counted as progress.
 FileSystem& metered_files();
+Store& metered_store();
 
 }  // namespace shardkeep

@@ -22,18 +22,18 @@ Claims::~Claims() {
 
 Claims::Outcome Claims::claim(const Path& directory) {
   const std::lock_guard lock(mutex_);
-  const auto is_there = [&](const Claim& claim) { return claim.directory() == directory; };
-  held_.remove_if([&](const Claim& claim) { return is_there(claim) && !claim.is_intact(); });
+  const auto is_there = [&](const auto& claim) { return claim->directory() == directory; };
+  held_.remove_if([&](const auto& claim) { return is_there(claim) && !claim->is_intact(); });
   if (std::any_of(held_.begin(), held_.end(), is_there)) return {};
   try {
-    held_.emplace_front(directory).beat(coordinator_->status());
+    held_.emplace_front(store_->claim(directory))->beat(coordinator_->status());
   } catch (const Error& error) {
     if (error.code() != SK_ERROR_IO) throw;
     return {};
   }
   if (held_.size() > kMostClaims) held_.pop_back();
   if (!thread_.joinable()) thread_ = start_thread("shardkeep-claim", [this] { keep_beating(); });
-  return {true, held_.front().predecessor()};
+  return {true, held_.front()->predecessor()};
 }
 
 bool Claims::holds(const Path& directory) {
@@ -42,11 +42,11 @@ bool Claims::holds(const Path& directory) {
 }
 
 void Claims::keep_beating() {
-  const std::chrono::duration<double> interval(kClaimBeatSeconds);
+  const std::chrono::duration<double> interval(Claim::kBeatSeconds);
   std::unique_lock lock(mutex_);
   while (!ended_.wait_for(lock, interval, [&] { return is_over_; })) {
     const Json status = coordinator_->status();
-    for (Claim& claim : held_) claim.beat(status);
+    for (const auto& claim : held_) claim->beat(status);
   }
 }
 

@@ -8,15 +8,15 @@
 #include <thread>
 
 #include "coordinator/coordinator_thread.h"
-#include "store/claim.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
 // Thread-safe.
 class Claims {
  public:
-  explicit Claims(std::shared_ptr<const CoordinatorThread> coordinator)
-      : coordinator_(std::move(coordinator)) {}
+  Claims(std::shared_ptr<Store> store, std::shared_ptr<const CoordinatorThread> coordinator)
+      : store_(std::move(store)), coordinator_(std::move(coordinator)) {}
   ~Claims();
   Claims(const Claims&) = delete;
   Claims& operator=(const Claims&) = delete;
@@ -34,11 +34,12 @@ class Claims {
  private:
   void keep_beating();
 
+  const std::shared_ptr<Store> store_;
   const std::shared_ptr<const CoordinatorThread> coordinator_;
   std::mutex mutex_;
   std::condition_variable ended_;
   bool is_over_ = false;
-  std::list<Claim> held_;  // the latest first
+  std::list<std::unique_ptr<Claim>> held_;  // the latest first
   std::thread thread_;
 };
 

@@ -1,6 +1,5 @@
 #include "ops/job/job.h"
 
-#include "retention/leftovers.h"
 #include "system/available_memory.h"
 
 namespace shardkeep {
@@ -14,7 +13,7 @@ void Job::claim(const Path& directory, const Trainer& trainer, bool is_for_save)
     if (!(is_for_save || outcome.predecessor) || uncleared_.erase(directory) == 0) return;
   }
   try {
-    clear_leftovers(files, catalog, directory, outcome.predecessor);
+    store->clear_leftovers(catalog, directory, outcome.predecessor);
   } catch (const Error& error) {
     trainer.log(SK_LOG_WARNING, error.within("files of a dead job remain").what());
   }

@@ -20,16 +20,18 @@ namespace shardkeep {
 // Thread-safe once the keeper is made.
 class Job {
  public:
-  Job(FileSystem& files, Config settings, int rank, int ranks)
-      : files(files),
+  Job(std::shared_ptr<Store> kept_in, Config settings, int rank, int ranks)
+      : store(std::move(kept_in)),
+        files(store->files()),
         config(std::move(settings)),
-        dispatcher(files, config, rank, ranks),
+        dispatcher(posix_file_system(), config, rank, ranks),
         catalog(files),
         lineage(files),
         pool(make_pool()),
         pinned_pool(make_pool()) {}
 
-  FileSystem& files;
+  const std::shared_ptr<Store> store;
+  Files& files;  // the store's
   Config config;
   Dispatcher dispatcher;
   Catalog catalog;

@@ -1,9 +1,6 @@
 #include "ops/load/candidates.h"
 
 #include <algorithm>
-#include <thread>
-
-#include "store/commit.h"
 
 namespace shardkeep {
 
@@ -55,21 +52,12 @@ std::string identity_of(const Path& path, const std::string& id) {
   return path.filename().string() + "/" + id;
 }
 
-// A reader that may not write there can still wait for a live job to finish its own commit.
-std::string find_obstacle(FileSystem& files, const Listing& listing) {
-  constexpr std::chrono::milliseconds kPause{10};
-  constexpr std::chrono::seconds kPatience{5};
+std::string find_obstacle(Store& store, const Listing& listing) {
   try {
-    complete_commit(files, listing);
+    store.complete(listing);
     return "";
   } catch (const Error& error) {
-    const Path pending = listing.path / pending_name(listing.id);
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
-    while (files.status(pending) && files.status(listing.path / kCommitLockName) &&
-           std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::sleep_for(kPause);
-    }
-    return files.status(pending) ? error.what() : "";
+    return error.what();
   }
 }
 
@@ -122,8 +110,8 @@ CandidateOffer Candidates::offer() {
     if (tried_.contains(identity_of(listing.path, listing.id))) continue;
     return {Candidate{
         listing.path, conversation_.rank(), listing.problem ? listing.problem->what() : "",
-        listing.id, listing.moment.clock, listing.problem ? "" : find_obstacle(job_.files, listing),
-        listing.path == located_}};
+        listing.id, listing.moment.clock,
+        listing.problem ? "" : find_obstacle(*job_.store, listing), listing.path == located_}};
   }
   return {.absence = tried_.empty() ? absence_ : std::nullopt};
 }

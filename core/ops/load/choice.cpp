@@ -4,7 +4,6 @@
 #include <map>
 
 #include "ops/load/candidates.h"
-#include "store/commit.h"
 
 namespace shardkeep {
 namespace {
@@ -40,7 +39,7 @@ OwnCopy open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& ch
   try {
     // Nobody prunes a run that this job holds.
     const bool anchors = is_lister && !job.holds(Path(candidate.path).parent_path());
-    choice.checkpoint = Checkpoint::hold(job.files, candidate.path, anchors);
+    choice.checkpoint = Checkpoint::hold(*job.store, candidate.path, anchors);
     if (choice.checkpoint->manifest().id != candidate.id) throw taken_away(candidate.path);
     return {choice.checkpoint->stamp()};
   } catch (const Error& error) {

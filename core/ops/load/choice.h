@@ -11,7 +11,7 @@
 namespace shardkeep {
 
 struct Choice {
-  std::unique_ptr<FileSystem> remote;  // on a rank that sees no whole copy
+  std::unique_ptr<Files> remote;  // on a rank that sees no whole copy
   std::unique_ptr<Checkpoint> checkpoint;
   std::unique_ptr<FileServer> server;  // on the rank that the others read through
   bool is_named = false;               // and not taken as the newest of a run

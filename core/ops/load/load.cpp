@@ -95,14 +95,15 @@ Found Load::find(const Path& path, const std::string& needed) {
   Found found{
       .original = checkpoint.path(), .local = checkpoint.path(), .is_named = choice_.is_named};
   found.is_read_by_hooks = !needed.empty() && !checkpoint.manifest().attached.empty();
-  if (FileSystem* const remote = choice_.remote.get()) {
-    found.mirror = std::make_unique<Scratch>(job_.files, std::filesystem::temp_directory_path());
+  if (Files* const remote = choice_.remote.get()) {
+    FileSystem& local = posix_file_system();
+    found.mirror = std::make_unique<Scratch>(local, std::filesystem::temp_directory_path());
     found.local = found.mirror->path() / found.original.filename();
-    copy_file(*remote, found.original / kManifestName, job_.files, found.local / kManifestName);
+    copy_file(*remote, found.original / kManifestName, local, found.local / kManifestName);
     for (const Attachment& one : checkpoint.manifest().attached) {
       if (!one.is_regular() || ::fnmatch(needed.c_str(), one.path.c_str(), 0) != 0) continue;
       if (!remote->status(found.original / one.path)) continue;
-      copy_file(*remote, found.original / one.path, job_.files, found.local / one.path);
+      copy_file(*remote, found.original / one.path, local, found.local / one.path);
     }
   }
   conversation_.conclude();

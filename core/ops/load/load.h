@@ -9,7 +9,7 @@
 #include "ops/load/choice.h"
 #include "ops/rounds/conversation.h"
 #include "reading/checkpoint.h"
-#include "store/scratch.h"
+#include "staging/scratch.h"
 
 namespace shardkeep {
 

@@ -167,11 +167,11 @@ Message Conversation::receive(Request::IsWanted is_wanted) {
   return std::move(received).value();
 }
 
-std::unique_ptr<FileSystem> Conversation::files_of(int holder) const {
+std::unique_ptr<Files> Conversation::files_of(int holder) const {
   return make_remote_files(agent_.shared_from_this(), request_, holder, interruptible_);
 }
 
-std::unique_ptr<FileServer> Conversation::serve_files(FileSystem& files, Path writable,
+std::unique_ptr<FileServer> Conversation::serve_files(Files& files, Path writable,
                                                       Path readable) const {
   return std::make_unique<FileServer>(files, agent_.shared_from_this(), request_,
                                       std::move(writable), std::move(readable));

@@ -68,8 +68,8 @@ class Conversation {
   std::vector<Message> take_pieces();
 
   // For ranks that cannot see a directory. Neither uses this conversation afterwards.
-  std::unique_ptr<FileSystem> files_of(int holder) const;
-  std::unique_ptr<FileServer> serve_files(FileSystem& files, Path writable, Path readable) const;
+  std::unique_ptr<Files> files_of(int holder) const;
+  std::unique_ptr<FileServer> serve_files(Files& files, Path writable, Path readable) const;
 
   // Waits for the saves that are before this one in line.
   void wait_in_line();

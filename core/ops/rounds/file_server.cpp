@@ -18,7 +18,7 @@ void check_allowed(bool is_allowed, const Path& path) {
 
 }  // namespace
 
-FileServer::FileServer(FileSystem& files, std::shared_ptr<Agent> agent, RequestPointer request,
+FileServer::FileServer(Files& files, std::shared_ptr<Agent> agent, RequestPointer request,
                        Path writable, Path readable)
     : files_(files),
       agent_(std::move(agent)),
@@ -104,8 +104,6 @@ void FileServer::change(const FileCall& call, const std::string& written) {
       return files_.remove(path);
     case FileOperation::kSyncFile:
       return files_.sync_file(path);
-    case FileOperation::kSyncDirectory:
-      return files_.sync_directory(path);
     default:
       throw Error(SK_ERROR_INTERNAL, "there is no file operation {}",
                   static_cast<int>(call.operation));

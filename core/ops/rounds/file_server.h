@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "agent/agent.h"
-#include "io/file_system.h"
+#include "io/files.h"
 
 namespace shardkeep {
 
@@ -15,7 +15,7 @@ namespace shardkeep {
 class FileServer {
  public:
   // Other ranks may read in both directories, and write in the first. Either may be empty.
-  FileServer(FileSystem& files, std::shared_ptr<Agent> agent, RequestPointer request, Path writable,
+  FileServer(Files& files, std::shared_ptr<Agent> agent, RequestPointer request, Path writable,
              Path readable);
   ~FileServer();
   FileServer(const FileServer&) = delete;
@@ -27,7 +27,7 @@ class FileServer {
   FileReply carry_out(const FileCall& call, const std::string& written, std::string& read);
   void change(const FileCall& call, const std::string& written);
 
-  FileSystem& files_;
+  Files& files_;
   const std::shared_ptr<Agent> agent_;
   const RequestPointer request_;
   const Path writable_;

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kReplyCheckInterval{50};
 
-class RemoteFiles final : public FileSystem {
+class RemoteFiles final : public Files {
  public:
   RemoteFiles(std::shared_ptr<Agent> agent, RequestPointer request, int holder, bool interruptible)
       : agent_(std::move(agent)),
@@ -32,13 +32,8 @@ class RemoteFiles final : public FileSystem {
     return std::make_unique<Output>(*this, path);
   }
   void create_directory(const Path& path) override { ask({FileOperation::kCreateDirectory, path}); }
-  void sync_directory(const Path& path) override { ask({FileOperation::kSyncDirectory, path}); }
   void sync_file(const Path& path) override { ask({FileOperation::kSyncFile, path}); }
   void remove(const Path& path) override { ask({FileOperation::kRemove, path}); }
-
-  void rename(const Path& from, const Path&) override { refuse(from); }
-  std::unique_ptr<FileLock> create_lock(const Path& path) override { refuse(path); }
-  std::unique_ptr<FileLock> take_abandoned_lock(const Path& path) override { refuse(path); }
 
  private:
   class Input final : public InputFile {
@@ -88,10 +83,6 @@ class RemoteFiles final : public FileSystem {
     const Path path_;
   };
 
-  [[noreturn]] void refuse(const Path& path) const {
-    throw Error(SK_ERROR_INTERNAL, "only rank {} can change {}", holder_, path.string());
-  }
-
   FileReply ask(FileCall asked) { return call(std::move(asked)).as<FileReply>(); }
 
   Message call(FileCall asked, std::string bytes = "") {
@@ -127,8 +118,8 @@ class RemoteFiles final : public FileSystem {
 
 }  // namespace
 
-std::unique_ptr<FileSystem> make_remote_files(std::shared_ptr<Agent> agent, RequestPointer request,
-                                              int holder, bool interruptible) {
+std::unique_ptr<Files> make_remote_files(std::shared_ptr<Agent> agent, RequestPointer request,
+                                         int holder, bool interruptible) {
   return std::make_unique<RemoteFiles>(std::move(agent), std::move(request), holder, interruptible);
 }
 

@@ -23,7 +23,7 @@ void add_outgoing(const PlannedObject& planned, std::vector<OutgoingPiece>& outg
 // A final fsync can take this long on a busy disk that is sound.
 constexpr double kLeastWritePatienceSeconds = 60;
 
-bool can_see(FileSystem& files, const Path& directory) {
+bool can_see(Files& files, const Path& directory) {
   try {
     return files.status(directory).has_value();
   } catch (const Error&) {
@@ -120,26 +120,26 @@ bool Save::is_made_already() const {
 
 void Save::draft() {
   const DraftPaths paths = conversation_.decide(Nothing(), [&](const auto&) {
-    const Staging& staging = begin_staging(choose_target());
-    create_directories(job_.files, staging.draft());
-    return DraftPaths{staging.target(), staging.draft()};
+    Transaction& transaction = begin(choose_target());
+    return DraftPaths{transaction.target(), transaction.make_draft()};
   });
   target_ = paths.target;
   Path own = draft_ = paths.draft;
   if (conversation_.call() != nullptr && conversation_.rank() != 0 &&
       !can_see(job_.files, draft_)) {
-    own_draft_.emplace(job_.files, std::filesystem::temp_directory_path());
+    own_draft_.emplace(posix_file_system(), std::filesystem::temp_directory_path());
     own = own_draft_->path() / draft_.parent_path().filename() / draft_.filename();
-    create_directories(job_.files, own);
+    create_directories(posix_file_system(), own);
   }
   conversation_.await_attachments(target_, own);
 }
 
-const Staging& Save::begin_staging(const Path& target) {
-  if (staging_) return *staging_;
+Transaction& Save::begin(const Path& target) {
+  if (transaction_) return *transaction_;
   claim_run_of(target);
   if (conversation_.spec().occasion != Occasion::kTrial) move_other_branch_away(target);
-  return staging_.emplace(job_.files, target);
+  transaction_ = job_.store->begin(target);
+  return *transaction_;
 }
 
 // A job reaches the number of a checkpoint that was copied in without anybody's meaning to replace
@@ -151,7 +151,7 @@ void Save::move_other_branch_away(const Path& target) {
       job_.catalog.look_at(target, {.finds_lost_manifests = false});
   if (!there || !job_.lineage.is_in_doubt(*there, job_.catalog)) return;
   const Path aside = target.parent_path() / fmt::format("other-{}-{:.8}", name, there->id);
-  job_.files.rename(target, aside);
+  job_.store->move(target, aside);
   conversation_.trainer().log(
       SK_LOG_WARNING,
       fmt::format("{} had a checkpoint that this job does not descend from. It is now {}", name,
@@ -230,13 +230,14 @@ SaveSetup Save::stage(std::vector<StateReport> reports) {
     return one.info.kind == SK_KIND_OPTIMIZER && manifest_.find_object(one.info.name) == nullptr;
   });
 
-  const Staging& staging = begin_staging(absolute_path(target_));
+  const Transaction& transaction = begin(absolute_path(target_));
+  const FileSet staging = transaction.files();
   const std::optional<FileSet> latest = job_.latest();
   if (conversation_.ranks() > 1) {
-    server_ =
-        conversation_.serve_files(job_.files, staging.path(), latest ? latest->directory : Path());
+    server_ = conversation_.serve_files(job_.files, staging.directory,
+                                        latest ? latest->directory : Path());
   }
-  return {std::move(roles), staging.target(), {staging.path(), staging.id()}, latest};
+  return {std::move(roles), transaction.target(), staging, latest};
 }
 
 std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& roles) {
@@ -296,7 +297,7 @@ WrittenFiles Save::write() {
   WrittenFiles files = writer_->finish([&] { attend(); });
   if (own_draft_) {
     const Path parent = draft_.parent_path();
-    add_tree(job_.files, own_draft_->path() / parent.filename(), *remote_, parent);
+    add_tree(posix_file_system(), own_draft_->path() / parent.filename(), *remote_, parent);
   }
   attend();
   return files;

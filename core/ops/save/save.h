@@ -7,7 +7,7 @@
 #include "ops/job/job.h"
 #include "ops/rounds/conversation.h"
 #include "ops/save/save_rounds.h"
-#include "store/staging.h"
+#include "staging/scratch.h"
 
 namespace shardkeep {
 
@@ -23,7 +23,7 @@ class Save {
   bool is_made_already() const;
   void draft();
   Path choose_target();
-  const Staging& begin_staging(const Path& target);
+  Transaction& begin(const Path& target);
   void move_other_branch_away(const Path& target);
   void claim_run_of(const Path& target);
   StateReport summarize(const State& state) const;
@@ -42,13 +42,13 @@ class Save {
   Job& job_;
   Conversation& conversation_;
   Path target_ = conversation_.spec().path;
-  std::optional<Staging> staging_;   // on rank 0
-  Manifest manifest_;                // on rank 0
+  std::unique_ptr<Transaction> transaction_;  // on rank 0
+  Manifest manifest_;                         // on rank 0
   bool is_repeat_ = false;           // on rank 0: for a caller that came too late for the last save
   bool lacks_an_optimizer_ = false;  // on rank 0: so it cannot stand for an automatic save
   std::unique_ptr<FileServer> server_;  // on rank 0
   // On a rank that cannot see the staging directory: rank 0's files, and where its own hooks write.
-  std::unique_ptr<FileSystem> remote_;
+  std::unique_ptr<Files> remote_;
   std::optional<Scratch> own_draft_;
   Path draft_;
   std::deque<Object> shares_;

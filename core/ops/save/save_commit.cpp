@@ -1,8 +1,6 @@
 // The last round of a save. Whatever fails in it, what each rank reports is what the disk has.
-#include "io/mounts.h"
 #include "ops/save/save.h"
 #include "retention/retention.h"
-#include "store/commit.h"
 
 namespace shardkeep {
 
@@ -26,12 +24,11 @@ CommitOutcome Save::learn_outcome(const Error& cause, const FileSet& staged) {
   try {
     // Or a rank 0 that was only frozen would commit what this rank has reported as lost.
     if (!remote_ && conversation_.has_lost_rank_0()) {
-      revoke_scratch(job_.files, staged.directory);
+      job_.store->revoke(staged);
       is_final = true;
     }
     if (const std::optional<Listing> there = find_commit(job_.files, target_, staged.id)) {
-      job_.files.sync_directory(target_);
-      job_.files.sync_directory(target_.parent_path());
+      job_.store->make_durable(target_);
       conversation_.trainer().log(
           SK_LOG_WARNING,
           fmt::format("{} was saved, though {}", target_.filename().string(), cause.what()));
@@ -58,18 +55,17 @@ CommitOutcome Save::commit_checkpoint(const std::vector<WrittenFiles>& written) 
   CommitOutcome outcome{manifest_.bytes()};
   if (conversation_.spec().occasion == Occasion::kTrial) {
     may_lose_synced_files();
-    staging_.reset();
+    transaction_.reset();
     return outcome;
   }
   manifest_.index = job_.plans.index();
   // Another job may have taken over while this one was suspended.
   claim_run_of(target_);
-  Staging& staging = staging_.value();
   try {
-    commit(job_.files, job_.catalog, job_.lineage, staging, manifest_, is_repeat_);
+    job_.lineage.commit(*transaction_, job_.catalog, manifest_, is_repeat_);
   } catch (...) {
     const Error error = current_error();
-    if (!staging.is_published() && !find_commit(job_.files, target_, staging.id())) throw;
+    if (!transaction_->has_committed()) throw;
     outcome.flaw = error.what();
   }
   job_.last_committed = {conversation_.spec().position, lacks_an_optimizer_ ? Path() : target_};
@@ -84,13 +80,13 @@ CommitOutcome Save::commit_checkpoint(const std::vector<WrittenFiles>& written) 
                                               target_.filename().string(), cause));
     }
   }
-  staging_.reset();
+  transaction_.reset();
   return outcome;
 }
 
 void Save::prune_after_commit() {
-  if (staging_->is_merged()) remove_superseded_files(job_.files, target_, manifest_);
-  staging_.reset();
+  transaction_->remove_replaced(manifest_);
+  transaction_.reset();
   const Spec& spec = conversation_.spec();
   Retention retention = job_.config.retention;
   retention.keeps_previous = may_lose_synced_files();
@@ -100,7 +96,7 @@ void Save::prune_after_commit() {
     retention.newest = spec.keep;
     retention.takes_foreign_files = true;
   }
-  prune(job_.files, job_.catalog, target_, manifest_.ancestry, retention,
+  prune(*job_.store, job_.catalog, target_, manifest_.ancestry, retention,
         [&](const Listing& other) {
           if (!job_.is_news(other.id)) return;
           conversation_.trainer().log(
@@ -115,7 +111,7 @@ void Save::prune_after_commit() {
 // Warns once for each such mount.
 bool Save::may_lose_synced_files() {
   if (job_.config.trusts_fsync) return !*job_.config.trusts_fsync;
-  const std::optional<std::string> mount = find_write_back_mount(target_.parent_path());
+  const std::optional<std::string> mount = job_.store->find_write_back(target_.parent_path());
   if (mount && job_.is_news(*mount)) {
     conversation_.trainer().log(
         SK_LOG_WARNING,

@@ -5,6 +5,7 @@
 #include "reading/checkpoint.h"
 #include "shardkeep/abi.hpp"
 #include "state/abi_state.h"
+#include "store/posix/posix_store.h"
 #include "support/failing_file_system.h"
 #include "support/late_gpus.h"
 #include "support/support.h"
@@ -29,7 +30,7 @@ class GpuTrainer {
         strides_(is_transposed ? Shape{1, box_.sizes[0]} : Shape{kColumns, 1}),
         memory_{{"model", gpus.allocate(bytes())}, {"ema", gpus.allocate(bytes())}},
         keeper(
-            files, [&] { return config; }, trainer()) {
+            std::make_shared<PosixStore>(files), [&] { return config; }, trainer()) {
     keeper.track({"model", "optimizer", "ema"});
   }
   ~GpuTrainer() { keeper.close(std::nullopt); }

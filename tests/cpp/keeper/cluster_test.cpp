@@ -1,98 +1,16 @@
 // Real keepers, with threads for ranks, on disks that some cannot see or that are slow.
 #include <csignal>
-#include <cstring>
-#include <semaphore>
 
-#include "keeper/keeper.h"
+#include "io/forwarding.h"
 #include "reading/checkpoint.h"
-#include "shardkeep/abi.hpp"
-#include "state/abi_state.h"
+#include "store/posix/posix_store.h"
 #include "support/odd_disk.h"
+#include "support/row_trainer.h"
 #include "support/simulated_disk.h"
 #include "support/support.h"
 
 namespace shardkeep {
 namespace {
-
-// Holds one row of a tensor, in which step k leaves k plus the position.
-class RowTrainer {
- public:
-  RowTrainer(ThreadGroup& group, int rank, FileSystem& files, const Config& config,
-             std::int64_t width)
-      : group_(group),
-        rank_(rank),
-        row(width),
-        keeper(
-            files, [&] { return config; }, table()) {
-    keeper.track({"model", "optimizer"});
-  }
-
-  void step() {
-    group_.barrier();
-    keeper.fence("optimizer");
-    row = expected(keeper.step() + 1);
-    keeper.end_step("optimizer");
-    keeper.mark();
-  }
-
-  void load() { keeper.load(std::nullopt, std::nullopt, {sizeof(sk_receiver), 0, this, prepare}); }
-
-  std::vector<std::int64_t> expected(std::int64_t step) const {
-    return counting(step + rank_ * std::ssize(row), std::ssize(row));
-  }
-
- private:
-  static sk_error* prepare(void* self, const sk_contents* contents, sk_state* state) {
-    for (const sk_object& offered : read_sized_array(contents->objects, contents->object_count)) {
-      state->objects.push_back(static_cast<RowTrainer*>(self)->object(offered.name, true));
-    }
-    return nullptr;
-  }
-
-  Object object(const std::string& name, bool with_tensor) {
-    if (name != "model") return {name, SK_KIND_OPTIMIZER, 0, "dtensor"};
-    Object model{name, SK_KIND_MODEL, SK_OBJECT_SHARDED, "dtensor"};
-    const std::int64_t width = std::ssize(row);
-    if (!with_tensor) return model;
-    model.tensors.push_back(
-        {.info = make_tensor_info("model/w", "I64", {group_.ranks(), width}, SK_ERROR_CALL),
-         .spread = SK_SPREAD_SHARDED,
-         .views = {view_of(row, {{rank_, 0}, {1, width}})}});
-    return model;
-  }
-
-  Trainer table() {
-    auto table = make_sized<sk_trainer>();
-    table.rank = rank_;
-    table.ranks = group_.ranks();
-    table.context = this;
-    table.all_gather = [](void* context, const void* mine, std::uint64_t bytes, void* all) {
-      auto& self = *static_cast<RowTrainer*>(context);
-      self.group_.all_gather(self.rank_, mine, bytes, all);
-      return static_cast<sk_error*>(nullptr);
-    };
-    table.describe = [](void* self, const sk_query* query, sk_state* state, std::uint64_t*) {
-      for (const char* name : std::span(query->objects, query->object_count)) {
-        const bool is_steady = (query->parts & SK_PART_STEADY) != 0;
-        state->objects.push_back(static_cast<RowTrainer*>(self)->object(name, is_steady));
-      }
-      return static_cast<sk_error*>(nullptr);
-    };
-    table.log = [](void* self, std::uint32_t, const char* text) {
-      if (std::strstr(text, "has waited") != nullptr)
-        static_cast<RowTrainer*>(self)->notices.release();
-    };
-    return Trainer(&table);
-  }
-
-  ThreadGroup& group_;
-  const int rank_;
-
- public:
-  std::counting_semaphore<> notices{0};
-  std::vector<std::int64_t> row;
-  Keeper keeper;
-};
 
 class Cluster : public InDirectory {
  protected:
@@ -103,7 +21,7 @@ class Cluster : public InDirectory {
       OddDisk disk;
       if (blind.contains(rank)) disk.hidden = config.checkpoint_dir;
       std::tie(disk.mount_point, disk.mounted) = std::pair(root, mounted);
-      RowTrainer trainer(group, rank, disk, config, width);
+      RowTrainer trainer(group, rank, std::make_shared<PosixStore>(disk), config, width);
       script(trainer, rank);
       trainer.keeper.close(std::nullopt);
     });
@@ -196,7 +114,7 @@ TEST_F(Cluster, ACommitThatHangsIsNotSilent) {
   config.timeout_seconds = 0.2;
   ThreadGroup::run(1, [&](ThreadGroup& group, int rank) {
     OddDisk disk;
-    RowTrainer trainer(group, rank, disk, config, width);
+    RowTrainer trainer(group, rank, std::make_shared<PosixStore>(disk), config, width);
     std::once_flag once;
     disk.before_rename = [&] {
       std::call_once(once, [&] {

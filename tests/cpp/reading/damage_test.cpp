@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "retention/leftovers.h"
+#include "store/posix/leftovers.h"
 #include "support/sample_checkpoint.h"
 #include "support/simulated_disk.h"
 #include "support/support.h"

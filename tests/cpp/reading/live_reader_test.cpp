@@ -74,7 +74,8 @@ class BesideAJob : public InDirectory {
   std::unique_ptr<Checkpoint> hold_newest(FileSystem& disk) const {
     const Listing newest = Catalog(disk).resolve(root).front();
     if (newest.problem) throw Error(*newest.problem);
-    return Checkpoint::hold(disk, newest.path);
+    PosixStore store(disk);
+    return Checkpoint::hold(store, newest.path);
   }
 
   std::int64_t step = 0;
@@ -135,7 +136,8 @@ TEST_F(BesideAJob, AReceiverThatCannotBeginAgainIsNeverOfferedASecondCheckpoint)
     self.save(false);
     return nullptr;
   };
-  EXPECT_THAT(message_of([&] { read_checkpoint(files, root, std::nullopt, receiver); }),
+  PosixStore store(files);
+  EXPECT_THAT(message_of([&] { read_checkpoint(store, root, std::nullopt, receiver); }),
               HasSubstr("changed while it was read; try again"));
   EXPECT_EQ(step, 2);
 }

@@ -106,16 +106,15 @@ class Resharding : public InDirectory {
         outgoing[rank].push_back({whole.info.name, whole.info.dtype, view, frozen});
       }
     }
-    Staging staging(files, root / "saved");
+    const std::unique_ptr<Transaction> transaction = PosixStore(files).begin(root / "saved");
     for (int rank = 0; rank < ranks; ++rank) {
-      Writer writer(files, pool, lay_out_shared(outgoing[rank]), rank,
-                    {staging.path(), staging.id()}, std::nullopt);
+      Writer writer(files, pool, lay_out_shared(outgoing[rank]), rank, transaction->files(),
+                    std::nullopt);
       writer.copy([] {});
       for (const FileRecord& file : writer.finish([] {})) manifest.files.push_back(file);
     }
     Catalog catalog(files);
-    Lineage lineage(files);
-    commit(files, catalog, lineage, staging, manifest);
+    Lineage(files).commit(*transaction, catalog, manifest);
   }
 
   Dice dice;

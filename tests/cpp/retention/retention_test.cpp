@@ -1,6 +1,6 @@
 #include "retention/retention.h"
 
-#include "retention/leftovers.h"
+#include "store/posix/leftovers.h"
 #include "support/sample_checkpoint.h"
 #include "support/simulated_disk.h"
 #include "support/support.h"
@@ -15,7 +15,7 @@ class Retaining : public testing::Test {
   std::string save(std::int64_t step, const Metrics& metrics = {}) {
     const Manifest manifest =
         save_sample(disk, {.target = path_of(step), .step = step, .metrics = metrics});
-    prune(disk, catalog, path_of(step), manifest.ancestry, rules);
+    prune(store, catalog, path_of(step), manifest.ancestry, rules);
     return manifest.id;
   }
 
@@ -26,6 +26,7 @@ class Retaining : public testing::Test {
   }
 
   SimulatedDisk disk;
+  PosixStore store{disk};
   Catalog catalog{disk};
   Retention rules;
 };
@@ -43,7 +44,7 @@ TEST_F(Retaining, TheNewestAreThoseCommittedLast) {
 
 TEST_F(Retaining, AnotherJobsNewerCheckpointStays) {
   for (const int step : {1, 2, 3}) save(step);
-  prune(disk, catalog, path_of(2), read_manifest(disk, path_of(2)).ancestry, {.newest = 1});
+  prune(store, catalog, path_of(2), read_manifest(disk, path_of(2)).ancestry, {.newest = 1});
   EXPECT_THAT(steps(), ElementsAre(2, 3));
 }
 
@@ -110,8 +111,10 @@ TEST_F(Retaining, OneWhoseRemovalIsRefusedOnlyAtTheLastGetsItsNameBack) {
   } stubborn(disk);
   for (const int step : {1, 2}) save(step);
   const Ancestry ancestry = read_manifest(disk, path_of(2)).ancestry;
-  EXPECT_THAT(message_of([&] { prune(stubborn, catalog, path_of(2), ancestry, {.newest = 1}); }),
-              HasSubstr("checkpoint-1 stays"));
+  PosixStore stubborn_store(stubborn);
+  EXPECT_THAT(
+      message_of([&] { prune(stubborn_store, catalog, path_of(2), ancestry, {.newest = 1}); }),
+      HasSubstr("checkpoint-1 stays"));
   EXPECT_EQ(step_of_whole_sample(disk, path_of(1)), 1);
 }
 

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "ops/job/job.h"
+#include "store/posix/posix_store.h"
 #include "support/support.h"
 #include "system/available_memory.h"
 
@@ -88,7 +89,7 @@ TEST(DefaultPool, AJobsIsSharedWithTheRanksOnItsHostUnlessASizeIsSet) {
   const auto bytes_with = [](std::int64_t pool_mib, int ranks_on_host) {
     Config config;
     config.pool_mib = pool_mib;
-    Job job(posix_file_system(), config, 0, 1);
+    Job job(std::make_shared<PosixStore>(), config, 0, 1);
     job.ranks_on_host = ranks_on_host;
     std::vector<Pool::Block> taken;
     while (taken.size() < 20 && taken.emplace_back(job.pool.take({}))) continue;

@@ -122,7 +122,9 @@ TEST_F(Descending, WhatALoadFoundDamagedStaysIfItMayBeACopyOnItsWay) {
   const FileRecord altered = read_manifest(disk, at("store", 4)).files[0];
   disk.replace_bytes(at("store", 4) / altered.name, std::string(altered.bytes, 'x'));
   save(job, "store", {3});
-  prune(disk, catalog, at("store", 3), read_manifest(disk, at("store", 3)).ancestry, {.newest = 1});
+  PosixStore store(disk);
+  prune(store, catalog, at("store", 3), read_manifest(disk, at("store", 3)).ancestry,
+        {.newest = 1});
   EXPECT_THAT(steps(), ElementsAre(3, 6, 5));
 }
 

@@ -10,7 +10,9 @@
 #include "reading/checkpoint.h"
 #include "retention/retention.h"
 #include "snapshot/writer.h"
-#include "store/commit.h"
+#include "store/lineage.h"
+#include "store/posix/commit.h"
+#include "store/posix/posix_store.h"
 #include "support/support.h"
 
 namespace shardkeep {
@@ -19,7 +21,7 @@ namespace shardkeep {
 using FileTree = std::map<std::string, std::string>;
 
 // As a script would, with nothing synced.
-inline void write_tree(FileSystem& files, const Path& root, const FileTree& tree) {
+inline void write_tree(Files& files, const Path& root, const FileTree& tree) {
   for (const auto& [path, content] : tree) {
     Path directory;
     for (const Path& part : (root / path).parent_path()) {
@@ -30,7 +32,7 @@ inline void write_tree(FileSystem& files, const Path& root, const FileTree& tree
 }
 
 // An empty directory is there too, with a slash.
-inline FileTree read_tree(FileSystem& files, const Path& root, const std::string& within = "") {
+inline FileTree read_tree(Files& files, const Path& root, const std::string& within = "") {
   FileTree tree;
   const Names names = files.list(root / within);
   if (names.empty() && !within.empty()) tree[within];
@@ -55,6 +57,7 @@ struct SavePlan {
   Lineage* lineage = nullptr;  // or else that of a job that starts afresh
   std::optional<FileSet> earlier;
   Retention retention;
+  std::function<void(const FileSet&)> before_commit;
   std::function<void()> on_commit;
 };
 
@@ -62,7 +65,7 @@ struct SavePlan {
 inline constexpr std::size_t kSampleFiles = 5;
 
 // Its weight counts up from the step, and its frozen tensor is always the same.
-inline Manifest save_sample(FileSystem& files, const SavePlan& plan) {
+inline Manifest save_sample(Store& store, Files& local, const SavePlan& plan) {
   static Pool pool(16 * kBlockBytes);
   std::vector<std::int64_t> weight = counting(plan.step, 6);
   std::vector<std::int64_t> base = counting(0, 2);
@@ -77,23 +80,31 @@ inline Manifest save_sample(FileSystem& files, const SavePlan& plan) {
                       {"model/base", dtype, view_of(base, Box::whole({2})), true}});
   data.push_back(lay_out_own({{.name = "position", .values = {{"position", "7"}}}}, 0).at(0));
 
-  Catalog catalog(files);
-  Lineage fresh(files);
+  Catalog catalog(store.files());
+  Lineage fresh(store.files());
   {
-    Staging staging(files, plan.target);
-    if (plan.hook) create_directories(files, staging.draft());
-    write_tree(files, staging.draft(), plan.hook_files);
-    if (plan.hook) plan.hook(staging.draft());
-    Writer writer(files, pool, std::move(data), 0, {staging.path(), staging.id()}, plan.earlier);
+    const std::unique_ptr<Transaction> transaction = store.begin(plan.target);
+    if (plan.hook || !plan.hook_files.empty()) {
+      const Path draft = transaction->make_draft();
+      write_tree(local, draft, plan.hook_files);
+      if (plan.hook) plan.hook(draft);
+    }
+    Writer writer(store.files(), pool, std::move(data), 0, transaction->files(), plan.earlier);
     writer.copy([] {});
     manifest.files = writer.finish([] {});
-    commit(files, catalog, plan.lineage != nullptr ? *plan.lineage : fresh, staging, manifest,
-           plan.adds);
+    if (plan.before_commit) plan.before_commit(transaction->files());
+    (plan.lineage != nullptr ? *plan.lineage : fresh)
+        .commit(*transaction, catalog, manifest, plan.adds);
     if (plan.on_commit) plan.on_commit();
-    if (staging.is_merged()) remove_superseded_files(files, plan.target, manifest);
+    transaction->remove_replaced(manifest);
   }
-  prune(files, catalog, plan.target, manifest.ancestry, plan.retention);
+  prune(store, catalog, plan.target, manifest.ancestry, plan.retention);
   return manifest;
+}
+
+inline Manifest save_sample(FileSystem& files, const SavePlan& plan) {
+  PosixStore store(files);
+  return save_sample(store, files, plan);
 }
 
 // Throws unless it is whole and has its step's numbers.
@@ -109,7 +120,7 @@ inline std::int64_t step_of_whole_sample(Checkpoint& checkpoint) {
   throw Error(SK_ERROR_DAMAGED, "{}: {}", checkpoint.path().string(), list_names(problems));
 }
 
-inline std::int64_t step_of_whole_sample(FileSystem& files, const Path& path) {
+inline std::int64_t step_of_whole_sample(Files& files, const Path& path) {
   Checkpoint checkpoint(files, path);
   return step_of_whole_sample(checkpoint);
 }

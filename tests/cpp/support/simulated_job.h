@@ -12,6 +12,7 @@
 #include "readiness/arrival.h"
 #include "shardkeep/abi.hpp"
 #include "state/abi_state.h"
+#include "store/posix/posix_store.h"
 
 namespace shardkeep {
 
@@ -21,7 +22,8 @@ class SimulatedJob {
       : ranks_(ranks),
         numbers_(tensors),
         keeper_(
-            posix_file_system(), [&] { return Config{.checkpoint_dir = directory}; }, trainer()) {
+            std::make_shared<PosixStore>(posix_file_system()),
+            [&] { return Config{.checkpoint_dir = directory}; }, trainer()) {
     keeper_.track({"model"});
   }
   ~SimulatedJob() { keeper_.close("the simulation is over"); }

@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "format/names.h"
 #include "io/file_system.h"
-#include "store/scratch.h"
+#include "staging/scratch.h"
 
 namespace shardkeep {
 

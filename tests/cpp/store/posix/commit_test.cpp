@@ -3,20 +3,20 @@
 #include <cmath>
 
 #include "snapshot/linking_output.h"
-#include "store/attachments.h"
+#include "store/posix/attachments.h"
 #include "support/sample_checkpoint.h"
 #include "support/support.h"
 
 namespace shardkeep {
 namespace {
 
-class Store : public InDirectory {
+class PosixCommit : public InDirectory {
  protected:
   Manifest save(const SavePlan& plan) { return save_sample(files, plan); }
   std::int64_t whole_step(const Path& path) { return step_of_whole_sample(files, path); }
 };
 
-TEST_F(Store, MetricsAreInheritedOnlyFromTheSameStep) {
+TEST_F(PosixCommit, MetricsAreInheritedOnlyFromTheSameStep) {
   const auto listed = [&] { return Catalog(files).resolve(root / "out").front().metrics; };
   save({.target = root / "out", .step = 1, .metrics = {{"loss", 0.5}, {"score", 1}}});
   save({.target = root / "out", .step = 1, .metrics = {{"score", 2}}});
@@ -25,7 +25,7 @@ TEST_F(Store, MetricsAreInheritedOnlyFromTheSameStep) {
   EXPECT_THAT(listed(), IsEmpty());
 }
 
-TEST_F(Store, WhatAManifestCannotHoldIsNotCommitted) {
+TEST_F(PosixCommit, WhatAManifestCannotHoldIsNotCommitted) {
   const auto refusal = [&](SavePlan plan) {
     plan.target = root / "out";
     return message_of([&] { save(plan); });
@@ -36,7 +36,7 @@ TEST_F(Store, WhatAManifestCannotHoldIsNotCommitted) {
   EXPECT_THAT(files.list(root), IsEmpty());
 }
 
-TEST_F(Store, AHooksLinksPipesAndEmptyDirectoriesAreRecordedButNotRead) {
+TEST_F(PosixCommit, AHooksLinksPipesAndEmptyDirectoriesAreRecordedButNotRead) {
   const auto hook = [&](const Path& draft) {
     std::filesystem::create_symlink("/nowhere", draft / "dangling");
     std::filesystem::create_directory(draft / "empty");
@@ -54,7 +54,7 @@ TEST_F(Store, AHooksLinksPipesAndEmptyDirectoriesAreRecordedButNotRead) {
   EXPECT_THAT(files.list(root), ElementsAre("checkpoint-2"));
 }
 
-TEST_F(Store, TwoJobsThatSaveToOneDirectoryLeaveOneWholeCheckpoint) {
+TEST_F(PosixCommit, TwoJobsThatSaveToOneDirectoryLeaveOneWholeCheckpoint) {
   const auto save_step = [&](std::int64_t step) {
     save({.target = root / "out", .step = step, .hook_files = {{std::to_string(step), "mine"}}});
   };
@@ -68,20 +68,20 @@ TEST_F(Store, TwoJobsThatSaveToOneDirectoryLeaveOneWholeCheckpoint) {
   }
 }
 
-TEST_F(Store, ALockThatIsNeverGivenBackIsNamed) {
+TEST_F(PosixCommit, ALockThatIsNeverGivenBackIsNamed) {
   const CommitLock held(files, root);
   EXPECT_THAT(message_of([&] { CommitLock(files, root, std::chrono::seconds(0)); }),
               HasSubstr("another job has held " + (root / kCommitLockName).string()));
   EXPECT_TRUE(files.status(root / kCommitLockName));
 }
 
-TEST_F(Store, ALiveJobsStagingIsNotCleared) {
+TEST_F(PosixCommit, ALiveJobsStagingIsNotCleared) {
   const Staging other(files, root / "other");
   save({.target = root / "mine"});
   EXPECT_TRUE(files.status(other.path()));
 }
 
-TEST_F(Store, ADirectoryThatAppearsDuringASaveIsKept) {
+TEST_F(PosixCommit, ADirectoryThatAppearsDuringASaveIsKept) {
   {
     Staging staging(files, root / "out");
     write_whole_file(files, staging.path() / "record", "new");

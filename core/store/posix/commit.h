@@ -2,22 +2,14 @@
 #pragma once
 
 #include "format/manifest.h"
-#include "store/catalog.h"
-#include "store/lineage.h"
-#include "store/staging.h"
+#include "staging/staging.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
-// The data files are in `staging` and durable. Sets the manifest's id, time and attachments, and
-// its place after the checkpoints beside it. In place of one of the same step, it inherits the
-// metrics that it lacks. One that `adds` also keeps the attachments of the one that it replaces.
-// After a failure the target is wholly as it was, or wholly the new checkpoint once
-// `complete_commit` has run.
-void commit(FileSystem& files, Catalog& catalog, Lineage& lineage, Staging& staging,
-            Manifest& manifest, bool adds = false);
-
-// The head of the checkpoint there, if it is that of the save with this id.
-std::optional<Listing> find_commit(FileSystem& files, const Path& target, const std::string& id);
+// As Transaction::commit. After a failure the target is wholly as it was, or wholly the new
+// checkpoint once `complete_commit` has run.
+void commit(FileSystem& files, Staging& staging, Manifest& manifest, bool adds);
 
 // Puts in place the attachments of a save that died just after its commit point.
 void complete_commit(FileSystem& files, const Listing& checkpoint);

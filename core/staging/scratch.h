@@ -6,6 +6,7 @@
 #include <string>
 
 #include "io/file_system.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
@@ -47,9 +48,6 @@ class CommitLock {
   const Path path_;
   std::unique_ptr<FileLock> lock_;
 };
-
-// The identity of a process that is known to have died, on whichever host.
-using DeadJob = std::optional<std::string>;
 
 // Removes the scratch directories and lock files in `parent` of jobs that are certain to be dead,
 // and those in which nothing has been written for an hour. Tries each before it throws for one.

@@ -1,4 +1,4 @@
-#include "store/attachments.h"
+#include "store/posix/attachments.h"
 
 #include <algorithm>
 #include <set>

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <set>
 
-#include "retention/leftovers.h"
+#include "store/posix/leftovers.h"
 #include "support/sample_checkpoint.h"
 #include "support/simulated_disk.h"
 

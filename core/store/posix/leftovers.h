@@ -1,8 +1,8 @@
 // Clearing what dead jobs left. It follows no symbolic link.
 #pragma once
 
+#include "staging/scratch.h"
 #include "store/catalog.h"
-#include "store/scratch.h"
 
 namespace shardkeep {
 

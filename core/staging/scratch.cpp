@@ -1,4 +1,4 @@
-#include "store/scratch.h"
+#include "staging/scratch.h"
 
 #include <algorithm>
 #include <optional>

@@ -1,4 +1,4 @@
-#include "store/staging.h"
+#include "staging/staging.h"
 
 #include "base/error.h"
 

@@ -1,13 +1,10 @@
-#include "store/commit.h"
-
-#include <fmt/chrono.h>
+#include "store/posix/commit.h"
 
 #include <algorithm>
-#include <ctime>
 #include <set>
 
 #include "format/file_check.h"
-#include "store/attachments.h"
+#include "store/posix/attachments.h"
 
 namespace shardkeep {
 namespace {
@@ -36,20 +33,6 @@ void move_neighbours(FileSystem& files, const Staging& staging) {
 
 void stage_manifest(FileSystem& files, const Staging& staging, const Manifest& manifest) {
   write_whole_file(files, staging.path() / kManifestName, encode_manifest(manifest));
-}
-
-void inherit(const Manifest& old, Manifest& manifest, bool adds) {
-  if (old.step == manifest.step) manifest.metrics.insert(old.metrics.begin(), old.metrics.end());
-  const Names paths = paths_of(manifest.attached);
-  const std::set<std::string_view> rewritten(paths.begin(), paths.end());
-  for (const Attachment& file : old.attached) {
-    if (rewritten.contains(file.path)) continue;
-    if (adds) {
-      manifest.attached.push_back(file);
-    } else {
-      manifest.superseded.push_back(file.path);
-    }
-  }
 }
 
 // The pending directory goes last, so while it is there this is still to be done.
@@ -124,14 +107,9 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
 
 }  // namespace
 
-void commit(FileSystem& files, Catalog& catalog, Lineage& lineage, Staging& staging,
-            Manifest& manifest, bool adds) {
+void commit(FileSystem& files, Staging& staging, Manifest& manifest, bool adds) {
   check_sizes(files, staging, manifest);
   const Path& target = staging.target();
-  manifest.id = staging.id();
-  manifest.created = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr)));
-  const Path directory = target.parent_path();
-  lineage.place(manifest, directory, catalog.list(directory, {.finds_lost_manifests = false}));
   manifest.attached.clear();
   manifest.superseded.clear();
   if (files.status(staging.draft())) manifest.attached = seal_attachments(files, staging.draft());
@@ -142,13 +120,6 @@ void commit(FileSystem& files, Catalog& catalog, Lineage& lineage, Staging& stag
     files.remove(staging.path() / kManifestName);
   }
   commit_into_target(files, staging, manifest, adds);
-}
-
-std::optional<Listing> find_commit(FileSystem& files, const Path& target, const std::string& id) {
-  std::optional<Listing> there = Catalog(files).look_at(target, {.finds_lost_manifests = false});
-  if (there && there->problem && there->problem->code() == SK_ERROR_IO)
-    throw Error(*there->problem);
-  return there && there->id == id ? there : std::nullopt;
 }
 
 void complete_commit(FileSystem& files, const Listing& checkpoint) {

@@ -1,9 +1,9 @@
-#include "retention/leftovers.h"
+#include "store/posix/leftovers.h"
 
 #include <algorithm>
 
 #include "format/file_check.h"
-#include "store/commit.h"
+#include "store/posix/commit.h"
 
 namespace shardkeep {
 namespace {

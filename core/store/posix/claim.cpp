@@ -1,4 +1,4 @@
-#include "store/claim.h"
+#include "store/posix/claim.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -88,7 +88,8 @@ bool keeps_changing(const Path& path) {
 
 }  // namespace
 
-Claim::Claim(Path directory) : directory_(std::move(directory)), path_(directory_ / kClaimName) {
+ClaimFile::ClaimFile(Path directory)
+    : directory_(std::move(directory)), path_(directory_ / kClaimName) {
   FileSystem& files = posix_file_system();
   for (Path missing = directory_; !files.status(missing); missing = missing.parent_path()) {
     made_.push_back(missing);
@@ -103,20 +104,20 @@ Claim::Claim(Path directory) : directory_(std::move(directory)), path_(directory
   beat(nullptr);
 }
 
-Claim::~Claim() {
+ClaimFile::~ClaimFile() {
   if (is_intact()) ::unlink(path_.c_str());
   ::close(file_);
   for (const Path& directory : made_) ::rmdir(directory.c_str());
 }
 
-bool Claim::is_intact() const {
+bool ClaimFile::is_intact() const {
   struct stat mine {};
   struct stat named {};
   return ::fstat(file_, &mine) == 0 && ::stat(path_.c_str(), &named) == 0 &&
          mine.st_dev == named.st_dev && mine.st_ino == named.st_ino;
 }
 
-bool Claim::try_to_take() {
+bool ClaimFile::try_to_take() {
   file_ = open_descriptor(path_, O_RDWR | O_CREAT | O_EXCL | kClaimFlags);
   const bool is_new = file_ >= 0;
   if (!is_new && errno != EEXIST) fail_to("write in", directory_);
@@ -150,11 +151,11 @@ bool Claim::try_to_take() {
   return false;
 }
 
-void Claim::remove_file() const {
+void ClaimFile::remove_file() const {
   if (::unlink(path_.c_str()) != 0 && errno != ENOENT) fail_to("write in", directory_);
 }
 
-void Claim::beat(Json status) noexcept {
+void ClaimFile::beat(Json status) noexcept {
   try {
     // Closing any descriptor of the file drops the lock, as when the script copies the directory.
     struct flock lock = whole_file();

@@ -1,5 +1,5 @@
 // Whole or absent, whichever operation of a save fails and wherever the job or the power does.
-#include "store/crash_scenario.h"
+#include "store/posix/crash_scenario.h"
 
 namespace shardkeep {
 namespace {

@@ -9,35 +9,25 @@
 
 #include "base/json.h"
 #include "io/file_system.h"
-#include "store/scratch.h"
+#include "staging/scratch.h"
 
 namespace shardkeep {
 
 inline constexpr const char* kClaimName = "_shardkeep-job.json";
 
-// A claim is rewritten this often. Where no lock tells, that is how others know that its job lives.
-inline constexpr double kClaimBeatSeconds = 1;
-
-// For one thread at a time. Claims of one process do not exclude each other, and a forked worker
-// that outlives its rank holds none.
-class Claim {
+class ClaimFile final : public Claim {
  public:
-  // Makes the directory if need be. Throws an Error with SK_ERROR_CALL if another live job has it,
-  // and with SK_ERROR_IO if it cannot be written in.
-  explicit Claim(Path directory);
+  // Makes the directory if need be. Throws as Store::claim.
+  explicit ClaimFile(Path directory);
   // Also removes the directories that it made, if they are empty.
-  ~Claim();
-  Claim(const Claim&) = delete;
-  Claim& operator=(const Claim&) = delete;
+  ~ClaimFile() override;
+  ClaimFile(const ClaimFile&) = delete;
+  ClaimFile& operator=(const ClaimFile&) = delete;
 
-  const Path& directory() const { return directory_; }
-  // False once the script has removed the file.
-  bool is_intact() const;
-  // The job that died with the claim, if one did.
-  const DeadJob& predecessor() const { return predecessor_; }
-
-  // Never fails: a full disk is for saves to report.
-  void beat(Json status) noexcept;
+  const Path& directory() const override { return directory_; }
+  bool is_intact() const override;
+  const DeadJob& predecessor() const override { return predecessor_; }
+  void beat(Json status) noexcept override;
 
  private:
   // False if another try is needed, as after it has removed a dead job's file.

@@ -1,9 +1,9 @@
-#include "retention/removal.h"
+#include "store/posix/removal.h"
 
 #include "format/file_check.h"
-#include "store/attachments.h"
-#include "store/commit.h"
-#include "store/scratch.h"
+#include "staging/scratch.h"
+#include "store/posix/attachments.h"
+#include "store/posix/commit.h"
 
 namespace shardkeep {
 namespace {

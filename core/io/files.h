@@ -1,0 +1,93 @@
+// Reading and writing files, as far as any store allows it. A failure throws an Error with
+// SK_ERROR_IO that names the path and the cause.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/fields.h"
+
+namespace shardkeep {
+
+using Path = std::filesystem::path;
+
+struct FileStatus {
+  bool is_directory = false;  // after following links
+  bool is_link = false;
+  std::uint64_t size = 0;
+  std::uint64_t inode = 0;
+  std::int64_t changed_ns = 0;
+  std::int64_t modified_ns = 0;  // 0 if it is not known
+
+  bool operator==(const FileStatus&) const = default;
+  SHARDKEEP_FIELDS(is_directory, is_link, size, inode, changed_ns, modified_ns)
+};
+
+// Differs for another file, and for one that has been written to. A new or lost name changes
+// nothing.
+using FileStamp = std::array<std::uint64_t, 3>;
+
+class InputFile {
+ public:
+  virtual ~InputFile() = default;
+  // As it was opened.
+  virtual std::uint64_t size() const = 0;
+  // As it is now.
+  virtual FileStamp stamp() const { return {size()}; }
+  // Whether it can still be read once another host has removed its last name.
+  virtual bool outlasts_removal() const { return true; }
+  // Reads all of the bytes, or throws.
+  virtual void read(std::uint64_t offset, void* data, std::size_t bytes) = 0;
+  // Likewise, but shows them to `visit` in runs, which may spare a copy. Each but the last is a
+  // multiple of 4096 bytes.
+  using Visit = std::function<void(std::span<const std::byte> run)>;
+  virtual void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit);
+  // Gives this very file a second name. False if it is gone, or the file system will not.
+  virtual bool link(const Path& name) = 0;
+};
+
+class OutputFile {
+ public:
+  virtual ~OutputFile() = default;
+  virtual void write(std::uint64_t offset, const void* data, std::size_t bytes) = 0;
+  // Makes the content durable, but not the name, and closes the file.
+  virtual void finish() = 0;
+};
+
+// Thread-safe.
+class Files {
+ public:
+  virtual ~Files() = default;
+
+  // Nothing if there is no such file or directory.
+  virtual std::optional<FileStatus> status(const Path& path) = 0;
+  // Sorted. Empty if there is no such directory.
+  virtual std::vector<std::string> list(const Path& directory) = 0;
+
+  virtual std::unique_ptr<InputFile> open(const Path& path) = 0;
+  // The file must be new.
+  virtual std::unique_ptr<OutputFile> create(const Path& path) = 0;
+  // It may exist already; its parent must.
+  virtual void create_directory(const Path& path) = 0;
+  // A file, a link or a whole tree. It need not exist.
+  virtual void remove(const Path& path) = 0;
+  // Makes durable what others have written to a file.
+  virtual void sync_file(const Path& path) = 0;
+};
+
+// By their spelling. A directory is within itself.
+bool is_within(const Path& inner, const Path& outer);
+
+std::string read_whole_file(Files& files, const Path& path, std::uint64_t max_bytes);
+void write_whole_file(Files& files, const Path& path, std::string_view content);
+
+}  // namespace shardkeep

@@ -1,0 +1,156 @@
+// What every store must do. A new one is added at the end of this file.
+#include "store/bucket_store.h"
+#include "support/row_trainer.h"
+#include "support/sample_checkpoint.h"
+
+namespace shardkeep {
+namespace {
+
+struct StoreKind {
+  std::string name;
+  std::function<std::shared_ptr<Store>()> make;
+  friend void PrintTo(const StoreKind& kind, std::ostream* out) { *out << kind.name; }
+};
+
+class AnyStore : public InDirectory, public ::testing::WithParamInterface<StoreKind> {
+ protected:
+  Manifest save(const SavePlan& plan) { return save_sample(*store, files, plan); }
+  std::int64_t whole_step(const Path& path) { return step_of_whole_sample(stored, path); }
+  std::vector<std::int64_t> listed_steps() {
+    std::vector<std::int64_t> steps;
+    for (const Listing& listing : Catalog(stored).list(root)) steps.push_back(listing.step);
+    return steps;
+  }
+
+  const std::shared_ptr<Store> store = GetParam().make();
+  Files& stored = store->files();
+  const Path first = root / "checkpoint-1";
+  const Path second = root / "checkpoint-2";
+};
+
+TEST_P(AnyStore, ACheckpointIsAbsentUntilItsCommitAndWholeFromThen) {
+  save({.target = first,
+        .step = 1,
+        .before_commit = [&](const FileSet&) { EXPECT_THAT(listed_steps(), IsEmpty()); },
+        .on_commit = [&] { EXPECT_EQ(whole_step(first), 1); }});
+  EXPECT_THAT(stored.list(root), ElementsAre("checkpoint-1"));
+}
+
+TEST_P(AnyStore, ASaveThatIsGivenUpLeavesNothing) {
+  const auto give_up = [](const FileSet&) { throw Error(SK_ERROR_RANKS, "given up"); };
+  EXPECT_EQ(message_of([&] { save({.target = first, .before_commit = give_up}); }), "given up");
+  EXPECT_THAT(stored.list(root), IsEmpty());
+}
+
+TEST_P(AnyStore, ASaveOverAnotherReplacesItAtTheCommit) {
+  save({.target = first, .step = 1, .hook_files = {{"old", "1"}}});
+  save({.target = first, .step = 2, .before_commit = [&](const FileSet&) {
+          EXPECT_EQ(whole_step(first), 1);
+        }});
+  EXPECT_EQ(whole_step(first), 2);
+  EXPECT_EQ(stored.list(first).size(), kSampleFiles);
+}
+
+TEST_P(AnyStore, ARevokedSaveCannotCommit) {
+  save({.target = first, .step = 1});
+  const auto revoke = [&](const FileSet& staged) { store->revoke(staged); };
+  EXPECT_THROW(save({.target = first, .step = 2, .before_commit = revoke}), Error);
+  EXPECT_EQ(whole_step(first), 1);
+}
+
+TEST_P(AnyStore, ASaveThatLacksAFileCannotCommit) {
+  const std::unique_ptr<Transaction> transaction = store->begin(first);
+  Manifest manifest;
+  manifest.files.push_back({.name = data_file_name(transaction->files().id, 0, "0"), .bytes = 8});
+  Catalog catalog(stored);
+  EXPECT_THROW(Lineage(stored).commit(*transaction, catalog, manifest), Error);
+  EXPECT_FALSE(transaction->has_committed());
+  EXPECT_THAT(listed_steps(), IsEmpty());
+}
+
+TEST_P(AnyStore, TheFilesOfHooksCommitWithItAndMayBeAddedTo) {
+  save({.target = first, .hook_files = {{"adapter/config.json", "{}"}}});
+  save({.target = first, .hook_files = {{"note", "late"}}, .adds = true});
+  store->complete(Catalog(stored).resolve(first).front());
+  whole_step(first);
+  EXPECT_EQ(read_whole_file(stored, first / "adapter/config.json", 10), "{}");
+  EXPECT_EQ(read_whole_file(stored, first / "note", 10), "late");
+}
+
+TEST_P(AnyStore, AReusedFileOutlivesTheCheckpointThatItCameFrom) {
+  const Manifest earlier = save({.target = first, .step = 1});
+  save({.target = second,
+        .step = 2,
+        .earlier = FileSet{first, earlier.id},
+        .retention = {.newest = 1}});
+  EXPECT_THAT(stored.list(root), ElementsAre("checkpoint-2"));
+  EXPECT_EQ(whole_step(second), 2);
+}
+
+TEST_P(AnyStore, ARangeIsReadWholeOrNotAtAll) {
+  save({.target = first, .hook_files = {{"letters", "abcdef"}}});
+  const std::unique_ptr<InputFile> input = stored.open(first / "letters");
+  std::string range(3, ' ');
+  input->read(2, range.data(), range.size());
+  EXPECT_EQ(range, "cde");
+  EXPECT_THROW(input->read(4, range.data(), range.size()), Error);
+}
+
+TEST_P(AnyStore, TheListGoesByTheOrderOfCommits) {
+  save({.target = second, .step = 2});
+  save({.target = first, .step = 1});
+  EXPECT_THAT(listed_steps(), ElementsAre(1, 2));
+}
+
+TEST_P(AnyStore, RemovingTakesOthersFilesOnlyIfItIsToldTo) {
+  for (const bool takes : {false, true}) {
+    const Path& path = takes ? second : first;
+    save({.target = path});
+    write_whole_file(stored, path / "theirs", "x");
+    store->remove(Catalog(stored).resolve(path).front(), takes);
+    EXPECT_EQ(stored.list(path), takes ? Names() : Names{"theirs"});
+  }
+  EXPECT_THAT(listed_steps(), IsEmpty());
+}
+
+TEST_P(AnyStore, ACheckpointCanBeMoved) {
+  save({.target = first, .step = 1, .hook_files = {{"note", "x"}}});
+  store->move(first, root / "aside");
+  EXPECT_THAT(stored.list(root), ElementsAre("aside"));
+  EXPECT_EQ(whole_step(root / "aside"), 1);
+}
+
+TEST_P(AnyStore, ClearingSparesCheckpointsAndLiveSaves) {
+  save({.target = first, .step = 1});
+  Catalog catalog(stored);
+  const auto clear = [&](const FileSet&) { store->clear_leftovers(catalog, root, std::nullopt); };
+  save({.target = second, .step = 2, .before_commit = clear});
+  EXPECT_THAT(listed_steps(), ElementsAre(2, 1));
+}
+
+TEST_P(AnyStore, AJobSavesFromOneRankPrunesAndResumes) {
+  const Config config{.checkpoint_dir = root, .retention = {.newest = 2}};
+  ThreadGroup::run(3, [&](ThreadGroup& group, int rank) {
+    RowTrainer trainer(group, rank, store, config, 4);
+    for (int step = 1; step <= 3; ++step) {
+      trainer.step();
+      if (rank == 1) trainer.keeper.save({}).wait();
+    }
+    trainer.keeper.close(std::nullopt);
+  });
+  EXPECT_THAT(listed_steps(), ElementsAre(3, 2));
+  ThreadGroup::run(3, [&](ThreadGroup& group, int rank) {
+    RowTrainer trainer(group, rank, store, config, 4);
+    trainer.load();
+    EXPECT_EQ(trainer.row, trainer.expected(3));
+    trainer.keeper.close(std::nullopt);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Stores, AnyStore,
+    ::testing::Values(StoreKind{"posix", [] { return std::make_shared<PosixStore>(); }},
+                      StoreKind{"bucket", [] { return std::make_shared<BucketStore>(); }}));
+
+}  // namespace
+}  // namespace shardkeep
