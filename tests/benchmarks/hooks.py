@@ -8,9 +8,9 @@ import time
 from collections import Counter
 
 from shardkeep._compat import c10d
+from shardkeep._compat.patching import wrap
 from shardkeep._engines import deepspeed
 from shardkeep._gate import gate, groups
-from shardkeep._patching import patch
 
 PARTS = ("gate", "before the step", "after the step")
 # glibc sorts what the optimizer has freed at the next large allocation, whoever makes that.
@@ -24,7 +24,7 @@ class HookClock:
 
     def __init__(self, optimizer, engine=None):
         self._optimizer = optimizer
-        self._arounds = engine and deepspeed.Engine.of(engine).around_step
+        self._arounds = engine and deepspeed.Stepper.of(engine).around_step
         self._seconds = Counter()
         self._began = 0
         if engine:
@@ -32,9 +32,9 @@ class HookClock:
         else:
             optimizer.register_step_pre_hook(self._start)
             optimizer.register_step_post_hook(self._start_after_step)
-        patch(gate, "wait", self._around_wait)
+        wrap(gate, "wait", self._around_wait)
         if not c10d.HAS_HOOKS:
-            patch(groups.Group, "before_collective", self._around_gate)
+            wrap(groups.Group, "before_collective", self._around_gate)
 
     def close_around(self):
         # Engines have groups of their own. A group's hooks run in the order of their numbers.

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import shardkeep
-from shardkeep._native import native_file
+from shardkeep._ffi.native import native_file
 
 COMMAND = Path(sys.executable).with_name("shardkeep")
 

@@ -12,7 +12,7 @@ from statistics import median
 
 # Before torch is imported: ranks are forked, which an OpenMP pool does not survive.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-sys.path.append(str(Path(__file__).parents[1] / "python"))
+sys.path.append(str(Path(__file__).parents[1] / "python/support"))
 
 import hooks
 import trials

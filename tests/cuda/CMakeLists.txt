@@ -1,4 +1,4 @@
-# A stand-in for the CUDA driver, against which tests/python/stand_in.py loads the real module.
+# A stand-in for the CUDA driver, against which tests/python/support/stand_in.py loads the real module.
 add_library(cuda_stand_in SHARED driver_calls.cpp gpu.cpp trainer_calls.cpp)
 target_include_directories(cuda_stand_in PRIVATE ../../core)
 target_include_directories(cuda_stand_in SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

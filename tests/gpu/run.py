@@ -62,7 +62,7 @@ def main():
         return run_from_wheel(arguments)
     os.environ.update(ENVIRONMENT)
     os.environ.pop("SHARDKEEP_CONFIG", None)
-    sys.path += [str(TESTS / "python"), str(TESTS / "benchmarks")]
+    sys.path += [str(TESTS / "python/support"), str(TESTS / "benchmarks")]
     import suite
 
     return suite.run(arguments.device, arguments.only, arguments.launch, arguments.dir, began)

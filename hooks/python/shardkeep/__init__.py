@@ -3,23 +3,50 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardkeep._error import Error, Preempted
 from shardkeep._frameworks.adoption import patch
+from shardkeep.errors import (
+    ConfigError,
+    DamagedError,
+    Error,
+    MismatchError,
+    NoCheckpointError,
+    PluginError,
+    Preempted,
+    RankError,
+    RefusedError,
+    StorageError,
+)
 
 if TYPE_CHECKING:
-    from shardkeep._keeper import Keeper
-    from shardkeep._read import read
-    from shardkeep._saving import Saving
+    from shardkeep._core.read import read
+    from shardkeep._core.saving import Saving
     from shardkeep._tracked.stateful import per_rank
+    from shardkeep.keeper import Keeper
 
-__all__ = ["Error", "Keeper", "Preempted", "Saving", "patch", "per_rank", "read"]
+__all__ = [
+    "ConfigError",
+    "DamagedError",
+    "Error",
+    "Keeper",
+    "MismatchError",
+    "NoCheckpointError",
+    "PluginError",
+    "Preempted",
+    "RankError",
+    "RefusedError",
+    "Saving",
+    "StorageError",
+    "patch",
+    "per_rank",
+    "read",
+]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "Keeper": "_keeper",
-    "Saving": "_saving",
+    "Keeper": "keeper",
+    "Saving": "_core.saving",
     "per_rank": "_tracked.stateful",
-    "read": "_read",
+    "read": "_core.read",
 }
 
 
@@ -28,6 +55,8 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("shardkeep")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
     return getattr(importlib.import_module(f"shardkeep.{_HOMES[name]}"), name)

@@ -3,9 +3,9 @@
 import os
 import sys
 
+from shardkeep._ffi.native import native_file
 from shardkeep._importers import command
 from shardkeep._merging import command as merging
-from shardkeep._native import native_file
 
 
 def main() -> None:

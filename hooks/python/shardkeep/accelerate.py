@@ -13,20 +13,14 @@ from accelerate.utils import convert_file_size_to_int
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
-from shardkeep._abi import Flag, Place
-from shardkeep._core import Callers, StrPath
-from shardkeep._engines import wrappers
-from shardkeep._engines.own import own_weight
-from shardkeep._error import Error
+from shardkeep import Keeper, Saving
+from shardkeep._compat.internals import require
 from shardkeep._frameworks import folders, script_repairs, several_models
 from shardkeep._frameworks.counters import warn_of_other_ranks
-from shardkeep._frameworks.prepared import Prepared, needs_view
-from shardkeep._keeper import Keeper
-from shardkeep._saving import Saving
-from shardkeep._tracked.export.libraries import saves_as_stored
-from shardkeep._whole.model import WholeModel
-from shardkeep._whole.view import live_module
-from shardkeep._whole.writing import run_on_lowest, without_slices
+from shardkeep._frameworks.folders import StrPath
+from shardkeep._frameworks.prepared import Prepared
+from shardkeep.errors import RefusedError
+from shardkeep.extend import Callers, Moment, Omit, bare_module, layers, run_on_lowest
 
 __all__ = ["Accelerator"]
 
@@ -43,7 +37,16 @@ def _tracking(name: str) -> Callable[..., Any]:
 
 
 class Accelerator(accelerate.Accelerator):
-    """Takes its configuration from $SHARDKEEP_CONFIG or ./shardkeep.toml, if there is one."""
+    """Accelerate's Accelerator, with the same arguments, on which any rank can save.
+
+    It takes its configuration from $SHARDKEEP_CONFIG or ./shardkeep.toml, if there is one.
+
+    Example:
+        accelerator = Accelerator()
+        model, optimizer = accelerator.prepare(model, optimizer)
+        if accelerator.is_main_process:
+            accelerator.save_state("checkpoint")
+    """
 
     _saving: Saving | None = None
 
@@ -54,6 +57,7 @@ class Accelerator(accelerate.Accelerator):
 
     @functools.wraps(accelerate.Accelerator.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require("Accelerator")
         super().__init__(*args, **kwargs)
         if self.distributed_type == "DEEPSPEED":
             script_repairs.honour_zero3_init_flag()
@@ -65,7 +69,7 @@ class Accelerator(accelerate.Accelerator):
     @property
     def keeper(self) -> Keeper:
         """Tracks what is prepared, as "model", "model_1", "optimizer", "scheduler" and so on."""
-        return self._prepared.keeper
+        return self._prepared.integration.keeper
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         """Also takes several models under DeepSpeed and FSDP2."""
@@ -86,8 +90,8 @@ class Accelerator(accelerate.Accelerator):
             result: nn.Module = super().prepare_model(
                 model, device_placement, evaluation_mode or shards
             )
-            if shards and not all(map(own_weight, result.parameters())):
-                self.keeper.shard(live_module(result))
+            if shards:
+                self._prepared.integration.shard(result)
             self._prepared.note_wrapper(result)
         return result
 
@@ -121,14 +125,14 @@ class Accelerator(accelerate.Accelerator):
             prepared.note_stock_load()
         else:
             hooks = list(self._load_model_state_pre_hook.values())
-            folder = prepared.keeper._core.find(source, "*" if hooks else None)
+            folder = prepared.integration.find(source, "*" if hooks else None)
             if input_dir is None and self._optimizers:
-                prepared.keeper._core.claim(source)
-            models = [prepared.unwrap(whole.tracked.module) for whole in prepared.models()]
+                prepared.integration.claim(source)
+            models = list(map(prepared.unwrap, prepared.models()))
             for hook in hooks:
                 hook(models, os.fspath(folder))
             prepared.track()
-            prepared.keeper.load(folder)
+            self.keeper.load(folder)
             saved_by = prepared.counters.loaded_ranks or self.num_processes
             if saved_by != self.num_processes and self.is_main_process:
                 warn_of_other_ranks(self, saved_by, prepared.positions)
@@ -144,9 +148,9 @@ class Accelerator(accelerate.Accelerator):
         if not isinstance(model, nn.Module):
             return model
         bare = self._prepared.unwrap(model, keep_fp32_wrapper)
-        compiled = [one for one in wrappers.layers(model) if isinstance(one, OptimizedModule)]
-        whole = self._prepared.whole_of(model)
-        if not (keep_torch_compile and compiled) or (whole and needs_view(whole)):
+        compiled = [one for one in layers(model) if isinstance(one, OptimizedModule)]
+        tracked = self._prepared.model(model)
+        if not (keep_torch_compile and compiled) or (tracked and not tracked.is_plain):
             return bare
         if compiled[0]._orig_mod is bare:
             return compiled[0]
@@ -154,14 +158,14 @@ class Accelerator(accelerate.Accelerator):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """From any rank or all. Each caller gets whole tensors, under the bare model's names."""
-        whole = self._prepared.whole_of(model)
-        if whole is None:
+        tracked = self._prepared.model(model)
+        if tracked is None:
             state: dict[str, Any] = super().get_state_dict(model, unwrap)
             return state
         # DeepSpeed's weights are views of one buffer, all of which torch.save would write.
-        if needs_view(whole) or whole.tracked.deepspeed:
-            return whole.private_copy(live_module(model), to_run=False).state_dict()
-        return live_module(model).state_dict()
+        if tracked.is_plain and self.distributed_type != "DEEPSPEED":
+            return bare_module(model).state_dict()
+        return tracked.state_dict()
 
     def save_model(
         self,
@@ -171,31 +175,28 @@ class Accelerator(accelerate.Accelerator):
         safe_serialization: bool = True,
     ) -> None:
         """From any rank or all."""
-        whole, save_directory = self._prepared.whole_of(model), os.path.expanduser(save_directory)
-        if whole is None:
+        tracked, save_directory = self._prepared.model(model), os.path.expanduser(save_directory)
+        if tracked is None:
             super().save_model(model, save_directory, max_shard_size, safe_serialization)
             return
         limit = convert_file_size_to_int(max_shard_size)
-        is_root = live_module(model) is whole.tracked.anatomy.modules[0]
 
         def write() -> None:
-            is_as_stored = is_root and saves_as_stored(whole.tracked.name, whole.tracked.look())
-            if safe_serialization and is_as_stored and not whole.private:
-                self.keeper._core.export(whole.tracked.name, None, save_directory, limit)
+            if safe_serialization and tracked.try_export(save_directory, limit):
                 return
             os.makedirs(save_directory, exist_ok=True)
             huggingface_hub.save_torch_state_dict(
-                without_slices(self.get_state_dict(model)),
+                _without_slices(self.get_state_dict(model)),
                 save_directory,
                 max_shard_size=limit,
                 safe_serialization=safe_serialization,
             )
 
-        run_on_lowest(whole.call_roll("save_model()"), write)
+        run_on_lowest(tracked.callers("save_model()"), write)
 
     def end_training(self) -> None:
         """Also waits for the last save. Any rank can still save or unwrap a model afterwards."""
-        self._prepared.end_step(Place.AT_END)
+        self._prepared.end_step(Moment.AT_END)
         if self._saving is not None:
             self._saving.wait()
         super().end_training()
@@ -210,21 +211,28 @@ class Accelerator(accelerate.Accelerator):
     def _should_shard(self, model: nn.Module) -> bool:
         is_plain = self.distributed_type.name.startswith("MULTI_")
         trains = any(parameter.requires_grad for parameter in model.parameters())
-        return is_plain and trains and self.keeper._core.names_a_strategy()
+        return is_plain and trains and self._prepared.integration.names_a_strategy
 
-    def _run_save_hooks(self, directory: str, _: Callers) -> dict[str, Flag]:
+    def _run_save_hooks(self, directory: str, _: Callers) -> dict[str, Omit]:
         hooks = list(self._save_model_state_pre_hook.values())
-        wholes = self._prepared.models() if hooks else []
-        entries = [(self._prepared.unwrap(w.tracked.module), _deferred_weights(w)) for w in wholes]
-        models, weights = [model for model, _ in entries], [state for _, state in entries]
+        entries = {
+            name: (self._prepared.unwrap(model), self._lazy_weights(model))
+            for name, model in (self._prepared.named_models() if hooks else {}).items()
+        }
+        models, weights = ([entry[place] for entry in entries.values()] for place in (0, 1))
         for hook in hooks:
             hook(models, weights, directory)
         left = {id(entry) for entry in (*models, *weights)}
         return {
-            whole.tracked.name: Flag.WITHOUT_FROZEN
-            for whole, entry in zip(wholes, entries, strict=True)
+            name: Omit.FROZEN_WEIGHTS
+            for name, entry in entries.items()
             if not left.issuperset(map(id, entry))
         }
+
+    def _lazy_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        tracked = self._prepared.model(model)
+        whole = tracked.lazy_copy() if tracked and not tracked.is_plain else bare_module(model)
+        return whole.state_dict()
 
     def _save(self, folder: Path | None) -> Path:
         project = self.project_configuration
@@ -246,7 +254,9 @@ class Accelerator(accelerate.Accelerator):
 
     def _automatic_folder(self) -> Path:
         if self.project_dir is None:
-            raise Error("automatic_checkpoint_naming needs a project_dir in ProjectConfiguration")
+            raise RefusedError(
+                "automatic_checkpoint_naming needs a project_dir in ProjectConfiguration"
+            )
         return Path(self.project_dir, "checkpoints").expanduser()
 
     def _note_checkpoint(self, folder: Path, least: int) -> None:
@@ -258,11 +268,13 @@ class Accelerator(accelerate.Accelerator):
         project.iteration = least if number is None else max(least, number + 1)
 
 
-def _deferred_weights(whole: WholeModel) -> dict[str, torch.Tensor]:
-    bare = (
-        whole.for_saving(defer_all=True) if needs_view(whole) else whole.tracked.anatomy.modules[0]
-    )
-    return bare.state_dict()
+def _without_slices(state: dict[str, Any]) -> dict[str, Any]:
+    """safetensors takes tensors that are tied, but none that is a part of another."""
+
+    def is_slice(one: Any) -> bool:
+        return isinstance(one, torch.Tensor) and one.nbytes != one.untyped_storage().nbytes()
+
+    return {key: one.clone() if is_slice(one) else one for key, one in state.items()}
 
 
 def _expanded(path: StrPath | None) -> Path | None:

@@ -17,25 +17,28 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
-from shardkeep._abi import Flag, Place
-from shardkeep._core import Callers
-from shardkeep._error import Error, NoCheckpointError
+from shardkeep import Keeper
+from shardkeep._compat.internals import require
 from shardkeep._frameworks import folders
 from shardkeep._frameworks.adoption import adopted
 from shardkeep._frameworks.companions import track_companions
 from shardkeep._frameworks.data import loaders
 from shardkeep._frameworks.prepared import Prepared
-from shardkeep._tracked.random_streams import PROCESS_WIDE, Streams
-from shardkeep._whole.model import WholeModel
-from shardkeep._whole.view import live_module
-from shardkeep._whole.writing import run_on_lowest
 from shardkeep.accelerate import Accelerator
+from shardkeep.errors import NoCheckpointError
+from shardkeep.extend import Callers, Model, Moment, Omit, RandomStates, bare_module, run_on_lowest
 
 __all__ = ["Trainer"]
 
 
 class Trainer(transformers.Trainer):
-    """Takes its configuration from $SHARDKEEP_CONFIG or ./shardkeep.toml, if there is one."""
+    """transformers' Trainer, with the same arguments, whose checkpoints resume on any layout.
+
+    It takes its configuration from $SHARDKEEP_CONFIG or ./shardkeep.toml, if there is one.
+
+    Example:
+        Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=True)
+    """
 
     model: Any
     args: Any
@@ -52,11 +55,12 @@ class Trainer(transformers.Trainer):
         prepared: Prepared = self.accelerator._prepared
         return prepared
 
+    @property
+    def _keeper(self) -> Keeper:
+        return self._prepared.integration.keeper
+
     def create_accelerator_and_postprocess(self) -> None:
-        if not hasattr(transformers.Trainer, "_prepare_for_training"):
-            raise Error(
-                f"the Trainer of transformers {transformers.__version__} is too old; upgrade"
-            )
+        require("Trainer")
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = adopted(self.accelerator.__class__, Accelerator)
         self._prepared.loaders = []  # it prepares another for each evaluation
@@ -65,7 +69,7 @@ class Trainer(transformers.Trainer):
     @functools.wraps(transformers.Trainer.train)
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self.args.save_strategy != "no":
-            self._prepared.keeper._core.claim(self.args.output_dir)
+            self._prepared.integration.claim(self.args.output_dir)
         takes_newest = resume_from_checkpoint is True
         folder = folders.highest(self.args.output_dir) if takes_newest else resume_from_checkpoint
         # A rank that sees no folder may be on another host than the checkpoint.
@@ -73,7 +77,7 @@ class Trainer(transformers.Trainer):
             source = self.args.output_dir if takes_newest else folder
             # Before upstream reads its state from there. A damaged newest one is passed over.
             with contextlib.suppress(NoCheckpointError):
-                found = self._prepared.keeper._core.find(source, TRAINER_STATE_NAME)
+                found = self._prepared.integration.find(source, TRAINER_STATE_NAME)
                 resume_from_checkpoint, self._loads_later = os.fspath(found), True
         self._saved = frozenset()
         with contextlib.ExitStack() as stack:
@@ -84,16 +88,16 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """From any rank or all, whatever the state-dict type."""
-        whole = self._prepared.whole_of(self.model)
-        if whole is None:
+        tracked = self._prepared.model(self.model)
+        if tracked is None:
             super().save_model(output_dir, _internal_call)
             return
         directory = self.args.output_dir if output_dir is None else output_dir
         if self._is_writer is not None:
             callers = Callers(are_all=False, is_lowest=self._is_writer)
         else:
-            callers = whole.call_roll("save_model()")
-        run_on_lowest(callers, lambda: self._write_model(whole, directory))
+            callers = tracked.callers("save_model()")
+        run_on_lowest(callers, lambda: self._write_model(tracked, directory))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -109,17 +113,17 @@ class Trainer(transformers.Trainer):
                 max_steps, train_dataloader, None if ours else resume_from_checkpoint
             )
             # It prepares no scheduler, and no model that an earlier call has wrapped.
-            bare = live_module(self.model_wrapped)
-            others = [model for model in accelerator._models if live_module(model) is not bare]
+            bare = bare_module(self.model_wrapped)
+            others = [model for model in accelerator._models if bare_module(model) is not bare]
             accelerator._models = [self.model_wrapped, *others]
             accelerator._schedulers = [self.lr_scheduler]
-        track_companions(prepared.keeper, self)
+        track_companions(prepared.integration, self)
         self._loaded_streams, self._loads_later, self._next_epoch = None, False, None
         if ours and "optimizer" in folders.objects_in(ours):
-            prepared.keeper.load(ours)
-            self._loaded_streams = Streams(PROCESS_WIDE).state_dict()
+            self._keeper.load(ours)
+            self._loaded_streams = RandomStates(RandomStates.GLOBAL).state_dict()
         elif ours:
-            prepared.keeper.load(ours, only=["model"])
+            self._keeper.load(ours, only=["model"])
         return result
 
     def _run_epoch(self, **loop: Any) -> None:
@@ -135,7 +139,7 @@ class Trainer(transformers.Trainer):
                 position.forget()
             else:
                 self._next_epoch, skipped = position.resume_point() or (0, 0)
-                Streams(PROCESS_WIDE).load_state_dict(self._loaded_streams)
+                RandomStates(RandomStates.GLOBAL).load_state_dict(self._loaded_streams)
         if self._next_epoch is None:
             super()._run_epoch(**loop)
             return
@@ -156,8 +160,8 @@ class Trainer(transformers.Trainer):
         is_ours = folders.is_ours(resume_from_checkpoint)
         if is_ours and self._loads_later:
             return  # it is loaded with the rest, once it is prepared
-        if is_ours and self._prepared.whole_of(self.model):
-            self._prepared.keeper.load(resume_from_checkpoint, only=["model"])
+        if is_ours and self._prepared.model(self.model):
+            self._keeper.load(resume_from_checkpoint, only=["model"])
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
@@ -166,23 +170,23 @@ class Trainer(transformers.Trainer):
         if self._loaded_streams is None:
             super()._load_rng_state(checkpoint)
         elif self._next_epoch is None:
-            Streams(PROCESS_WIDE).load_state_dict(self._loaded_streams)
+            RandomStates(RandomStates.GLOBAL).load_state_dict(self._loaded_streams)
 
     def _load_best_model(self) -> None:
         if folders.is_stock(self.state.best_model_checkpoint):
             super()._load_best_model()
             self._prepared.note_stock_load()
         else:
-            self._prepared.keeper.load(self.state.best_model_checkpoint, only=["model"])
+            self._keeper.load(self.state.best_model_checkpoint, only=["model"])
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)
         is_last = self.control.should_training_stop
-        self._prepared.end_step(Place.AFTER_LAST_STEP if is_last else Place.BETWEEN_STEPS)
+        self._prepared.end_step(Moment.AFTER_LAST_STEP if is_last else Moment.BETWEEN_STEPS)
 
     def _determine_best_metric(self, metrics: dict[str, Any], trial: Any) -> Any:
         scalars = {name: one for name, one in metrics.items() if isinstance(one, numbers.Real)}
-        self._prepared.keeper.set_metrics(**scalars)
+        self._keeper.set_metrics(**scalars)
         return super()._determine_best_metric(metrics, trial)
 
     def _save_unasked(self, is_trial: bool) -> None:
@@ -215,7 +219,7 @@ class Trainer(transformers.Trainer):
         return os.path.join(self._get_output_dir(trial=trial), f"checkpoint-{step}")
 
     def _commit(self, trial: Any) -> None:
-        def attach(directory: str, callers: Callers) -> dict[str, Flag]:
+        def attach(directory: str, callers: Callers) -> dict[str, Omit]:
             # It sums over the ranks.
             if callers.are_all and self.hp_search_backend is None and trial is None:
                 self.store_flos()
@@ -236,7 +240,7 @@ class Trainer(transformers.Trainer):
     def _save_rng_state(self, output_dir: str) -> None:
         pass
 
-    def _write_own_files(self, directory: str, is_writer: bool) -> dict[str, Flag]:
+    def _write_own_files(self, directory: str, is_writer: bool) -> dict[str, Omit]:
         self._is_writer = is_writer
         try:
             self.save_model(directory, _internal_call=True)
@@ -244,8 +248,8 @@ class Trainer(transformers.Trainer):
             self._is_writer = None
         omissions = {}
         if self.args.save_only_model:
-            names = self._prepared.keeper._registry.objects
-            omissions = {name: Flag.LEFT_OUT for name in names if name != "model"}
+            names = self._prepared.integration.names
+            omissions = {name: Omit.EVERYTHING for name in names if name != "model"}
         else:
             self._save_optimizer_and_scheduler(directory)
             self._save_scaler(directory)
@@ -255,20 +259,16 @@ class Trainer(transformers.Trainer):
             folders.index_single_file(directory)
         # As upstream does, on the understanding that the script loads the same base again.
         if self._saved_only_trainable_adapters(directory):
-            omissions["model"] = Flag.WITHOUT_FROZEN
+            omissions["model"] = Omit.FROZEN_WEIGHTS
         return omissions
 
     def _saved_only_trainable_adapters(self, directory: str) -> bool:
         """PEFT also saves some frozen weights, such as a second adapter or grown embeddings."""
-        whole, saved = self._prepared.whole_of(self.model), 0
+        tracked, saved = self._prepared.model(self.model), 0
         for path in Path(directory).rglob("adapter_model.safetensors"):
             with safetensors.safe_open(path, "pt") as file:
                 saved += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-        weights = whole.tracked.anatomy.weights if whole else {}
-        trainable = {
-            w.identity(): w.piece(k).shape for k, w in weights.items() if w.tensor().requires_grad
-        }
-        return 0 < saved <= sum(map(math.prod, trainable.values()))
+        return tracked is not None and 0 < saved <= tracked.count_trainable()
 
     def _write_state(self, directory: str) -> None:
         saved = self.state.stateful_callbacks
@@ -281,10 +281,10 @@ class Trainer(transformers.Trainer):
                 )
         self.state.save_to_json(os.path.join(directory, TRAINER_STATE_NAME))
 
-    def _write_model(self, whole: WholeModel, directory: str) -> None:
+    def _write_model(self, tracked: Model, directory: str) -> None:
         """Through upstream's `_save`, which subclasses extend."""
         model, args = self.model, self.args
-        self.model = whole.for_saving(live_module(model), defer_all=True)
+        self.model = tracked.lazy_copy()
         try:
             # Upstream writes on rank 0 only, and that has not called.
             if not args.should_save:

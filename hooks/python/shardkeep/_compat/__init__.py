@@ -1,1 +1,1 @@
-"""Where torch has no hook, or not in every version, and the adapter reaches into it."""
+"""Where other libraries have no hook or no public name, and Shardkeep reaches into them."""

@@ -18,7 +18,8 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
 from shardkeep._compat.hook_filter import HookFilter
-from shardkeep._patching import patch
+from shardkeep._compat.internals import require
+from shardkeep._compat.patching import patch
 
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")  # which torch 2.11 lacks
 
@@ -84,6 +85,7 @@ def install(
     before_new_group: Callable[[list[int]], None],
 ) -> None:
     """Once. From then on every group has a watcher."""
+    require("process groups")
 
     def watch(group: dist.ProcessGroup) -> None:
         if group not in watchers:
@@ -100,16 +102,13 @@ def install(
         before_new_group(members)
         return original(size, rank, members, *args, **kw)
 
-    patch(distributed_c10d, "_register_process_group", register)
-    patch(distributed_c10d, "_new_process_group_helper", connect)
-    patch(dist.ProcessGroup, "monitored_barrier", _around_monitored_barrier)
+    patch("torch.distributed.distributed_c10d:_register_process_group", register)
+    patch("torch.distributed.distributed_c10d:_new_process_group_helper", connect)
+    patch("torch.distributed:ProcessGroup.monitored_barrier", _around_monitored_barrier)
     for name in dir(_distributed_c10d.Backend):
         if _is_collective(name):
-            patch(
-                _distributed_c10d.Backend,
-                name,
-                functools.partial(_around_backend, _plain_name(name)),
-            )
+            around = functools.partial(_around_backend, _plain_name(name))
+            patch(f"torch._C._distributed_c10d:Backend.{name}", around)
     if HAS_HOOKS:
         # After the keepers, whose last save may still make collectives.
         multiprocessing.util.Finalize(None, _remove_hooks, exitpriority=0)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardkeep._abi import lib
-from shardkeep._native import helpers
+from shardkeep._ffi.abi import lib
+from shardkeep._ffi.native import helpers
 
 _NO_PASS = -2
 _WORD = ctypes.sizeof(c_void_p)

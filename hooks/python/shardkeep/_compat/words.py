@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep._native import helpers
+from shardkeep._ffi.native import helpers
 
 Addresses = NDArray[np.int64]
 WORD = 8

@@ -1,4 +1,4 @@
-"""DDP's gradient buckets, on which the last bit of each gradient depends.
+"""DDP, and its gradient buckets, on which the last bit of each gradient depends.
 
 DDP lays its buckets out anew after its first backward, in the order in which the gradients came.
 Where an element lies in a bucket decides the order in which three or more ranks' values are added.
@@ -11,7 +11,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from shardkeep._compat.internals import require
+from shardkeep._engines.engine import Engine
+
+
+class Ddp(Engine):
+    distributed_type = "ddp"
+    is_sharded = hides_weights = runs_in_modules = False
+
+    @classmethod
+    def find(cls, name: str, modules: list[nn.Module]) -> "Ddp | None":
+        is_there = any(isinstance(module, DistributedDataParallel) for module in modules)
+        return cls(name, modules) if is_there else None
 
 
 def rounding_depends_on_buckets(group: dist.ProcessGroup | None = None) -> bool:
@@ -27,6 +41,7 @@ def rebuilds_buckets(wrapper: DistributedDataParallel) -> bool:
 
 class GradientOrder:
     def __init__(self, wrapper: DistributedDataParallel) -> None:
+        require("DDP")
         self._wrapper = wrapper
         self._parameters = [
             parameter

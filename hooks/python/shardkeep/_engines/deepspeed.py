@@ -10,18 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardkeep._compat.internals import find_instance, known_internals, require
+from shardkeep._compat.patching import patch
 from shardkeep._engines import deepspeed_optimizers
 from shardkeep._engines.deepspeed_optimizers import zero3_slot
-from shardkeep._engines.internals import find_instance, known_internals
-from shardkeep._engines.pieces import Piece
+from shardkeep._engines.engine import Engine
+from shardkeep._engines.pieces import Piece, Stepped
 from shardkeep._engines.weights import Getter, Weight
-from shardkeep._error import Error
-from shardkeep._patching import patch
+from shardkeep.errors import RefusedError
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
-_adapters: weakref.WeakKeyDictionary[nn.Module, "Engine"] = weakref.WeakKeyDictionary()
+_steppers: weakref.WeakKeyDictionary[nn.Module, "Stepper"] = weakref.WeakKeyDictionary()
 
 
 def engine_class() -> Any:
@@ -29,25 +30,91 @@ def engine_class() -> Any:
     return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
 
 
-class Engine:
-    """One for each DeepSpeedEngine."""
+class DeepSpeed(Engine):
+    mark = "ds_id"
+    packages = ("deepspeed.",)
+    attributes = ("_original_parameters", "ds_")
+
+    def __init__(self, name: str, modules: list[nn.Module]) -> None:
+        require("DeepSpeed")
+        self._steppers = [Stepper.of(engine) for engine in _engines_among(modules)]
+        parameters = (one for module in modules for one in list(module._parameters.values()))
+        self._weights = {id(one): Zero3Weight(one) for one in parameters if self.holds(one)}
+        self.hides_weights = self.runs_in_modules = bool(self._weights)
+        self.distributed_type = (
+            "deepspeed_zero3" if self._weights else self._steppers[0].distributed_type
+        )
+        self.is_sharded = self.distributed_type != "deepspeed_zero0"
+
+    @classmethod
+    def find(cls, name: str, modules: list[nn.Module]) -> "DeepSpeed | None":
+        if engine_class() is None:
+            return None
+        return cls(name, modules) if _engines_among(modules) else super().find(name, modules)
+
+    @classmethod
+    def find_around(cls, name: str, module: nn.Module) -> list[nn.Module]:
+        """For a script that hands over `engine.module`, or a part of it."""
+        marked = (cls.holds(p) or hasattr(p, "_hp_mapping") for p in module.parameters())
+        if engine_class() is None or _engines_among(module.modules()) or not any(marked):
+            return []
+        found = find_instance(
+            engine_class(), lambda one: "module" in one._modules and module in one.modules()
+        )
+        return [] if found is None else [found]
+
+    def weight(self, module: nn.Module, name: str, parameter: torch.Tensor | None) -> Weight | None:
+        return self._weights.get(id(parameter))
+
+    def is_accumulating(self) -> bool:
+        return any(stepper.is_accumulating for stepper in self._steppers)
+
+    def adapt_copy(self, module: Any) -> None:
+        # transformers would wait for the other ranks at each token.
+        if self._weights and "generation_config" in vars(module) and hasattr(module, "generate"):
+            vars(module)["generate"] = functools.partial(module.generate, synced_gpus=False)
+
+    def masters(self) -> dict[Hashable, Piece]:
+        stepped = (one for one in self._stepped() if one.is_master)
+        return {weight: piece for one in stepped for weight, piece in one.pieces().items()}
+
+    def follow(self, weights: dict[Hashable, Piece]) -> None:
+        for stepped in self._stepped():
+            for identity, copy in stepped.pieces().items():
+                if (weight := weights.get(identity)) is not None:
+                    copy.local.copy_(copy.share_of(weight))
+
+    def after_load(self, is_stale: bool) -> None:
+        if not is_stale:
+            return
+        for stepper in self._steppers:
+            stepper.release_gathered()
+        for weight in self._weights.values():
+            weight.release_gathered()
+
+    def _stepped(self) -> list[Stepped]:
+        return [one for stepper in self._steppers for g in stepper.groups or () for one in g]
+
+
+class Stepper:
+    """One for each DeepSpeedEngine, which makes its optimizer's steps itself."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = weakref.proxy(engine)
         self.is_accumulating = False
         # Each takes a function that makes the step.
         self.around_step: list[Callable[[Callable[[], Any]], Any]] = []
-        with known_internals("DeepSpeed", "deepspeed"):
+        with known_internals("DeepSpeed"):
             _install_patches()
             _refuse_unsupported(engine)
             self.distributed_type = f"deepspeed_zero{int(engine.zero_optimization_stage())}"
             self.groups = deepspeed_optimizers.stepped_by(engine.optimizer)
 
     @classmethod
-    def of(cls, engine: nn.Module) -> "Engine":
-        if engine not in _adapters:
-            _adapters[engine] = cls(engine)
-        return _adapters[engine]
+    def of(cls, engine: nn.Module) -> "Stepper":
+        if engine not in _steppers:
+            _steppers[engine] = cls(engine)
+        return _steppers[engine]
 
     @property
     def optimizer(self) -> Any:
@@ -61,17 +128,6 @@ class Engine:
 
     def owns(self, optimizer: object) -> bool:
         return _owns(optimizer, self._engine)
-
-    def masters(self) -> dict[Hashable, Piece]:
-        stepped = (one for group in self.groups or () for one in group if one.is_master)
-        return {weight: piece for one in stepped for weight, piece in one.pieces().items()}
-
-    def follow(self, weights: dict[Hashable, Piece]) -> None:
-        """Has the optimizer's own copies of these weights take the given values."""
-        for stepped in (one for group in self.groups or () for one in group):
-            for identity, copy in stepped.pieces().items():
-                if (weight := weights.get(identity)) is not None:
-                    copy.local.copy_(copy.share_of(weight))
 
     def release_gathered(self) -> None:
         outer = self._engine.optimizer
@@ -127,10 +183,12 @@ class Zero3Weight(Weight):
         stored = parameter.ds_tensor
         is_quantized = parameter.is_floating_point() and not stored.is_floating_point()
         if stored.final_location == "nvme" or is_quantized:
-            raise Error(f"DeepSpeed keeps {name} on NVMe or quantized, which is not supported")
+            raise RefusedError(
+                f"DeepSpeed keeps {name} on NVMe or quantized, which is not supported"
+            )
         ranks = parameter.ds_process_group.size()
         if dist.is_initialized() and ranks != dist.get_world_size():
-            raise Error(f"{name} is sharded over only some ranks, which is not supported")
+            raise RefusedError(f"{name} is sharded over only some ranks, which is not supported")
         return zero3_slot(parameter, 0).piece(stored)
 
     def watched(self) -> torch.Tensor:
@@ -152,38 +210,28 @@ class Zero3Weight(Weight):
         self._parameter.partition()
 
 
-def find_engine_around(module: nn.Module) -> nn.Module | None:
-    """For a script that hands over `engine.module`, or a part of it."""
-    marked = (hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in module.parameters())
-    if engine_class() is None or not any(marked):
-        return None
-    found: nn.Module | None = find_instance(
-        engine_class(), lambda one: "module" in one._modules and module in one.modules()
-    )
-    return found
-
-
-def find_engine_of(optimizer: Any, known: Iterable[Engine]) -> Engine | None:
+def find_stepper(optimizer: Any) -> Stepper | None:
     if engine_class() is None:
         return None
-    for engine in known:
-        if engine.owns(optimizer):
-            return engine
+    for stepper in list(_steppers.values()):
+        if stepper.owns(optimizer):
+            return stepper
     parameters = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
     # DeepSpeed leaves an optimizer its own flat tensors, or nothing.
     if any(isinstance(parameter, nn.Parameter) for parameter in parameters):
         return None
     found = find_instance(engine_class(), functools.partial(_owns, optimizer))
-    return None if found is None else Engine.of(found)
-
-
-def is_inference_only(optimizer: object) -> bool:
-    """What stands in an optimizer's place in an engine that was given none."""
-    return type(optimizer).__name__ in ("DeepSpeedZeRoOffload", "DummyOptim")
+    return None if found is None else Stepper.of(found)
 
 
 def is_optimizer_wrapper(one: object) -> bool:
     return type(one).__module__.startswith("deepspeed.runtime.") and hasattr(one, "param_groups")
+
+
+def _engines_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """A wrapper that stands for an engine has it as `engine`."""
+    candidates = (one for module in modules for one in (module, vars(module).get("engine")))
+    return list(dict.fromkeys(one for one in candidates if isinstance(one, engine_class())))
 
 
 def _owns(optimizer: object, engine: Any) -> bool:
@@ -204,7 +252,7 @@ def _refuse_unsupported(engine: Any) -> None:
     }
     for feature, is_on in features.items():
         if is_on:
-            raise Error(f"DeepSpeed's {feature} is not supported")
+            raise RefusedError(f"DeepSpeed's {feature} is not supported")
 
 
 @functools.cache
@@ -213,16 +261,16 @@ def _install_patches() -> None:
     # weights follow only after that.
     def take_step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
         step = functools.partial(original, engine, *args, **kwargs)
-        if adapter := _adapters.get(engine):
-            adapter.is_accumulating = False
-            for around in adapter.around_step:
+        if stepper := _steppers.get(engine):
+            stepper.is_accumulating = False
+            for around in stepper.around_step:
                 step = functools.partial(around, step)
         return step()
 
     def end_backward(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        if adapter := _adapters.get(engine):
-            adapter.is_accumulating = True
+        if stepper := _steppers.get(engine):
+            stepper.is_accumulating = True
         return original(engine, *args, **kwargs)
 
-    patch(engine_class(), "_take_model_step", take_step)
-    patch(engine_class(), "_backward_epilogue", end_backward)
+    patch("deepspeed.runtime.engine:DeepSpeedEngine._take_model_step", take_step)
+    patch("deepspeed.runtime.engine:DeepSpeedEngine._backward_epilogue", end_backward)

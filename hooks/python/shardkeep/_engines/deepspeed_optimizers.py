@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from shardkeep._engines.pieces import Shard, Slot, Stepped
-from shardkeep._error import Error
+from shardkeep.errors import RefusedError
 
 Groups = list[list[Stepped]]
 
@@ -38,7 +38,7 @@ def stepped_by(outer: Any) -> Groups | None:
         case "NoneType" | "DummyOptim" | "DeepSpeedZeRoOffload":
             return None
     if hasattr(outer, "optimizer"):
-        raise Error(f"DeepSpeed's {type(outer).__name__} is not supported")
+        raise RefusedError(f"DeepSpeed's {type(outer).__name__} is not supported")
     return None
 
 
@@ -69,7 +69,7 @@ def _partitions(outer: Any, *by_group: Any) -> Groups:
     groups = []
     for weights, flat, master, ranks in zip(*by_group, outer.real_dp_process_group, strict=True):
         if dist.get_world_size(ranks) != dist.get_world_size():
-            raise Error(
+            raise RefusedError(
                 "DeepSpeed shards its optimizer over only some ranks, which is not supported"
             )
         groups.append([_packed(weights, flat, master, dist.get_rank(ranks))] if weights else [])
@@ -87,7 +87,7 @@ def _packed(
         shape, count = tuple(weight.shape), weight.numel()
         start = (weight.data_ptr() - flat.data_ptr()) // flat.element_size() if count else 0
         if weight.dtype != flat.dtype or not 0 <= start <= flat.numel() - count:
-            raise Error("a weight has been cast or moved since deepspeed.initialize()")
+            raise RefusedError("a weight has been cast or moved since deepspeed.initialize()")
         begin, end = (min(max(at, first), first + size) for at in (start, start + count))
         shard = (
             None if part is None else Shard(shape, flat_begin=begin - start if end > begin else 0)

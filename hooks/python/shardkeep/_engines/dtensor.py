@@ -15,7 +15,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._ops import _math_ops
 
 from shardkeep._engines.pieces import Piece, Shard
-from shardkeep._error import Error
+from shardkeep.errors import Error, RefusedError
 
 # Along pipeline and expert dimensions, ranks hold other tensors and not replicas.
 _DIMENSIONS_OF_OTHER_WEIGHTS = {"pp", "ep"}
@@ -42,10 +42,12 @@ def shard_of(name: str, tensor: torch.Tensor) -> Shard | None:
     try:
         shard, sizes = _cut(mesh, root, coordinate, tuple(tensor.placements), tensor.shape)
     except Error as error:
-        raise Error(f"{name} {error}") from None
+        raise RefusedError(f"{name} {error}") from None
     local = tensor._local_tensor
     if list(local.shape) != sizes and (local.numel() > 0 or 0 not in sizes):
-        raise Error(f"{name} has a shard of {list(local.shape)}, where its placements give {sizes}")
+        raise RefusedError(
+            f"{name} has a shard of {list(local.shape)}, where its placements give {sizes}"
+        )
     return shard
 
 
@@ -91,7 +93,7 @@ def _in_order(cuts: list[tuple[Any, int, int]]) -> list[tuple[Any, int, int]]:
         dim = getattr(placement, "dim", None)
         later = (n for other, _, n in cuts[index + 1 :] if getattr(other, "dim", None) == dim)
         if getattr(placement, "split_factor", None) != math.prod(later):
-            raise Error(f"has the placement {placement!r}, which is not supported")
+            raise RefusedError(f"has the placement {placement!r}, which is not supported")
         last.insert(0, cut)
     return first + last
 
@@ -104,7 +106,7 @@ def _place_among_meshes(mesh: DeviceMesh, root: DeviceMesh) -> tuple[int, int]:
         return 0, 1
     others = set(root.mesh_dim_names or ()) - set(mesh.mesh_dim_names or ())
     if is_partial or others & _DIMENSIONS_OF_OTHER_WEIGHTS:
-        raise Error("is on a mesh of only some ranks, which is not supported")
+        raise RefusedError("is on a mesh of only some ranks, which is not supported")
     return _slice_index(mesh), root.size() // mesh.size()
 
 

@@ -10,78 +10,105 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
 
-from shardkeep._engines.internals import known_internals
+from shardkeep._compat.internals import known_internals
+from shardkeep._engines.engine import Engine
 from shardkeep._engines.pieces import Piece, Shard, Slot, Stepped
 from shardkeep._engines.weights import Getter, Weight
-from shardkeep._error import Error
+from shardkeep.errors import RefusedError
 
 _GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard")
 _RESHARDING = ("FULL_SHARD", "HYBRID_SHARD")
 
 
-class Units:
-    """The FSDP1 units among some modules."""
+class Fsdp1(Engine):
+    packages = ("torch.distributed.",)
+    attributes = ("_fsdp_", "_is_fsdp_")
 
     def __init__(self, name: str, modules: list[nn.Module]) -> None:
         self._name = name
         self._wrappers: list[Any] = [m for m in modules if isinstance(m, FullyShardedDataParallel)]
         self._weights: dict[int, dict[str, Weight]] = {}  # by module
         self._originals: dict[int, Weight] = {}  # by parameter, with use_orig_params
-        self.stepped: dict[int, Stepped] = {}  # by tensor
-        with known_internals("FSDP1", "torch"):
+        self._stepped: dict[int, Stepped] = {}  # by tensor
+        with known_internals("FSDP1"):
             self._handles = [unit._handle for unit in self._wrappers if unit._handle]
             for unit in self._wrappers:
                 if unit._handle:
                     self._add(unit)
             self._identities = self._find_identities()
+            sharded = [handle for handle in self._handles if handle.uses_sharded_strategy]
+            reshards = any(handle._sharding_strategy.name in _RESHARDING for handle in sharded)
+        self.is_sharded = bool(sharded)
+        kind = "full_shard" if reshards else "shard_grad_op" if sharded else "no_shard"
+        self.distributed_type = f"fsdp1_{kind}"
 
-    def __bool__(self) -> bool:
-        return bool(self._wrappers)
+    @classmethod
+    def find(cls, name: str, modules: list[nn.Module]) -> "Fsdp1 | None":
+        is_there = any(isinstance(module, FullyShardedDataParallel) for module in modules)
+        return cls(name, modules) if is_there else None
+
+    @classmethod
+    def find_around(cls, name: str, module: nn.Module) -> list[nn.Module]:
+        """Refuses a part of a unit."""
+        modules = list(module.modules())
+        units = cls.find(name, modules)
+        for one in modules:
+            managed = units._weights.get(id(one), {}) if units else {}
+            for key, value in chain(vars(one).items(), one._parameters.items()):
+                is_known = key in managed or (units and id(value) in units._stepped)
+                if not is_known and is_flattened(value):
+                    raise RefusedError(
+                        f"'{name}' is inside an FSDP1 unit, which holds its weights; track the "
+                        "FullyShardedDataParallel wrapper itself"
+                    )
+        return []
+
+    @classmethod
+    def holds(cls, parameter: object) -> bool:
+        return is_flattened(parameter)
 
     def is_current(self) -> bool:
         """A unit takes over a parameter that a script has put in the place of one of its own."""
         return self._find_identities() == self._identities
 
-    @property
-    def distributed_type(self) -> str:
-        sharded = [handle for handle in self._handles if handle.uses_sharded_strategy]
-        if any(handle._sharding_strategy.name in _RESHARDING for handle in sharded):
-            return "fsdp1_full_shard"
-        return "fsdp1_shard_grad_op" if sharded else "fsdp1_no_shard"
+    def weight_names(self, module: nn.Module, names: list[str]) -> list[str]:
+        own = self._weights.get(id(module), {})
+        others = (name for name in names if not self._is_flat(module._parameters.get(name)))
+        return list(dict.fromkeys(chain(own, others)))
 
-    def weights_of(self, module: nn.Module) -> dict[str, Weight]:
-        return self._weights.get(id(module), {})
+    def weight(self, module: nn.Module, name: str, parameter: torch.Tensor | None) -> Weight | None:
+        # The second is for one that is tied to a parameter in another unit.
+        return self._weights.get(id(module), {}).get(name) or self._originals.get(id(parameter))
 
-    def weight_for(self, parameter: object) -> Weight | None:
-        """For one that is tied to a parameter in another unit."""
-        return self._originals.get(id(parameter))
+    def flat_tensors(self) -> list[Stepped]:
+        return list(self._stepped.values())
 
     def gradients(self) -> list[torch.Tensor]:
         return [h.flat_param.grad for h in self._handles if h.flat_param.grad is not None]
 
     def compute_dtype(self) -> torch.dtype | None:
-        return self._wrappers[0].mixed_precision.param_dtype if self else None
-
-    def is_flat_parameter(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, FlatParameter) and id(tensor) in self.stepped
+        dtype: torch.dtype | None = self._wrappers[0].mixed_precision.param_dtype
+        return dtype
 
     def buffer_dtypes(self) -> dict[str, torch.dtype]:
-        """As they were before mixed precision cast the buffers."""
-        return getattr(self._wrappers[0], "_buffer_name_to_orig_dtype", {}) if self else {}
+        return getattr(self._wrappers[0], "_buffer_name_to_orig_dtype", {})
 
-    def reshard(self) -> None:
-        for handle in self._handles:
+    def after_load(self, is_stale: bool) -> None:
+        for handle in self._handles if is_stale else ():
             if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
                 handle.reshard(True)
                 handle._prefetched = False
 
-    def follow_casts(self) -> None:
+    def after_read(self) -> None:
         """Accelerate casts a flat parameter and not its parts, which a forward would copy back."""
         for handle in self._handles:
             flat = handle.flat_param
             is_cast = any(one.dtype != flat.dtype for one in flat._params or ())
             if is_cast and not hasattr(flat, "_local_shard"):
                 handle._use_sharded_views()
+
+    def _is_flat(self, tensor: object) -> bool:
+        return isinstance(tensor, FlatParameter) and id(tensor) in self._stepped
 
     def _find_identities(self) -> list[int]:
         flats = [unit._handle.flat_param for unit in self._wrappers if unit._handle]
@@ -102,13 +129,13 @@ class Units:
                 self._originals[id(own)] = weight
             if flat._params and slot.shard:
                 alone = Slot(slot.weight, slot.shape, 0, slot.count, slot.shard)
-                self.stepped[id(own)] = Stepped(own, slots=(alone,), size=slot.count, source=shard)
+                self._stepped[id(own)] = Stepped(own, slots=(alone,), size=slot.count, source=shard)
             elif flat._params:
-                self.stepped[id(own)] = Stepped(own, slot.weight, source=shard)
+                self._stepped[id(own)] = Stepped(own, slot.weight, source=shard)
         for tied in flat._shared_param_infos:
             weight = by_place[id(tied.prim_module), tied.prim_param_name]
             self._weights.setdefault(id(tied.module), {})[tied.param_name] = weight
-        self.stepped[id(flat)] = Stepped(flat, slots=slots, size=flat._sharded_size.numel())
+        self._stepped[id(flat)] = Stepped(flat, slots=slots, size=flat._sharded_size.numel())
 
     def _slots(self, unit: Any) -> tuple[Slot, ...]:
         flat = unit._handle.flat_param
@@ -118,7 +145,7 @@ class Units:
             zip(map(tuple, flat._shapes), flat._shard_param_infos, strict=True)
         ):
             if flat._param_extensions[index] is not None or not _is_row_major(flat, index):
-                raise Error(
+                raise RefusedError(
                     f"FSDP1 keeps {flat._fqns[index]} of '{self._name}' in a layout that is not "
                     "supported (channels-last, or tensor-parallel); use FSDP2"
                 )
@@ -139,7 +166,9 @@ class Units:
         replica, replicas = (0, 1) if across is None else (across.rank(), across.size())
         # A rank serves the others after its process group is destroyed, too.
         if dist.is_initialized() and unit._handle.world_size * replicas != dist.get_world_size():
-            raise Error(f"'{self._name}' is sharded over only some ranks, which is not supported")
+            raise RefusedError(
+                f"'{self._name}' is sharded over only some ranks, which is not supported"
+            )
         return replica, replicas
 
 

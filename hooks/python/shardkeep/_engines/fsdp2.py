@@ -9,27 +9,35 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-from shardkeep._engines.internals import known_internals
+from shardkeep._compat.internals import known_internals
+from shardkeep._compat.patching import patch
+from shardkeep._engines.dtensor import is_sharded
+from shardkeep._engines.engine import Engine
 from shardkeep._engines.weights import Getter, Holders, Weight
-from shardkeep._patching import patch
 
 _reading = threading.local()
 
 
-class Units:
-    """The FSDP2 units among some modules."""
+class Fsdp2(Engine):
+    packages = ("torch.distributed.",)
+    attributes = ("__composable", "_fsdp_", "_is_fsdp_")
+    hides_weights = False
 
-    def __init__(self, modules: list[nn.Module]) -> None:
+    def __init__(self, name: str, modules: list[nn.Module]) -> None:
         self._units = [module for module in modules if isinstance(module, FSDPModule)]
         self._managed: dict[tuple[int, str], Any] = {}
         self._groups: list[tuple[Any, Any]] = []  # each with its unit's state
-        with known_internals("FSDP2", "torch"):
+        with known_internals("FSDP2"):
+            _watch_replacements()
             for unit in self._units:
-                _watch_replacements()
                 self._add(unit._get_fsdp_state())
+            self.is_sharded = any(is_sharded(one.sharded_param) for one in self._managed.values())
+
+    @classmethod
+    def find(cls, name: str, modules: list[nn.Module]) -> "Fsdp2 | None":
+        found = cls(name, modules) if any(isinstance(one, FSDPModule) for one in modules) else None
+        return found if found and found._managed else None
 
     def _add(self, state: Any) -> None:
         groups = getattr(state, "_fsdp_param_groups", None)
@@ -41,26 +49,25 @@ class Units:
                 for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                     self._managed[id(module), name] = managed
 
-    def __bool__(self) -> bool:
-        return bool(self._managed)
-
     @property
-    def reshards_after_forward(self) -> bool:
-        with known_internals("FSDP2", "torch"):
-            # By default the outermost unit stops resharding at its first forward.
-            return any(
-                state._auto_reshard_after_forward or group.post_forward_mesh_info is not None
-                for state, group in self._groups
-            )
+    def distributed_type(self) -> str:  # type: ignore[override]
+        if not self.is_sharded:
+            return "ddp"
+        # By default the outermost unit stops resharding at its first forward.
+        reshards = any(
+            state._auto_reshard_after_forward or group.post_forward_mesh_info is not None
+            for state, group in self._groups
+        )
+        return "fsdp2_full_shard" if reshards else "fsdp2_shard_grad_op"
 
-    def weight(self, module: nn.Module, name: str) -> Weight | None:
+    def weight(self, module: nn.Module, name: str, parameter: torch.Tensor | None) -> Weight | None:
         managed = self._managed.get((id(module), name))
         return managed and _ManagedWeight(managed)
 
     def compute_dtype(self) -> torch.dtype | None:
         return next((one.mp_policy.param_dtype for one in self._managed.values()), None)
 
-    def has_unreduced_gradients(self) -> bool:
+    def is_accumulating(self) -> bool:
         # On newer torch the first is a property that only repeats the second.
         return any(
             fields.get("unsharded_accumulated_grad") is not None
@@ -68,8 +75,8 @@ class Units:
             for fields in map(vars, self._managed.values())
         )
 
-    def reshard(self) -> None:
-        for unit in self._units:
+    def after_load(self, is_stale: bool) -> None:
+        for unit in self._units if is_stale else ():
             unit.reshard()
 
 
@@ -120,7 +127,7 @@ def _watch_replacements() -> None:
             if managed.sharded_param is not before:
                 Holders.forget_all()
 
-    patch(FSDPParam, "reset_sharded_param", reset)
+    patch("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.reset_sharded_param", reset)
 
 
 @functools.cache
@@ -138,5 +145,8 @@ def _install_patches() -> None:
                     state[prefix + key] = weight.tensor().detach()
         return state
 
-    patch(FSDPParamGroup, "_to_sharded", to_sharded)
+    patch(
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup._to_sharded",
+        to_sharded,
+    )
     FSDPModule.state_dict = state_dict  # type: ignore[attr-defined]

@@ -1,10 +1,11 @@
 """The weights that one of our own strategies shards."""
 
-from itertools import repeat
 from typing import Protocol
 
 import torch
+from torch import nn
 
+from shardkeep._engines.engine import Engine
 from shardkeep._engines.pieces import Piece, Slot, Stepped
 from shardkeep._engines.weights import Getter, Weight
 
@@ -48,5 +49,26 @@ def own_weight(parameter: object) -> OwnWeight | None:
     return getattr(parameter, "_shardkeep_weight", None)
 
 
-def own_weights(parameters: list[object]) -> list[OwnWeight | None]:
-    return list(map(getattr, parameters, repeat("_shardkeep_weight"), repeat(None)))
+class Own(Engine):
+    mark = "_shardkeep_weight"
+    packages = ("shardkeep._sharding.",)
+
+    def __init__(self, name: str, modules: list[nn.Module]) -> None:
+        parameters = (one for module in modules for one in list(module._parameters.values()))
+        weights = list(filter(None, map(own_weight, parameters)))
+        self._owners = list(dict.fromkeys(weight.owner for weight in weights))
+        self.distributed_type = self._owners[0].distributed_type
+        self.is_sharded = any(weight.is_sharded() for weight in weights)
+
+    def weight(self, module: nn.Module, name: str, parameter: torch.Tensor | None) -> Weight | None:
+        return own_weight(parameter)
+
+    def is_accumulating(self) -> bool:
+        return any(owner.is_accumulating() for owner in self._owners)
+
+    def compute_dtype(self) -> torch.dtype | None:
+        return self._owners[0].compute_dtype
+
+    def after_load(self, is_stale: bool) -> None:
+        for owner in self._owners:
+            owner.note_new_masters()

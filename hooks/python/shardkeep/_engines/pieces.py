@@ -9,9 +9,20 @@ import torch
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """A box at `offsets`, or else a run of elements in row-major order from `flat_begin`."""
+    """Where a rank's part lies in a whole tensor.
 
-    shape: tuple[int, ...]  # of the global tensor
+    Args:
+        shape: That of the whole tensor.
+        offsets: Where the part begins, if it is a box.
+        flat_begin: Or else, where it begins as a run of elements in row-major order.
+        replica: This rank's number among those that hold the same part.
+        replicas: How many do.
+
+    Example:
+        Shard((8, 4), offsets=(2 * rank, 0))
+    """
+
+    shape: tuple[int, ...]
     offsets: tuple[int, ...] | None = None
     flat_begin: int = 0
     replica: int = 0
@@ -19,11 +30,22 @@ class Shard:
 
 
 class Piece(NamedTuple):
+    """A rank's part of a tensor.
+
+    Args:
+        local: Its memory.
+        shard: Where it lies, or None if it is the whole tensor.
+
+    Example:
+        Piece(rows, Shard((8, 4), offsets=(2 * rank, 0)))
+    """
+
     local: torch.Tensor
-    shard: Shard | None = None  # None if `local` is the whole tensor
+    shard: Shard | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the whole tensor."""
         return self.shard.shape if self.shard else tuple(self.local.shape)
 
     def share_of(self, other: "Piece") -> torch.Tensor:
@@ -44,9 +66,20 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """One weight's place in a flat tensor that packs several. This rank may have none of it."""
+    """One weight's place in a flat tensor that packs several. This rank may have none of it.
 
-    weight: Hashable  # its identity
+    Args:
+        weight: Its `Weight.identity`.
+        shape: Its whole shape.
+        offset: Where its elements begin in the flat tensor.
+        count: How many are there.
+        shard: Which they are, or None if they are all.
+
+    Example:
+        Slot(id(bias), (8,), offset=32, count=4, shard=Shard((8,), flat_begin=4))
+    """
+
+    weight: Hashable
     shape: tuple[int, ...]
     offset: int
     count: int
@@ -59,34 +92,50 @@ class Slot:
         return self.shard is None or is_empty or (self.count > 0 and self.shard.flat_begin == 0)
 
     def piece(self, flat: torch.Tensor) -> Piece:
+        """The weight's part of a tensor that is packed in this way."""
         run = flat.detach().narrow(0, self.offset, self.count)
         return Piece(run if self.shard else run.view(self.shape), self.shard)
 
 
 @dataclass(frozen=True, slots=True)
 class Stepped:
-    """A tensor that an optimizer steps: one weight in its own shape, or flat with `slots`."""
+    """A tensor that an optimizer steps: one weight in its own shape, or flat with `slots`.
+
+    Args:
+        tensor: What the optimizer is given.
+        weight: Its `Weight.identity`, if it is one weight in its own shape.
+        slots: Or else, the weights in it.
+        size: If it is flat, its elements at rest. It may be gathered just now.
+        is_master: Whether it is a copy of its weights that is wider than they are.
+        source: Gives what it is a view of, a cast of which shows in it only after a forward.
+
+    Example:
+        Stepped(flat, slots=(weight_slot, bias_slot), size=flat.numel())
+    """
 
     tensor: torch.Tensor
     weight: Hashable = None
     slots: tuple[Slot, ...] = ()
-    size: int = 0  # if flat. The tensor itself may be gathered just now.
-    is_master: bool = False  # a copy of its weights that is wider than they are
-    # What it is a view of. A cast of that shows in it only after the next forward.
+    size: int = 0
+    is_master: bool = False
     source: Callable[[], torch.Tensor] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
+        """That which its next step will have."""
         return (self.source() if self.source else self.tensor).dtype
 
     @property
     def weights(self) -> list[Hashable]:
+        """The identities of those in it."""
         return [slot.weight for slot in self.slots] or [self.weight]
 
     @property
     def is_sharded(self) -> bool:
+        """Whether other ranks have other parts of any of them."""
         return any(slot.shard for slot in self.slots)
 
     def pieces(self) -> dict[Hashable, Piece]:
+        """Its part of each, by identity."""
         pieces = {slot.weight: slot.piece(self.tensor) for slot in self.slots}
         return pieces or {self.weight: Piece(self.tensor.detach())}

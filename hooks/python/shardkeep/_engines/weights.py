@@ -1,11 +1,11 @@
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import ClassVar
 
 import torch
 
 from shardkeep._engines import dtensor
-from shardkeep._engines.pieces import Piece
+from shardkeep._engines.pieces import Piece, Shard, Slot, Stepped
 
 Getter = Callable[[], torch.Tensor]
 
@@ -13,8 +13,15 @@ Getter = Callable[[], torch.Tensor]
 class Weight:
     """A parameter that is a plain tensor or a DTensor. Engines that hide theirs subclass this.
 
-    The tensor is behind a function, as scripts and engines put new ones in old places. No method
-    issues a collective, and all are safe beside a forward or a backward.
+    No method issues a collective, and all are safe beside a forward or a backward.
+
+    Args:
+        get: Gives the parameter. Scripts and engines put new ones in old places.
+
+    Example:
+        class Wrapped(Weight):
+            def piece(self, name):
+                return Piece(self.tensor().inner)
     """
 
     def __init__(self, get: Getter) -> None:
@@ -25,9 +32,11 @@ class Weight:
         return id(self.tensor())
 
     def is_sharded(self) -> bool:
+        """Whether other ranks have other parts of it."""
         return dtensor.is_sharded(self.tensor())
 
     def piece(self, name: str) -> Piece:
+        """This rank's part, which a save reads and a load fills in place. `name` is for errors."""
         return dtensor.piece_of(name, self.tensor())
 
     def watched(self) -> torch.Tensor:
@@ -53,6 +62,38 @@ class Weight:
     def summoned(self) -> torch.Tensor | None:
         """The whole of a sharded weight, while the engine lends it to the script."""
         return None
+
+    def stepped(self) -> Stepped | None:
+        """How its optimizer's state is cut, unless the parameter is whole or a DTensor."""
+        return None
+
+
+class FlatWeight(Weight):
+    """A weight of which the parameter is a run of elements, in row-major order.
+
+    Args:
+        parameter: This rank's run, with one dimension and no padding.
+        shape: That of the whole weight.
+        begin: The index of the run's first element.
+
+    Example:
+        FlatWeight(module.weight, (768, 768), begin=rank * module.weight.numel())
+    """
+
+    def __init__(self, parameter: torch.Tensor, shape: Sequence[int], begin: int) -> None:
+        super().__init__(lambda: parameter)
+        self._shard = Shard(tuple(shape), flat_begin=begin)
+
+    def is_sharded(self) -> bool:
+        return True
+
+    def piece(self, name: str) -> Piece:
+        return Piece(self.tensor(), self._shard)
+
+    def stepped(self) -> Stepped:
+        count = self.tensor().numel()
+        slot = Slot(self.identity(), self._shard.shape, 0, count, self._shard)
+        return Stepped(self.tensor(), slots=(slot,), size=count)
 
 
 class Holders:

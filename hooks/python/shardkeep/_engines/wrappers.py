@@ -9,22 +9,37 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from shardkeep._compat.internals import find_instance
 from shardkeep._engines import deepspeed
-from shardkeep._engines.internals import find_instance
-from shardkeep._engines.joined import Member
 
-_WRAPPED_AS = (
+_WRAPPED_AS: list[tuple[type, str]] = [
     (nn.parallel.DistributedDataParallel, "module"),
     (nn.DataParallel, "module"),
-    (Member, "module"),
     (OptimizedModule, "_orig_mod"),
     (ActivationWrapper, "_checkpoint_wrapped_module"),
     (FullyShardedDataParallel, "_fsdp_wrapped_module"),
-)
+]
+
+
+def register_wrapper(kind: type[nn.Module], attribute: str) -> None:
+    """Teaches Shardkeep a module that only wraps another, so that it adds nothing to names.
+
+    Args:
+        kind: The wrapper's class.
+        attribute: Where it has the module.
+
+    Example:
+        register_wrapper(MyDataParallel, "module")
+    """
+    _WRAPPED_AS.append((kind, attribute))
 
 
 def layers(module: nn.Module) -> list[nn.Module]:
-    """The module, then what it wraps, down to the bare one."""
+    """Returns the module, then what it wraps, down to the bare one.
+
+    Example:
+        ddp, compiled, bare = layers(DistributedDataParallel(torch.compile(model)))
+    """
     for wrapper, attribute in _WRAPPED_AS:
         if isinstance(module, wrapper):
             return [module, *layers(getattr(module, attribute))]

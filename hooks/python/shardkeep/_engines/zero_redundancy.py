@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardkeep._error import Error
+from shardkeep._compat.internals import require
+from shardkeep.errors import RefusedError
 
 
 def inner_optimizer(name: str, optimizer: Any) -> torch.optim.Optimizer | None:
@@ -15,10 +16,13 @@ def inner_optimizer(name: str, optimizer: Any) -> torch.optim.Optimizer | None:
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     if module is None or not isinstance(optimizer, module.ZeroRedundancyOptimizer):
         return None
+    require("ZeroRedundancyOptimizer")
     if optimizer._overlap_with_ddp:
-        raise Error(f"'{name}' steps inside backward (overlap_with_ddp), which is not supported")
+        raise RefusedError(
+            f"'{name}' steps inside backward (overlap_with_ddp), which is not supported"
+        )
     if optimizer.world_size != dist.get_world_size():
-        raise Error(f"'{name}' is sharded over only some ranks, which is not supported")
+        raise RefusedError(f"'{name}' is sharded over only some ranks, which is not supported")
     inner: torch.optim.Optimizer = optimizer.optim
     return inner
 

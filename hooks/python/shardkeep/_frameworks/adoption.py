@@ -19,6 +19,10 @@ def patch() -> None:
     """Gives every Accelerator, Trainer and EMAModel that is made from now on Shardkeep's behaviour.
 
     That includes subclasses, and classes that were imported already. It imports nothing itself.
+
+    Example:
+        shardkeep.patch()
+        trainer = trl.SFTTrainer(model, train_dataset=data)
     """
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 import traceback
@@ -11,8 +12,9 @@ from typing import Any
 
 import safetensors
 
-from shardkeep._core import StrPath
-from shardkeep._error import Error
+from shardkeep.errors import MismatchError
+
+StrPath = str | os.PathLike[str]
 
 _MANIFEST = "shardkeep.json"
 _STOCK_FILES = (
@@ -71,7 +73,7 @@ def loading_stock(folder: StrPath, accelerator: Any) -> Iterator[None]:
     saved = next((name for name, signs in _ENGINE_SIGNS.items() if _has_any(folder, signs)), None)
     here = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP"}.get(accelerator.distributed_type, _PLAIN)
     if saved not in (None, here):
-        raise Error(
+        raise MismatchError(
             f"{source} was saved without Shardkeep under {saved}, and this job runs {here}. "
             + advice
         )
@@ -81,7 +83,7 @@ def loading_stock(folder: StrPath, accelerator: Any) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         if not any(frame.name == "load_checkpoint" for frame in frames):  # DeepSpeed's own
             raise
-        raise Error(
+        raise MismatchError(
             f"DeepSpeed cannot load {source} ({error}). It needs the stage and the number of ranks "
             f"that saved it. {advice}"
         ) from error

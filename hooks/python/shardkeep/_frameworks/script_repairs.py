@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 from accelerate.state import AcceleratorState
 from accelerate.utils import get_active_deepspeed_plugin
 
+from shardkeep._compat.patching import patch
 from shardkeep._frameworks import folders
-from shardkeep._patching import patch
 
 _runs: set[Path] = set()
 
@@ -72,4 +71,4 @@ def _patch_rmtree() -> None:
             path, **{"onexc" if sys.version_info >= (3, 12) else "onerror": unless_gone}
         )
 
-    patch(shutil, "rmtree", remove)
+    patch("shutil:rmtree", remove)

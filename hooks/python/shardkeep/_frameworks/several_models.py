@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardkeep._engines import wrappers
-from shardkeep._engines.joined import Joined, Member
+from shardkeep._frameworks.joined import Joined, Member
+from shardkeep.extend import layers
 
 Prepare = Callable[..., Any]
 
@@ -87,9 +87,9 @@ def _wrapping_policy_for(plugin: Any, model: nn.Module) -> Iterator[None]:
     policy, names = plugin.auto_wrap_policy, plugin.transformer_cls_names_to_wrap
     # Accelerate shards the input embedding last, and fails if a unit has it already.
     embedding = getattr(model, "get_input_embeddings", lambda: None)()
-    layers = {type(one).__name__ for one in model.modules() if embedding not in {*one.modules()}}
+    classes = {type(one).__name__ for one in model.modules() if embedding not in {*one.modules()}}
     own = getattr(model, "_no_split_modules", None) or ()
-    plugin.transformer_cls_names_to_wrap = sorted(layers & {*(names or ())} or layers & {*own})
+    plugin.transformer_cls_names_to_wrap = sorted(classes & {*(names or ())} or classes & {*own})
     try:
         yield
     finally:
@@ -105,7 +105,7 @@ def _keep_recording_outputs(model: nn.Module) -> None:
 
 
 def _bare_parameters(module: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:
-    bare = wrappers.layers(module)[-1]
+    bare = layers(module)[-1]
     found = dict(bare.named_parameters(prefix, recurse=False))
     for key, child in bare.named_children():
         found |= _bare_parameters(child, f"{prefix}.{key}")

@@ -18,7 +18,7 @@ from torch.distributed import _functional_collectives, c10d_logger, distributed_
 _MODULE_CALL = nn.Module.__call__.__code__
 _FORWARD = "_shardkeep_forward"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INTERCEPTION = (_OURS + "_gate", _OURS + "_compat", _OURS + "_patching")
+_INTERCEPTION = (_OURS + "_gate", _OURS + "_compat")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _C10D = (distributed_c10d.__file__, c10d_logger.__file__)
 

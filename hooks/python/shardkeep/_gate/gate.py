@@ -7,12 +7,12 @@ from ctypes import c_uint32, c_void_p
 
 import torch.distributed as dist
 
-from shardkeep._abi import lib
-from shardkeep._calls import check
 from shardkeep._compat import c10d
-from shardkeep._core import Core
-from shardkeep._error import Error
+from shardkeep._core.handle import Core
+from shardkeep._ffi.abi import lib
+from shardkeep._ffi.calls import check
 from shardkeep._gate.calls import Call
+from shardkeep.errors import Error
 
 logger = logging.getLogger("shardkeep")
 

@@ -17,14 +17,14 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 import torch.distributed as dist
 
-from shardkeep import _abi, _devices
 from shardkeep._compat import c10d
 from shardkeep._compat.hook_filter import HookFilter
+from shardkeep._ffi import abi, devices
 from shardkeep._gate import calls, gate
 from shardkeep._gate.gate import Gate, Gates
 
 # Keeps Python's lock, which would take longer to give up and take again than the call does.
-_bypass = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32)(("sk_gate_bypass", _abi.lib))
+_bypass = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32)(("sk_gate_bypass", abi.lib))
 _current_backward = torch._C._current_graph_task_id  # -1 outside any
 
 _keepers: list[Gates] = []
@@ -60,13 +60,13 @@ class Group:
         backward = _current_backward()
         if backward == self._backward or (backward < 0 and self._is_in_forward(operation)):
             for _, handle in self._gates:
-                _bypass(handle, _abi.BYPASS_WITHIN_PASS)
+                _bypass(handle, abi.BYPASS_WITHIN_PASS)
         elif _keepers:
             self._stop(operation, backward)
 
     def before_transfer(self, peer: int, is_send: bool) -> None:
         connect_new_groups()
-        for owner, _ in () if _devices.is_capturing() else self._gates:
+        for owner, _ in () if devices.is_capturing() else self._gates:
             own, other = owner.core.rank, self._members[peer] if peer >= 0 else -1
             ends = (own, other) if is_send else (other, own)
             owner.core.note_transfer(*ends, _current_backward() < 0 and not self._is_trainer())
@@ -99,7 +99,7 @@ class Group:
         gates = self._gates
         if not gates:
             return
-        if captured is not None and _devices.is_capturing():
+        if captured is not None and devices.is_capturing():
             captured.append(self)
             return
         forward = None
@@ -118,7 +118,7 @@ class Group:
             self._last_stop = self._seen(), c10d.count_queued(self._group())
         elif not self._has_spare_backend():
             for _, handle in gates:
-                _bypass(handle, _abi.BYPASS_BACKGROUND)
+                _bypass(handle, abi.BYPASS_BACKGROUND)
 
     def _is_in_forward(self, operation: str) -> bool:
         """A traceback keeps a forward that has raised, so those of an except block look again."""
@@ -158,7 +158,7 @@ def before_replay(collectives: list[Group]) -> None:
     gate.pass_all(stops, calls.Call("a CUDA graph's collectives"))
     for group, count in counts.items():
         for _, handle in list(group._gates) * (count - 1):
-            _bypass(handle, _abi.BYPASS_WITHIN_PASS)
+            _bypass(handle, abi.BYPASS_WITHIN_PASS)
 
 
 def wait_for_all_ranks(name: str) -> None:

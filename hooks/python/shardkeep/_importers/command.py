@@ -6,28 +6,13 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shardkeep._error import Error
+from shardkeep._core.names import check_object_name
 from shardkeep._importers import formats
-from shardkeep._names import check_object_name
-
-
-class CallError(Error):
-    """The command line is at fault, and not the source."""
-
-
-@dataclass(frozen=True)
-class Request:
-    source: Path
-    out: Path
-    format: str
-    object: str
-    step: int | None
-    allow_pickle: bool
-    json: bool
+from shardkeep._importers.request import CallError, Request
+from shardkeep.errors import Error
 
 
 class _Parser(argparse.ArgumentParser):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from shardkeep import _tree
-from shardkeep._abi import Flag, Kind, Spread
-from shardkeep._description import Description
-from shardkeep._error import Error
-from shardkeep._importers.notes import Notes, without_adapter_name
+from shardkeep._core.description import Description
+from shardkeep._ffi.abi import Flag, Kind, Spread
 from shardkeep._tracked.export.layout import Folder, Layout
+from shardkeep._tracked.import_notes import Notes, without_adapter_name
+from shardkeep.errors import Error
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _DDP_PREFIX = "module."

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardkeep._error import Error
 from shardkeep._importers import dcp, deepspeed, frameworks, plain, writer
-from shardkeep._importers.command import CallError, Request
 from shardkeep._importers.contents import Contents, Model, Optimizer
 from shardkeep._importers.reading import Reading
+from shardkeep._importers.request import CallError, Request
+from shardkeep.errors import Error
 
 _READERS: dict[str, Callable[[Path, Reading], Contents]] = {
     "accelerate": frameworks.read_accelerate,

@@ -18,11 +18,11 @@ from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from shardkeep import _heap
-from shardkeep._error import Error
+from shardkeep._compat import heap
 from shardkeep._importers import nesting, progress, unpickling
 from shardkeep._importers.contents import Contents
 from shardkeep._importers.reading import Reading, member_of
+from shardkeep.errors import Error
 
 _METADATA = ".metadata"
 _LEAST_TRIMMED_BYTES = 1 << 20
@@ -54,7 +54,7 @@ def read_tree(folder: Path, reading: Reading) -> dict[str, Any]:
             raise unpickling.unreadable(f"{key} in {folder}", error) from error
         # glibc would keep the freed shards, in holes that add up over a large checkpoint.
         if getattr(planner.entries[key], "nbytes", 0) >= _LEAST_TRIMMED_BYTES:
-            _heap.trim()
+            heap.trim()
 
     progress.each(f"reading {folder.name}", metadata.state_dict_metadata, read_entry)
     # The paths are in the script's order, and the entries in that of the ranks that wrote them.

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from shardkeep._engines.deepspeed import COUNTERS, SCALER_STATE
-from shardkeep._error import Error
 from shardkeep._importers.contents import Contents, Model, Optimizer, Other
-from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes
 from shardkeep._importers.reading import Reading, member_of
 from shardkeep._importers.zero import Partitions, join_frozen
+from shardkeep._tracked.import_notes import UNKNOWN_SCHEDULER, Notes
+from shardkeep.errors import Error
 
 _MODEL_FILE = "mp_rank_00_model_states.pt"
 _UNSUPPORTED = {

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep._error import Error
+from shardkeep._core.names import numbered
 from shardkeep._importers import converted, dcp, deepspeed, nesting, weights
 from shardkeep._importers.contents import Contents, Model, Optimizer, Other
-from shardkeep._importers.notes import Notes
 from shardkeep._importers.reading import Reading, read_json
-from shardkeep._names import numbered
+from shardkeep._tracked.import_notes import Notes
+from shardkeep.errors import Error
 
 _TRAINER_STATE = "trainer_state.json"
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")

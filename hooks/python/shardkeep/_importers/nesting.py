@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from shardkeep._core.names import numbered
 from shardkeep._importers.contents import Contents, Model, Optimizer, Other, bare_keys, is_weight
-from shardkeep._importers.notes import Notes
-from shardkeep._names import numbered
+from shardkeep._tracked.import_notes import Notes
 
 KeyPath = tuple[str, ...]
 

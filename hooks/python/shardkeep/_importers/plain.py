@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from shardkeep._error import Error
 from shardkeep._importers import converted, nesting, weights
 from shardkeep._importers.contents import Contents, Model
 from shardkeep._importers.reading import Reading
+from shardkeep.errors import Error
 
 
 def read(source: Path, reading: Reading) -> Contents:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from shardkeep._error import Error
 from shardkeep._importers import unpickling
+from shardkeep.errors import Error
 
 _BLOCK_BYTES = 64 << 20
 _LEAST_MAPPED_BYTES = 16 << 10

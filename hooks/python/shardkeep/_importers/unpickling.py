@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-from shardkeep._error import Error
+from shardkeep.errors import Error
 
 
 class Record(types.SimpleNamespace):

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from shardkeep._error import Error
 from shardkeep._importers.reading import Reading, member_of, read_json
+from shardkeep.errors import Error
 
 _INDEX = ".index.json"
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardkeep._abi import Flag, Kind, Part
-from shardkeep._core import Core
-from shardkeep._description import Description
-from shardkeep._error import Error
+from shardkeep._core.description import Description
+from shardkeep._core.handle import Core
+from shardkeep._core.offer import Offer
+from shardkeep._ffi.abi import Flag, Kind, Part
 from shardkeep._importers import progress
 from shardkeep._importers.contents import Contents, Model, Optimizer, Other
-from shardkeep._offer import Offer
+from shardkeep._runtime.callbacks import Callbacks
 from shardkeep._tracked.base import Loading, Restoration, Tracked
 from shardkeep._tracked.registry import Registry
-from shardkeep._trainer import Trainer
 from shardkeep._tree import tensors_in
+from shardkeep.errors import Error
 
 _POOL_MIB = 64
 _COUNTER = "@steps"
@@ -48,7 +48,7 @@ def write(contents: Contents, out: Path, warn: Callable[[str], None]) -> None:
         descriptions.append(Description(_COUNTER, Kind.OPTIMIZER, flags=Flag.LEFT_OUT))
     registry = Registry()
     registry.objects = {one.name: _Described(one) for one in descriptions}
-    core = Core({"checkpoint": {"pool_mib": _POOL_MIB}}, Trainer(registry))
+    core = Core({"checkpoint": {"pool_mib": _POOL_MIB}}, Callbacks(registry))
     try:
         core.track(list(registry.objects))
         for name, count in steps.items():

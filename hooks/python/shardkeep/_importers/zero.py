@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from shardkeep._error import Error
 from shardkeep._importers import progress
 from shardkeep._importers.contents import Optimizer, as_kept, bare_keys
 from shardkeep._importers.reading import Reading
+from shardkeep.errors import Error
 
 _FILE = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 

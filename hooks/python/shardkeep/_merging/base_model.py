@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardkeep._error import Error
+from shardkeep.errors import Error
 
 _LIBRARIES = ("transformers", "diffusers")
 _CONVOLUTIONS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from shardkeep._error import Error
-from shardkeep._native import native_file
+from shardkeep._ffi.native import native_file
+from shardkeep.errors import Error
 
 _FLAG = "--merge-adapter"
 

@@ -13,16 +13,17 @@ import torch
 from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
-from shardkeep._abi import Flag
+from shardkeep._core.names import list_some
+from shardkeep._core.offer import Offer
+from shardkeep._core.read import read_object
 from shardkeep._engines.pieces import Piece
-from shardkeep._error import Error, list_some
-from shardkeep._keeper import Keeper
+from shardkeep._ffi.abi import Flag
 from shardkeep._merging import base_model
-from shardkeep._offer import Offer
-from shardkeep._read import read_object
 from shardkeep._tracked.export.adapters import PEFT_PREFIX
 from shardkeep._tracked.export.layout import KEY
 from shardkeep._tracked.models.fingerprints import refuse_other_values
+from shardkeep.errors import Error
+from shardkeep.keeper import Keeper
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 

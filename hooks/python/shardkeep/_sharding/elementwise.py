@@ -13,9 +13,9 @@ import torch
 from torch.optim import Optimizer
 
 from shardkeep._engines.own import own_weight
-from shardkeep._error import Error
 from shardkeep._tracked.random_streams import ProcessStreams
 from shardkeep._tree import leaves_in
+from shardkeep.errors import RefusedError
 
 logger = logging.getLogger("shardkeep")
 
@@ -30,7 +30,7 @@ Weights = list[list[torch.Tensor]]  # by group
 
 def refuse_unless_elementwise(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
-    refusal = Error(
+    refusal = RefusedError(
         f"{name} does not work element by element, so it cannot step this rank's slices; use the "
         "ddp strategy, or another optimizer"
     )

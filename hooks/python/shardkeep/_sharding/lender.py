@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardkeep import _dtypes, _process_group
-from shardkeep._calls import callback
-from shardkeep._error import Error
-from shardkeep._sharding import abi, memory
+from shardkeep._compat import process_group
+from shardkeep._ffi import dtypes, sharding_abi
+from shardkeep._ffi.calls import callback
+from shardkeep._sharding import memory
 from shardkeep._sharding.groups import Groups
+from shardkeep.errors import RefusedError
 
 
 @dataclass
@@ -26,7 +27,7 @@ class _Work:
 class Lender:
     def __init__(self, groups: Groups, device: torch.device) -> None:
         self.device = device
-        self.rank, self.ranks = _process_group.rank_and_ranks()
+        self.rank, self.ranks = process_group.rank_and_ranks()
         self.frees_weights = False
         self._source = groups
         self._buffers: list[memory.Buffer] = []
@@ -35,14 +36,14 @@ class Lender:
         self._works: dict[int, _Work] = {}
         self._last_reduction: Any = None
         self._numbers = itertools.count(1)
-        self.table = abi.Lender(
+        self.table = sharding_abi.Lender(
             **{
                 name: kind(callback(getattr(self, f"_{name}")))
-                for name, kind in abi.LENDER_CALLBACKS.items()
+                for name, kind in sharding_abi.LENDER_CALLBACKS.items()
             }
         )
 
-    def view(self, span: abi.Span) -> torch.Tensor:
+    def view(self, span: sharding_abi.Span) -> torch.Tensor:
         """With a version counter of its own, so that a gather is no change to autograd."""
         view: torch.Tensor = self._buffers[span.buffer - 1].tensor.narrow(
             0, span.offset, span.count
@@ -50,7 +51,7 @@ class Lender:
         return view.data
 
     @contextlib.contextmanager
-    def placing(self, placement: abi.Placement) -> Iterator[memory.Buffer]:
+    def placing(self, placement: sharding_abi.Placement) -> Iterator[memory.Buffer]:
         """Gives the buffer of the weights. torch makes no view of memory that is not there."""
         spans = [span for span in (placement.weights, placement.gradients) if span.buffer]
         buffers = [self._buffers[span.buffer - 1] for span in spans]
@@ -73,7 +74,7 @@ class Lender:
         self._buffers.clear()
 
     def _allocate(self, dtype: bytes, count: int, buffer: Any) -> None:
-        self._buffers.append(memory.allocate(_dtypes.DTYPES[dtype], count, self.device))
+        self._buffers.append(memory.allocate(dtypes.DTYPES[dtype], count, self.device))
         buffer[0] = len(self._buffers)
 
     def _set_resident(self, buffer: int, resident: int) -> None:
@@ -84,7 +85,9 @@ class Lender:
 
     def _split(self, size: int, stride: int, group: Any) -> None:
         if size < 1 or stride < 1 or self.ranks % (size * stride):
-            raise Error(f"{self.ranks} ranks do not divide into groups of {size}, {stride} apart")
+            raise RefusedError(
+                f"{self.ranks} ranks do not divide into groups of {size}, {stride} apart"
+            )
         self._shapes.append((size, stride))
         group[0] = len(self._shapes)
 

@@ -9,17 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardkeep._abi import lib
-from shardkeep._calls import check
-from shardkeep._core import Core
+from shardkeep._core.handle import Core
 from shardkeep._engines.own import own_weight
-from shardkeep._error import Error
-from shardkeep._sharding import abi, optimizers
+from shardkeep._ffi import sharding_abi
+from shardkeep._ffi.abi import lib
+from shardkeep._ffi.calls import check
+from shardkeep._sharding import optimizers
 from shardkeep._sharding.groups import Groups
 from shardkeep._sharding.lender import Lender
 from shardkeep._sharding.nested import map_tensors, needing_gradients, tensors_in, with_own_views
 from shardkeep._sharding.outline import Outline
 from shardkeep._sharding.parameter import ShardedParameter
+from shardkeep.errors import MismatchError, RefusedError
 
 
 class ShardedModel:
@@ -38,7 +39,7 @@ class ShardedModel:
         earlier: set[Any] = {w.owner for e in outline.entries if (w := own_weight(e.parameter))}
         given = {entry.parameter for entry in outline.entries}
         if any(one.master not in given for model in earlier for one in model._parameters):
-            raise Error(
+            raise RefusedError(
                 "this model has some of the weights of another that is sharded already; shard one "
                 "module that holds them both, or the shared part on its own and not those around it"
             )
@@ -80,7 +81,7 @@ class ShardedModel:
         optimizers.install_patches()
 
     def __reduce__(self) -> NoReturn:
-        raise Error("a sharded model cannot be copied or pickled; use keeper.gather()")
+        raise RefusedError("a sharded model cannot be copied or pickled; use keeper.gather()")
 
     def is_accumulating(self) -> bool:
         return bool(lib.sk_sharding_is_accumulating(self._handle))
@@ -163,7 +164,10 @@ class ShardedModel:
         watched: list[Any] = []
         if records and not self._is_whole:
             *inputs, watched = with_own_views(inputs[0], inputs[1], self._lender.device)
-        flags = abi.FORWARD_RECORDS * records | abi.FORWARD_INPUT_GRADIENTS * bool(watched)
+        flags = (
+            sharding_abi.FORWARD_RECORDS * records
+            | sharding_abi.FORWARD_INPUT_GRADIENTS * bool(watched)
+        )
         check(lib.sk_sharding_begin_forward(self._handle, unit, flags))
         self._show_whole(unit)
         # Autograd runs the newest node first, so any of these runs after all of the unit's own.
@@ -174,7 +178,9 @@ class ShardedModel:
 
     def _begin_pass(self, inputs: Any) -> Any:
         if not self._is_filled:
-            raise Error("the model was made on the meta device and has no weights yet; load some")
+            raise RefusedError(
+                "the model was made on the meta device and has no weights yet; load some"
+            )
         for one in self._parameters:
             one.follow_script()
         if torch.is_grad_enabled() and self._root.training and not self.is_accumulating():
@@ -204,7 +210,7 @@ class ShardedModel:
                 one.show_master()
         check(lib.sk_sharding_end_forward(self._handle, unit))
         if changed and output is not None:
-            raise Error(
+            raise RefusedError(
                 f"the forward has changed {changed[0]} in place, as Embedding's max_norm does, but "
                 "it has only a copy; change the parameter between steps instead"
             )
@@ -217,7 +223,7 @@ class ShardedModel:
 
     def _before_backward(self, unit: int, made_after: int, _gradients: Any) -> None:
         if torch.is_grad_enabled() and self._lender.frees_weights:
-            raise Error(
+            raise RefusedError(
                 "a backward with create_graph=True needs weights that stay; use ddp, or zero with "
                 "stage 1 or 2"
             )
@@ -228,8 +234,11 @@ class ShardedModel:
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
             for one in self._parameters:
                 one.begin_backward()
-        flags = abi.BACKWARD_IN_REVERSE | abi.BACKWARD_SYNCHRONIZES * self._synchronizes
-        flags |= abi.BACKWARD_OF_OLD_FORWARD * (made_after != self._backwards)
+        flags = (
+            sharding_abi.BACKWARD_IN_REVERSE
+            | sharding_abi.BACKWARD_SYNCHRONIZES * self._synchronizes
+        )
+        flags |= sharding_abi.BACKWARD_OF_OLD_FORWARD * (made_after != self._backwards)
         check(lib.sk_sharding_begin_backward(self._handle, unit, flags))
         self._show_whole(unit)  # for activation checkpointing within it
 
@@ -285,7 +294,7 @@ def _choose_device(root: nn.Module) -> torch.device:
     """That of the weights, unless NCCL is all that there is to carry them."""
     gpus = {parameter.device for parameter in root.parameters() if parameter.is_cuda}
     if len(gpus) > 1:
-        raise Error("the model is on several GPUs, but a rank shards it on one")
+        raise RefusedError("the model is on several GPUs, but a rank shards it on one")
     if not gpus and dist.is_initialized() and dist.get_backend() == "nccl":
         return torch.device("cuda", torch.cuda.current_device())
     return gpus.pop() if gpus else torch.device("cpu")
@@ -301,7 +310,7 @@ def _place_buffers(root: nn.Module, device: torch.device) -> None:
                 buffer.data = buffer.to(device)
             elif key in module._non_persistent_buffers_set:
                 name = f"{prefix}.{key}".lstrip(".")
-                raise Error(
+                raise MismatchError(
                     f"{name} is on the meta device and in no checkpoint; give it its values"
                 )
             else:
@@ -316,14 +325,14 @@ def _call_if_alive(method: Any, *args: Any) -> None:
 
 def _refuse_use_outside(name: str, master: torch.Tensor) -> None:
     master.grad = None
-    raise Error(
+    raise RefusedError(
         f"{name} is used outside its unit's forward, where its gradient would not be averaged; "
         "call the model itself, and choose a module around that use as the unit"
     )
 
 
 def _refuse_state_dict(*_: Any) -> None:
-    raise Error(
+    raise RefusedError(
         "state_dict() of a sharded model would give this rank's slices; use keeper.state_dict(), "
         "keeper.gather() or unwrap_model()"
     )

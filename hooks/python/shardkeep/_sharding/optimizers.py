@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.optim import optimizer as hooks
 
+from shardkeep._compat.patching import patch
 from shardkeep._engines.own import own_weight
-from shardkeep._patching import patch
 from shardkeep._sharding.elementwise import refuse_unless_elementwise
 
 models: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -117,9 +117,9 @@ def _unscale(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: A
 def install_patches() -> None:
     hooks.register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
     hooks.register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
-    patch(torch.nn.utils.clip_grad, "_get_total_norm", _total_norm)
-    patch(torch.nn.utils, "get_total_norm", _total_norm)
-    patch(torch.amp.GradScaler, "_unscale_grads_", _unscale)
-    patch(torch.optim.Optimizer, "zero_grad", functools.partial(_zero_grad, _parameters_of))
-    patch(torch.nn.Module, "zero_grad", functools.partial(_zero_grad, torch.nn.Module.parameters))
-    patch(torch.autograd, "backward", _backward)
+    patch("torch.nn.utils.clip_grad:_get_total_norm", _total_norm)
+    patch("torch.nn.utils:get_total_norm", _total_norm)
+    patch("torch.amp:GradScaler._unscale_grads_", _unscale)
+    patch("torch.optim:Optimizer.zero_grad", functools.partial(_zero_grad, _parameters_of))
+    patch("torch.nn:Module.zero_grad", functools.partial(_zero_grad, torch.nn.Module.parameters))
+    patch("torch.autograd:backward", _backward)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from shardkeep import _dtypes
-from shardkeep._abi import array_of, to_c
-from shardkeep._description import check_storable
-from shardkeep._engines import fsdp1, wrappers
+from shardkeep._core.description import check_storable
+from shardkeep._engines import wrappers
 from shardkeep._engines.own import own_weight
-from shardkeep._error import Error
-from shardkeep._sharding import abi
+from shardkeep._engines.registry import is_held
+from shardkeep._ffi import dtypes, sharding_abi
+from shardkeep._ffi.abi import array_of, to_c
+from shardkeep.errors import RefusedError
 
 
 @dataclass
@@ -52,36 +52,38 @@ class Outline:
 
     def to_c(
         self, is_chosen: Callable[[nn.Module], bool], unit_size: int, dtype: torch.dtype | None
-    ) -> abi.Model:
+    ) -> sharding_abi.Model:
         numbers = {module: number for number, module in enumerate(self.modules)}
         parents = {module: self._paths[path[:-1]] for path, module in reversed(self._paths.items())}
         modules = [
-            abi.Module(
-                flags=(abi.MODULE_CHOSEN if is_chosen(module) else 0)
-                | (0 if _is_called(module, parents[module]) else abi.MODULE_NO_FORWARD),
+            sharding_abi.Module(
+                flags=(sharding_abi.MODULE_CHOSEN if is_chosen(module) else 0)
+                | (0 if _is_called(module, parents[module]) else sharding_abi.MODULE_NO_FORWARD),
                 class_name=to_c(type(module).__name__),
                 parent=numbers[parents[module]],
             )
             for module in self.modules
         ]
         parameters = [
-            abi.Parameter(
-                flags=(abi.PARAMETER_TRAINABLE if entry.parameter.requires_grad else 0)
-                | (abi.PARAMETER_KEEPS_DTYPE if _has_statistics(entry.places[0][0]) else 0),
+            sharding_abi.Parameter(
+                flags=(sharding_abi.PARAMETER_TRAINABLE if entry.parameter.requires_grad else 0)
+                | (
+                    sharding_abi.PARAMETER_KEEPS_DTYPE if _has_statistics(entry.places[0][0]) else 0
+                ),
                 name=to_c(entry.name),
-                dtype=_dtypes.NAMES[entry.parameter.dtype],
+                dtype=dtypes.NAMES[entry.parameter.dtype],
                 elements=torch.Size(entry.shape).numel(),
                 module=numbers[self._paths[tuple(entry.path)]],
             )
             for entry in self.entries
         ]
-        return abi.Model(
-            modules=array_of(abi.Module, modules),
+        return sharding_abi.Model(
+            modules=array_of(sharding_abi.Module, modules),
             module_count=len(modules),
-            parameters=array_of(abi.Parameter, parameters),
+            parameters=array_of(sharding_abi.Parameter, parameters),
             parameter_count=len(parameters),
             unit_size=unit_size,
-            compute_dtype=dtype and _dtypes.NAMES[dtype],
+            compute_dtype=dtype and dtypes.NAMES[dtype],
         )
 
 
@@ -103,9 +105,9 @@ def _has_statistics(module: nn.Module) -> bool:
 def _refuse_unsupported(root: nn.Module, entries: list[Entry]) -> None:
     engines = (nn.parallel.DistributedDataParallel, torch.distributed.fsdp.FSDPModule)
     if any(isinstance(m, engines) or wrappers.is_deepspeed_engine(m) for m in root.modules()):
-        raise Error("another engine has wrapped this model already; track it as it is")
+        raise RefusedError("another engine has wrapped this model already; track it as it is")
     for entry in entries:
-        if fsdp1.is_flattened(entry.parameter) or hasattr(entry.parameter, "ds_id"):
-            raise Error("another engine has sharded this model already; track it as it is")
+        if is_held(entry.parameter) and not own_weight(entry.parameter):
+            raise RefusedError("another engine has sharded this model already; track it as it is")
         if not entry.parameter.is_meta:
             check_storable(entry.name, entry.parameter)

@@ -2,13 +2,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardkeep import _heap
+from shardkeep._compat import heap
 from shardkeep._engines.own import Owner, OwnWeight, own_weight
 from shardkeep._engines.pieces import Piece, Shard, Slot
-from shardkeep._error import Error
-from shardkeep._sharding import abi
+from shardkeep._ffi import sharding_abi
 from shardkeep._sharding.lender import Lender
 from shardkeep._sharding.outline import Entry
+from shardkeep.errors import RefusedError
 
 # glibc keeps the pages of freed tensors, and does not reuse them for the next aligned one.
 _LARGE_BYTES = 1 << 18
@@ -21,7 +21,7 @@ class ShardedParameter:
     """
 
     def __init__(
-        self, owner: Owner, entry: Entry, placement: abi.Placement, lender: Lender
+        self, owner: Owner, entry: Entry, placement: sharding_abi.Placement, lender: Lender
     ) -> None:
         self.name, self.master = entry.name, entry.parameter
         self._places = list(dict.fromkeys(entry.places))
@@ -37,7 +37,7 @@ class ShardedParameter:
             )
             self.master.data, self.master.grad = self._own, None
             if self._own.nbytes >= _LARGE_BYTES:
-                _heap.trim()
+                heap.trim()
         else:
             torch.utils.swap_tensors(
                 self.master, nn.Parameter(self._own, self.master.requires_grad)
@@ -81,18 +81,20 @@ class ShardedParameter:
         master = self.master
         # Copying new data in would destroy the old, which a script that swaps means to put back.
         if master.dtype != self._own.dtype or master.data_ptr() != self._own.data_ptr():
-            raise Error(
+            raise RefusedError(
                 f"{self.name} was cast or replaced after shard(); cast before that call, and give "
                 "it new values with copy_()"
             )
         if len(master._post_accumulate_grad_hooks or ()) > self.is_trainable:
-            raise Error(
+            raise RefusedError(
                 f"{self.name} has a hook that follows accumulation, but its gradient is complete "
                 "only after the backward; do that work there"
             )
         if master.requires_grad != self.wholes[0].requires_grad:
             if not self.is_trainable:
-                raise Error(f"{self.name} was frozen at shard(); freeze it only after that call")
+                raise RefusedError(
+                    f"{self.name} was frozen at shard(); freeze it only after that call"
+                )
             for whole in self.wholes:
                 whole.requires_grad_(master.requires_grad)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from shardkeep._abi import Part, Repair
-from shardkeep._description import Description
-from shardkeep._offer import Offer
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer
+from shardkeep._ffi.abi import Part, Repair
 from shardkeep._tracked.export.layout import Layout
 
 # The parts that each mark asks for, on the trainer's thread.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardkeep._description import Description
+from shardkeep._core.description import Description
 from shardkeep._engines.dtensor import locals_of
 from shardkeep._tracked.changes.imprint import Imprint
 

@@ -4,24 +4,37 @@ import ctypes
 import functools
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from shardkeep._abi import Kind, Part
-from shardkeep._description import Description
-from shardkeep._offer import Offer
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer
+from shardkeep._ffi.abi import Kind, Part
 from shardkeep._tracked.base import AT_MARK, Loading, Restoration
 from shardkeep._tracked.stateful import TrackedPerRank
 from shardkeep._tree import generators
 
-GENERATORS = tuple(generators.KINDS.values())
-PROCESS_WIDE = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 
+class RandomStates:
+    """Gives random number generators `state_dict()` and `load_state_dict()`.
 
-class Streams:
-    """Gives generators the state_dict() protocol."""
+    Args:
+        by_name: The generators.
+
+    Example:
+        before = RandomStates(RandomStates.GLOBAL).state_dict()
+    """
+
+    GLOBAL: ClassVar[dict[str, Any]] = {
+        "python": random,
+        "numpy": np.random,
+        "torch": torch.default_generator,
+    }
+    """Those of Python, NumPy and torch's CPU."""
+    TYPES: ClassVar[tuple[type, ...]] = tuple(generators.KINDS.values())
+    """The classes of the others that it takes."""
 
     def __init__(self, by_name: dict[str, Any]) -> None:
         self._generators = by_name
@@ -35,11 +48,11 @@ class Streams:
             generators.set_state(self._generators[key], state[key])
 
 
-class ProcessStreams(Streams):
+class ProcessStreams(RandomStates):
     """With that of this rank's GPU, once the script has begun to use one."""
 
     def __init__(self, gpu: torch.device | None) -> None:
-        super().__init__(PROCESS_WIDE)
+        super().__init__(RandomStates.GLOBAL)
         self._gpu = gpu or "cuda"  # not every script makes its model's GPU the current one
         self._python = _Reread(random.getstate.__self__)  # type: ignore[attr-defined]
         self._numpy = _Reread(np.random.get_state.__self__)  # type: ignore[attr-defined]
@@ -61,17 +74,14 @@ class ProcessStreams(Streams):
 
 
 class TrackedStreams(TrackedPerRank):
-    def __init__(self, name: str, streams: Streams, rank: int) -> None:
-        super().__init__(name, streams)
+    def __init__(self, name: str, streams: RandomStates, rank: int) -> None:
+        super().__init__(name, streams, needs_copy=False)
         self._rank = rank
         self._last: tuple[dict[str, Any], Description] | None = None
 
     @classmethod
     def process_wide(cls, rank: int, gpu: torch.device | None) -> "TrackedStreams":
         return cls("@random", ProcessStreams(gpu), rank)
-
-    def keep(self) -> Any:
-        return self._stateful.state_dict()  # copies already
 
     def describe(self, parts: Part, kept: Any) -> Description:
         """A save asks for the mark's and the call's, which are mostly the same."""

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from shardkeep import _process_group
-from shardkeep._abi import Repair
+from shardkeep._compat import process_group
+from shardkeep._core.offer import Offer
 from shardkeep._engines import deepspeed, wrappers
-from shardkeep._error import Error
-from shardkeep._offer import Offer
+from shardkeep._ffi.abi import Repair
 from shardkeep._tracked import random_streams
 from shardkeep._tracked.base import Loading, Restoration, SelfTracking, Tracked
 from shardkeep._tracked.changes.unseen import Untrained
@@ -23,6 +22,7 @@ from shardkeep._tracked.optimizers import masters
 from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.random_streams import TrackedStreams
 from shardkeep._tracked.stateful import PerRank, TrackedPerRank, TrackedStateful
+from shardkeep.errors import RefusedError
 
 # These have a position in the data, which moves on as soon as a peer fetches its next batch.
 _DATA_SOURCES = (data.DataLoader, data.Sampler, data.Dataset)
@@ -30,7 +30,7 @@ _DATA_SOURCES = (data.DataLoader, data.Sampler, data.Dataset)
 
 class Registry:
     def __init__(self) -> None:
-        self._rank = _process_group.rank_and_ranks()[0]
+        self._rank = process_group.rank_and_ranks()[0]
         # Replaced, never changed, since other threads read it.
         self.objects: dict[str, Tracked] = {}
         self._models: list[TrackedModel] = []
@@ -45,12 +45,10 @@ class Registry:
         """Gives the new names, and takes the objects back if the block raises."""
         # Models go first, since an optimizer's engine is found through them.
         added: dict[str, Tracked] = dict.fromkeys(objects)  # type: ignore[assignment]
-        engines = [engine for model in self.models() for engine in model.deepspeed]
         for name in sorted(
             objects, key=lambda name: not isinstance(objects[name], torch.nn.Module)
         ):
-            added[name] = one = self._wrap(name, objects[name], engines)
-            engines += one.deepspeed if isinstance(one, TrackedModel) else []
+            added[name] = self._wrap(name, objects[name])
         before = self.objects
         streams = TrackedStreams.process_wide(self._rank, _first_gpu(before | added))
         added[streams.name] = streams
@@ -136,33 +134,37 @@ class Registry:
             }
         )
 
-    def _wrap(self, name: str, given: Any, engines: list[deepspeed.Engine]) -> Tracked:
+    def _wrap(self, name: str, given: Any) -> Tracked:
+        if hasattr(type(given), "__shardkeep__"):
+            given = given.__shardkeep__()
         if isinstance(given, SelfTracking):
             return given._tracked_as(name)
         declared = isinstance(given, PerRank)
         one = wrappers.bare_optimizer(given._wrapped if declared else given)
         is_optimizer = isinstance(one, torch.optim.Optimizer) or deepspeed.is_optimizer_wrapper(one)
         if isinstance(self.objects.get(name), TrackedOptimizer) and not is_optimizer:
-            raise Error(f"'{name}' is tracked as an optimizer, so only another can replace it")
+            raise RefusedError(
+                f"'{name}' is tracked as an optimizer, so only another can replace it"
+            )
         if is_optimizer:
             if declared:
-                raise Error(f"'{name}' is an optimizer, which cannot be per-rank")
-            engine = deepspeed.find_engine_of(one, engines)
+                raise RefusedError(f"'{name}' is an optimizer, which cannot be per-rank")
+            engine = deepspeed.find_stepper(one)
             if not engine and not hasattr(one, "_optimizer_step_pre_hooks"):
-                raise Error(f"'{name}' wraps another optimizer; track the one that it wraps")
+                raise RefusedError(f"'{name}' wraps another optimizer; track the one that it wraps")
             return TrackedOptimizer(name, one, engine, self.models)
-        if isinstance(one, random_streams.GENERATORS):
-            return TrackedStreams(name, random_streams.Streams({"generator": one}), self._rank)
+        if isinstance(one, random_streams.RandomStates.TYPES):
+            return TrackedStreams(name, random_streams.RandomStates({"generator": one}), self._rank)
         if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
             hint = (
                 "; use torchdata's StatefulDataLoader" if isinstance(one, data.DataLoader) else ""
             )
-            raise Error(
+            raise RefusedError(
                 f"'{name}' is a {type(one).__qualname__}, which lacks state_dict() or "
                 f"load_state_dict(){hint}"
             )
         if declared or isinstance(one, _DATA_SOURCES):
-            return TrackedPerRank(name, one)
+            return TrackedPerRank(name, one, not declared or given._needs_copy)
         if isinstance(one, torch.nn.Module):
             return TrackedModel(name, one)
         return TrackedStateful(name, one)

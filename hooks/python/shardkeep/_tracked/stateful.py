@@ -6,29 +6,30 @@ from typing import Any
 
 import torch
 
-from shardkeep import _process_group
-from shardkeep._abi import Flag, Kind, Part, Repair, Spread
-from shardkeep._description import Description, MarkDescription
+from shardkeep._compat import process_group
+from shardkeep._core.description import Description, MarkDescription
+from shardkeep._core.offer import Offer, Stored
 from shardkeep._engines.dtensor import DTensor, is_sharded
-from shardkeep._error import Error
-from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes, unflatten
-from shardkeep._offer import Offer, Stored
+from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked.base import (
     AT_MARK,
     Loading,
     Restoration,
     Tracked,
 )
+from shardkeep._tracked.import_notes import UNKNOWN_SCHEDULER, Notes, unflatten
 from shardkeep._tracked.models.extras import read_state_dict, reading_safely
 from shardkeep._tracked.schedules import regroup
 from shardkeep._tracked.slow_copies import CopyTimer
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tree import Context, tensors_in
+from shardkeep.errors import RefusedError
 
 
 @dataclass(frozen=True)
 class PerRank:
     _wrapped: Any
+    _needs_copy: bool = True
 
     # For Accelerate, which registers only what has these.
     def state_dict(self) -> Any:
@@ -38,12 +39,22 @@ class PerRank:
         self._wrapped.load_state_dict(state)
 
 
-def per_rank(stateful: Any) -> PerRank:
-    """Declares, for `Keeper.track`, an object of which each rank has its own.
+def per_rank(stateful: Any, *, copy: bool = True) -> PerRank:
+    """Declares an object of which each rank has its own.
 
-    Its state is copied at every mark, so that it can be saved when another rank calls.
+    Its state is read at every step, so that it can be saved when another rank calls.
+
+    Args:
+        stateful: Anything with `state_dict()` and `load_state_dict()`.
+        copy: False if its `state_dict()` shares nothing with it, and so needs no deep copy.
+
+    Returns:
+        What to give `Keeper.track` in its place.
+
+    Example:
+        keeper.track(replay_buffer=shardkeep.per_rank(buffer))
     """
-    return PerRank(stateful)
+    return PerRank(stateful, copy)
 
 
 class TrackedStateful(Tracked):
@@ -55,11 +66,11 @@ class TrackedStateful(Tracked):
         self._context = Context(getattr(stateful, "scheduler", stateful))  # inside Accelerate's
         self._sharded = False
         self._without_spans = MarkDescription(name, Kind.OTHER)
-        before = _process_group.count_collectives()
+        before = process_group.count_collectives()
         with reading_safely(name):
             list(tensors_in(self._read()))  # which reads the objects within, too
-        if _process_group.count_collectives() != before:
-            raise Error(
+        if process_group.count_collectives() != before:
+            raise RefusedError(
                 f"state_dict() of '{name}' issues a collective, which would hang when one rank "
                 "saves; have it return its DTensors as they are"
             )
@@ -119,11 +130,14 @@ class TrackedStateful(Tracked):
 
 
 class TrackedPerRank(TrackedStateful):
-    def __init__(self, name: str, stateful: Any) -> None:
+    def __init__(self, name: str, stateful: Any, needs_copy: bool = True) -> None:
         super().__init__(name, stateful)
+        self._needs_copy = needs_copy
         self._timer = CopyTimer(f"'{name}' is per-rank, so its state_dict()")
 
     def keep(self) -> Any:
+        if not self._needs_copy:
+            return self._stateful.state_dict()
         return self._timer.run(lambda: copy.deepcopy(self._read()))
 
     def describe(self, parts: Part, kept: Any) -> Description:
@@ -133,5 +147,7 @@ class TrackedPerRank(TrackedStateful):
         if Part.MOVING in parts:
             add_tree(description, self.name, kept, Spread.PRIVATE, self._context)
             if description.flags & Flag.SHARDED:
-                raise Error(f"'{self.name}' has DTensors, so it is not per-rank; track it as it is")
+                raise RefusedError(
+                    f"'{self.name}' has DTensors, so it is not per-rank; track it as it is"
+                )
         return description

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from shardkeep import _tree
-from shardkeep._abi import Spread
-from shardkeep._description import Description
-from shardkeep._offer import Offer, Stored
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer, Stored
+from shardkeep._ffi.abi import Spread
 from shardkeep._tree import Context
 
 # Takes a tensor's name, node, stored form and live counterpart, and adds it to the destination.

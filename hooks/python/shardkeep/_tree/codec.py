@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardkeep._error import Error
 from shardkeep._tree import generators, instances, leaves
+from shardkeep.errors import MismatchError, RefusedError
 
 # Takes a tensor and its name. Returns what else the tensor's node should note.
 TensorSink = Callable[[str, torch.Tensor], Mapping[str, Any] | None]
@@ -120,7 +120,7 @@ class _Encoder:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
             return self._encode_numpy(value, name)
         if depth >= _MAX_DEPTH:
-            raise Error(f"{name} is nested more than {_MAX_DEPTH} deep, or contains itself")
+            raise RefusedError(f"{name} is nested more than {_MAX_DEPTH} deep, or contains itself")
         return self._encode_container(value, name, depth + 1)
 
     def _encode_container(self, value: Any, name: str, depth: int) -> Any:
@@ -180,7 +180,7 @@ class _Encoder:
                 "class": instances.name_of(kind),
                 **self._identify(value, name),
             }
-        raise Error(
+        raise RefusedError(
             f"{name} is a {kind.__qualname__}, which cannot be saved without pickle; have "
             "state_dict() give tensors, numbers, strings, and lists or dicts of them"
         )
@@ -264,7 +264,9 @@ class _Decoder:
                 return _SEQUENCES[tag](self._items(content, live))
             case _ if tag in _MAPPINGS:
                 return _MAPPINGS[tag](self._mapping(content, live))
-        raise Error(f"the checkpoint has a value tagged {tag}, which this Shardkeep does not know")
+        raise MismatchError(
+            f"the checkpoint has a value tagged {tag}, which this Shardkeep does not know"
+        )
 
     def _items(self, nodes: list[Any], live: Any) -> list[Any]:
         if _are_plain(nodes):
@@ -292,13 +294,15 @@ class _Decoder:
     def _parameter(self, key: str) -> Any:
         parameters = self.context.parameters
         if parameters is not None and key not in parameters:
-            raise Error(f"the stored state refers to {key}, which the optimizer does not step")
+            raise MismatchError(
+                f"the stored state refers to {key}, which the optimizer does not step"
+            )
         return key if parameters is None else parameters[key]
 
     def _stateful(self, content: Any, live: Any) -> Any:
         if not instances.is_stateful(live):
             if self.loads or not self.is_final:
-                raise Error(
+                raise MismatchError(
                     f"the stored state of a {type(self.context.owner).__name__} has an object with "
                     f"a state_dict() where it now has {live!r}; make that object before the load"
                 )

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from shardkeep._error import Error
+from shardkeep.errors import MismatchError
 
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _WHOLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, enum.Enum, type, types.ModuleType)
@@ -43,9 +43,9 @@ def can_be_made(kind: type, owner: object) -> bool:
 def find_class(name: str, owner: object) -> Any:
     kind = _look_up(name)
     if not isinstance(kind, type):
-        raise Error(f"the checkpoint has a {name}; import that class before the load")
+        raise MismatchError(f"the checkpoint has a {name}; import that class before the load")
     if not can_be_made(kind, owner):
-        raise Error(f"the checkpoint has a {name}, which only a pickle could make")
+        raise MismatchError(f"the checkpoint has a {name}, which only a pickle could make")
     return kind
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shardkeep._error import Error
+from shardkeep.errors import MismatchError
 
 
 def _base64(data: bytes | bytearray) -> str:
@@ -25,7 +25,7 @@ def name_in_torch(constant: torch.dtype | torch.layout) -> str:
 def find_in_torch(kind: type, name: str) -> Any:
     constant = vars(torch).get(name)
     if not isinstance(constant, kind):
-        raise Error(
+        raise MismatchError(
             f"the checkpoint names the {kind.__name__} {name!r}, which this torch does not have"
         )
     return constant

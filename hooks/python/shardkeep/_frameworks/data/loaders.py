@@ -11,7 +11,7 @@ import torch
 from accelerate import data_loader
 from torch.utils import data
 
-from shardkeep._tracked.random_streams import GENERATORS, Streams
+from shardkeep.extend import RandomStates
 
 PREPARED = data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher
 _WRAPPED_AS = "dataset", "data_collator", "collator", "transform", "__self__", "func"
@@ -102,14 +102,14 @@ def _has_own_order(loader: Any) -> bool:
     return not is_stream(loader) and not type(sampler_of(loader)).__module__.startswith("torch.")
 
 
-def generators_of(loader: Any) -> Streams:
+def generators_of(loader: Any) -> RandomStates:
     holders = {"loader": loader, "sampler": sampler_of(loader), "dataset": loader.dataset}
     found = {key: getattr(holder, "generator", None) for key, holder in holders.items()}
     found["shared"] = getattr(loader, "synchronized_generator", None)
     found = {key: one for key, one in found.items() if isinstance(one, torch.Generator)}
     own = {"sampler": sampler_of(loader), "batcher": batcher_of(loader)}
     own |= {"dataset": loader.dataset, "collator": loader.collate_fn}
-    return Streams(found | generators_within(own))
+    return RandomStates(found | generators_within(own))
 
 
 def generators_within(holders: dict[str, Any]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def generators_within(holders: dict[str, Any]) -> dict[str, Any]:
         f"{path}.{key}": one
         for path, holder in _with_wrapped(holders)
         for key, one in _attributes_of(holder).items()
-        if isinstance(one, GENERATORS) and not isinstance(one, random.SystemRandom)
+        if isinstance(one, RandomStates.TYPES) and not isinstance(one, random.SystemRandom)
     }
 
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from shardkeep import _process_group
+import torch.distributed as dist
+
+from shardkeep._compat.patching import patch
 from shardkeep._frameworks.data import identity, loaders, replay, workers
 from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
-from shardkeep._patching import patch
 
 logger = logging.getLogger("shardkeep")
 
@@ -60,7 +61,7 @@ class Position:
         _install_patches()
         self.loader = loader
         self._loop = loop
-        self._ranks = _process_group.rank_and_ranks()[1]
+        self._ranks = dist.get_world_size() if dist.is_initialized() else 1
         self._identity = identity.identify(loader)
         self._persistent = workers.Persistent()
         self._owes_end = False
@@ -338,4 +339,4 @@ def _install_patches() -> None:
         return known[0].iterate(original, loader, skipped) if known else original(loader)
 
     for kind in loaders.PREPARED:
-        patch(kind, "__iter__", iterate)
+        patch(f"accelerate.data_loader:{kind.__name__}.__iter__", iterate)

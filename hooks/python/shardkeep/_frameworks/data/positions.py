@@ -8,19 +8,17 @@ from typing import Any
 from shardkeep._frameworks.data import loaders
 from shardkeep._frameworks.data.position import Position
 from shardkeep._frameworks.data.replay import State
-from shardkeep._tracked.base import SelfTracking, Tracked
-from shardkeep._tracked.stateful import TrackedPerRank
-from shardkeep._tracking import Tracking
+from shardkeep.extend import Progress
 
 logger = logging.getLogger("shardkeep")
 
 
-class Positions(SelfTracking):
+class Positions:
     """A saved one goes to the first loader that matches it and has none yet."""
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator: Any = weakref.proxy(accelerator)
-        self.tracking: Tracking | None = None
+        self.progress: Progress | None = None
         # A Trainer's, which asks for the position and runs as many epochs as it then needs.
         self.trainers_accumulation: int | None = None
         self._positions: list[Position] = []
@@ -70,25 +68,23 @@ class Positions(SelfTracking):
         ]
 
     def count_steps(self) -> int:
-        return self.tracking.registry.steps_seen if self.tracking else 0
+        return self.progress.steps_seen if self.progress else 0
 
     def end_step(self) -> None:
-        # A thread that prefetches does not know where the script is.
-        is_scripts = self.trainers_accumulation is None
-        if is_scripts and self.tracking and self.tracking.core.is_on_trainers_thread():
-            self.tracking.save_if_due()
+        if self.progress and self.trainers_accumulation is None:
+            self.progress.end_step()
 
     def accumulation(self) -> int:
         return int(self.trainers_accumulation or self._accelerator.gradient_accumulation_steps)
 
     def steps_left_in_epoch(self, batches: int) -> int | None:
-        if self.trainers_accumulation or not self.tracking:
+        if self.trainers_accumulation or not self.progress:
             return None
         steps = math.ceil(batches / self.accumulation())
-        return steps - self.tracking.core.step() % steps
+        return steps - self.progress.step % steps
 
     def _trains(self) -> bool:
-        return bool(self.tracking and self.tracking.registry.optimizers())
+        return bool(self.progress and self.progress.has_optimizer)
 
     def _claim(self, position: Position, *, only_within_an_epoch: bool = False) -> None:
         for index, state in enumerate(self._unclaimed):
@@ -99,11 +95,3 @@ class Positions(SelfTracking):
                 if state["batches"] or not only_within_an_epoch:
                     position.load_state_dict(state)
                 return
-
-    def _tracked_as(self, name: str) -> Tracked:
-        return _TrackedPositions(name, self)
-
-
-class _TrackedPositions(TrackedPerRank):
-    def keep(self) -> Any:
-        return self._stateful.state_dict()  # copies already

@@ -12,15 +12,14 @@ from accelerate import data_loader
 from torch.utils import data
 
 from shardkeep._frameworks.data import identity, loaders, workers
-from shardkeep._tracked.random_streams import PROCESS_WIDE, Streams
-from shardkeep._tree import generators
+from shardkeep.extend import RandomStates
 
 logger = logging.getLogger("shardkeep")
 
 State = dict[str, Any]
 Iterate = Callable[[Any], Generator[Any, None, None]]
 
-_process = Streams(PROCESS_WIDE)
+_process = RandomStates(RandomStates.GLOBAL)
 END = object()
 # A stream with a shuffle buffer is read again for an exact resume, unless that would take too long.
 _MOST_REREAD_BATCHES = 10_000
@@ -232,7 +231,7 @@ def _in_saved_order(loader: Any, start: State) -> Iterator[None]:
         # On several ranks Accelerate gives a sampler a generator, and in one process it has none.
         saved = start["generators"].get("sampler")
         if type(sampler) is data.RandomSampler and (saved is None) != (sampler.generator is None):
-            own = None if saved is None else generators.make("torch", saved, "cpu")
+            own = None if saved is None else torch.Generator().set_state(saved)
             stack.enter_context(loaders.swapped(sampler, generator=own))
         if loaders.is_stream(loader) and offset:
             is_shard = loaders.dataset_of(loader) is not loader.dataset

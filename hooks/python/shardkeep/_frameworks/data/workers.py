@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from shardkeep._frameworks.data import loaders
-from shardkeep._tracked.random_streams import PROCESS_WIDE, Streams
+from shardkeep.extend import RandomStates
 
 State = dict[str, Any]
 _ROOM = 64 * 1024  # for the pickle that goes from a worker to its own parent
@@ -89,9 +89,9 @@ class Persistent:
     running: WorkerStreams | None = None
 
 
-def _streams(collate: Any) -> Streams:
+def _streams(collate: Any) -> RandomStates:
     holders = {"dataset": get_worker_info().dataset, "collator": collate}  # type: ignore[union-attr]
-    return Streams(PROCESS_WIDE | loaders.generators_within(holders))
+    return RandomStates(RandomStates.GLOBAL | loaders.generators_within(holders))
 
 
 @dataclass

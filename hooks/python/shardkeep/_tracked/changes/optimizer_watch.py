@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardkeep._core.spans import Spans
 from shardkeep._engines.pieces import Stepped
-from shardkeep._spans import Spans
 from shardkeep._tracked.changes.imprint import DictsImprint
 from shardkeep._tracked.changes.watch import Watch
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from shardkeep import _devices
+from shardkeep._ffi import devices
 
 _RUN_BYTES = 32
 SAMPLE_BYTES = 3 * _RUN_BYTES  # of a tensor that has as many
@@ -28,7 +28,7 @@ def samples_of(tensors: list[Tensor]) -> list[bytes]:
     samples = []
     by_device = defaultdict(list)
     for tensor in tensors:
-        if _devices.number_of(tensor):
+        if devices.number_of(tensor):
             by_device[tensor.device].append(tensor)
         else:
             samples.append(_sample_on_host(tensor))

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from shardkeep._core.spans import Spans, wrappers_among
 from shardkeep._engines.dtensor import locals_of
-from shardkeep._spans import Spans, wrappers_among
 from shardkeep._tracked.changes.imprint import Imprint
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from shardkeep._abi import Kind, Spread
-from shardkeep._description import Description
-from shardkeep._error import Error
+from shardkeep._core.description import Description
+from shardkeep._ffi.abi import Kind, Spread
 from shardkeep._tracked.export.tracing import Source, names_in, renamed
+from shardkeep.errors import RefusedError
 
 # Also the pattern by which an export asks core to follow it.
 KEY = "@export"
@@ -58,11 +58,13 @@ class Layout:
     def needed_keys(self) -> list[str]:
         """Patterns for the tensors that an export must gather. Empty for all."""
         if self.refusal:
-            raise Error(f"'{self.object}' cannot be exported: {self.refusal}. Choose keys instead")
+            raise RefusedError(
+                f"'{self.object}' cannot be exported: {self.refusal}. Choose keys instead"
+            )
         sources = (source for folder in self.folders for _, source in folder.tensors)
         names = [name for source in sources for name in names_in(source)]
         if others := [name for name in names if name.partition("/")[0] != self.object]:
-            raise Error(
+            raise RefusedError(
                 f"an export of '{self.object}' also needs {others[0]}, of another object; save, "
                 f"and then run `shardkeep export` with --object {self.object}"
             )

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from shardkeep._engines.dtensor import local_of
-from shardkeep._error import Error
 from shardkeep._tracked.export.layout import KEY, Tensors
 from shardkeep._tracked.export.tracing import Source, Traced
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.skeleton import Skeleton
+from shardkeep.errors import Error
 
 # Gives what it would write of a model.
 Saver = Callable[[Any], dict[str, Any]]

@@ -1,7 +1,7 @@
 """A model's parameters and buffers under their bare names."""
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
@@ -11,12 +11,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from shardkeep._engines import deepspeed, fsdp1, fsdp2, wrappers
+from shardkeep._engines import wrappers
 from shardkeep._engines.dtensor import is_sharded
-from shardkeep._engines.joined import Member
-from shardkeep._engines.own import OwnWeight, own_weight, own_weights
+from shardkeep._engines.pieces import Stepped
+from shardkeep._engines.registry import ENGINES, find_engines
 from shardkeep._engines.weights import Getter, Holders, Weight
-from shardkeep._error import Error
 from shardkeep._tracked.changes.watch import Watch
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
@@ -26,17 +25,18 @@ _CHILDREN, _PARAMETERS, _BUFFERS, _UNSAVED = map(
 
 
 class Anatomy:
-    """Found by walking the modules, since state_dict() may reshard or gather."""
+    """Found by walking the modules, since state_dict() may reshard or gather.
 
-    def __init__(self, name: str, root: nn.Module) -> None:
+    `around` has the wrappers that the script has left off `root`.
+    """
+
+    def __init__(self, name: str, root: nn.Module, around: Sequence[nn.Module] = ()) -> None:
         self.ddp_wrappers: dict[str, DistributedDataParallel] = {}  # by prefix
-        self.engines: list[nn.Module] = []  # DeepSpeed's
         self.by_prefix = dict(self._walk(root, ""))
         self.modules = list(self.by_prefix.values())  # the bare root first
         self._with_wrappers = list(root.modules())
         self._signature = _signature_of(self._with_wrappers)
-        self.fsdp1 = fsdp1.Units(name, self._with_wrappers)
-        self.fsdp2 = fsdp2.Units(self._with_wrappers)
+        self.engines = find_engines(name, [*around, *self._with_wrappers])
         self.weights: dict[str, Weight] = {}
         self.own_weights: dict[nn.Module, dict[str, Weight]] = {}
         self.buffers: dict[str, Getter] = {}
@@ -55,14 +55,11 @@ class Anatomy:
         self.holders = Holders(self.weights.values())
         self.sharded_holders = Holders(self.sharded)
         self.watch = Watch()  # of the sharded weights
-        self.own = [one for one in self.weights.values() if isinstance(one, OwnWeight)]
-        self.owners = list(dict.fromkeys(weight.owner for weight in self.own))
-        self.zero3 = [one for one in self.sharded if isinstance(one, deepspeed.Zero3Weight)]
 
     def is_current(self) -> bool:
         """Whether a new one would be the same."""
         return (
-            self.fsdp1.is_current()
+            all(engine.is_current() for engine in self.engines)
             and _signature_of(self._with_wrappers) == self._signature
             and list(map(id, self.tensors())) == self._identities
         )
@@ -72,6 +69,11 @@ class Anatomy:
 
     def watched(self) -> list[torch.Tensor]:
         return [weight.watched() for weight in self.sharded]
+
+    def stepped(self) -> list[Stepped]:
+        """What an optimizer may be given that is not simply a weight."""
+        flat = (one for engine in self.engines for one in engine.flat_tensors())
+        return [*flat, *filter(None, (weight.stepped() for weight in self.weights.values()))]
 
     def unsaved_buffers(self) -> dict[str, torch.Tensor]:
         return {
@@ -88,7 +90,10 @@ class Anatomy:
     @property
     def hides_weights(self) -> bool:
         """Whether the modules' own parameters are placeholders, or not there at all."""
-        return bool(self.fsdp1 or self.zero3 or self.own)
+        return any(engine.hides_weights for engine in self.engines)
+
+    def buffer_dtypes(self) -> dict[str, torch.dtype]:
+        return next(filter(None, (engine.buffer_dtypes() for engine in self.engines)), {})
 
     def stored_keys(self, prefix: str = "") -> list[str]:
         """Of the weights under a module, in order and each once."""
@@ -100,47 +105,27 @@ class Anatomy:
         """By identity: the name that each weight is stored under."""
         return {weight.identity(): key for key, weight in reversed(self.weights.items())}
 
-    def refuse_part_of_unit(self, name: str) -> None:
-        for module in self.modules:
-            managed = self.fsdp1.weights_of(module)
-            for key, value in chain(vars(module).items(), module._parameters.items()):
-                is_known = key in managed or id(value) in self.fsdp1.stepped
-                if not is_known and fsdp1.is_flattened(value):
-                    raise Error(
-                        f"'{name}' is inside an FSDP1 unit, which holds its weights; track the "
-                        "FullyShardedDataParallel wrapper itself"
-                    )
-
     def _walk(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         *around, bare = wrappers.layers(module)
         for wrapper in around:
             if isinstance(wrapper, DistributedDataParallel):
                 self.ddp_wrappers[prefix] = wrapper
-            elif wrappers.is_deepspeed_engine(wrapper):
-                self.engines.append(wrapper)
-            elif isinstance(wrapper, Member):
-                self.engines.append(wrapper.engine)
         yield prefix, bare
         for key, child in list(bare._modules.items()):
             if child is not None:
                 yield from self._walk(child, f"{prefix}{key}.")
 
     def _add(self, prefix: str, module: nn.Module) -> None:
-        weights = dict(self.fsdp1.weights_of(module))
-        for key, parameter in list(module._parameters.items()):
-            if parameter is None or key in weights or self.fsdp1.is_flat_parameter(parameter):
-                continue
-            own = _getter(module._parameters, key)
-            if ours := own_weight(parameter):
-                weights[key] = ours
-            elif hasattr(parameter, "ds_id"):
-                weights[key] = deepspeed.Zero3Weight(parameter)
-            else:
-                weights[key] = (
-                    self.fsdp1.weight_for(parameter)
-                    or self.fsdp2.weight(module, key)
-                    or Weight(own)
-                )
+        parameters = dict(module._parameters.items())
+        names = [key for key, parameter in parameters.items() if parameter is not None]
+        for engine in self.engines:
+            names = engine.weight_names(module, names)
+        weights = {}
+        for key in names:
+            held = (engine.weight(module, key, parameters.get(key)) for engine in self.engines)
+            weights[key] = next(filter(None, held), None) or Weight(
+                _getter(module._parameters, key)
+            )
         self.keys += [prefix + key for key in weights]
         for key, buffer in list(module._buffers.items()):
             if buffer is not None and key not in module._non_persistent_buffers_set:
@@ -183,7 +168,10 @@ def _signature_of(modules: list[nn.Module]) -> object:
         list(map(id, chain(children, parameters))),
         list(map(type, chain(modules, parameters, buffers))),
         list(chain.from_iterable(filter(None, map(_UNSAVED, modules)))),
-        # These two engines take over a parameter in place.
-        own_weights(parameters),
-        list(map(hasattr, parameters, repeat("ds_id"))),
+        # Some engines take over a parameter in place.
+        [
+            list(map(id, map(getattr, parameters, repeat(kind.mark), repeat(None))))
+            for kind in ENGINES
+            if kind.mark
+        ],
     )

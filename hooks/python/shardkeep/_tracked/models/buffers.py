@@ -18,10 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardkeep import _devices
 from shardkeep._engines.dtensor import local_of
 from shardkeep._engines.weights import Getter
-from shardkeep._error import Error
+from shardkeep._ffi import devices
 from shardkeep._tracked.changes.samples import (
     SAMPLE_BYTES,
     queue_samples,
@@ -29,6 +28,7 @@ from shardkeep._tracked.changes.samples import (
     signature_of,
     to_bytes,
 )
+from shardkeep.errors import RefusedError
 
 # Below this, a copy costs less than finding out whether one is needed.
 _ALWAYS_COPIED_BYTES = 64 * 1024
@@ -130,7 +130,7 @@ class KeptBuffers:
             return now.to(self.dtypes.get(one.key, now.dtype))
         if not is_saved:
             return self.alone[one.key]
-        raise Error(
+        raise RefusedError(
             f"{name}/{one.key} was changed through .data both before and after the last step, so "
             "its value at that step is lost. Save again after the next step; from now on it is "
             "copied at each"
@@ -217,7 +217,7 @@ class BufferCopies:
     def _copy_large(self, key: str, buffer: Tensor) -> tuple[Tensor, _Large | None]:
         """The second is set if only samples can tell whether the copy is still right."""
         large = self._large[key]
-        is_on_gpu = _devices.number_of(buffer) > 0
+        is_on_gpu = devices.number_of(buffer) > 0
         is_hard_to_sample = not buffer.is_contiguous() or buffer.is_conj() or buffer.is_neg()
         if large.is_restless or buffer.is_inference() or (is_on_gpu and is_hard_to_sample):
             large.signature = large.copy = None
@@ -236,7 +236,7 @@ class BufferCopies:
 
 def _look_at(buffer: Tensor) -> object:
     """All that can be known of it without a wait for a GPU."""
-    return signature_of(buffer), _devices.number_of(buffer) > 0 or samples_of([buffer])
+    return signature_of(buffer), devices.number_of(buffer) > 0 or samples_of([buffer])
 
 
 def _have_same_bytes(one: Tensor, other: Tensor) -> bool:

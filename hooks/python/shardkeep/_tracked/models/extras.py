@@ -14,9 +14,9 @@ from torch.nn.parameter import is_lazy
 
 from shardkeep._engines import fsdp2, wrappers
 from shardkeep._engines.dtensor import local_of
-from shardkeep._error import Error
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.skeleton import Skeleton, placeholder
+from shardkeep.errors import RefusedError
 
 EXTRA_STATE = "_extra_state"
 _METHODS = {"state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state"}
@@ -104,7 +104,7 @@ class Extras:
                 not key.endswith(EXTRA_STATE)
                 or key.removesuffix(EXTRA_STATE) not in anatomy.by_prefix
             ):
-                raise Error(
+                raise RefusedError(
                     f"state_dict() of '{self._name}' adds {key}, which cannot be loaded back under "
                     "FSDP1, ZeRO stage 3 or keeper.shard; use a buffer, or get_extra_state()"
                 )

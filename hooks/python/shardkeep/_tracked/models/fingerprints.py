@@ -14,14 +14,15 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from shardkeep._abi import Flag, Spread
-from shardkeep._description import Description
+from shardkeep._core.description import Description
+from shardkeep._core.names import list_some
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
-from shardkeep._error import Error, list_some
+from shardkeep._ffi.abi import Flag, Spread
 from shardkeep._tracked.changes.samples import sample_places
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tree.leaves import name_in_torch
+from shardkeep.errors import MismatchError
 
 _SAMPLES_KEY = "@samples"
 _SUMS_KEY = "@sums"
@@ -97,7 +98,7 @@ def refuse_other_values(name: str, values: Mapping[str, Any], pieces: dict[str, 
         if key in samples and _differs(_print_of(piece), samples[key], sums.get(key))
     ]
     if different:
-        raise Error(
+        raise MismatchError(
             f"the checkpoint leaves out the frozen weights of '{name}', and here they have other "
             f"values than in the job that saved it: {list_some(different)}. Load the same base "
             "model, and if some of its weights are random, use the same seed"

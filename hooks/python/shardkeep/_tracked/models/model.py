@@ -1,21 +1,22 @@
 import functools
 import logging
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from shardkeep import _process_group
-from shardkeep._abi import Flag, Kind, Part, Repair, Spread
-from shardkeep._description import Description, MarkDescription
-from shardkeep._engines import ddp, deepspeed, wrappers
+from shardkeep._compat import process_group
+from shardkeep._core.description import Description, MarkDescription
+from shardkeep._core.offer import Offer
+from shardkeep._core.spans import Spans
+from shardkeep._engines import ddp, wrappers
 from shardkeep._engines.pieces import Piece
+from shardkeep._engines.registry import ENGINES
 from shardkeep._engines.weights import Weight
-from shardkeep._importers.notes import Notes
-from shardkeep._offer import Offer
-from shardkeep._spans import Spans
+from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked.base import (
     AT_MARK,
     Loading,
@@ -24,6 +25,7 @@ from shardkeep._tracked.base import (
 )
 from shardkeep._tracked.export.layout import Layout
 from shardkeep._tracked.export.libraries import LayoutFinder
+from shardkeep._tracked.import_notes import Notes
 from shardkeep._tracked.memo import DescriptionMemo
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.buffers import BufferCopies, KeptBuffers
@@ -45,14 +47,10 @@ class TrackedModel(Tracked):
         super().__init__(name)
         self._is_fixed = is_fixed
         self.module = module
+        self._around = [one for kind in ENGINES for one in kind.find_around(name, module)]
         # Marks use the last one that was found; all else looks again.
-        self.anatomy = Anatomy(name, module)
-        self.anatomy.refuse_part_of_unit(name)
+        self.anatomy = Anatomy(name, module, self._around)
         self.has_zero_optimizer = False
-        self._engines = self.anatomy.engines or list(
-            filter(None, [deepspeed.find_engine_around(module)])
-        )
-        self.deepspeed = [deepspeed.Engine.of(engine) for engine in self._engines]
         self.ddp_wrappers = dict(self.anatomy.ddp_wrappers)  # by prefix
         trains = any(weight.requires_grad for weight in module.parameters())
         if trains and self.distributed_type == "local" and ddp.rounding_depends_on_buckets():
@@ -71,19 +69,20 @@ class TrackedModel(Tracked):
 
     def look(self) -> Anatomy:
         if not self.anatomy.is_current():
-            self.anatomy, self._memo = Anatomy(self.name, self.module), DescriptionMemo()
+            self.anatomy = Anatomy(self.name, self.module, self._around)
+            self._memo = DescriptionMemo()
             self.layouts, self._moving_extras = LayoutFinder(self.name), None
         return self.anatomy
 
     def keep(self) -> tuple[KeptBuffers, dict[str, Any]]:
         anatomy = self.anatomy
-        buffers = self.buffer_copies.take(anatomy.buffers, anatomy.fsdp1.buffer_dtypes())
+        buffers = self.buffer_copies.take(anatomy.buffers, anatomy.buffer_dtypes())
         extras = self._moving_extras = self._moving_extras or MovingExtras(self.name, anatomy)
         return buffers, extras.take(anatomy)
 
     def note_frozen_weights(self) -> None:
         """From now on a save leaves them out, if asked to, only while they are as they are now."""
-        rank = _process_group.rank_and_ranks()[0]
+        rank = process_group.rank_and_ranks()[0]
         self._fingerprints = Fingerprints(self.name, rank, self.anatomy, self._is_frozen)
 
     def add_fingerprints(self, description: Description) -> None:
@@ -103,7 +102,7 @@ class TrackedModel(Tracked):
             description.spans = self._spans(anatomy, Part.REPLICATED in parts)
 
         first_names: dict[Hashable, str] = {}
-        dtypes = anatomy.fsdp1.buffer_dtypes()
+        dtypes = anatomy.buffer_dtypes()
         buffers, extras = kept
         copies = buffers.unpack(self.name, is_saved=Part.STEADY in parts)
         if buffers.in_place and Part.STEADY in parts:
@@ -137,11 +136,7 @@ class TrackedModel(Tracked):
         return description
 
     def is_accumulating(self) -> bool:
-        return (
-            self.anatomy.fsdp2.has_unreduced_gradients()
-            or any(engine.is_accumulating for engine in self.deepspeed)
-            or any(owner.is_accumulating() for owner in self.anatomy.owners)
-        )
+        return any(engine.is_accumulating() for engine in self.anatomy.engines)
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         anatomy, notes = self.look(), Notes.of(offer)
@@ -158,9 +153,9 @@ class TrackedModel(Tracked):
                 extras[key] = reader.prepare(name, live, self._context)
 
         def finish(repairs: Repair) -> None:
-            weights.finish(self.deepspeed, loading)
-            if Repair.DROP_GATHERED in repairs or anatomy.owners:
-                self._drop_gathered()
+            weights.finish(loading)
+            for engine in anatomy.engines:
+                engine.after_load(Repair.DROP_GATHERED in repairs)
             custom.load({key: value() for key, value in extras.items()})
             self.buffer_copies.forget()
             self._notes.restore_buffers(offer, anatomy)
@@ -183,9 +178,9 @@ class TrackedModel(Tracked):
             local, shard = weight.piece(key)
             local.detach().copy_(value)
             written[weight.identity()] = Piece(value, shard)
-        for engine in self.deepspeed:
+        for engine in self.anatomy.engines:
             engine.follow(written)
-        self._drop_gathered()
+            engine.after_load(is_stale=True)
         self._edits += 1
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -252,35 +247,15 @@ class TrackedModel(Tracked):
         return description
 
     def _start(self, anatomy: Anatomy) -> Description:
-        if anatomy.owners:
-            flags = Flag.SHARDED if anatomy.sharded else 0
-            return Description(self.name, Kind.MODEL, anatomy.owners[0].distributed_type, flags)
-        if anatomy.zero3:
-            distributed_type = "deepspeed_zero3"
-        elif anatomy.sharded and anatomy.fsdp2:
-            resharding = anatomy.fsdp2.reshards_after_forward
-            distributed_type = "fsdp2_full_shard" if resharding else "fsdp2_shard_grad_op"
-        elif anatomy.fsdp1:
-            distributed_type = anatomy.fsdp1.distributed_type
+        # The first engine that shards, or else the first.
+        engine = max(anatomy.engines, key=attrgetter("is_sharded"), default=None)
+        distributed_type = engine.distributed_type if engine else "local"
+        if engine and engine.is_sharded:
+            flags = Flag.SHARDED
         elif anatomy.sharded:
-            distributed_type = "dtensor"
-        elif self.deepspeed:
-            distributed_type = self.deepspeed[0].distributed_type
-        elif self.has_zero_optimizer:
-            distributed_type = "zero_redundancy"
-        elif anatomy.ddp_wrappers or anatomy.fsdp2:
-            distributed_type = "ddp"
+            distributed_type, flags = "dtensor", Flag.SHARDED
+        elif self.has_zero_optimizer and distributed_type in ("ddp", "local"):
+            distributed_type, flags = "zero_redundancy", Flag.SHARDED
         else:
-            return Description(self.name, Kind.MODEL, "local", Flag.UNWRAPPED)
-        sharded = distributed_type not in ("ddp", "fsdp1_no_shard", "deepspeed_zero0")
-        return Description(self.name, Kind.MODEL, distributed_type, Flag.SHARDED if sharded else 0)
-
-    def _drop_gathered(self) -> None:
-        for owner in self.anatomy.owners:
-            owner.note_new_masters()
-        self.anatomy.fsdp1.reshard()
-        self.anatomy.fsdp2.reshard()
-        for engine in self.deepspeed:
-            engine.release_gathered()
-        for weight in self.anatomy.zero3:
-            weight.release_gathered()
+            flags = Flag(0) if engine else Flag.UNWRAPPED
+        return Description(self.name, Kind.MODEL, distributed_type, flags)

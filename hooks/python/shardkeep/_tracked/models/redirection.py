@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardkeep._engines import wrappers
-from shardkeep._error import Error
+from shardkeep.errors import RefusedError
 
 _MOST_ITEMS = 16  # a longer container in a closure is data
 
@@ -125,7 +125,7 @@ def _refusing(live: Collection[nn.Module]) -> Iterator[None]:
     # Global hooks run before a module's own, and so before an engine begins to gather.
     def refuse(module: nn.Module, _: object) -> None:
         if module in live and threading.get_ident() == thread:
-            raise Error(
+            raise RefusedError(
                 f"a private copy of the model was about to run the live {type(module).__name__}, "
                 "whose weights are sharded. A replaced forward or a hook reaches it, as through a "
                 "global variable; have that code use the module that it is given"

@@ -13,26 +13,13 @@ from torch.nn.modules.module import _WrappedHook
 
 from shardkeep._engines import wrappers
 from shardkeep._engines.dtensor import local_of
+from shardkeep._engines.registry import ENGINES
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.redirection import Redirection
 
-_ENGINE_PACKAGES = (
-    "shardkeep._sharding.",
-    "shardkeep._streams",
-    "torch.distributed.",
-    "deepspeed.",
-    "transformers.integrations.tensor_parallel",
-)
-_ENGINE_ATTRIBUTES = (
-    "__composable",
-    "_compiled_call_impl",
-    "_fsdp_",
-    "_is_accelerate_prepared",
-    "_is_fsdp_",
-    "_orig_mod",
-    "_original_parameters",
-    "ds_",
-)
+# Besides those of the engines.
+_FOREIGN_PACKAGES = ("transformers.integrations.tensor_parallel",)
+_FOREIGN_ATTRIBUTES = ("_compiled_call_impl", "_is_accelerate_prepared", "_orig_mod")
 _CONTAINERS = (list, set, dict, collections.OrderedDict)
 
 
@@ -47,6 +34,8 @@ class Skeleton:
     ) -> None:
         self._anatomy = anatomy
         self._weight = functools.cache(weight)
+        self._packages = sum((kind.packages for kind in ENGINES), _FOREIGN_PACKAGES)
+        self._attributes = sum((kind.attributes for kind in ENGINES), _FOREIGN_ATTRIBUTES)
         self._shared: dict[int, Any] = {}  # copies of buffers and configs
         self.copies: dict[nn.Module, nn.Module] = {}
         self.root = self._allocate(root)
@@ -77,15 +66,14 @@ class Skeleton:
         }
         state["_parameters"] = weights | {k: None for k, p in live._parameters.items() if p is None}
         for name, value in vars(live).items():
-            is_dropped = name in weights or name.startswith(_ENGINE_ATTRIBUTES)
-            if name not in state and not is_dropped and not _is_of_engine(value):
+            is_dropped = name in weights or name.startswith(self._attributes)
+            if name not in state and not is_dropped and not _is_from(value, self._packages):
                 state[name] = self._copy_attribute(name, value, twin)
         # A wrapper that is a closure cannot be turned away from the live module.
         if "_original_forward" in state and isinstance(state.get("forward"), types.FunctionType):
             state["forward"] = state.pop("_original_forward")
-        # transformers would wait for the other ranks at each token.
-        if self._anatomy.zero3 and "generation_config" in state and hasattr(twin, "generate"):
-            state["generate"] = functools.partial(twin.generate, synced_gpus=False)
+        for engine in self._anatomy.engines:
+            engine.adapt_copy(twin)
 
     def _copy_buffer(self, buffer: torch.Tensor | None) -> torch.Tensor | None:
         if buffer is not None and id(buffer) not in self._shared:
@@ -109,7 +97,7 @@ class Skeleton:
         return type(value)(
             (key, _WrappedHook(item.hook, twin) if _takes_module(item) else self._redirect(item))
             for key, item in value.items()
-            if not _is_of_engine(item)
+            if not _is_from(item, self._packages)
         )
 
 
@@ -124,13 +112,13 @@ def _takes_module(hook: object) -> bool:
     return isinstance(hook, _WrappedHook) and hook.with_module
 
 
-def _is_of_engine(value: Any) -> bool:
+def _is_from(value: Any, packages: tuple[str, ...]) -> bool:
     if isinstance(value, _WrappedHook):
-        return _is_of_engine(value.hook)
+        return _is_from(value.hook, packages)
     if isinstance(value, functools.partial):
-        return _is_of_engine(value.func)
+        return _is_from(value.func, packages)
     homes = [type(value).__module__]
     if isinstance(value, types.FunctionType | types.MethodType | type):
         # functools.wraps changes the first, and a decorator the second.
         homes = [value.__module__, getattr(value, "__globals__", {}).get("__name__", "")]
-    return any(str(home).startswith(_ENGINE_PACKAGES) for home in homes)
+    return any(str(home).startswith(packages) for home in homes)

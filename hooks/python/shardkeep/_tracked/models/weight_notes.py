@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from shardkeep._abi import Spread
-from shardkeep._description import Description
+from shardkeep._core.description import Description
+from shardkeep._core.names import list_some
+from shardkeep._core.offer import Offer
 from shardkeep._engines.dtensor import local_of
-from shardkeep._error import Error, list_some
-from shardkeep._offer import Offer
+from shardkeep._ffi.abi import Spread
 from shardkeep._tracked.changes.samples import sample_places
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tree.leaves import name_in_torch
+from shardkeep.errors import MismatchError
 
 logger = logging.getLogger("shardkeep")
 
@@ -59,7 +60,7 @@ class WeightNotes:
         keys = [key for key, one in anatomy.unsaved_buffers().items() if one.is_meta]
         keys += [key for key, _, note in self._uninitialised(offer, anatomy) if "bytes" not in note]
         if keys:
-            raise Error(
+            raise MismatchError(
                 f"'{self._name}' has non-persistent buffers that are uninitialised or on the meta "
                 "device, and the checkpoint lacks their values; compute them before the load: "
                 f"{list_some(keys)}"

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from shardkeep._abi import Flag
-from shardkeep._description import Description, check_storable
-from shardkeep._engines import deepspeed
+from shardkeep._core.description import Description, check_storable
+from shardkeep._core.offer import Offer
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
-from shardkeep._importers.notes import Notes
-from shardkeep._offer import Offer
+from shardkeep._ffi.abi import Flag
 from shardkeep._tracked.base import Loading
+from shardkeep._tracked.import_notes import Notes
 from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.fingerprints import refuse_other_values
 
@@ -46,10 +45,11 @@ class WeightsLoad:
         for key, name, weight in self._choose_reads(destination):
             self._add(destination, key, name, weight)
 
-    def finish(self, engines: list[deepspeed.Engine], loading: Loading) -> None:
-        read = self._read
+    def finish(self, loading: Loading) -> None:
+        read, engines = self._read, self._anatomy.engines
         _fill(self._copies)
-        self._anatomy.fsdp1.follow_casts()
+        for engine in engines:
+            engine.after_read()
         masters = {w: m for engine in engines for w, m in engine.masters().items()}
         self._cast(loading, masters)
         wide = {w: masters[w] for w in loading.from_masters & masters.keys() & read.keys()}
@@ -114,7 +114,7 @@ class WeightsLoad:
         return Piece(local.detach(), shard)
 
     def _cast(self, loading: Loading, masters: dict[Hashable, Piece]) -> None:
-        narrowed_buffers = self._anatomy.fsdp1.buffer_dtypes()
+        narrowed_buffers = self._anatomy.buffer_dtypes()
         inexact = []
         for key, (identity, live) in self._casts.items():
             if identity not in loading.widened:

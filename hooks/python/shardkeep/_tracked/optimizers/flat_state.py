@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from shardkeep import _tree
-from shardkeep._abi import Spread
-from shardkeep._description import Description
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer
 from shardkeep._engines.pieces import Piece, Shard, Slot, Stepped
-from shardkeep._error import Error
-from shardkeep._offer import Offer
+from shardkeep._ffi.abi import Spread
+from shardkeep.errors import MismatchError
 
 logger = logging.getLogger("shardkeep")
 
@@ -101,7 +101,7 @@ def prepare_load(
                     destination.add_tensor(value.name, counters[key][-1])
                 continue
             if not stored or stored.shape != slot.shape or not stored.dtype.is_floating_point:
-                raise Error(
+                raise MismatchError(
                     f"{name}/{key} is not elementwise, so it cannot be cut into this layout's "
                     "shards. Resume on the layout that saved it, or leave the optimizer out with "
                     "load(only=[...])"

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
-from shardkeep._description import Description
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer
 from shardkeep._engines.dtensor import local_of
 from shardkeep._engines.pieces import Stepped
-from shardkeep._offer import Offer
 from shardkeep._tracked.base import Loading
 from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tracked.optimizers.optimizer_layout import Layout

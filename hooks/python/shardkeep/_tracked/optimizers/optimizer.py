@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from shardkeep._abi import Flag, Kind, Part, Repair, Spread
-from shardkeep._description import Description, MarkDescription
+from shardkeep._core.description import Description, MarkDescription
+from shardkeep._core.offer import Offer
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
 from shardkeep._engines.weights import Weight
-from shardkeep._error import Error
-from shardkeep._offer import Offer
+from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked.base import (
     AT_MARK,
     Loading,
@@ -35,6 +34,7 @@ from shardkeep._tracked.optimizers.optimizer_layout import UNNAMED, Layout
 from shardkeep._tracked.optimizers.optimizer_load import Names, OptimizerLoad
 from shardkeep._tracked.trees import add_tree, whole_tree
 from shardkeep._tree import Context
+from shardkeep.errors import RefusedError
 
 logger = logging.getLogger("shardkeep")
 
@@ -48,7 +48,7 @@ class TrackedOptimizer(Tracked):
         self,
         name: str,
         optimizer: torch.optim.Optimizer,
-        engine: deepspeed.Engine | None,
+        engine: deepspeed.Stepper | None,
         models: Callable[[], list[TrackedModel]],
     ) -> None:
         super().__init__(name)
@@ -107,7 +107,7 @@ class TrackedOptimizer(Tracked):
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         if self.engine and self.engine.is_accumulating:
-            raise Error(
+            raise RefusedError(
                 f"'{self.name}' is in mid-accumulation, and DeepSpeed cannot drop the gradients "
                 "that it has gathered; load after its step"
             )
@@ -167,13 +167,16 @@ class TrackedOptimizer(Tracked):
         """FSDP1's, on a rank whose shards are all of frozen weights."""
         if not self._watch.has_only_frozen_shards():
             return []
-        return [grad for model in self._models() for grad in model.anatomy.fsdp1.gradients()]
+        engines = (engine for model in self._models() for engine in model.anatomy.engines)
+        return [grad for engine in engines for grad in engine.gradients()]
 
     def _new_layout(self) -> Layout:
         layout = Layout(self.name, self.optimizer, self.engine, self._models())
         self._watch = StateWatch(layout.flat_shards, self.is_zero)
         if self.is_zero and layout.flat_shards:
-            raise Error(f"'{self.name}' shards what FSDP1 has sharded, which is not supported")
+            raise RefusedError(
+                f"'{self.name}' shards what FSDP1 has sharded, which is not supported"
+            )
         return layout
 
     def _layout(self) -> Layout:

@@ -14,16 +14,16 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardkeep import _tree
-from shardkeep._abi import Flag, Spread
-from shardkeep._description import Description
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer, Stored
 from shardkeep._engines import dtensor
 from shardkeep._engines.wrappers import optimizers_within
-from shardkeep._error import Error
-from shardkeep._offer import Offer, Stored
+from shardkeep._ffi.abi import Flag, Spread
 from shardkeep._tracked.models.extras import read_state_dict
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
 from shardkeep._tracked.optimizers.optimizer_state import Placer, add_dtensor
 from shardkeep._tracked.trees import Reader, add_tree
+from shardkeep.errors import MismatchError
 
 KEY = "@extra"
 _USUAL = ("state", "param_groups")
@@ -93,7 +93,7 @@ def prepare_load(
     def place(name: str, node: dict[str, Any], stored: Stored, _: object) -> torch.Tensor:
         is_whole = stored.shape in cut and Flag.BOUND_TO_LAYOUT not in offer.flags
         if is_whole and _may_follow_a_weight(stored):
-            raise Error(
+            raise MismatchError(
                 f"{name} is state that the optimizer keeps in a way of its own, so it cannot be "
                 "cut into this layout's shards. Resume on the layout that saved it, or leave the "
                 "optimizer out with load(only=[...])"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardkeep import _process_group
+from shardkeep._compat import process_group
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
 
 Group = dict[str, torch.Tensor]  # by key
@@ -20,7 +20,7 @@ def find_added(stored: list[dict[str, Any]], layout: Layout) -> list[Group]:
     if [group["params"] for group in stored[: len(here)]] != here:
         return []
     # DDP would never average the gradients of a weight that was frozen when it was wrapped.
-    is_alone = _process_group.rank_and_ranks()[1] == 1
+    is_alone = process_group.rank_and_ranks()[1] == 1
     known = {
         layout.key_in(model, key): weight.tensor()
         for model in layout.models

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.distributed.fsdp import FlatParameter
 
-from shardkeep._error import Error
-from shardkeep._importers.notes import Notes
-from shardkeep._offer import Offer
+from shardkeep._core.offer import Offer
+from shardkeep._tracked.import_notes import Notes
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
 from shardkeep._tracked.optimizers.optimizer_settings import Settings
+from shardkeep.errors import MismatchError
 
 logger = logging.getLogger("shardkeep")
 
@@ -65,7 +65,7 @@ def _by_position(
     if len(here) != len(there):
         there = {n: keys for n, keys in there.items() if any(map(has_state, keys))}
     if len(here) != len(there):
-        raise Error(
+        raise MismatchError(
             f"'{offer.name}' has {len(layout.groups)} parameter groups and the checkpoint "
             f"{len(stored)}. {_ADVICE}"
         )
@@ -78,7 +78,7 @@ def _by_position(
             counts = len(weights), len(keys)
             weights, keys = list(filter(trains, weights)), list(filter(has_state, keys))
             if keys and len(weights) != len(keys):
-                raise Error(
+                raise MismatchError(
                     f"group {number} of '{offer.name}' has {counts[0]} parameters and the "
                     f"checkpoint's {counts[1]}. {_ADVICE}"
                 )
@@ -108,7 +108,7 @@ def _check_shape(offer: Offer, key: str, live_key: str, shape: tuple[int, ...]) 
     for entry in _ELEMENTWISE:
         stored = offer.find(f"{offer.name}/{key}/{entry}")
         if stored and stored.shape != shape:
-            raise Error(
+            raise MismatchError(
                 f"parameter {key} of '{offer.name}' has {entry} of {list(stored.shape)} in the "
                 f"checkpoint, but is {live_key} of {list(shape)} here. {_ADVICE}"
             )
@@ -120,11 +120,15 @@ def _regroup(
     numbers = {key: number for number, keys in enumerate(stored) for key in keys}
     live = {key for keys in layout.group_keys for key in keys}
     if unknown := sorted(numbers.keys() - live - layout.frozen_keys):
-        raise Error(f"the checkpoint has state of {unknown[0]}, which '{name}' does not step")
+        raise MismatchError(
+            f"the checkpoint has state of {unknown[0]}, which '{name}' does not step"
+        )
     groups = []
     for index, keys in enumerate(layout.group_keys):
         found = {numbers[key] for key in keys if key in numbers}
         if len(found) > 1:
-            raise Error(f"the weights in group {index} of '{name}' were saved with other settings")
+            raise MismatchError(
+                f"the weights in group {index} of '{name}' were saved with other settings"
+            )
         groups.append((next(iter(found), None), [key for key in keys if key in numbers]))
     return groups

@@ -6,14 +6,14 @@ from collections.abc import Hashable
 import torch
 from torch.nn.parameter import is_lazy
 
-from shardkeep._engines import deepspeed, dtensor, fsdp1
-from shardkeep._engines.own import own_weight
+from shardkeep._engines import deepspeed, dtensor
 from shardkeep._engines.pieces import Stepped
+from shardkeep._engines.registry import is_held
 from shardkeep._engines.weights import Weight
-from shardkeep._error import Error
 from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tree import Context
 from shardkeep._tree.leaves import name_in_torch
+from shardkeep.errors import RefusedError
 
 # Starts the key of a parameter that is in no tracked model, and so is saved with its optimizer.
 UNNAMED = "#"
@@ -24,11 +24,10 @@ class Layout:
         self,
         name: str,
         optimizer: torch.optim.Optimizer,
-        engine: deepspeed.Engine | None,
+        engine: deepspeed.Stepper | None,
         models: list[TrackedModel],
     ) -> None:
-        packed = {key: one for m in models for key, one in m.look().fsdp1.stepped.items()}
-        packed |= {id(w.tensor()): w.stepped() for model in models for w in model.anatomy.own}
+        packed = {id(one.tensor): one for model in models for one in model.look().stepped()}
         self.groups = (engine and engine.groups) or [
             [packed.get(id(p)) or Stepped(p, id(p)) for p in group["params"]]
             for group in optimizer.param_groups
@@ -49,10 +48,9 @@ class Layout:
         self.context = Context(optimizer, True, keys, named)
         self.state_context = Context(optimizer, False, keys, named)  # of one parameter's state
         for one in self.stepped:
-            is_hidden = one.weight != id(one.tensor) or fsdp1.is_flattened(one.tensor)
-            is_hidden = is_hidden or own_weight(one.tensor) is not None
+            is_hidden = one.weight != id(one.tensor) or is_held(one.tensor)
             if is_hidden and any(self.keys[w].startswith(UNNAMED) for w in one.weights):
-                raise Error(
+                raise RefusedError(
                     f"'{name}' steps weights that an engine holds for a model that is not "
                     "tracked; track that model with it"
                 )

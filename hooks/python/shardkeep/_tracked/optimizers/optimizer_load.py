@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from shardkeep._abi import Flag, Repair
-from shardkeep._description import Description
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer
 from shardkeep._engines import deepspeed, zero_redundancy
 from shardkeep._engines.pieces import Stepped
-from shardkeep._importers.notes import UNKNOWN_SCHEDULER, Notes
-from shardkeep._offer import Offer
+from shardkeep._ffi.abi import Flag, Repair
 from shardkeep._tracked.base import Loading, Restoration
+from shardkeep._tracked.import_notes import UNKNOWN_SCHEDULER, Notes
 from shardkeep._tracked.optimizers import (
     flat_state,
     masters,
@@ -35,7 +35,7 @@ Names = dict[Hashable, str]  # by the weight's identity
 class OptimizerLoad:
     optimizer: torch.optim.Optimizer
     stateful: torch.optim.Optimizer  # the one whose `state` is real
-    engine: deepspeed.Engine | None
+    engine: deepspeed.Stepper | None
     layout: Layout
     offer: Offer
     destination: Description

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from shardkeep import _tree
-from shardkeep._error import Error, list_some
-from shardkeep._offer import Offer
+from shardkeep._core.names import list_some
+from shardkeep._core.offer import Offer
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
+from shardkeep.errors import MismatchError
 
 logger = logging.getLogger("shardkeep")
 
@@ -45,14 +46,14 @@ def pair_groups(name: str, stored: Settings, live: Settings, ignored: set[str]) 
     if len(there) != len(here):
         there, here = ({n: keys for n, keys in side.items() if keys} for side in (there, here))
     if len(there) != len(here):
-        raise Error(
+        raise MismatchError(
             f"'{name}' has {len(here)} parameter groups and the checkpoint {len(there)}; "
             "before the load, add the groups that the saving job had added"
         )
     pairs = dict(zip(here, there, strict=True))
     for mine, theirs in pairs.items():
         if here[mine] != there[theirs]:
-            raise Error(
+            raise MismatchError(
                 f"group {mine} of '{name}' does not match the checkpoint. Missing from the "
                 f"checkpoint: {list_some(here[mine] - there[theirs])}. Only in the checkpoint: "
                 f"{list_some(there[theirs] - here[mine])}"

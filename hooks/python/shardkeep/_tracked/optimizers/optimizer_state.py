@@ -7,14 +7,14 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from shardkeep import _tree
-from shardkeep._abi import Flag, Spread
-from shardkeep._description import Description
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer, Stored
 from shardkeep._engines import dtensor
 from shardkeep._engines.pieces import Piece, Stepped
-from shardkeep._error import Error
-from shardkeep._offer import Offer, Stored
+from shardkeep._ffi.abi import Flag, Spread
 from shardkeep._tracked.optimizers import flat_state
 from shardkeep._tree.leaves import name_in_torch
+from shardkeep.errors import MismatchError
 
 
 def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states: list[Any]) -> bool:
@@ -176,7 +176,7 @@ class Placer:
     ) -> torch.Tensor:
         dims = node.get("sharded_dims")
         if dims is None or len(dims) != parameter.device_mesh.ndim:
-            raise Error(
+            raise MismatchError(
                 f"{name} is {list(stored.shape)} and its parameter {list(parameter.shape)}: state "
                 "that is not elementwise cannot be cut into this layout's shards. Resume on the "
                 "layout that saved it, or leave the optimizer out with load(only=[...])"

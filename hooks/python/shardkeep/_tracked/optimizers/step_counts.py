@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from shardkeep import _abi
-from shardkeep._description import Description
+from shardkeep._core.description import Description
+from shardkeep._ffi import abi
 
 # No name has a NUL in it.
 _BLANK = re.compile(rb'"\\u0000(\d+)"')
@@ -22,6 +22,6 @@ def fill_blanks(description: Description, states: list[dict[Any, Any]]) -> None:
         return b"%d" % states[int(blank[1])]["step"]
 
     description.values = [
-        _abi.Value(spread=value.spread, name=value.name, json=_BLANK.sub(count, value.json))
+        abi.Value(spread=value.spread, name=value.name, json=_BLANK.sub(count, value.json))
         for value in description.values
     ]

@@ -1,0 +1,83 @@
+"""The functions of other libraries that Shardkeep wraps, for events that have no hook.
+
+Each patch is made once, when its feature is first used, and stays.
+"""
+
+import fnmatch
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from shardkeep._compat.internals import unknown_version
+
+_C10D = "torch.distributed.distributed_c10d"
+_FSDP2 = "torch.distributed.fsdp._fully_shard"
+
+# By the feature that needs them. The modules workers, interrupts, fsdp2, adoption and
+# script_repairs also put functions in place that wrap none, or not in this way.
+PATCHES = {
+    "Ctrl-C": ["copyreg:_slotnames"],
+    "process groups": [
+        "torch.distributed:destroy_process_group",
+        "torch.distributed:ProcessGroup.shutdown",
+        "torch.distributed:ProcessGroup.monitored_barrier",
+        f"{_C10D}:_register_process_group",
+        f"{_C10D}:_new_process_group_helper",
+        "torch._C._distributed_c10d:Backend.*",
+    ],
+    "CUDA graphs": [
+        "torch.cuda:CUDAGraph.capture_begin",
+        "torch.cuda:CUDAGraph.capture_end",
+        "torch.cuda:CUDAGraph.replay",
+    ],
+    "skipped steps": ["torch.amp:GradScaler.step"],
+    "FSDP2": [
+        f"{_FSDP2}._fsdp_param:FSDPParam.reset_sharded_param",
+        f"{_FSDP2}._fsdp_param_group:FSDPParamGroup._to_sharded",
+    ],
+    "DeepSpeed": [
+        "deepspeed.runtime.engine:DeepSpeedEngine._take_model_step",
+        "deepspeed.runtime.engine:DeepSpeedEngine._backward_epilogue",
+    ],
+    "keeper.shard": [
+        "torch.nn.utils.clip_grad:_get_total_norm",
+        "torch.nn.utils:get_total_norm",
+        "torch.amp:GradScaler._unscale_grads_",
+        "torch.optim:Optimizer.zero_grad",
+        "torch.nn:Module.zero_grad",
+        "torch.autograd:backward",
+    ],
+    "casts": ["torch.nn:Module._apply", "torch.distributed.fsdp:FSDPModule._apply"],
+    "Accelerator": [
+        "accelerate.data_loader:DataLoaderShard.__iter__",
+        "accelerate.data_loader:DataLoaderDispatcher.__iter__",
+        "shutil:rmtree",
+    ],
+}
+
+
+def patch(target: str, around: Callable[..., Any]) -> None:
+    """As `wrap`, for one of PATCHES."""
+    (feature,) = (
+        feature
+        for feature, patterns in PATCHES.items()
+        if any(fnmatch.fnmatchcase(target, pattern) for pattern in patterns)
+    )
+    module, _, path = target.partition(":")
+    parent, _, name = path.rpartition(".")
+    try:
+        wrap(pkgutil.resolve_name(f"{module}:{parent}"), name, around)
+    except (AttributeError, ImportError) as error:
+        raise unknown_version(feature, module, f"{module} has no {path}") from error
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Has `owner.name(...)` call `around(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, patched)

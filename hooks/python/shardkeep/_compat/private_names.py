@@ -1,0 +1,84 @@
+"""The private names of other libraries that Shardkeep uses, by feature and by module.
+
+A name with a leading dot is an attribute of instances, which is looked for in the module's source.
+Those that are replaced are in patching.py, and those that are only tried are not listed.
+"""
+
+PRIVATE_NAMES = {
+    "tensors and modules": {
+        "torch._C": """DisableTorchFunction DisableTorchFunctionSubclass DispatchKey
+            _DisableAutocast _DisableTorchDispatch _autograd._get_sequence_nr
+            _autograd._unsafe_set_version_counter _current_graph_task_id
+            _disabled_torch_function_impl""",
+        "torch": """Tensor._backward_hooks Tensor._base Tensor._cdata Tensor._make_wrapper_subclass
+            Tensor._neg_view Tensor._post_accumulate_grad_hooks Tensor._version
+            autograd.Variable._execution_engine""",
+        "torch.nn.modules.module": """_WrappedHook Module._call_impl Module._compiled_call_impl
+            Module._load_from_state_dict Module._save_to_state_dict ._buffers ._forward_hooks
+            ._forward_pre_hooks ._load_state_dict_post_hooks ._load_state_dict_pre_hooks ._modules
+            ._non_persistent_buffers_set ._parameters ._state_dict_hooks ._state_dict_pre_hooks""",
+        "torch.optim.optimizer": "._optimizer_step_pre_hooks",
+        "torch.utils._pytree": "tree_map_only",
+        "torch._dynamo.eval_frame": "OptimizedModule ._orig_mod .dynamo_ctx",
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": """ActivationWrapper
+            ._checkpoint_wrapped_module""",
+        "torch.distributed.tensor._api": "._local_tensor ._spec",
+        "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
+        "torch.distributed.tensor._ops._math_ops": "_NormPartial",
+        "torch.distributed.device_mesh": "DeviceMesh._get_root_mesh",
+    },
+    "process groups": {
+        "torch.distributed.distributed_c10d": """_world.pg_coalesce_state _world.pg_group_ranks
+            _world.pg_names ProcessGroup._device_types ProcessGroup._get_backend""",
+        "torch.distributed": "_broadcast_coalesced _functional_collectives",
+        "torch._C": """_dispatch_get_all_op_names _dispatch_keyset_full_after
+            _distributed_c10d.Backend._get_sequence_number_for_group
+            _dynamo.eval_frame._FrameAction _dynamo.eval_frame._FrameExecStrategy
+            _dynamo.eval_frame.set_code_exec_strategy""",
+    },
+    "DataLoader": {
+        "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
+        "torch.utils.data._utils.worker": "_worker_loop",
+        "torch.utils.data.dataloader": "._iterator",
+    },
+    "DDP": {"torch.nn.parallel.distributed": "._comm_hooks ._use_python_reducer"},
+    "FSDP1": {
+        "torch.distributed.fsdp._flat_param": """FlatParamHandle._use_sharded_views ._fqns
+            ._full_param_padded ._full_prec_full_param_padded ._local_shard
+            ._mp_shard ._param_extensions ._param_infos ._params ._prefetched ._shapes
+            ._shard_param_infos ._sharded_size ._sharding_strategy ._shared_param_infos
+            ._strides""",
+        "torch.distributed.fsdp._common_utils": "._fsdp_flattened",
+        "torch.distributed.fsdp._init_utils": """._buffer_name_to_orig_dtype ._handle
+            ._inter_node_pg""",
+        "torch.distributed.fsdp.fully_sharded_data_parallel": "._fsdp_wrapped_module",
+    },
+    "FSDP2": {
+        "torch.distributed.fsdp": "FSDPModule._get_fsdp_state",
+        "torch.distributed.fsdp._fully_shard._fsdp_state": "._auto_reshard_after_forward",
+        "torch.distributed.fsdp._fully_shard._fsdp_param": """._module_info ._unsharded_param
+            .unsharded_accumulated_grad""",
+    },
+    "ZeroRedundancyOptimizer": {
+        "torch.distributed.optim.zero_redundancy_optimizer": """._overlap_with_ddp
+            ZeroRedundancyOptimizer._sync_param_groups""",
+    },
+    "DeepSpeed": {
+        "deepspeed.runtime.zero.partition_parameters": """.ds_id .ds_numel .ds_process_group
+            .ds_secondary_tensor .ds_shape .ds_status .ds_tensor""",
+        "deepspeed.utils.mixed_precision_linkage": "._hp_mapping",
+    },
+    "Accelerator": {
+        "accelerate.accelerator": """Accelerator._prepare_one ._custom_objects ._dataloaders
+            ._load_model_state_pre_hook ._models ._optimizers ._original_forward
+            ._save_model_state_pre_hook ._schedulers""",
+        "accelerate.state": "AcceleratorState._shared_state",
+    },
+    "Trainer": {
+        "transformers.trainer": """Trainer._determine_best_metric Trainer._get_output_dir
+            Trainer._load_best_model Trainer._load_from_checkpoint Trainer._load_rng_state
+            Trainer._maybe_log_save_evaluate Trainer._prepare_for_training
+            Trainer._push_from_checkpoint Trainer._run_epoch Trainer._save Trainer._save_checkpoint
+            Trainer._save_optimizer_and_scheduler Trainer._save_rng_state Trainer._save_scaler""",
+    },
+}

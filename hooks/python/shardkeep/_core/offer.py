@@ -1,0 +1,112 @@
+"""What core offers of one object, in a load, a gather or a read."""
+
+import json
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardkeep._core.description import Description
+from shardkeep._ffi import abi, dtypes
+from shardkeep._ffi.abi import Flag, Kind, Repair, from_c
+from shardkeep._ffi.calls import callback
+from shardkeep.errors import MismatchError
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def fits(self, tensor: object) -> bool:
+        return (
+            isinstance(tensor, torch.Tensor)
+            and (tensor.dtype, tensor.shape) == (self.dtype, self.shape)
+            and tensor.layout == torch.strided
+            and not (tensor.is_conj() or tensor.is_neg())
+        )
+
+    def allocate(self, beside: object = None) -> torch.Tensor:
+        """On the GPU of `beside`, if that is a tensor on one."""
+        device = beside.device if isinstance(beside, torch.Tensor) and beside.is_cuda else "cpu"
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+
+class Offer:
+    def __init__(self, source: abi.Object, source_rank: int, step: int) -> None:
+        self.name = from_c(source.name)
+        self.kind = Kind(source.kind)
+        self.flags = Flag(source.flags)
+        self.source_rank = source_rank
+        self.step = step
+        self.tensors: dict[str, Stored] = {}
+        self.aliases: dict[str, str] = {}
+        for tensor in source.tensors[: source.tensor_count]:
+            if tensor.alias_of is None:
+                shape = tuple(tensor.shape[: tensor.ndim])
+                self.tensors[from_c(tensor.name)] = Stored(dtypes.DTYPES[tensor.dtype], shape)
+            else:
+                self.aliases[from_c(tensor.name)] = from_c(tensor.alias_of)
+        self.values: dict[str, Any] = {
+            from_c(value.name): json.loads(value.json)
+            for value in source.values[: source.value_count]
+        }
+
+    def find(self, name: str) -> Stored | None:
+        return self.tensors.get(self.aliases.get(name, name))
+
+    def tensor(self, name: str) -> Stored:
+        stored = self.find(name)
+        if stored is None:
+            raise MismatchError(f"the checkpoint has no tensor {name} for this rank")
+        return stored
+
+    def value(self, name: str) -> Any:
+        if name not in self.values:
+            raise MismatchError(f"the checkpoint has no state {name} for this rank")
+        return self.values[name]
+
+    def allocate_whole(self) -> tuple[Description, dict[str, torch.Tensor]]:
+        """New tensors for all that is on offer. Tied names get the same tensor."""
+        destination = Description(self.name, self.kind)
+        tensors = {name: stored.allocate() for name, stored in self.tensors.items()}
+        for name, tensor in tensors.items():
+            destination.add_tensor(name, tensor)
+        return destination, tensors | {a: tensors[b] for a, b in self.aliases.items()}
+
+
+def make_receiver(
+    prepare: Callable[[Offer], Description | None],
+    finish: Callable[[str, Repair], None] = lambda name, repairs: None,
+    begin_again: Callable[[], None] = lambda: None,
+) -> abi.Receiver:
+    """The destinations that `prepare` returns live as long as the receiver.
+
+    `begin_again` is called if core turns to a newer checkpoint, and the offers so far are void.
+    """
+    destinations: list[Description] = []
+
+    def on_prepare(pointer: Any, state: int) -> None:
+        contents = pointer.contents
+        for source in contents.objects[: contents.object_count]:
+            if destination := prepare(Offer(source, contents.source_rank, contents.step)):
+                destinations.append(destination)
+                destination.send(state)
+
+    def on_finish(name: bytes, repairs: int) -> None:
+        finish(from_c(name), Repair(repairs))
+
+    def on_begin_again() -> None:
+        destinations.clear()
+        begin_again()
+
+    receiver = abi.Receiver(
+        prepare=abi.Prepare(callback(on_prepare)),
+        finish=abi.Finish(callback(on_finish)),
+        begin_again=abi.BeginAgain(callback(on_begin_again)),
+    )
+    # A callback is a reference cycle, which would hold the tensors until the next collection.
+    weakref.finalize(receiver, destinations.clear)
+    return receiver

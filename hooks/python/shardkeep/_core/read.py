@@ -1,0 +1,59 @@
+import os
+
+import torch
+
+from shardkeep._compat.interrupts import keep_interrupts
+from shardkeep._core.description import Description
+from shardkeep._core.offer import Offer, make_receiver
+from shardkeep._ffi.abi import lib, path_to_c
+from shardkeep._ffi.calls import check
+from shardkeep.errors import RefusedError
+
+
+def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, torch.Tensor]:
+    """Verifies a checkpoint and returns its tensors, whole, with no process group.
+
+    Args:
+        path: A checkpoint, or a run's directory for its newest.
+        rank: Adds the tensors that this rank had for itself.
+
+    Returns:
+        Tensors under names like "model/head.weight" and "optimizer/head.weight/exp_avg".
+
+    Raises:
+        NoCheckpointError: There is none.
+        DamagedError: It is not whole.
+
+    Example:
+        weight = shardkeep.read("checkpoints")["model/head.weight"]
+    """
+    if rank is not None and rank < 0:
+        raise RefusedError(f"there is no rank {rank}")
+    keep_interrupts()
+    tensors: dict[str, torch.Tensor] = {}
+
+    def prepare(offer: Offer) -> Description | None:
+        if offer.name.startswith("@"):
+            return None
+        destination, whole = offer.allocate_whole()
+        tensors.update(whole)
+        return destination
+
+    receiver = make_receiver(prepare, begin_again=tensors.clear)
+    check(lib.sk_read(path_to_c(path), -1 if rank is None else rank, receiver))
+    return tensors
+
+
+def read_object(path: str, name: str) -> tuple[Offer, dict[str, torch.Tensor]]:
+    """Likewise for one object that the checkpoint is known to have."""
+    found: list[tuple[Offer, dict[str, torch.Tensor]]] = []
+
+    def prepare(offer: Offer) -> Description | None:
+        if offer.name != name:
+            return None
+        destination, whole = offer.allocate_whole()
+        found.append((offer, whole))
+        return destination
+
+    check(lib.sk_read(path_to_c(path), 0, make_receiver(prepare)))
+    return found[-1]

@@ -1,0 +1,61 @@
+import os
+import weakref
+from ctypes import c_void_p
+from pathlib import Path
+
+from shardkeep._ffi.abi import SaveReport, lib
+from shardkeep._ffi.calls import check
+
+
+class Saving:
+    """A save that is under way or over. `Keeper.save` makes it.
+
+    Example:
+        saving = keeper.save()
+        print(saving.wait(), saving.bytes)
+    """
+
+    path: Path
+    """Where the checkpoint is, once it is committed."""
+
+    def __init__(self, handle: c_void_p) -> None:
+        self._handle = handle
+        self.path = Path(os.fsdecode(lib.sk_saving_path(handle)))
+        # Not at exit: a script's own exit handler may still wait for it.
+        weakref.finalize(self, lib.sk_saving_destroy, handle).atexit = False
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return bool(lib.sk_saving_done(self._handle))
+
+    def wait(self) -> Path:
+        """Returns the path once the checkpoint is committed and durable.
+
+        Raises:
+            StorageError: It could not be written.
+            RankError: A rank was lost before it had written its part.
+        """
+        check(lib.sk_saving_wait(self._handle))
+        return self.path
+
+    @property
+    def bytes(self) -> int | None:
+        """Of all ranks' data files. Like the times, None until the checkpoint is committed."""
+        return report.bytes if (report := self._report()) else None
+
+    @property
+    def blocked_seconds(self) -> float | None:
+        """For which `save`, and the next step's wait for the copy, held this rank."""
+        return report.blocked_seconds if (report := self._report()) else None
+
+    @property
+    def total_seconds(self) -> float | None:
+        """From this rank's call to the commit."""
+        return report.total_seconds if (report := self._report()) else None
+
+    def _report(self) -> SaveReport | None:
+        report = SaveReport()
+        return report if lib.sk_saving_report(self._handle, report) else None
+
+    def __repr__(self) -> str:
+        return f"<Saving {self.path}>"

@@ -1,0 +1,1 @@
+"""What `shardkeep.extend` offers to the adapter of a framework."""

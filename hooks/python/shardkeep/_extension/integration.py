@@ -1,0 +1,235 @@
+"""A framework's hold on a keeper."""
+
+import contextlib
+import copy
+import enum
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep._core.handle import Callers, StrPath
+from shardkeep._core.saving import Saving
+from shardkeep._engines.own import own_weight
+from shardkeep._extension.casts import route_casts
+from shardkeep._extension.model import Model, is_plain
+from shardkeep._ffi.abi import Flag, Moment
+from shardkeep._runtime.tracking import Tracking
+from shardkeep._unwrap.model import WholeModel
+from shardkeep._unwrap.view import Views, bare_module, without_autocast
+from shardkeep.keeper import Keeper
+
+
+class Omit(enum.Enum):
+    """What a save leaves out of an object, since a hook has dealt with it.
+
+    Example:
+        integration.save(lambda folder, callers: {"model": Omit.FROZEN_WEIGHTS})
+    """
+
+    EVERYTHING = Flag.LEFT_OUT
+    FROZEN_WEIGHTS = Flag.WITHOUT_FROZEN
+
+
+class Progress:
+    """How far training is. A tracked object may hold this, since it does not keep a keeper open.
+
+    Example:
+        position.progress = integration.progress
+    """
+
+    def __init__(self, tracking: Tracking) -> None:
+        self._tracking = tracking
+
+    @property
+    def step(self) -> int:
+        """As `Keeper.step`."""
+        return self._tracking.core.step()
+
+    @property
+    def steps_seen(self) -> int:
+        """Those of all optimizers in this process, whatever it has loaded."""
+        return self._tracking.registry.steps_seen
+
+    @property
+    def has_optimizer(self) -> bool:
+        """False in a job that only evaluates."""
+        return bool(self._tracking.registry.optimizers())
+
+    def end_step(self) -> None:
+        """Makes a save that is due. It does nothing on a thread that does not train."""
+        if self._tracking.core.is_on_trainers_thread():
+            self._tracking.save_if_due()
+
+
+class Integration:
+    """A keeper, with what the adapter of a framework needs beyond a script. Make it on all ranks.
+
+    Args:
+        save: Makes the saves that the configuration asks for, by calling `Integration.save` on
+            all ranks. Its argument is True for a trial, which is not committed.
+        config: As for `Keeper`.
+
+    Example:
+        integration = Integration(lambda is_trial: integration.save(write_own_files))
+        integration.track({"model": model, "optimizer": optimizer})
+    """
+
+    keeper: Keeper
+    """For all that a script can do too."""
+    progress: Progress
+    """How far training is."""
+
+    def __init__(
+        self, save: Callable[[bool], object], config: StrPath | Mapping[str, Any] | None = None
+    ) -> None:
+        self.keeper = Keeper(config)
+        self._tracking = tracking = self.keeper._tracking
+        self.progress = Progress(tracking)
+        self._save = save
+        self._views: dict[tuple[WholeModel, bool], Views] = {}
+        tracking.saver = weakref.WeakMethod(self._save_unasked)
+        # A step that is due keeps this alive until it is saved, but another rank may not have one.
+        tracking.lifetime.serves_steps &= tracking.core.ranks > 1
+
+    @property
+    def names(self) -> list[str]:
+        """Of the tracked objects."""
+        return list(self._tracking.registry.objects)
+
+    @property
+    def names_a_strategy(self) -> bool:
+        """Whether the configuration does, and so wants `shard` in place of DDP."""
+        return self._tracking.core.names_a_strategy()
+
+    def shard(self, module: nn.Module) -> None:
+        """As `Keeper.shard`, unless that has been done. On all ranks."""
+        if not all(map(own_weight, module.parameters())):
+            self.keeper.shard(bare_module(module))
+
+    def track(self, objects: Mapping[str, Any]) -> None:
+        """As `Keeper.track`. Names that start with "@" are the adapter's own, and hidden.
+
+        A cast of one of these models then works as on what `unwrap` gives.
+        """
+        tracking = self._tracking
+        tracking.track(dict(objects))
+        for whole in (whole for name, whole in tracking.wholes.items() if name in objects):
+            whole.tracked.note_frozen_weights()
+            if not is_plain(whole):
+                route_casts(whole)
+        self._views = {k: v for k, v in self._views.items() if k[0] in tracking.wholes.values()}
+
+    def parameters(self) -> list[torch.Tensor]:
+        """Those of the tracked models and optimizers."""
+        registry = self._tracking.registry
+        holders = (*(model.module for model in registry.models()), *registry.optimizers())
+        return [one for holder in holders for one in holder.parameters()]  # type: ignore[attr-defined]
+
+    def model(self, module: nn.Module) -> Model | None:
+        """The tracked model that a module is, or is in, with or without wrappers."""
+        whole = self._whole_of(module)
+        return Model(self._tracking.core, whole, module) if whole else None
+
+    def unwrap(self, module: nn.Module, *, keep_autocast: bool = True) -> nn.Module:
+        """The bare module, or a view of a sharded one on which one rank can run and save it."""
+        whole, bare = self._whole_of(module), bare_module(module)
+        if whole is None or is_plain(whole):
+            return bare if keep_autocast else copy_without_autocast(bare)
+        if (whole, keep_autocast) not in self._views:
+            views = self._views[whole, keep_autocast] = Views(whole, keep_autocast, self)
+            views.of(whole.tracked.module)
+        view: nn.Module = self._views[whole, keep_autocast].of(bare)
+        return view
+
+    def callers(self, call: str) -> Callers:
+        """Finds out which ranks make a call, which any or all may. `call` is its name."""
+        return self._tracking.core.call_roll(call)
+
+    def claim(self, directory: StrPath | None) -> None:
+        """Raises now, and not at the first save, if another live job saves there. On all ranks."""
+        self._tracking.core.claim(directory)
+
+    def find(self, path: StrPath | None, needed: str | None = None) -> Path:
+        """Verifies and returns the checkpoint that `Keeper.load` would take. On all ranks.
+
+        `needed` names a file of its hooks that every rank must be able to read, or is "*" for all.
+        """
+        return self._tracking.core.find(path, needed)
+
+    def save(
+        self,
+        hook: Callable[[str, Callers], Mapping[str, Omit] | None],
+        path: StrPath | None = None,
+        *,
+        least_number: int | None = None,
+        keep: int | None = None,
+        spared: StrPath | None = None,
+    ) -> Saving:
+        """Saves with files of the framework's own, from any rank or all.
+
+        It returns once they are committed, or with `checkpoint.asynchronous` once all is copied.
+
+        Args:
+            hook: Runs on each calling rank, and writes in the folder that it is given. It may
+                return what to leave out, by the objects' names.
+            path: As for `Keeper.save`.
+            least_number: Makes `path` a run's directory, and the checkpoint `checkpoint_N` in it,
+                with N at least this and above any that is there.
+            keep: How many checkpoints to keep, in place of `checkpoint.keep`.
+            spared: One more to keep.
+
+        Raises:
+            What `hook` raises on this rank, or else as `Saving.wait`.
+        """
+        tracking = self._tracking
+        tracking.registry.warn_of_unseen_training()
+        objects = tracking.registry.objects
+        before = {name: one.omission for name, one in objects.items()}
+
+        def attach(directory: str, callers: Callers) -> None:
+            for name, omitted in (hook(directory, callers) or {}).items():
+                objects[name].omission |= omitted.value
+            tracking.refuse_private_edits()
+
+        try:
+            return tracking.core.save_with(
+                attach, path, least_number=least_number, keep=keep, spared=spared
+            )
+        finally:
+            for name, omission in before.items():
+                objects[name].omission = omission
+
+    def save_if_due(self, moment: Moment = Moment.BETWEEN_STEPS) -> None:
+        """Makes the save that the configuration or a signal asks for here, if any. On all ranks."""
+        self._tracking.core.save_if_due(moment)
+
+    def note_load(self) -> None:
+        """Says that other code has loaded the tracked objects. On all ranks."""
+        self._tracking.track({})
+        for whole in self._tracking.wholes.values():
+            whole.forget()
+
+    def _whole_of(self, module: nn.Module) -> WholeModel | None:
+        wholes, bare = list(self._tracking.wholes.values()), bare_module(module)
+        roots = (whole for whole in wholes if whole.tracked.anatomy.modules[0] is bare)
+        holders = (whole for whole in wholes if bare in whole.tracked.anatomy.own_weights)
+        return next(roots, None) or next(holders, None)
+
+    def _save_unasked(self, is_trial: bool) -> None:
+        with contextlib.ExitStack() as stack:
+            for whole in self._tracking.wholes.values():
+                stack.enter_context(whole.as_trained())
+            self._save(is_trial)
+
+
+def copy_without_autocast(bare: nn.Module) -> nn.Module:
+    """Returns the module, or a shallow copy of it without Accelerate's mixed-precision wrapper.
+
+    Example:
+        logits = copy_without_autocast(bare_module(model))(batch)
+    """
+    return without_autocast(copy.copy(bare)) if "_original_forward" in vars(bare) else bare

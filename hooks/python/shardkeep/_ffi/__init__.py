@@ -1,0 +1,1 @@
+"""The C ABI in ctypes, and how errors cross it."""

@@ -1,0 +1,99 @@
+"""The callbacks that a keeper's core calls, on any thread."""
+
+import ctypes
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep._compat import c10d, process_group
+from shardkeep._ffi import abi, devices
+from shardkeep._ffi.abi import Part, from_c
+from shardkeep._ffi.calls import callback, infallible, interrupt_poll
+from shardkeep._runtime.place import place_of
+from shardkeep._tracked.registry import Registry
+
+logger = logging.getLogger("shardkeep")
+
+_LEVELS = {1: logging.INFO, 2: logging.WARNING, 3: logging.ERROR}
+_PARTS = list(map(Part, range(2 * max(Part))))  # since making one is slow
+_FINGERPRINTS = int(Part.FINGERPRINTS)
+
+
+class Callbacks:
+    def __init__(self, registry: Registry, save: Callable[[bool], None] | None = None) -> None:
+        self._registry = registry
+        self.thread = threading.get_ident()
+        self.uses_gpu = False
+        self._tokens = itertools.count(1)
+        self._held: dict[int, Any] = {}
+        rank, ranks = process_group.rank_and_ranks()
+        self.table = abi.Trainer(
+            rank=rank,
+            ranks=ranks,
+            all_gather=abi.AllGather(callback(_all_gather)),
+            keep=abi.Keep(callback(self._keep)),
+            describe=abi.Describe(callback(self._describe)),
+            release=abi.Release(infallible(self._release)),
+            interrupted=abi.Interrupted(interrupt_poll()),
+            log=abi.Log(infallible(_log)),
+            current_stream=abi.CurrentStream(callback(self._current_stream)),
+            locate=abi.Locate(callback(self._locate)),
+            collective_timeout=c10d.timeout_of(dist.group.WORLD),
+            flags=abi.TRAINER_GATED | abi.TRAINER_STEPPED | abi.TRAINER_FINGERPRINTS,
+        )
+        if save:
+            self.table.save = abi.Save(callback(lambda is_trial: save(bool(is_trial))))
+
+    def _hold(self, thing: object) -> int:
+        token = next(self._tokens)
+        self._held[token] = thing
+        return token
+
+    def _release(self, token: int) -> None:
+        held = self._held.pop(token)
+        for description in held if isinstance(held, list) else ():
+            if description.on_release:
+                description.on_release()
+
+    def _current_stream(self, device: int, stream: Any) -> None:
+        self.uses_gpu = True
+        stream[0] = devices.current_stream(device)
+
+    def _locate(self, place: int, room: int) -> None:
+        text = place_of(self.thread).encode(errors="backslashreplace")[: room - 1]
+        ctypes.memmove(place, text + b"\0", len(text) + 1)
+
+    def _keep(self, token: Any) -> None:
+        self.thread = threading.get_ident()
+        # With the objects, in case the script replaces one while a save still reads this mark.
+        objects = self._registry.objects
+        token[0] = self._hold((objects, {name: one.keep() for name, one in objects.items()}))
+
+    def _describe(self, pointer: Any, state: int, token: Any) -> None:
+        query = pointer.contents
+        parts = _PARTS[query.parts & ~_FINGERPRINTS]
+        objects, kept = self._held.get(query.kept, (self._registry.objects, {}))
+        for name in query.sharded_objects[: query.sharded_object_count]:
+            if from_c(name) in objects:
+                objects[from_c(name)].note_sharded()
+        descriptions = []
+        for name in map(from_c, query.objects[: query.object_count]):
+            descriptions.append(objects[name].describe(parts, kept.get(name)))
+            descriptions[-1].flags |= objects[name].omission
+            if query.parts & _FINGERPRINTS:
+                objects[name].add_fingerprints(descriptions[-1])
+            descriptions[-1].send(state)
+        token[0] = self._hold(descriptions)
+
+
+def _all_gather(mine: int, size: int, everyone: int) -> None:
+    gathered = process_group.all_gather(ctypes.string_at(mine, size))
+    ctypes.memmove(everyone, gathered, len(gathered))
+
+
+def _log(level: int, message: bytes) -> None:
+    logger.log(_LEVELS[level], "%s", message.decode(errors="backslashreplace"))

@@ -1,0 +1,166 @@
+"""What a keeper does between the script's calls. It may outlive the script's Keeper."""
+
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardkeep._compat import process_group
+from shardkeep._compat.interrupts import keep_interrupts
+from shardkeep._compat.workers import shelter_workers
+from shardkeep._core.handle import Core, StrPath
+from shardkeep._ffi.abi import Moment
+from shardkeep._gate import groups
+from shardkeep._gate.gate import Gates
+from shardkeep._runtime import graphs, lifetime
+from shardkeep._runtime.callbacks import Callbacks
+from shardkeep._runtime.steps import EngineStepWatcher, StepWatcher
+from shardkeep._tracked.models.buffers import CopyPolicy
+from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
+from shardkeep._tracked.registry import Registry
+from shardkeep._unwrap.model import WholeModel
+
+logger = logging.getLogger("shardkeep")
+
+
+class Tracking:
+    def __init__(self, keeper: object, config: StrPath | Mapping[str, Any] | None) -> None:
+        keep_interrupts()
+        process_group.install_patches()
+        graphs.install_patches()
+        lifetime.find_dropped()
+        self.registry = Registry()
+        self.wholes: dict[str, WholeModel] = {}
+        # A framework's way to make the saves that the configuration asks for.
+        self.saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
+        self._due_saver: Callable[[bool], None] | None = None  # keeps it alive for a last step
+        self._watchers: dict[str, StepWatcher | EngineStepWatcher] = {}
+        self._unchecked: set[str] = set()  # optimizers that have had no state yet
+        self._gates: Gates | None = None
+        own = weakref.proxy(self)
+        trainer = Callbacks(self.registry, functools.partial(Tracking._save_unasked, own))
+        self.core = core = Core(config, trainer)
+        try:
+            self.lifetime = lifetime.Lifetime(keeper, core, self._let_go)
+        except BaseException as exception:
+            core.close(exception)
+            raise
+        reads_marks = core.ranks > 1 or core.is_lazy or core.saves_unasked
+        self.registry.copy_policy = CopyPolicy.of(core.pool_bytes, reads_marks)
+        if signals := core.signals():
+            shelter_workers(signals)
+        self._gates = Gates(core, functools.partial(Tracking._before_pass, own))
+        groups.add_keeper(self._gates)
+        lifetime.await_releases()
+
+    def track(self, objects: dict[str, Any]) -> None:
+        """Also takes the adapter's own names."""
+        registry = self.registry
+        with registry.adding(objects) as added:
+            self.core.track(added)
+        self.wholes = {
+            model.name: self.wholes[model.name]
+            if model.name in self.wholes and model.name not in objects
+            else WholeModel(model, self.core)
+            for model in registry.models()
+            if not model.name.startswith("@")
+        }
+        for optimizer in registry.optimizers():
+            if optimizer.name in objects:
+                self._watch(optimizer)
+        modules = (one for model in registry.models() for one in model.module.modules())
+        if self._gates:
+            groups.note_tracked(self._gates, map(id, modules))
+        registry.note_weights()
+
+    def save_if_due(self, moment: Moment = Moment.BETWEEN_STEPS) -> None:
+        with self.lifetime.lock:
+            self.core.save_if_due(moment)
+
+    def end_unknown_graphs(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.end_unknown_graph()
+
+    def refuse_private_edits(self, name: str | None = None) -> None:
+        for model, whole in self.wholes.items():
+            if name in (None, model):
+                whole.refuse_edits()
+
+    def close(self, exception: BaseException | None) -> None:
+        groups.end_passes()
+        self._detach()
+        self.lifetime.close(exception)
+
+    def _watch(self, tracked: TrackedOptimizer) -> None:
+        lifetime.release_finished()
+        name = tracked.name
+        if name in self._watchers:
+            self._watchers[name].detach()
+        events = functools.partial(self._fence, name), functools.partial(self._end_step, name)
+        self._watchers[name] = (
+            EngineStepWatcher(tracked.engine, *events)
+            if tracked.engine
+            else StepWatcher(tracked.optimizer, *events)
+        )
+        self._unchecked.add(name)
+
+    def _fence(self, optimizer: str, begins_step: bool) -> None:
+        groups.connect_new_groups()
+        with self.lifetime.lock:
+            if self.lifetime.is_closed:
+                return self._warn_of_unsaved_steps()
+            self.core.fence(optimizer if begins_step else None)
+            if begins_step:
+                groups.begin_step()
+            for whole in self.wholes.values():
+                whole.before_step()
+        return None
+
+    def _end_step(self, name: str) -> None:
+        groups.end_passes()  # a module's forward may hold the whole loop
+        with self.lifetime.lock:
+            if self.lifetime.is_closed:
+                return
+            optimizer: Any = self.registry.objects[name]
+            self.registry.after_step(optimizer)
+            self.core.end_step(name)
+            self.lifetime.has_stepped = True
+            self._due_saver = self.saver() if self.saver and self.core.is_due() else None
+            # State that cannot be saved is refused now, and not at the first save, hours later.
+            if name in self._unchecked and optimizer.stateful.state:
+                self._unchecked.remove(name)
+                self.core.track([name])
+
+    def _warn_of_unsaved_steps(self) -> None:
+        if self.core.saves_unasked and self.lifetime.was_dropped:
+            self.lifetime.was_dropped = False
+            logger.warning(
+                "this optimizer's steps are no longer saved, since the script has dropped the "
+                "Keeper or Accelerator that tracked it. Keep that in a variable"
+            )
+
+    def _before_pass(self) -> None:
+        for whole in self.wholes.values():
+            whole.before_pass()
+
+    def _save_unasked(self, is_trial: bool) -> None:
+        saver, self._due_saver = self.saver and self.saver(), None
+        if saver:
+            saver(is_trial)
+        else:
+            self.core.save(None)
+
+    def _detach(self) -> None:
+        while self._watchers:
+            self._watchers.popitem()[1].detach()
+
+    def _let_go(self) -> None:
+        # On another thread than the script's, which may be running the hooks just now.
+        if self.lifetime.was_dropped:
+            self._watchers = {}
+        self._detach()
+        if self._gates:
+            groups.remove_keeper(self._gates, later=self.lifetime.was_dropped)
+        self.registry.clear()
+        self.wholes, self._due_saver = {}, None

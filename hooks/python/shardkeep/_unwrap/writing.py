@@ -1,0 +1,83 @@
+"""Writing a model's files once, whichever ranks call."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep._core.handle import Callers, Core, StrPath
+from shardkeep._ffi.calls import summarize
+from shardkeep._gate import groups
+from shardkeep._tracked.base import Tracked
+from shardkeep._tracked.export.layout import KEY
+from shardkeep._unwrap.model import WholeModel
+from shardkeep.errors import Error, RefusedError
+
+
+def run_on_lowest(callers: Callers, action: Callable[[], None]) -> None:
+    """Does something once, whichever ranks call. If all do, they all wait for it.
+
+    Args:
+        callers: Of this call.
+        action: What the lowest of them does.
+
+    Raises:
+        Error: On the other ranks, if all have called and `action` has raised.
+
+    Example:
+        run_on_lowest(integration.callers("write()"), lambda: path.write_text(report))
+    """
+    failure: list[str | None] = [None]
+    try:
+        if callers.is_lowest:
+            action()
+    except Exception as exception:
+        failure = [summarize(exception).decode()]
+        raise
+    finally:
+        if callers.are_all and dist.is_initialized():
+            groups.wait_for_all_ranks("the end of rank 0's writing")
+            dist.broadcast_object_list(failure, src=0)
+    if failure[0] is not None:
+        raise Error(f"on rank 0: {failure[0]}")
+
+
+def export(
+    core: Core,
+    name: str,
+    tracked: Tracked | None,
+    whole: WholeModel | None,
+    directory: StrPath,
+    submodule: str | None,
+) -> None:
+    """In the layout of the object's own saving code."""
+    if submodule is not None and not (whole and f"{submodule}." in whole.tracked.look().by_prefix):
+        raise RefusedError(f"'{name}' has no submodule '{submodule}'")
+    if whole:
+        whole.tracked.exported_submodule = submodule
+    try:
+        layout = tracked.export_layout() if tracked else None
+        if whole and layout and layout.needs_whole_weights:
+            path = os.path.expanduser(directory)
+            run_on_lowest(whole.call_roll("export()"), lambda: _save_copy(whole, submodule, path))
+        else:
+            core.export(name, [KEY, *(layout.needed_keys() if layout else ())], directory)
+    finally:
+        if whole:
+            whole.tracked.exported_submodule = None
+
+
+def _save_copy(whole: WholeModel, submodule: str | None, directory: str) -> None:
+    module = whole.tracked.anatomy.by_prefix[f"{submodule}." if submodule else ""]
+    model: Any = whole.for_saving(module)
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(directory)
+        return
+    import safetensors.torch
+
+    os.makedirs(directory, exist_ok=True)
+    state = {key: one.contiguous().clone() for key, one in model.state_dict().items()}
+    safetensors.torch.save_file(
+        state, os.path.join(directory, "model.safetensors"), {"format": "pt"}
+    )
