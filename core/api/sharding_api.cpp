@@ -1,6 +1,6 @@
 // shardkeep/sharding.h: checks arguments, and turns exceptions into errors.
 #include "api/handles.h"
-#include "shardkeep/abi.hpp"
+#include "base/given.h"
 #include "shardkeep/sharding.h"
 #include "training/sharding.h"
 
@@ -25,7 +25,7 @@ sk_error* sk_keeper_shard(sk_keeper* keeper, const sk_model* model, const sk_len
     required(sharding, "sharding");
     *sharding = new sk_sharding{
         (*required(keeper, "keeper"))
-            ->shard(read_sized(required(model, "model")), read_sized(required(lender, "lender")))};
+            ->shard(read_given(required(model, "model")), read_given(required(lender, "lender")))};
   });
 }
 

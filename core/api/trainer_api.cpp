@@ -1,8 +1,8 @@
 // shardkeep/trainer.h: checks arguments, and turns exceptions into errors.
 #include "api/handles.h"
+#include "base/given.h"
 #include "keeper/keeper.h"
 #include "reading/read.h"
-#include "shardkeep/abi.hpp"
 #include "shardkeep/trainer.h"
 #include "state/abi_state.h"
 #include "store/posix/posix_store.h"
@@ -24,13 +24,13 @@ Names to_names(const char* const* names, std::uint64_t count) {
 }
 
 sk_receiver to_receiver(const sk_receiver* given) {
-  const sk_receiver receiver = read_sized(required(given, "receiver"));
+  const sk_receiver receiver = read_given(required(given, "receiver"));
   required(receiver.prepare, "receiver.prepare");
   return receiver;
 }
 
 Selection to_selection(const sk_selection* given) {
-  const sk_selection selection = read_sized(required(given, "selection"));
+  const sk_selection selection = read_given(required(given, "selection"));
   return {required(selection.object, "selection.object"),
           to_names(selection.patterns, selection.pattern_count), selection.max_file_bytes};
 }
@@ -43,7 +43,7 @@ sk_callers to_abi(const std::vector<int>& ranks) {
 }
 
 SaveOptions to_save_options(const sk_save_options* source) {
-  const sk_save_options given = read_sized(required(source, "options"));
+  const sk_save_options given = read_given(required(source, "options"));
   if (given.least_number < 0 || given.keep < 0) {
     throw Error(SK_ERROR_CALL,
                 "neither a checkpoint's number nor how many to keep can be negative");
@@ -62,7 +62,7 @@ SaveOptions to_save_options(const sk_save_options* source) {
 }
 
 Config read_config(const sk_config* given) {
-  const sk_config config = given != nullptr ? read_sized(given) : sk_config{};
+  const sk_config config = given != nullptr ? read_given(given) : sk_config{};
   if (config.path != nullptr && config.json != nullptr) {
     throw Error(SK_ERROR_CALL, "sk_config has both a path and JSON");
   }

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "shardkeep/abi.hpp"
+#include "base/given.h"
 
 namespace shardkeep {
 namespace {
@@ -109,7 +109,7 @@ sk_tensor info_to_abi(const TensorInfo& info) {
 }  // namespace
 
 Object object_from_abi(const sk_object* source) {
-  const sk_object given = read_sized(source);
+  const sk_object given = read_given(source);
   if (given.name == nullptr || *given.name == '\0' || object_of(given.name) != given.name) {
     throw Error(SK_ERROR_CALL, "an object needs a name without a slash, not '{}'",
                 given.name != nullptr ? given.name : "");
@@ -122,7 +122,7 @@ Object object_from_abi(const sk_object* source) {
   if (given.layout != nullptr) object.layout = given.layout;
 
   std::set<std::string_view> seen;
-  for (const sk_tensor& tensor : read_sized_array(given.tensors, given.tensor_count)) {
+  for (const sk_tensor& tensor : read_given_array(given.tensors, given.tensor_count)) {
     std::string name = checked_name(tensor.name, object.name);
     if (!seen.insert(tensor.name).second) throw Error(SK_ERROR_CALL, "two tensors are {}", name);
     if (tensor.alias_of != nullptr) {
@@ -132,7 +132,7 @@ Object object_from_abi(const sk_object* source) {
       if (tensor.spread == SK_SPREAD_SHARDED) object.flags |= SK_OBJECT_SHARDED;
     }
   }
-  for (const sk_value& value : read_sized_array(given.values, given.value_count)) {
+  for (const sk_value& value : read_given_array(given.values, given.value_count)) {
     object.values.push_back({checked_name(value.name, object.name),
                              value.json != nullptr ? value.json : "null",
                              checked_spread(value.spread, value.name)});

@@ -52,6 +52,8 @@ struct View {
 std::vector<View> packed_views(std::byte* data, const Box& box, std::int64_t begin,
                                std::int64_t count, std::int64_t element_bytes);
 
+// The ranks that describe a sharded tensor are its holders, which may be any group. `replicas` of
+// them have this same part.
 struct Tensor {
   TensorInfo info;
   std::uint32_t spread = SK_SPREAD_REPLICATED;

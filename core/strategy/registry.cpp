@@ -8,8 +8,8 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/given.h"
 #include "config/config.h"
-#include "shardkeep/abi.hpp"
 #include "strategy/strategy.h"
 #include "system/installation.h"
 
@@ -73,8 +73,15 @@ LoadedPlugin load_plugin(FileSystem& files, const Path& file) {
   check_whole_library(files, file);
   const sk_plugin* table = enter(file);
   if (table == nullptr) throw Error(SK_ERROR_PLUGIN, "its entry point returned NULL");
-  LoadedPlugin plugin{.file = file, .hooks = read_sized(table)};
+  LoadedPlugin plugin{.file = file, .hooks = read_given(table)};
   const sk_plugin& hooks = plugin.hooks;
+  // It may count on what this core does not lend.
+  if (hooks.abi_minor > SK_ABI_MINOR) {
+    throw Error(SK_ERROR_PLUGIN,
+                "it was built for ABI {0}.{1}, and this Shardkeep has ABI {0}.{2}; upgrade "
+                "Shardkeep, or rebuild it against this version's SDK",
+                SK_ABI_MAJOR, hooks.abi_minor, SK_ABI_MINOR);
+  }
   if (hooks.name == nullptr || *hooks.name == '\0' || hooks.distributed_types == nullptr ||
       hooks.plan_save == nullptr || hooks.plan_load == nullptr) {
     throw Error(SK_ERROR_PLUGIN, "its table lacks name, distributed_types, plan_save or plan_load");

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "shardkeep/abi.hpp"
+#include "base/given.h"
 #include "state/abi_state.h"
 
 namespace shardkeep {
@@ -30,7 +30,7 @@ void log_to_standard_error(std::uint32_t level, const std::string& message) {
   logger->log(level == SK_LOG_WARNING ? spdlog::level::warn : spdlog::level::err, message);
 }
 
-Trainer::Trainer(const sk_trainer* table) : table_(read_sized(table)) {
+Trainer::Trainer(const sk_trainer* table) : table_(read_given(table)) {
   if (table_.rank >= table_.ranks || table_.ranks > kMaxRanks) {
     throw Error(SK_ERROR_CALL, "there is no rank {} of {}", table_.rank, table_.ranks);
   }

@@ -49,7 +49,17 @@ Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_len
     sk_training* training = nullptr;
     throw_if_failed(hooks.begin_training(strategy_->instance(), &setup, &training));
     training_.reset(training);
-    for (std::size_t flat = 0; flat < units_.flats.size(); ++flat) lay_out(flat);
+    std::vector<sk_layout> layouts;
+    std::vector<std::uint8_t> are_cut;
+    for (const Flat& flat : units_.flats) {
+      const sk_layout& layout = layouts.emplace_back(lay_out(flat));
+      are_cut.push_back(layout.begin != 0 || layout.masters.count != layout.weights.count ? 1 : 0);
+    }
+    // A unit's one owner has all of it, yet it is sharded.
+    if (!are_cut.empty())
+      throw_if_failed(lender_.any(lender_.context, are_cut.data(), are_cut.size()));
+    for (std::size_t i = 0; i < layouts.size(); ++i)
+      place(units_.flats[i], layouts[i], are_cut[i] == 0);
   } catch (const Error& error) {
     throw error.within(fmt::format("strategy '{}'", strategy_->name()));
   }
@@ -58,8 +68,7 @@ Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_len
   }
 }
 
-void Sharding::lay_out(std::size_t index) {
-  const Flat& flat = units_.flats[index];
+sk_layout Sharding::lay_out(const Flat& flat) {
   const Block& block = units_.blocks[flat.block];
   auto unit = make_sized<sk_unit>();
   unit.flags = (flat.trainable ? SK_UNIT_TRAINABLE : 0) | (block.encloses ? SK_UNIT_ENCLOSES : 0);
@@ -69,8 +78,10 @@ void Sharding::lay_out(std::size_t index) {
   auto layout = make_sized<sk_layout>();
   throw_if_failed(strategy_->hooks().lay_out(training_.get(), &unit, &layout));
   check_layout(layout, flat);
+  return layout;
+}
 
-  const bool is_whole = layout.begin == 0 && layout.masters.count == layout.weights.count;
+void Sharding::place(const Flat& flat, const sk_layout& layout, bool is_whole) {
   is_whole_ = is_whole_ && is_whole;
   const std::int64_t last = layout.begin + layout.masters.count;
   for (const std::size_t i : flat.parameters) {
@@ -79,7 +90,7 @@ void Sharding::lay_out(std::size_t index) {
     const std::int64_t count = std::clamp(offset + elements, layout.begin, last) - begin;
     placements_[i] = {sizeof(sk_placement),
                       is_whole ? 1U : 0U,
-                      block.module,
+                      units_.blocks[flat.block].module,
                       part_of(layout.weights, offset, elements),
                       part_of(layout.gradients, offset, elements),
                       part_of(layout.masters, begin - layout.begin, count),

@@ -53,7 +53,8 @@ class Sharding {
     std::size_t gradients = 0;
   };
 
-  void lay_out(std::size_t flat);
+  sk_layout lay_out(const Flat& flat);
+  void place(const Flat& flat, const sk_layout& layout, bool is_whole);
   std::size_t checked(std::size_t parameter) const;
   std::size_t block_at(std::size_t module) const;
   void notify(Hook hook, std::int64_t flat = -1, std::int64_t next = -1);

@@ -6,8 +6,8 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "base/given.h"
 #include "base/text.h"
-#include "shardkeep/abi.hpp"
 
 namespace shardkeep {
 namespace {
@@ -87,8 +87,8 @@ Flat kind_of(const sk_parameter& parameter, const std::string& compute_dtype) {
 }  // namespace
 
 Units choose_units(const sk_model& model, const Config& config) {
-  const auto modules = read_sized_array(model.modules, model.module_count);
-  const auto parameters = read_sized_array(model.parameters, model.parameter_count);
+  const auto modules = read_given_array(model.modules, model.module_count);
+  const auto parameters = read_given_array(model.parameters, model.parameter_count);
   check_model(modules, parameters);
   const std::string compute = model.compute_dtype ? model.compute_dtype : config.compute_dtype;
   if (!compute.empty() && !is_float(compute)) {

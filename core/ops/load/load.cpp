@@ -149,13 +149,16 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
                   [&](const auto& info) { return (info.kind == SK_KIND_MODEL) != models; });
     State wanted = ask_for_destinations(receiver_, checkpoint.index(), offered, origin);
     conversation_.wait_for_devices_with(wanted);
+    UnheldKeys unheld;
     for (Object& given : wanted) {
       const Object& object = destinations.emplace_back(std::move(given));
       check_layout(checkpoint, object, conversation_.ranks());
-      check_match(checkpoint, object);
+      unheld[object.name] = check_match(checkpoint, object);
       const std::vector<HeldPiece> planned = job_.dispatcher.choose(object).plan_load(object);
       pieces.insert(pieces.end(), planned.begin(), planned.end());
     }
+    if (!models) continue;
+    conversation_.decide(unheld, [&](const auto& all) { check_all_held(checkpoint, all); });
   }
   decide_unless_taken_away(conversation_, checkpoint.path(), [&] {
     checkpoint.check_present();

@@ -1,5 +1,6 @@
 #include "ops/load/match.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/error.h"
@@ -51,9 +52,19 @@ Names find_misfits(const Checkpoint& checkpoint, const Object& destination) {
   return misfits;
 }
 
+[[noreturn]] void refuse(const Checkpoint& checkpoint, const std::string& object,
+                         const Names& missing, const Names& unexpected, const Names& misfits) {
+  Names problems;
+  if (!missing.empty()) problems.push_back("Missing from the checkpoint: " + list_names(missing));
+  if (!unexpected.empty()) problems.push_back("Only in the checkpoint: " + list_names(unexpected));
+  if (!misfits.empty()) problems.push_back("Different: " + list_names(misfits));
+  throw Error(SK_ERROR_MISMATCH, "'{}' does not match {}. {}", object, checkpoint.path().string(),
+              fmt::join(problems, ". "));
+}
+
 }  // namespace
 
-void check_match(const Checkpoint& checkpoint, const Object& destination) {
+Names check_match(const Checkpoint& checkpoint, const Object& destination) {
   Index wanted;
   wanted.add(destination);
   const std::set<std::string> here = names_in(wanted, destination.name);
@@ -69,14 +80,26 @@ void check_match(const Checkpoint& checkpoint, const Object& destination) {
     return key.starts_with(is_tensor ? kExportKey : "@");
   });
   const Names misfits = find_misfits(checkpoint, destination);
+  const bool may_have_other_holders = destination.has(SK_OBJECT_SHARDED);
+  if (missing.empty() && misfits.empty() && (unexpected.empty() || may_have_other_holders)) {
+    return unexpected;
+  }
+  refuse(checkpoint, destination.name, missing, unexpected, misfits);
+}
 
-  Names problems;
-  if (!missing.empty()) problems.push_back("Missing from the checkpoint: " + list_names(missing));
-  if (!unexpected.empty()) problems.push_back("Only in the checkpoint: " + list_names(unexpected));
-  if (!misfits.empty()) problems.push_back("Different: " + list_names(misfits));
-  if (problems.empty()) return;
-  throw Error(SK_ERROR_MISMATCH, "'{}' does not match {}. {}", destination.name,
-              checkpoint.path().string(), fmt::join(problems, ". "));
+void check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>& by_rank) {
+  UnheldKeys by_none;
+  for (const UnheldKeys& objects : by_rank) {
+    for (const auto& [object, keys] : objects) {
+      Names& left = by_none.try_emplace(object, keys).first->second;
+      std::erase_if(left, [&keys = keys](const std::string& key) {
+        return !std::binary_search(keys.begin(), keys.end(), key);
+      });
+    }
+  }
+  for (const auto& [object, keys] : by_none) {
+    if (!keys.empty()) refuse(checkpoint, object, {}, keys, {});
+  }
 }
 
 void check_layout(const Checkpoint& checkpoint, const Object& destination, int ranks) {

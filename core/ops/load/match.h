@@ -1,14 +1,23 @@
 // Whether a checkpoint fits what a trainer wants to load it into.
 #pragma once
 
+#include <map>
+
 #include "reading/checkpoint.h"
 
 namespace shardkeep {
 
+// The stored keys of each model that one rank does not hold.
+using UnheldKeys = std::map<std::string, Names>;
+
 // Throws an Error with SK_ERROR_MISMATCH that lists the keys and shapes that differ. A model must
 // take all of its stored keys, except for values whose keys start with '@', which are notes about
-// it and no state. Another object may leave some to other ranks.
-void check_match(const Checkpoint& checkpoint, const Object& destination);
+// it and no state. A sharded one may leave some to other holders, and those are returned. Any other
+// object may leave some to nobody.
+Names check_match(const Checkpoint& checkpoint, const Object& destination);
+
+// Throws likewise for a key that no rank holds.
+void check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>& by_rank);
 
 // Throws if the object's state was saved for another layout of shards than the destination has.
 void check_layout(const Checkpoint& checkpoint, const Object& destination, int ranks);

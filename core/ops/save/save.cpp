@@ -42,6 +42,7 @@ void Save::run() {
   FileSet target;
   Changes changes;
   {
+    // 1. Roles: who writes what, and where.
     const Description state = conversation_.own_state(conversation_.mark().objects);
     const SaveSetup setup = conversation_.decide(summarize(state.objects),
                                                  [&](auto all) { return stage(std::move(all)); });
@@ -56,6 +57,7 @@ void Save::run() {
       remote_ = conversation_.files_of(0);
     }
 
+    // 2. Copy this rank's pieces into the pool.
     std::vector<DataFile> files = plan(state.objects, setup.roles.objects);
     conversation_.set_written_percent(0);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
@@ -66,9 +68,12 @@ void Save::run() {
     changes = conversation_.report_changes(state.objects);
   }
   conversation_.release();
+
+  // 3. Agree that the pieces cover every tensor once. Then the callers return.
   agree_on_plans(changes);
   conversation_.advance(&Request::note_all_copied);
 
+  // 4. Write, and commit.
   const CommitOutcome outcome = conclude(write(), target);
   const bool is_trial = conversation_.spec().occasion == Occasion::kTrial;
   if (!is_trial) job_.set_latest({target_, target.id});

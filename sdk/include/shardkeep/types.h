@@ -44,7 +44,8 @@ enum { SK_KIND_OTHER = 0, SK_KIND_MODEL = 1, SK_KIND_OPTIMIZER = 2 };
 enum {
   /* Whole and equal on every rank. Taken from the ranks that call. */
   SK_SPREAD_REPLICATED = 0,
-  /* Each rank holds a part, all or none of it. Taken from every holder. */
+  /* Each rank holds a part, all or none of it. Taken from every holder. Since ABI 1.1 a rank that
+   * holds none of a sharded model's tensor need not describe it, in a save or in a load. */
   SK_SPREAD_SHARDED = 1,
   /* Whole on every rank and perhaps unequal, like batch-norm statistics. One rank's stands for
    * all; a rank that differs gets its own back when the number of ranks is unchanged. */

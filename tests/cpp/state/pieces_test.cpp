@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "shardkeep/planning.hpp"
+#include "state/abi_state.h"
 #include "state/copy.h"
 #include "state/coverage.h"
 #include "support/support.h"
@@ -156,6 +157,18 @@ TEST(Copy, MovesAnyRangeBetweenAnyStrides) {
         [&](std::int64_t at) { return at < begin || at >= begin + count; }, -1);
     ASSERT_EQ(received, expected);
   }
+}
+
+TEST(SizedStructs, OneThatIsTooSmallIsRefusedByName) {
+  std::array values{make_sized<sk_value>(), make_sized<sk_value>()};
+  const sk_object object{
+      .struct_size = sizeof object, .name = "a", .values = values.data(), .value_count = 2};
+  values[1].struct_size = sizeof(void*);
+  EXPECT_THAT([&] { object_from_abi(&object); },
+              testing::ThrowsMessage<Error>(HasSubstr("an sk_value has a struct_size of 8")));
+  const sk_object unsized{.name = "a"};
+  EXPECT_THAT([&] { object_from_abi(&unsized); },
+              testing::ThrowsMessage<Error>(HasSubstr("an sk_object has a struct_size of 0")));
 }
 
 TEST(SizedStructs, AreReadWhetherTheOtherSideIsOlderOrNewer) {

@@ -13,10 +13,23 @@ namespace shardkeep {
 // Holds one row of a tensor, in which step k leaves k plus the position.
 class RowTrainer {
  public:
+  struct Holding {
+    std::string key = "w";
+    std::int64_t rows = 1;
+    std::int64_t row = 0;
+    std::uint32_t replica = 0;
+    std::uint32_t replicas = 1;
+    std::int64_t first = 0;  // its first element, before any step
+  };
+
+  // By default all ranks hold one tensor, in the order of their numbers.
   RowTrainer(ThreadGroup& group, int rank, const std::shared_ptr<Store>& store,
-             const Config& config, std::int64_t width)
+             const Config& config, std::int64_t width,
+             const std::optional<Holding>& holding = std::nullopt)
       : group_(group),
         rank_(rank),
+        holding_(
+            holding.value_or(Holding{.rows = group.ranks(), .row = rank, .first = rank * width})),
         row(width),
         keeper(
             store, [&] { return config; }, table()) {
@@ -34,7 +47,7 @@ class RowTrainer {
   void load() { keeper.load(std::nullopt, std::nullopt, {sizeof(sk_receiver), 0, this, prepare}); }
 
   std::vector<std::int64_t> expected(std::int64_t step) const {
-    return counting(step + rank_ * std::ssize(row), std::ssize(row));
+    return counting(step + holding_.first, std::ssize(row));
   }
 
  private:
@@ -50,10 +63,12 @@ class RowTrainer {
     Object model{name, SK_KIND_MODEL, SK_OBJECT_SHARDED, "dtensor"};
     const std::int64_t width = std::ssize(row);
     if (!with_tensor) return model;
-    model.tensors.push_back(
-        {.info = make_tensor_info("model/w", "I64", {group_.ranks(), width}, SK_ERROR_CALL),
-         .spread = SK_SPREAD_SHARDED,
-         .views = {view_of(row, {{rank_, 0}, {1, width}})}});
+    model.tensors.push_back({.info = make_tensor_info("model/" + holding_.key, "I64",
+                                                      {holding_.rows, width}, SK_ERROR_CALL),
+                             .spread = SK_SPREAD_SHARDED,
+                             .replica = holding_.replica,
+                             .replicas = holding_.replicas,
+                             .views = {view_of(row, {{holding_.row, 0}, {1, width}})}});
     return model;
   }
 
@@ -83,6 +98,7 @@ class RowTrainer {
 
   ThreadGroup& group_;
   const int rank_;
+  const Holding holding_;
 
  public:
   std::counting_semaphore<> notices{0};

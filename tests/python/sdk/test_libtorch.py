@@ -62,6 +62,10 @@ def test_the_cpp_suite(suite, ranks):
     run_cpp(ranks, f"{suite}.*")
 
 
+def test_the_habits_that_pythons_driver_is_held_to():
+    run_cpp(2, "Habits.*")
+
+
 @pytest.mark.parametrize("ranks", leaving_to_soak([2, 3], 2))
 def test_the_gate(ranks):
     run_cpp(ranks, "Gate.*")

@@ -159,6 +159,8 @@ def install_twice():
         (lambda: install("no_entry", "bad"), "it does not export shardkeep_plugin_v1"),
         (lambda: install("later_major", "bad"), "it was built for ABI major 2"),
         (lambda: install("no_table", "bad"), "its entry point returned NULL"),
+        (lambda: install("no_size", "bad"), "an sk_plugin has a struct_size of 0"),
+        (lambda: install("later_minor", "bad"), "it was built for ABI 1.99"),
         (install_twice, "a.so beside it is also named 'row_by_row'"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shutil
 from pathlib import Path
 
 import pytest
@@ -326,6 +327,26 @@ def test_a_third_partys_strategy_trains():
             assert "group_size 2 does not divide 3 ranks" in error_of(keeper.shard, Net())
 
     run(3, uneven)
+
+
+def test_a_unit_that_one_rank_owns_whole_is_saved_as_sharded():
+    Path("plugins").mkdir()
+    shutil.copy(BUILD / "test_plugins/one_owner.so", "plugins")
+    config = config_for("one_owner", plugin_dirs=["plugins"])
+
+    def rank_main(rank):
+        with shardkeep.Keeper(config) as keeper:
+            model = keeper.shard(seeded(Net), [Block])
+            optimizer = make_optimizer(model)
+            keeper.track(model=model, optimizer=optimizer)
+            first = keeper.load()
+            train(model, optimizer, range(first, first + 2))
+            if rank == 1:
+                keeper.save()
+
+    run(3, rank_main)
+    run(2, rank_main)
+    assert_matches(under("model", shardkeep.read("checkpoints")), twin(Net, 4)[1])
 
 
 def test_the_c_template_trains_also_with_no_process_group():
