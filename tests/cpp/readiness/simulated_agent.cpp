@@ -63,7 +63,8 @@ bool Simulation::run_requests(Rank& rank) {
 
 bool Simulation::take_part(Rank& rank, Work& work) {
   Request& request = *work.request;
-  if (work.is_committing) {
+  // A gather leaves nothing on disk, so for one that is interrupted the call's failure is all.
+  if (work.is_committing && (request.spec.kind == RequestKind::kSave || !request.failure)) {
     committed_.insert(request.id);
     if (copied_weights_[request.id] != std::set{request.spec.step}) broken_ = "a save mixes steps";
     rank.outgoing.push_back({RoundDecision{true}, request.id});

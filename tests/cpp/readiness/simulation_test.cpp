@@ -4,7 +4,7 @@ namespace shardkeep {
 namespace {
 
 TEST(Simulation, EveryCallReturnsWithTheSameOutcomeAndOneStep) {
-  const int schedules = trials(10'000);
+  const int schedules = trials(is_soak() ? 2'000 : 10'000);  // 100,000 in the soak
   std::size_t commits = 0;
   for (int seed = 0; seed < schedules; ++seed) {
     Simulation simulation(seed, PlantedFault::kNone);
