@@ -25,7 +25,7 @@ bool all_finished(const Board& board) {
 
 }  // namespace
 
-void Agent::connect(Terms& terms, const Config& config, Serve serve) {
+void Agent::connect(JobSetup& terms, const Config& config, Serve serve) {
   const Address& address = terms.address;
   const int rank = trainer_.rank();
   speaks_for_rank_0_ = rank == 1 || (terms.home.host == rank && rank != 0);
@@ -94,7 +94,7 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
   if (!warning.empty()) trainer_.log(SK_LOG_WARNING, fmt::format("{}: {}", spec.title(), warning));
   // The coordinator answers at once or is soon given up, so this needs no interrupt.
   Lock lock(mutex_);
-  while (!board_.presence.own) {
+  while (!board_.activity.own) {
     if (coordinator_lost_) {
       board_.drop_unjoined_call();
       throw Error(SK_ERROR_RANKS, "{}", *coordinator_lost_);
@@ -102,7 +102,7 @@ RequestPointer Agent::call(const Spec& spec, const std::shared_ptr<Call>& call) 
     if (std::optional<OpenRequest> open = board_.ask_to_open()) post_locked({std::move(*open)});
     changed_.wait(lock);
   }
-  return board_.presence.own;
+  return board_.activity.own;
 }
 
 ReplicaVerdict Agent::compare(const Replicas& replicas) {
@@ -157,7 +157,7 @@ bool Agent::has_lost_coordinator() {
 void Agent::stop_reading(const Error& cause) {
   const Error error = cause.within(fmt::format("on rank {}", trainer_.rank()));
   change([&](Board& board) {
-    board.presence.leave_call();
+    board.activity.leave_call();
     for (const RequestPointer& request : board.requests()) {
       if (request->may_read_state() && !request->failure) request->failure = error;
     }
@@ -203,7 +203,7 @@ void Agent::end_training() {
   Counts counts = counts_since(first_counts_, collectives_.count());
   if (Gate* gate = collectives_.find_gate()) gate->set_away();
   change([&](Board& board) {
-    board.presence.done_training = true;
+    board.activity.done_training = true;
     counts.merge(last_counts_);  // of groups that have been destroyed since
     last_counts_ = std::move(counts);
   });
@@ -218,7 +218,7 @@ void Agent::wait_until_unneeded() {
 void Agent::wait_to_close() {
   end_training();
   change([&](Board& board) {
-    board.presence.closing = true;
+    board.activity.closing = true;
     probe_->look_away();
     post_locked({Closing{last_counts_}});
   });

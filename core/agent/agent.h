@@ -27,7 +27,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   explicit Agent(const Trainer& trainer) : trainer_(trainer), board_(trainer.rank()) {}
 
   // Returns once the coordinator has heard from every rank.
-  void connect(Terms& terms, const Config& config, Serve serve);
+  void connect(JobSetup& terms, const Config& config, Serve serve);
 
   const Trainer& trainer() const { return trainer_; }
   Collectives& collectives() { return collectives_; }

@@ -91,14 +91,14 @@ void Agent::on_tick(double elapsed_seconds) {
     if (silent_seconds_ >= kSilenceSeconds && !coordinator_left_) {
       const std::string why = fmt::format("rank 0 stopped answering {:.0f} s ago", silent_seconds_);
       // Rank 0 would report it, were it any other.
-      const bool is_news = !coordinator_lost_ && !board.presence.blocked && !board.presence.closing;
+      const bool is_news = !coordinator_lost_ && !board.activity.blocked && !board.activity.closing;
       if (is_news && speaks_for_rank_0_ && probe_) {
         probe_->warn(why + ", so the job can neither save nor, most likely, advance");
       }
       lose_coordinator(why);
     }
     Heartbeat heartbeat{board.progress.step(), activity(),
-                        board.presence.blocked || board.presence.at_fence};
+                        board.activity.blocked || board.activity.at_fence};
     if (const Gate* gate = collectives_.find_gate()) heartbeat.gate = gate->last_reached();
     if (probe_) {
       tend_schedule(elapsed_seconds);
@@ -138,9 +138,9 @@ std::string Agent::activity() const {
     return percent == 0 ? "writing" : fmt::format("writing, {}% done", percent);
   }
   if (board_.is_drafting()) return "running its save hooks";
-  if (board_.presence.done_training) return "closing";
-  if (board_.presence.blocked) return "in a keeper call";
-  if (board_.presence.at_fence) return "about to step";
+  if (board_.activity.done_training) return "closing";
+  if (board_.activity.blocked) return "in a keeper call";
+  if (board_.activity.at_fence) return "about to step";
   return board_.progress.is_stepping() ? "in an optimizer step" : "running its script";
 }
 

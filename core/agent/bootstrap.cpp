@@ -24,7 +24,7 @@ std::uint64_t digest_options(const Config& config) {
   return options.value();
 }
 
-Json make_card(const Config& config, const Terms& terms) {
+Json make_card(const Config& config, const JobSetup& terms) {
   const CountersAddress counters = terms.counters ? terms.counters->address() : CountersAddress();
   const Automatic& automatic = config.automatic;
   return {{"version", SHARDKEEP_VERSION},
@@ -109,7 +109,7 @@ void check_alike(const Json& first, const Json& card, int rank) {
   }
 }
 
-void find_neighbours(const std::vector<Json>& cards, int own_rank, Terms& terms) {
+void find_neighbours(const std::vector<Json>& cards, int own_rank, JobSetup& terms) {
   std::map<std::pair<std::string, std::string>, int> hosts;
   for (int rank = 0; rank < std::ssize(cards); ++rank) {
     const Json& card = cards[rank];
@@ -128,7 +128,7 @@ void find_neighbours(const std::vector<Json>& cards, int own_rank, Terms& terms)
 
 }  // namespace
 
-Path Home::spell(const Path& given) const {
+Path RankPaths::spell(const Path& given) const {
   check_local_path(given);
   Path full = std::filesystem::absolute(given);
   if (host != 0 && given.is_relative()) full = first_start / full.lexically_relative(own_start);
@@ -136,12 +136,13 @@ Path Home::spell(const Path& given) const {
   return full.has_filename() ? full : full.parent_path();
 }
 
-Path Home::locate(const Path& given) const {
+Path RankPaths::locate(const Path& given) const {
   return host == 0 ? absolute_path(given) : spell(given);
 }
 
-Terms agree_on_terms(const Trainer& trainer, const Config& config, std::optional<Error> failure) {
-  Terms terms;
+JobSetup agree_on_terms(const Trainer& trainer, const Config& config,
+                        std::optional<Error> failure) {
+  JobSetup terms;
   const std::vector<Json> cards = swap_or_fail(trainer, std::move(failure), [&] {
     if (trainer.rank() == 0) {
       terms.address = Address::make_local();

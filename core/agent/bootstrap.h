@@ -12,7 +12,7 @@
 namespace shardkeep {
 
 // Where a rank is, as far as its paths go.
-struct Home {
+struct RankPaths {
   int host = 0;  // the lowest rank on it
   Path own_start;
   Path first_start;  // the working directories in which this rank and rank 0 began
@@ -24,11 +24,11 @@ struct Home {
   Path locate(const Path& given) const;
 };
 
-struct Terms {
+struct JobSetup {
   Address address;
   std::unique_ptr<SocketLoop> listener;  // on rank 0, and not started
   Path checkpoint_dir;                   // rank 0's
-  Home home;
+  RankPaths home;
   int ranks_on_host = 0;
   // For each rank, the lowest one that it can share memory with.
   std::vector<int> gate_hosts;
@@ -38,6 +38,6 @@ struct Terms {
 // All ranks. One that could not set itself up passes its `failure`, so that no other waits for it.
 // Throws on every rank if any failed, or if they differ in a setting that they must share. Listens
 // on the network only if the ranks are on several hosts.
-Terms agree_on_terms(const Trainer& trainer, const Config& config, std::optional<Error> failure);
+JobSetup agree_on_terms(const Trainer& trainer, const Config& config, std::optional<Error> failure);
 
 }  // namespace shardkeep

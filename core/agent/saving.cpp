@@ -17,15 +17,15 @@ void Saving::wait() const {
     while (!agent_->wait_for(std::chrono::seconds(1), is_finished)) continue;
     return throw_if_it_failed(*agent_, *request_);
   }
-  Presence before;
+  TrainerActivity before;
   agent_->change([&](Board& board) {
-    before = board.presence;
+    before = board.activity;
     if (!request_->is_finished()) {
-      board.presence.blocked = true;
-      board.presence.own = request_;
+      board.activity.blocked = true;
+      board.activity.own = request_;
     }
   });
-  const auto restore = [&](Board& board) { board.presence = before; };
+  const auto restore = [&](Board& board) { board.activity = before; };
   try {
     agent_->wait(is_finished);
   } catch (...) {

@@ -17,7 +17,7 @@ void GateRelay::receive(int rank, const Message& message) {
   speakers_[host] = rank;
   if (message.is<HostReached>()) {
     note_reached(host, message.as<HostReached>());
-  } else if (message.is<Survey>()) {
+  } else if (message.is<CountersQuery>()) {
     begin_survey();
   } else if (message.is<HostCounters>()) {
     note_counters(host, message.as<HostCounters>());
@@ -55,7 +55,7 @@ void GateRelay::note_reached(int host, const HostReached& reached) {
 
 void GateRelay::begin_survey() {
   if (!unanswered_.empty()) return;
-  const Message survey = Message{Survey()};
+  const Message survey = Message{CountersQuery()};
   for (const auto& [host, speaker] : speakers_) {
     if (send_(speaker, survey)) unanswered_.insert(host);
   }

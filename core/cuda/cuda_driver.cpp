@@ -36,15 +36,15 @@ class BesideCaptures {
 };
 
 // Leaves the thread's own context as it was.
-class Within {
+class InContext {
  public:
-  explicit Within(CUcontext context) { check(cuCtxPushCurrent(context), "enter its context"); }
-  ~Within() {
+  explicit InContext(CUcontext context) { check(cuCtxPushCurrent(context), "enter its context"); }
+  ~InContext() {
     CUcontext left = nullptr;
     cuCtxPopCurrent(&left);
   }
-  Within(const Within&) = delete;
-  Within& operator=(const Within&) = delete;
+  InContext(const InContext&) = delete;
+  InContext& operator=(const InContext&) = delete;
 
  private:
   const BesideCaptures beside_captures_;
@@ -88,7 +88,7 @@ class CudaEvent final : public Driver::Event {
 
   bool is_done() const override {
     if (was_done_) return true;
-    const Within within(context_);
+    const InContext within(context_);
     const CUresult result = cuEventQuery(event_);
     if (result == CUDA_ERROR_NOT_READY) return false;
     check(result, "finish its work");
@@ -110,7 +110,7 @@ class CudaDriver final : public Driver {
     check(cuDeviceGet(&device, ordinal), "find the tensor's device");
     // The runtime's context, and so the trainer's.
     check(cuDevicePrimaryCtxRetain(&context_, device), "open the device");
-    const Within within(context_);
+    const InContext within(context_);
     int lowest = 0;
     int highest = 0;
     check(cuCtxGetStreamPriorityRange(&lowest, &highest), "make a stream");
@@ -123,35 +123,35 @@ class CudaDriver final : public Driver {
   Stream own_stream() override { return stream_; }
 
   void pin(std::byte* memory, std::size_t bytes) override {
-    const Within within(context_);
+    const InContext within(context_);
     check(cuMemHostRegister(memory, bytes,
                             CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
           "pin memory");
   }
 
   std::unique_ptr<Event> record(Stream stream) override {
-    const Within within(context_);
+    const InContext within(context_);
     auto event = std::make_unique<CudaEvent>(context_, spare_events_);
     event->record(static_cast<CUstream>(stream));
     return event;
   }
 
   void download(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) override {
-    const Within within(context_);
+    const InContext within(context_);
     check(cuMemcpyDtoHAsync(to, reinterpret_cast<CUdeviceptr>(from), bytes,
                             static_cast<CUstream>(stream)),
           "copy to the host");
   }
 
   void upload(Stream stream, std::byte* to, const std::byte* from, std::size_t bytes) override {
-    const Within within(context_);
+    const InContext within(context_);
     check(cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(to), from, bytes,
                             static_cast<CUstream>(stream)),
           "copy to the device");
   }
 
   void sample(Stream stream, std::span<const DeviceSpan> spans, std::uint64_t* digest) override {
-    const Within within(context_);
+    const InContext within(context_);
     CUdeviceptr mapped = 0;
     check(cuMemHostGetDevicePointer(&mapped, digest, 0), "reach pinned memory");
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers

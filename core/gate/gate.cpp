@@ -125,7 +125,7 @@ bool Gate::wait(Group& group, double seconds, const std::function<void()>& check
     if (waited >= kSlowestLook) check();
     if (settings_.has_other_hosts && waited >= next_survey) {
       const std::chrono::microseconds interval = std::min(waited, kSlowestSurvey);
-      if (counters_->take_turn_to_ask(interval / 2)) post_(Message{Survey()});
+      if (counters_->take_turn_to_ask(interval / 2)) post_(Message{CountersQuery()});
       next_survey = waited + interval;
     }
     counters_->sleep(ticket, std::clamp(waited, kFirstLook, kSlowestLook));
@@ -200,7 +200,7 @@ void Gate::leave() {
 void Gate::set_coordinator_lost(bool is_lost) { is_coordinator_lost_ = is_lost; }
 
 std::optional<Message> Gate::receive(const Message& message) {
-  if (message.is<Survey>()) {
+  if (message.is<CountersQuery>()) {
     HostCounters answer;
     for (auto& [rank, own] : counters_->read_all()) answer.ranks.push_back(std::move(own));
     return Message{answer};

@@ -28,7 +28,7 @@ Keeper::Entered::Entered(Keeper& keeper, bool only_reads)
 }
 
 Keeper::Entered::~Entered() {
-  keeper_.agent_->change([](Board& board) { board.presence.leave_call(); });
+  keeper_.agent_->change([](Board& board) { board.activity.leave_call(); });
   keeper_.entered_ = false;
 }
 
@@ -46,7 +46,7 @@ Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()
   } catch (...) {
     failure = current_error();
   }
-  Terms terms = agree_on_terms(trainer, config, failure);
+  JobSetup terms = agree_on_terms(trainer, config, failure);
   config_ = config;
   replica_check_.emplace(*agent_, config.checks_replicas);
   job_->config.checkpoint_dir = terms.checkpoint_dir;
@@ -147,7 +147,7 @@ void Keeper::fence(const std::optional<std::string>& optimizer) {
     save_if_due(SK_PLACE_BETWEEN_STEPS, true);
   const Entered entered(*this);
   agent_->timeline().record();
-  agent_->change([](Board& board) { board.presence = {.at_fence = true}; });
+  agent_->change([](Board& board) { board.activity = {.at_fence = true}; });
   // With no gate, a host that ran ahead of its gradients would begin a step while a caller is still
   // at the last.
   if (trainer().ranks() > 1 && !trainer().is_gated()) agent_->wait_for_devices();
@@ -220,7 +220,7 @@ void Keeper::note_load(const Load::Result& result) {
   Mark mark = make_mark(tracked_names());
   mark.baseline = collectives().baseline();
   agent_->change([&](Board& board) {
-    board.presence.leave_call();
+    board.activity.leave_call();
     board.schedule.note_load();
     board.metrics.clear();
     const std::int64_t step = result.step.value_or(board.progress.step());

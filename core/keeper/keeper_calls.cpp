@@ -56,9 +56,9 @@ Saving Keeper::save(const SaveOptions& options) {
 
 void Keeper::attach(const SaveOptions& options, const Spec& spec, const RequestPointer& request,
                     const Call& first) {
-  const Presence in_call = agent_->change([](Board& board) {
-    Presence before = board.presence;
-    board.presence.leave_call();
+  const TrainerActivity in_call = agent_->change([](Board& board) {
+    TrainerActivity before = board.activity;
+    board.activity.leave_call();
     return before;
   });
   std::shared_ptr<Call> call;
@@ -79,7 +79,7 @@ void Keeper::attach(const SaveOptions& options, const Spec& spec, const RequestP
   attaching_ = false;
 
   const bool goes_on = agent_->change([&](Board& board) {
-    board.presence = in_call;
+    board.activity = in_call;
     if (failure || request->failure) return false;
     std::swap(request->call, call);
     request->attach();
@@ -156,17 +156,20 @@ void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_r
   const RequestPointer request = make_call(spec, std::move(call), Phase::kHandedOver);
   throw_if_it_failed(*agent_, *request);
 
-  Conversation conversation(*agent_, request, true);
-  const DeviceWatch::Scope deadlines(agent_->trainers_watch(), [&] { conversation.check(); });
-  Load load(*job_, conversation, tracked_, receiver);
+  Rounds rounds(*agent_, request, true);
+  const DeviceWatch::Scope deadlines(agent_->trainers_watch(), [&] { rounds.check(); });
+  Load load(*job_, rounds, tracked_, receiver);
   try {
     part(load);
   } catch (...) {
-    const Error cause = conversation.fail(current_error());
-    conversation.finish(cause);
+    const Error cause = rounds.fail(current_error());
+    rounds.finish(cause);
     if (!load.has_overwritten()) throw explain_failure(*job_, spec, cause);
-    // A script that is told of no checkpoint would train on from the half-loaded state.
-    const Error error(cause.code() == SK_ERROR_ABSENT ? std::uint32_t{SK_ERROR_IO} : cause.code(),
+    // A script that is told of no checkpoint, or of one that does not fit, would train on from the
+    // half-loaded state.
+    const bool seems_harmless =
+        cause.code() == SK_ERROR_ABSENT || cause.code() == SK_ERROR_MISMATCH;
+    const Error error(seems_harmless ? std::uint32_t{SK_ERROR_IO} : cause.code(),
                       "the load failed midway, so the tracked objects are partly overwritten: {}",
                       cause.what());
     // The trainer may raise an exception of its own in its place.
@@ -175,7 +178,7 @@ void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_r
     }
     throw Error(error);
   }
-  conversation.finish(std::nullopt);
+  rounds.finish(std::nullopt);
 }
 
 // Completes the spec with where this rank is.

@@ -2,17 +2,17 @@
 
 #include "base/thread.h"
 #include "ops/gather/gather.h"
-#include "ops/rounds/conversation.h"
+#include "ops/rounds/rounds.h"
 #include "ops/save/save.h"
 
 namespace shardkeep {
 namespace {
 
 // These outlive a failure, so that neither the trainer nor the other ranks wait while a writer is
-// stopped and files are removed. Their destructors do not use the conversation.
+// stopped and files are removed. Their destructors do not use the rounds.
 struct Work {
-  Work(const std::shared_ptr<Job>& job, Conversation& conversation)
-      : job(job), save(*job, conversation), gather(*job, conversation) {}
+  Work(const std::shared_ptr<Job>& job, Rounds& rounds)
+      : job(job), save(*job, rounds), gather(*job, rounds) {}
 
   const std::shared_ptr<Job> job;
   Save save;
@@ -23,42 +23,42 @@ struct Work {
 
 void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& request) noexcept {
   const Spec& spec = request->spec;
-  Conversation conversation(agent, request);
-  const DeviceWatch::Scope deadlines(agent.requests_watch(), [&] { conversation.check(); });
+  Rounds rounds(agent, request);
+  const DeviceWatch::Scope deadlines(agent.requests_watch(), [&] { rounds.check(); });
   std::optional<Error> outcome;
   std::shared_ptr<Work> work;
   try {
-    conversation.arrive();
+    rounds.arrive();
     if (spec.kind == RequestKind::kLoad) {
-      conversation.release();
-      return conversation.advance(&Request::hand_over);
+      rounds.release();
+      return rounds.advance(&Request::hand_over);
     }
     if (spec.kind == RequestKind::kRollCall) {
-      conversation.release();
-      conversation.conclude(Nothing(), [&](const auto&) {
+      rounds.release();
+      rounds.conclude(Nothing(), [&](const auto&) {
         if (spec.path.empty()) return;
         const Path directory = absolute_path(spec.path);
         job->claim(directory, agent.trainer());
         job->lineage.note_start(directory);
       });
     } else {
-      work = std::make_shared<Work>(job, conversation);
+      work = std::make_shared<Work>(job, rounds);
       spec.kind == RequestKind::kSave ? work->save.run() : work->gather.run();
       work.reset();
     }
   } catch (...) {
-    outcome = explain_failure(*job, spec, conversation.fail(current_error()));
-    conversation.abandon();
+    outcome = explain_failure(*job, spec, rounds.fail(current_error()));
+    rounds.abandon();
     if (work) dispose_of(std::move(work));
   }
   // Whoever waits gets the error itself. A save may have nobody waiting.
   const bool awaited = agent.inspect([&](const Board& board) {
     if (request->qualified_outcome) outcome = request->qualified_outcome;
-    return board.presence.own == request ||
+    return board.activity.own == request ||
            (request->is_called() && spec.kind != RequestKind::kSave);
   });
   if (outcome && !awaited) agent.trainer().log(SK_LOG_ERROR, outcome->what());
-  conversation.finish(outcome);
+  rounds.finish(outcome);
 }
 
 Error explain_failure(const Job& job, const Spec& spec, const Error& cause) {

@@ -97,7 +97,7 @@ std::string network_identity() {
 }
 
 Interface choose_interface(const std::vector<Interface>& interfaces,
-                           const InterfaceWishes& wishes) {
+                           const InterfaceSettings& wishes) {
   if (!wishes.configured.empty()) {
     for (const Interface& one : interfaces) {
       if (one.name == wishes.configured || one.address == wishes.configured) return one;

@@ -18,7 +18,7 @@ struct Interface {
 };
 
 // In the order in which they count. Each may be empty.
-struct InterfaceWishes {
+struct InterfaceSettings {
   std::string configured;  // control.interface: a name or an address
   std::string gloo;        // GLOO_SOCKET_IFNAME: names
   std::string nccl;        // NCCL_SOCKET_IFNAME: prefixes, after '^' to avoid, after '=' whole
@@ -26,7 +26,8 @@ struct InterfaceWishes {
 };
 
 // Only the configuration can choose a loopback interface. Throws if none fits.
-Interface choose_interface(const std::vector<Interface>& interfaces, const InterfaceWishes& wishes);
+Interface choose_interface(const std::vector<Interface>& interfaces,
+                           const InterfaceSettings& wishes);
 
 // The same, for this host and its environment.
 Interface choose_own_interface(const std::string& configured);

@@ -19,7 +19,7 @@ struct HostReached {
 };
 
 // From a host where a rank has waited for a while; from the coordinator, to every host.
-struct Survey {};
+struct CountersQuery {};
 
 // A host's answer to that.
 struct HostCounters {

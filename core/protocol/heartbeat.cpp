@@ -45,7 +45,7 @@ Diagnosis single_out(const std::vector<int>& odd, std::string_view of_one,
                    : fmt::format("{} are the odd ones: they {}", list_ranks(odd), of_several)};
 }
 
-Diagnosis diagnose_standoff(const Standoff& standoff) {
+Diagnosis diagnose_standoff(const CollectiveWait& standoff) {
   const auto& [waiting, awaited] = standoff;
   if (waiting.size() < awaited.size()) {
     return single_out(waiting, "is in a collective that the others have not entered",
@@ -123,12 +123,12 @@ std::string describe_ranks(const JobStatus& status, const std::vector<int>& rank
   return list_names(described, 4);
 }
 
-Standoff find_standoff(const JobStatus& status) {
+CollectiveWait find_standoff(const JobStatus& status) {
   Counts floor;
   for (const RankStatus& rank : status.ranks) {
     if (!rank.lost) lower_floor(floor, rank.heartbeat.counts);
   }
-  Standoff standoff;
+  CollectiveWait standoff;
   for (int rank = 0; rank < std::ssize(status.ranks); ++rank) {
     if (status.ranks[rank].lost) continue;
     const bool waits = goes_beyond(status.ranks[rank].heartbeat.counts, floor);
@@ -148,7 +148,7 @@ Diagnosis diagnose(const JobStatus& status) {
   }
   if (!lost.empty()) return {lost, list_names(reasons, 4)};
 
-  const Standoff standoff = find_standoff(status);
+  const CollectiveWait standoff = find_standoff(status);
   if (!standoff.waiting.empty() && !standoff.awaited.empty()) return diagnose_standoff(standoff);
 
   // A collective of one rank's own is often paired with the others' next, so the counts are equal.

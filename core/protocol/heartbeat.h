@@ -61,11 +61,11 @@ void from_json(const Json& json, JobStatus& status);
 std::string describe_ranks(const JobStatus& status, const std::vector<int>& ranks);
 
 // Of the ranks that answer, those in a collective that another has not entered, and the rest.
-struct Standoff {
+struct CollectiveWait {
   std::vector<int> waiting;
   std::vector<int> awaited;
 };
-Standoff find_standoff(const JobStatus& status);
+CollectiveWait find_standoff(const JobStatus& status);
 
 struct Diagnosis {
   std::vector<int> odd;  // empty if no ranks stand out

@@ -31,8 +31,8 @@ struct Message {
                    AgreedTurn, NoAgreedTurn, KeeperDropped, Closing, Stuck, Dismissal, Farewell,
                    OpenRequest, NewRequest, RequestKnown, RoundReport, RoundDecision,
                    CollectiveFloor, WaitNotice, TensorPieces, Failure, FileCall, FileReply,
-                   TrackedOptimizers, Replicas, ReplicaVerdict, HostReached, Survey, HostCounters,
-                   Permits, MissingRanks>;
+                   TrackedOptimizers, Replicas, ReplicaVerdict, HostReached, CountersQuery,
+                   HostCounters, Permits, MissingRanks>;
 
   Content content;
   std::uint64_t request = 0;
@@ -48,7 +48,7 @@ struct Message {
     return std::get<Kind>(content);
   }
   bool concerns_gates() const {
-    return is<HostReached, Survey, HostCounters, Permits, MissingRanks>();
+    return is<HostReached, CountersQuery, HostCounters, Permits, MissingRanks>();
   }
 
   // Calls the handler that takes the content.

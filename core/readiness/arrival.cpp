@@ -5,7 +5,7 @@
 
 namespace shardkeep {
 
-Attendance judge_arrivals(const Spec& spec, const std::vector<Arrival>& arrivals) {
+ArrivalDecision judge_arrivals(const Spec& spec, const std::vector<Arrival>& arrivals) {
   std::vector<int> callers;
   std::vector<int> others;
   std::vector<std::vector<Counts>> places;

@@ -16,13 +16,13 @@ struct Arrival {
   SHARDKEEP_FIELDS(has_called, counts, earlier_places, by_trainer)
 };
 
-struct Attendance {
+struct ArrivalDecision {
   std::vector<int> callers;
   Counts floor;  // the collectives since the baseline that every rank has entered
   SHARDKEEP_FIELDS(callers, floor)
 };
 
 // On rank 0. Throws if the request needs callers that it lacks.
-Attendance judge_arrivals(const Spec& spec, const std::vector<Arrival>& arrivals);
+ArrivalDecision judge_arrivals(const Spec& spec, const std::vector<Arrival>& arrivals);
 
 }  // namespace shardkeep

@@ -41,7 +41,7 @@ RequestPointer Board::find(std::uint64_t id) const {
 }
 
 void Board::begin_call(const Spec& spec, std::shared_ptr<Call> call) {
-  presence.blocked = !spec.lazy;
+  activity.blocked = !spec.lazy;
   unjoined_ = UnjoinedCall{spec, std::move(call)};
   try_to_join();
 }
@@ -56,8 +56,8 @@ std::optional<OpenRequest> Board::ask_to_open() {
 
 void Board::try_to_join() {
   if (!unjoined_) return;
-  presence.own = join(unjoined_->spec, unjoined_->call);
-  if (presence.own) unjoined_.reset();
+  activity.own = join(unjoined_->spec, unjoined_->call);
+  if (activity.own) unjoined_.reset();
 }
 
 bool Board::may_return(const Spec& spec, const Request& request, Phase awaited) const {
@@ -70,7 +70,7 @@ bool Board::may_return(const Spec& spec, const Request& request, Phase awaited) 
 
 bool Board::pass_fence(const std::optional<std::string>& optimizer) {
   if (is_being_read()) return false;
-  presence.at_fence = false;
+  activity.at_fence = false;
   if (optimizer) progress.begin_step(*optimizer);
   return true;
 }
@@ -155,7 +155,7 @@ void Board::fail_unfinished(const Error& error) {
 
 void Board::update() {
   for (const RequestPointer& request : requests_) {
-    if (presence.at_fence && request->may_read_state()) {
+    if (activity.at_fence && request->may_read_state()) {
       request->stopwatch.hold();
     } else if (request->own_call == OwnCall::kReturned) {
       request->stopwatch.let_go();
@@ -170,7 +170,7 @@ void Board::update() {
       if (has_passed(request)) make_ready(request);
     } else if (spec.kind == RequestKind::kLoad) {
       // It will not call, which the request goes on to say.
-      if (standing == Standing::kAhead || presence.closing) request.make_ready(nullptr);
+      if (standing == Standing::kAhead || activity.closing) request.make_ready(nullptr);
     } else if (standing == Standing::kAhead && spec.lacks_gate) {
       request.failure = refuse_lone_call({rank_});
     } else if (standing == Standing::kAhead) {
@@ -179,7 +179,7 @@ void Board::update() {
           "rank {} has begun an optimizer step that the caller, at step {}, has not, so its state "
           "is gone. Call after the last optimizer's step, and have all ranks make as many steps",
           rank_, spec.step);
-    } else if (presence.done_training) {
+    } else if (activity.done_training) {
       request.failure = Error(SK_ERROR_RANKS, "rank {} ended at step {}, before the caller's {}",
                               rank_, progress.step(), spec.step);
     }
@@ -187,22 +187,22 @@ void Board::update() {
 }
 
 bool Board::has_passed(const Request& request) const {
-  if (presence.at_fence || presence.closing) return true;
+  if (activity.at_fence || activity.closing) return true;
   if (request.spec.needs_all_callers()) return false;
-  if (presence.done_training) return true;
+  if (activity.done_training) return true;
   if (request.spec.at_explicit_mark && progress.latest_mark()->index >= request.spec.mark_index) {
     return true;
   }
-  if (!presence.blocked) return false;
+  if (!activity.blocked) return false;
   // The hooks that hold this rank up may make calls of their own.
   if (request.spec.from_hook &&
       std::any_of(requests_.begin(), requests_.end(), awaits_others_attachments)) {
     return true;
   }
-  if (should_wait_for_rank_in(presence.own, request.spec)) return false;
+  if (should_wait_for_rank_in(activity.own, request.spec)) return false;
   // Serving keeps calls from waiting on each other. But once this call needs nothing more from
   // other trainers, a later request is likely one that this rank is about to make itself.
-  const RequestPointer& own = presence.own;
+  const RequestPointer& own = activity.own;
   return !own || request.id < own->id || !(own->has_reached(Phase::kAllReady) || own->failure);
 }
 

@@ -14,7 +14,7 @@
 namespace shardkeep {
 
 // What the trainer's thread is doing, as far as it decides readiness.
-struct Presence {
+struct TrainerActivity {
   bool at_fence = false;
   bool done_training = false;  // its process group is being destroyed, or it is closing
   bool closing = false;
@@ -32,7 +32,7 @@ class Board {
   explicit Board(int rank) : rank_(rank) {}
 
   Progress progress;
-  Presence presence;
+  TrainerActivity activity;
   Schedule schedule;
   Metrics metrics;  // of this step
 
@@ -40,7 +40,7 @@ class Board {
   // Null if it is forgotten.
   RequestPointer find(std::uint64_t id) const;
 
-  // Makes this rank a caller of the request that `spec` asks for, which is then `presence.own`.
+  // Makes this rank a caller of the request that `spec` asks for, which is then `activity.own`.
   // Until there is one, post what `ask_to_open` gives after each change.
   void begin_call(const Spec& spec, std::shared_ptr<Call> call);
   std::optional<OpenRequest> ask_to_open();

@@ -40,12 +40,12 @@ std::int64_t next_checkpoint_number(Files& files, const Path& directory) {
   return next;
 }
 
-std::optional<Listing> Catalog::look_at(const Path& checkpoint, Scrutiny scrutiny) {
+std::optional<Listing> Catalog::look_at(const Path& checkpoint, ListOptions list_options) {
   const Path manifest = checkpoint / kManifestName;
   std::optional<FileStatus> status = files_.status(manifest);
   // What a commit or a pruning makes of one look is gone at the next.
   for (bool is_repeated = false;;) {
-    std::optional<Listing> listing = look_once(checkpoint, status, scrutiny);
+    std::optional<Listing> listing = look_once(checkpoint, status, list_options);
     if (!listing || !listing->problem) return listing;
     const std::optional<FileStatus> before = std::exchange(status, files_.status(manifest));
     if (before == status && is_repeated) return listing;
@@ -55,16 +55,16 @@ std::optional<Listing> Catalog::look_at(const Path& checkpoint, Scrutiny scrutin
 
 std::optional<Listing> Catalog::look_once(const Path& checkpoint,
                                           const std::optional<FileStatus>& manifest,
-                                          Scrutiny scrutiny) {
+                                          ListOptions list_options) {
   if (!manifest) {
-    if (!scrutiny.finds_lost_manifests) return std::nullopt;
+    if (!list_options.finds_lost_manifests) return std::nullopt;
     const std::optional<FileStatus> directory = files_.status(checkpoint);
     if (!directory || !directory->is_directory) return std::nullopt;
     if (!has_lost_its_manifest(files_.list(checkpoint))) return std::nullopt;
     return Listing{ManifestHead(), checkpoint,
                    Error(SK_ERROR_DAMAGED, "{} is missing", kManifestName)};
   }
-  const bool whole = scrutiny.checks_whole_manifests;
+  const bool whole = list_options.checks_whole_manifests;
   const auto [directory, name] = split_path(checkpoint);
   const std::lock_guard lock(mutex_);
   Known& known = known_[directory][name];
@@ -78,7 +78,7 @@ std::optional<Listing> Catalog::look_once(const Path& checkpoint,
   }
 }
 
-std::vector<Listing> Catalog::collect(const Path& directory, Scrutiny scrutiny,
+std::vector<Listing> Catalog::collect(const Path& directory, ListOptions list_options,
                                       std::size_t enough) {
   std::vector<Listing> listings;
   Names seen;
@@ -87,7 +87,7 @@ std::vector<Listing> Catalog::collect(const Path& directory, Scrutiny scrutiny,
     for (const std::string& name : names) {
       if (is_scratch_name(name) || std::binary_search(seen.begin(), seen.end(), name)) continue;
       try {
-        std::optional<Listing> listing = look_at(directory / name, scrutiny);
+        std::optional<Listing> listing = look_at(directory / name, list_options);
         may_lack_one = may_lack_one || (!listing && !files_.status(directory / name));
         if (listing) listings.push_back(std::move(*listing));
       } catch (const Error& error) {
@@ -107,8 +107,8 @@ std::vector<Listing> Catalog::collect(const Path& directory, Scrutiny scrutiny,
   return listings;
 }
 
-std::vector<Listing> Catalog::list(const Path& directory, Scrutiny scrutiny) {
-  std::vector<Listing> found = collect(directory, scrutiny, SIZE_MAX);
+std::vector<Listing> Catalog::list(const Path& directory, ListOptions list_options) {
+  std::vector<Listing> found = collect(directory, list_options, SIZE_MAX);
   // They are costly to move.
   std::vector<Listing*> order;
   order.reserve(found.size());

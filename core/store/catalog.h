@@ -24,7 +24,7 @@ struct Listing : ManifestHead {
 };
 
 // How much is read of each directory. A run may have thousands, and others' beside them.
-struct Scrutiny {
+struct ListOptions {
   bool finds_lost_manifests = true;  // for which it lists those that have none
   bool checks_whole_manifests = false;
 };
@@ -42,10 +42,10 @@ class Catalog {
   explicit Catalog(Files& files) : files_(files) {}
 
   // Nothing if no checkpoint was ever committed there.
-  std::optional<Listing> look_at(const Path& checkpoint, Scrutiny scrutiny = {});
+  std::optional<Listing> look_at(const Path& checkpoint, ListOptions list_options = {});
 
   // Those with a problem, then the others, newest first.
-  std::vector<Listing> list(const Path& directory, Scrutiny scrutiny = {});
+  std::vector<Listing> list(const Path& directory, ListOptions list_options = {});
   // Whether that would give any.
   bool has_any(const Path& directory);
 
@@ -65,8 +65,9 @@ class Catalog {
   };
 
   std::optional<Listing> look_once(const Path& checkpoint,
-                                   const std::optional<FileStatus>& manifest, Scrutiny scrutiny);
-  std::vector<Listing> collect(const Path& directory, Scrutiny scrutiny, std::size_t enough);
+                                   const std::optional<FileStatus>& manifest,
+                                   ListOptions list_options);
+  std::vector<Listing> collect(const Path& directory, ListOptions list_options, std::size_t enough);
 
   Files& files_;
   std::mutex mutex_;

@@ -1,6 +1,7 @@
 #include "training/sharding.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "shardkeep/abi.hpp"
 
@@ -49,23 +50,42 @@ Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_len
     sk_training* training = nullptr;
     throw_if_failed(hooks.begin_training(strategy_->instance(), &setup, &training));
     training_.reset(training);
-    std::vector<sk_layout> layouts;
-    std::vector<std::uint8_t> are_cut;
-    for (const Flat& flat : units_.flats) {
-      const sk_layout& layout = layouts.emplace_back(lay_out(flat));
-      are_cut.push_back(layout.begin != 0 || layout.masters.count != layout.weights.count ? 1 : 0);
-    }
-    // A unit's one owner has all of it, yet it is sharded.
-    if (!are_cut.empty())
-      throw_if_failed(lender_.any(lender_.context, are_cut.data(), are_cut.size()));
-    for (std::size_t i = 0; i < layouts.size(); ++i)
-      place(units_.flats[i], layouts[i], are_cut[i] == 0);
+    place_all(ranks);
   } catch (const Error& error) {
     throw error.within(fmt::format("strategy '{}'", strategy_->name()));
   }
   for (std::size_t block = 0; block < units_.blocks.size(); ++block) {
     blocks_by_module_[units_.blocks[block].module] = block;
   }
+}
+
+// A unit's one owner has all of it, yet it is sharded. So the ranks agree on which units are cut,
+// and with a last flag on whether any of them has failed.
+void Sharding::place_all(int ranks) {
+  std::vector<sk_layout> layouts;
+  std::vector<std::uint8_t> flags(units_.flats.size() + 1);
+  std::optional<Error> failure;
+  try {
+    for (const Flat& flat : units_.flats) {
+      const sk_layout layout = lay_out(flat);
+      const bool has_all = layout.begin == 0 && layout.masters.count == layout.weights.count;
+      flags[layouts.size()] = has_all ? 0 : 1;
+      layouts.push_back(layout);
+    }
+  } catch (const Error& error) {
+    failure = error;
+    flags.back() = 1;
+  }
+  // A trainer that makes no backward needs no `any`.
+  if (ranks > 1 && lender_.any != nullptr) {
+    throw_if_failed(lender_.any(lender_.context, flags.data(), flags.size()));
+  }
+  if (flags.back() != 0) {
+    throw failure.value_or(
+        Error(SK_ERROR_PLUGIN, "it could not lay the model out on another rank"));
+  }
+  for (std::size_t i = 0; i < layouts.size(); ++i)
+    place(units_.flats[i], layouts[i], flags[i] == 0);
 }
 
 sk_layout Sharding::lay_out(const Flat& flat) {

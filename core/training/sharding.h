@@ -53,6 +53,7 @@ class Sharding {
     std::size_t gradients = 0;
   };
 
+  void place_all(int ranks);
   sk_layout lay_out(const Flat& flat);
   void place(const Flat& flat, const sk_layout& layout, bool is_whole);
   std::size_t checked(std::size_t parameter) const;

@@ -45,7 +45,7 @@ void measure_gate(int count, int ranks_on_each) {
   for (int gate = 0; gate < kGates; ++gate) pass_one_gate(hosts, groups);
   const std::chrono::duration<double, std::milli> taken = std::chrono::steady_clock::now() - began;
   const auto [messages, bytes] = hosts.take_traffic();
-  hosts.post(0, Message{Survey()});
+  hosts.post(0, Message{CountersQuery()});
   fmt::print("| {} | {} | {} | {:.1f} | {:.2f} | {} |\n", ranks, count, messages / kGates,
              bytes / 1e3 / kGates, taken.count() / kGates, hosts.take_traffic().messages);
 }

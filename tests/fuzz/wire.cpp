@@ -69,7 +69,7 @@ void write_seeds(const Path& corpus) {
   const Counter counter{5, 1, {3, 0, 1}, 1, -1, true};
   const Counter transfer{6, 1, {1, 2, 1}, 1, 2, false};
   std::ofstream(corpus / "gates") << start << from(0, {HostReached{5, 1, 2, 3}})
-                                  << from(1, {Survey()})
+                                  << from(1, {CountersQuery()})
                                   << from(1, {HostCounters{{{0, false, {counter}}, {1, true}}}})
                                   << from(2, {HostCounters{{{2, false, {transfer}}}}}) << "t\n"
                                   << from(0, {MissingRanks{counter}})

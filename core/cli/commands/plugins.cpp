@@ -35,10 +35,10 @@ int list_plugins(const Invocation& invocation) {
 }
 
 int check_plugin(const Invocation& invocation) {
-  conformance::Subject subject{.file = absolute_path(invocation.path.value()),
-                               .rank_counts = invocation.rank_counts,
-                               .timeout_seconds = invocation.timeout_seconds,
-                               .only = invocation.only};
+  conformance::PluginUnderTest subject{.file = absolute_path(invocation.path.value()),
+                                       .rank_counts = invocation.rank_counts,
+                                       .timeout_seconds = invocation.timeout_seconds,
+                                       .only = invocation.only};
   const std::optional<FileStatus> status = posix_file_system().status(subject.file);
   if (!status || status->is_directory) {
     throw Error(SK_ERROR_CALL, "{} {}", subject.file.string(),

@@ -46,7 +46,7 @@ void watch(sk_plugin& hooks, const char* name) {
 
 }  // namespace
 
-Candidate::Candidate(const Subject& given) : subject(given) {
+Candidate::Candidate(const PluginUnderTest& given) : subject(given) {
   const Activity activity("while loading");
   plugin = load_plugin(posix_file_system(), subject.file);
   sk_plugin& hooks = plugin.hooks;

@@ -19,13 +19,13 @@ using Refusal = std::optional<Error>;
 using Strategies = std::vector<std::shared_ptr<Strategy>>;
 
 struct Candidate {
-  explicit Candidate(const Subject& given);
+  explicit Candidate(const PluginUnderTest& given);
 
   bool trains() const { return plugin.hooks.lay_out != nullptr; }
   // Leaves `strategies` alone on a refusal.
   Refusal create(int ranks, Strategies& strategies) const;
 
-  const Subject& subject;
+  const PluginUnderTest& subject;
   LoadedPlugin plugin;
 };
 

@@ -46,7 +46,7 @@ void check_names(const Names& chosen) {
 
 }  // namespace
 
-void check_plugin(const Subject& subject,
+void check_plugin(const PluginUnderTest& subject,
                   const std::function<void(const char* check, const Verdict&)>& report) {
   const Names& only = subject.only;
   check_names(only);

@@ -9,7 +9,7 @@
 
 namespace shardkeep::conformance {
 
-struct Subject {
+struct PluginUnderTest {
   Path file;
   std::vector<Option> options;
   std::vector<int> rank_counts;
@@ -26,7 +26,7 @@ struct Verdict {
 
 // Reports each check as it ends. No code of the plugin runs in this process, which must have one
 // thread. Throws on an unknown check, and if the plugin refuses the subject's options.
-void check_plugin(const Subject& subject,
+void check_plugin(const PluginUnderTest& subject,
                   const std::function<void(const char* check, const Verdict&)>& report);
 
 }  // namespace shardkeep::conformance

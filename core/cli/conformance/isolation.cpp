@@ -20,14 +20,14 @@ namespace {
 using Text = std::array<char, 4096>;
 
 // Memory that the child shares with its parent.
-struct Slate {
+struct ChildReport {
   Text trail{};
   Text detail{};
   Outcome outcome = Outcome::kFailed;
   std::optional<Ending> ending;
 };
 
-Slate* child_slate = nullptr;
+ChildReport* child_slate = nullptr;
 thread_local std::string thread_trail;
 
 void put(Text& text, const std::string& value) {
@@ -38,8 +38,8 @@ std::string after_trail(const std::string& trail, const std::string& reason) {
   return trail.empty() ? reason : trail + ": " + reason;
 }
 
-[[noreturn]] void run_child(const std::function<Verdict()>& check, Slate* slate) {
-  child_slate = slate;
+[[noreturn]] void run_child(const std::function<Verdict()>& check, ChildReport* child_report) {
+  child_slate = child_report;
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   ::dup2(STDERR_FILENO, STDOUT_FILENO);
   try {
@@ -80,24 +80,25 @@ Error start_failure() {
 }  // namespace
 
 IsolatedRun run_isolated(const std::function<Verdict()>& check, double timeout_seconds) {
-  void* shared =
-      ::mmap(nullptr, sizeof(Slate), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void* shared = ::mmap(nullptr, sizeof(ChildReport), PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (shared == MAP_FAILED) throw start_failure();
-  const auto unmap = [](Slate* slate) { ::munmap(slate, sizeof(Slate)); };
-  const std::unique_ptr<Slate, decltype(unmap)> slate(new (shared) Slate, unmap);
+  const auto unmap = [](ChildReport* child_report) { ::munmap(child_report, sizeof(ChildReport)); };
+  const std::unique_ptr<ChildReport, decltype(unmap)> child_report(new (shared) ChildReport, unmap);
 
   // The child would print what is buffered a second time.
   std::fflush(nullptr);
   const pid_t child = ::fork();
   if (child < 0) throw start_failure();
-  if (child == 0) run_child(check, slate.get());
+  if (child == 0) run_child(check, child_report.get());
 
   const std::optional<int> status = wait_for_child(child, timeout_seconds);
-  if (slate->ending) return {{slate->outcome, slate->detail.data()}, *slate->ending};
+  if (child_report->ending)
+    return {{child_report->outcome, child_report->detail.data()}, *child_report->ending};
   const std::string reason = status
                                  ? describe_death(*status)
                                  : fmt::format("it had not returned after {} s", timeout_seconds);
-  return {{Outcome::kFailed, after_trail(slate->trail.data(), reason)},
+  return {{Outcome::kFailed, after_trail(child_report->trail.data(), reason)},
           status ? Ending::kJudged : Ending::kTimedOut};
 }
 

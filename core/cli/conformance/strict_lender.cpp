@@ -136,7 +136,8 @@ StrictLender::Work StrictLender::join(std::uint64_t group, const std::string& ca
   Group& ranks = groups_[group];
   const int place = place_in(ranks);
   const std::tuple key(group, rank_ - place * ranks.stride, ranks.started++);
-  Meeting& meeting = meetings_.try_emplace(key, Meeting{call, rank_}).first->second;
+  PendingCollective& meeting =
+      meetings_.try_emplace(key, PendingCollective{call, rank_}).first->second;
   if (meeting.call != call) {
     fail_check("mismatched collectives: it starts {} where rank {} has started {}", call,
                meeting.first_caller, meeting.call);

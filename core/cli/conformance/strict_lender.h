@@ -14,14 +14,14 @@
 namespace shardkeep::conformance {
 
 // One collective, as far as its group's ranks have started it.
-struct Meeting {
+struct PendingCollective {
   std::string call;  // all that the ranks must agree on
   int first_caller = 0;
   std::map<int, Numbers> inputs;  // by place in the group
 };
 
 // By group, the group's lowest rank, and how many collectives it had before. All ranks share them.
-using Meetings = std::map<std::tuple<std::uint64_t, int, int>, Meeting>;
+using Meetings = std::map<std::tuple<std::uint64_t, int, int>, PendingCollective>;
 
 class StrictLender {
  public:
@@ -41,7 +41,7 @@ class StrictLender {
   };
 
   struct Work {
-    const Meeting* meeting = nullptr;
+    const PendingCollective* meeting = nullptr;
     int size = 1;
     bool sums = true;         // or else lays the inputs end to end
     std::int64_t offset = 0;  // of this rank's result, in that of the whole group

@@ -27,7 +27,7 @@ void add_share(Numbers& sums, const Numbers& gradient, int ranks) {
 
 }  // namespace
 
-ToyModel toy_model(const Regimen& regimen) {
+ToyModel toy_model(const TrainingOptions& training_options) {
   return {.parents = {kRoot, kRoot, kRoot, kRoot, kOuter, kRoot, kRoot},
           .parameters = {{"embedding", {5, 3}, kRoot},
                          {"scale", {}, kRoot},
@@ -41,13 +41,13 @@ ToyModel toy_model(const Regimen& regimen) {
                          {"tiny.nothing", {0}, kTiny, false},
                          {"last.weight", {3, 2, 3}, kLast},
                          {"last.unused", {5}, kLast}},
-          .compute_dtype = regimen.compute_dtype};
+          .compute_dtype = training_options.compute_dtype};
 }
 
-ToyTrainer::ToyTrainer(const ShardedRank& self, const Regimen& regimen)
+ToyTrainer::ToyTrainer(const ShardedRank& self, const TrainingOptions& training_options)
     : self_(self),
-      regimen_(regimen),
-      model_(toy_model(regimen)),
+      training_options_(training_options),
+      model_(toy_model(training_options)),
       placements_(self.sharding.placements()) {
   for (std::size_t p = 0; p < placements_.size(); ++p) {
     is_whole_ = is_whole_ && placements_[p].is_whole != 0;
@@ -61,9 +61,9 @@ void ToyTrainer::step() {
   const Activity activity(fmt::format("step {}", steps_ + 1));
   Parameters unsynchronized(reference_.size());
   Parameters synchronized;
-  batch_ = steps_ * static_cast<int>(regimen_.synchronizes.size());
-  for (const bool synchronizes : regimen_.synchronizes) {
-    if (regimen_.evaluates) evaluate(steps_ % 2 == 1);
+  batch_ = steps_ * static_cast<int>(training_options_.synchronizes.size());
+  for (const bool synchronizes : training_options_.synchronizes) {
+    if (training_options_.evaluates) evaluate(steps_ % 2 == 1);
     ++batch_;
     forward(kRoot, SK_FORWARD_RECORDS);
     backward(kRoot, synchronizes, true);
@@ -119,8 +119,8 @@ void ToyTrainer::resume(WholeTensors& saved, int steps, int saving_ranks) {
 }
 
 int ToyTrainer::calls_of(std::size_t module, int rank, int batch) const {
-  if (regimen_.repeats_a_unit && module == kFirst) return 2;
-  if (!regimen_.skips_units || module == kRoot) return 1;
+  if (training_options_.repeats_a_unit && module == kFirst) return 2;
+  if (!training_options_.skips_units || module == kRoot) return 1;
   // Each rank leaves out another unit, and moves on by one with each batch.
   const std::size_t skipped = 1 + (2 * rank + batch) % (model_.parents.size() - 1);
   return module == skipped || model_.parents[module] == skipped ? 0 : 1;
@@ -143,7 +143,7 @@ Numbers ToyTrainer::gradient_of(std::size_t parameter, const Numbers& weights, i
 
 Numbers ToyTrainer::compute_weights(std::size_t parameter) const {
   Numbers weights = reference_[parameter];
-  for (float& weight : weights) weight = round_to(regimen_.compute_dtype, weight);
+  for (float& weight : weights) weight = round_to(training_options_.compute_dtype, weight);
   return weights;
 }
 
@@ -158,7 +158,7 @@ void ToyTrainer::add_reference_gradients(Parameters& sums, int ranks, int batch)
 }
 
 void ToyTrainer::step_reference(int ranks) {
-  const auto batches = static_cast<int>(regimen_.synchronizes.size());
+  const auto batches = static_cast<int>(training_options_.synchronizes.size());
   Parameters sums(reference_.size());
   for (int i = 1; i <= batches; ++i) add_reference_gradients(sums, ranks, steps_ * batches + i);
   for (std::size_t p = 0; p < sums.size(); ++p) {
@@ -241,8 +241,8 @@ Numbers ToyTrainer::expect(const char* what, std::size_t parameter, const sk_spa
 }
 
 Numbers ToyTrainer::read_weights(std::size_t parameter) {
-  return expect("whole weight", parameter, placements_[parameter].weights, regimen_.compute_dtype,
-                compute_weights(parameter));
+  return expect("whole weight", parameter, placements_[parameter].weights,
+                training_options_.compute_dtype, compute_weights(parameter));
 }
 
 void ToyTrainer::check_weights(std::size_t module) {

@@ -12,7 +12,7 @@
 
 namespace shardkeep::conformance {
 
-struct Regimen {
+struct TrainingOptions {
   const char* compute_dtype = "F32";
   std::vector<bool> synchronizes{true};  // for each backward of a step
   bool skips_units = false;              // other ones on each rank
@@ -21,12 +21,12 @@ struct Regimen {
 };
 
 // Has nested, frozen and partly frozen units, and some with fewer elements than there are ranks.
-ToyModel toy_model(const Regimen& regimen);
+ToyModel toy_model(const TrainingOptions& training_options);
 
 class ToyTrainer {
  public:
   // Fills in the masters.
-  ToyTrainer(const ShardedRank& self, const Regimen& regimen);
+  ToyTrainer(const ShardedRank& self, const TrainingOptions& training_options);
 
   void step();
   // A forward that no backward follows.
@@ -61,7 +61,7 @@ class ToyTrainer {
   void check_master_gradients(const Parameters& expected);
 
   const ShardedRank self_;
-  const Regimen regimen_;
+  const TrainingOptions training_options_;
   const ToyModel model_;
   const std::vector<sk_placement>& placements_;
   bool is_whole_ = true;

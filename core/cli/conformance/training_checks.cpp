@@ -11,16 +11,16 @@ constexpr int kSteps = 3;
 
 Verdict no_step_hooks() { return {Outcome::kSkipped, "it only saves and loads"}; }
 
-Verdict check_training(const Candidate& candidate, const Regimen& regimen,
+Verdict check_training(const Candidate& candidate, const TrainingOptions& training_options,
                        Outcome if_all_refused = Outcome::kFailed) {
   if (!candidate.trains()) return no_step_hooks();
   Tally tally;
   for (const int ranks : candidate.subject.rank_counts) {
     const Activity activity(count_ranks(ranks));
-    ShardedJob job(candidate, toy_model(regimen), ranks);
+    ShardedJob job(candidate, toy_model(training_options), ranks);
     if (!tally.add(job.refusal())) continue;
     job.run([&](const ShardedRank& self) {
-      ToyTrainer trainer(self, regimen);
+      ToyTrainer trainer(self, training_options);
       for (int step = 0; step < kSteps; ++step) trainer.step();
     });
   }

@@ -11,11 +11,11 @@
 namespace shardkeep {
 namespace {
 
-struct Comparand {
+struct ComparedTensor {
   const TensorInfo* stored;
   bool may_be_absent = false;  // from the other side: a writer of safetensors may leave it out
 };
-using Comparands = std::map<std::string, Comparand>;
+using Comparands = std::map<std::string, ComparedTensor>;
 
 Comparands by_name(const Index& index, const std::optional<std::string>& object,
                    const KeyPatterns& patterns) {

@@ -101,21 +101,21 @@ class Packer {
 }  // namespace
 
 void Gather::run() {
-  const Spec& spec = conversation_.spec();
-  other_receivers_ = conversation_.callers();
+  const Spec& spec = rounds_.spec();
+  other_receivers_ = rounds_.callers();
   if (spec.kind == RequestKind::kExport) {
     other_receivers_.resize(1);
-    conversation_.wait_for_others([&](const Request& other) {
-      return other.spec.kind == RequestKind::kExport && other.id < conversation_.id();
+    rounds_.wait_for_others([&](const Request& other) {
+      return other.spec.kind == RequestKind::kExport && other.id < rounds_.id();
     });
   }
-  receiving_ = std::erase(other_receivers_, conversation_.rank()) > 0;
+  receiving_ = std::erase(other_receivers_, rounds_.rank()) > 0;
 
   Changes changes;
   {
-    const Names& tracked = conversation_.mark().objects;
+    const Names& tracked = rounds_.mark().objects;
     const bool tracks = std::count(tracked.begin(), tracked.end(), spec.object) > 0;
-    const Description state = conversation_.own_state(tracks ? Names{spec.object} : Names{});
+    const Description state = rounds_.own_state(tracks ? Names{spec.object} : Names{});
     const Object mine = tracks ? select(state.objects.at(0), spec) : Object{};
     const Object sharded = mine.only({SK_SPREAD_SHARDED});
     std::vector<PlannedObject> plan;
@@ -123,8 +123,8 @@ void Gather::run() {
       const Strategy& strategy = job_.dispatcher.choose(mine);
       plan.push_back({&sharded, strategy.name(), strategy.plan_save(sharded)});
     }
-    const Index index = conversation_.decide(
-        report_plan(plan), [](const auto& all) { return merge_plans(all).index; });
+    const Index index =
+        rounds_.decide(report_plan(plan), [](const auto& all) { return merge_plans(all).index; });
 
     const std::vector<HeldPiece> pieces = tracks ? plan[0].pieces : std::vector<HeldPiece>();
     if (receiving_) {
@@ -132,13 +132,13 @@ void Gather::run() {
       put_own(pieces);
     }
     exchange(other_receivers_.empty() ? std::vector<HeldPiece>() : pieces);
-    changes = conversation_.report_changes(state.objects);
+    changes = rounds_.report_changes(state.objects);
   }
-  conversation_.release();
-  conversation_.decide(changes, check_changes);
+  rounds_.release();
+  rounds_.decide(changes, check_changes);
   if (export_) export_->publish();
   export_.reset();
-  conversation_.conclude();
+  rounds_.conclude();
 }
 
 void Gather::open_sink(const Object& mine, const Index& sharded) {
@@ -149,18 +149,17 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
   Index index;
   index.add(mine);
   index.merge(sharded, false);
-  KeyPatterns(patterns_of_tensors(conversation_.spec()))
-      .check_all_match(index, "'" + mine.name + "'");
+  KeyPatterns(patterns_of_tensors(rounds_.spec())).check_all_match(index, "'" + mine.name + "'");
   for (const TensorInfo& info : index.tensors) element_bytes_[info.name] = info.dtype.bytes;
 
-  if (conversation_.spec().kind == RequestKind::kExport) {
+  if (rounds_.spec().kind == RequestKind::kExport) {
     open_export(index);
   } else {
     const TensorsByName offered(index, SK_ERROR_CALL);
-    const Origin origin{conversation_.spec().step, conversation_.ranks(), conversation_.rank()};
+    const Origin origin{rounds_.spec().step, rounds_.ranks(), rounds_.rank()};
     const ObjectInfo info{mine.name, mine.kind, mine.distributed_type};
     for (const Object& object :
-         ask_for_destinations(conversation_.call()->receiver, index, {info}, origin)) {
+         ask_for_destinations(rounds_.call()->receiver, index, {info}, origin)) {
       for (const Tensor& tensor : object.tensors) {
         check_destination(offered.find(tensor.info.name), tensor);
         destinations_[tensor.info.name] = tensor.views;
@@ -176,15 +175,15 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
 }
 
 void Gather::open_export(const Index& index) {
-  const Call& call = *conversation_.call();
-  ExportPlan plan = plan_export(index, conversation_.spec().object);
+  const Call& call = *rounds_.call();
+  ExportPlan plan = plan_export(index, rounds_.spec().object);
   if (!call.config_json.empty()) plan[0].configs[kModelConfig] = call.config_json;
   if (const auto rivals = find_rival_files(posix_file_system(), call.directory, plan)) {
     // Bare weights are what a framework's own save_model() writes, wherever it is told to.
-    if (!conversation_.spec().patterns.empty() || !call.config_json.empty()) {
+    if (!rounds_.spec().patterns.empty() || !call.config_json.empty()) {
       throw Error(SK_ERROR_CALL, "{}", *rivals);
     }
-    conversation_.trainer().log(SK_LOG_WARNING, *rivals);
+    rounds_.trainer().log(SK_LOG_WARNING, *rivals);
   }
   export_.emplace(posix_file_system(), call.directory, plan,
                   call.max_file_bytes > 0 ? call.max_file_bytes : kMaxExportFileBytes);
@@ -196,21 +195,21 @@ void Gather::put_own(const std::vector<HeldPiece>& pieces) {
 }
 
 void Gather::put(const std::string& name, const View& piece) {
-  conversation_.check();
+  rounds_.check();
   if (export_) return export_->put(name, piece);
   for (const View& destination : destinations_[name]) copy_shared(piece, destination);
 }
 
 void Gather::exchange(const std::vector<HeldPiece>& pieces) {
-  const std::int64_t room = std::max(kLeastRankBytes, kRoundBytes / conversation_.ranks());
+  const std::int64_t room = std::max(kLeastRankBytes, kRoundBytes / rounds_.ranks());
   Packer packer(pieces);
   for (bool more = true; more;) {
     TensorPieces sent{other_receivers_};
     std::string bytes;
     packer.pack(room, sent.pieces, bytes);
-    if (!bytes.empty()) conversation_.send_pieces(std::move(sent), std::move(bytes));
-    more = !conversation_.decide(packer.done(), are_all_true);
-    for (const Message& data : conversation_.take_pieces()) receive(data);
+    if (!bytes.empty()) rounds_.send_pieces(std::move(sent), std::move(bytes));
+    more = !rounds_.decide(packer.done(), are_all_true);
+    for (const Message& data : rounds_.take_pieces()) receive(data);
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include "export/export.h"
 #include "ops/job/job.h"
-#include "ops/rounds/conversation.h"
+#include "ops/rounds/rounds.h"
 
 namespace shardkeep {
 
@@ -14,7 +14,7 @@ namespace shardkeep {
 // rank's own view. Destroying it removes an export that was not published.
 class Gather {
  public:
-  Gather(Job& job, Conversation& conversation) : job_(job), conversation_(conversation) {}
+  Gather(Job& job, Rounds& rounds) : job_(job), rounds_(rounds) {}
 
   void run();
 
@@ -27,7 +27,7 @@ class Gather {
   void receive(const Message& data);
 
   Job& job_;
-  Conversation& conversation_;
+  Rounds& rounds_;
   std::vector<int> other_receivers_;
   bool receiving_ = false;
 

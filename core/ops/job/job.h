@@ -40,7 +40,7 @@ class Job {
   Pool pool;
   Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
 
-  Home home;
+  RankPaths home;
   std::shared_ptr<Claims> claims;  // on rank 0
 
   // On rank 0: takes a run's directory for this job. Throws if a live one has it. What dead ones

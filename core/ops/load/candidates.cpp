@@ -74,16 +74,16 @@ std::optional<Candidate> choose_offer(const std::vector<CandidateOffer>& offers)
 
 }  // namespace
 
-Candidates::Candidates(Job& job, Conversation& conversation, const std::optional<Path>& path)
-    : job_(job), conversation_(conversation) {
+Candidates::Candidates(Job& job, Rounds& rounds, const std::optional<Path>& path)
+    : job_(job), rounds_(rounds) {
   AskedPath asked;
   if (path) {
     located_ = job.home.locate(*path);
     asked = {located_, job.home.spell(*path)};
   }
   asked.view = look_at_directory(job, located_.value_or(job.config.checkpoint_dir));
-  const std::vector<int> listers = conversation.decide(asked, choose_listers);
-  if (!std::binary_search(listers.begin(), listers.end(), conversation.rank())) return;
+  const std::vector<int> listers = rounds.decide(asked, choose_listers);
+  if (!std::binary_search(listers.begin(), listers.end(), rounds.rank())) return;
   try {
     listings_ =
         located_ ? job.catalog.resolve(*located_) : job.catalog.list(job.config.checkpoint_dir);
@@ -99,7 +99,7 @@ Candidates::Candidates(Job& job, Conversation& conversation, const std::optional
 }
 
 std::optional<Candidate> Candidates::next() {
-  std::optional<Candidate> chosen = conversation_.decide(offer(), choose_offer);
+  std::optional<Candidate> chosen = rounds_.decide(offer(), choose_offer);
   if (chosen) tried_.insert(identity_of(chosen->path, chosen->id));
   return chosen;
 }
@@ -108,10 +108,10 @@ CandidateOffer Candidates::offer() {
   for (; offered_ < listings_.size(); ++offered_) {
     const Listing& listing = listings_[offered_];
     if (tried_.contains(identity_of(listing.path, listing.id))) continue;
-    return {Candidate{
-        listing.path, conversation_.rank(), listing.problem ? listing.problem->what() : "",
-        listing.id, listing.moment.clock,
-        listing.problem ? "" : find_obstacle(*job_.store, listing), listing.path == located_}};
+    return {Candidate{listing.path, rounds_.rank(), listing.problem ? listing.problem->what() : "",
+                      listing.id, listing.moment.clock,
+                      listing.problem ? "" : find_obstacle(*job_.store, listing),
+                      listing.path == located_}};
   }
   return {.absence = tried_.empty() ? absence_ : std::nullopt};
 }

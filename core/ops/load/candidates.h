@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "ops/job/job.h"
-#include "ops/rounds/conversation.h"
+#include "ops/rounds/rounds.h"
 
 namespace shardkeep {
 
@@ -32,7 +32,7 @@ struct CandidateOffer {
 // All ranks make each call.
 class Candidates {
  public:
-  Candidates(Job& job, Conversation& conversation, const std::optional<Path>& path);
+  Candidates(Job& job, Rounds& rounds, const std::optional<Path>& path);
 
   // In the order in which to try them. Throws if a path was given and there is none at all.
   std::optional<Candidate> next();
@@ -44,7 +44,7 @@ class Candidates {
   CandidateOffer offer();
 
   Job& job_;
-  Conversation& conversation_;
+  Rounds& rounds_;
   std::optional<Path> located_;
   std::vector<Listing> listings_;
   std::size_t offered_ = 0;

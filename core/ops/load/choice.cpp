@@ -24,14 +24,14 @@ struct AllCopies {
   SHARDKEEP_FIELDS(copies, damage)
 };
 
-void warn_of_foreign_checkpoints(Job& job, Conversation& conversation) {
+void warn_of_foreign_checkpoints(Job& job, Rounds& rounds) {
   const Path& directory = job.config.checkpoint_dir;
   Names foreign = job.files.list(directory);
   std::erase_if(foreign, [](const std::string& name) { return !is_numbered_name(name); });
   if (foreign.empty()) return;
-  conversation.trainer().log(
-      SK_LOG_WARNING, fmt::format("nothing was loaded: in {}, Shardkeep committed none of {}",
-                                  directory.string(), list_names(foreign)));
+  rounds.trainer().log(SK_LOG_WARNING,
+                       fmt::format("nothing was loaded: in {}, Shardkeep committed none of {}",
+                                   directory.string(), list_names(foreign)));
 }
 
 OwnCopy open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& choice) {
@@ -60,15 +60,15 @@ AllCopies tell_copies_apart(const std::vector<OwnCopy>& seen) {
 }
 
 // The ranks that see a copy share its files out.
-Names check_own_share(Job& job, Conversation& conversation, const Checkpoint& checkpoint,
+Names check_own_share(Job& job, Rounds& rounds, const Checkpoint& checkpoint,
                       const Copies& copies) {
-  const auto mine = copies.begin() + conversation.rank();
+  const auto mine = copies.begin() + rounds.rank();
   const auto share = static_cast<int>(std::count(copies.begin(), mine, *mine));
   const auto shares = static_cast<int>(std::count(copies.begin(), copies.end(), *mine));
-  Names problems = checkpoint.check_files(share, shares, [&] { conversation.check(); });
+  Names problems = checkpoint.check_files(share, shares, [&] { rounds.check(); });
   if (!job.config.verifies_hook_files) return problems;
   for (const std::string& problem :
-       checkpoint.check_attachments(share, shares, [&] { conversation.check(); })) {
+       checkpoint.check_attachments(share, shares, [&] { rounds.check(); })) {
     problems.push_back(problem +
                        " (a hook wrote it; if that was meant, set checkpoint.verify_hook_files to "
                        "false)");
@@ -88,17 +88,16 @@ Damage collect_damage(const Copies& copies, const std::vector<Names>& reports) {
 }
 
 // Returns the damage if no copy is whole.
-std::optional<std::string> try_candidate(Job& job, Conversation& conversation,
-                                         const Candidate& candidate, Choice& choice) {
+std::optional<std::string> try_candidate(Job& job, Rounds& rounds, const Candidate& candidate,
+                                         Choice& choice) {
   if (!candidate.damage.empty()) return candidate.damage;
   if (!candidate.obstacle.empty()) {
-    conversation.fail_for_all(Error(SK_ERROR_IO,
-                                    "a crash left the hooks' files of {} out of place: {}",
-                                    candidate.path, candidate.obstacle));
+    rounds.fail_for_all(Error(SK_ERROR_IO, "a crash left the hooks' files of {} out of place: {}",
+                              candidate.path, candidate.obstacle));
   }
-  const int rank = conversation.rank();
+  const int rank = rounds.rank();
   const AllCopies held = decide_unless_taken_away(
-      conversation, candidate.path, [&] { return open_own_copy(job, rank, candidate, choice); },
+      rounds, candidate.path, [&] { return open_own_copy(job, rank, candidate, choice); },
       tell_copies_apart);
   const Copies& copies = held.copies;
   const auto check = [&] {
@@ -108,11 +107,10 @@ std::optional<std::string> try_candidate(Job& job, Conversation& conversation,
       throw taken_away(candidate.path);
     }
     return copies[rank] == kNoCopy ? Names()
-                                   : check_own_share(job, conversation, *choice.checkpoint, copies);
+                                   : check_own_share(job, rounds, *choice.checkpoint, copies);
   };
-  const Damage damage =
-      decide_unless_taken_away(conversation, candidate.path, check,
-                               [&](const auto& all) { return collect_damage(copies, all); });
+  const Damage damage = decide_unless_taken_away(
+      rounds, candidate.path, check, [&](const auto& all) { return collect_damage(copies, all); });
 
   const auto is_whole = [&](int copy) { return copy != kNoCopy && !damage.contains(copy); };
   const auto source = std::find_if(copies.begin(), copies.end(), is_whole);
@@ -121,28 +119,28 @@ std::optional<std::string> try_candidate(Job& job, Conversation& conversation,
     return damage.empty() ? held.damage : list_names(damage.begin()->second, 4);
   }
   if (damage.contains(rank)) {
-    conversation.trainer().log(
+    rounds.trainer().log(
         SK_LOG_WARNING, fmt::format("rank {}'s copy of {} is damaged ({}); it reads rank {}'s",
                                     rank, candidate.path, list_names(damage.at(rank), 4), *source));
   } else if (rank == 0 && *source != 0) {
-    conversation.trainer().log(
+    rounds.trainer().log(
         SK_LOG_WARNING,
         fmt::format("rank 0 cannot see {}, and reads it through rank {}", candidate.path, *source));
   }
   if (!is_whole(copies[rank])) {
     choice.checkpoint.reset();
-    choice.remote = conversation.files_of(*source);
+    choice.remote = rounds.files_of(*source);
   } else if (rank == *source && !std::all_of(copies.begin(), copies.end(), is_whole)) {
-    choice.server = conversation.serve_files(choice.checkpoint->files(), {}, candidate.path);
+    choice.server = rounds.serve_files(choice.checkpoint->files(), {}, candidate.path);
   }
   return std::nullopt;
 }
 
-void open_choice(const Conversation& conversation, const Candidate& candidate, Choice& choice) {
+void open_choice(const Rounds& rounds, const Candidate& candidate, Choice& choice) {
   if (choice.remote)
     choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, candidate.path);
   const int saved_by = choice.checkpoint->manifest().ranks;
-  choice.checkpoint->open(conversation.rank() % saved_by, saved_by == conversation.ranks());
+  choice.checkpoint->open(rounds.rank() % saved_by, saved_by == rounds.ranks());
   choice.is_named = candidate.is_named;
 }
 
@@ -154,39 +152,36 @@ void Choice::clear() {
   remote.reset();
 }
 
-void choose_checkpoint(Job& job, Conversation& conversation, const std::optional<Path>& path,
-                       Choice& choice) {
+void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path, Choice& choice) {
   choice.clear();
-  Candidates candidates(job, conversation, path);
+  Candidates candidates(job, rounds, path);
   Names damaged;
   bool is_named = false;
   while (const std::optional<Candidate> candidate = candidates.next()) {
     is_named = candidate->is_named;
-    if (const std::optional<std::string> damage =
-            try_candidate(job, conversation, *candidate, choice)) {
+    if (const std::optional<std::string> damage = try_candidate(job, rounds, *candidate, choice)) {
       damaged.push_back(fmt::format("{} is damaged ({})", candidate->path, *damage));
       choice.clear();
       continue;
     }
-    decide_unless_taken_away(conversation, candidate->path, [&] {
-      open_choice(conversation, *candidate, choice);
+    decide_unless_taken_away(rounds, candidate->path, [&] {
+      open_choice(rounds, *candidate, choice);
       return Nothing();
     });
     const Path taken = candidate->path;
     for (const std::string& passed : damaged) {
-      conversation.trainer().log(SK_LOG_WARNING, fmt::format("{}; passing over it for {}", passed,
-                                                             taken.filename().string()));
+      rounds.trainer().log(SK_LOG_WARNING, fmt::format("{}; passing over it for {}", passed,
+                                                       taken.filename().string()));
     }
     const auto doubt = explain_doubt(taken, choice.checkpoint->manifest(), candidates.listings());
-    if (doubt) conversation.trainer().log(SK_LOG_WARNING, *doubt);
+    if (doubt) rounds.trainer().log(SK_LOG_WARNING, *doubt);
     return;
   }
   if (!damaged.empty()) {
-    conversation.fail_for_all(
-        Error(SK_ERROR_DAMAGED, "{}{}",
-              is_named ? "" : "no checkpoint is whole: ", list_names(damaged, 4)));
+    rounds.fail_for_all(Error(SK_ERROR_DAMAGED, "{}{}",
+                              is_named ? "" : "no checkpoint is whole: ", list_names(damaged, 4)));
   }
-  if (conversation.rank() == 0) warn_of_foreign_checkpoints(job, conversation);
+  if (rounds.rank() == 0) warn_of_foreign_checkpoints(job, rounds);
 }
 
 }  // namespace shardkeep

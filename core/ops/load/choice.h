@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "ops/job/job.h"
-#include "ops/rounds/conversation.h"
+#include "ops/rounds/rounds.h"
 #include "reading/checkpoint.h"
 
 namespace shardkeep {
@@ -23,13 +23,12 @@ struct Choice {
 // All ranks. The checkpoint is held, verified and open, or null if no path was given and there is
 // none. A run's directory stands for its newest whole checkpoint on any host. Throws taken_away on
 // all ranks or none.
-void choose_checkpoint(Job& job, Conversation& conversation, const std::optional<Path>& path,
-                       Choice& choice);
+void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path, Choice& choice);
 
 // All ranks: a round in which all throw taken_away if the `work` of any does. Otherwise as
-// Conversation::decide.
+// Rounds::decide.
 template <typename Work, typename Judge = NoJudge>
-auto decide_unless_taken_away(Conversation& conversation, const Path& checkpoint, const Work& work,
+auto decide_unless_taken_away(Rounds& rounds, const Path& checkpoint, const Work& work,
                               const Judge& judge = {}) {
   using Report = decltype(work());
   using Decision = std::optional<DecisionOf<Judge, Report>>;
@@ -39,7 +38,7 @@ auto decide_unless_taken_away(Conversation& conversation, const Path& checkpoint
   } catch (const Error& error) {
     if (error.code() != kTakenAway) throw;
   }
-  Decision decision = conversation.decide(report, [&](const auto& reports) -> Decision {
+  Decision decision = rounds.decide(report, [&](const auto& reports) -> Decision {
     std::vector<Report> results;
     for (const std::optional<Report>& one : reports) {
       if (!one) return std::nullopt;

@@ -15,21 +15,20 @@ namespace shardkeep {
 
 Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only,
                        Found& found) {
-  conversation_.wait_for_others([](const Request&) { return true; });
+  rounds_.wait_for_others([](const Request&) { return true; });
   Result result;
   const bool resumes = std::any_of(tracked_.begin(), tracked_.end(), [&](const Object& object) {
     return object.kind == SK_KIND_OPTIMIZER &&
            (!only || std::count(only->begin(), only->end(), object.name) > 0);
   });
-  if (resumes && !path && job_.claims)
-    job_.claim(job_.config.checkpoint_dir, conversation_.trainer());
+  if (resumes && !path && job_.claims) job_.claim(job_.config.checkpoint_dir, rounds_.trainer());
   // A framework names what it has found, which its user may have asked for as the newest.
   const bool is_found = path == found.original;
   bool has_choice = take_found(path, found);
   bool has_offered = false;
   std::vector<ObjectInfo> objects;
   retry_if_taken_away([&] {
-    if (!std::exchange(has_choice, false)) choose_checkpoint(job_, conversation_, path, choice_);
+    if (!std::exchange(has_choice, false)) choose_checkpoint(job_, rounds_, path, choice_);
     if (!choice_.checkpoint) {
       if (overwritten_) throw Error(SK_ERROR_IO, "its checkpoint was removed");
       return;
@@ -38,8 +37,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     if (std::exchange(has_offered, true)) begin_again(receiver_);
     restore(*choice_.checkpoint, objects);
   });
-  if (conversation_.rank() == 0)
-    note_descent(resumes, is_found ? found.is_named : choice_.is_named);
+  if (rounds_.rank() == 0) note_descent(resumes, is_found ? found.is_named : choice_.is_named);
   found.is_named = true;
   if (Checkpoint* const checkpoint = choice_.checkpoint.get()) {
     warn_of_other_ranks(*checkpoint, objects);
@@ -55,7 +53,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     }
     job_.set_latest({checkpoint->path(), checkpoint->manifest().id});
   }
-  conversation_.conclude();
+  rounds_.conclude();
   return result;
 }
 
@@ -67,7 +65,7 @@ bool Load::take_found(const std::optional<Path>& path, Found& found) {
     throw Error(SK_ERROR_IO, "{} was saved over while its hooks' files were read; load it again",
                 found.original.string());
   }
-  if (!conversation_.decide(checkpoint != nullptr, are_all_true)) return false;
+  if (!rounds_.decide(checkpoint != nullptr, are_all_true)) return false;
   choice_.checkpoint = std::move(checkpoint);
   return true;
 }
@@ -89,8 +87,8 @@ void Load::note_descent(bool resumes, bool is_named) {
 }
 
 Found Load::find(const Path& path, const std::string& needed) {
-  conversation_.wait_for_others([](const Request&) { return true; });
-  retry_if_taken_away([&] { choose_checkpoint(job_, conversation_, path, choice_); });
+  rounds_.wait_for_others([](const Request&) { return true; });
+  retry_if_taken_away([&] { choose_checkpoint(job_, rounds_, path, choice_); });
   const Checkpoint& checkpoint = *choice_.checkpoint;
   Found found{
       .original = checkpoint.path(), .local = checkpoint.path(), .is_named = choice_.is_named};
@@ -106,7 +104,7 @@ Found Load::find(const Path& path, const std::string& needed) {
       copy_file(*remote, found.original / one.path, local, found.local / one.path);
     }
   }
-  conversation_.conclude();
+  rounds_.conclude();
   choice_.server.reset();
   if (!choice_.remote) found.checkpoint = std::move(choice_.checkpoint);
   return found;
@@ -139,7 +137,7 @@ std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
 
 void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects) {
   const Manifest& manifest = checkpoint.manifest();
-  const Origin origin{manifest.step, manifest.ranks, conversation_.rank() % manifest.ranks};
+  const Origin origin{manifest.step, manifest.ranks, rounds_.rank() % manifest.ranks};
   std::deque<Object> destinations;
   std::vector<HeldPiece> pieces;
   // Models go first: where one does not match, its optimizer's complaint would say less.
@@ -148,28 +146,31 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
     std::erase_if(offered,
                   [&](const auto& info) { return (info.kind == SK_KIND_MODEL) != models; });
     State wanted = ask_for_destinations(receiver_, checkpoint.index(), offered, origin);
-    conversation_.wait_for_devices_with(wanted);
+    rounds_.wait_for_devices_with(wanted);
     UnheldKeys unheld;
     for (Object& given : wanted) {
       const Object& object = destinations.emplace_back(std::move(given));
-      check_layout(checkpoint, object, conversation_.ranks());
+      check_layout(checkpoint, object, rounds_.ranks());
       unheld[object.name] = check_match(checkpoint, object);
       const std::vector<HeldPiece> planned = job_.dispatcher.choose(object).plan_load(object);
       pieces.insert(pieces.end(), planned.begin(), planned.end());
     }
     if (!models) continue;
-    conversation_.decide(unheld, [&](const auto& all) { check_all_held(checkpoint, all); });
+    unheld =
+        rounds_.decide(unheld, [&](const auto& all) { return check_all_held(checkpoint, all); });
+    for (const Object& model : destinations)
+      check_only_shards_unheld(checkpoint, model, unheld[model.name]);
   }
-  decide_unless_taken_away(conversation_, checkpoint.path(), [&] {
+  decide_unless_taken_away(rounds_, checkpoint.path(), [&] {
     checkpoint.check_present();
     return Nothing();
   });
 
   overwritten_ = true;
-  decide_unless_taken_away(conversation_, checkpoint.path(), [&] {
+  decide_unless_taken_away(rounds_, checkpoint.path(), [&] {
     BatchedWriter writer;
     for (const HeldPiece& piece : pieces) {
-      conversation_.check();
+      rounds_.check();
       const TensorInfo& stored = *checkpoint.find(piece.tensor->info.name);
       writer.fill(piece.view, [&](const View& part) { checkpoint.read(stored, part); });
     }
@@ -194,12 +195,12 @@ void Load::warn_of_other_ranks(const Checkpoint& checkpoint,
     if (object.per_rank) per_rank.push_back(fmt::format("'{}'", object.name));
   }
   const int saved_by = checkpoint.manifest().ranks;
-  if (saved_by == conversation_.ranks() || per_rank.empty() || conversation_.rank() != 0) return;
-  conversation_.trainer().log(
+  if (saved_by == rounds_.ranks() || per_rank.empty() || rounds_.rank() != 0) return;
+  rounds_.trainer().log(
       SK_LOG_WARNING,
       fmt::format("{} was saved on {} ranks and is loaded on {}. Weights and optimizer state are "
                   "exact, but what each rank had for itself ({}) cannot go on as it would have",
-                  checkpoint.path().filename().string(), saved_by, conversation_.ranks(),
+                  checkpoint.path().filename().string(), saved_by, rounds_.ranks(),
                   list_names(per_rank)));
 }
 

@@ -7,7 +7,7 @@
 
 #include "ops/job/job.h"
 #include "ops/load/choice.h"
-#include "ops/rounds/conversation.h"
+#include "ops/rounds/rounds.h"
 #include "reading/checkpoint.h"
 #include "staging/scratch.h"
 
@@ -35,8 +35,8 @@ class Load {
   };
 
   // Only the names and kinds of `tracked` are read.
-  Load(Job& job, Conversation& conversation, const State& tracked, const sk_receiver& receiver)
-      : job_(job), conversation_(conversation), tracked_(tracked), receiver_(receiver) {}
+  Load(Job& job, Rounds& rounds, const State& tracked, const sk_receiver& receiver)
+      : job_(job), rounds_(rounds), tracked_(tracked), receiver_(receiver) {}
 
   // Nothing is overwritten until the files are verified and every rank's objects match.
   // Uses up the checkpoint of `found`, if the path is that one's.
@@ -56,7 +56,7 @@ class Load {
   void warn_of_other_ranks(const Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
 
   Job& job_;
-  Conversation& conversation_;
+  Rounds& rounds_;
   const State& tracked_;
   const sk_receiver& receiver_;
   bool overwritten_ = false;

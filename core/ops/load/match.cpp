@@ -87,10 +87,14 @@ Names check_match(const Checkpoint& checkpoint, const Object& destination) {
   refuse(checkpoint, destination.name, missing, unexpected, misfits);
 }
 
-void check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>& by_rank) {
+UnheldKeys check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>& by_rank) {
   UnheldKeys by_none;
+  UnheldKeys by_some;
   for (const UnheldKeys& objects : by_rank) {
     for (const auto& [object, keys] : objects) {
+      Names& some = by_some[object];
+      const Names more = difference({keys.begin(), keys.end()}, {some.begin(), some.end()});
+      some.insert(some.end(), more.begin(), more.end());
       Names& left = by_none.try_emplace(object, keys).first->second;
       std::erase_if(left, [&keys = keys](const std::string& key) {
         return !std::binary_search(keys.begin(), keys.end(), key);
@@ -100,6 +104,18 @@ void check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>&
   for (const auto& [object, keys] : by_none) {
     if (!keys.empty()) refuse(checkpoint, object, {}, keys, {});
   }
+  return by_some;
+}
+
+void check_only_shards_unheld(const Checkpoint& checkpoint, const Object& destination,
+                              const Names& unheld) {
+  if (unheld.empty()) return;
+  Index whole;
+  whole.add(destination.only({SK_SPREAD_REPLICATED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE}));
+  const std::set<std::string> here = names_in(whole, destination.name);
+  Names lacking = unheld;
+  std::erase_if(lacking, [&](const std::string& key) { return !here.contains(key); });
+  if (!lacking.empty()) refuse(checkpoint, destination.name, {}, lacking, {});
 }
 
 void check_layout(const Checkpoint& checkpoint, const Object& destination, int ranks) {

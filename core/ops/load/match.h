@@ -16,8 +16,12 @@ using UnheldKeys = std::map<std::string, Names>;
 // object may leave some to nobody.
 Names check_match(const Checkpoint& checkpoint, const Object& destination);
 
-// Throws likewise for a key that no rank holds.
-void check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>& by_rank);
+// Throws likewise for a key that no rank holds. Returns those that some rank does not.
+UnheldKeys check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>& by_rank);
+
+// Throws likewise if this rank takes one of those keys to be on every rank.
+void check_only_shards_unheld(const Checkpoint& checkpoint, const Object& destination,
+                              const Names& unheld);
 
 // Throws if the object's state was saved for another layout of shards than the destination has.
 void check_layout(const Checkpoint& checkpoint, const Object& destination, int ranks);

@@ -36,87 +36,86 @@ bool can_see(Files& files, const Path& directory) {
 void Save::run() {
   // One save at a time bounds the memory, orders the commits, and gives this one the last to link
   // from.
-  conversation_.wait_in_line();
+  rounds_.wait_in_line();
   if (is_passed_over()) return;
-  if (conversation_.spec().drafts) draft();
+  if (rounds_.spec().drafts) draft();
   FileSet target;
   Changes changes;
   {
     // 1. Roles: who writes what, and where.
-    const Description state = conversation_.own_state(conversation_.mark().objects);
-    const SaveSetup setup = conversation_.decide(summarize(state.objects),
-                                                 [&](auto all) { return stage(std::move(all)); });
+    const Description state = rounds_.own_state(rounds_.mark().objects);
+    const SaveSetup setup =
+        rounds_.decide(summarize(state.objects), [&](auto all) { return stage(std::move(all)); });
     target_ = setup.target;
     for (const std::string& warning : setup.roles.warnings) {
-      if (conversation_.call() == nullptr) break;
-      conversation_.trainer().log(SK_LOG_WARNING,
-                                  fmt::format("{}: {}", target_.filename().string(), warning));
+      if (rounds_.call() == nullptr) break;
+      rounds_.trainer().log(SK_LOG_WARNING,
+                            fmt::format("{}: {}", target_.filename().string(), warning));
     }
     target = setup.staging;
-    if (own_draft_ || (conversation_.rank() != 0 && !can_see(job_.files, target.directory))) {
-      remote_ = conversation_.files_of(0);
+    if (own_draft_ || (rounds_.rank() != 0 && !can_see(job_.files, target.directory))) {
+      remote_ = rounds_.files_of(0);
     }
 
     // 2. Copy this rank's pieces into the pool.
     std::vector<DataFile> files = plan(state.objects, setup.roles.objects);
-    conversation_.set_written_percent(0);
+    rounds_.set_written_percent(0);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
-    writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), conversation_.rank(),
-                    target, setup.earlier,
+    writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), rounds_.rank(), target,
+                    setup.earlier,
                     std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
     writer_->copy([&] { attend(); });
-    changes = conversation_.report_changes(state.objects);
+    changes = rounds_.report_changes(state.objects);
   }
-  conversation_.release();
+  rounds_.release();
 
   // 3. Agree that the pieces cover every tensor once. Then the callers return.
   agree_on_plans(changes);
-  conversation_.advance(&Request::note_all_copied);
+  rounds_.advance(&Request::note_all_copied);
 
   // 4. Write, and commit.
   const CommitOutcome outcome = conclude(write(), target);
-  const bool is_trial = conversation_.spec().occasion == Occasion::kTrial;
+  const bool is_trial = rounds_.spec().occasion == Occasion::kTrial;
   if (!is_trial) job_.set_latest({target_, target.id});
   if (outcome.flaw) {
-    return conversation_.qualify_outcome(Error(SK_ERROR_IO,
-                                               "{} was saved, but {}. Nothing was pruned for it.",
-                                               target_.filename().string(), *outcome.flaw));
+    return rounds_.qualify_outcome(Error(SK_ERROR_IO,
+                                         "{} was saved, but {}. Nothing was pruned for it.",
+                                         target_.filename().string(), *outcome.flaw));
   }
-  const SaveReport report = conversation_.stop_stopwatch(outcome.bytes);
-  if (conversation_.rank() != conversation_.callers().front()) return;
-  conversation_.trainer().log(
+  const SaveReport report = rounds_.stop_stopwatch(outcome.bytes);
+  if (rounds_.rank() != rounds_.callers().front()) return;
+  rounds_.trainer().log(
       SK_LOG_INFO,
       fmt::format("{} {} (step {}): {}, blocked for {:.3f} s, {:.3f} s in all",
-                  is_trial ? "tried" : "saved", target_.string(), conversation_.spec().step,
+                  is_trial ? "tried" : "saved", target_.string(), rounds_.spec().step,
                   show_bytes(report.bytes), report.blocked_seconds, report.total_seconds));
 }
 
 bool Save::is_passed_over() {
-  if (conversation_.spec().occasion != Occasion::kDue) return false;
-  const std::optional<Path> path = conversation_.decide(
-      conversation_.call()->has_other_model,
-      [&](const std::vector<bool>& all) -> std::optional<Path> {
+  if (rounds_.spec().occasion != Occasion::kDue) return false;
+  const std::optional<Path> path = rounds_.decide(
+      rounds_.call()->has_other_model, [&](const std::vector<bool>& all) -> std::optional<Path> {
         // The script's own save of this step is no worse, and may have the files of hooks.
         if (is_made_already()) return job_.last_committed.second;
         if (std::count(all.begin(), all.end(), true) == 0) return std::nullopt;
-        conversation_.trainer().log(
+        rounds_.trainer().log(
             SK_LOG_WARNING,
             fmt::format(
                 "step {} was due to be saved, but no step followed and the script has since "
                 "changed the model. Call mark() at the end of the loop body",
-                conversation_.spec().step));
-        return conversation_.spec().path;
+                rounds_.spec().step));
+        return rounds_.spec().path;
       });
   if (!path) return false;
-  conversation_.set_path(*path);
-  conversation_.release();
-  conversation_.conclude();
-  conversation_.advance(&Request::note_all_copied);
+  rounds_.set_path(*path);
+  rounds_.release();
+  rounds_.conclude();
+  rounds_.advance(&Request::note_all_copied);
   return true;
 }
 
 bool Save::is_made_already() const {
-  const Spec& spec = conversation_.spec();
+  const Spec& spec = rounds_.spec();
   const auto& [position, path] = job_.last_committed;
   const bool is_there =
       absolute_path(spec.path) == (spec.is_numbered() ? path.parent_path() : path);
@@ -124,25 +123,24 @@ bool Save::is_made_already() const {
 }
 
 void Save::draft() {
-  const DraftPaths paths = conversation_.decide(Nothing(), [&](const auto&) {
+  const DraftPaths paths = rounds_.decide(Nothing(), [&](const auto&) {
     Transaction& transaction = begin(choose_target());
     return DraftPaths{transaction.target(), transaction.make_draft()};
   });
   target_ = paths.target;
   Path own = draft_ = paths.draft;
-  if (conversation_.call() != nullptr && conversation_.rank() != 0 &&
-      !can_see(job_.files, draft_)) {
+  if (rounds_.call() != nullptr && rounds_.rank() != 0 && !can_see(job_.files, draft_)) {
     own_draft_.emplace(posix_file_system(), std::filesystem::temp_directory_path());
     own = own_draft_->path() / draft_.parent_path().filename() / draft_.filename();
     create_directories(posix_file_system(), own);
   }
-  conversation_.await_attachments(target_, own);
+  rounds_.await_attachments(target_, own);
 }
 
 Transaction& Save::begin(const Path& target) {
   if (transaction_) return *transaction_;
   claim_run_of(target);
-  if (conversation_.spec().occasion != Occasion::kTrial) move_other_branch_away(target);
+  if (rounds_.spec().occasion != Occasion::kTrial) move_other_branch_away(target);
   transaction_ = job_.store->begin(target);
   return *transaction_;
 }
@@ -157,7 +155,7 @@ void Save::move_other_branch_away(const Path& target) {
   if (!there || !job_.lineage.is_in_doubt(*there, job_.catalog)) return;
   const Path aside = target.parent_path() / fmt::format("other-{}-{:.8}", name, there->id);
   job_.store->move(target, aside);
-  conversation_.trainer().log(
+  rounds_.trainer().log(
       SK_LOG_WARNING,
       fmt::format("{} had a checkpoint that this job does not descend from. It is now {}", name,
                   aside.string()));
@@ -166,12 +164,12 @@ void Save::move_other_branch_away(const Path& target) {
 void Save::claim_run_of(const Path& target) {
   const Path directory = target.parent_path();
   if (is_numbered_name(target.filename().string()) || directory == job_.config.checkpoint_dir) {
-    job_.claim(directory, conversation_.trainer(), true);
+    job_.claim(directory, rounds_.trainer(), true);
   }
 }
 
 Path Save::choose_target() {
-  const Spec& spec = conversation_.spec();
+  const Spec& spec = rounds_.spec();
   auto& [last_id, target] = job_.last_drafted;
   is_repeat_ = spec.repeats != 0 && spec.repeats == last_id;
   const Path path = absolute_path(spec.path);
@@ -182,13 +180,13 @@ Path Save::choose_target() {
         std::max(spec.least_number, next_checkpoint_number(job_.files, path));
     target = path / fmt::format("checkpoint_{}", number);
   }
-  last_id = conversation_.id();
+  last_id = rounds_.id();
   return target;
 }
 
 StateReport Save::summarize(const State& state) const {
-  const Call* call = conversation_.call();
-  const auto& steps = conversation_.spec().position.steps;
+  const Call* call = rounds_.call();
+  const auto& steps = rounds_.spec().position.steps;
   std::vector<Summary> summaries;
   for (const Object& object : state) {
     Summary& summary = summaries.emplace_back();
@@ -202,18 +200,18 @@ StateReport Save::summarize(const State& state) const {
                     object.has(SK_OBJECT_WITHOUT_FROZEN)};
     summary.left_out = object.has(SK_OBJECT_LEFT_OUT);
     summary.frozen_changed = object.has(SK_OBJECT_FROZEN_CHANGED);
-    if (const auto& shapes = conversation_.mark().trainable_shapes) {
+    if (const auto& shapes = rounds_.mark().trainable_shapes) {
       summary.trainable_shapes = shapes->at(object.name);
     }
-    if (conversation_.ranks() > 1) summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
+    if (rounds_.ranks() > 1) summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
     if (call == nullptr) continue;
     summary.moved = call->moved.contains(object.name);
     if (summary.moved) summary.local_digest_at_mark = call->moved.at(object.name);
-    if (conversation_.callers().size() > 1) {
+    if (rounds_.callers().size() > 1) {
       summary.replicated_digest = digest(object.only({SK_SPREAD_REPLICATED}));
     }
   }
-  return {std::move(summaries), conversation_.metrics()};
+  return {std::move(summaries), rounds_.metrics()};
 }
 
 SaveSetup Save::stage(std::vector<StateReport> reports) {
@@ -222,14 +220,14 @@ SaveSetup Save::stage(std::vector<StateReport> reports) {
     summaries.push_back(std::move(report.objects));
     manifest_.metrics.merge(report.metrics);
   }
-  Roles roles = assign_roles(summaries, conversation_.callers());
+  Roles roles = assign_roles(summaries, rounds_.callers());
   const std::string& metric = job_.config.retention.metric;
   if (!metric.empty() && !manifest_.metrics.empty() && !manifest_.metrics.contains(metric)) {
     roles.warnings.push_back(fmt::format(
         "it has metrics, but no finite '{}', so it cannot be kept as one of the best", metric));
   }
-  manifest_.step = conversation_.spec().step;
-  manifest_.ranks = conversation_.ranks();
+  manifest_.step = rounds_.spec().step;
+  manifest_.ranks = rounds_.ranks();
   for (const Role& role : roles.objects) manifest_.objects.push_back(role.info);
   lacks_an_optimizer_ = std::any_of(summaries[0].begin(), summaries[0].end(), [&](const auto& one) {
     return one.info.kind == SK_KIND_OPTIMIZER && manifest_.find_object(one.info.name) == nullptr;
@@ -238,9 +236,9 @@ SaveSetup Save::stage(std::vector<StateReport> reports) {
   const Transaction& transaction = begin(absolute_path(target_));
   const FileSet staging = transaction.files();
   const std::optional<FileSet> latest = job_.latest();
-  if (conversation_.ranks() > 1) {
-    server_ = conversation_.serve_files(job_.files, staging.directory,
-                                        latest ? latest->directory : Path());
+  if (rounds_.ranks() > 1) {
+    server_ =
+        rounds_.serve_files(job_.files, staging.directory, latest ? latest->directory : Path());
   }
   return {std::move(roles), transaction.target(), staging, latest};
 }
@@ -252,7 +250,7 @@ std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& ro
     const auto role = std::find_if(roles.begin(), roles.end(),
                                    [&](const Role& one) { return one.info.name == object.name; });
     if (role == roles.end()) continue;
-    Share share = take_share(object, *role, conversation_.rank());
+    Share share = take_share(object, *role, rounds_.rank());
     own.push_back(std::move(share.own));
     shares_.push_back(std::move(share.shared));
     const Strategy& strategy = job_.dispatcher.choose(object);
@@ -264,7 +262,7 @@ std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& ro
   if (std::exchange(known_digest, plan_digest_) != plan_digest_) headers.clear();
   std::vector<DataFile> files = lay_out_shared(outgoing, headers);
   for (std::size_t i = headers.size(); i < files.size(); ++i) headers.push_back(files[i].header);
-  for (DataFile& file : lay_out_own(own, conversation_.rank())) files.push_back(std::move(file));
+  for (DataFile& file : lay_out_own(own, rounds_.rank())) files.push_back(std::move(file));
   return files;
 }
 
@@ -282,20 +280,19 @@ void Save::agree_on_plans(const Changes& changes) {
     check_changes(all_changes);
     return true;
   };
-  if (!conversation_.decide(CopyReport{changes, cache.report(plan_, plan_digest_)},
-                            are_all_cached)) {
-    conversation_.decide(report_plan(plan_), [&](const auto& all) {
+  if (!rounds_.decide(CopyReport{changes, cache.report(plan_, plan_digest_)}, are_all_cached)) {
+    rounds_.decide(report_plan(plan_), [&](const auto& all) {
       // First, since ranks that disagree on a shape say more than that they have changed it.
       cache.replace(merge_plans(all));
       check_changes(all_changes);
     });
   }
-  cache.agree(conversation_.id(), plan_, plan_digest_);
+  cache.agree(rounds_.id(), plan_, plan_digest_);
 }
 
 void Save::attend() {
-  conversation_.set_written_percent(writer_->written_percent());
-  conversation_.check();
+  rounds_.set_written_percent(writer_->written_percent());
+  rounds_.check();
 }
 
 WrittenFiles Save::write() {

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "ops/job/job.h"
-#include "ops/rounds/conversation.h"
+#include "ops/rounds/rounds.h"
 #include "ops/save/save_rounds.h"
 #include "staging/scratch.h"
 
@@ -14,7 +14,7 @@ namespace shardkeep {
 // Destroying it stops the writing and, on rank 0, removes what was not committed.
 class Save {
  public:
-  Save(Job& job, Conversation& conversation) : job_(job), conversation_(conversation) {}
+  Save(Job& job, Rounds& rounds) : job_(job), rounds_(rounds) {}
 
   void run();
 
@@ -40,8 +40,8 @@ class Save {
   bool may_lose_synced_files();
 
   Job& job_;
-  Conversation& conversation_;
-  Path target_ = conversation_.spec().path;
+  Rounds& rounds_;
+  Path target_ = rounds_.spec().path;
   std::unique_ptr<Transaction> transaction_;  // on rank 0
   Manifest manifest_;                         // on rank 0
   bool is_repeat_ = false;           // on rank 0: for a caller that came too late for the last save

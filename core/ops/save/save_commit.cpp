@@ -6,14 +6,13 @@ namespace shardkeep {
 
 CommitOutcome Save::conclude(const WrittenFiles& written, const FileSet& staged) {
   try {
-    return conversation_.conclude(written, [&](const auto& all) { return commit_checkpoint(all); });
+    return rounds_.conclude(written, [&](const auto& all) { return commit_checkpoint(all); });
   } catch (const Error& error) {
-    if (conversation_.spec().occasion == Occasion::kTrial || !conversation_.lacks_last_decision())
-      throw;
-    if (const Payload decision = conversation_.await_last_decision()) {
+    if (rounds_.spec().occasion == Occasion::kTrial || !rounds_.lacks_last_decision()) throw;
+    if (const Payload decision = rounds_.await_last_decision()) {
       return decode_payload<CommitOutcome>(decision);
     }
-    if (!conversation_.lacks_last_decision()) throw;
+    if (!rounds_.lacks_last_decision()) throw;
     return learn_outcome(error, staged);
   }
 }
@@ -23,22 +22,21 @@ CommitOutcome Save::learn_outcome(const Error& cause, const FileSet& staged) {
   bool is_final = false;
   try {
     // Or a rank 0 that was only frozen would commit what this rank has reported as lost.
-    if (!remote_ && conversation_.has_lost_rank_0()) {
+    if (!remote_ && rounds_.has_lost_rank_0()) {
       job_.store->revoke(staged);
       is_final = true;
     }
     if (const std::optional<Listing> there = find_commit(job_.files, target_, staged.id)) {
       job_.store->make_durable(target_);
-      conversation_.trainer().log(
-          SK_LOG_WARNING,
-          fmt::format("{} was saved, though {}", target_.filename().string(), cause.what()));
+      rounds_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, though {}",
+                                                        target_.filename().string(), cause.what()));
       return {there->bytes};
     }
   } catch (const Error&) {
     is_final = false;
   }
   if (!is_final) {
-    conversation_.qualify_outcome(
+    rounds_.qualify_outcome(
         Error(cause.code(),
               "{} may or may not have been saved: {}, after this rank had written its "
               "part. If `shardkeep ls` shows it, it is whole.",
@@ -53,7 +51,7 @@ CommitOutcome Save::commit_checkpoint(const std::vector<WrittenFiles>& written) 
     manifest_.files.insert(manifest_.files.end(), files.begin(), files.end());
   }
   CommitOutcome outcome{manifest_.bytes()};
-  if (conversation_.spec().occasion == Occasion::kTrial) {
+  if (rounds_.spec().occasion == Occasion::kTrial) {
     may_lose_synced_files();
     transaction_.reset();
     return outcome;
@@ -68,16 +66,15 @@ CommitOutcome Save::commit_checkpoint(const std::vector<WrittenFiles>& written) 
     if (!transaction_->has_committed()) throw;
     outcome.flaw = error.what();
   }
-  job_.last_committed = {conversation_.spec().position, lacks_an_optimizer_ ? Path() : target_};
+  job_.last_committed = {rounds_.spec().position, lacks_an_optimizer_ ? Path() : target_};
   try {
     if (!outcome.flaw) prune_after_commit();
   } catch (...) {
     const std::string cause = current_error().what();
     // What follows the colon may have a temporary name, which differs at each try.
     if (job_.is_news(cause.substr(0, cause.find(": ")))) {
-      conversation_.trainer().log(SK_LOG_WARNING,
-                                  fmt::format("{} was saved, but older files remain: {}",
-                                              target_.filename().string(), cause));
+      rounds_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
+                                                        target_.filename().string(), cause));
     }
   }
   transaction_.reset();
@@ -87,7 +84,7 @@ CommitOutcome Save::commit_checkpoint(const std::vector<WrittenFiles>& written) 
 void Save::prune_after_commit() {
   transaction_->remove_replaced(manifest_);
   transaction_.reset();
-  const Spec& spec = conversation_.spec();
+  const Spec& spec = rounds_.spec();
   Retention retention = job_.config.retention;
   retention.keeps_previous = may_lose_synced_files();
   if (!spec.spared.empty()) retention.spared = absolute_path(spec.spared);
@@ -99,7 +96,7 @@ void Save::prune_after_commit() {
   prune(*job_.store, job_.catalog, target_, manifest_.ancestry, retention,
         [&](const Listing& other) {
           if (!job_.is_news(other.id)) return;
-          conversation_.trainer().log(
+          rounds_.trainer().log(
               SK_LOG_WARNING,
               fmt::format(
                   "{} (step {}) is not pruned, since this job does not descend from it. Remove it "
@@ -113,7 +110,7 @@ bool Save::may_lose_synced_files() {
   if (job_.config.trusts_fsync) return !*job_.config.trusts_fsync;
   const std::optional<std::string> mount = job_.store->find_write_back(target_.parent_path());
   if (mount && job_.is_news(*mount)) {
-    conversation_.trainer().log(
+    rounds_.trainer().log(
         SK_LOG_WARNING,
         fmt::format("on the mount {}, fsync may return before the data has left this host, so the "
                     "newest checkpoint can be lost with the host. Pruning keeps the previous one "

@@ -162,8 +162,7 @@ class Accelerator(accelerate.Accelerator):
         if tracked is None:
             state: dict[str, Any] = super().get_state_dict(model, unwrap)
             return state
-        # DeepSpeed's weights are views of one buffer, all of which torch.save would write.
-        if tracked.is_plain and self.distributed_type != "DEEPSPEED":
+        if tracked.is_plain and not tracked.is_packed:
             return bare_module(model).state_dict()
         return tracked.state_dict()
 

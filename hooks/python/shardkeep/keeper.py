@@ -209,7 +209,7 @@ class Keeper:
 
         Raises:
             NoCheckpointError: There is none at `path`.
-            DamagedError: No checkpoint there is whole. Nothing is overwritten.
+            DamagedError: No checkpoint there is whole.
             MismatchError: It does not fit the tracked objects. Nothing is overwritten.
 
         Example:

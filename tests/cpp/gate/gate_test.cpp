@@ -14,7 +14,7 @@ TEST(Gates, MessagesGrowWithTheHostsAndNotWithTheRanks) {
       pass_one_gate(hosts, groups);
       EXPECT_EQ(hosts.take_traffic().messages, count == 1 ? 0 : 2 * count);
     }
-    hosts.post(0, Message{Survey()});
+    hosts.post(0, Message{CountersQuery()});
     EXPECT_EQ(hosts.take_traffic().messages, 1 + 2 * count);
   }
 }

@@ -254,7 +254,7 @@ TEST(Network, TheInterfaceIsChosenAsGlooAndNcclChooseTheirs) {
                               {"eth10", "10.0.0.2"},
                               {"eth1", "10.0.0.1"},
                               {"ib0", "10.1.0.1"}};
-  const auto chosen = [&](const InterfaceWishes& wishes) {
+  const auto chosen = [&](const InterfaceSettings& wishes) {
     return choose_interface(host, wishes).name;
   };
   EXPECT_EQ(chosen({"lo", "eth1", "ib"}), "lo");

@@ -47,10 +47,10 @@ void Simulation::add_collective(Rank& rank) {
 
 void Simulation::add_step(Rank& rank) {
   Board& board = rank.board;
-  rank.script.emplace_back([&board] { return board.presence.at_fence = true; });
+  rank.script.emplace_back([&board] { return board.activity.at_fence = true; });
   rank.script.emplace_back([this, &rank, &board] {
     if (fault_ == PlantedFault::kStepDoesNotWait) {
-      board.presence.at_fence = false;
+      board.activity.at_fence = false;
       board.progress.begin_step("optimizer");
     } else if (!board.pass_fence("optimizer")) {
       return false;
@@ -81,7 +81,7 @@ void Simulation::add_call(Rank& rank, const Spec& asked, bool waits) {
     return true;
   });
   rank.script.emplace_back([own, &rank, &board] {
-    *own = board.presence.own;
+    *own = board.activity.own;
     if (*own || rank.has_lost_coordinator) {
       board.drop_unjoined_call();
       return true;
@@ -96,24 +96,24 @@ void Simulation::add_call(Rank& rank, const Spec& asked, bool waits) {
     const Phase copied = spec->lazy ? Phase::kAllReady : Phase::kCopied;
     const Phase awaited = spec->kind == RequestKind::kSave ? copied : Phase::kFinished;
     if (*own && !board.may_return(*spec, **own, awaited)) return false;
-    board.presence.leave_call();
+    board.activity.leave_call();
     return true;
   });
   if (!waits) return;
   rank.script.emplace_back([own, &board] {
-    board.presence.own = *own;
-    return board.presence.blocked = true;
+    board.activity.own = *own;
+    return board.activity.blocked = true;
   });
   rank.script.emplace_back([own, &board] {
     if (*own && !(*own)->is_finished()) return false;
-    board.presence.leave_call();
+    board.activity.leave_call();
     return true;
   });
 }
 
 void Simulation::add_close(Rank& rank) {
   rank.script.emplace_back([&rank] {
-    rank.board.presence = {.done_training = true, .closing = true};
+    rank.board.activity = {.done_training = true, .closing = true};
     rank.outgoing.push_back({Closing{rank.counts()}});
     return true;
   });
@@ -161,13 +161,13 @@ void Simulation::cause_mishap(Rank& rank) {
     return;
   }
   // Ctrl-C, which gives up the call that it interrupts and ends the script.
-  const RequestPointer own = rank.board.presence.own;
+  const RequestPointer own = rank.board.activity.own;
   if (own && (own->can_be_given_up() || fault_ == PlantedFault::kInterruptStopsACommit)) {
     own->failure = Error(SK_ERROR_INTERRUPTED, "interrupted");
     rank.outgoing.push_back({Failure::of(*own->failure), own->id});
   }
   rank.board.drop_unjoined_call();
-  rank.board.presence.leave_call();
+  rank.board.activity.leave_call();
   leave(rank, "interrupted");
   rank.script.pop_front();
 }

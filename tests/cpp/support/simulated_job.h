@@ -7,7 +7,7 @@
 #include <deque>
 
 #include "keeper/keeper.h"
-#include "ops/rounds/round.h"
+#include "ops/rounds/round_types.h"
 #include "ops/save/save_rounds.h"
 #include "readiness/arrival.h"
 #include "shardkeep/abi.hpp"

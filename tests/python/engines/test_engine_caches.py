@@ -320,7 +320,7 @@ def test_a_whole_copy_is_placed_where_the_engine_computes_and_not_where_it_offlo
         with tracked(engine) as (job, keeper):
             job.step()
             whole, elsewhere = keeper._wholes["model"], torch.device("meta")
-            for weight in whole.tracked.anatomy.weights.values():
+            for weight in whole.tracked.structure.weights.values():
                 if engine.startswith("fsdp2"):
                     weight._managed.device = elsewhere
                 elif engine.startswith("fsdp1"):

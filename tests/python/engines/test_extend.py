@@ -76,6 +76,32 @@ def test_the_engine_is_refused_until_it_is_registered():
     run(2, rank_main)
 
 
+def test_an_engine_changes_no_copy_of_a_model_that_it_does_not_hold():
+    def rank_main(rank):
+        class Absent(extend.Engine):
+            mark, packages = "absent", ("__main__",)
+
+        with pytest.raises(shardkeep.RefusedError, match="a module of its own"):
+            extend.register_engine(Absent)
+        Absent.packages = (__name__,)
+        extend.register_engine(Absent)
+        model = seeded()
+        model.register_forward_hook(lambda _, __, output: output * 100)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model)
+            assert torch.equal(keeper.gather("model")(batch(0)), model(batch(0)))
+
+    run(1, rank_main)
+
+
+def test_a_hook_that_omits_an_unknown_object_is_refused():
+    integration = extend.Integration(print)
+    integration.track({"model": Net()})
+    with pytest.raises(shardkeep.RefusedError, match="'modle', which is not tracked"):
+        integration.save(lambda *_: {"modle": extend.Omit.EVERYTHING})
+    integration.keeper.close()
+
+
 def test_a_registered_wrapper_adds_nothing_to_names():
     class Wrapper(torch.nn.Module):
         def __init__(self, inner):

@@ -49,6 +49,20 @@ def test_a_load_tells_absent_from_damaged_from_unfitting():
     assert kind_of(shardkeep.read, "damaged") is shardkeep.DamagedError
 
 
+def test_a_buffer_that_one_rank_lacks_does_not_pass_for_anothers_shard():
+    def rank_main(rank):
+        job = Job("full_shard")
+        job.bare.register_buffer("scale", torch.ones(2))
+        with job.keeper() as keeper:
+            keeper.save("saved").wait()
+            if rank == 1:
+                del job.bare.scale
+            with pytest.raises(shardkeep.MismatchError, match="Only in the checkpoint: scale"):
+                keeper.load("saved")
+
+    run(2, rank_main)
+
+
 def test_mistakes_of_the_script_the_configuration_and_the_disk():
     Path("file").touch()
     assert kind_of(shardkeep.Keeper, {"checkpoint": {"kep": 1}}) is shardkeep.ConfigError

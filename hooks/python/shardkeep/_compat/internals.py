@@ -49,6 +49,8 @@ def _has(module: str, name: str) -> bool:
         pkgutil.resolve_name(f"{module}:{name}")
     except (AttributeError, ImportError):
         return False
+    except OSError:
+        return True  # it is installed without its source
     return True
 
 

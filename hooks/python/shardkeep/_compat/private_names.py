@@ -19,13 +19,15 @@ PRIVATE_NAMES = {
             ._non_persistent_buffers_set ._parameters ._state_dict_hooks ._state_dict_pre_hooks""",
         "torch.optim.optimizer": "._optimizer_step_pre_hooks",
         "torch.utils._pytree": "tree_map_only",
+        "torch.distributed.tensor._api": "._local_tensor ._spec",
+        "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
+        "torch.distributed.device_mesh": "DeviceMesh._get_root_mesh",
+    },
+    "partial DTensors": {"torch.distributed.tensor._ops._math_ops": "_NormPartial"},
+    "wrappers": {
         "torch._dynamo.eval_frame": "OptimizedModule ._orig_mod .dynamo_ctx",
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": """ActivationWrapper
             ._checkpoint_wrapped_module""",
-        "torch.distributed.tensor._api": "._local_tensor ._spec",
-        "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
-        "torch.distributed.tensor._ops._math_ops": "_NormPartial",
-        "torch.distributed.device_mesh": "DeviceMesh._get_root_mesh",
     },
     "process groups": {
         "torch.distributed.distributed_c10d": """_world.pg_coalesce_state _world.pg_group_ranks
@@ -56,6 +58,7 @@ PRIVATE_NAMES = {
     "FSDP2": {
         "torch.distributed.fsdp": "FSDPModule._get_fsdp_state",
         "torch.distributed.fsdp._fully_shard._fsdp_state": "._auto_reshard_after_forward",
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group": ".post_forward_mesh_info",
         "torch.distributed.fsdp._fully_shard._fsdp_param": """._module_info ._unsharded_param
             .unsharded_accumulated_grad""",
     },

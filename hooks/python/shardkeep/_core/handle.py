@@ -167,7 +167,7 @@ class Core:
             raise
         return Saving(handle)
 
-    def call_roll(self, topic: str) -> Callers:
+    def find_callers(self, topic: str) -> Callers:
         callers = abi.Callers()
         check(lib.sk_keeper_call_roll(self._handle, to_c(topic), callers))
         return self._callers(callers)

@@ -32,8 +32,9 @@ def engine_class() -> Any:
 
 class DeepSpeed(Engine):
     mark = "ds_id"
-    packages = ("deepspeed.",)
+    packages = ("deepspeed",)
     attributes = ("_original_parameters", "ds_")
+    packs_weights = True
 
     def __init__(self, name: str, modules: list[nn.Module]) -> None:
         require("DeepSpeed")
@@ -213,7 +214,8 @@ class Zero3Weight(Weight):
 def find_stepper(optimizer: Any) -> Stepper | None:
     if engine_class() is None:
         return None
-    for stepper in list(_steppers.values()):
+    # The newest first, since an engine that the script has replaced may not be collected yet.
+    for stepper in reversed(list(_steppers.values())):
         if stepper.owns(optimizer):
             return stepper
     parameters = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]

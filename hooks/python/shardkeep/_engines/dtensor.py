@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._ops import _math_ops
 
+from shardkeep._compat.internals import require
 from shardkeep._engines.pieces import Piece, Shard
 from shardkeep.errors import Error, RefusedError
 
@@ -154,6 +155,7 @@ def describe_partial(tensor: DTensor) -> dict[str, Any]:
 def as_partial(term: torch.Tensor, mesh: DeviceMesh, description: dict[str, Any]) -> DTensor:
     def make(one: Any) -> Any:
         if isinstance(one, dict):
+            require("partial DTensors")
             return _math_ops._NormPartial(one["norm"])
         if isinstance(one, str):
             return dt.Partial(one)

@@ -35,7 +35,7 @@ class Engine:
     mark: ClassVar[str | None] = None
     """An attribute that the engine sets on each parameter that it takes over in place."""
     packages: ClassVar[tuple[str, ...]] = ()
-    """How the names of its Python modules begin. Whole copies of a model leave their hooks out."""
+    """Its Python packages or modules, whose hooks and objects whole copies of a model leave out."""
     attributes: ClassVar[tuple[str, ...]] = ()
     """How the attributes that it sets on modules begin. Whole copies leave those out too."""
 
@@ -47,6 +47,8 @@ class Engine:
     """Whether the modules' own `state_dict()` would gather, or give the wrong shapes."""
     runs_in_modules: bool = True
     """Whether a forward of the bare model, without its wrappers, still involves the engine."""
+    packs_weights: bool = False
+    """Whether whole weights are views of one buffer, all of which `torch.save` would write."""
 
     def __init__(self, name: str, modules: list[nn.Module]) -> None:
         pass

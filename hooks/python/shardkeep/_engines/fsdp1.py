@@ -21,7 +21,7 @@ _RESHARDING = ("FULL_SHARD", "HYBRID_SHARD")
 
 
 class Fsdp1(Engine):
-    packages = ("torch.distributed.",)
+    packages = ("torch.distributed",)
     attributes = ("_fsdp_", "_is_fsdp_")
 
     def __init__(self, name: str, modules: list[nn.Module]) -> None:
@@ -73,7 +73,8 @@ class Fsdp1(Engine):
 
     def weight_names(self, module: nn.Module, names: list[str]) -> list[str]:
         own = self._weights.get(id(module), {})
-        others = (name for name in names if not self._is_flat(module._parameters.get(name)))
+        parameters = dict(module._parameters.items())
+        others = (name for name in names if not self._is_flat(parameters.get(name)))
         return list(dict.fromkeys(chain(own, others)))
 
     def weight(self, module: nn.Module, name: str, parameter: torch.Tensor | None) -> Weight | None:

@@ -20,7 +20,7 @@ _reading = threading.local()
 
 
 class Fsdp2(Engine):
-    packages = ("torch.distributed.",)
+    packages = ("torch.distributed",)
     attributes = ("__composable", "_fsdp_", "_is_fsdp_")
     hides_weights = False
 

@@ -51,7 +51,7 @@ def own_weight(parameter: object) -> OwnWeight | None:
 
 class Own(Engine):
     mark = "_shardkeep_weight"
-    packages = ("shardkeep._sharding.",)
+    packages = ("shardkeep._sharding",)
 
     def __init__(self, name: str, modules: list[nn.Module]) -> None:
         parameters = (one for module in modules for one in list(module._parameters.values()))

@@ -6,10 +6,12 @@ from torch import nn
 
 from shardkeep._engines import ddp, deepspeed, fsdp1, fsdp2, own
 from shardkeep._engines.engine import Engine
+from shardkeep.errors import RefusedError
 
 Kind = TypeVar("Kind", bound=type[Engine])
 
-ENGINES: list[type[Engine]] = [own.Own, deepspeed.DeepSpeed, fsdp2.Fsdp2, fsdp1.Fsdp1, ddp.Ddp]
+BUILT_IN = own.Own, deepspeed.DeepSpeed, fsdp2.Fsdp2, fsdp1.Fsdp1, ddp.Ddp
+ENGINES: list[type[Engine]] = [*BUILT_IN]
 
 
 def register_engine(kind: Kind) -> Kind:
@@ -21,10 +23,18 @@ def register_engine(kind: Kind) -> Kind:
     Returns:
         `kind`, so that this can be a decorator.
 
+    Raises:
+        RefusedError: Its `packages` has the script itself.
+
     Example:
         @register_engine
         class Sliced(Engine): ...
     """
+    if "__main__" in kind.packages:
+        raise RefusedError(
+            f"{kind.__name__}.packages has __main__, so whole copies would lose the script's own "
+            "hooks too; move the engine to a module of its own"
+        )
     if kind not in ENGINES:
         ENGINES.insert(0, kind)
     return kind

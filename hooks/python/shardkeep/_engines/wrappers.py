@@ -9,8 +9,10 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from shardkeep._compat.internals import find_instance
+from shardkeep._compat.internals import find_instance, require
 from shardkeep._engines import deepspeed
+
+require("wrappers")
 
 _WRAPPED_AS: list[tuple[type, str]] = [
     (nn.parallel.DistributedDataParallel, "module"),

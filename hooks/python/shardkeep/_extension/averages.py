@@ -36,7 +36,7 @@ class Target:
 
     @property
     def weight(self) -> Weight:
-        return self.whole.tracked.anatomy.weights[self.key]
+        return self.whole.tracked.structure.weights[self.key]
 
     def piece(self) -> Piece:
         local, shard = self.weight.piece(self.key)
@@ -84,7 +84,7 @@ class ShardedWeights:
 
     def callers(self, call: str) -> Callers:
         """As `Integration.callers`."""
-        return self._targets[0].whole.call_roll(call)
+        return self._targets[0].whole.find_callers(call)
 
     def write(self, pieces: list[torch.Tensor]) -> None:
         """Gives the shards, and the engine's own copies, new values. On all ranks."""
@@ -114,12 +114,12 @@ class ShardedWeights:
     def _check_shapes(self, whole: list[torch.Tensor]) -> None:
         if len(whole) != len(self._targets):
             raise RefusedError(
-                f"the EMAModel has {len(whole)} weights, but is given {len(self._targets)}"
+                f"the average has {len(whole)} weights, but is given {len(self._targets)}"
             )
         for one, target in zip(whole, self._targets, strict=True):
             if one.shape != target.piece().shape:
                 raise RefusedError(
-                    f"the EMAModel pairs weights by position, and has one of {list(one.shape)} in "
+                    f"the average pairs weights by position, and has one of {list(one.shape)} in "
                     f"the place of {target.key}, which is {list(target.piece().shape)}"
                 )
 
@@ -162,7 +162,7 @@ def _locate(parameters: list[torch.Tensor]) -> tuple[Keeper, list[Target]] | Non
         faces: dict[int, list[Target]] = {}
         order: dict[Target, int] = {}
         for whole in keeper._wholes.values():
-            for key in whole.tracked.anatomy.stored_keys():
+            for key in whole.tracked.structure.stored_keys():
                 target = Target(whole, key)
                 order[target] = len(order)
                 for face in {id(face) for face in target.weight.faces()}:
@@ -174,7 +174,7 @@ def _locate(parameters: list[torch.Tensor]) -> tuple[Keeper, list[Target]] | Non
             continue
         if any(id(one) not in faces for one in parameters):
             raise RefusedError(
-                "an EMAModel of sharded weights cannot also have some of an untracked model"
+                "an average of sharded weights cannot also have some of an untracked model"
             )
         return keeper, sorted(targets, key=order.__getitem__) if is_flat else targets
     return None
@@ -187,7 +187,7 @@ def _identify(shapes: list[torch.Size], identities: list[int]) -> list[Target] |
     """
     fitting = []
     for whole in (whole for keeper in open_keepers() for whole in keeper._wholes.values()):
-        targets = [Target(whole, key) for key in whole.tracked.anatomy.stored_keys()]
+        targets = [Target(whole, key) for key in whole.tracked.structure.stored_keys()]
         faces = {id(face): target for target in targets for face in target.weight.faces()}
         given = [faces[one] for one in identities if one in faces]
         trainable = [target for target in targets if target.weight.tensor().requires_grad]
@@ -205,17 +205,17 @@ def _lay_out(name: str, targets: list[Target] | None) -> Layout:
     if not targets or len({target.whole for target in targets}) > 1:
         return Layout(name, refusal="it is not known to average the weights of one tracked model")
     model = targets[0].whole.tracked
-    anatomy = model.anatomy
-    layout = model.layouts.find(anatomy)
+    structure = model.structure
+    layout = model.layouts.find(structure)
     if not (layout and (layout.folders or layout.refusal)):
-        layout = Layout(model.name, [Folder(tied=tied_keys(anatomy))])
+        layout = Layout(model.name, [Folder(tied=tied_keys(structure))])
     averages = {t.weight.identity(): f"{name}/shadow_params/{i}" for i, t in enumerate(targets)}
     instead = {
         f"{model.name}/{key}": averages[weight.identity()]
-        for key, weight in anatomy.weights.items()
+        for key, weight in structure.weights.items()
         if weight.identity() in averages
     }
-    return layout.with_tensors_of(name, anatomy.keys, instead)
+    return layout.with_tensors_of(name, structure.keys, instead)
 
 
 class _TrackedAverages(Tracked):
@@ -274,7 +274,7 @@ class _TrackedAverages(Tracked):
     def export_layout(self) -> Layout:
         targets = self._targets()
         model = targets[0].whole.tracked if targets else None
-        basis = model and (model.anatomy.keys, model.layouts.find(model.anatomy))
+        basis = model and (model.structure.keys, model.layouts.find(model.structure))
         if self._known is None or self._known[0] is not targets or self._known[1] != basis:
             self._known = targets, basis, _lay_out(self.name, targets)
         return self._known[2]

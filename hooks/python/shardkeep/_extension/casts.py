@@ -19,7 +19,7 @@ def _around_apply(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -
     on_shards = functools.partial(original, module, *args, **kwargs)
     for whole in (whole for keeper in open_keepers() for whole in keeper._wholes.values()):
         if whole.takes_casts and whole.tracked.module is module and args:
-            whole.convert(whole.tracked.anatomy.modules[0], args[0], on_shards)
+            whole.convert(whole.tracked.structure.modules[0], args[0], on_shards)
             return module
     return on_shards()
 

@@ -20,6 +20,7 @@ from shardkeep._ffi.abi import Flag, Moment
 from shardkeep._runtime.tracking import Tracking
 from shardkeep._unwrap.model import WholeModel
 from shardkeep._unwrap.view import Views, bare_module, without_autocast
+from shardkeep.errors import RefusedError
 from shardkeep.keeper import Keeper
 
 
@@ -147,7 +148,7 @@ class Integration:
 
     def callers(self, call: str) -> Callers:
         """Finds out which ranks make a call, which any or all may. `call` is its name."""
-        return self._tracking.core.call_roll(call)
+        return self._tracking.core.find_callers(call)
 
     def claim(self, directory: StrPath | None) -> None:
         """Raises now, and not at the first save, if another live job saves there. On all ranks."""
@@ -192,6 +193,8 @@ class Integration:
 
         def attach(directory: str, callers: Callers) -> None:
             for name, omitted in (hook(directory, callers) or {}).items():
+                if name not in objects:
+                    raise RefusedError(f"the hook leaves out '{name}', which is not tracked")
                 objects[name].omission |= omitted.value
             tracking.refuse_private_edits()
 
@@ -215,8 +218,8 @@ class Integration:
 
     def _whole_of(self, module: nn.Module) -> WholeModel | None:
         wholes, bare = list(self._tracking.wholes.values()), bare_module(module)
-        roots = (whole for whole in wholes if whole.tracked.anatomy.modules[0] is bare)
-        holders = (whole for whole in wholes if bare in whole.tracked.anatomy.own_weights)
+        roots = (whole for whole in wholes if whole.tracked.structure.modules[0] is bare)
+        holders = (whole for whole in wholes if bare in whole.tracked.structure.own_weights)
         return next(roots, None) or next(holders, None)
 
     def _save_unasked(self, is_trial: bool) -> None:

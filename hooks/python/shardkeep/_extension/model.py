@@ -35,9 +35,14 @@ class Model:
         """Whether the bare module has whole weights under the right names, and no engine in it."""
         return is_plain(self._whole)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether its weights are views of one buffer, all of which `torch.save` would write."""
+        return any(engine.packs_weights for engine in self._whole.tracked.structure.engines)
+
     def callers(self, call: str) -> Callers:
         """As `Integration.callers`, for a call on this model."""
-        return self._whole.call_roll(call)
+        return self._whole.find_callers(call)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Whole tensors under the bare names, which share no memory. From any rank or all."""
@@ -53,7 +58,7 @@ class Model:
         Returns False, and writes nothing, if that has more than the weights as they are stored.
         """
         whole, tracked = self._whole, self._whole.tracked
-        is_root = self._bare is tracked.anatomy.modules[0]
+        is_root = self._bare is tracked.structure.modules[0]
         if whole.private or not (is_root and saves_as_stored(self.name, tracked.look())):
             return False
         self._core.export(self.name, None, directory, max_file_bytes)
@@ -63,16 +68,16 @@ class Model:
         """The elements of the whole model's weights that require gradients."""
         shapes = {
             weight.identity(): weight.piece(key).shape
-            for key, weight in self._whole.tracked.anatomy.weights.items()
+            for key, weight in self._whole.tracked.structure.weights.items()
             if weight.tensor().requires_grad
         }
         return sum(map(math.prod, shapes.values()))
 
 
 def is_plain(whole: WholeModel) -> bool:
-    anatomy = whole.tracked.anatomy
+    structure = whole.tracked.structure
     return not (
-        anatomy.sharded
-        or any(engine.runs_in_modules for engine in anatomy.engines)
-        or any(isinstance(module, OptimizedModule) for module in anatomy.modules[0].modules())
+        structure.sharded
+        or any(engine.runs_in_modules for engine in structure.engines)
+        or any(isinstance(module, OptimizedModule) for module in structure.modules[0].modules())
     )

@@ -56,7 +56,7 @@ class Registry:
             self._set(before | added)
             if self.buckets:
                 added[BucketOrders.NAME] = TrackedStateful(BucketOrders.NAME, self.buckets)
-            modules = {model.name: model.anatomy.modules for model in self.models()}
+            modules = {model.name: model.structure.modules for model in self.models()}
             if allocators := adalora.RankAllocators(modules):
                 added[adalora.NAME] = TrackedStateful(adalora.NAME, allocators)
             self.objects = before | added

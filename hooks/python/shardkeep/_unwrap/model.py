@@ -42,8 +42,8 @@ class WholeModel:
         self._cache: tuple[object, Tensors] = None, {}
         self._copies_since_step: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def call_roll(self, what: str) -> Callers:
-        return self._core.call_roll(f"{what} of '{self.tracked.name}'")
+    def find_callers(self, what: str) -> Callers:
+        return self._core.find_callers(f"{what} of '{self.tracked.name}'")
 
     def forget(self) -> None:
         self.private, self._private_buffers, self._has_other_values = {}, {}, False
@@ -98,15 +98,15 @@ class WholeModel:
 
     def for_saving(self, module: nn.Module | None = None, *, defer_all: bool = False) -> nn.Module:
         """Frozen weights are gathered when one is read: no step can change them meanwhile."""
-        keys, weights = self._keys(module), self.tracked.anatomy.weights
+        keys, weights = self._keys(module), self.tracked.structure.weights
         trainable = [key for key in keys if weights[key].tensor().requires_grad]
         frozen = [key for key in keys if not weights[key].tensor().requires_grad]
         now = self._defer(trainable) if defer_all else self._fetch(trainable)
         return self._copy(module, now | self._defer(frozen)).root
 
     def for_running(self, module: nn.Module) -> nn.Module:
-        keys, anatomy = self._keys(module), self.tracked.anatomy
-        shards = [weight.piece("").local for weight in anatomy.sharded]
+        keys, structure = self._keys(module), self.tracked.structure
+        shards = [weight.piece("").local for weight in structure.sharded]
         signature = list(map(signature_of, shards)), samples_of(shards)
         if self._cache[0] != signature:
             self._cache = signature, {}
@@ -122,7 +122,7 @@ class WholeModel:
         on_shards: Callable[[], object],
     ) -> None:
         """What `to()` and its kind do. `on_shards` does it if all ranks are here."""
-        keys, weights = self._keys(module), self.tracked.anatomy.weights
+        keys, weights = self._keys(module), self.tracked.structure.weights
         tensors = [
             self.private[k] if k in self.private else weights[k].piece(k).local for k in keys
         ]
@@ -131,7 +131,7 @@ class WholeModel:
         probes = [torch.empty((2,) * dims, dtype=d, device=at) for dims, d, at in kinds]
         if all(convert(probe) is probe for probe in probes):
             return
-        if self.call_roll("the conversion").are_all:
+        if self.find_callers("the conversion").are_all:
             takes_casts, self.takes_casts = self.takes_casts, False
             try:
                 on_shards()
@@ -146,19 +146,19 @@ class WholeModel:
 
     def load_state_dict(self, module: nn.Module, state: Any, strict: bool) -> Any:
         """The model's own code matches the keys and shapes, on a copy with no memory."""
-        anatomy = self.tracked.look()
-        copy = self._copy(module, {key: placeholder(anatomy, key) for key in self._keys(module)})
+        structure = self.tracked.look()
+        copy = self._copy(module, {key: placeholder(structure, key) for key in self._keys(module)})
         state = shallow_copy(state)  # with its metadata
         for key in [key for key, value in state.items() if isinstance(value, Deferred)]:
             state[key] = state[key].clone()
         result = copy.root.load_state_dict(state, strict=strict, assign=True)
         loaded = {
-            anatomy.first_keys[weight.identity()]: getattr(twin, name).detach()
+            structure.first_keys[weight.identity()]: getattr(twin, name).detach()
             for live, twin in copy.copies.items()
-            for name, weight in anatomy.own_weights[live].items()
+            for name, weight in structure.own_weights[live].items()
             if not getattr(twin, name).is_meta
         }
-        by_all = self.call_roll("load_state_dict()").are_all
+        by_all = self.find_callers("load_state_dict()").are_all
         # PEFT cuts what it loads as the parameters are cut.
         for key in (key for key, tensor in loaded.items() if isinstance(tensor, DTensor)):
             if not by_all:
@@ -168,10 +168,10 @@ class WholeModel:
             self.show(loaded)
             self._keep_private({}, copy)
             return result
-        self.write({key: anatomy.weights[key].piece(key).cut(t) for key, t in loaded.items()})
+        self.write({key: structure.weights[key].piece(key).cut(t) for key, t in loaded.items()})
         for live, twin in copy.copies.items():
             for name, buffer in live._buffers.items():
-                if buffer is not None and name not in anatomy.own_weights[live]:
+                if buffer is not None and name not in structure.own_weights[live]:
                     buffer.data.copy_(twin._buffers[name])  # type: ignore[arg-type]
             if type(twin).get_extra_state is not nn.Module.get_extra_state:
                 live.set_extra_state(twin.get_extra_state())
@@ -184,7 +184,7 @@ class WholeModel:
 
     def show(self, whole: Tensors) -> None:
         """Puts copies of these among the private weights."""
-        weights = self.tracked.anatomy.weights
+        weights = self.tracked.structure.weights
         copies = {}
         for key, tensor in whole.items():
             like = self.private.get(key, weights[key].piece(key).local)
@@ -200,14 +200,14 @@ class WholeModel:
             gc.collect()
 
     def _keys(self, module: nn.Module | None) -> list[str]:
-        anatomy = self.tracked.look()
-        root = anatomy.modules[0] if module is None else module
-        prefix = next(prefix for prefix, one in anatomy.by_prefix.items() if one is root)
-        return anatomy.stored_keys(prefix)
+        structure = self.tracked.look()
+        root = structure.modules[0] if module is None else module
+        prefix = next(prefix for prefix, one in structure.by_prefix.items() if one is root)
+        return structure.stored_keys(prefix)
 
     def _at_hand(self, keys: list[str]) -> Tensors:
         """Those that need no other rank. Their memory is not the caller's."""
-        weights = self.tracked.anatomy.weights
+        weights = self.tracked.structure.weights
         summoned = {key: weights[key].summoned() for key in keys if weights[key].is_sharded()}
         # DeepSpeed leaves some gathered at any time, and others may have changed on other ranks.
         usable = summoned if all(one is not None for one in summoned.values()) else {}
@@ -222,13 +222,13 @@ class WholeModel:
 
     def _fetch(self, keys: list[str], *, fresh: bool = False) -> Tensors:
         # FSDP1's weights share a flat tensor, which it may free.
-        fresh = fresh or self.tracked.anatomy.hides_weights
+        fresh = fresh or self.tracked.structure.hides_weights
         at_hand = {k: t.clone() if fresh else t for k, t in self._at_hand(keys).items()}
         return at_hand | self._gather([key for key in keys if key not in at_hand])
 
     def _defer(self, keys: list[str]) -> Tensors:
         """They come together, since each gather is a round trip to all ranks."""
-        weights = self.tracked.anatomy.weights
+        weights = self.tracked.structure.weights
         here = [key for key in keys if key in self.private or not weights[key].is_sharded()]
         tensors = self._fetch(here)
         away = [key for key in keys if key not in tensors]
@@ -253,20 +253,20 @@ class WholeModel:
 
     def _placed(self, tensors: Tensors) -> Tensors:
         """On the devices where the engine would run them, which under offload have no shards."""
-        weights = self.tracked.anatomy.weights
+        weights = self.tracked.structure.weights
         return {
             key: whole if key in self.private else whole.to(weights[key].compute_device())
             for key, whole in tensors.items()
         }
 
     def _as_parameters(self, tensors: Tensors) -> Tensors:
-        weights = self.tracked.anatomy.weights
+        weights = self.tracked.structure.weights
         return {k: nn.Parameter(t, weights[k].tensor().requires_grad) for k, t in tensors.items()}
 
     def _copy(self, module: nn.Module | None, weights: Tensors) -> Skeleton:
-        anatomy = self.tracked.anatomy
+        structure = self.tracked.structure
         copy = Skeleton(
-            anatomy, anatomy.modules[0] if module is None else module, weights.__getitem__
+            structure, structure.modules[0] if module is None else module, weights.__getitem__
         )
         self._copies_since_step.update(copy.copies.values())
         for (live, name), buffer in self._private_buffers.items():
@@ -278,5 +278,5 @@ class WholeModel:
         self.private |= weights
         for live, twin in copy.copies.items():
             for name, buffer in twin._buffers.items():
-                if buffer is not None and name not in self.tracked.anatomy.own_weights[live]:
+                if buffer is not None and name not in self.tracked.structure.own_weights[live]:
                     self._private_buffers[live, name] = buffer

@@ -68,11 +68,13 @@ class _View:
     @property
     def _parameters(self) -> Mapping[str, Any]:
         views, _, bare = self._viewed
-        private, anatomy = views.whole.private, views.whole.tracked.anatomy
-        if not private or bare not in anatomy.own_weights:
+        private, structure = views.whole.private, views.whole.tracked.structure
+        if not private or bare not in structure.own_weights:
             return bare._parameters
-        keys = {n: anatomy.first_keys[w.identity()] for n, w in anatomy.own_weights[bare].items()}
-        is_private = all(key in private for key in keys.values() or anatomy.first_keys.values())
+        keys = {
+            n: structure.first_keys[w.identity()] for n, w in structure.own_weights[bare].items()
+        }
+        is_private = all(key in private for key in keys.values() or structure.first_keys.values())
         return (
             {name: private[key] for name, key in keys.items()} if is_private else bare._parameters
         )
@@ -120,8 +122,8 @@ class _View:
 def _runner(view: _View, method: str) -> Any:
     """Gradients reach the shards only through the live module, which all ranks must then enter."""
     views, outer, bare = view._viewed
-    if torch.is_grad_enabled() and views.whole.call_roll("the forward").are_all:
-        if bare is not views.whole.tracked.anatomy.modules[0]:
+    if torch.is_grad_enabled() and views.whole.find_callers("the forward").are_all:
+        if bare is not views.whole.tracked.structure.modules[0]:
             return getattr(outer, method)
         return getattr(next(filter(fsdp1.is_idle, wrappers.layers(outer)), bare), method)
     return _on_a_copy(view, method)
@@ -129,11 +131,11 @@ def _runner(view: _View, method: str) -> Any:
 
 def _on_a_copy(view: _View, method: str) -> Any:
     views, _, bare = view._viewed
-    copy, anatomy = views.whole.for_running(bare), views.whole.tracked.anatomy
+    copy, structure = views.whole.for_running(bare), views.whole.tracked.structure
     if not views.keeps_autocast:
         return views.whole.guarded(getattr(without_autocast(copy), method))
     # The engine would cast the weights and the inputs.
-    dtype = next(filter(None, (engine.compute_dtype() for engine in anatomy.engines)), None)
+    dtype = next(filter(None, (engine.compute_dtype() for engine in structure.engines)), None)
     run = views.whole.guarded(getattr(copy, method))
     if dtype not in (torch.float16, torch.bfloat16):
         return run

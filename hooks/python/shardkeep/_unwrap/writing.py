@@ -28,19 +28,21 @@ def run_on_lowest(callers: Callers, action: Callable[[], None]) -> None:
     Example:
         run_on_lowest(integration.callers("write()"), lambda: path.write_text(report))
     """
-    failure: list[str | None] = [None]
+    failure: list[tuple[type[Error], str] | None] = [None]
     try:
         if callers.is_lowest:
             action()
     except Exception as exception:
-        failure = [summarize(exception).decode()]
+        kind = type(exception) if isinstance(exception, Error) else Error
+        failure = [(kind, summarize(exception).decode())]
         raise
     finally:
         if callers.are_all and dist.is_initialized():
             groups.wait_for_all_ranks("the end of rank 0's writing")
             dist.broadcast_object_list(failure, src=0)
     if failure[0] is not None:
-        raise Error(f"on rank 0: {failure[0]}")
+        kind, text = failure[0]
+        raise kind(f"on rank 0: {text}")
 
 
 def export(
@@ -60,7 +62,9 @@ def export(
         layout = tracked.export_layout() if tracked else None
         if whole and layout and layout.needs_whole_weights:
             path = os.path.expanduser(directory)
-            run_on_lowest(whole.call_roll("export()"), lambda: _save_copy(whole, submodule, path))
+            run_on_lowest(
+                whole.find_callers("export()"), lambda: _save_copy(whole, submodule, path)
+            )
         else:
             core.export(name, [KEY, *(layout.needed_keys() if layout else ())], directory)
     finally:
@@ -69,7 +73,7 @@ def export(
 
 
 def _save_copy(whole: WholeModel, submodule: str | None, directory: str) -> None:
-    module = whole.tracked.anatomy.by_prefix[f"{submodule}." if submodule else ""]
+    module = whole.tracked.structure.by_prefix[f"{submodule}." if submodule else ""]
     model: Any = whole.for_saving(module)
     if hasattr(model, "save_pretrained"):
         model.save_pretrained(directory)

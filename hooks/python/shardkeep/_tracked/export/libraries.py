@@ -13,8 +13,8 @@ from shardkeep._tracked.export import adapters, configs
 from shardkeep._tracked.export.layout import Folder, Layout
 from shardkeep._tracked.export.saving_code import NeedsWholeWeightsError, SavingCode
 from shardkeep._tracked.export.tracing import Source
-from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.extras import is_any_custom
+from shardkeep._tracked.models.structure import ModelStructure
 
 _AVERAGED_PREFIX = "module."
 
@@ -24,44 +24,46 @@ class LayoutFinder:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._parts: tuple[Anatomy, list[str], bool] | None = None
+        self._parts: tuple[ModelStructure, list[str], bool] | None = None
         self._known: tuple[object, Layout] | None = None
 
-    def find(self, anatomy: Anatomy) -> Layout | None:
+    def find(self, structure: ModelStructure) -> Layout | None:
         """None for a model that is exported as it is stored, and whose modules are too."""
-        if self._parts is None or self._parts[0] is not anatomy:
-            self._parts = anatomy, _find_parts(anatomy), is_any_custom(anatomy.modules)
+        if self._parts is None or self._parts[0] is not structure:
+            self._parts = structure, _find_parts(structure), is_any_custom(structure.modules)
         _, parts, is_custom = self._parts
-        root = _AVERAGED_PREFIX if isinstance(anatomy.modules[0], AveragedModel) else ""
+        root = _AVERAGED_PREFIX if isinstance(structure.modules[0], AveragedModel) else ""
         if not (root or parts or is_custom):
             return None
-        structure = anatomy, _dtype_of(anatomy, "")
-        settings = [_settings_of(anatomy.by_prefix[prefix]) for prefix in parts]
+        outline = structure, _dtype_of(structure, "")
+        settings = [_settings_of(structure.by_prefix[prefix]) for prefix in parts]
         # A config may hold what cannot be copied, or an array, which cannot be compared.
         with contextlib.suppress(RuntimeError, ValueError):
-            if self._known and self._known[0] == (structure, settings):
+            if self._known and self._known[0] == (outline, settings):
                 return self._known[1]
-        code = SavingCode(self._name, anatomy)
-        layout = self._lay_out(anatomy, root, code, is_custom)
+        code = SavingCode(self._name, structure)
+        layout = self._lay_out(structure, root, code, is_custom)
         layout.submodules = {
-            prefix[:-1]: self._lay_out(anatomy, prefix, code, is_custom)
+            prefix[:-1]: self._lay_out(structure, prefix, code, is_custom)
             for prefix in parts
             if prefix != root
         }
         layout.computations = code.computations
         self._known = None
         with contextlib.suppress(RuntimeError, TypeError):
-            self._known = (structure, copy.deepcopy(settings)), layout
+            self._known = (outline, copy.deepcopy(settings)), layout
         return layout
 
-    def _lay_out(self, anatomy: Anatomy, prefix: str, code: SavingCode, is_custom: bool) -> Layout:
-        model, layout = anatomy.by_prefix[prefix], Layout(self._name)
+    def _lay_out(
+        self, structure: ModelStructure, prefix: str, code: SavingCode, is_custom: bool
+    ) -> Layout:
+        model, layout = structure.by_prefix[prefix], Layout(self._name)
         try:
             if adapters.configs_of(model):
-                layout.adapted = adapters.describe_base(model, prefix, _dtype_of(anatomy, prefix))
+                layout.adapted = adapters.describe_base(model, prefix, _dtype_of(structure, prefix))
                 layout.folders = adapters.find_folders(model, prefix, code)
             if not layout.folders:
-                folder = self._find_folder(anatomy, prefix, code, is_custom)
+                folder = self._find_folder(structure, prefix, code, is_custom)
                 layout.folders = [folder] if folder.configs or folder.tensors or prefix else []
         except Exception as error:  # the libraries' own code, which must not fail a save
             layout.refusal = str(error) or repr(error)
@@ -69,22 +71,22 @@ class LayoutFinder:
         return layout
 
     def _find_folder(
-        self, anatomy: Anatomy, prefix: str, code: SavingCode, is_custom: bool
+        self, structure: ModelStructure, prefix: str, code: SavingCode, is_custom: bool
     ) -> Folder:
-        model: Any = anatomy.by_prefix[prefix]
+        model: Any = structure.by_prefix[prefix]
         library = configs.library_of(model)
         names: dict[str, Source] = {
-            key.removeprefix(prefix): f"{self._name}/{_first_key(anatomy, key)}"
-            for key in anatomy.keys
+            key.removeprefix(prefix): f"{self._name}/{_first_key(structure, key)}"
+            for key in structure.keys
             if key.startswith(prefix)
         }
         folder = Folder(
             "diffusion_pytorch_model" if library == "diffusers" else "model",
-            configs.texts_of(model, _dtype_of(anatomy, prefix)),
+            configs.texts_of(model, _dtype_of(structure, prefix)),
             count=len(names),
             prefix=prefix,
             # diffusers ties nothing when it loads, so each key gets a copy.
-            tied=[] if library else tied_keys(anatomy, prefix),
+            tied=[] if library else tied_keys(structure, prefix),
         )
         if library == "transformers":
             folder = replace(folder, tied=_declared_ties(model, names))
@@ -97,26 +99,26 @@ class LayoutFinder:
         return replace(folder, tensors=list(sources.items()), count=0, prefix="")
 
 
-def saves_as_stored(name: str, anatomy: Anatomy) -> bool:
+def saves_as_stored(name: str, structure: ModelStructure) -> bool:
     """Whether its state_dict() has just its parameters and buffers, under their own keys."""
-    if not is_any_custom(anatomy.modules):
+    if not is_any_custom(structure.modules):
         return True
     try:
-        sources = SavingCode(name, anatomy).sources("", lambda twin: twin.state_dict())
+        sources = SavingCode(name, structure).sources("", lambda twin: twin.state_dict())
     except NeedsWholeWeightsError:
         return False
-    return sources == {key: f"{name}/{_first_key(anatomy, key)}" for key in anatomy.keys}
+    return sources == {key: f"{name}/{_first_key(structure, key)}" for key in structure.keys}
 
 
-def tied_keys(anatomy: Anatomy, prefix: str = "") -> list[str]:
+def tied_keys(structure: ModelStructure, prefix: str = "") -> list[str]:
     """All but the first of each weight's keys."""
-    keys = (key for key in anatomy.weights if key.startswith(prefix))
-    return [key.removeprefix(prefix) for key in keys if _first_key(anatomy, key) != key]
+    keys = (key for key in structure.weights if key.startswith(prefix))
+    return [key.removeprefix(prefix) for key in keys if _first_key(structure, key) != key]
 
 
-def _first_key(anatomy: Anatomy, key: str) -> str:
-    weight = anatomy.weights.get(key)
-    return anatomy.first_keys[weight.identity()] if weight else key
+def _first_key(structure: ModelStructure, key: str) -> str:
+    weight = structure.weights.get(key)
+    return structure.first_keys[weight.identity()] if weight else key
 
 
 def _declared_ties(model: Any, names: dict[str, Any]) -> list[str]:
@@ -134,11 +136,11 @@ def _as_transformers_saves(model: Any, tied: list[str]) -> dict[str, Any]:
     return loading.revert_weight_conversion(model, state) if loading else state
 
 
-def _find_parts(anatomy: Anatomy) -> list[str]:
+def _find_parts(structure: ModelStructure) -> list[str]:
     """The prefixes of the modules that a library could save by themselves."""
     parts: list[str] = []
     adapted: tuple[str, ...] = ()
-    for prefix, module in anatomy.by_prefix.items():
+    for prefix, module in structure.by_prefix.items():
         if prefix.startswith(adapted):
             continue
         if adapters.configs_of(module):
@@ -161,7 +163,7 @@ def _settings_of(model: nn.Module) -> list[dict[str, Any]]:
     ] + [adapters.switches_of(model)]
 
 
-def _dtype_of(anatomy: Anatomy, prefix: str) -> str | None:
-    weights = ((key, one) for key, one in anatomy.weights.items() if key.startswith(prefix))
+def _dtype_of(structure: ModelStructure, prefix: str) -> str | None:
+    weights = ((key, one) for key, one in structure.weights.items() if key.startswith(prefix))
     dtypes = (weight.piece(key).local.dtype for key, weight in weights)
     return next((str(one).removeprefix("torch.") for one in dtypes if one.is_floating_point), None)

@@ -12,8 +12,8 @@ from torch import nn
 from shardkeep._engines.dtensor import local_of
 from shardkeep._tracked.export.layout import KEY, Tensors
 from shardkeep._tracked.export.tracing import Source, Traced
-from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.skeleton import Skeleton
+from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep.errors import Error
 
 # Gives what it would write of a model.
@@ -31,10 +31,10 @@ class NeedsWholeWeightsError(Error):
 class SavingCode:
     """For one model. What is computed, and not only rearranged, goes into the checkpoint."""
 
-    def __init__(self, name: str, anatomy: Anatomy) -> None:
+    def __init__(self, name: str, structure: ModelStructure) -> None:
         self._name = name
-        self._anatomy = anatomy
-        self._are_whole = not (anatomy.sharded or anatomy.hides_weights)
+        self._structure = structure
+        self._are_whole = not (structure.sharded or structure.hides_weights)
         self.computations: list[Callable[[], Tensors]] = []
 
     def sources(self, prefix: str, saver: Saver) -> dict[str, Source]:
@@ -51,7 +51,7 @@ class SavingCode:
         if needs_values:
             run = functools.partial(self._run, prefix, saver, self._live)
             saved = run()
-            own = {_place(self._live(key)): key for key in reversed(self._anatomy.keys)}
+            own = {_place(self._live(key)): key for key in reversed(self._structure.keys)}
 
         sources: dict[str, Source] = {}
         computed: dict[str, str] = {}
@@ -69,14 +69,14 @@ class SavingCode:
         return sources
 
     def _run(self, prefix: str, saver: Saver, tensor: Callable[[str], torch.Tensor]) -> Tensors:
-        anatomy = self._anatomy
-        skeleton = Skeleton(anatomy, anatomy.by_prefix[prefix], tensor)
+        structure = self._structure
+        skeleton = Skeleton(structure, structure.by_prefix[prefix], tensor)
         configs: dict[int, Any] = {}
-        for path, live in anatomy.by_prefix.items():
+        for path, live in structure.by_prefix.items():
             if (twin := skeleton.copies.get(live)) is None:
                 continue
             twin.training = False
-            for key in [key for key in twin._buffers if path + key in anatomy.buffers]:
+            for key in [key for key in twin._buffers if path + key in structure.buffers]:
                 twin._buffers[key] = tensor(path + key)
             for key in vars(twin).keys() & {"peft_config", "_peft_config"}:
                 vars(twin)[key] = copy.deepcopy(vars(twin)[key], configs)
@@ -90,11 +90,11 @@ class SavingCode:
         }
 
     def _live(self, key: str) -> torch.Tensor:
-        weight = self._anatomy.weights.get(key)
-        return weight.tensor() if weight else self._anatomy.buffers[key]()
+        weight = self._structure.weights.get(key)
+        return weight.tensor() if weight else self._structure.buffers[key]()
 
     def _traced(self, key: str) -> torch.Tensor:
-        name, weight = f"{self._name}/{key}", self._anatomy.weights.get(key)
+        name, weight = f"{self._name}/{key}", self._structure.weights.get(key)
         if weight is None:
             return Traced.of(name, self._live(key).shape, self._live(key).dtype)
         piece = weight.piece(key)

@@ -20,7 +20,7 @@ from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag, Spread
 from shardkeep._tracked.changes.samples import sample_places
-from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tree.leaves import name_in_torch
 from shardkeep.errors import MismatchError
 
@@ -30,7 +30,7 @@ _SAMPLES = 8
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-class _Print(NamedTuple):
+class _Fingerprint(NamedTuple):
     """Of one rank's piece."""
 
     dtype: str
@@ -41,25 +41,27 @@ class _Print(NamedTuple):
 
 
 # A script may train a model in several stages, each with a keeper of its own.
-_first_prints: weakref.WeakKeyDictionary[nn.Module, dict[str, _Print]] = weakref.WeakKeyDictionary()
+_first_prints: weakref.WeakKeyDictionary[nn.Module, dict[str, _Fingerprint]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Fingerprints:
     """Make it while the weights are as the script would make them again."""
 
     def __init__(
-        self, name: str, rank: int, anatomy: Anatomy, is_frozen: Callable[[Weight], bool]
+        self, name: str, rank: int, structure: ModelStructure, is_frozen: Callable[[Weight], bool]
     ) -> None:
         self._name = name
         self._rank = rank
         self._is_frozen = is_frozen
-        root = anatomy.modules[0]
+        root = structure.modules[0]
         if root not in _first_prints:
-            _first_prints[root] = self._take(anatomy)
+            _first_prints[root] = self._take(structure)
         self._first = _first_prints[root]
 
-    def add_to(self, description: Description, anatomy: Anatomy) -> None:
-        prints = self._take(anatomy)
+    def add_to(self, description: Description, structure: ModelStructure) -> None:
+        prints = self._take(structure)
         if any(self._first.get(key) != one for key, one in prints.items()):
             description.flags |= Flag.FROZEN_CHANGED
         elif prints:
@@ -75,8 +77,8 @@ class Fingerprints:
             sums = {key: [one.dtype, one.place, one.total] for key, one in prints.items()}
             description.add_value(f"{self._name}/{_SUMS_KEY}", sums, Spread.PRIVATE)
 
-    def _take(self, anatomy: Anatomy) -> dict[str, _Print]:
-        weights = {key: anatomy.weights[key] for key in anatomy.stored_keys()}
+    def _take(self, structure: ModelStructure) -> dict[str, _Fingerprint]:
+        weights = {key: structure.weights[key] for key in structure.stored_keys()}
         return {
             key: _print_of(weight.piece(key))
             for key, weight in weights.items()
@@ -105,7 +107,7 @@ def refuse_other_values(name: str, values: Mapping[str, Any], pieces: dict[str, 
         )
 
 
-def _differs(live: _Print, sampled: list[Any], summed: list[Any] | None) -> bool:
+def _differs(live: _Fingerprint, sampled: list[Any], summed: list[Any] | None) -> bool:
     if summed and summed[:2] == [live.dtype, live.place]:
         return bool(summed[2] != live.total)
     dtype, shape, samples = sampled
@@ -129,14 +131,14 @@ def _is_numeric(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize >= 2
 
 
-def _print_of(piece: Piece) -> _Print:
+def _print_of(piece: Piece) -> _Fingerprint:
     local, shard = piece.local.detach(), piece.shard
     flat = local.as_subclass(torch.Tensor).reshape(-1)
     bits = flat.view(_INTEGERS.get(flat.itemsize, torch.int64)) if len(flat) else flat.int()
     wanted = sample_places(math.prod(piece.shape), _SAMPLES)
     held = {at: own for at in wanted if (own := _index_in(piece, at)) is not None}
     chosen = (flat if _is_numeric(flat.dtype) else bits)[list(held.values())].double().tolist()
-    return _Print(
+    return _Fingerprint(
         name_in_torch(local.dtype),
         list(piece.shape),
         {str(at): n if math.isfinite(n) else None for at, n in zip(held, chosen, strict=True)},

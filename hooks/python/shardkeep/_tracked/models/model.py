@@ -27,11 +27,11 @@ from shardkeep._tracked.export.layout import Layout
 from shardkeep._tracked.export.libraries import LayoutFinder
 from shardkeep._tracked.import_notes import Notes
 from shardkeep._tracked.memo import DescriptionMemo
-from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
 from shardkeep._tracked.models.fingerprints import Fingerprints
 from shardkeep._tracked.models.moving_extras import MovingExtras
+from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tracked.models.weight_notes import WeightNotes
 from shardkeep._tracked.models.weights_load import WeightsLoad
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
@@ -49,16 +49,16 @@ class TrackedModel(Tracked):
         self.module = module
         self._around = [one for kind in ENGINES for one in kind.find_around(name, module)]
         # Marks use the last one that was found; all else looks again.
-        self.anatomy = Anatomy(name, module, self._around)
+        self.structure = ModelStructure(name, module, self._around)
         self.has_zero_optimizer = False
-        self.ddp_wrappers = dict(self.anatomy.ddp_wrappers)  # by prefix
+        self.ddp_wrappers = dict(self.structure.ddp_wrappers)  # by prefix
         trains = any(weight.requires_grad for weight in module.parameters())
         if trains and self.distributed_type == "local" and ddp.rounding_depends_on_buckets():
             around = wrappers.find_ddp_around(module)
             self.ddp_wrappers = {} if around is None else {"": around}
         self.layouts = LayoutFinder(name)
-        self._context = Context(self.anatomy.modules[0])
-        self._notes = WeightNotes(name, self.anatomy)
+        self._context = Context(self.structure.modules[0])
+        self._notes = WeightNotes(name, self.structure)
         self.buffer_copies = BufferCopies()
         self._moving_extras: MovingExtras | None = None
         self._fingerprints: Fingerprints | None = None
@@ -67,47 +67,47 @@ class TrackedModel(Tracked):
         self._for_marks = MarkDescription(name, Kind.MODEL)
         self._edits = 0
 
-    def look(self) -> Anatomy:
-        if not self.anatomy.is_current():
-            self.anatomy = Anatomy(self.name, self.module, self._around)
+    def look(self) -> ModelStructure:
+        if not self.structure.is_current():
+            self.structure = ModelStructure(self.name, self.module, self._around)
             self._memo = DescriptionMemo()
             self.layouts, self._moving_extras = LayoutFinder(self.name), None
-        return self.anatomy
+        return self.structure
 
     def keep(self) -> tuple[KeptBuffers, dict[str, Any]]:
-        anatomy = self.anatomy
-        buffers = self.buffer_copies.take(anatomy.buffers, anatomy.buffer_dtypes())
-        extras = self._moving_extras = self._moving_extras or MovingExtras(self.name, anatomy)
-        return buffers, extras.take(anatomy)
+        structure = self.structure
+        buffers = self.buffer_copies.take(structure.buffers, structure.buffer_dtypes())
+        extras = self._moving_extras = self._moving_extras or MovingExtras(self.name, structure)
+        return buffers, extras.take(structure)
 
     def note_frozen_weights(self) -> None:
         """From now on a save leaves them out, if asked to, only while they are as they are now."""
         rank = process_group.rank_and_ranks()[0]
-        self._fingerprints = Fingerprints(self.name, rank, self.anatomy, self._is_frozen)
+        self._fingerprints = Fingerprints(self.name, rank, self.structure, self._is_frozen)
 
     def add_fingerprints(self, description: Description) -> None:
         if self._fingerprints:
-            self._fingerprints.add_to(description, self.anatomy)
+            self._fingerprints.add_to(description, self.structure)
 
     def describe(self, parts: Part, kept: Any) -> Description:
         if parts == AT_MARK:
-            return self._for_marks.of(self._spans(self.anatomy, True))
+            return self._for_marks.of(self._spans(self.structure, True))
         if Part.STEADY in parts:
-            anatomy = self.look()
-            description = self._recall_weights(anatomy, parts)
+            structure = self.look()
+            description = self._recall_weights(structure, parts)
         else:
-            anatomy = self.anatomy
-            description = self._start(anatomy)
+            structure = self.structure
+            description = self._start(structure)
         if Part.WATCH in parts:
-            description.spans = self._spans(anatomy, Part.REPLICATED in parts)
+            description.spans = self._spans(structure, Part.REPLICATED in parts)
 
         first_names: dict[Hashable, str] = {}
-        dtypes = anatomy.buffer_dtypes()
+        dtypes = structure.buffer_dtypes()
         buffers, extras = kept
         copies = buffers.unpack(self.name, is_saved=Part.STEADY in parts)
         if buffers.in_place and Part.STEADY in parts:
             description.on_release = functools.partial(buffers.warn_of_moves, self.name)
-        for key, get in anatomy.buffers.items():
+        for key, get in structure.buffers.items():
             # One that is newer than the mark is only known to a caller.
             name, buffer = f"{self.name}/{key}", copies.get(key, get())
             wanted = (Part.MOVING if key in copies else Part.REPLICATED) in parts
@@ -120,30 +120,31 @@ class TrackedModel(Tracked):
                 description.add_tensor(name, buffer, Spread.LOCAL)
         for key, value in extras.items() if Part.MOVING in parts else ():
             is_removed = (
-                key.endswith(EXTRA_STATE) and key.removesuffix(EXTRA_STATE) not in anatomy.by_prefix
+                key.endswith(EXTRA_STATE)
+                and key.removesuffix(EXTRA_STATE) not in structure.by_prefix
             )
             if not is_removed:
                 add_tree(description, f"{self.name}/{key}", value, Spread.LOCAL, self._context)
         if Part.REPLICATED in parts:
-            for key, value in Extras(self.name, anatomy).read().items():
+            for key, value in Extras(self.name, structure).read().items():
                 if key not in extras:
                     name = f"{self.name}/{key}"
                     add_tree(description, name, value, Spread.REPLICATED, self._context)
-            if layout := self._find_layout(anatomy):
+            if layout := self._find_layout(structure):
                 layout.add_to(description)
             if self.is_accumulating():
                 description.flags |= Flag.ACCUMULATING
         return description
 
     def is_accumulating(self) -> bool:
-        return any(engine.is_accumulating() for engine in self.anatomy.engines)
+        return any(engine.is_accumulating() for engine in self.structure.engines)
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
-        anatomy, notes = self.look(), Notes.of(offer)
-        destination = self._start(anatomy)
-        self._notes.refuse_lost_buffers(offer, anatomy)
-        weights = WeightsLoad(anatomy, offer, destination, self._is_frozen)
-        custom, reader = Extras(self.name, anatomy), Reader(offer, destination)
+        structure, notes = self.look(), Notes.of(offer)
+        destination = self._start(structure)
+        self._notes.refuse_lost_buffers(offer, structure)
+        weights = WeightsLoad(structure, offer, destination, self._is_frozen)
+        custom, reader = Extras(self.name, structure), Reader(offer, destination)
         extras: dict[str, Callable[[], Any]] = {}
         for key, live in custom.read().items():
             name = f"{self.name}/{key}"
@@ -154,13 +155,13 @@ class TrackedModel(Tracked):
 
         def finish(repairs: Repair) -> None:
             weights.finish(loading)
-            for engine in anatomy.engines:
+            for engine in structure.engines:
                 engine.after_load(Repair.DROP_GATHERED in repairs)
             custom.load({key: value() for key, value in extras.items()})
             self.buffer_copies.forget()
-            self._notes.restore_buffers(offer, anatomy)
+            self._notes.restore_buffers(offer, structure)
             loading.afterwards.append(
-                lambda: self._notes.warn_of_differences(offer, anatomy, bool(loading.group_pairs))
+                lambda: self._notes.warn_of_differences(offer, structure, bool(loading.group_pairs))
             )
             if notes.by_hooks:
                 logger.warning(
@@ -174,19 +175,19 @@ class TrackedModel(Tracked):
         """Gives this rank's pieces of some weights new values. For all ranks alike."""
         written = {}
         for key, value in pieces.items():
-            weight = self.anatomy.weights[key]
+            weight = self.structure.weights[key]
             local, shard = weight.piece(key)
             local.detach().copy_(value)
             written[weight.identity()] = Piece(value, shard)
-        for engine in self.anatomy.engines:
+        for engine in self.structure.engines:
             engine.follow(written)
             engine.after_load(is_stale=True)
         self._edits += 1
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-        anatomy = self.anatomy
-        getters = {key: one.tensor for key, one in anatomy.weights.items()} | anatomy.buffers
-        shaped = (key for key in anatomy.keys if not is_lazy(getters[key]()))
+        structure = self.structure
+        getters = {key: one.tensor for key, one in structure.weights.items()} | structure.buffers
+        shaped = (key for key in structure.keys if not is_lazy(getters[key]()))
         state: dict[str, Any] = {key: tensors[f"{self.name}/{key}"] for key in shaped}
         for name, node in offer.values.items():
             if not (key := name.partition("/")[2]).startswith("@"):
@@ -198,47 +199,47 @@ class TrackedModel(Tracked):
 
     @property
     def distributed_type(self) -> str:
-        return self._start(self.anatomy).distributed_type
+        return self._start(self.structure).distributed_type
 
     def _is_frozen(self, weight: Weight) -> bool:
         return self._is_fixed or not weight.tensor().requires_grad
 
-    def _find_layout(self, anatomy: Anatomy) -> Layout | None:
-        layout = None if self._is_fixed else self.layouts.find(anatomy)
+    def _find_layout(self, structure: ModelStructure) -> Layout | None:
+        layout = None if self._is_fixed else self.layouts.find(structure)
         if self.exported_submodule is None:
             return layout
         return (layout or Layout(self.name)).of_submodule(self.exported_submodule)
 
-    def _spans(self, anatomy: Anatomy, is_at_rest: bool) -> Spans | None:
-        if not anatomy.sharded:
+    def _spans(self, structure: ModelStructure, is_at_rest: bool) -> Spans | None:
+        if not structure.sharded:
             return None
         if is_at_rest:
-            spans = anatomy.watch.spans(anatomy.sharded_holders.recent(), anatomy.watched)
+            spans = structure.watch.spans(structure.sharded_holders.recent(), structure.watched)
         else:
-            spans = Spans.of(anatomy.watched())
+            spans = Spans.of(structure.watched())
         if not self._edits:
             return spans
         return spans._replace(writes=spans.writes + self._edits)
 
-    def _recall_weights(self, anatomy: Anatomy, parts: Part) -> Description:
+    def _recall_weights(self, structure: ModelStructure, parts: Part) -> Description:
         with torch._C.DisableTorchFunction():  # whose check takes longer than the reads
-            trained = [tensor.requires_grad for tensor in anatomy.tensors()]
+            trained = [tensor.requires_grad for tensor in structure.tensors()]
         is_caller = Part.REPLICATED in parts
         description = self._memo.describe(
             parts,
-            (anatomy, self.distributed_type, trained),
-            anatomy.holders.recent() if is_caller else anatomy.sharded_holders.read(),
-            functools.partial(self._describe_weights, anatomy, parts),
+            (structure, self.distributed_type, trained),
+            structure.holders.recent() if is_caller else structure.sharded_holders.read(),
+            functools.partial(self._describe_weights, structure, parts),
             is_at_rest=is_caller,
         )
         if is_caller:
-            self._notes.add_to(description, anatomy, trained)
+            self._notes.add_to(description, structure, trained)
         return description
 
-    def _describe_weights(self, anatomy: Anatomy, parts: Part) -> Description:
-        description = self._start(anatomy)
+    def _describe_weights(self, structure: ModelStructure, parts: Part) -> Description:
+        description = self._start(structure)
         first_names: dict[Hashable, str] = {}
-        for key, weight in anatomy.weights.items():
+        for key, weight in structure.weights.items():
             name = f"{self.name}/{key}"
             wanted = (Part.STEADY if weight.is_sharded() else Part.REPLICATED) in parts
             wanted = wanted and not is_lazy(weight.tensor())
@@ -246,13 +247,13 @@ class TrackedModel(Tracked):
                 description.add_piece(name, weight.piece(name), frozen=self._is_frozen(weight))
         return description
 
-    def _start(self, anatomy: Anatomy) -> Description:
+    def _start(self, structure: ModelStructure) -> Description:
         # The first engine that shards, or else the first.
-        engine = max(anatomy.engines, key=attrgetter("is_sharded"), default=None)
+        engine = max(structure.engines, key=attrgetter("is_sharded"), default=None)
         distributed_type = engine.distributed_type if engine else "local"
         if engine and engine.is_sharded:
             flags = Flag.SHARDED
-        elif anatomy.sharded:
+        elif structure.sharded:
             distributed_type, flags = "dtensor", Flag.SHARDED
         elif self.has_zero_optimizer and distributed_type in ("ddp", "local"):
             distributed_type, flags = "zero_redundancy", Flag.SHARDED

@@ -9,8 +9,8 @@ from torch import Tensor
 from shardkeep import _tree
 from shardkeep._engines.dtensor import DTensor, local_of
 from shardkeep._tracked.changes.samples import samples_of
-from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
+from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tracked.slow_copies import CopyTimer
 
 _WATCHED_MARKS = 4
@@ -24,22 +24,22 @@ class MovingExtras:
     Those take the whole state_dict() at every mark. The rest of them comes from a caller.
     """
 
-    def __init__(self, name: str, anatomy: Anatomy) -> None:
+    def __init__(self, name: str, structure: ModelStructure) -> None:
         self._name = name
-        self._context = _tree.Context(anatomy.modules[0])
+        self._context = _tree.Context(structure.modules[0])
         self._marks = 0
         self._timer = CopyTimer(f"the extra state of '{name}' may differ between ranks, so it")
-        state = Extras(name, anatomy).read()
+        state = Extras(name, structure).read()
         self._modules = {
             key: module
             for key in state
             if key.endswith(EXTRA_STATE)
-            and (module := anatomy.by_prefix.get(key.removesuffix(EXTRA_STATE))) is not None
+            and (module := structure.by_prefix.get(key.removesuffix(EXTRA_STATE))) is not None
         }
         self._others = {
             key: self._glance(value)
             for key, value in state.items()
-            if key not in self._modules and key not in anatomy.sparse_buffers and _is_small(value)
+            if key not in self._modules and key not in structure.sparse_buffers and _is_small(value)
         }
         self._moving: set[str] = set()
         # Too large to copy at every mark while they stay as they are.
@@ -47,18 +47,20 @@ class MovingExtras:
             key: self._glance(state[key]) for key in self._modules if not _is_small(state[key])
         }
 
-    def take(self, anatomy: Anatomy) -> dict[str, Any]:
+    def take(self, structure: ModelStructure) -> dict[str, Any]:
         if not (self._modules or self._others):
             return {}
         # The first marks do more, to learn what moves.
         is_settled = self._marks >= _WATCHED_MARKS
-        return self._timer.run(lambda: self._take(anatomy)) if is_settled else self._take(anatomy)
+        return (
+            self._timer.run(lambda: self._take(structure)) if is_settled else self._take(structure)
+        )
 
-    def _take(self, anatomy: Anatomy) -> dict[str, Any]:
+    def _take(self, structure: ModelStructure) -> dict[str, Any]:
         taken = {key: module.get_extra_state() for key, module in self._modules.items()}
         self._marks += 1
         if self._moving or (self._others and self._marks <= _WATCHED_MARKS):
-            state = Extras(self._name, anatomy).read()
+            state = Extras(self._name, structure).read()
             for key in state.keys() & self._others.keys() - self._moving:
                 if self._glance(state[key]) != self._others[key]:
                     self._moving.add(key)

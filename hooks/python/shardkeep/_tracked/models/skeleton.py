@@ -13,9 +13,10 @@ from torch.nn.modules.module import _WrappedHook
 
 from shardkeep._engines import wrappers
 from shardkeep._engines.dtensor import local_of
-from shardkeep._engines.registry import ENGINES
-from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._engines.engine import Engine
+from shardkeep._engines.registry import BUILT_IN
 from shardkeep._tracked.models.redirection import Redirection
+from shardkeep._tracked.models.structure import ModelStructure
 
 # Besides those of the engines.
 _FOREIGN_PACKAGES = ("transformers.integrations.tensor_parallel",)
@@ -30,12 +31,15 @@ class Skeleton:
     """
 
     def __init__(
-        self, anatomy: Anatomy, root: nn.Module, weight: Callable[[str], torch.Tensor]
+        self, structure: ModelStructure, root: nn.Module, weight: Callable[[str], torch.Tensor]
     ) -> None:
-        self._anatomy = anatomy
+        self._structure = structure
         self._weight = functools.cache(weight)
-        self._packages = sum((kind.packages for kind in ENGINES), _FOREIGN_PACKAGES)
-        self._attributes = sum((kind.attributes for kind in ENGINES), _FOREIGN_ATTRIBUTES)
+        # Another's engine is trusted only with the models that it holds.
+        kinds: list[type[Engine]] = [*BUILT_IN, *map(type, structure.engines)]
+        packages = sum((kind.packages for kind in kinds), _FOREIGN_PACKAGES)
+        self._packages = tuple(f"{package}." for package in packages)
+        self._attributes = sum((kind.attributes for kind in kinds), _FOREIGN_ATTRIBUTES)
         self._shared: dict[int, Any] = {}  # copies of buffers and configs
         self.copies: dict[nn.Module, nn.Module] = {}
         self.root = self._allocate(root)
@@ -56,8 +60,8 @@ class Skeleton:
 
     def _fill(self, live: nn.Module, twin: Any) -> None:
         weights = {
-            name: self._weight(self._anatomy.first_keys[weight.identity()])
-            for name, weight in self._anatomy.own_weights[live].items()
+            name: self._weight(self._structure.first_keys[weight.identity()])
+            for name, weight in self._structure.own_weights[live].items()
         }
         state = vars(twin)
         state["_buffers"] = {
@@ -72,7 +76,7 @@ class Skeleton:
         # A wrapper that is a closure cannot be turned away from the live module.
         if "_original_forward" in state and isinstance(state.get("forward"), types.FunctionType):
             state["forward"] = state.pop("_original_forward")
-        for engine in self._anatomy.engines:
+        for engine in self._structure.engines:
             engine.adapt_copy(twin)
 
     def _copy_buffer(self, buffer: torch.Tensor | None) -> torch.Tensor | None:
@@ -101,9 +105,9 @@ class Skeleton:
         )
 
 
-def placeholder(anatomy: Anatomy, key: str) -> torch.Tensor:
+def placeholder(structure: ModelStructure, key: str) -> torch.Tensor:
     """A weight of the whole shape, with no memory."""
-    piece = anatomy.weights[key].piece(key)
+    piece = structure.weights[key].piece(key)
     empty = torch.empty(piece.shape, dtype=piece.local.dtype, device="meta")
     return nn.Parameter(empty, requires_grad=False)
 
@@ -121,4 +125,4 @@ def _is_from(value: Any, packages: tuple[str, ...]) -> bool:
     if isinstance(value, types.FunctionType | types.MethodType | type):
         # functools.wraps changes the first, and a decorator the second.
         homes = [value.__module__, getattr(value, "__globals__", {}).get("__name__", "")]
-    return any(str(home).startswith(packages) for home in homes)
+    return any(f"{home}.".startswith(packages) for home in homes)

@@ -14,7 +14,7 @@ from shardkeep._core.offer import Offer
 from shardkeep._engines.dtensor import local_of
 from shardkeep._ffi.abi import Spread
 from shardkeep._tracked.changes.samples import sample_places
-from shardkeep._tracked.models.anatomy import Anatomy
+from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tree.leaves import name_in_torch
 from shardkeep.errors import MismatchError
 
@@ -27,24 +27,26 @@ _TOLERANCE = 0.01  # another device or dtype computes a table a little different
 
 
 class WeightNotes:
-    def __init__(self, name: str, anatomy: Anatomy) -> None:
+    def __init__(self, name: str, structure: ModelStructure) -> None:
         self._name = name
-        self._note_constants(anatomy)
+        self._note_constants(structure)
 
-    def _note_constants(self, anatomy: Anatomy) -> None:
+    def _note_constants(self, structure: ModelStructure) -> None:
         """The non-persistent buffers as they are now. One that training changes is a cache."""
         self._constants = {
             key: (id(buffer), _version(buffer), _sample(buffer))
-            for key, buffer in anatomy.unsaved_buffers().items()
+            for key, buffer in structure.unsaved_buffers().items()
             if _can_be_sampled(buffer)
         }
 
-    def add_to(self, description: Description, anatomy: Anatomy, trained: list[bool]) -> None:
-        buffers = anatomy.unsaved_buffers() if self._constants else {}
+    def add_to(
+        self, description: Description, structure: ModelStructure, trained: list[bool]
+    ) -> None:
+        buffers = structure.unsaved_buffers() if self._constants else {}
         notes = {
             "frozen": [
                 key
-                for key, is_trained in zip(anatomy.weights, trained, strict=True)
+                for key, is_trained in zip(structure.weights, trained, strict=True)
                 if not is_trained
             ],
             "buffers": {
@@ -56,9 +58,11 @@ class WeightNotes:
         # So the lowest caller's counts.
         description.add_value(f"{self._name}/{KEY}", notes, Spread.SHARDED)
 
-    def refuse_lost_buffers(self, offer: Offer, anatomy: Anatomy) -> None:
-        keys = [key for key, one in anatomy.unsaved_buffers().items() if one.is_meta]
-        keys += [key for key, _, note in self._uninitialised(offer, anatomy) if "bytes" not in note]
+    def refuse_lost_buffers(self, offer: Offer, structure: ModelStructure) -> None:
+        keys = [key for key, one in structure.unsaved_buffers().items() if one.is_meta]
+        keys += [
+            key for key, _, note in self._uninitialised(offer, structure) if "bytes" not in note
+        ]
         if keys:
             raise MismatchError(
                 f"'{self._name}' has non-persistent buffers that are uninitialised or on the meta "
@@ -66,9 +70,9 @@ class WeightNotes:
                 f"{list_some(keys)}"
             )
 
-    def restore_buffers(self, offer: Offer, anatomy: Anatomy) -> None:
+    def restore_buffers(self, offer: Offer, structure: ModelStructure) -> None:
         """Those that to_empty() has left uninitialised."""
-        lost = self._uninitialised(offer, anatomy)
+        lost = self._uninitialised(offer, structure)
         for _, buffer, note in lost:
             content = bytearray(base64.b64decode(note["bytes"]))
             stored = torch.frombuffer(content, dtype=getattr(torch, note["dtype"]))
@@ -79,13 +83,13 @@ class WeightNotes:
                 "so they now have the saving job's values: %s",
                 *(self._name, list_some(key for key, _, _ in lost)),
             )
-        self._note_constants(anatomy)
+        self._note_constants(structure)
 
     def _uninitialised(
-        self, offer: Offer, anatomy: Anatomy
+        self, offer: Offer, structure: ModelStructure
     ) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
         notes = offer.values.get(f"{self._name}/{KEY}", {}).get("buffers", {})
-        buffers = anatomy.unsaved_buffers() if notes else {}
+        buffers = structure.unsaved_buffers() if notes else {}
         return [
             (key, buffers[key], note)
             for key, note in notes.items()
@@ -94,17 +98,17 @@ class WeightNotes:
             if _is_new_memory(buffers[key], now["values"], note["values"])
         ]
 
-    def warn_of_differences(self, offer: Offer, anatomy: Anatomy, resumes: bool) -> None:
+    def warn_of_differences(self, offer: Offer, structure: ModelStructure, resumes: bool) -> None:
         """`resumes` says that an optimizer is loaded too."""
         notes = offer.values.get(f"{self._name}/{KEY}", {})
-        self._warn_of_lost_ties(offer, anatomy)
-        self._warn_of_other_buffers(notes.get("buffers", {}), anatomy)
+        self._warn_of_lost_ties(offer, structure)
+        self._warn_of_other_buffers(notes.get("buffers", {}), structure)
         if resumes and "frozen" in notes:
-            self._warn_of_other_frozen_weights(set(notes["frozen"]), anatomy)
+            self._warn_of_other_frozen_weights(set(notes["frozen"]), structure)
 
-    def _warn_of_lost_ties(self, offer: Offer, anatomy: Anatomy) -> None:
+    def _warn_of_lost_ties(self, offer: Offer, structure: ModelStructure) -> None:
         def identity(name: str) -> Hashable:
-            weight = anatomy.weights.get(name.partition("/")[2])
+            weight = structure.weights.get(name.partition("/")[2])
             return weight and weight.identity()
 
         pairs = [
@@ -119,8 +123,8 @@ class WeightNotes:
                 *(self._name, list_some(pairs)),
             )
 
-    def _warn_of_other_buffers(self, stored: dict[str, Any], anatomy: Anatomy) -> None:
-        buffers = anatomy.unsaved_buffers() if stored else {}
+    def _warn_of_other_buffers(self, stored: dict[str, Any], structure: ModelStructure) -> None:
+        buffers = structure.unsaved_buffers() if stored else {}
         keys = [
             key
             for key, sample in stored.items()
@@ -134,9 +138,9 @@ class WeightNotes:
                 *(self._name, list_some(keys)),
             )
 
-    def _warn_of_other_frozen_weights(self, there: set[str], anatomy: Anatomy) -> None:
-        here = {key for key, one in anatomy.weights.items() if not one.tensor().requires_grad}
-        there &= anatomy.weights.keys()
+    def _warn_of_other_frozen_weights(self, there: set[str], structure: ModelStructure) -> None:
+        here = {key for key, one in structure.weights.items() if not one.tensor().requires_grad}
+        there &= structure.weights.keys()
         for keys, was, now in (
             (there - here, "frozen", "trainable"),
             (here - there, "trainable", "frozen"),

@@ -14,8 +14,8 @@ from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag
 from shardkeep._tracked.base import Loading
 from shardkeep._tracked.import_notes import Notes
-from shardkeep._tracked.models.anatomy import Anatomy
 from shardkeep._tracked.models.fingerprints import refuse_other_values
+from shardkeep._tracked.models.structure import ModelStructure
 
 logger = logging.getLogger("shardkeep")
 
@@ -25,12 +25,12 @@ class WeightsLoad:
 
     def __init__(
         self,
-        anatomy: Anatomy,
+        structure: ModelStructure,
         offer: Offer,
         destination: Description,
         is_frozen: Callable[[Weight], bool],
     ) -> None:
-        self._anatomy = anatomy
+        self._structure = structure
         self._offer = offer
         self._is_frozen = is_frozen
         self._read: dict[Hashable, Piece] = {}
@@ -39,14 +39,14 @@ class WeightsLoad:
         self._grown: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         if Flag.WITHOUT_FROZEN in offer.flags:
-            absent = (key for key in anatomy.weights if not offer.find(f"{offer.name}/{key}"))
-            pieces = {key: anatomy.weights[key].piece(key) for key in absent}
+            absent = (key for key in structure.weights if not offer.find(f"{offer.name}/{key}"))
+            pieces = {key: structure.weights[key].piece(key) for key in absent}
             refuse_other_values(offer.name, offer.values, pieces)
         for key, name, weight in self._choose_reads(destination):
             self._add(destination, key, name, weight)
 
     def finish(self, loading: Loading) -> None:
-        read, engines = self._read, self._anatomy.engines
+        read, engines = self._read, self._structure.engines
         _fill(self._copies)
         for engine in engines:
             engine.after_read()
@@ -67,15 +67,15 @@ class WeightsLoad:
 
     def _choose_reads(self, destination: Description) -> Iterator[tuple[str, str, Weight]]:
         """Each tensor's key and stored name, once. Adds its other names to `destination`."""
-        anatomy, offer, notes = self._anatomy, self._offer, Notes.of(self._offer)
-        live = anatomy.weights | {key: Weight(get) for key, get in anatomy.buffers.items()}
+        structure, offer, notes = self._structure, self._offer, Notes.of(self._offer)
+        live = structure.weights | {key: Weight(get) for key, get in structure.buffers.items()}
         names = {key: notes.stored_name(offer, key) for key in live}
         # Other tools keep only one name of a tied weight.
         found = {weight.identity() for key, weight in live.items() if offer.find(names[key])}
         first_names: dict[Hashable, str] = {}
         for key, weight in live.items():
             name, identity = names[key], weight.identity()
-            if key in anatomy.buffers:
+            if key in structure.buffers:
                 is_optional = notes.is_partial
             else:
                 is_left_out = self._is_frozen(weight) and Flag.WITHOUT_FROZEN in offer.flags
@@ -96,7 +96,7 @@ class WeightsLoad:
             return
         local, shard = weight.piece(name)
         check_storable(name, local)
-        if stored and self._anatomy.is_placeholder(key) and stored.shape != local.shape:
+        if stored and self._structure.is_placeholder(key) and stored.shape != local.shape:
             local = stored.allocate(local)
             self._grown.append((weight.tensor(), local))
         elif stored and stored.dtype != local.dtype and _is_castable(stored.dtype, local.dtype):
@@ -109,12 +109,12 @@ class WeightsLoad:
         destination.add_piece(name, self._read[identity])
 
     def _live_piece(self, identity: Hashable) -> Piece:
-        key = self._anatomy.first_keys[identity]
-        local, shard = self._anatomy.weights[key].piece(key)
+        key = self._structure.first_keys[identity]
+        local, shard = self._structure.weights[key].piece(key)
         return Piece(local.detach(), shard)
 
     def _cast(self, loading: Loading, masters: dict[Hashable, Piece]) -> None:
-        narrowed_buffers = self._anatomy.buffer_dtypes()
+        narrowed_buffers = self._structure.buffer_dtypes()
         inexact = []
         for key, (identity, live) in self._casts.items():
             if identity not in loading.widened:

@@ -58,7 +58,7 @@ def find_masters(
     model: TrackedModel, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]
 ) -> list[Pair]:
     """Other optimizers have no common name for them, so they are known by rounding to weights."""
-    weights = list(dict.fromkeys(weight.tensor() for weight in model.anatomy.weights.values()))
+    weights = list(dict.fromkeys(weight.tensor() for weight in model.structure.weights.values()))
     narrow = [weight for weight in weights if weight.dtype in (torch.float16, torch.bfloat16)]
 
     # In the optimizer's state, under one key for all parameters.

@@ -167,7 +167,7 @@ class TrackedOptimizer(Tracked):
         """FSDP1's, on a rank whose shards are all of frozen weights."""
         if not self._watch.has_only_frozen_shards():
             return []
-        engines = (engine for model in self._models() for engine in model.anatomy.engines)
+        engines = (engine for model in self._models() for engine in model.structure.engines)
         return [grad for engine in engines for grad in engine.gradients()]
 
     def _new_layout(self) -> Layout:
@@ -240,7 +240,7 @@ class TrackedOptimizer(Tracked):
         """The description has all but the entries."""
         description = Description(self.name, Kind.OPTIMIZER, layout=layout.shards())
         is_sharded = layout.flat_shards or layout.has_sharded_dtensors
-        types = [model.distributed_type for model in layout.models if model.anatomy.sharded]
+        types = [model.distributed_type for model in layout.models if model.structure.sharded]
         if self.is_zero:
             description.distributed_type = "zero_redundancy"
         elif self.engine:

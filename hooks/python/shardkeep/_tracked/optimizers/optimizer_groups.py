@@ -15,7 +15,7 @@ Group = dict[str, torch.Tensor]  # by key
 def find_added(stored: list[dict[str, Any]], layout: Layout) -> list[Group]:
     """The stored groups after the optimizer's own. None unless all can be trained here."""
     here = layout.group_keys
-    if any(model.anatomy.hides_weights for model in layout.models):
+    if any(model.structure.hides_weights for model in layout.models):
         return []
     if [group["params"] for group in stored[: len(here)]] != here:
         return []
@@ -24,7 +24,7 @@ def find_added(stored: list[dict[str, Any]], layout: Layout) -> list[Group]:
     known = {
         layout.key_in(model, key): weight.tensor()
         for model in layout.models
-        for key, weight in model.anatomy.weights.items()
+        for key, weight in model.structure.weights.items()
         if is_alone or weight.is_sharded() or weight.tensor().requires_grad
     }
     later = [group["params"] for group in stored[len(here) :]]

@@ -97,7 +97,7 @@ def _in_order(name: str, layout: Layout) -> list[list[Hashable]]:
         "so its state is taken to be in the order of the bare model's parameters()",
         name,
     )
-    weights = (one for model in layout.models for one in model.anatomy.weights.values())
+    weights = (one for model in layout.models for one in model.structure.weights.values())
     order: dict[Any, int] = {}
     for weight in weights:
         order.setdefault(weight.identity(), len(order))

@@ -99,7 +99,7 @@ class Layout:
         found: list[TrackedModel] = []
         named: set[Hashable] = set()
         for model in models:
-            mine = wanted & model.anatomy.first_keys.keys()
+            mine = wanted & model.structure.first_keys.keys()
             if mine - named:
                 # A model that has all that earlier ones have, such as their parent, replaces them.
                 found = [model] if mine >= named else [*found, model]
@@ -112,8 +112,8 @@ class Layout:
             for index, one in enumerate(group):
                 self.keys.update(dict.fromkeys(one.weights, f"{UNNAMED}{number}.{index}"))
         for model in reversed(self.models):
-            for identity, key in model.anatomy.first_keys.items():
-                weight = self.weights[identity] = model.anatomy.weights[key]
+            for identity, key in model.structure.first_keys.items():
+                weight = self.weights[identity] = model.structure.weights[key]
                 if identity in wanted:
                     self.keys[identity] = self.key_in(model, key)
                 if not weight.tensor().requires_grad:

@@ -24,7 +24,7 @@ _CHILDREN, _PARAMETERS, _BUFFERS, _UNSAVED = map(
 )
 
 
-class Anatomy:
+class ModelStructure:
     """Found by walking the modules, since state_dict() may reshard or gather.
 
     `around` has the wrappers that the script has left off `root`.

@@ -9,15 +9,15 @@
 #include "agent/agent.h"
 #include "ops/plans/plans.h"
 #include "ops/rounds/file_server.h"
-#include "ops/rounds/round.h"
+#include "ops/rounds/round_types.h"
 
 namespace shardkeep {
 
 // For one thread. Every wait throws once the request has failed on any rank.
-class Conversation {
+class Rounds {
  public:
   // An `interruptible` one runs on the trainer's thread.
-  Conversation(Agent& agent, RequestPointer request, bool interruptible = false);
+  Rounds(Agent& agent, RequestPointer request, bool interruptible = false);
 
   std::uint64_t id() const { return request_->id; }
   const Spec& spec() const { return request_->spec; }
@@ -67,7 +67,7 @@ class Conversation {
   void send_pieces(TensorPieces pieces, std::string bytes);
   std::vector<Message> take_pieces();
 
-  // For ranks that cannot see a directory. Neither uses this conversation afterwards.
+  // For ranks that cannot see a directory. Neither uses this object afterwards.
   std::unique_ptr<Files> files_of(int holder) const;
   std::unique_ptr<FileServer> serve_files(Files& files, Path writable, Path readable) const;
 

@@ -1,4 +1,4 @@
-#include "ops/rounds/conversation.h"
+#include "ops/rounds/rounds.h"
 
 #include <algorithm>
 
@@ -19,10 +19,10 @@ constexpr microseconds kSlowestPoll{5'000};
 
 }  // namespace
 
-Conversation::Conversation(Agent& agent, RequestPointer request, bool interruptible)
+Rounds::Rounds(Agent& agent, RequestPointer request, bool interruptible)
     : agent_(agent), request_(std::move(request)), interruptible_(interruptible) {}
 
-void Conversation::arrive() {
+void Rounds::arrive() {
   wait_until_ready();
   const bool level = agent_.inspect([&](const Board& board) {
     call_ = request_->call;
@@ -38,14 +38,15 @@ void Conversation::arrive() {
       arrival.earlier_places = agent_.timeline().places(mark_->baseline);
     }
   }
-  const Attendance attendance = round({.counts = arrival.counts}, arrival,
-                                      [&](const auto& all) { return judge_arrivals(spec(), all); });
+  const ArrivalDecision attendance =
+      round({.counts = arrival.counts}, arrival,
+            [&](const auto& all) { return judge_arrivals(spec(), all); });
   callers_ = attendance.callers;
   floor_ = attendance.floor;
   agent_.change([&](Board&) { request_->callers = callers_; });
 }
 
-void Conversation::wait_until_ready() {
+void Rounds::wait_until_ready() {
   const auto is_ready = [&](const Board&) { return request_->has_reached(Phase::kReady); };
   const auto needs_attention = [&](const Board& board) {
     return !request_->is_waiting() ||
@@ -66,7 +67,7 @@ void Conversation::wait_until_ready() {
   }
 }
 
-void Conversation::await_attachments(const std::string& path, const std::string& draft) {
+void Rounds::await_attachments(const std::string& path, const std::string& draft) {
   agent_.change([&](Board&) { request_->begin_draft(path, draft); });
   wait([&](const Board&) { return request_->has_reached(Phase::kAttached); });
   call_ = agent_.inspect([&](const Board&) { return request_->call; });
@@ -74,7 +75,7 @@ void Conversation::await_attachments(const std::string& path, const std::string&
   advance(&Request::note_all_attached);
 }
 
-Description Conversation::own_state(const Names& objects) {
+Description Rounds::own_state(const Names& objects) {
   Description state = call_ ? call_->state : describe_as_peer(objects);
   served_ = call_ ? call_->samples : take_samples(state.objects);
   agent_.change([&](Board&) { request_->served = served_; });
@@ -83,7 +84,7 @@ Description Conversation::own_state(const Names& objects) {
 
 // The description may itself queue work, as a state_dict() that clones does. That must follow the
 // trainer's, and the copy must follow it.
-Description Conversation::describe_as_peer(const Names& objects) {
+Description Rounds::describe_as_peer(const Names& objects) {
   const std::uint32_t parts =
       SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING | fingerprint_part(trainer(), spec());
   Timeline& timeline = agent_.timeline();
@@ -100,27 +101,27 @@ Description Conversation::describe_as_peer(const Names& objects) {
   return state;
 }
 
-Changes Conversation::report_changes(const State& copied) const {
+Changes Rounds::report_changes(const State& copied) const {
   return shardkeep::report_changes(*mark_, served_, copied);
 }
 
-void Conversation::wait_for_devices_with(const State& destinations) {
+void Rounds::wait_for_devices_with(const State& destinations) {
   agent_.timeline().add_devices_of(destinations);
   agent_.wait_for_devices();
 }
 
-bool Conversation::lacks_last_decision() const {
+bool Rounds::lacks_last_decision() const {
   return rank() != 0 && !has_a_say_ &&
          !agent_.inspect([&](const Board&) { return request_->verdict.has_value(); });
 }
 
-Payload Conversation::await_last_decision() {
+Payload Rounds::await_last_decision() {
   const std::optional<Message> decision = agent_.await_decision(*request_);
   return decision ? decision->payload : nullptr;
 }
 
-Payload Conversation::exchange(RoundReport head, Payload report,
-                               const std::function<Payload(const std::vector<Payload>&)>& judge) {
+Payload Rounds::exchange(RoundReport head, Payload report,
+                         const std::function<Payload(const std::vector<Payload>&)>& judge) {
   check();
   const bool is_last = head.is_last;
   agent_.post({std::move(head), request_->id, std::move(report)});
@@ -148,11 +149,11 @@ Payload Conversation::exchange(RoundReport head, Payload report,
   return decision;
 }
 
-void Conversation::send_pieces(TensorPieces pieces, std::string bytes) {
+void Rounds::send_pieces(TensorPieces pieces, std::string bytes) {
   agent_.post({std::move(pieces), request_->id, make_payload(std::move(bytes))});
 }
 
-std::vector<Message> Conversation::take_pieces() {
+std::vector<Message> Rounds::take_pieces() {
   std::vector<Message> taken;
   agent_.change([&](Board&) {
     while (auto message = request_->take(&Message::is<TensorPieces>))
@@ -161,30 +162,29 @@ std::vector<Message> Conversation::take_pieces() {
   return taken;
 }
 
-Message Conversation::receive(Request::IsWanted is_wanted) {
+Message Rounds::receive(Request::IsWanted is_wanted) {
   std::optional<Message> received;
   wait([&](const Board&) { return (received = request_->take(is_wanted)).has_value(); });
   return std::move(received).value();
 }
 
-std::unique_ptr<Files> Conversation::files_of(int holder) const {
+std::unique_ptr<Files> Rounds::files_of(int holder) const {
   return make_remote_files(agent_.shared_from_this(), request_, holder, interruptible_);
 }
 
-std::unique_ptr<FileServer> Conversation::serve_files(Files& files, Path writable,
-                                                      Path readable) const {
+std::unique_ptr<FileServer> Rounds::serve_files(Files& files, Path writable, Path readable) const {
   return std::make_unique<FileServer>(files, agent_.shared_from_this(), request_,
                                       std::move(writable), std::move(readable));
 }
 
-void Conversation::wait_in_line() {
+void Rounds::wait_in_line() {
   wait_for_others([&](const Request& other) {
     return other.spec.kind == RequestKind::kSave && other.place_in_line &&
            other.place_in_line < request_->place_in_line;
   });
 }
 
-void Conversation::wait_for_others(const std::function<bool(const Request&)>& matters) {
+void Rounds::wait_for_others(const std::function<bool(const Request&)>& matters) {
   wait([&](const Board& board) {
     return std::none_of(board.requests().begin(), board.requests().end(), [&](const auto& other) {
       return other != request_ && !other->is_finished() && matters(*other);
@@ -193,7 +193,7 @@ void Conversation::wait_for_others(const std::function<bool(const Request&)>& ma
 }
 
 // The condition goes first, so a last decision counts even if rank 0 left right after it.
-void Conversation::wait(const std::function<bool(const Board&)>& condition) {
+void Rounds::wait(const std::function<bool(const Board&)>& condition) {
   while (true) {
     bool holds = false;
     std::optional<Error> failure;
@@ -208,48 +208,48 @@ void Conversation::wait(const std::function<bool(const Board&)>& condition) {
   }
 }
 
-void Conversation::check() {
+void Rounds::check() {
   if (auto failure = agent_.inspect([&](const Board&) { return request_->failure; })) {
     throw Error(*failure);
   }
   if (interruptible_) trainer().check_interrupt();
 }
 
-void Conversation::advance(void (Request::*transition)()) {
+void Rounds::advance(void (Request::*transition)()) {
   agent_.change([&](Board&) { std::invoke(transition, *request_); });
 }
 
-void Conversation::set_path(const std::string& path) {
+void Rounds::set_path(const std::string& path) {
   agent_.change([&](Board&) { request_->path = path; });
 }
 
-void Conversation::set_written_percent(int percent) {
+void Rounds::set_written_percent(int percent) {
   agent_.inspect([&](const Board&) { request_->written_percent = percent; });
 }
 
-SaveReport Conversation::stop_stopwatch(std::uint64_t bytes) {
+SaveReport Rounds::stop_stopwatch(std::uint64_t bytes) {
   return agent_.inspect([&](const Board&) {
     request_->stopwatch.stop(bytes);
     return request_->stopwatch.report().value();
   });
 }
 
-Metrics Conversation::metrics() const {
+Metrics Rounds::metrics() const {
   return agent_.inspect([](const Board& board) { return board.metrics; });
 }
 
-void Conversation::release() {
+void Rounds::release() {
   drop_state();
   advance(&Request::release);
 }
 
-void Conversation::abandon() {
+void Rounds::abandon() {
   drop_state();
   advance(&Request::abandon);
 }
 
 // Outside the lock, and before the trainer goes on.
-void Conversation::drop_state() {
+void Rounds::drop_state() {
   agent_.inspect([&](const Board&) {
     call_ = std::move(request_->call);
     mark_ = std::move(request_->mark);
@@ -258,7 +258,7 @@ void Conversation::drop_state() {
   mark_.reset();
 }
 
-Error Conversation::fail(const Error& error) {
+Error Rounds::fail(const Error& error) {
   const bool is_own =
       agent_.fail(*request_, ranks() > 1 ? error.within(fmt::format("on rank {}", rank())) : error);
   // An error may be only the effect of a failure that this rank has yet to hear of, as when rank 0
@@ -271,16 +271,16 @@ Error Conversation::fail(const Error& error) {
   return agent_.inspect([&](const Board&) { return request_->failure.value_or(error); });
 }
 
-void Conversation::qualify_outcome(const Error& error) {
+void Rounds::qualify_outcome(const Error& error) {
   agent_.change([&](Board&) { request_->qualified_outcome = error; });
 }
 
-void Conversation::fail_for_all(const Error& error) {
+void Rounds::fail_for_all(const Error& error) {
   agent_.fail(*request_, error);
   throw Error(error);
 }
 
-void Conversation::finish(const std::optional<Error>& outcome) {
+void Rounds::finish(const std::optional<Error>& outcome) {
   agent_.change([&](Board&) { request_->finish(outcome); });
 }
 
