@@ -36,10 +36,10 @@ void ReplicaCheck::before_step(const Object& optimizer) {
     const ReplicaVerdict verdict = agent_.compare(replicas);
     if (!verdict.difference.empty()) {
       throw Error(SK_ERROR_RANKS,
-                  "the weights that '{}' steps are not sharded, yet they are not the same on all "
-                  "ranks: {}. A checkpoint would have only one rank's. Wrap the model in DDP or "
-                  "FSDP, or make such weights DTensors. If one rank's weights will do for all, as "
-                  "with local SGD, set checkpoint.check_replicas = false",
+                  "the weights that '{}' steps are not sharded, yet they or its state are not the "
+                  "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
+                  "in DDP or FSDP, or make such weights DTensors. If one rank's weights will do "
+                  "for all, as with local SGD, set checkpoint.check_replicas = false",
                   optimizer.name, verdict.difference);
     }
     if (!verdict.lacking.empty()) {

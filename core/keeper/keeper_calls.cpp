@@ -22,6 +22,12 @@ Saving Keeper::save(const SaveOptions& options) {
                            : config.checkpoint_dir / fmt::format("checkpoint-{}", step());
   spec.path = job_->home.locate(options.path.value_or(unnamed));
   spec.spelled_path = job_->home.spell(options.path.value_or(unnamed));
+  if (!spec.is_numbered() && absolute_path(spec.path) == config.checkpoint_dir) {
+    trainer().log(SK_LOG_WARNING,
+                  fmt::format("{} is checkpoint.dir itself, so load() without a path will not find "
+                              "this checkpoint. Save to a folder in it",
+                              spec.path));
+  }
   std::shared_ptr<Call> call = prepare_call(spec, tracked_names());
   call->has_other_model = unasked_.has_other_model;
   if (!options.path && !spec.is_numbered()) warn_if_step_is_stuck(spec, *call);

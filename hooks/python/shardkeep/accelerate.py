@@ -73,7 +73,8 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         """Also takes several models under DeepSpeed and FSDP2."""
-        with self._prepared.preparing():
+        sharded = args if self.is_fsdp2 else ()
+        with self._prepared.preparing(), self._prepared.replaced.watching(sharded):
             if device_placement is None and several_models.is_needed(self, args):
                 return several_models.prepare(self, super().prepare, args)
             result = super().prepare(*args, device_placement=device_placement)
@@ -94,6 +95,20 @@ class Accelerator(accelerate.Accelerator):
                 self._prepared.integration.shard(result)
             self._prepared.note_wrapper(result)
         return result
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """Also takes a list of parameters that was made before FSDP2 replaced them."""
+        current = self._prepared.replaced.current(parameters)
+        if not self.is_fsdp2:
+            return super().clip_grad_norm_(current, max_norm, norm_type)
+        # Stock first compares the list with each model's by ==, which fails for one as long.
+        self.unscale_gradients()
+        clip = getattr(self, "_clip_grad_norm_dtensor_aware", nn.utils.clip_grad_norm_)
+        return clip(current, max_norm, norm_type=norm_type)
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> Any:
+        """Likewise."""
+        return super().clip_grad_value_(self._prepared.replaced.current(parameters), clip_value)
 
     def save_state(
         self,

@@ -267,3 +267,55 @@ def test_a_checkpoint_cannot_have_a_load_call_what_it_stores():
     with pytest.raises(TypeError):
         _tree.decode(node, None, argparse.Namespace(append=calls.append))
     assert not calls
+
+
+def test_views_of_one_tensor_are_so_again():
+    flat = torch.arange(20.0)[4:]
+    views = {
+        "rows": flat.view(4, 4)[1:3],
+        "column": flat.view(4, 4)[:, 2],
+        "one": flat[9].expand(3),
+    }
+    apart = list(torch.arange(4.0).split(2))
+    loaded = round_trip(**views, flat=flat, apart=apart)
+    for state in (loaded, {"flat": flat}):
+        state["flat"].mul_(-1)
+    for key, view in views.items():
+        assert torch.equal(loaded[key], view)
+        assert loaded[key].stride() == view.stride()
+    assert [one.untyped_storage().nbytes() for one in loaded["apart"]] == [8, 8]
+
+
+class Packed(torch.optim.Optimizer):
+    """It decays both of its averages through the tensor that they are views of."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if not (state := self.state[parameter]):
+                state["both"] = parameter.new_zeros(2, *parameter.shape)
+                state["mean"], state["square"] = state["both"]
+            state["both"].mul_(0.5)
+            state["mean"].add_(parameter.grad)
+            state["square"].add_(parameter.grad.square())
+            parameter.sub_(0.05 * state["mean"] / (1 + state["square"]))
+
+
+@pytest.mark.parametrize("steps_before_the_load", [0, 1])
+def test_an_optimizer_with_views_in_its_state_resumes_exactly(steps_before_the_load):
+    job = Job("local", optimizer=Packed)
+    with job.keeper() as keeper:
+        job.train(2)
+        keeper.save()
+        expected = job.train(3)
+    resumed = Job("local", seed=1, optimizer=Packed)
+    with resumed.keeper() as keeper:
+        resumed.train(steps_before_the_load)
+        before = [state["both"] for state in resumed.optimizer.state.values()]
+        resumed.steps = keeper.load()
+        after = [state["both"] for state in resumed.optimizer.state.values()]
+        assert all(old is new for old, new in zip(before, after, strict=False))
+        assert resumed.train(3) == expected

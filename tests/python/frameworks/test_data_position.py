@@ -251,3 +251,17 @@ def test_another_rank_count_warns_with_the_old_and_new_rate_and_position():
         return {index for seen in runs for _, indices, _ in seen for index in indices}
 
     assert samples(seen for _, _, seen in results) < samples(after(3, before))
+
+
+def test_a_loop_that_fetches_ahead_is_warned_in_its_first_steps():
+    def rank_main(rank):
+        loop = Loop("ddp", 0)
+        batches = iter(loop.loader)
+        next(batches)
+        for _ in range(4):
+            next(batches)
+            loop.optimizer.step()
+        return logged
+
+    ((warning,),) = run(1, rank_main)
+    assert "seems to fetch 1 batch(es) ahead" in warning

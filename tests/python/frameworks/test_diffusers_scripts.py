@@ -182,3 +182,23 @@ def test_a_trainer_too_names_the_command():
     run(1, lambda rank: make_trainer("local", transformers.Trainer, max_steps=1).train())
     errors = run(2, lambda rank: error_of(make_trainer("fsdp2").train, True))
     assert errors[0].endswith("shardkeep import run/checkpoint-1 run/imported/checkpoint-1")
+
+
+@pytest.mark.parametrize("models", [1, 2])
+def test_a_list_of_parameters_from_before_prepare_is_clipped_under_fsdp2(models):
+    def norms(kind):
+        def rank_main(rank):
+            accelerator = make_accelerator(kind)
+            layers = seeded(
+                lambda: [torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(models)]
+            )
+            trained = [layer[0].weight for layer in layers]
+            *layers, _ = accelerator.prepare(*layers, torch.optim.SGD(trained, 1.0))
+            accelerator.backward(torch.nn.Sequential(*layers)(torch.ones(1, 4)).sum())
+            return [float(accelerator.clip_grad_norm_(trained, 0.01)) for _ in range(2)]
+
+        return run(2, rank_main)[0]
+
+    first, second = norms("ddp")
+    assert first > 1
+    assert norms("fsdp2") == pytest.approx([first, second], rel=1e-4)

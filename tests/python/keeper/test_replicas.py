@@ -170,3 +170,25 @@ def test_extra_state_comes_back_to_the_rank_that_had_it(engine, make):
         return logged
 
     assert run(2, script) == [[], []]
+
+
+def test_frozen_weights_that_differ_are_refused_before_the_first_step():
+    def script(rank):
+        job = Job("ddp")
+        job.bare.second.requires_grad_(False).bias.add_(rank)
+        with job.keeper():
+            dist.barrier()
+            return error_of(job.optimizer.step)
+
+    assert all("differ at second.bias@frozen" in error for error in run(2, script))
+
+
+def test_optimizer_state_that_differs_is_refused_though_the_weights_agree():
+    def script(rank):
+        job = Job("ddp")
+        with job.keeper():
+            job.step()
+            job.optimizer.state[job.bare.head.bias]["residual"] = torch.full([1], rank)
+            return error_of(job.step)
+
+    assert all("differ at head.bias/residual" in error for error in run(2, script))

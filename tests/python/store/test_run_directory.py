@@ -263,3 +263,13 @@ def test_a_path_is_resolved_while_its_folder_comes_and_goes():
             assert not [text for text in messages if "cannot reach" in text]
 
     run(2, script)
+
+
+def test_a_save_onto_the_runs_directory_warns_that_a_resume_would_miss_it():
+    def rank_main(rank):
+        with Job("local").keeper() as keeper:
+            keeper.save("checkpoints")
+        return logged
+
+    ((warning,),) = run(1, rank_main)
+    assert "is checkpoint.dir itself" in warning

@@ -10,6 +10,7 @@ from torch import nn
 import shardkeep
 from shardkeep._frameworks.counters import Counters
 from shardkeep._frameworks.data.positions import Positions
+from shardkeep._frameworks.replaced import Replaced
 from shardkeep.extend import Integration, Model, Moment, bare_module, copy_without_autocast
 
 # What stands in an optimizer's place in a DeepSpeed engine that was given none.
@@ -25,6 +26,7 @@ class Prepared:
         self._depth = 0
         self.counters = Counters(accelerator)
         self.positions = Positions(accelerator)
+        self.replaced = Replaced()
         self.loaders: list[Any] | None = None  # whose positions are kept, if not all
         # A Trainer's way to make the saves that the configuration asks for.
         self.saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
@@ -78,7 +80,7 @@ class Prepared:
 
     def release(self) -> None:
         """Lets go of the objects, unless another rank may still ask for this one's shards."""
-        self._wrapped = {}
+        self._wrapped, self.replaced = {}, Replaced()
         if self._tracked and self.integration.callers("free_memory()").are_all:
             self.integration.keeper.close()
             self._integration, self._tracked = None, {}

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from shardkeep._frameworks.joined import Joined, Member
-from shardkeep.extend import layers
+from shardkeep._frameworks.replaced import bare_parameters
 
 Prepare = Callable[..., Any]
 
@@ -63,7 +63,7 @@ def _under_fsdp2(
     ]
     prepared = []
     for model in models:
-        keys = {id(one): key for key, one in _bare_parameters(model).items()}
+        keys = {id(one): key for key, one in bare_parameters(model).items()}
         places = [
             (group["params"], index, keys[id(one)])
             for group in groups
@@ -73,7 +73,7 @@ def _under_fsdp2(
         with _wrapping_policy_for(accelerator.state.fsdp_plugin, model):
             prepared.append(stock(model))
         _keep_recording_outputs(model)
-        sharded = _bare_parameters(prepared[-1])
+        sharded = bare_parameters(prepared[-1])
         for parameters, index, key in places:
             parameters[index] = sharded[key]
     # Loaders and optimizers go before schedulers, as in Accelerate's own two passes.
@@ -102,11 +102,3 @@ def _keep_recording_outputs(model: nn.Module) -> None:
     for module in model.modules() if capturing else ():
         if isinstance(module, FSDPModule) and hasattr(module, "_can_record_outputs"):
             capturing._CAN_RECORD_REGISTRY[module] = module._can_record_outputs  # type: ignore[union-attr]
-
-
-def _bare_parameters(module: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:
-    bare = layers(module)[-1]
-    found = dict(bare.named_parameters(prefix, recurse=False))
-    for key, child in bare.named_children():
-        found |= _bare_parameters(child, f"{prefix}.{key}")
-    return found

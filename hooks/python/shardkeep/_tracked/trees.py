@@ -24,14 +24,20 @@ def add_tree(
     like: torch.Tensor | None = None,
 ) -> None:
     """`like` is the weight that it is the optimizer state of."""
+    tensors: dict[str, torch.Tensor] = {}
 
     def sink(tensor_name: str, tensor: torch.Tensor) -> dict[str, Any]:
         description.add_once(tensor_name, tensor, spread)
+        tensors[tensor_name] = tensor
         return _tree.form_of(tensor, like)
 
-    description.add_value(
-        name, _tree.encode(value, name, sink, context, description.instances), spread
-    )
+    def with_memory(tensor_name: str, tensor: torch.Tensor) -> dict[str, Any]:
+        return _tree.form_of(tensor, like) | overlaps.get(tensor_name, {})
+
+    node = _tree.encode(value, name, sink, context, description.instances)
+    if overlaps := _tree.find_overlaps(tensors):
+        node = _tree.encode(value, name, with_memory, context, description.instances)
+    description.add_value(name, node, spread)
 
 
 def whole_tree(
@@ -51,6 +57,7 @@ class Reader:
         self._tensors: dict[str, torch.Tensor] = {}  # by their first names
         self._names: dict[str, str] = {}  # under which they are read
         self._formed: set[str] = set()
+        self._overlaps: dict[str, dict[str, dict[str, Any]]] = {}  # nodes, by memory and name
         self._made: dict[str, Any] = {}
 
     def prepare(
@@ -69,6 +76,9 @@ class Reader:
                 self._tensors[first] = (place or self._allocate)(
                     own, tensor_node, stored, live_tensor
                 )
+                # One that this layout cuts no longer lies beside the others as it did.
+                if "memory" in tensor_node and self._tensors[first].shape == stored.shape:
+                    self._overlaps.setdefault(tensor_node["memory"]["of"], {})[first] = tensor_node
             return self._tensors[first]
 
         _tree.decode(node, source, live, context, is_final=False)
@@ -83,6 +93,9 @@ class Reader:
 
     def _finished(self, node: dict[str, Any], _: object) -> torch.Tensor:
         first = self._offer.aliases.get(node["$tensor"], node["$tensor"])
+        if "memory" in node and (nodes := self._overlaps.pop(node["memory"]["of"], None)):
+            group = [(self._tensors[name], one) for name, one in nodes.items()]
+            self._tensors.update(zip(nodes, _tree.overlap_again(group), strict=True))
         if first not in self._formed:
             self._formed.add(first)
             self._tensors[first] = _tree.in_form(self._tensors[first], node)

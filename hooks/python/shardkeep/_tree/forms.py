@@ -45,7 +45,7 @@ def in_form(tensor: Tensor, node: dict[str, Any]) -> Tensor:
     if node.get("neg"):
         tensor = tensor.neg()
     if tensor.stride() != strides:
-        tensor = _with_strides(tensor, strides)
+        tensor = fill(tensor.new_empty_strided(tensor.shape, strides), tensor)
     if node.get("conj"):
         tensor = tensor.conj()
     if node.get("neg"):
@@ -55,12 +55,11 @@ def in_form(tensor: Tensor, node: dict[str, Any]) -> Tensor:
     return tensor.requires_grad_() if node.get("requires_grad") else tensor
 
 
-def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    result = tensor.new_empty_strided(tensor.shape, strides)
+def fill(target: Tensor, values: Tensor) -> Tensor:
     # An expanded dimension has one element in memory.
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    result[distinct] = tensor.detach()[distinct]
-    return result
+    distinct = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[distinct] = values.detach()[distinct]
+    return target
 
 
 def _with_order(tensor: DTensor, strides: tuple[int, ...]) -> DTensor:

@@ -16,6 +16,8 @@ from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
 
 logger = logging.getLogger("shardkeep")
 
+_MOST_AHEAD = 4
+
 _positions: weakref.WeakSet["Position"] = weakref.WeakSet()
 
 
@@ -64,7 +66,7 @@ class Position:
         self._ranks = dist.get_world_size() if dist.is_initialized() else 1
         self._identity = identity.identify(loader)
         self._persistent = workers.Persistent()
-        self._owes_end = False
+        self._owes_end = self._has_warned = False
         self._trained: _Place | None = None  # None between passes
         self._ended: _Place | None = None  # the last of the pass before
         self._latest: tuple[_Place, int] | None = None  # with the steps before it
@@ -247,6 +249,8 @@ class Position:
         earlier, steps, start = self._trained, self._loop.count_steps(), current.start
         before = self._trained = earlier or _Place(epoch, 0, start["generators"], start)
         resumed, batches = self._loaded is not None and skipped > 0, skipped
+        firsts: list[int] = []  # the batches before each of the first two steps
+        seen = steps
         try:
             while batches != start.get("end"):
                 before_fetch = replay.read_streams(self.loader)
@@ -270,6 +274,10 @@ class Position:
                 self._latest = place, steps_before
                 if steps_before == 0 and batches > skipped + 1:
                     self._unstepped = place
+                if steps_before != seen and len(firsts) < 2:
+                    seen = steps_before
+                    firsts.append(batches - 1 - skipped - sum(firsts))
+                    self._warn_if_fetched_ahead(firsts)
                 if resumed and steps_before == steps:
                     _warn_if_skipped_twice(batches - skipped, skipped, self._loop.accumulation())
                 try:
@@ -294,6 +302,17 @@ class Position:
                 self._trained = earlier
             else:
                 self._left = start
+
+    def _warn_if_fetched_ahead(self, firsts: list[int]) -> None:
+        """Which batch a step has used cannot be seen. More are a script's own skipping."""
+        if len(firsts) == 2 and 0 < firsts[0] - firsts[1] <= _MOST_AHEAD and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "the script seems to fetch %d batch(es) ahead of its steps, which a resume would "
+                "pass over. After load_state, use skip_first_batches with the number that it has "
+                "trained on",
+                firsts[0] - firsts[1],
+            )
 
     def _pay_end(self) -> None:
         if self._owes_end:

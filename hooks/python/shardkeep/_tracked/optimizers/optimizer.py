@@ -155,7 +155,24 @@ class TrackedOptimizer(Tracked):
             is_whole = weight and not (weight.is_sharded() or is_lazy(weight.tensor()))
             if weight and is_whole and weight.tensor().requires_grad:
                 description.add_piece(f"{self.name}/{key}", weight.piece(key))
+                self._describe_whole_state(description, key, weight)
+        # Later, one rank may be keeping an average in some of them.
+        for model in () if self.has_stepped else layout.models:
+            for key in model.structure.first_keys.values():
+                weight = model.structure.weights[key]
+                tensor = weight.tensor()
+                if not (tensor.requires_grad or weight.is_sharded() or is_lazy(tensor)):
+                    name = f"{self.name}/{layout.key_in(model, key)}@frozen"
+                    description.add_piece(name, weight.piece(key))
         return description
+
+    def _describe_whole_state(self, description: Description, key: str, weight: Weight) -> None:
+        """It is saved once too, though it may differ where the weights do not."""
+        is_whole = not (self.engine or self.is_zero)
+        state = self.optimizer.state.get(weight.tensor()) if is_whole else None
+        for entry, value in state.items() if isinstance(state, dict) else ():
+            if type(value) is torch.Tensor and value.layout == torch.strided:
+                description.add_tensor(f"{self.name}/{key}/{entry}", value)
 
     def _find_added_groups(self, offer: Offer) -> list[optimizer_groups.Group]:
         stored = optimizer_settings.outline(offer)["param_groups"]
