@@ -103,6 +103,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
  private:
   struct Settle {
     Agent& agent;
+    // NOLINTNEXTLINE(bugprone-exception-escape): only a broken protocol throws, which is fatal.
     ~Settle() {
       agent.board_.update();
       agent.changed_.notify_all();
