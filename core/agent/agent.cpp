@@ -30,6 +30,7 @@ void Agent::connect(JobSetup& terms, const Config& config, Serve serve) {
   const int rank = trainer_.rank();
   speaks_for_rank_0_ = rank == 1 || (terms.home.host == rank && rank != 0);
   serve_ = std::move(serve);
+  shows_progress_ = config.shows_progress;
   trainers_watch_.emplace(patience_with_own_stream(trainer_, config));
   requests_watch_.emplace(config.timeout_seconds);
   if (terms.counters) {
@@ -69,7 +70,26 @@ void Agent::connect(JobSetup& terms, const Config& config, Serve serve) {
 }
 
 void Agent::wait(const std::function<bool(const Board&)>& condition) {
-  while (!wait_for(kInterruptInterval, condition)) trainer_.check_interrupt();
+  ProgressBar bar(shows_progress_);
+  while (!wait_for(kInterruptInterval, condition)) {
+    trainer_.check_interrupt();
+    if (bar.is_due()) show_progress(bar);
+  }
+}
+
+// Only the lowest caller shows it, since the ranks of a host share one terminal.
+void Agent::show_progress(ProgressBar& bar) {
+  std::string label;
+  WorkDone work;
+  inspect([&](const Board& board) {
+    for (const RequestPointer& one : board.requests()) {
+      if (!one->work || one->is_finished() || one->callers.front() != trainer_.rank()) continue;
+      label = one->spec.doing();
+      work = *one->work;
+      return;
+    }
+  });
+  if (!label.empty()) bar.show(label, work);
 }
 
 void Agent::wait_for_devices() {

@@ -59,7 +59,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
     return changed_.wait_for(lock, patience, [&] { return condition(std::as_const(board_)); });
   }
 
-  // The trainer's wait, which its interrupt ends with an Error.
+  // The trainer's wait, which its interrupt ends with an Error. A long one shows a progress bar.
   void wait(const std::function<bool(const Board&)>& condition);
 
   void post(Message message);
@@ -110,6 +110,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
     }
   };
 
+  void show_progress(ProgressBar& bar);
   void reap();
   void on_message(const Message& message);
   void on_new_request(std::uint64_t id, const Spec& spec);
@@ -130,6 +131,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   std::optional<DeviceWatch> requests_watch_;
   Serve serve_;
   Counts first_counts_;
+  bool shows_progress_ = false;
   bool speaks_for_rank_0_ = false;  // once that is lost, perhaps with its whole host
 
   std::mutex mutex_;

@@ -133,13 +133,14 @@ void Agent::lose_coordinator(const std::string& why) {
 
 std::string Agent::activity() const {
   for (const RequestPointer& request : board_.requests()) {
-    if (!request->written_percent || request->is_finished()) continue;
-    const int percent = *request->written_percent;
+    if (request->spec.kind != RequestKind::kSave || !request->work || request->is_finished())
+      continue;
+    const int percent = request->work->percent();
     return percent == 0 ? "writing" : fmt::format("writing, {}% done", percent);
   }
-  if (board_.is_drafting()) return "running its save hooks";
+  if (board_.is_drafting()) return "writing the checkpoint's other files";
   if (board_.activity.done_training) return "closing";
-  if (board_.activity.blocked) return "in a keeper call";
+  if (board_.activity.blocked) return "in a call of Shardkeep";
   if (board_.activity.at_fence) return "about to step";
   return board_.progress.is_stepping() ? "in an optimizer step" : "running its script";
 }

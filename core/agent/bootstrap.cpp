@@ -96,10 +96,10 @@ void check_alike(const Json& first, const Json& card, int rank) {
                 text(first, "strategy"), rank, text(card, "strategy"));
   }
   if (card.at("automatic") != first.at("automatic")) {
-    throw Error(SK_ERROR_CONFIG,
-                "rank 0 and rank {} differ in when they save unasked; give all ranks the same "
-                "configuration",
-                rank);
+    throw Error(
+        SK_ERROR_CONFIG,
+        "rank 0 and rank {} differ in their automatic saves; give all ranks the same configuration",
+        rank);
   }
   if (card.at("gate") != first.at("gate")) {
     throw Error(SK_ERROR_CONFIG,

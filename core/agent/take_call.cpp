@@ -55,9 +55,9 @@ std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& obj
     if (!object.has(SK_OBJECT_ACCUMULATING) || spec.kind != RequestKind::kSave || as_of_mark)
       continue;
     throw Error(SK_ERROR_CALL,
-                "'{}' is in mid-accumulation: it has gradients that no step has used, and a "
-                "resume would lose them. Save after its step, clear the gradients, or track the "
-                "optimizer that has replaced it",
+                "'{}' is in the middle of gradient accumulation: it has gradients that no step has "
+                "used, and a resume would lose them. Save after its step, clear the gradients, or "
+                "track the optimizer that has replaced it",
                 object.name);
   }
   spec.replicated = sample_replicated(call->state.objects);

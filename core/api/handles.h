@@ -37,7 +37,9 @@ class ProcessBound {
 
   T* operator->() const {
     if (is_forked()) {
-      throw Error(SK_ERROR_CALL, "the keeper belongs to the process that this one was forked from");
+      throw Error(
+          SK_ERROR_CALL,
+          "the keeper belongs to the process that this one was forked from; use it only there");
     }
     return value_.get();
   }

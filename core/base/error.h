@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "base/temporary_names.h"
 #include "shardkeep/types.h"
 
 struct sk_error {
@@ -22,7 +23,8 @@ class Error : public std::runtime_error {
  public:
   template <typename... Args>
   Error(std::uint32_t code, fmt::format_string<Args...> format, Args&&... args)
-      : std::runtime_error(fmt::format(format, std::forward<Args>(args)...)), code_(code) {}
+      : std::runtime_error(hide_temporary_names(fmt::format(format, std::forward<Args>(args)...))),
+        code_(code) {}
 
   std::uint32_t code() const { return code_; }
 

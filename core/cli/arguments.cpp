@@ -21,7 +21,7 @@ std::string to_bytes(const std::string& size) {
   const std::optional<double> number = parse_number(size.substr(0, end));
   std::string unit = "1" + size.substr(end);
   if (!number || !CLI::AsSizeValue(true)(unit).empty()) {
-    throw CLI::ValidationError(fmt::format("'{}' is no size such as 500MB or 1.5GiB", size));
+    throw CLI::ValidationError(fmt::format("'{}' is not a size such as 500MB or 1.5GiB", size));
   }
   return fmt::format("{:.0f}", *number * std::stod(unit));
 }

@@ -1,4 +1,4 @@
-// shardkeep.toml. docs/configuration.md describes each key.
+// shardkeep.toml. keys.cpp describes each key.
 #pragma once
 
 #include <cstdint>
@@ -58,6 +58,7 @@ struct Config {
 
   double timeout_seconds = 120;
   bool gate = true;
+  bool shows_progress = true;
   std::string interface;
   int port = 0;
 };

@@ -304,7 +304,10 @@ void Coordinator::broadcast(const Message& message) {
 std::optional<std::string> Coordinator::why_lost(int rank) const {
   const Peer& peer = peers_[rank];
   if (peer.left) {
-    return peer.left->empty() ? fmt::format("rank {} has closed its keeper", rank)
+    return peer.left->empty() ? fmt::format(
+                                    "rank {} has closed its keeper, so it can take no further "
+                                    "part. Make this call before any rank closes",
+                                    rank)
                               : fmt::format("rank {} left on an error ({})", rank, *peer.left);
   }
   const double silent = now_ - peer.heard_at;

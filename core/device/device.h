@@ -1,4 +1,5 @@
-// A GPU that holds some of the trainer's tensors. docs/gpu.md says how its work is ordered.
+// A GPU that holds some of the trainer's tensors. docs/reference/gpu.md says how its work is
+// ordered.
 #pragma once
 
 #include <atomic>

@@ -13,8 +13,8 @@
 
 namespace shardkeep {
 
-// The key of the value by which an object says how its library lays it out. docs/format.md has its
-// members.
+// The key of the value by which an object says how its library lays it out.
+// docs/reference/format.md has its members.
 inline constexpr std::string_view kExportKey = "@export";
 
 struct ExportedTensor {

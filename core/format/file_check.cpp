@@ -38,18 +38,17 @@ std::unique_ptr<InputFile> open_listed(Files& files, const Path& checkpoint,
   return input;
 }
 
-std::string checksum_of(InputFile& input, const std::function<void()>& between_chunks) {
+std::string checksum_of(InputFile& input, const OnChunk& on_chunk) {
   Checksum sum;
   input.scan(0, input.size(), [&](std::span<const std::byte> run) {
-    between_chunks();
+    if (on_chunk) on_chunk(run.size());
     sum.add(run.data(), run.size());
   });
   return sum.text();
 }
 
 std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
-                                       const ExpectedFile& file,
-                                       const std::function<void()>& between_chunks) {
+                                       const ExpectedFile& file, const OnChunk& on_chunk) {
   std::unique_ptr<InputFile> input;
   try {
     input = open_listed(files, checkpoint, file.path);
@@ -61,7 +60,7 @@ std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
     return fmt::format("{} is too {}: it has {} bytes of {}", file.path,
                        input->size() < file.bytes ? "short" : "long", input->size(), file.bytes);
   }
-  if (checksum_of(*input, between_chunks) == file.checksum) return std::nullopt;
+  if (checksum_of(*input, on_chunk) == file.checksum) return std::nullopt;
   return fmt::format("{} was altered: its checksum does not match", file.path);
 }
 

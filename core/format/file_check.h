@@ -27,7 +27,10 @@ std::unique_ptr<InputFile> open_if_regular(Files& files, const Path& path,
 std::unique_ptr<InputFile> open_listed(Files& files, const Path& checkpoint,
                                        const std::string& path);
 
-std::string checksum_of(InputFile& input, const std::function<void()>& between_chunks);
+// Gets the size of each chunk before it is hashed. It may throw to end the work.
+using OnChunk = std::function<void(std::uint64_t bytes)>;
+
+std::string checksum_of(InputFile& input, const OnChunk& on_chunk = {});
 
 struct ExpectedFile {
   const std::string& path;
@@ -37,7 +40,6 @@ struct ExpectedFile {
 
 // What is wrong with the file, if anything. One of another size is not read.
 std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
-                                       const ExpectedFile& file,
-                                       const std::function<void()>& between_chunks);
+                                       const ExpectedFile& file, const OnChunk& on_chunk = {});
 
 }  // namespace shardkeep

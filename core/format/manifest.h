@@ -1,4 +1,4 @@
-// shardkeep.json, the commit record of a checkpoint. docs/format.md is its specification.
+// shardkeep.json, the commit record of a checkpoint. docs/reference/format.md is its specification.
 #pragma once
 
 #include <cstdint>

@@ -22,11 +22,6 @@ std::string_view after_id(std::string_view name) {
 
 bool is_scratch_name(std::string_view name) { return name.starts_with(kScratchPrefix); }
 
-bool is_id(std::string_view text) {
-  return text.size() == kIdDigits &&
-         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
-
 std::string data_file_name(std::string_view id, int rank, std::string_view part) {
   return fmt::format("{}{}-{:05}-{}{}", kCommittedPrefix, id, rank, part, kDataSuffix);
 }
@@ -45,8 +40,14 @@ std::string pending_name(std::string_view id) {
 bool is_pending_name(std::string_view name) { return after_id(name) == kPendingSuffix; }
 
 bool is_reserved_name(std::string_view name) {
-  return name == kManifestName || is_scratch_name(name) || is_data_file_name(name) ||
-         is_pending_name(name);
+  return name == kManifestName || name == kReadmeName || is_scratch_name(name) ||
+         is_data_file_name(name) || is_pending_name(name);
+}
+
+std::string show_object(std::string_view name) {
+  if (name == "@random") return "the RNG state";
+  if (name == "@data") return "the dataloader position";
+  return fmt::format("'{}'", name.substr(name.starts_with('@') ? 1 : 0));
 }
 
 bool is_attachment_path(std::string_view path) {

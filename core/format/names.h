@@ -5,9 +5,31 @@
 #include <string>
 #include <string_view>
 
+#include "base/temporary_names.h"
+
 namespace shardkeep {
 
 inline constexpr const char* kManifestName = "shardkeep.json";
+
+// For whoever comes upon a checkpoint. No manifest lists it, and nothing reads it.
+inline constexpr const char* kReadmeName = "README-shardkeep.txt";
+inline constexpr std::string_view kReadmeText =
+    R"(This folder is a training checkpoint in Shardkeep's format. It resumes at any world size.
+
+  See what it holds:    shardkeep inspect FOLDER
+  Check every byte:     shardkeep verify FOLDER
+  Get the model:        shardkeep export FOLDER my-model, and then from_pretrained("my-model")
+  Read it in Python:    tensors = shardkeep.read("FOLDER")
+  Resume training:      keeper.load("FOLDER"), accelerator.load_state("FOLDER"), or
+                        trainer.train(resume_from_checkpoint="FOLDER")
+
+shardkeep.json lists the tensors, the files and their checksums. Do not edit it, and copy the folder
+as a whole.
+
+Without Shardkeep, the safetensors library opens each shardkeep-*.safetensors file. A file may hold
+only a piece of a tensor, and its DCP_SHARDING_INFO metadata says where that piece starts. PyTorch's
+torch.distributed.checkpoint.HuggingFaceStorageReader joins the pieces.
+)";
 
 // In a directory without a manifest, it says that the data files there are no damaged checkpoint.
 // It is empty while a first one is moved in, and is the old manifest while one is pruned.
@@ -15,14 +37,7 @@ inline constexpr const char* kTombstoneName = "_shardkeep-absent.json";
 
 inline constexpr const char* kCommitLockName = "_shardkeep-commit.lock";
 
-// Scripts parse every name that starts with "checkpoint", so what is temporary starts with this.
-inline constexpr std::string_view kScratchPrefix = "_shardkeep-";
 bool is_scratch_name(std::string_view name);
-// Ends the name of a scratch directory or a checkpoint that is being removed.
-inline constexpr const char* kDoomedSuffix = ".old";
-
-inline constexpr std::size_t kIdDigits = 16;
-bool is_id(std::string_view text);
 
 // The id makes the name unique, so that a new checkpoint's files can lie beside an old one's.
 std::string data_file_name(std::string_view id, int rank, std::string_view part);
@@ -35,6 +50,9 @@ bool is_pending_name(std::string_view name);
 
 // Any of the above.
 bool is_reserved_name(std::string_view name);
+
+// For a message: "'model'", and for an adapter's own object what it is, such as "the RNG state".
+std::string show_object(std::string_view name);
 
 inline constexpr std::size_t kMaxNameBytes = 255;
 inline constexpr std::size_t kMaxAttachmentPathBytes = 2048;

@@ -1,6 +1,6 @@
 // Holds a rank on the host until every member of a collective's group has reached it too. Nothing
-// that the rank has queued can then be stuck behind another rank's save. docs/architecture.md says
-// why that matters, and sdk/include/shardkeep/gate.h what a trainer does for it.
+// that the rank has queued can then be stuck behind another rank's save. docs/internals/gate.md
+// says why that matters, and sdk/include/shardkeep/gate.h what a trainer does for it.
 #pragma once
 
 #include <condition_variable>

@@ -24,7 +24,9 @@ namespace {
 constexpr std::uint32_t kMostCounters = 1 << 16;
 
 [[noreturn]] void refuse_to_share() {
-  throw Error(SK_ERROR_INTERNAL, "the ranks of this host cannot share memory (System V): {}",
+  throw Error(SK_ERROR_INTERNAL,
+              "the ranks of this host cannot share memory (System V): {}. Run them as one user in "
+              "one IPC namespace",
               std::strerror(errno));
 }
 

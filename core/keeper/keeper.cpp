@@ -24,7 +24,8 @@ Keeper::Entered::Entered(Keeper& keeper, bool only_reads)
   }
   if (!keeper.closed_) return;
   keeper.entered_ = false;
-  throw Error(SK_ERROR_CALL, "the keeper is closed");
+  throw Error(SK_ERROR_CALL,
+              "the keeper is closed; make this call before close() or the end of the with block");
 }
 
 Keeper::Entered::~Entered() {
@@ -103,9 +104,9 @@ void Keeper::track(const Names& objects) {
   }
   for (const std::string& name : objects) {
     if (std::erase(not_loaded_, name) == 0) continue;
-    trainer().log(
-        SK_LOG_WARNING,
-        fmt::format("'{}' is tracked only now, so the last load left out its saved state", name));
+    trainer().log(SK_LOG_WARNING, fmt::format("'{}' is tracked only now, so the last load left out "
+                                              "its saved state. Track it before the load",
+                                              name));
   }
   if (job_->config.checks_replicas) {
     Samples shapes = trainable_shapes_ ? *trainable_shapes_ : Samples();

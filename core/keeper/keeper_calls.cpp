@@ -201,7 +201,8 @@ std::shared_ptr<Call> Keeper::prepare_call(Spec& spec, const Names& objects) {
     if (tracked_.empty()) throw Error(SK_ERROR_CALL, "nothing is tracked; call track first");
     if (stepping && spec.kind != RequestKind::kLoad) {
       throw Error(SK_ERROR_CALL,
-                  "an optimizer step has begun and not ended, so the state may be half updated");
+                  "an optimizer step has begun and not ended, so the state may be half updated. "
+                  "Make this call after the step, or load a checkpoint if the step has failed");
     }
     std::shared_ptr<Call> call = take_call(*agent_, *mark, objects, spec, unasked_.as_of_mark);
     if (spec.kind == RequestKind::kSave) {

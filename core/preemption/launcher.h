@@ -1,4 +1,5 @@
-// What the program that started a rank does when it gets SIGTERM. docs/preemption.md has the table.
+// What the program that started a rank does when it gets SIGTERM. docs/reference/preemption.md has
+// the table.
 #pragma once
 
 #include <optional>

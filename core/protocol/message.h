@@ -1,4 +1,5 @@
-// What ranks and the coordinator say to each other. docs/architecture.md has the protocol.
+// What ranks and the coordinator say to each other. docs/internals/architecture.md has the
+// protocol.
 #pragma once
 
 #include <cstdint>

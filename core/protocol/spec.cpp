@@ -37,11 +37,18 @@ std::string Spec::title() const {
   }
 }
 
+std::string Spec::doing() const {
+  if (kind == RequestKind::kGather) return fmt::format("gathering '{}'", object);
+  if (kind == RequestKind::kExport) return fmt::format("exporting '{}'", object);
+  return "saving " + (is_numbered() ? "a checkpoint" : title());
+}
+
 std::string Spec::goal() const {
   if (kind == RequestKind::kLoad) return "call load, as all ranks must,";
   if (is_in_turn()) return fmt::format("come to the automatic save of step {}", step);
   return fmt::format(
-      "pass the save point at step {} (by a collective, a step, mark() or a call of its own)",
+      "become ready for the call at step {} (by reaching a collective, an optimizer step or "
+      "mark())",
       step);
 }
 

@@ -58,6 +58,7 @@ struct Spec {
   bool joins(const Spec& other) const;
   // "checkpoint-400", "state_dict('model')", ...
   std::string title() const;
+  std::string doing() const;  // the label of a progress bar
   // What a late rank has not done: "pass the save point at step 400".
   std::string goal() const;
 

@@ -120,8 +120,9 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
       continue;
     call->repeats = request->id;
     call->warning = fmt::format(
-        "rank {} was read for rank {}'s call before it made its own, so it is saved again as rank "
-        "{} has it, with the files of both",
+        "rank {} called after rank {}'s save had copied its state, so it is saved again as rank {} "
+        "has it, with the files of both. To save once, call on one rank, or on all at the same "
+        "line",
         rank_, request->callers.front(), rank_);
   }
   return nullptr;
@@ -141,8 +142,8 @@ bool Board::can_share(const Request& request, const Spec& spec, Call& call) cons
   if (goes_beyond(spec.counts, first.counts)) return false;
   const int lowest = request.callers.front();
   call.warning = fmt::format(
-      "rank {} was read for rank {}'s call before it made its own, and has other state now; the "
-      "view of rank {} is saved, so a resume may not be exact",
+      "rank {} called after rank {}'s save had copied its state, and has other state now; the view "
+      "of rank {} is saved, so a resume may not be exact. Save on all ranks at the same line",
       rank_, lowest, std::min(rank_, lowest));
   return rank_ > lowest;
 }
@@ -174,13 +175,15 @@ void Board::update() {
     } else if (standing == Standing::kAhead && spec.lacks_gate) {
       request.failure = refuse_lone_call({rank_});
     } else if (standing == Standing::kAhead) {
-      request.failure = Error(
-          SK_ERROR_RANKS,
-          "rank {} has begun an optimizer step that the caller, at step {}, has not, so its state "
-          "is gone. Call after the last optimizer's step, and have all ranks make as many steps",
-          rank_, spec.step);
+      request.failure = Error(SK_ERROR_RANKS,
+                              "rank {} has begun an optimizer step that the calling rank, at step "
+                              "{}, has not, so its state is gone. Call after the last optimizer's "
+                              "step, and have all ranks make as many steps",
+                              rank_, spec.step);
     } else if (activity.done_training) {
-      request.failure = Error(SK_ERROR_RANKS, "rank {} ended at step {}, before the caller's {}",
+      request.failure = Error(SK_ERROR_RANKS,
+                              "rank {} ended at step {}, before the calling rank's {}. Have all "
+                              "ranks make as many steps",
                               rank_, progress.step(), spec.step);
     }
   }
@@ -210,7 +213,7 @@ void Board::make_ready(Request& request) const {
   MarkPointer mark = progress.mark_for(request.spec.mark_index);
   if (mark || request.spec.kind == RequestKind::kLoad) return request.make_ready(std::move(mark));
   request.failure = Error(SK_ERROR_RANKS,
-                          "rank {} has made several marks since the caller's last. Call mark() "
+                          "rank {} has called mark() more often than the calling rank. Call mark() "
                           "once a step, or make the call on all ranks",
                           rank_);
 }

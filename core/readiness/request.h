@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "protocol/message.h"
 #include "readiness/call.h"
+#include "system/progress_bar.h"
 
 namespace shardkeep {
 
@@ -81,8 +82,8 @@ class Request {
   MarkPointer mark;
   Samples served;  // of the sharded state that this rank gave
 
-  bool is_known_to_all = false;        // only of a lazy one, which may be in any phase here
-  std::optional<int> written_percent;  // once it writes
+  bool is_known_to_all = false;  // only of a lazy one, which may be in any phase here
+  std::optional<WorkDone> work;  // this rank's, once it writes or receives
   // Saves run in this order, which is the same on all ranks. One that all ranks call for gets its
   // place only when they have, since a rank may have another to make first.
   std::optional<std::uint64_t> place_in_line;

@@ -110,20 +110,18 @@ std::string Checkpoint::place_of(const Attachment& file) const {
   return find_listed(files(), path_, pending) ? pending : file.path;
 }
 
-Names Checkpoint::check_files(int share, int shares,
-                              const std::function<void()>& between_chunks) const {
+Names Checkpoint::check_files(int share, int shares, const OnChunk& on_chunk) const {
   Names problems = check_share(manifest_.files, share, shares, [&](const FileRecord& file) {
-    return find_damage(files(), path_, {file.name, file.bytes, file.checksum}, between_chunks);
+    return find_damage(files(), path_, {file.name, file.bytes, file.checksum}, on_chunk);
   });
   if (!problems.empty()) check_unchanged();
   return problems;
 }
 
-Names Checkpoint::check_attachments(int share, int shares,
-                                    const std::function<void()>& between_chunks) const {
+Names Checkpoint::check_attachments(int share, int shares, const OnChunk& on_chunk) const {
   const auto check = [&](const Attachment& file) -> std::optional<std::string> {
     if (!file.is_regular()) return std::nullopt;
-    return find_damage(files(), path_, {place_of(file), file.bytes, file.checksum}, between_chunks);
+    return find_damage(files(), path_, {place_of(file), file.bytes, file.checksum}, on_chunk);
   };
   Names problems = check_share(manifest_.attached, share, shares, check);
   if (!problems.empty()) check_unchanged();
@@ -131,10 +129,9 @@ Names Checkpoint::check_attachments(int share, int shares,
 }
 
 Names Checkpoint::verify() {
-  Names problems = check_files(0, 1, [] {});
+  Names problems = check_files(0, 1);
   const bool has_sound_data = problems.empty();
-  for (std::string& problem : check_attachments(0, 1, [] {}))
-    problems.push_back(std::move(problem));
+  for (std::string& problem : check_attachments(0, 1)) problems.push_back(std::move(problem));
   if (!has_sound_data) return problems;
   for (const auto& [rank, files] : files_of_rank_) {
     try {

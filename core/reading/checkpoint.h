@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "format/file_check.h"
 #include "format/manifest.h"
 #include "format/safetensors.h"
 #include "io/files.h"
@@ -46,11 +47,11 @@ class Checkpoint {
   const Manifest& manifest() const { return manifest_; }
 
   // Checks the sizes and checksums of one of `shares` equal shares of the data files, calling
-  // `between_chunks` as it goes. Returns what is wrong with each bad file.
-  Names check_files(int share, int shares, const std::function<void()>& between_chunks) const;
+  // `on_chunk` as it goes. Returns what is wrong with each bad file.
+  Names check_files(int share, int shares, const OnChunk& on_chunk = {}) const;
 
   // Likewise for the regular files that hooks wrote, be they in place or still pending.
-  Names check_attachments(int share, int shares, const std::function<void()>& between_chunks) const;
+  Names check_attachments(int share, int shares, const OnChunk& on_chunk = {}) const;
 
   // Checks every byte, and that the pieces cover every tensor. Returns what is wrong.
   Names verify();

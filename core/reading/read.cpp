@@ -26,7 +26,7 @@ void read_once(Store& store, const Path& path, std::optional<int> rank, const sk
     if (rank && *rank >= manifest.ranks) {
       throw Error(SK_ERROR_CALL, "there is no rank {} among its {}", *rank, manifest.ranks);
     }
-    const Names damage = checkpoint.check_files(0, 1, [] {});
+    const Names damage = checkpoint.check_files(0, 1);
     if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
     checkpoint.open(rank, true);
     if (std::exchange(has_offered, true)) begin_again(receiver);

@@ -94,10 +94,10 @@ std::vector<FileRecord> Writer::finish(const Check& check) {
   }
 }
 
-int Writer::written_percent() const {
-  std::uint64_t all = 0;
-  for (const DataFile& file : data_) all += file.bytes;
-  return all == 0 ? 100 : static_cast<int>(100 * written_bytes_ / all);
+WorkDone Writer::written() const {
+  WorkDone work{.bytes = written_bytes_};
+  for (const DataFile& file : data_) work.of += file.bytes;
+  return work;
 }
 
 // After a wait of one interval.
@@ -109,7 +109,7 @@ void Writer::check_progress() {
   throw Error(SK_ERROR_IO,
               "writing in {} has made no progress for {:.0f} s, with {}% done. If the file system "
               "is only slow, raise control.timeout",
-              target_.directory.parent_path().string(), idle_seconds_, written_percent());
+              target_.directory.parent_path().string(), idle_seconds_, written().percent());
 }
 
 // A file's layout aligns every element, so none straddles two blocks.

@@ -19,6 +19,7 @@
 #include "io/files.h"
 #include "snapshot/pool.h"
 #include "store/store.h"
+#include "system/progress_bar.h"
 
 namespace shardkeep {
 
@@ -46,7 +47,7 @@ class Writer {
   // Waits until the files are durable.
   std::vector<FileRecord> finish(const Check& check);
 
-  int written_percent() const;
+  WorkDone written() const;
 
  private:
   struct Chunk {

@@ -5,8 +5,6 @@
 namespace shardkeep {
 namespace {
 
-constexpr const char* kDraftParent = "_shardkeep-draft";
-
 Path staging_parent(FileSystem& files, const Path& target) {
   Path parent = files.status(target) ? target : target.parent_path();
   create_directories(files, parent);

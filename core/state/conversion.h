@@ -1,5 +1,5 @@
 // A tensor that is made by rearranging the elements of stored ones, as when a library saves fused
-// experts one by one. docs/format.md has its JSON.
+// experts one by one. docs/reference/format.md has its JSON.
 #pragma once
 
 #include <cstddef>

@@ -68,7 +68,7 @@ class TensorsByName {
   std::map<std::string_view, const TensorInfo*> tensors_;
 };
 
-// These are the forms in docs/format.md.
+// These are the forms in docs/reference/format.md.
 void to_json(Json& json, const ObjectInfo& info);
 void from_json(const Json& json, ObjectInfo& info);
 void to_json(Json& json, const Index& index);

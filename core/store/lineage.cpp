@@ -126,8 +126,8 @@ std::optional<std::string> explain_doubt(const Path& taken, const Manifest& mani
   }
   if (others.empty()) return std::nullopt;
   return fmt::format(
-      "{} (step {}) is taken since it was saved last, but it does not descend from {}. To take "
-      "another, name it; to end this warning, move the others away",
+      "{} (step {}) is taken since it was saved last, but it is of another run or branch than {}. "
+      "To take another, name it; to end this warning, move the others away",
       taken.string(), manifest.step, list_names(others, 4));
 }
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/given.h"
 #include "state/abi_state.h"
+#include "system/progress_bar.h"
 
 namespace shardkeep {
 namespace {
@@ -109,6 +110,7 @@ void Trainer::check_interrupt() const {
 }
 
 void Trainer::log(std::uint32_t level, const std::string& message) const {
+  ProgressBar::make_room();
   if (table_.log != nullptr) return table_.log(table_.context, level, message.c_str());
   log_to_standard_error(level, message);
 }

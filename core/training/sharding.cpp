@@ -323,7 +323,8 @@ std::size_t Sharding::checked(std::size_t parameter) const {
 
 std::size_t Sharding::block_at(std::size_t module) const {
   const auto found = blocks_by_module_.find(module);
-  if (found == blocks_by_module_.end()) throw Error(SK_ERROR_CALL, "module {} is no unit", module);
+  if (found == blocks_by_module_.end())
+    throw Error(SK_ERROR_CALL, "module {} is not a unit", module);
   return found->second;
 }
 

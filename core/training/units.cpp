@@ -92,7 +92,7 @@ Units choose_units(const sk_model& model, const Config& config) {
   check_model(modules, parameters);
   const std::string compute = model.compute_dtype ? model.compute_dtype : config.compute_dtype;
   if (!compute.empty() && !is_float(compute)) {
-    throw Error(SK_ERROR_CALL, "{} is no dtype to compute in", compute);
+    throw Error(SK_ERROR_CALL, "{} is not a dtype to compute in", compute);
   }
 
   Units units;

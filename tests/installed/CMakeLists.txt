@@ -25,12 +25,16 @@ find_package(GTest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS ../libtorch/*.cpp)
 add_executable(libtorch_tests ${sources})
 set_target_properties(libtorch_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-# manual_test.cpp runs the guide's example.
-set(guide "${CMAKE_CURRENT_SOURCE_DIR}/../../docs/libtorch.md")
+target_link_libraries(libtorch_tests PRIVATE Shardkeep::libtorch GTest::gtest_main)
+target_compile_definitions(libtorch_tests PRIVATE HABITS="${CMAKE_CURRENT_SOURCE_DIR}/../libtorch/habits.txt")
+
+# test_guides.py runs this in place of building the adapter once more.
+set(guide "${CMAKE_CURRENT_SOURCE_DIR}/../../docs/guides/cpp.md")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${guide}")
 file(READ "${guide}" text)
 string(REGEX MATCH "```cpp\n([^`]+)```" example "${text}")
-file(CONFIGURE OUTPUT guide_example.inc CONTENT "${CMAKE_MATCH_1}")
-target_include_directories(libtorch_tests PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
-target_link_libraries(libtorch_tests PRIVATE Shardkeep::libtorch GTest::gtest_main)
-target_compile_definitions(libtorch_tests PRIVATE HABITS="${CMAKE_CURRENT_SOURCE_DIR}/../libtorch/habits.txt")
+file(CONFIGURE OUTPUT guide.cpp CONTENT "${CMAKE_MATCH_1}")
+add_executable(guide "${CMAKE_CURRENT_BINARY_DIR}/guide.cpp")
+target_link_libraries(guide PRIVATE Shardkeep::libtorch)
+# It is as plain as a first example should be, with an exception that may leave main.
+set_target_properties(guide PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

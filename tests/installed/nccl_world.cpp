@@ -1,4 +1,4 @@
-// What docs/gpu.md has a C++ trainer do to join its ranks over NCCL.
+// What docs/reference/gpu.md has a C++ trainer do to join its ranks over NCCL.
 #include <iostream>
 #include <shardkeep/libtorch/nccl.hpp>
 

@@ -104,7 +104,7 @@ TEST(Saving, RefusesWhatCouldNotBeResumed) {
   job.keeper.track("record", {{"best", &number}});
   expect_error("'record' is tracked but is not in", [&] { job.keeper.load(); });
   expect_error("does not fit the type of that field", [&] { job.keeper.load("with a record"); });
-  expect_error("no name for a tracked object", [&] { job.keeper.track("a/b", job.model); });
+  expect_error("cannot name a tracked object", [&] { job.keeper.track("a/b", job.model); });
   EXPECT_EQ(job.keeper.load({}, Names{"model", "optimizer"}), 1);
   job.keeper.track("optimizer", std::make_shared<optim::SGD>(job.model->parameters(), 0.1));
   expect_error("another kind of optimizer", [&] { job.keeper.load({}, Names{"optimizer"}); });

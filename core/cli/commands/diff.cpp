@@ -84,7 +84,7 @@ void print_comparison(const Comparison& comparison, const Path& first, const Pat
   if (unpaired.size() > 1) parts.push_back(fmt::format("{} in only one", unpaired.size() - 1));
   if (values.size() > 1) parts.push_back(show_count(values.size() - 1, "value"));
   if (!comparison.ranks.empty())
-    parts.push_back("the own state of " + list_ranks(comparison.ranks));
+    parts.push_back("the per-rank state of " + list_ranks(comparison.ranks));
   if (comparison.is_same()) {
     print_line("{} and {} are the same: {}", first.string(), second.string(),
                show_count(comparison.compared, "tensor"));

@@ -148,7 +148,7 @@ int export_model(const Invocation& invocation) {
   const Path path = chosen_path(invocation);
   const Path out = absolute_path(invocation.second_path);
   if (is_safetensors_path(path)) {
-    throw Error(SK_ERROR_CALL, "{} is no checkpoint; `shardkeep import` makes one of it",
+    throw Error(SK_ERROR_CALL, "{} is not a checkpoint; `shardkeep import` makes one of it",
                 path.string());
   }
   Names warnings;

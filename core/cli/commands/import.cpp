@@ -114,8 +114,7 @@ int import_safetensors(const Invocation& invocation) {
   FileSystem& files = posix_file_system();
   const std::string name = invocation.object.value_or(kDefaultObject);
   if (name.empty() || name.starts_with('@') || name.find('/') != std::string::npos) {
-    throw Error(SK_ERROR_CALL, "'{}' is no name for an object: use no '/' and no leading '@'",
-                name);
+    throw Error(SK_ERROR_CALL, "'{}' cannot name an object: use no '/' and no leading '@'", name);
   }
   const Path source = chosen_path(invocation);
   const Path out = absolute_path(invocation.second_path);

@@ -61,8 +61,10 @@ void add_objects(Inspection& report, const Path& path, const Manifest& manifest)
     entry.update(
         {{"tensors", tally.tensors}, {"bytes", tally.bytes}, {"own_bytes", tally.own_bytes}});
     Names notes;
+    if (std::string what = show_object(object.name); what[0] != '\'')
+      notes.push_back(std::move(what));
     if (object.per_rank) notes.emplace_back("per rank");
-    if (object.bound_to_layout) notes.emplace_back("bound to its layout");
+    if (object.bound_to_layout) notes.emplace_back("needs the same world size");
     if (object.without_frozen) notes.emplace_back("without frozen weights");
     rows.push_back({object.name, entry.at("kind"), object.distributed_type, object.strategy,
                     std::to_string(tally.tensors), show_bytes(tally.bytes + tally.own_bytes),
@@ -73,7 +75,7 @@ void add_objects(Inspection& report, const Path& path, const Manifest& manifest)
 
 void add_hook_files(Inspection& report, const Manifest& manifest) {
   Json entries = Json::array();
-  std::vector<Names> rows{{"HOOK FILE", "SIZE"}};
+  std::vector<Names> rows{{"OTHER FILE", "SIZE"}};
   for (const Attachment& file : manifest.attached) {
     entries.push_back({{"path", file.path}, {"bytes", file.bytes}});
     rows.push_back({file.path, show_bytes(file.bytes)});

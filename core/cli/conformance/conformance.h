@@ -1,4 +1,5 @@
-// The conformance run behind `shardkeep check-plugin`. docs/strategies.md describes each check.
+// The conformance run behind `shardkeep check-plugin`. docs/reference/plugin-api.md describes each
+// check.
 #pragma once
 
 #include <functional>

@@ -224,8 +224,8 @@ void Comparison::compare_json(const std::string& name, const Json* first, const 
 void Comparison::compare_own_files(const Manifest& first, const Manifest& second) {
   if (first.ranks != second.ranks) {
     return warnings.push_back(
-        fmt::format("{} and {} ranks saved them, so what each rank has for itself is not compared",
-                    first.ranks, second.ranks));
+        fmt::format("{} and {} ranks saved them, so per-rank state is not compared", first.ranks,
+                    second.ranks));
   }
   std::map<int, std::pair<std::multiset<std::string>, std::multiset<std::string>>> checksums;
   for (const FileRecord& file : first.files) {

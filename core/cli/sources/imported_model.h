@@ -1,5 +1,5 @@
-// Hugging Face's safetensors as a model in a checkpoint. docs/import.md has the rules, which the
-// Python half follows too.
+// Hugging Face's safetensors as a model in a checkpoint. docs/reference/import.md has the rules,
+// which the Python half follows too.
 #pragma once
 
 #include <cstdint>

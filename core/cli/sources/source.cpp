@@ -134,8 +134,8 @@ void Source::open(std::set<std::string> tensors) {
   const Progress progress("verifying", bytes);
   try {
     for (const FileRecord* file : needed) {
-      const auto damage = find_damage(checkpoint_->files(), path(),
-                                      {file->name, file->bytes, file->checksum}, [] {});
+      const auto damage =
+          find_damage(checkpoint_->files(), path(), {file->name, file->bytes, file->checksum});
       if (damage) throw Error(SK_ERROR_DAMAGED, "{}", *damage);
     }
     checkpoint_->open(std::nullopt, false);

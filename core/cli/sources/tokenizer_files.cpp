@@ -44,7 +44,7 @@ std::map<std::string, std::string> read_tokenizer_files(const Source& source, Na
   for (const Attachment& file : checkpoint.manifest().attached) {
     if (!is_tokenizer_file(file)) continue;
     const std::string path = checkpoint.place_of(file);
-    const auto damage = find_damage(files, source.path(), {path, file.bytes, file.checksum}, [] {});
+    const auto damage = find_damage(files, source.path(), {path, file.bytes, file.checksum});
     if (damage) warnings.push_back(*damage);
     if (!find_listed(files, source.path(), path)) continue;
     const std::unique_ptr<InputFile> input = open_listed(files, source.path(), path);

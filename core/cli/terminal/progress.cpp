@@ -1,18 +1,10 @@
 #include "cli/terminal/progress.h"
 
-#include <unistd.h>
-
-#include <algorithm>
-#include <cstdio>
-
 #include "base/error.h"
-#include "base/text.h"
 #include "io/forwarding.h"
 
 namespace shardkeep {
 namespace {
-
-constexpr int kBarWidth = 30;
 
 class MeteredInput final : public ForwardingInput {
  public:
@@ -43,33 +35,21 @@ class MeteredFiles final : public ForwardingFiles {
 }  // namespace
 
 Progress::Progress(std::string label, std::uint64_t bytes)
-    : label_(std::move(label)), bytes_(bytes), is_shown_(::isatty(STDERR_FILENO) != 0) {
-  draw();
+    : label_(std::move(label)), work_{.of = bytes} {
+  bar_.show(label_, work_);
   current_ = this;
 }
 
-Progress::~Progress() {
-  current_ = nullptr;
-  if (is_shown_) std::fputs("\r\x1b[K", stderr);
-}
+Progress::~Progress() { current_ = nullptr; }
 
 void Progress::note_read(std::uint64_t bytes) {
   if (current_ == nullptr) return;
-  current_->done_ += bytes;
-  current_->draw();
+  current_->work_.bytes += bytes;
+  current_->bar_.show(current_->label_, current_->work_);
   if (const std::optional<int> signal = current_->catcher_.take()) {
     signal_ = *signal;
     throw Error(SK_ERROR_INTERRUPTED, "interrupted while {}", current_->label_);
   }
-}
-
-void Progress::draw() {
-  const int percent = done_ >= bytes_ ? 100 : static_cast<int>(100.0 * done_ / bytes_);
-  if (!is_shown_ || std::exchange(percent_, percent) == percent) return;
-  const std::string bar(percent * kBarWidth / 100, '#');
-  const std::string line =
-      fmt::format("\r{} [{:{}}] {:3}% of {}", label_, bar, kBarWidth, percent, show_bytes(bytes_));
-  std::fputs(line.c_str(), stderr);
 }
 
 FileSystem& metered_files() {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "store/posix/posix_store.h"
+#include "system/progress_bar.h"
 #include "system/signals.h"
 
 namespace shardkeep {
@@ -24,16 +25,12 @@ class Progress {
   static int signal() { return signal_; }
 
  private:
-  void draw();
-
   static inline Progress* current_ = nullptr;
   static inline int signal_ = 0;
 
   const std::string label_;
-  const std::uint64_t bytes_;
-  const bool is_shown_;
-  std::uint64_t done_ = 0;
-  int percent_ = -1;
+  WorkDone work_;
+  ProgressBar bar_{true, {}};
   SignalCatcher catcher_{{SIGINT, SIGTERM}};
 };
 

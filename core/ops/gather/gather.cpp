@@ -143,14 +143,19 @@ void Gather::run() {
 
 void Gather::open_sink(const Object& mine, const Index& sharded) {
   if (mine.has(SK_OBJECT_BOUND_TO_LAYOUT)) {
-    throw Error(SK_ERROR_CALL, "'{}' has state that is not elementwise, which cannot be made whole",
+    throw Error(SK_ERROR_CALL,
+                "'{}' has state that is not elementwise, which cannot be made whole; save it in a "
+                "checkpoint instead",
                 mine.name);
   }
   Index index;
   index.add(mine);
   index.merge(sharded, false);
   KeyPatterns(patterns_of_tensors(rounds_.spec())).check_all_match(index, "'" + mine.name + "'");
-  for (const TensorInfo& info : index.tensors) element_bytes_[info.name] = info.dtype.bytes;
+  for (const TensorInfo& info : index.tensors) {
+    element_bytes_[info.name] = info.dtype.bytes;
+    received_.of += info.bytes();
+  }
 
   if (rounds_.spec().kind == RequestKind::kExport) {
     open_export(index);
@@ -196,6 +201,8 @@ void Gather::put_own(const std::vector<HeldPiece>& pieces) {
 
 void Gather::put(const std::string& name, const View& piece) {
   rounds_.check();
+  received_.bytes += piece.bytes();
+  rounds_.report_work(received_);
   if (export_) return export_->put(name, piece);
   for (const View& destination : destinations_[name]) copy_shared(piece, destination);
 }

@@ -30,6 +30,7 @@ class Gather {
   Rounds& rounds_;
   std::vector<int> other_receivers_;
   bool receiving_ = false;
+  WorkDone received_;
 
   std::map<std::string, std::int64_t> element_bytes_;
   std::optional<Export> export_;

@@ -30,7 +30,8 @@ void warn_of_foreign_checkpoints(Job& job, Rounds& rounds) {
   std::erase_if(foreign, [](const std::string& name) { return !is_numbered_name(name); });
   if (foreign.empty()) return;
   rounds.trainer().log(SK_LOG_WARNING,
-                       fmt::format("nothing was loaded: in {}, Shardkeep committed none of {}",
+                       fmt::format("nothing was loaded: in {}, Shardkeep committed none of {}. If "
+                                   "another tool wrote them, convert one with `shardkeep import`",
                                    directory.string(), list_names(foreign)));
 }
 
@@ -65,13 +66,20 @@ Names check_own_share(Job& job, Rounds& rounds, const Checkpoint& checkpoint,
   const auto mine = copies.begin() + rounds.rank();
   const auto share = static_cast<int>(std::count(copies.begin(), mine, *mine));
   const auto shares = static_cast<int>(std::count(copies.begin(), copies.end(), *mine));
-  Names problems = checkpoint.check_files(share, shares, [&] { rounds.check(); });
+  ProgressBar bar(job.config.shows_progress && rounds.rank() == 0);
+  const std::string label = "verifying " + checkpoint.path().filename().string();
+  WorkDone work{.of = checkpoint.manifest().bytes()};
+  for (const Attachment& file : checkpoint.manifest().attached) work.of += file.bytes;
+  const auto on_chunk = [&](std::uint64_t bytes) {
+    rounds.check();
+    work.bytes += bytes * shares;  // the other ranks get about as far
+    bar.show(label, work);
+  };
+  Names problems = checkpoint.check_files(share, shares, on_chunk);
   if (!job.config.verifies_hook_files) return problems;
-  for (const std::string& problem :
-       checkpoint.check_attachments(share, shares, [&] { rounds.check(); })) {
-    problems.push_back(problem +
-                       " (a hook wrote it; if that was meant, set checkpoint.verify_hook_files to "
-                       "false)");
+  for (const std::string& problem : checkpoint.check_attachments(share, shares, on_chunk)) {
+    problems.push_back(
+        problem + " (if you changed it on purpose, set checkpoint.verify_hook_files to false)");
   }
   return problems;
 }
@@ -92,7 +100,9 @@ std::optional<std::string> try_candidate(Job& job, Rounds& rounds, const Candida
                                          Choice& choice) {
   if (!candidate.damage.empty()) return candidate.damage;
   if (!candidate.obstacle.empty()) {
-    rounds.fail_for_all(Error(SK_ERROR_IO, "a crash left the hooks' files of {} out of place: {}",
+    rounds.fail_for_all(Error(SK_ERROR_IO,
+                              "a crash left some files of {} out of place: {}. Load it once from a "
+                              "job that may write there",
                               candidate.path, candidate.obstacle));
   }
   const int rank = rounds.rank();
@@ -170,8 +180,10 @@ void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path
     });
     const Path taken = candidate->path;
     for (const std::string& passed : damaged) {
-      rounds.trainer().log(SK_LOG_WARNING, fmt::format("{}; passing over it for {}", passed,
-                                                       taken.filename().string()));
+      rounds.trainer().log(
+          SK_LOG_WARNING,
+          fmt::format("{}; passing over it for {}. Restore it from a copy, or remove it", passed,
+                      taken.filename().string()));
     }
     const auto doubt = explain_doubt(taken, choice.checkpoint->manifest(), candidates.listings());
     if (doubt) rounds.trainer().log(SK_LOG_WARNING, *doubt);

@@ -62,7 +62,7 @@ bool Load::take_found(const std::optional<Path>& path, Found& found) {
   if (path != found.original) checkpoint.reset();
   if (checkpoint && found.is_read_by_hooks && !checkpoint->is_current() &&
       job_.files.status(found.original / kManifestName)) {
-    throw Error(SK_ERROR_IO, "{} was saved over while its hooks' files were read; load it again",
+    throw Error(SK_ERROR_IO, "{} was saved over while its files were read; load it again",
                 found.original.string());
   }
   if (!rounds_.decide(checkpoint != nullptr, are_all_true)) return false;
@@ -119,8 +119,10 @@ std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
     if (saved != nullptr && saved->kind == object.kind) {
       chosen.push_back(*saved);
     } else if (saved != nullptr) {
-      throw Error(SK_ERROR_MISMATCH, "'{}' is another kind of object in {}", object.name,
-                  checkpoint.path().string());
+      throw Error(SK_ERROR_MISMATCH,
+                  "'{}' is another kind of object in {}; track the same kind under that name, or "
+                  "leave it out with load(only=[...])",
+                  object.name, checkpoint.path().string());
     } else if (!object.name.starts_with('@')) {
       Names names;
       for (const ObjectInfo& info : checkpoint.manifest().objects) {
@@ -168,9 +170,15 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
 
   overwritten_ = true;
   decide_unless_taken_away(rounds_, checkpoint.path(), [&] {
+    ProgressBar bar(job_.config.shows_progress && rounds_.rank() == 0);
+    const std::string label = "loading " + checkpoint.path().filename().string();
+    WorkDone work;
+    for (const HeldPiece& piece : pieces) work.of += piece.view.bytes();
     BatchedWriter writer;
     for (const HeldPiece& piece : pieces) {
       rounds_.check();
+      bar.show(label, work);
+      work.bytes += piece.view.bytes();
       const TensorInfo& stored = *checkpoint.find(piece.tensor->info.name);
       writer.fill(piece.view, [&](const View& part) { checkpoint.read(stored, part); });
     }
@@ -192,14 +200,14 @@ void Load::warn_of_other_ranks(const Checkpoint& checkpoint,
                                const std::vector<ObjectInfo>& objects) {
   Names per_rank;
   for (const ObjectInfo& object : objects) {
-    if (object.per_rank) per_rank.push_back(fmt::format("'{}'", object.name));
+    if (object.per_rank) per_rank.push_back(show_object(object.name));
   }
   const int saved_by = checkpoint.manifest().ranks;
   if (saved_by == rounds_.ranks() || per_rank.empty() || rounds_.rank() != 0) return;
   rounds_.trainer().log(
       SK_LOG_WARNING,
       fmt::format("{} was saved on {} ranks and is loaded on {}. Weights and optimizer state are "
-                  "exact, but what each rank had for itself ({}) cannot go on as it would have",
+                  "exact, but per-rank state ({}) is not. For an exact resume, keep the world size",
                   checkpoint.path().filename().string(), saved_by, rounds_.ranks(),
                   list_names(per_rank)));
 }

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "format/names.h"
 
 namespace shardkeep {
 namespace {
@@ -40,7 +41,8 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
     lead = trackers.begin();
     if (!lead->second->info.per_rank && !lead->second->left_out) {
       return roles.warnings.push_back(fmt::format(
-          "'{}' is left out, since no rank that called tracks it", lead->second->info.name));
+          "'{}' is left out, since no rank that called tracks it. Track it on the rank that saves",
+          lead->second->info.name));
     }
   }
   if (lead->second->left_out) return;
@@ -65,11 +67,13 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
     const bool agrees = summary->replicated_digest == lead->second->replicated_digest;
     (agrees ? role.writers : role.own_replicas).push_back(rank);
   }
-  if (has_moved && has_stale_peer) stale.push_back(fmt::format("'{}'", role.info.name));
+  if (has_moved && has_stale_peer) stale.push_back(show_object(role.info.name));
   // A second copy of a model or an optimizer is too much to keep unasked.
   if (role.info.kind != SK_KIND_OTHER && !role.own_replicas.empty()) {
-    roles.warnings.push_back(fmt::format("'{}' is saved as rank {} has it; on {} it differs",
-                                         role.info.name, role.lead, list_ranks(role.own_replicas)));
+    roles.warnings.push_back(
+        fmt::format("'{}' is saved as rank {} has it; on {} it differs. If that is not meant, keep "
+                    "it in sync, or track each rank's under a name of its own",
+                    role.info.name, role.lead, list_ranks(role.own_replicas)));
     role.own_replicas.clear();
   }
   roles.objects.push_back(std::move(role));
@@ -98,11 +102,12 @@ Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
   Roles roles;
   for (const std::string& name : order) assign(roles, trackers[name], callers, moved);
   if (!moved.empty()) {
-    roles.warnings.push_back(fmt::format(
-        "only {} called, and there {} moved on after the last mark; the other ranks' random (RNG) "
-        "streams, buffers and per-rank state are those of the mark, so a resume may not be exact. "
-        "Save on all ranks, or call mark() on all ranks just before",
-        list_ranks(callers), list_names(moved)));
+    roles.warnings.push_back(
+        fmt::format("only {} called save, and there {} changed after the last optimizer step or "
+                    "mark(). The other ranks' RNG state, buffers and per-rank state are saved as "
+                    "they were then, so a resume may not be exact. Save on all ranks, or call "
+                    "keeper.mark() on all ranks just before",
+                    list_ranks(callers), list_names(moved)));
   }
   return roles;
 }

@@ -90,9 +90,9 @@ Description Rounds::describe_as_peer(const Names& objects) {
   Timeline& timeline = agent_.timeline();
   wait_until_done(mark_->reached, "the optimizer's step");
   wait_until_done(timeline.events_within(mark_->baseline, floor_),
-                  "the work that was queued before the save point");
+                  "the work that was queued before the call");
   std::optional<DeviceWait> blocked;
-  if (timeline.has_devices()) blocked.emplace("the trainer to describe its state");
+  if (timeline.has_devices()) blocked.emplace("a state_dict() of the tracked objects");
   Description state = trainer().describe(parts, mark_->kept, objects, spec().sharded_objects);
   blocked.reset();
   if (trainer().is_gated()) {
@@ -223,8 +223,8 @@ void Rounds::set_path(const std::string& path) {
   agent_.change([&](Board&) { request_->path = path; });
 }
 
-void Rounds::set_written_percent(int percent) {
-  agent_.inspect([&](const Board&) { request_->written_percent = percent; });
+void Rounds::report_work(WorkDone work) {
+  agent_.inspect([&](const Board&) { request_->work = work; });
 }
 
 SaveReport Rounds::stop_stopwatch(std::uint64_t bytes) {

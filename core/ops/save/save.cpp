@@ -59,11 +59,11 @@ void Save::run() {
 
     // 2. Copy this rank's pieces into the pool.
     std::vector<DataFile> files = plan(state.objects, setup.roles.objects);
-    rounds_.set_written_percent(0);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
     writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), rounds_.rank(), target,
                     setup.earlier,
                     std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
+    rounds_.report_work(writer_->written());
     writer_->copy([&] { attend(); });
     changes = rounds_.report_changes(state.objects);
   }
@@ -155,10 +155,10 @@ void Save::move_other_branch_away(const Path& target) {
   if (!there || !job_.lineage.is_in_doubt(*there, job_.catalog)) return;
   const Path aside = target.parent_path() / fmt::format("other-{}-{:.8}", name, there->id);
   job_.store->move(target, aside);
-  rounds_.trainer().log(
-      SK_LOG_WARNING,
-      fmt::format("{} had a checkpoint that this job does not descend from. It is now {}", name,
-                  aside.string()));
+  rounds_.trainer().log(SK_LOG_WARNING,
+                        fmt::format("{} held a checkpoint of another run, which was moved to {}. "
+                                    "Remove it if it is not needed",
+                                    name, aside.string()));
 }
 
 void Save::claim_run_of(const Path& target) {
@@ -223,8 +223,10 @@ SaveSetup Save::stage(std::vector<StateReport> reports) {
   Roles roles = assign_roles(summaries, rounds_.callers());
   const std::string& metric = job_.config.retention.metric;
   if (!metric.empty() && !manifest_.metrics.empty() && !manifest_.metrics.contains(metric)) {
-    roles.warnings.push_back(fmt::format(
-        "it has metrics, but no finite '{}', so it cannot be kept as one of the best", metric));
+    roles.warnings.push_back(
+        fmt::format("it has metrics, but no finite '{}', so it cannot be kept as one of the best. "
+                    "Check the spelling of checkpoint.metric",
+                    metric));
   }
   manifest_.step = rounds_.spec().step;
   manifest_.ranks = rounds_.ranks();
@@ -291,7 +293,7 @@ void Save::agree_on_plans(const Changes& changes) {
 }
 
 void Save::attend() {
-  rounds_.set_written_percent(writer_->written_percent());
+  rounds_.report_work(writer_->written());
   rounds_.check();
 }
 

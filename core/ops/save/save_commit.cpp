@@ -98,10 +98,9 @@ void Save::prune_after_commit() {
           if (!job_.is_news(other.id)) return;
           rounds_.trainer().log(
               SK_LOG_WARNING,
-              fmt::format(
-                  "{} (step {}) is not pruned, since this job does not descend from it. Remove it "
-                  "yourself if it is not needed",
-                  other.path.string(), other.step));
+              fmt::format("{} (step {}) is not pruned, since it is of another run or branch than "
+                          "this job. Remove it yourself if it is not needed",
+                          other.path.string(), other.step));
         });
 }
 

@@ -29,7 +29,7 @@ Attachment seal_file(FileSystem& files, const Path& tree, const std::string& pat
   const auto input = open_if_regular(files, tree / path, *status);
   if (!input) return {path};
   files.sync_file(tree / path);
-  return {path, input->size(), checksum_of(*input, [] {})};
+  return {path, input->size(), checksum_of(*input)};
 }
 
 void seal_directory(FileSystem& files, const Path& tree, const Path& within,
@@ -39,7 +39,8 @@ void seal_directory(FileSystem& files, const Path& tree, const Path& within,
   for (const std::string& name : names) {
     const std::string path = within / name;
     if (!is_attachment_path(path)) {
-      throw Error(SK_ERROR_CALL, "a hook wrote '{}', {}", path,
+      throw Error(SK_ERROR_CALL,
+                  "the script wrote '{}' in the checkpoint's folder, {}; choose another name", path,
                   is_reserved_name(path) ? "a name that the checkpoint needs for itself"
                                          : "a path that is too long or too deep");
     }
@@ -101,9 +102,10 @@ void check_fit(FileSystem& files, const Path& tree, const Path& directory) {
     if (!std::binary_search(taken.begin(), taken.end(), name)) continue;
     const bool is_directory = is_real_directory(files.status(tree / name));
     if (is_directory != is_real_directory(files.status(directory / name))) {
-      throw Error(SK_ERROR_CALL,
-                  "a hook wrote a {} in the place of {}, which is none; move that away",
-                  is_directory ? "directory" : "file", (directory / name).string());
+      throw Error(
+          SK_ERROR_CALL,
+          "the save has a {} of the same name as {}, which is of another kind; move that away",
+          is_directory ? "directory" : "file", (directory / name).string());
     }
     if (is_directory) check_fit(files, tree / name, directory / name);
   }
@@ -129,7 +131,7 @@ void remove_attachments(FileSystem& files, const Path& directory, const Names& p
 bool has_foreign_files(FileSystem& files, const Path& checkpoint, const Manifest& manifest) {
   Names paths = paths_of(manifest.attached);
   for (const FileRecord& file : manifest.files) paths.push_back(file.name);
-  paths.emplace_back(kManifestName);
+  paths.insert(paths.end(), {kManifestName, kReadmeName});
   return has_unlisted(files, checkpoint, "", PathSet(paths));
 }
 

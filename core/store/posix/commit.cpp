@@ -51,6 +51,7 @@ void clear_under_tombstone(FileSystem& files, const Path& directory) {
     remove_attachments(files, directory, paths_of(pruned->attached));
   }
   remove_superseded_files(files, directory, Manifest());
+  files.remove(directory / kReadmeName);
   files.sync_directory(directory);
   files.remove(directory / kTombstoneName);
 }
@@ -88,7 +89,7 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
   if (old) inherit(*old, manifest, adds);
   stage_manifest(files, staging, manifest);
 
-  Names names;
+  Names names{kReadmeName};
   for (const FileRecord& file : manifest.files) names.push_back(file.name);
   if (has_draft || !manifest.superseded.empty()) {
     const Path pending = staging.path() / names.emplace_back(pending_name(manifest.id));
@@ -100,7 +101,7 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
   try {
     place_attachments(files, target, manifest);
   } catch (const Error& error) {
-    throw error.within("its hooks' files are not in place until it is loaded");
+    throw error.within("some of its files are not in place until it is loaded");
   }
   if (is_first) files.remove(target / kTombstoneName);
 }
@@ -109,6 +110,7 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
 
 void commit(FileSystem& files, Staging& staging, Manifest& manifest, bool adds) {
   check_sizes(files, staging, manifest);
+  write_whole_file(files, staging.path() / kReadmeName, kReadmeText);
   const Path& target = staging.target();
   manifest.attached.clear();
   manifest.superseded.clear();

@@ -60,7 +60,8 @@ void check_storable(const std::string& name, const at::Tensor& tensor) {
         c10::str(name, " is on ", tensor.device(), ", and only the CPU and CUDA are supported"));
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
-    throw Error(name + " is not a dense tensor, so safetensors cannot hold it");
+    throw Error(
+        name + " is not a dense tensor, so safetensors cannot hold it; convert it with to_dense()");
   }
 }
 

@@ -135,7 +135,7 @@ void Keeper::track(const std::string& name, at::Generator generator) {
 
 void Keeper::add(const std::string& name, std::shared_ptr<detail::Tracked> object) {
   if (name.empty() || name.starts_with('@') || name.find('/') != std::string::npos) {
-    throw Error("'" + name + "' is no name for a tracked object: use no '/' and no leading '@'");
+    throw Error("'" + name + "' cannot name a tracked object: use no '/' and no leading '@'");
   }
   const detail::Objects before = trainer_->objects();
   detail::Objects objects = before;

@@ -1,4 +1,4 @@
-"""Accelerate's Accelerator, with checkpoints that any rank can save. See docs/accelerate.md."""
+"""Accelerate's Accelerator, with checkpoints that any rank can save."""
 
 import functools
 import os
@@ -68,11 +68,26 @@ class Accelerator(accelerate.Accelerator):
 
     @property
     def keeper(self) -> Keeper:
-        """Tracks what is prepared, as "model", "model_1", "optimizer", "scheduler" and so on."""
+        """The `Keeper` that tracks what is prepared, as "model", "optimizer" and so on."""
         return self._prepared.integration.keeper
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
-        """Also takes several models under DeepSpeed and FSDP2."""
+        """As in Accelerate, and tracks the objects for checkpoints. On all ranks.
+
+        Args:
+            *args: Models, optimizers, schedulers and dataloaders. Under DeepSpeed and FSDP2 there
+                may be several models, which stock Accelerate refuses.
+            device_placement: As in Accelerate.
+
+        Returns:
+            The prepared objects, in the same order.
+
+        Raises:
+            RefusedError: An object could not be resumed exactly.
+
+        Example:
+            model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        """
         sharded = args if self.is_fsdp2 else ()
         with self._prepared.preparing(), self._prepared.replaced.watching(sharded):
             if device_placement is None and several_models.is_needed(self, args):
@@ -97,7 +112,7 @@ class Accelerator(accelerate.Accelerator):
         return result
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        """Also takes a list of parameters that was made before FSDP2 replaced them."""
+        """As in Accelerate. The parameters may also be those from before FSDP2 replaced them."""
         current = self._prepared.replaced.current(parameters)
         if not self.is_fsdp2:
             return super().clip_grad_norm_(current, max_norm, norm_type)
@@ -107,7 +122,7 @@ class Accelerator(accelerate.Accelerator):
         return clip(current, max_norm, norm_type=norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> Any:
-        """Likewise."""
+        """As in Accelerate. The parameters may also be those from before FSDP2 replaced them."""
         return super().clip_grad_value_(self._prepared.replaced.current(parameters), clip_value)
 
     def save_state(
@@ -116,7 +131,27 @@ class Accelerator(accelerate.Accelerator):
         safe_serialization: bool = True,
         **save_model_func_kwargs: Any,
     ) -> Path:
-        """From any rank or all. Returns the folder, by default once it is committed."""
+        """Runs the save hooks, and saves all that is prepared or registered. From any rank or all.
+
+        Args:
+            output_dir: The folder. The default is `<checkpoint.dir>/checkpoint-<step>`.
+                With `automatic_checkpoint_naming` it is always the next `checkpoint_N`.
+            safe_serialization: Has no effect, since the files are always safetensors.
+            **save_model_func_kwargs: Have no effect.
+
+        Returns:
+            The folder, once it is on disk. With `checkpoint.asynchronous`, it returns sooner:
+            once the state is copied.
+
+        Raises:
+            RefusedError: The state cannot be saved just now, as during gradient accumulation.
+            RankError: Another rank is lost, or did not come within `control.timeout`.
+            StorageError: The folder cannot be written.
+
+        Example:
+            if accelerator.is_main_process:
+                accelerator.save_state("checkpoints/best")
+        """
         folder = self._save(_expanded(output_dir))
         self._note_checkpoint(folder, self.project_configuration.iteration + 1)
         return folder
@@ -127,7 +162,22 @@ class Accelerator(accelerate.Accelerator):
         load_kwargs: dict[str, Any] | None = None,
         **load_model_func_kwargs: Any,
     ) -> None:
-        """On all ranks. A folder that stock Accelerate wrote is loaded by stock Accelerate."""
+        """Runs the load hooks, and restores all that is prepared or registered. On all ranks.
+
+        Args:
+            input_dir: A checkpoint, or a run's directory. The default is the newest whole
+                checkpoint. A folder that stock Accelerate wrote is loaded by stock Accelerate.
+            load_kwargs: Are used only for such a folder.
+            **load_model_func_kwargs: Are used only for such a folder.
+
+        Raises:
+            NoCheckpointError: There is none. This is also a `FileNotFoundError`.
+            DamagedError: No checkpoint there is whole.
+            MismatchError: It does not fit the prepared objects.
+
+        Example:
+            accelerator.load_state("checkpoints/best")
+        """
         prepared, source = self._prepared, _expanded(input_dir)
         prepared.track()
         folder = source
@@ -156,9 +206,20 @@ class Accelerator(accelerate.Accelerator):
     def unwrap_model(
         self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = False
     ) -> nn.Module:
-        """The model under its own class and names. The live one is left alone.
+        """Gives the model under its own class and names, on any rank. The live one is left alone.
 
-        With `keep_torch_compile`, one whose weights are whole is compiled if it was.
+        Args:
+            model: A prepared model.
+            keep_fp32_wrapper: Whether its forward still runs under autocast.
+            keep_torch_compile: Whether one whose weights are whole stays compiled.
+
+        Returns:
+            The bare module. For a sharded model it is a view, on which `state_dict`,
+            `save_pretrained` and `generate` work from one rank.
+
+        Example:
+            if accelerator.is_main_process:
+                accelerator.unwrap_model(model).save_pretrained("final")
         """
         if not isinstance(model, nn.Module):
             return model
@@ -172,7 +233,21 @@ class Accelerator(accelerate.Accelerator):
         return OptimizedModule(bare, compiled[0].dynamo_ctx)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """From any rank or all. Each caller gets whole tensors, under the bare model's names."""
+        """Gathers a model's weights, from any rank or all.
+
+        Args:
+            model: A prepared model.
+            unwrap: Has no effect on a prepared model.
+
+        Returns:
+            Whole tensors under the bare model's names, on each rank that calls.
+
+        Raises:
+            RankError: Another rank is lost or late.
+
+        Example:
+            weights = accelerator.get_state_dict(model)
+        """
         tracked = self._prepared.model(model)
         if tracked is None:
             state: dict[str, Any] = super().get_state_dict(model, unwrap)
@@ -188,7 +263,22 @@ class Accelerator(accelerate.Accelerator):
         max_shard_size: int | str = "10GB",
         safe_serialization: bool = True,
     ) -> None:
-        """From any rank or all."""
+        """Writes a model's weights, from any rank or all.
+
+        Args:
+            model: A prepared model.
+            save_directory: The folder for its files.
+            max_shard_size: A new file starts at this size.
+            safe_serialization: Whether to write safetensors, for which no rank ever holds the
+                whole model.
+
+        Raises:
+            RankError: Another rank is lost or late.
+            StorageError: The folder cannot be written.
+
+        Example:
+            accelerator.save_model(model, "final")
+        """
         tracked, save_directory = self._prepared.model(model), os.path.expanduser(save_directory)
         if tracked is None:
             super().save_model(model, save_directory, max_shard_size, safe_serialization)
@@ -216,6 +306,11 @@ class Accelerator(accelerate.Accelerator):
         super().end_training()
 
     def free_memory(self, *objects: Any) -> Any:
+        """Also stops tracking, so save first. On all ranks.
+
+        Without this call, an Accelerator that the script drops on several ranks holds its models
+        until the next one prepares.
+        """
         self._prepared.release()
         return super().free_memory(*objects)
 

@@ -1,4 +1,4 @@
-"""diffusers' EMAModel, for sharded models too. See docs/accelerate.md."""
+"""diffusers' EMAModel, for sharded models too."""
 
 import copy
 import functools
@@ -54,6 +54,7 @@ class EMAModel(training_utils.EMAModel):
             self._adopt(weights)
 
     def step(self, parameters: Any) -> None:
+        """Updates the average from the model's parameters. On all ranks, with no collective."""
         given = list(parameters.parameters() if isinstance(parameters, nn.Module) else parameters)
         if self._weights is None and not self._is_unsharded:
             found, self._identities = ShardedWeights.find(given), list(map(id, given))
@@ -74,7 +75,10 @@ class EMAModel(training_utils.EMAModel):
                 shadow.copy_(piece)
 
     def copy_to(self, parameters: Parameters) -> None:
-        """On only some ranks, it changes what their unwrapped model gives, and not the shards."""
+        """Gives the model the averaged weights, from any rank or all.
+
+        If only some ranks call it, it changes what their unwrapped model gives, and not the shards.
+        """
         given = list(parameters)
         weights = ShardedWeights.find(given)
         if weights is None:
@@ -89,12 +93,14 @@ class EMAModel(training_utils.EMAModel):
             weights.write(weights.cut(self._whole().shadow_params))
 
     def store(self, parameters: Parameters) -> None:
+        """Remembers the model's weights for `restore`, on any rank."""
         given = list(parameters)
         weights = self._stored_weights = ShardedWeights.find(given)
         self._written_by_all = False
         super().store(weights.pieces() if weights else given)
 
     def restore(self, parameters: Parameters) -> None:
+        """Undoes `copy_to`. If all ranks called that, all must call this."""
         weights, stored = self._stored_weights, self.temp_stored_params
         if weights is None or stored is None:
             super().restore(parameters)
@@ -108,18 +114,19 @@ class EMAModel(training_utils.EMAModel):
         self._stored_weights = self.temp_stored_params = None
 
     def state_dict(self) -> dict[str, Any]:
-        """With whole tensors."""
+        """Gives the average with whole tensors, from any rank or all."""
         state: dict[str, Any] = _Stock.state_dict(self._whole())
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes whole tensors."""
+        """Takes an average with whole tensors. On all ranks."""
         if self._weights and state_dict.get("shadow_params") is not None:
             pieces = self._weights.cut(state_dict["shadow_params"])
             state_dict = state_dict | {"shadow_params": pieces}
         super().load_state_dict(state_dict)
 
     def save_pretrained(self, path: str) -> None:
+        """Writes the whole average as a model's folder, from any rank."""
         _Stock.save_pretrained(self._whole(), path)
 
     def __shardkeep__(self) -> Averages:

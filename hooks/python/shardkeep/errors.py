@@ -33,7 +33,10 @@ class Error(Exception):
 
 
 class RefusedError(Error):
-    """An argument or the time of the call is wrong, or the state cannot be saved exactly."""
+    """An argument or the time of the call is wrong, or the state cannot be saved exactly.
+
+    Change the script as the message says.
+    """
 
 
 class ConfigError(Error):
@@ -52,19 +55,22 @@ class NoCheckpointError(Error, FileNotFoundError, ValueError):
 
 
 class DamagedError(Error):
-    """A file of the checkpoint is missing, cut short or altered."""
+    """A file of the checkpoint is missing, cut short or altered. Load an older one."""
 
 
 class MismatchError(Error):
-    """The checkpoint is whole, but does not fit the tracked objects or this version."""
+    """The checkpoint is whole, but does not fit the tracked objects or this version.
+
+    You can load a part of it, with `only`.
+    """
 
 
 class RankError(Error):
-    """Another rank is lost or late, or the ranks disagree."""
+    """Another rank is lost or late, or the ranks disagree. Exit, and restart the job."""
 
 
 class StorageError(Error):
-    """The storage has refused, as when the disk is full."""
+    """The storage has refused, as when the disk is full. Make room, and save again."""
 
 
 class Preempted(SystemExit):

@@ -1,4 +1,4 @@
-"""Teaching Shardkeep an engine or a framework. See docs/extending.md."""
+"""Teaching Shardkeep an engine or a framework. See docs/reference/extend.md."""
 
 from shardkeep._core.handle import Callers
 from shardkeep._engines.engine import Engine

@@ -74,7 +74,7 @@ class Keeper:
         """Has the configured strategy shard the model's training, in place. On all ranks.
 
         Args:
-            model: One that no other engine has wrapped.
+            model: A model that no other engine has wrapped.
             units: Modules, or their classes. Each is gathered and reduced as one.
             unit_size: A module with this many elements of its own is a unit too.
             compute: The dtype of the forward and the backward. The defaults of these three are
@@ -97,7 +97,8 @@ class Keeper:
         for one in given:
             if one not in present:
                 raise RefusedError(
-                    f"units has {one!r}, which is no module in the model and no class of one"
+                    f"units has {one!r}, which is neither a module of the model nor the class of "
+                    "one"
                 )
         if unit_size is not None and unit_size < 1:
             raise RefusedError(f"unit_size is {unit_size}, but it counts elements, from 1")
@@ -156,10 +157,11 @@ class Keeper:
         """Gives numbers to the saves of this step, from any rank, for `checkpoint.keep_best`.
 
         Args:
-            **metrics: Numbers, or tensors of one element.
+            **metrics: Numbers, or tensors of one element. One that is not finite is left out. If
+                several ranks give one, the lowest rank's counts.
 
         Raises:
-            RefusedError: One is no number.
+            RefusedError: One is not a number.
 
         Example:
             keeper.set_metrics(eval_loss=loss)
@@ -169,7 +171,7 @@ class Keeper:
                 number = float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise RefusedError(
-                    f"the metric '{name}' is {value!r}, which is no number"
+                    f"the metric '{name}' is {value!r}, which is not a number"
                 ) from None
             self._core.set_metric(name, number)
 
@@ -183,7 +185,7 @@ class Keeper:
             A `Saving`, once the state is copied.
 
         Raises:
-            RefusedError: The state cannot be saved just now, as in mid-accumulation.
+            RefusedError: The state cannot be saved just now, as during gradient accumulation.
             RankError: Another rank is lost, or did not come within `control.timeout`.
             StorageError: The folder cannot be written, or an earlier save has failed unnoticed.
 
@@ -249,11 +251,12 @@ class Keeper:
         """Gathers one object's state, from any rank or all.
 
         Args:
-            name: That which it is tracked under.
-            keys: Shell patterns. Only the tensors that match are gathered, into a flat dict.
+            name: The name that it is tracked under.
+            keys: Shell patterns, such as `"*lora*"`. Only the tensors that match are gathered,
+                into a flat dict.
 
         Returns:
-            Its state, with whole tensors on the CPU.
+            Its state, with whole tensors on the CPU. An optimizer's is keyed by parameter name.
 
         Raises:
             RefusedError: No such object is tracked, or a pattern matches nothing.
@@ -273,7 +276,7 @@ class Keeper:
         """Makes a private whole copy of a model, from any rank or all.
 
         Args:
-            name: That which it is tracked under.
+            name: The name that it is tracked under.
 
         Returns:
             A model of its own class. Running it issues no collective, and changing it leaves
@@ -304,7 +307,7 @@ class Keeper:
         """Writes one model as `shardkeep export` would, from any rank or all.
 
         Args:
-            name: That which it is tracked under.
+            name: The name that it is tracked under.
             directory: Gets safetensors files in Hugging Face's layout.
             keys: Shell patterns, of which a tensor must match one.
             submodule: Or else, the path of a part of the model, such as "text_encoder".

@@ -1,4 +1,4 @@
-"""transformers' Trainer, with checkpoints that are whole or absent. See docs/accelerate.md."""
+"""transformers' Trainer, with checkpoints that are whole or absent."""
 
 import contextlib
 import copy
@@ -68,6 +68,24 @@ class Trainer(transformers.Trainer):
 
     @functools.wraps(transformers.Trainer.train)
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As in transformers. On all ranks.
+
+        Args:
+            resume_from_checkpoint: A checkpoint of any layout, or True for the newest whole one.
+            *args: As in transformers.
+            **kwargs: As in transformers.
+
+        Returns:
+            The `TrainOutput`.
+
+        Raises:
+            RefusedError: Another live job saves in `output_dir`.
+            DamagedError: No checkpoint there is whole.
+            MismatchError: The checkpoint does not fit the model or the optimizer.
+
+        Example:
+            trainer.train(resume_from_checkpoint=True)
+        """
         if self.args.save_strategy != "no":
             self._prepared.integration.claim(self.args.output_dir)
         takes_newest = resume_from_checkpoint is True
@@ -87,7 +105,17 @@ class Trainer(transformers.Trainer):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """From any rank or all, whatever the state-dict type."""
+        """Writes the model for `from_pretrained`, from any rank or all, under any engine.
+
+        Args:
+            output_dir: The folder. The default is that of the training arguments.
+
+        Raises:
+            RankError: Another rank is lost or late.
+
+        Example:
+            trainer.save_model("final")
+        """
         tracked = self._prepared.model(self.model)
         if tracked is None:
             super().save_model(output_dir, _internal_call)

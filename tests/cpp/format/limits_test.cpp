@@ -1,4 +1,4 @@
-// Input that is past the limits in docs/format.md, or made to be slow within them.
+// Input that is past the limits in docs/reference/format.md, or made to be slow within them.
 #include <sys/resource.h>
 #include <unistd.h>
 

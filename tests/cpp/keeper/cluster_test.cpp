@@ -194,10 +194,10 @@ TEST_F(Writing, OneThatMakesProgressIsWaitedForHoweverLongItTakes) {
   writer.copy([] {});
   int checks = 0;
   writer.finish([&] {
-    if (++checks % 3 != 0 || writer.written_percent() == 100) return;
-    const int before = writer.written_percent();
+    if (++checks % 3 != 0 || writer.written().percent() == 100) return;
+    const int before = writer.written().percent();
     writes_allowed.release();
-    while (writer.written_percent() == before) std::this_thread::yield();
+    while (writer.written().percent() == before) std::this_thread::yield();
   });
   EXPECT_GT(checks, 2 * 20 * kPatienceSeconds);
 }
@@ -208,7 +208,7 @@ TEST_F(Writing, OneThatIsStuckFailsAndSaysHowFarItGot) {
   writer.copy([] {});
   writes_allowed.release(2);
   const auto once_half_done = [&] {
-    while (writer.written_percent() < 49) std::this_thread::yield();
+    while (writer.written().percent() < 49) std::this_thread::yield();
   };
   EXPECT_THAT(message_of([&] { writer.finish(once_half_done); }),
               AllOf(HasSubstr("has made no progress for"), HasSubstr("with 49% done")));

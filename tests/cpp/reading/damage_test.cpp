@@ -71,7 +71,7 @@ TEST(Shares, CheckEachAttachmentOnce) {
   for (const auto& [path, content] : written) disk.remove(Path("/saved") / path);
   std::multiset<std::string> problems;
   for (int share = 0; share < 3; ++share) {
-    const Names found = Checkpoint(disk, "/saved").check_attachments(share, 3, [] {});
+    const Names found = Checkpoint(disk, "/saved").check_attachments(share, 3);
     EXPECT_FALSE(found.empty());
     problems.insert(found.begin(), found.end());
   }

@@ -82,7 +82,7 @@ TEST_F(Descending, AnotherBranchIsNeverPrunedAndTakesNoPlace) {
   save(resume("store"), "scratch", {26});
   save(first, "store", {4});
   copy(at("scratch", 26), at("store", 26));
-  EXPECT_THAT(doubt(), HasSubstr("does not descend from checkpoint-26 (step 26)"));
+  EXPECT_THAT(doubt(), HasSubstr("another run or branch than checkpoint-26 (step 26)"));
   save(first, "store", {6, 8}, 2);
   save(resume("store"), "store", {10}, 2);
   save(roll_back(at("store", 10)), "store", {12}, 2);
@@ -143,7 +143,7 @@ TEST_F(Descending, Format1GoesByItsTimeAndIsInDoubtIfItsSequenceDisagrees) {
   as_format_1(3, "10:00:00", 4);
   as_format_1(26, "11:00:00", 3);
   EXPECT_THAT(steps(), ElementsAre(26, 3, 6));
-  EXPECT_THAT(doubt(), HasSubstr("does not descend from checkpoint-3"));
+  EXPECT_THAT(doubt(), HasSubstr("another run or branch than checkpoint-3"));
   save(resume("store"), "store", {27}, 1);
   EXPECT_THAT(steps(), ElementsAre(27, 3));
 }

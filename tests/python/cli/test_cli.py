@@ -1,8 +1,6 @@
 """What all commands share, and those that read one checkpoint: ls, verify and inspect."""
 
-import contextlib
 import os
-import pty
 import re
 import shlex
 import subprocess
@@ -15,6 +13,7 @@ from torch import nn
 
 import shardkeep
 from ranks import BUILD, DEADLINE, cli, report, run
+from terminal import ERASE, Terminal
 from training import Box, Job, Lora
 
 
@@ -164,15 +163,25 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_none(command):
         keeper.track(model=nn.Linear(2000, 2000))
         keeper.save("saved")
     program = [BUILD / "bin/shardkeep", *command.split()]
-    screen, terminal = pty.openpty()
-    shown = b""
-    with subprocess.Popen(program, stdout=subprocess.DEVNULL, stderr=terminal) as process:
-        os.close(terminal)
-        with contextlib.suppress(OSError):  # the end of a terminal
-            while text := os.read(screen, 4096):
-                shown += text
-    os.close(screen)
-    assert process.returncode == 0
-    assert re.search(rb"\] +0% of 16.0 MB.*#\] 100% of", shown)
-    assert b"%" not in shown.rpartition(b"\r\x1b[K")[2]
+    with Terminal() as terminal:
+        process = subprocess.Popen(program, stdout=subprocess.DEVNULL, stderr=terminal.descriptor)
+    assert process.wait() == 0
+    assert re.search(r"\] +0% of 16.0 MB.*#\] 100% of", terminal.shown)
+    assert "%" not in terminal.shown.rpartition(ERASE)[2]
     assert "%" not in cli(*command.split()).stderr
+
+
+def test_ls_fits_100_columns_whatever_a_run_has():
+    long_name = "the-best-so-far-by-validation-loss-" * 2
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=nn.Linear(2, 2))
+        keeper.set_metrics(eval_loss=0.5, **{f"eval_accuracy_{n}": n / 7 for n in range(12)})
+        for name in ("checkpoint-1", long_name, "damaged"):
+            keeper.save(f"checkpoints/{name}").wait()
+    Path("checkpoints/damaged/shardkeep.json").write_text('{"version": 99}')
+    lines = cli("ls").stdout.splitlines()
+    assert max(map(len, lines)) <= 100
+    assert long_name in lines
+    assert sum("eval_loss=0.5 and 12 more" in line for line in lines) == 2
+    (damaged,) = (one for one in report("ls", status=1)["checkpoints"] if "problem" in one)
+    assert damaged["problem"] in " ".join(" ".join(lines).split())

@@ -181,7 +181,7 @@ def test_optimizer_state_takes_the_dtype_of_what_is_stepped():
     assert hop("deepspeed 3 bf16", steps=1)[0] == []
     assert shardkeep.read("out")["optimizer/head.bias/exp_avg"].dtype == torch.float32
     logs, _ = hop("ddp", narrow, steps=1)
-    assert "this engine has no place" in logs[0]
+    assert "this job keeps none" in logs[0]
     assert "was rounded to its weights' dtype" in logs[1]
     assert shardkeep.read("out")["optimizer/head.bias/step"] == 3
 

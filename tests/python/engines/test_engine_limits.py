@@ -77,12 +77,12 @@ def test_an_engine_with_other_internals_is_named():
     def rank_main(rank):
         job = Job("fsdp1 full_shard one_unit")
         del job.model._handle.flat_param._shard_param_infos
-        assert f"FSDP1's internals in torch {torch.__version__.split('+')[0]}" in track(
+        assert f"the internals of FSDP1 in torch {torch.__version__.split('+')[0]}" in track(
             model=job.model
         )
         job = Job("deepspeed 2")
         del job.optimizer.bit16_groups_flat
-        assert "DeepSpeed's internals in deepspeed 0." in track(model=job.model)
+        assert "the internals of DeepSpeed in deepspeed 0." in track(model=job.model)
 
     run(2, rank_main)
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardkeep
-from ranks import manifest_of, run
+from ranks import README, manifest_of, run
 from training import STRATEGIES, Box, Job, Net, assert_near, assert_same, stitch, twin, under
 
 
@@ -46,7 +46,9 @@ def test_safetensors_and_pytorchs_reader_open_the_files(strategy):
 
     manifest = manifest_of("saved")
     names = [file["name"] for file in manifest["files"]]
-    assert sorted([*names, "shardkeep.json"]) == sorted(p.name for p in Path("saved").iterdir())
+    assert sorted([*names, "shardkeep.json", README]) == sorted(
+        p.name for p in Path("saved").iterdir()
+    )
     elements = collections.Counter()
     for name in names:
         with safe_open(f"saved/{name}", "pt") as file:

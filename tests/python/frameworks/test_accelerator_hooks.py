@@ -1,16 +1,18 @@
 """save_state's hooks, names and retention, and the rest of Accelerator's saving."""
 
+import logging
 import os
 from pathlib import Path
 
 import peft
 import pytest
+import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 import shardkeep
 from engines import with_lora
-from frameworks import SHARDED, Script, numbered, twin
+from frameworks import SHARDED, Script, make_accelerator, numbered, twin
 from ranks import Signal, cli, dawdle, error_of, logged, names_in, run, wait_for_request
 from training import assert_near, assert_same, under
 
@@ -205,7 +207,7 @@ def test_a_hook_may_not_take_the_checkpoints_names_or_save_again():
         with accelerator.register_save_state_pre_hook(
             lambda _, __, to: Path(to, "shardkeep.json").touch()
         ):
-            assert "a hook wrote 'shardkeep.json'" in error_of(accelerator.save_state, "out")
+            assert "the script wrote 'shardkeep.json'" in error_of(accelerator.save_state, "out")
         with accelerator.register_save_state_pre_hook(lambda *_: accelerator.keeper.save("inner")):
             assert "a save hook can read state, but not" in error_of(accelerator.save_state, "out")
 
@@ -277,3 +279,24 @@ def test_no_load_hook_runs_on_a_damaged_checkpoint_and_the_automatic_load_passes
     file = next(Path("run/checkpoints/checkpoint_1").glob("*data0*"))
     file.write_bytes(file.read_bytes()[:-1] + b"?")
     assert run(2, load) == [(["checkpoint_0"], "checkpoint_2")] * 2
+
+
+def test_what_a_hook_logs_or_raises_has_no_staging_path():
+    def hook(_, __, folder):
+        logging.getLogger("shardkeep").warning("weights saved in %s", Path(folder, "unet"))
+        logging.getLogger("shardkeep").warning(f"config saved in {folder}/100%.json")
+        Path(folder, "missing/file").touch()
+
+    def rank_main(rank):
+        accelerator = make_accelerator("ddp")
+        accelerator.prepare(torch.nn.Linear(2, 2))
+        accelerator.register_save_state_pre_hook(hook if rank == 0 else lambda *_: None)
+        if rank == 1:
+            return error_of(accelerator.save_state, "run/best")
+        with pytest.raises(FileNotFoundError):
+            accelerator.save_state("run/best")
+        return logged[:2]
+
+    lines, error = run(2, rank_main)
+    assert lines == ["weights saved in best/unet", "config saved in best/100%.json"]
+    assert f"'{Path.cwd()}/run/best/missing/file'" in error

@@ -10,7 +10,7 @@ from accelerate.utils import DataLoaderConfiguration
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from frameworks import Script
+from frameworks import Script, make_accelerator
 from loops import SAMPLES, Loop, Noisy, after, shuffled, streamed
 from ranks import logged, run
 
@@ -143,7 +143,7 @@ def test_a_save_after_breaking_out_keeps_the_place_but_a_look_at_other_data_keep
     def resumed(rank):
         loop, validation = make(1)
         loop.accelerator.load_state("out")
-        assert "had left a data loader after batch 4" in logged[0]
+        assert "had left a dataloader after batch 4" in logged[0]
         return look_at(validation)[0], loop.run_to(6)
 
     run(2, stopped)
@@ -265,3 +265,33 @@ def test_a_loop_that_fetches_ahead_is_warned_in_its_first_steps():
 
     ((warning,),) = run(1, rank_main)
     assert "seems to fetch 1 batch(es) ahead" in warning
+
+
+def test_a_rate_that_stays_as_it_was_is_not_announced():
+    schedules = torch.optim.lr_scheduler
+    makers = {
+        "constant": lambda optimizer: schedules.LambdaLR(optimizer, lambda _: 1),
+        "warmed up": lambda optimizer: schedules.ConstantLR(optimizer, total_iters=1),
+        "later": lambda optimizer: schedules.StepLR(optimizer, 50_000),
+    }
+
+    def rank_main(rank):
+        warnings = {}
+        for name, make in makers.items():
+            accelerator, model = make_accelerator("ddp"), torch.nn.Linear(2, 2)
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            _, optimizer, scheduler = accelerator.prepare(model, optimizer, make(optimizer))
+            if accelerator.num_processes == 1:
+                optimizer.step()
+                scheduler.step()
+                accelerator.save_state(name)
+                continue
+            logged.clear()
+            accelerator.load_state(name)
+            warnings[name] = " ".join(line for line in logged if "scheduler" in line)
+        return warnings
+
+    run(1, rank_main)
+    warnings = run(2, rank_main)[0]
+    assert warnings["constant"] == warnings["warmed up"] == ""
+    assert "runs 2 times as fast. To keep" in warnings["later"]

@@ -7,6 +7,7 @@ import shutil
 
 import accelerate
 import diffusers
+import peft
 import pytest
 import torch
 import transformers
@@ -15,6 +16,7 @@ import shardkeep
 from engines import with_lora
 from frameworks import UNET_UNITS, Script, adam, make_accelerator, own_share, tiny_unet
 from ranks import Signal, cli, error_of, names_in, run
+from shardkeep.diffusers import EMAModel
 from trainers import make_trainer
 from training import assert_near, assert_same, seeded, under
 
@@ -26,20 +28,29 @@ def save_encoder():
 
 
 class DreamBooth:
-    def __init__(self, kind, trains_encoder=True, seed=0):
+    def __init__(self, kind, trained="encoder", seed=0):
+        """It trains the "unet", the "encoder" too, or only an "adapter"."""
+        trains_encoder = trained == "encoder"
         options = {"units": UNET_UNITS, "gradient_accumulation_steps": 2}
         self.accelerator = accelerator = make_accelerator(kind, **options)
-        self.unet = seeded(tiny_unet, seed)
+        self.unet = seeded(tiny_unet, 0 if trained == "adapter" else seed)
+        if trained == "adapter":
+            lora = peft.LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False)
+            seeded(lambda: self.unet.requires_grad_(False).add_adapter(lora), seed)
         self.encoder = transformers.CLIPTextModel.from_pretrained("encoder")
         self.encoder.requires_grad_(trains_encoder)
         optimizer = adam(itertools.chain(self.unet.parameters(), self.encoder.parameters()))
         scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
         self.models = [self.unet, self.encoder] if trains_encoder else [self.unet]
+        # DDP takes no module without weights.
+        loss = torch.nn.functional.mse_loss if kind == "ddp" else torch.nn.MSELoss()
         *self.models, self.optimizer, self.scheduler, self.loss = accelerator.prepare(
-            *self.models, optimizer, scheduler, torch.nn.MSELoss()
+            *self.models, optimizer, scheduler, loss
         )
         self.unet, self.encoder = [*self.models, self.encoder][:2]
         accelerator.register_save_state_pre_hook(self.on_save)
+        self.ema = EMAModel(self.unet.parameters())
+        accelerator.register_for_checkpointing(self.ema)
 
     def on_save(self, models, weights, folder):
         for model in models[:-1] if self.accelerator.is_main_process else ():
@@ -60,29 +71,33 @@ class DreamBooth:
                 self.optimizer.step()
                 self.scheduler.step()
                 self.optimizer.zero_grad()
+            if self.accelerator.sync_gradients:
+                self.ema.step(self.unet.parameters())
         if self.accelerator.is_main_process:
             self.accelerator.save_state(f"{self.accelerator.distributed_type.name}-{last}")
         self.accelerator.wait_for_everyone()
 
 
+IN_CI = [("fsdp2", "encoder"), ("deepspeed 3", "encoder"), ("deepspeed 3", "unet")]
+# The table of docs/guides/diffusers.md.
+KINDS = ["ddp", "fsdp1 full_shard", "fsdp2", "deepspeed 1", "deepspeed 2", "deepspeed 3"]
+
+
 @pytest.mark.parametrize(
-    ("kind", "trains_encoder"),
+    ("kind", "trained"),
     [
-        ("fsdp2", True),
-        ("deepspeed 3", True),
-        ("deepspeed 3", False),
-        pytest.param("deepspeed 1", True, marks=pytest.mark.variant),
-        pytest.param("deepspeed 2", True, marks=pytest.mark.variant),
+        pytest.param(*case, marks=() if case in IN_CI else pytest.mark.variant)
+        for case in itertools.product(KINDS, ["unet", "adapter", "encoder"])
     ],
 )
-def test_a_script_with_a_text_encoder_goes_on_from_one_process_as_that_would(kind, trains_encoder):
+def test_a_script_with_a_text_encoder_goes_on_from_one_process_as_that_would(kind, trained):
     def alone(rank):
-        script = DreamBooth("local", trains_encoder)
+        script = DreamBooth("local", trained)
         script.train(0, 1)
         script.train(1, 2)
 
     def resumed(rank):
-        script = DreamBooth(kind, trains_encoder, seed=1)
+        script = DreamBooth(kind, trained, seed=1)
         script.accelerator.load_state("NO-1")
         script.train(1, 2)
         return f"{script.accelerator.distributed_type.name}-2"
@@ -90,12 +105,14 @@ def test_a_script_with_a_text_encoder_goes_on_from_one_process_as_that_would(kin
     save_encoder()
     run(1, alone)
     folder = run(2, resumed)[0]
-    assert folder in ("FSDP-2", "DEEPSPEED-2")
+    assert folder in ("MULTI_CPU-2", "FSDP-2", "DEEPSPEED-2")
     saved = shardkeep.read(folder)
     assert_near(saved, shardkeep.read("NO-2"))
+    if trained == "adapter":
+        return
     unet = diffusers.UNet2DConditionModel.from_pretrained(folder, subfolder="unet")
     assert_same(unet.state_dict(), under("model", saved))
-    if trains_encoder:
+    if trained == "encoder":
         encoder = transformers.CLIPTextModel.from_pretrained(folder, subfolder="text_encoder")
         assert_same(encoder.state_dict(), under("model_1", saved))
 

@@ -145,7 +145,7 @@ def test_an_object_that_only_a_pickle_can_hold_is_left_out_with_a_warning():
         ("link", [], "overlaps the source"),
         ("taken", [], "is not an empty folder"),
         ("taken/notes", [], "is not an empty folder"),
-        ("out", ["--object", "a/b"], "is no name for an object"),
+        ("out", ["--object", "a/b"], "cannot name an object"),
         ("out", ["--step", "-1"], "steps count from 0"),
     ],
 )

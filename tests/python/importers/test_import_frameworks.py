@@ -118,7 +118,7 @@ def test_accelerate_resumes_on_another_engine_and_rank_count(saver, loader, rank
     assert (report["format"], report["step"]) == ("accelerate", 2)
     assert report["objects"] == ["model", "optimizer", "scheduler", "custom"]
     assert [one.partition(",")[0] for one in report["warnings"]] == [
-        "the random streams of its 2 ranks are left out"
+        "the RNG state of its 2 ranks is left out"
     ]
     assert sorted(one.name for one in Path("out").iterdir() if "shardkeep" not in one.name) == []
     assert resume(loader, ranks) == []

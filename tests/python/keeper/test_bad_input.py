@@ -44,7 +44,7 @@ def test_a_mistake_in_toml(text, expected):
 
 def test_a_mistake_in_a_dict_or_a_path():
     assert "did you mean 'keep'?" in error_of(shardkeep.Keeper, {"checkpoint": {"Keep": 1}})
-    assert "of no type that TOML has" in error_of(shardkeep.Keeper, {"checkpoint": {"keep": {1}}})
+    assert "its values must be strings" in error_of(shardkeep.Keeper, {"checkpoint": {"keep": {1}}})
     assert "absent.toml: No such file" in error_of(shardkeep.Keeper, "absent.toml")
     assert "expected a string or a path" in error_of(shardkeep.Keeper, 3)
 
@@ -347,4 +347,4 @@ def test_wrong_arguments_of_shard():
     with shardkeep.Keeper() as keeper:
         assert "not a dtype" in error_of(keeper.shard, Net(), compute="bf16")
         assert "units has 'Linear'" in error_of(keeper.shard, Net(), "Linear")
-        assert "no module in the model" in error_of(keeper.shard, Net(), Net())
+        assert "neither a module of the model" in error_of(keeper.shard, Net(), Net())

@@ -71,7 +71,7 @@ def test_a_caller_gives_its_current_stream_and_warns_if_it_is_alone(callers):
 
     warnings = run(2, script)[0]
     assert len(warnings) == (callers == [0])
-    assert all("those of the mark" in text and "'@random'" in text for text in warnings)
+    assert all("saved as they were then" in text and "the RNG state" in text for text in warnings)
 
 
 @pytest.mark.parametrize("write", ["tensor", "data", "sparse", "cast"])

@@ -271,7 +271,7 @@ def test_ctrl_c_ends_the_wait_in(call):
         keeper.close()
 
     def is_waiting():
-        return status()["ranks"][0]["phase"] in ("in a keeper call", "closing")
+        return status()["ranks"][0]["phase"] in ("in a call of Shardkeep", "closing")
 
     run(2, script)
 

@@ -226,7 +226,7 @@ def test_a_peer_that_has_begun_a_step_that_the_caller_has_not_is_an_error():
                 keeper.save("after")
         return message
 
-    assert "rank 1 has begun an optimizer step that the caller" in run(2, script)[0]
+    assert "rank 1 has begun an optimizer step that the calling rank" in run(2, script)[0]
     assert names_in(".") == ["after"]
 
 

@@ -180,7 +180,7 @@ def test_frozen_weights_that_differ_are_refused_before_the_first_step():
             dist.barrier()
             return error_of(job.optimizer.step)
 
-    assert all("differ at second.bias@frozen" in error for error in run(2, script))
+    assert all("differ at second.bias (frozen)" in error for error in run(2, script))
 
 
 def test_optimizer_state_that_differs_is_refused_though_the_weights_agree():

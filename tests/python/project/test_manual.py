@@ -1,66 +1,50 @@
-"""The manual's examples run, its links lead somewhere, and it has all that is public."""
+"""The manual's other examples run, and it has all that is public. `./dev docs` checks its links."""
 
 import importlib
 import inspect
-import os
 import pkgutil
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import yaml
+from accelerate.commands.launch import launch_command_parser
 
 import shardkeep
+from frameworks import make_accelerator
+from manual import PAGES, blocks_of, shell
 from native import ROOT, output_of
 from ranks import cli, names_in, run
 from sharded import Block, Net, loss_of
 
-PAGES = {
-    page.name: page.read_text() for page in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
-}
 PUBLIC_MODULES = ["accelerate", "diffusers", "errors", "extend", "keeper", "run", "transformers"]
-REFERENCES = ["python", "accelerate", "extending"]
-
-SCRIPT = """
-import accelerate, torch
-accelerator = accelerate.Accelerator(cpu=True)
-accelerator.prepare(torch.nn.Linear(2, 2))
-if accelerator.is_main_process:
-    accelerator.save_state("saved")
-accelerator.end_training()
-"""
 
 
-def blocks(language):
+def blocks(wanted):
+    """test_guides.py runs the whole scripts."""
     return [
-        pytest.param(code, id=f"{name}-{number}")
-        for name, text in PAGES.items()
-        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S))
+        pytest.param(code, id=f"{Path(page).stem}-{number}")
+        for page in PAGES
+        for number, (language, file, code) in enumerate(blocks_of(page))
+        if language == wanted and not (file and language == "python")
     ]
 
 
-def shell(code):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    return output_of("bash", "-euxc", code, env=os.environ | {"PATH": path}, timeout=200)
-
-
-def test_no_block_is_of_a_language_that_nothing_runs():
-    # tests/libtorch/manual_test.cpp has the one in C++, and test_launchers.py the one in bash.
-    languages = re.findall(r"^```(.*)\n(?s:.*?)^```", "".join(PAGES.values()), re.M)
-    assert set(languages) == {"bash", "cmake", "cpp", "python", "sh", "text", "toml", "yaml"}
-    assert languages.count("cpp") == 1
+def test_no_block_is_of_a_language_that_nothing_checks():
+    languages = [language for page in PAGES for language, _, _ in blocks_of(page)]
+    checked = {"bash", "cmake", "console", "cpp", "python", "sh", "text", "toml", "yaml"}
+    assert set(languages) == checked
+    assert languages.count("cpp") == 1  # tests/installed builds it
 
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python(code):
     def rank_main(rank):
         model = Net()
-        is_loop = "train_one_step" in code
-        if is_loop:
+        if "train_one_step" in code:
             model = torch.nn.parallel.DistributedDataParallel(model)
         optimizer = torch.optim.SGD(model.parameters(), 0.001)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
@@ -71,21 +55,39 @@ def test_python(code):
             optimizer.zero_grad()
 
         names = locals() | {"Block": Block, "shardkeep": shardkeep, "torch": torch}
-        if not code.startswith("keeper."):
+        if "accelerator." in code:
+            accelerator = make_accelerator("fsdp2", units=[])
+            model, _ = accelerator.prepare(model, optimizer)
+            exec(code, names | {"accelerator": accelerator, "model": model})
+            return accelerator.save_state()
+        if "keeper." not in code or "Keeper(" in code or "Integration(" in code:
             return exec(code, names)
         with shardkeep.Keeper() as keeper:
-            keeper.track(model=model)
+            keeper.track(model=model, optimizer=optimizer)
+            if "keeper.load(" in code:
+                keeper.save().wait()
             exec(code, names | {"keeper": keeper})
             dist.barrier()
 
     run(2, rank_main)
-    assert bool(names_in()) == ("keeper.save()" in code or "integration.save(" in code)
+    assert bool(names_in()) == bool(re.search(r"\.save\(|\.load\(|accelerator\.", code))
+
+
+@pytest.mark.parametrize("code", blocks("bash"))
+def test_a_command_for_gpus_or_a_cluster_is_well_formed(code):
+    shell(code, "-n")
+    for line in re.findall(
+        r"^accelerate launch (.*?) (?:-m )?\S+\.(?:py|run)\b", code.replace("\\\n", ""), re.M
+    ):
+        launch_command_parser().parse_args([*line.split(), "train.py"])
+    for command, rest in re.findall(r"^shardkeep ([a-z]+) (.*)", code, re.M):
+        assert all(flag in cli(command, "--help").stdout for flag in re.findall(r"--\S+", rest))
 
 
 @pytest.mark.parametrize("code", blocks("toml"))
 def test_toml(code):
     if "mine/build" in code:
-        shell(re.search(r"```sh\n(.*?)shardkeep check-plugin", PAGES["strategies.md"], re.S)[1])
+        return  # test_guides.py trains with it
     Path("shardkeep.toml").write_text(code)
     result = cli("config", "shardkeep.toml")
     assert result.returncode == 0, result.stderr
@@ -103,7 +105,8 @@ def test_a_kubernetes_job_is_not_failed_by_a_preemption(code):
 @pytest.mark.parametrize("code", blocks("cmake"))
 def test_cmake_is_as_in_a_sample_that_is_built(code):
     def lines_of(text):
-        return set(re.sub(r"(target_\w+\()\w+", r"\1", text).splitlines())
+        text = re.sub(r"(target_\w+\()\w+", r"\1", text)
+        return set(re.findall(r"^(?:cmake_|find_|target_).*", text, re.M))
 
     samples = ROOT.glob("samples/*/CMakeLists.txt")
     assert any(lines_of(code) <= lines_of(file.read_text()) for file in samples)
@@ -117,7 +120,6 @@ def test_shell(code):
         assert all(f"\n  {name} " in usage for name in re.findall(r"^\./dev (\w+)", code, re.M))
         return
     shutil.copytree(ROOT / "samples", "samples")
-    Path("train.py").write_text(SCRIPT)
     Path("accelerate.yaml").write_text("distributed_type: FSDP\n")
     if "checkpoints" in code and "cmake" not in code:
         with shardkeep.Keeper() as keeper:
@@ -125,53 +127,29 @@ def test_shell(code):
             keeper.save()
     Path("run/checkpoint-400").mkdir(parents=True)
     torch.save(Net().state_dict(), "run/checkpoint-400/pytorch_model.bin")
-    shell(code)
-    assert Path("saved/shardkeep.json").exists() == ("train.py" in code)
+    shell(code, "-eux")
 
 
-def test_each_link_leads_to_a_file_and_a_heading():
-    for name, text in PAGES.items():
-        folder = ROOT if (ROOT / name).exists() else ROOT / "docs"
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-            target = folder / (path or name)
-            assert target.exists(), (name, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-                anchors = [re.sub(r"[^\w -]", "", line).replace(" ", "-") for line in headings]
-                assert anchor in anchors, (name, path, anchor)
-    assert all(f"{name})" in PAGES["README.md"] for name in PAGES.keys() - {"README.md"})
+def test_the_readme_leads_to_each_page():
+    assert all(f"({page})" in PAGES["README.md"] for page in PAGES.keys() - {"README.md"})
 
 
-def test_each_toml_key_has_an_entry():
-    keys = re.findall(r'Key\{"(\w+)", "(\w+)"', (ROOT / "core/config/config.cpp").read_text())
-    rows = " ".join(re.findall(r"^\| (`[^|]*) \|", PAGES["configuration.md"], re.M))
-    assert set(re.findall(r"`(strategy|checkpoint|control)\.(\w+)`", rows)) == set(keys)
-
-
-def test_each_command_and_option_has_an_entry():
-    _, *sections = PAGES["cli.md"].split("\n## ")
-    entries = {section.split()[0]: section for section in sections}
+def test_each_command_has_an_entry():
+    entries = re.findall(r"<!-- generated: command (\S+) -->", PAGES["docs/reference/cli.md"])
     listed = cli("--help").stdout.split("Subcommands:")[1].split("\n\n")[0]
     assert set(re.findall(r"^  ([a-z-]+) ", listed, re.M)) == set(entries)
-    for command, entry in entries.items():
-        usage = cli(command, "--help").stdout
-        assert "Examples:" in usage
-        options = set(re.findall(r"^  (--[a-z-]+)", usage, re.M)) - {"--json"}
-        if "[PATH]" in entry:
-            options.remove("--config")
-        assert options == set(re.findall(r"--[a-z][a-z-]*", entry)), command
+    assert all("Examples:" in cli(command, "--help").stdout for command in entries)
 
 
 def test_each_public_name_has_an_entry_and_no_other_is_public():
     modules = [module.name for module in pkgutil.iter_modules(shardkeep.__path__)]
     assert sorted(n for n in modules if n[0] != "_" and n != "native") == PUBLIC_MODULES
-    # The name that a code span starts with, or ends a dotted path with.
-    spans = re.findall(r"`([^`\n]+)`", "".join(PAGES[f"{name}.md"] for name in REFERENCES))
-    words = set(re.findall(r"^(?:shardkeep\.[\w.]*?)?(\w+)(?:\(|$)", "\n".join(spans), re.M))
+    text = PAGES["docs/reference/python.md"] + PAGES["docs/reference/extend.md"]
+    entries = set(re.findall(r"^(?:##+ |\| `shardkeep\.)([\w.]+)", text, re.M))
     for name in ("shardkeep", *(f"shardkeep.{name}" for name in PUBLIC_MODULES)):
         module = importlib.import_module(name)
         for public in module.__all__:
-            assert public in words
+            assert public in entries
             value = getattr(module, public)
             is_exception = inspect.isclass(value) and issubclass(value, BaseException)
             assert is_exception or "Example:" in value.__doc__, public
@@ -179,4 +157,4 @@ def test_each_public_name_has_an_entry_and_no_other_is_public():
                 continue
             stock = [base for base in value.__mro__ if not base.__module__.startswith("shardkeep")]
             members = {m for m in dir(value) if not any(hasattr(base, m) for base in stock)}
-            assert {member for member in members if member[0] != "_"} <= words, public
+            assert {f"{public}.{one}" for one in members if one[0] != "_"} <= entries

@@ -136,7 +136,7 @@ def test_ranks_that_differ_in_their_marks_or_settings_are_told():
         return different, message
 
     (different, message), _ = run(2, script)
-    assert "rank 0 and rank 1 differ in when they save unasked" in different
+    assert "rank 0 and rank 1 differ in their automatic saves" in different
     assert "rank 1 went on without it. Call mark() at the same place on all ranks" in message
 
 

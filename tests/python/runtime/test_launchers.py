@@ -16,7 +16,7 @@ from ranks import DEADLINE, IS_SOAK, cli, names_in, wait_until
 from sandbox import isolated
 
 JOB = Path(__file__).parents[1] / "support" / "launched_job.py"
-MANUAL = Path(__file__).parents[3] / "docs/preemption.md"
+MANUAL = Path(__file__).parents[3] / "docs/guides/cluster.md"
 STEP_SECONDS = 35 if IS_SOAK else 2
 ACCELERATE = "accelerate launch --num_machines=1 --mixed_precision=no --dynamo_backend=no"
 LAUNCHERS = {

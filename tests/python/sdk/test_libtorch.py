@@ -75,11 +75,6 @@ def test_the_gate_between_hosts():
     sandboxed(lambda: run_cpp(3, "Gate.*", Hosts(2, share_disk=True).placing(0, 1, 1)))
 
 
-def test_the_guides_example():
-    run_cpp(1, "Manual.*")
-    assert shardkeep.read("checkpoints/checkpoint-1000")["model/head.weight"].shape == (1, 7)
-
-
 # As in saving_test.cpp, which takes their settings from the checkpoint.
 OPTIMIZERS = {
     "Adam": lambda model: torch.optim.Adam(model.parameters(), 0.002, eps=1e-3, amsgrad=True),

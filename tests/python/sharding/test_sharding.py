@@ -260,7 +260,7 @@ def test_a_freed_weight_can_be_touched_and_misuse_is_named():
             assert "would give this rank's slices" in error_of(model.state_dict)
             penalty = sum(parameter.square().sum() for parameter in model.parameters())
             assert "used outside its unit's forward" in error_of(penalty.backward)
-            assert "no module in the model" in error_of(keeper.shard, Net(), [nn.Conv1d])
+            assert "neither a module of the model" in error_of(keeper.shard, Net(), [nn.Conv1d])
             wrapped = nn.parallel.DistributedDataParallel(Net())
             assert "another engine has wrapped" in error_of(keeper.shard, wrapped)
             model.double()

@@ -55,7 +55,7 @@ def test_one_that_arrives_during_a_job_is_kept_and_every_later_load_tells_of_it(
     start, (on_load, on_pruning) = train("store", 1, keep=1)
     assert "checkpoint-4 (step 4) is taken since it was saved last" in on_load
     assert (start, on_pruning, steps_in("store")) == (4, warning, [5, 9])
-    assert "does not descend from checkpoint-9" in cli("export", "store", "out").stderr
+    assert "another run or branch than checkpoint-9" in cli("export", "store", "out").stderr
 
 
 def test_one_whose_number_the_job_reaches_is_moved_out_of_the_way():
@@ -63,7 +63,7 @@ def test_one_whose_number_the_job_reaches_is_moved_out_of_the_way():
     train("scratch", 2, "store")
     _, (warning,) = train("store", 2, during=lambda step: step == 2 and copy_back(3))
     (aside,) = Path("store").glob("other-checkpoint-3-*")
-    assert warning.endswith(f"It is now {aside.resolve()}")
+    assert f"was moved to {aside.resolve()}. " in warning
     assert manifest_of(aside)["id"] == manifest_of("scratch/checkpoint-3")["id"]
     assert cli("verify", "store", "--all").stdout.count("is whole") == 4
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import shardkeep
-from ranks import IS_SOAK, cli, error_of, run
+from ranks import IS_SOAK, README, cli, error_of, run
 from training import Job, Lora, assert_same, stitch
 
 pytestmark = pytest.mark.soak
@@ -58,7 +58,7 @@ def saved():
 
 
 def test_damage_to_any_file_is_named_and_leaves_the_model_alone(saved):
-    files = list(Path("saved").iterdir())
+    files = [file for file in Path("saved").iterdir() if file.name != README]
     assert len(files) == 7
     job = Job("local", Lora, seed=9)
     job.step()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardkeep
-from ranks import error_of, launch, logged, manifest_of, names_in, run, wait_until
+from ranks import README, error_of, launch, logged, manifest_of, names_in, run, wait_until
 from training import (
     Job,
     Lora,
@@ -144,7 +144,7 @@ def test_a_save_over_a_checkpoint_leaves_the_files_of_others_alone():
     assert_same(shardkeep.read("out"), twin(2))
     assert all(Path("out", name).read_text() == name for name in foreign)
     listed = [file["name"] for file in manifest_of("out")["files"]]
-    assert names_in("out") == sorted([*listed, *foreign[::2], "notes", "shardkeep.json"])
+    assert names_in("out") == sorted([*listed, *foreign[::2], "notes", "shardkeep.json", README])
 
 
 def test_retention_goes_by_commit_and_spares_other_names():

@@ -130,7 +130,7 @@ def test_hooks_that_may_have_read_another_checkpoints_files_stop_the_load():
         )
         return error_of(ours.load_state, "first")
 
-    assert "was saved over while its hooks' files were read" in run(1, script)[0]
+    assert "was saved over while its files were read" in run(1, script)[0]
 
 
 @pytest.mark.parametrize("may_be_raised", [True, False])

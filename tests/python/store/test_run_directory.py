@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import shardkeep
 from frameworks import Script
-from ranks import CLAIM, Signal, cli, error_of, launch, logged, manifest_of, names_in, run
+from ranks import CLAIM, README, Signal, cli, error_of, launch, logged, manifest_of, names_in, run
 from sandbox import refuse_system_call
 from trainers import make_trainer
 from training import Job, assert_near, twin
@@ -61,7 +61,9 @@ def test_metrics_that_lack_the_configured_one_are_warned_of():
     def script(rank):
         settings = {"keep_best": 1, "metric": "val_loss", "best": "lowest"}
         with Job("local").keeper({"checkpoint": settings}) as keeper:
-            assert "'loss' is 'low', which is no number" in error_of(keeper.set_metrics, loss="low")
+            assert "'loss' is 'low', which is not a number" in error_of(
+                keeper.set_metrics, loss="low"
+            )
             keeper.set_metrics(loss=0.5)
             keeper.save()
         return logged
@@ -273,3 +275,18 @@ def test_a_save_onto_the_runs_directory_warns_that_a_resume_would_miss_it():
 
     ((warning,),) = run(1, rank_main)
     assert "is checkpoint.dir itself" in warning
+
+
+def test_a_checkpoint_says_what_it_is_and_does_not_need_that_note():
+    job = Job("local")
+    with job.keeper({"checkpoint": {"keep": 1}}) as keeper:
+        Path("own").mkdir()
+        Path("own/README.txt").write_text("mine")
+        for path in (None, "own", "own", None):
+            job.step()
+            note = keeper.save(path).wait() / README
+            assert "shardkeep export FOLDER" in note.read_text()
+        assert Path("own/README.txt").read_text() == "mine"
+        assert names_in() == ["checkpoint-4"]
+        note.unlink()
+        assert keeper.load() == 4

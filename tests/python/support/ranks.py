@@ -26,6 +26,7 @@ import shardkeep
 DEADLINE = 60
 IS_SOAK = os.environ.get("SHARDKEEP_SOAK") == "1"
 CLAIM = "_shardkeep-job.json"
+README = "README-shardkeep.txt"
 BUILD = Path(__file__).parents[3] / "build"
 
 _fork = multiprocessing.get_context("fork")

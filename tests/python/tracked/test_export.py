@@ -239,7 +239,7 @@ def test_a_quantized_models_scales_are_not_rounded():
 def test_a_file_size_may_have_a_fraction():
     save(model=nn.ParameterList([torch.ones(150) for _ in range(4)]))
     assert len(report("export", "saved", "out", "--max-file-size", "1.5kB")["files"]) == 2 + 1
-    for size, cause in (("5XB", "xb unit not recognized"), ("big", "'big' is no size")):
+    for size, cause in (("5XB", "xb unit not recognized"), ("big", "'big' is not a size")):
         assert cause in report("export", "saved", "out", "--max-file-size", size, status=2)["error"]
 
 

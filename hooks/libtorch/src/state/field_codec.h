@@ -1,4 +1,4 @@
-// Fields as the values of docs/format.md, which Python reads and writes too.
+// Fields as the values of docs/reference/format.md, which Python reads and writes too.
 #pragma once
 
 #include <functional>

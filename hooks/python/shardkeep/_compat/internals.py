@@ -38,7 +38,8 @@ def unknown_version(feature: str, module: str, cause: str) -> RefusedError:
     version = getattr(importlib.import_module(package), "__version__", "of this Python")
     return RefusedError(
         f"the internals of {feature} in {package} {version} are not known to this Shardkeep "
-        f"({cause}). Install a version that docs/support.md lists"
+        f"({cause}). Upgrade Shardkeep, or install a version that its docs/reference/support.md "
+        "lists"
     )
 
 

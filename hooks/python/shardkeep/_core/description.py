@@ -185,10 +185,21 @@ def check_storable(name: str, tensor: torch.Tensor) -> None:
             "its tied weights again, and compute its non-persistent buffers"
         )
     if not (tensor.is_cpu or tensor.is_cuda):
-        raise RefusedError(f"{name} is on {tensor.device}, and only the CPU and CUDA are supported")
+        raise RefusedError(
+            f"{name} is on {tensor.device}, and only the CPU and CUDA are supported; move it to "
+            "one of them"
+        )
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise RefusedError(f"{name} is not a dense tensor, so safetensors cannot hold it")
+        raise RefusedError(
+            f"{name} is not a dense tensor, so safetensors cannot hold it; convert it with "
+            "to_dense()"
+        )
     if tensor.dtype not in dtypes.NAMES:
-        raise RefusedError(f"{name} is {tensor.dtype}, which safetensors cannot hold")
+        raise RefusedError(
+            f"{name} is {tensor.dtype}, which safetensors cannot hold; cast it to another dtype"
+        )
     if hasattr(tensor, "__tensor_flatten__"):
-        raise RefusedError(f"{name} is a {type(tensor).__name__}, whose memory layout is not known")
+        raise RefusedError(
+            f"{name} is a {type(tensor).__name__}, whose memory layout Shardkeep does not know; "
+            "use a plain tensor, or describe it with shardkeep.extend.Weight"
+        )

@@ -248,4 +248,7 @@ def _plain_setting(value: object) -> object:
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
-    raise ConfigError(f"the configuration has {value!r}, which is of no type that TOML has")
+    raise ConfigError(
+        f"the configuration has {value!r}, but its values must be strings, numbers, booleans, "
+        "paths, lists or dicts"
+    )

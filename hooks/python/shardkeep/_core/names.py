@@ -11,7 +11,7 @@ def numbered(name: str, index: int) -> str:
 
 def check_object_name(name: str, kind: type[Error] = RefusedError) -> None:
     if not name or "/" in name or name.startswith("@"):
-        raise kind(f"{name!r} is no name for an object: use no '/' and no leading '@'")
+        raise kind(f"{name!r} cannot name an object: use no '/' and no leading '@'")
 
 
 def list_some(names: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
 
     Raises:
         NoCheckpointError: There is none.
-        DamagedError: It is not whole.
+        DamagedError: It is not whole. Unlike a load, this does not turn to an older one.
 
     Example:
         weight = shardkeep.read("checkpoints")["model/head.weight"]

@@ -40,17 +40,17 @@ class Saving:
 
     @property
     def bytes(self) -> int | None:
-        """Of all ranks' data files. Like the times, None until the checkpoint is committed."""
+        """The size of all ranks' data files. Like the times, it is None until the commit."""
         return report.bytes if (report := self._report()) else None
 
     @property
     def blocked_seconds(self) -> float | None:
-        """For which `save`, and the next step's wait for the copy, held this rank."""
+        """How long `save`, and the next step's wait for the copy, held this rank."""
         return report.blocked_seconds if (report := self._report()) else None
 
     @property
     def total_seconds(self) -> float | None:
-        """From this rank's call to the commit."""
+        """The time from this rank's call to the commit."""
         return report.total_seconds if (report := self._report()) else None
 
     def _report(self) -> SaveReport | None:

@@ -185,11 +185,15 @@ class Zero3Weight(Weight):
         is_quantized = parameter.is_floating_point() and not stored.is_floating_point()
         if stored.final_location == "nvme" or is_quantized:
             raise RefusedError(
-                f"DeepSpeed keeps {name} on NVMe or quantized, which is not supported"
+                f"DeepSpeed keeps {name} on NVMe or quantized, which is not supported; turn that "
+                "off in DeepSpeed's config"
             )
         ranks = parameter.ds_process_group.size()
         if dist.is_initialized() and ranks != dist.get_world_size():
-            raise RefusedError(f"{name} is sharded over only some ranks, which is not supported")
+            raise RefusedError(
+                f"{name} is sharded over only some ranks, which is not supported; shard it over "
+                "the whole world size"
+            )
         return zero3_slot(parameter, 0).piece(stored)
 
     def watched(self) -> torch.Tensor:
@@ -254,7 +258,9 @@ def _refuse_unsupported(engine: Any) -> None:
     }
     for feature, is_on in features.items():
         if is_on:
-            raise RefusedError(f"DeepSpeed's {feature} is not supported")
+            raise RefusedError(
+                f"DeepSpeed's {feature} is not supported; turn it off in DeepSpeed's config"
+            )
 
 
 @functools.cache

@@ -38,7 +38,10 @@ def stepped_by(outer: Any) -> Groups | None:
         case "NoneType" | "DummyOptim" | "DeepSpeedZeRoOffload":
             return None
     if hasattr(outer, "optimizer"):
-        raise RefusedError(f"DeepSpeed's {type(outer).__name__} is not supported")
+        raise RefusedError(
+            f"DeepSpeed's {type(outer).__name__} is not supported; use ZeRO, or train without "
+            "DeepSpeed's wrapper"
+        )
     return None
 
 
@@ -70,7 +73,8 @@ def _partitions(outer: Any, *by_group: Any) -> Groups:
     for weights, flat, master, ranks in zip(*by_group, outer.real_dp_process_group, strict=True):
         if dist.get_world_size(ranks) != dist.get_world_size():
             raise RefusedError(
-                "DeepSpeed shards its optimizer over only some ranks, which is not supported"
+                "DeepSpeed shards its optimizer over only some ranks, which is not supported; "
+                "shard it over the whole world size"
             )
         groups.append([_packed(weights, flat, master, dist.get_rank(ranks))] if weights else [])
     return groups
@@ -87,7 +91,10 @@ def _packed(
         shape, count = tuple(weight.shape), weight.numel()
         start = (weight.data_ptr() - flat.data_ptr()) // flat.element_size() if count else 0
         if weight.dtype != flat.dtype or not 0 <= start <= flat.numel() - count:
-            raise RefusedError("a weight has been cast or moved since deepspeed.initialize()")
+            raise RefusedError(
+                "a weight has been cast or moved since deepspeed.initialize(); do that before "
+                "the call"
+            )
         begin, end = (min(max(at, first), first + size) for at in (start, start + count))
         shard = (
             None if part is None else Shard(shape, flat_begin=begin - start if end > begin else 0)

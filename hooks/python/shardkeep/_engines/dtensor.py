@@ -47,7 +47,8 @@ def shard_of(name: str, tensor: torch.Tensor) -> Shard | None:
     local = tensor._local_tensor
     if list(local.shape) != sizes and (local.numel() > 0 or 0 not in sizes):
         raise RefusedError(
-            f"{name} has a shard of {list(local.shape)}, where its placements give {sizes}"
+            f"{name} has a shard of {list(local.shape)}, where its placements give {sizes}; build "
+            "the DTensor with distribute_tensor(), or with its right shape"
         )
     return shard
 
@@ -94,7 +95,10 @@ def _in_order(cuts: list[tuple[Any, int, int]]) -> list[tuple[Any, int, int]]:
         dim = getattr(placement, "dim", None)
         later = (n for other, _, n in cuts[index + 1 :] if getattr(other, "dim", None) == dim)
         if getattr(placement, "split_factor", None) != math.prod(later):
-            raise RefusedError(f"has the placement {placement!r}, which is not supported")
+            raise RefusedError(
+                f"has the placement {placement!r}, which is not supported; redistribute it to "
+                "Shard or Replicate"
+            )
         last.insert(0, cut)
     return first + last
 
@@ -107,7 +111,9 @@ def _place_among_meshes(mesh: DeviceMesh, root: DeviceMesh) -> tuple[int, int]:
         return 0, 1
     others = set(root.mesh_dim_names or ()) - set(mesh.mesh_dim_names or ())
     if is_partial or others & _DIMENSIONS_OF_OTHER_WEIGHTS:
-        raise RefusedError("is on a mesh of only some ranks, which is not supported")
+        raise RefusedError(
+            "is on a mesh of only some ranks, which is not supported; use a mesh of all ranks"
+        )
     return _slice_index(mesh), root.size() // mesh.size()
 
 

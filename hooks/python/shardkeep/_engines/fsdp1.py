@@ -168,7 +168,8 @@ class Fsdp1(Engine):
         # A rank serves the others after its process group is destroyed, too.
         if dist.is_initialized() and unit._handle.world_size * replicas != dist.get_world_size():
             raise RefusedError(
-                f"'{self._name}' is sharded over only some ranks, which is not supported"
+                f"'{self._name}' is sharded over only some ranks, which is not supported; shard "
+                "it over the whole world size"
             )
         return replica, replicas
 

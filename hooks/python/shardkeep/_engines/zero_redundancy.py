@@ -19,10 +19,14 @@ def inner_optimizer(name: str, optimizer: Any) -> torch.optim.Optimizer | None:
     require("ZeroRedundancyOptimizer")
     if optimizer._overlap_with_ddp:
         raise RefusedError(
-            f"'{name}' steps inside backward (overlap_with_ddp), which is not supported"
+            f"'{name}' steps inside backward (overlap_with_ddp), which is not supported; set that "
+            "to False"
         )
     if optimizer.world_size != dist.get_world_size():
-        raise RefusedError(f"'{name}' is sharded over only some ranks, which is not supported")
+        raise RefusedError(
+            f"'{name}' is sharded over only some ranks, which is not supported; shard it over the "
+            "whole world size"
+        )
     inner: torch.optim.Optimizer = optimizer.optim
     return inner
 

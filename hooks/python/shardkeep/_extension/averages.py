@@ -174,7 +174,8 @@ def _locate(parameters: list[torch.Tensor]) -> tuple[Keeper, list[Target]] | Non
             continue
         if any(id(one) not in faces for one in parameters):
             raise RefusedError(
-                "an average of sharded weights cannot also have some of an untracked model"
+                "an average of sharded weights cannot also have some of an untracked model; "
+                "prepare or track that model too"
             )
         return keeper, sorted(targets, key=order.__getitem__) if is_flat else targets
     return None
@@ -251,7 +252,8 @@ class _TrackedAverages(Tracked):
         def place(name: str, _: object, stored: Stored, shadow: Any) -> torch.Tensor:
             if shadow is None:
                 raise MismatchError(
-                    f"'{self.name}' averages fewer weights than it did in the checkpoint"
+                    f"'{self.name}' averages fewer weights than it did in the checkpoint; give it "
+                    "the same parameters as the job that saved it"
                 )
             local = (
                 shadow
@@ -264,7 +266,8 @@ class _TrackedAverages(Tracked):
         state = Reader(offer, destination).prepare(self.name, live, Context(), place)
         if len(destination.tensors) < len(shards):
             raise MismatchError(
-                f"'{self.name}' averages more weights than it did in the checkpoint"
+                f"'{self.name}' averages more weights than it did in the checkpoint; give it the "
+                "same parameters as the job that saved it"
             )
         return Restoration(destination, lambda _: self._averages.write(state()))
 

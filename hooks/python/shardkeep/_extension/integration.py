@@ -15,6 +15,7 @@ from shardkeep._core.handle import Callers, StrPath
 from shardkeep._core.saving import Saving
 from shardkeep._engines.own import own_weight
 from shardkeep._extension.casts import route_casts
+from shardkeep._extension.hook_logs import naming_the_checkpoint
 from shardkeep._extension.model import Model, is_plain
 from shardkeep._ffi.abi import Flag, Moment
 from shardkeep._runtime.tracking import Tracking
@@ -192,9 +193,14 @@ class Integration:
         before = {name: one.omission for name, one in objects.items()}
 
         def attach(directory: str, callers: Callers) -> None:
-            for name, omitted in (hook(directory, callers) or {}).items():
+            with naming_the_checkpoint(directory):
+                omissions = hook(directory, callers) or {}
+            for name, omitted in omissions.items():
                 if name not in objects:
-                    raise RefusedError(f"the hook leaves out '{name}', which is not tracked")
+                    raise RefusedError(
+                        f"the hook leaves out '{name}', which is not tracked; return only tracked "
+                        "names from it"
+                    )
                 objects[name].omission |= omitted.value
             tracking.refuse_private_edits()
 

@@ -26,7 +26,10 @@ def track_companions(integration: Integration, trainer: Any) -> None:
             integration.track({f"@{name}": Untrained(module)})
         except Error as error:
             logger.warning(
-                "checkpoints will not notice a change of the Trainer's %s: %s", name, error
+                "checkpoints will not notice a change of the Trainer's %s: %s. Make sure "
+                "yourself that a resumed job loads the same one",
+                name,
+                error,
             )
 
 

@@ -6,14 +6,19 @@ import logging
 import types
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
+from torch.optim.lr_scheduler import LambdaLR
 
 from shardkeep._frameworks.data.positions import Positions
 from shardkeep._frameworks.data.replay import State
 
 logger = logging.getLogger("shardkeep")
+
+_LONGEST_RUN = 10**9
+_FAILURES = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Counters:
@@ -34,27 +39,57 @@ def warn_of_other_ranks(accelerator: Any, saved_by: int, positions: Positions) -
     for scheduler in accelerator._schedulers:
         is_per_rank = type(scheduler) is AcceleratedScheduler and scheduler.step_with_optimizer
         if is_per_rank and not scheduler.split_batches:
-            changes.append(
-                f"The scheduler steps once for each rank, so the learning rate, which was "
-                f"{scheduler.optimizers[0].param_groups[0]['lr']:.6g}, will be "
-                f"{_rate_after(scheduler.scheduler, ranks)} after the next step."
-            )
+            changes += _describe_pace(scheduler.scheduler, saved_by, ranks)
     changes += positions.describe_changes()
     if changes:
         logger.warning("saved on %d ranks and loaded on %d. %s", saved_by, ranks, " ".join(changes))
 
 
-def _rate_after(scheduler: Any, steps: int) -> str:
+def _describe_pace(scheduler: Any, saved_by: int, ranks: int) -> list[str]:
+    """Nothing for a learning rate that stays as it is."""
+    old, new = f"{scheduler.optimizer.param_groups[0]['lr']:.6g}", _rate_after(scheduler, ranks)
+    if new == old and _is_constant(scheduler):
+        return []
+    text = (
+        "Accelerate steps the scheduler once for each rank, so its schedule now runs "
+        f"{ranks / saved_by:.3g} times as fast."
+    )
+    if new not in (None, old):
+        text += f" The learning rate, which was {old}, will be {new} after the next step."
+    return [f"{text} To keep the old pace, scale the scheduler's lengths by that factor."]
+
+
+def _rate_after(scheduler: Any, steps: int) -> str | None:
+    with _trying(scheduler) as ahead:
+        for _ in range(steps):
+            ahead.step()
+        return f"{ahead.optimizer.param_groups[0]['lr']:.6g}"
+    return None
+
+
+def _is_constant(scheduler: Any) -> bool:
+    """From here on. It is known only of a scheduler whose rate follows from its count alone."""
+    with _trying(scheduler) as ahead:
+        compute = ahead.get_lr if isinstance(ahead, LambdaLR) else ahead._get_closed_form_lr
+        rates = set()
+        for power in range(_LONGEST_RUN.bit_length()):
+            ahead.last_epoch = scheduler.last_epoch + 2**power - 1
+            rates.add(tuple(map(float, compute())))
+        return len(rates) == 1
+    return False
+
+
+@contextlib.contextmanager
+def _trying(scheduler: Any) -> Iterator[Any]:
+    """Gives a copy to step. It may fail, since it is at its end or needs a metric."""
     groups = [
         {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
         for group in scheduler.optimizer.param_groups
     ]
     stand_in = types.SimpleNamespace(param_groups=groups, step=None)
-    # It may be at its end, or need a metric.
-    with contextlib.suppress(ValueError, TypeError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    ahead = None
+    with contextlib.suppress(TypeError):
         ahead = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in})
-        for _ in range(steps):
-            ahead.step()
-        return f"{groups[0]['lr']:.6g}"
-    return "another"
+    with contextlib.suppress(*_FAILURES), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield ahead

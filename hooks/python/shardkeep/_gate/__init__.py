@@ -1,1 +1,1 @@
-"""Takes the trainer's collectives through core's gate. See docs/architecture.md."""
+"""Takes the trainer's collectives through core's gate. See docs/internals/gate.md."""

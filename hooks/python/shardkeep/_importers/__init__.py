@@ -1,1 +1,1 @@
-"""`shardkeep import` for the formats that hold pickles. See docs/import.md."""
+"""`shardkeep import` for the formats that hold pickles. See docs/reference/import.md."""

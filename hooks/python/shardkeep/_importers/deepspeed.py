@@ -69,7 +69,7 @@ def read(folder: Path, reading: Reading) -> Contents:
         contents.objects["client_state"] = Other(client)
     for key in ("data_sampler", "random_ltd"):
         if engine.get(key):
-            reading.warn(f"the state of DeepSpeed's {key} is left out")
+            reading.warn(f"the state of DeepSpeed's {key} is left out, so it starts afresh")
     return contents
 
 

@@ -88,8 +88,8 @@ class _Folder:
         """`keys` are those of Python's, NumPy's and torch's stream."""
         if len(ranks) > 1:
             self.reading.warn(
-                f"the random streams of its {len(ranks)} ranks are left out, so each rank goes on "
-                "from the script's seed"
+                f"the RNG state of its {len(ranks)} ranks is left out, so each rank goes on from "
+                "the script's seed"
             )
         elif ranks:
             stored = self.reading.load(ranks[0])
@@ -104,7 +104,7 @@ class _Folder:
     def finish(self) -> Contents:
         self.add_other("@scaler", "scaler.pt")
         for path in self.take_all(*_DATA_POSITIONS):
-            self.reading.warn(f"{path.name} is left out, so that data loader starts afresh")
+            self.reading.warn(f"{path.name} is left out, so that dataloader starts afresh")
         if stray := sorted(filter(_NUMBERED_STATE.fullmatch, self._unread)):
             raise Error(
                 f"{self.path} has {stray[0]}, but lacks the one before it or has the same object "

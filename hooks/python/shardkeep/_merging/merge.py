@@ -76,7 +76,10 @@ def _find_adapted(offer: Offer, submodule: str | None) -> dict[str, Any]:
     # Format 1 has only the adapter's own config.
     config = layout.get("folders", [{}])[0].get("configs", {}).get("adapter_config.json")
     if config is None:
-        raise Error(f"'{submodule or offer.name}' has no adapter to merge")
+        raise Error(
+            f"'{submodule or offer.name}' has no adapter to merge; export it without "
+            "--merge-adapter"
+        )
     is_wrapped = any(name.startswith(f"{offer.name}/{PEFT_PREFIX}") for name in offer.tensors)
     return {
         "prefix": "",
@@ -99,7 +102,10 @@ def _build(
     }
     first = next(iter(configs.values()))
     if first.is_prompt_learning:
-        raise Error(f"{first.peft_type.value} adds to the input, so it has nothing to merge")
+        raise Error(
+            f"{first.peft_type.value} adds to the input, so it has nothing to merge; export it "
+            "without --merge-adapter"
+        )
     # From a key in the checkpoint's model to that in the one that is built here.
     prefix, start = adapted["prefix"], "" if adapted["wrapped"] else PEFT_PREFIX
     keys = {name: name.partition("/")[2] for name in tensors}

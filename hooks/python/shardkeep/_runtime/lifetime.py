@@ -99,7 +99,9 @@ class Lifetime:
                     self.was_dropped = True
                     self.close(None)
         except Error as error:
-            logger.error("a keeper that was dropped has closed: %s", error)
+            logger.error(
+                "a Keeper that the script no longer holds has closed with an error: %s", error
+            )
 
     def _close_at_exit(self, earlier: BaseException | None) -> None:
         # While this one closes, a rank that works on may be calling another.

@@ -294,7 +294,9 @@ def _choose_device(root: nn.Module) -> torch.device:
     """That of the weights, unless NCCL is all that there is to carry them."""
     gpus = {parameter.device for parameter in root.parameters() if parameter.is_cuda}
     if len(gpus) > 1:
-        raise RefusedError("the model is on several GPUs, but a rank shards it on one")
+        raise RefusedError(
+            "the model is on several GPUs, but a rank shards it on one; move it to this rank's GPU"
+        )
     if not gpus and dist.is_initialized() and dist.get_backend() == "nccl":
         return torch.device("cuda", torch.cuda.current_device())
     return gpus.pop() if gpus else torch.device("cpu")

@@ -148,7 +148,9 @@ class Registry:
             )
         if is_optimizer:
             if declared:
-                raise RefusedError(f"'{name}' is an optimizer, which cannot be per-rank")
+                raise RefusedError(
+                    f"'{name}' is an optimizer, which cannot be per-rank; track it as it is"
+                )
             engine = deepspeed.find_stepper(one)
             if not engine and not hasattr(one, "_optimizer_step_pre_hooks"):
                 raise RefusedError(f"'{name}' wraps another optimizer; track the one that it wraps")

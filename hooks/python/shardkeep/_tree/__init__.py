@@ -1,4 +1,4 @@
-"""Nested Python state as JSON, with its tensors set aside. docs/format.md lists the tags."""
+"""Nested Python state as JSON, with its tensors set aside. See docs/reference/format.md."""
 
 from shardkeep._tree.codec import Context, decode, encode, member
 from shardkeep._tree.forms import form_of, has_usual_strides, in_form

@@ -265,7 +265,8 @@ class _Decoder:
             case _ if tag in _MAPPINGS:
                 return _MAPPINGS[tag](self._mapping(content, live))
         raise MismatchError(
-            f"the checkpoint has a value tagged {tag}, which this Shardkeep does not know"
+            f"the checkpoint has a value tagged {tag}, which this Shardkeep does not know; "
+            "upgrade Shardkeep"
         )
 
     def _items(self, nodes: list[Any], live: Any) -> list[Any]:

@@ -45,7 +45,10 @@ def find_class(name: str, owner: object) -> Any:
     if not isinstance(kind, type):
         raise MismatchError(f"the checkpoint has a {name}; import that class before the load")
     if not can_be_made(kind, owner):
-        raise MismatchError(f"the checkpoint has a {name}, which only a pickle could make")
+        raise MismatchError(
+            f"the checkpoint has a {name}, which only a pickle could make; leave that object out "
+            "with load(only=[...])"
+        )
     return kind
 
 

@@ -26,7 +26,8 @@ def find_in_torch(kind: type, name: str) -> Any:
     constant = vars(torch).get(name)
     if not isinstance(constant, kind):
         raise MismatchError(
-            f"the checkpoint names the {kind.__name__} {name!r}, which this torch does not have"
+            f"the checkpoint names the {kind.__name__} {name!r}, which this torch does not have; "
+            "upgrade torch"
         )
     return constant
 

@@ -162,7 +162,10 @@ class WholeModel:
         # PEFT cuts what it loads as the parameters are cut.
         for key in (key for key, tensor in loaded.items() if isinstance(tensor, DTensor)):
             if not by_all:
-                raise RefusedError(f"{key} is given as a DTensor, which takes all ranks to load")
+                raise RefusedError(
+                    f"{key} is given as a DTensor, which takes all ranks to load; call "
+                    "load_state_dict on all ranks, or pass whole tensors"
+                )
             loaded[key] = loaded[key].full_tensor()
         if not by_all:
             self.show(loaded)

@@ -188,6 +188,7 @@ class CrashTrial {
     for (const Listing& listing : Catalog(disk).list(kRun)) {
       const std::string& name = *checkpoints.insert(listing.path.filename()).first;
       found.erase(Path(name) / kManifestName);
+      take(Path(name) / kReadmeName, std::string(kReadmeText));
       for (const FileRecord& file : read_manifest(disk, listing.path).files) {
         found.erase(Path(name) / file.name);
       }

@@ -77,7 +77,7 @@ class Position:
         _positions.add(self)
 
     def state_dict(self) -> State:
-        """Shares nothing that changes later. docs/format.md has the members."""
+        """Shares nothing that changes later. docs/reference/format.md has the members."""
         self._settle()
         unstepped = self._unstepped if self._loop.count_steps() == 0 else None
         if self._loaded and not unstepped:
@@ -131,8 +131,9 @@ class Position:
         self.forget()
         if state.get("left"):
             logger.warning(
-                "the script had left a data loader after batch %d when it saved. The loader goes "
-                "on from there; for a new epoch, pass it through skip_first_batches(loader, 0)",
+                "the script had left a dataloader after batch %d when it saved. The dataloader "
+                "goes on from there; for a new epoch, pass it through skip_first_batches(loader, "
+                "0)",
                 state["batches"],
             )
         self._cap = state["cap"]
@@ -154,9 +155,9 @@ class Position:
             state = self._resized(state)
         elif state["batches"] and loader.num_workers and not _restores_workers(loader, state):
             logger.warning(
-                "the epoch goes on with the same samples, but what the data loader's worker "
-                "processes draw at random is not restored, so the resume may not be exact. That "
-                "takes as many workers as before, in order, and no use_stateful_dataloader"
+                "the epoch goes on with the same samples, but what the dataloader's workers draw "
+                "at random is not restored, so the resume may not be exact. For an exact one, "
+                "keep num_workers and in_order=True, and turn use_stateful_dataloader off"
             )
         self._loaded = state
 
@@ -194,8 +195,9 @@ class Position:
             current.loader = loader
         elif not current.replay(pending, skipped):
             logger.warning(
-                "a stream begins with other samples than the one that was saved after batch %d, "
-                "so that position is not used",
+                "an iterable dataset begins with other samples than the one that was saved after "
+                "batch %d, so that position is not used. If it is the same data, give it the "
+                "same seed",
                 pending["batches"],
             )
             self._loaded, skipped = None, 0 if loader is self.loader else skipped
@@ -340,8 +342,8 @@ def _restores_workers(loader: Any, state: State) -> bool:
 def _warn_if_skipped_twice(taken: int, skipped: int, accumulation: int) -> None:
     if taken == skipped + 1 > accumulation + 1:
         logger.warning(
-            "the data loader resumed after batch %d, and as many more were taken with no step. "
-            "If the script passes over them itself, have it call skip_first_batches instead",
+            "the dataloader resumed after batch %d, and as many more were taken with no step. If "
+            "the script passes over them itself, have it call skip_first_batches instead",
             skipped,
         )
 

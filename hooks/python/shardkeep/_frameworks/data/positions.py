@@ -52,8 +52,9 @@ class Positions:
         for state in self._unclaimed if is_any_afresh and self._trains() else ():
             if state["batches"]:
                 logger.warning(
-                    "a data loader was saved after batch %d, with %s samples. None of those here "
-                    "has the same data in the same kind of order, so that position is not used",
+                    "a dataloader was saved after batch %d, with %s samples. None in this job "
+                    "has the same dataset and shuffling, so that position is not used. If you "
+                    "have changed the data on purpose, no action is needed",
                     *(state["batches"], state["length"] or "a stream of"),
                 )
 
@@ -64,7 +65,7 @@ class Positions:
             f"{old['batch_size']} samples a batch, and is batch {new['batches']} at "
             f"{new['batch_size']}."
             for old, new in ((old, one.state_dict()) for old, one in self._claimed)
-            if old["batches"]
+            if old["batches"] and old["batch_size"] != new["batch_size"]
         ]
 
     def count_steps(self) -> int:

@@ -190,8 +190,9 @@ class Pass:
         if batches <= _MOST_REREAD_BATCHES:
             return None
         logger.warning(
-            "a stream goes on after batch %d without the samples that were in its shuffle buffer. "
-            "Without use_stateful_dataloader it is read again up to there, and resumes exactly",
+            "an iterable dataset goes on after batch %d without the samples that were in its "
+            "shuffle buffer. Without use_stateful_dataloader it is read again up to there, and "
+            "resumes exactly",
             batches,
         )
         return own

@@ -20,7 +20,7 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Folder:
-    """docs/format.md describes the members."""
+    """docs/reference/format.md describes the members."""
 
     weights: str = "model"
     configs: dict[str, str] = field(default_factory=dict)

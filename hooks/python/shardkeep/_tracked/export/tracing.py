@@ -1,6 +1,6 @@
 """Tensors with no memory that record how saving code rearranges them.
 
-docs/format.md describes the records, from which core makes the same tensors without torch.
+From these records, core makes the same tensors without torch. See docs/reference/format.md.
 """
 
 from typing import Any

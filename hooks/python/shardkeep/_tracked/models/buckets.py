@@ -46,8 +46,9 @@ class BucketOrders:
             if order.order() and name not in self._warned and (obstacle := order.obstacle()):
                 self._warned.add(name)
                 logger.warning(
-                    "DDP's buckets for '%s' cannot be restored, because of %s, so the gradients of "
-                    "a resume's first step may differ in their last bit",
+                    "DDP's buckets for '%s' cannot be restored, because of %s, so the gradients "
+                    "of a resume's first step may differ in their last bit. No action is needed "
+                    "unless a resume must be exact to the bit",
                     *(name, obstacle),
                 )
         return {name: order.order() for name, (_, order) in self._orders.items()}

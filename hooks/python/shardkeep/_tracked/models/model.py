@@ -165,7 +165,8 @@ class TrackedModel(Tracked):
             )
             if notes.by_hooks:
                 logger.warning(
-                    "'%s' was imported without weights, so it has only what a load hook gave it",
+                    "'%s' was imported without weights, so they are not loaded. Load them from "
+                    "the imported folder's other files, as the script that saved it did",
                     self.name,
                 )
 

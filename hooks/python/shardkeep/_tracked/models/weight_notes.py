@@ -80,7 +80,8 @@ class WeightNotes:
         if lost:
             logger.warning(
                 "'%s' had non-persistent buffers that looked uninitialised, as after to_empty(), "
-                "so they now have the saving job's values: %s",
+                "so they now have the saving job's values: %s. To end this warning, compute them "
+                "before the load",
                 *(self._name, list_some(key for key, _, _ in lost)),
             )
         self._note_constants(structure)
@@ -147,7 +148,8 @@ class WeightNotes:
         ):
             if keys:
                 logger.warning(
-                    "'%s' has weights that were %s when it was saved and are %s here: %s",
+                    "'%s' has weights that were %s when it was saved and are %s here: %s. If "
+                    "that is not meant, set requires_grad as the saving job did",
                     *(self._name, was, now, list_some(keys)),
                 )
 

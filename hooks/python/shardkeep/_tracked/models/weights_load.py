@@ -124,7 +124,7 @@ class WeightsLoad:
         if inexact:
             logger.warning(
                 "%d tensors of '%s' were saved in another dtype and were cast, such as %s from "
-                "%s to %s",
+                "%s to %s. To keep their values, build the model in the saved dtype",
                 *(len(inexact), self._offer.name, *inexact[0]),
             )
 
@@ -149,8 +149,9 @@ def _prefer_edited_weights(name: str, pairs: list[tuple[Piece, Piece]]) -> None:
             edited += 1
     if edited:
         logger.warning(
-            "%d weights of '%s' were changed between the step and the save, so they are loaded in "
-            "place of their fp32 masters",
+            "%d weights of '%s' were changed between the step and the save, so they are loaded "
+            "in place of their fp32 masters, which lose their extra precision. If that was not "
+            "meant, save before you change weights",
             *(edited, name),
         )
 

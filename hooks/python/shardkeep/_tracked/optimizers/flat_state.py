@@ -133,7 +133,7 @@ def _common(name: str, key: str, values: list[Any]) -> Any:
         return values[0]
     logger.warning(
         "%s and the weights that this engine steps with it were saved with different values of "
-        "'%s', from %s to %s; all take the highest",
+        "'%s', from %s to %s; all take the highest. To keep them apart, resume under DDP or FSDP2",
         *(name, key, float(min(values)), float(max(values))),
     )
     return max(values)

@@ -49,7 +49,8 @@ def prepare_stored(
             dropped += 1
     if dropped:
         logger.warning(
-            "'%s' was saved with fp32 masters of %d weights, for which this engine has no place",
+            "'%s' was saved with fp32 masters of %d weights, but this job keeps none, so the "
+            "weights lose that precision. To keep it, train with fp32 weights",
             *(offer.name, dropped),
         )
 

@@ -108,8 +108,8 @@ class TrackedOptimizer(Tracked):
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         if self.engine and self.engine.is_accumulating:
             raise RefusedError(
-                f"'{self.name}' is in mid-accumulation, and DeepSpeed cannot drop the gradients "
-                "that it has gathered; load after its step"
+                f"'{self.name}' is in the middle of gradient accumulation, and DeepSpeed cannot "
+                "drop those gradients; load after its step"
             )
         added = self._find_added_groups(offer)
         with optimizer_groups.trying(self.optimizer, added):
@@ -162,7 +162,7 @@ class TrackedOptimizer(Tracked):
                 weight = model.structure.weights[key]
                 tensor = weight.tensor()
                 if not (tensor.requires_grad or weight.is_sharded() or is_lazy(tensor)):
-                    name = f"{self.name}/{layout.key_in(model, key)}@frozen"
+                    name = f"{self.name}/{layout.key_in(model, key)} (frozen)"
                     description.add_piece(name, weight.piece(key))
         return description
 
@@ -192,7 +192,8 @@ class TrackedOptimizer(Tracked):
         self._watch = StateWatch(layout.flat_shards, self.is_zero)
         if self.is_zero and layout.flat_shards:
             raise RefusedError(
-                f"'{self.name}' shards what FSDP1 has sharded, which is not supported"
+                f"'{self.name}' shards what FSDP1 has sharded, which is not supported; use a "
+                "plain optimizer"
             )
         return layout
 

@@ -105,7 +105,11 @@ class OptimizerLoad:
             if state
         ]
         if any(narrowed):
-            logger.warning("the state of '%s' was rounded to its weights' dtype", self.offer.name)
+            logger.warning(
+                "the state of '%s' was rounded to its weights' dtype. To keep its precision, "
+                "build the model in the saved dtype",
+                self.offer.name,
+            )
         return {one.tensor: state for one, state in states}
 
     def _put(self, states: dict[Any, Any], options: dict[int, Settings]) -> None:
@@ -129,7 +133,8 @@ class OptimizerLoad:
         if saved != here and not loading.schedulers & {here, saved}:
             logger.warning(
                 "'%s' was saved with %s inside DeepSpeed and is loaded with %s there, so the "
-                "learning rate does not go on as it would have",
+                "learning rate schedule is not restored. Use the same scheduler as the job that "
+                "saved it",
                 *(self.offer.name, saved or "no scheduler", here or "none"),
             )
         if self.engine:

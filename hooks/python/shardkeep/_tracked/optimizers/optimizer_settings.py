@@ -64,7 +64,8 @@ def pair_groups(name: str, stored: Settings, live: Settings, ignored: set[str]) 
 def warn_of_other_class(name: str, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
     if settings["class"] not in (None, type(optimizer).__name__):
         logger.warning(
-            "'%s' was saved as %s and is loaded into %s",
+            "'%s' was saved as %s and is loaded into %s, which may read that state in another "
+            "way. To start it afresh, load with only=[...]",
             *(name, settings["class"], type(optimizer).__name__),
         )
 

@@ -1,0 +1,38 @@
+"""The manual's pages, and their blocks of code."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from native import ROOT
+
+PAGES = {
+    str(page.relative_to(ROOT)): page.read_text()
+    for page in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+}
+GUIDES = [name for name in PAGES if name.startswith(("docs/tutorial", "docs/guides/"))]
+
+
+def blocks_of(page):
+    """Each one's language, the name of the file that it is or None, and its text."""
+    written = re.sub(r"<!-- generated.*?<!-- end -->", "", PAGES[page], flags=re.S)
+    for language, code in re.findall(r"^```(.*)\n((?s:.*?))^```", written, re.M):
+        file = re.match(r"(?:#|//) (\w+\.\w+)\n", code)
+        yield language, file and file[1], code
+
+
+def shell(code, *options):
+    """All that it prints, with the manual's name for the working directory."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    result = subprocess.run(
+        ["bash", *options, "-c", code],
+        env=os.environ | {"PATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=200,
+    )
+    assert result.returncode == 0, result.stdout
+    return result.stdout.replace(str(Path.cwd()), "/runs/demo")
