@@ -20,6 +20,7 @@ extra_css: [site.css]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
+  - sane_lists
   - toc: {permalink: true}
 
 nav:

@@ -63,54 +63,6 @@ class Keeper:
     ) -> None:
         self._tracking.close(exception)
 
-    def shard(
-        self,
-        model: Model,
-        units: Iterable[type[nn.Module] | nn.Module] = (),
-        *,
-        unit_size: int | None = None,
-        compute: torch.dtype | None = None,
-    ) -> Model:
-        """Has the configured strategy shard the model's training, in place. On all ranks.
-
-        Args:
-            model: A model that no other engine has wrapped.
-            units: Modules, or their classes. Each is gathered and reduced as one.
-            unit_size: A module with this many elements of its own is a unit too.
-            compute: The dtype of the forward and the backward. The defaults of these three are
-                the configuration's.
-
-        Returns:
-            The same model. Make the optimizer afterwards.
-
-        Raises:
-            RefusedError: An argument is wrong, or another engine has the model.
-
-        Example:
-            model = keeper.shard(model, [Block], compute=torch.bfloat16)
-        """
-        are_several = isinstance(units, Iterable) and not isinstance(units, str)
-        given: list[Any] = list(units) if are_several else [units]
-        classes = tuple(one for one in given if isinstance(one, type))
-        modules = {one for one in given if isinstance(one, nn.Module)}
-        present = {one for module in model.modules() for one in (module, *type(module).__mro__)}
-        for one in given:
-            if one not in present:
-                raise RefusedError(
-                    f"units has {one!r}, which is neither a module of the model nor the class of "
-                    "one"
-                )
-        if unit_size is not None and unit_size < 1:
-            raise RefusedError(f"unit_size is {unit_size}, but it counts elements, from 1")
-        if compute is not None and compute not in dtypes.NAMES:
-            raise RefusedError(f"compute is {compute!r}, and not a dtype such as torch.bfloat16")
-
-        def is_chosen(module: nn.Module) -> bool:
-            return isinstance(module, classes) or module in modules
-
-        ShardedModel(self._core, self._groups, model, is_chosen, unit_size or 0, compute)
-        return model
-
     def track(self, /, **objects: Any) -> None:
         """Adds objects to what is saved and loaded. On all ranks.
 
@@ -134,46 +86,6 @@ class Keeper:
     def step(self) -> int:
         """The steps that the first optimizer has attempted, those before a load included."""
         return self._core.step()
-
-    def mark(self) -> None:
-        """Says, on all ranks, that the loop body is over and this rank's state is in place.
-
-        It is optional. Call it if per-rank state or the RNG state changes after the optimizer's
-        step. A save that the configuration asks for is made here, or else as the next step begins.
-
-        Raises:
-            Preempted: A signal has come, and the job is saved.
-
-        Example:
-            optimizer.step()
-            evaluate_with_dropout(model)
-            keeper.mark()
-        """
-        self._tracking.end_unknown_graphs()
-        if not self._registry.is_accumulating():
-            self._core.mark()
-
-    def set_metrics(self, /, **metrics: SupportsFloat) -> None:
-        """Gives numbers to the saves of this step, from any rank, for `checkpoint.keep_best`.
-
-        Args:
-            **metrics: Numbers, or tensors of one element. One that is not finite is left out. If
-                several ranks give one, the lowest rank's counts.
-
-        Raises:
-            RefusedError: One is not a number.
-
-        Example:
-            keeper.set_metrics(eval_loss=loss)
-        """
-        for name, value in metrics.items():
-            try:
-                number = float(value)
-            except (TypeError, ValueError, RuntimeError):
-                raise RefusedError(
-                    f"the metric '{name}' is {value!r}, which is not a number"
-                ) from None
-            self._core.set_metric(name, number)
 
     def save(self, path: StrPath | None = None) -> Saving:
         """Starts a checkpoint, from any rank or all. The writing goes on in the background.
@@ -332,6 +244,94 @@ class Keeper:
         else:
             raise RefusedError("export() takes keys or a submodule, but not both")
         return Path(os.path.expanduser(directory)).resolve()
+
+    def mark(self) -> None:
+        """Says, on all ranks, that the loop body is over and this rank's state is in place.
+
+        It is optional. Call it if per-rank state or the RNG state changes after the optimizer's
+        step. A save that the configuration asks for is made here, or else as the next step begins.
+
+        Raises:
+            Preempted: A signal has come, and the job is saved.
+
+        Example:
+            optimizer.step()
+            evaluate_with_dropout(model)
+            keeper.mark()
+        """
+        self._tracking.end_unknown_graphs()
+        if not self._registry.is_accumulating():
+            self._core.mark()
+
+    def set_metrics(self, /, **metrics: SupportsFloat) -> None:
+        """Gives numbers to the saves of this step, from any rank, for `checkpoint.keep_best`.
+
+        Args:
+            **metrics: Numbers, or tensors of one element. One that is not finite is left out. If
+                several ranks give one, the lowest rank's counts.
+
+        Raises:
+            RefusedError: One is not a number.
+
+        Example:
+            keeper.set_metrics(eval_loss=loss)
+        """
+        for name, value in metrics.items():
+            try:
+                number = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise RefusedError(
+                    f"the metric '{name}' is {value!r}, which is not a number"
+                ) from None
+            self._core.set_metric(name, number)
+
+    def shard(
+        self,
+        model: Model,
+        units: Iterable[type[nn.Module] | nn.Module] = (),
+        *,
+        unit_size: int | None = None,
+        compute: torch.dtype | None = None,
+    ) -> Model:
+        """Has the configured strategy shard the model's training, in place. On all ranks.
+
+        Args:
+            model: A model that no other engine has wrapped.
+            units: Modules, or their classes. Each is gathered and reduced as one.
+            unit_size: A module with this many elements of its own is a unit too.
+            compute: The dtype of the forward and the backward. The defaults of these three are
+                the configuration's.
+
+        Returns:
+            The same model. Make the optimizer afterwards.
+
+        Raises:
+            RefusedError: An argument is wrong, or another engine has the model.
+
+        Example:
+            model = keeper.shard(model, [Block], compute=torch.bfloat16)
+        """
+        are_several = isinstance(units, Iterable) and not isinstance(units, str)
+        given: list[Any] = list(units) if are_several else [units]
+        classes = tuple(one for one in given if isinstance(one, type))
+        modules = {one for one in given if isinstance(one, nn.Module)}
+        present = {one for module in model.modules() for one in (module, *type(module).__mro__)}
+        for one in given:
+            if one not in present:
+                raise RefusedError(
+                    f"units has {one!r}, which is neither a module of the model nor the class of "
+                    "one"
+                )
+        if unit_size is not None and unit_size < 1:
+            raise RefusedError(f"unit_size is {unit_size}, but it counts elements, from 1")
+        if compute is not None and compute not in dtypes.NAMES:
+            raise RefusedError(f"compute is {compute!r}, and not a dtype such as torch.bfloat16")
+
+        def is_chosen(module: nn.Module) -> bool:
+            return isinstance(module, classes) or module in modules
+
+        ShardedModel(self._core, self._groups, model, is_chosen, unit_size or 0, compute)
+        return model
 
     def close(self) -> None:
         """Finishes pending saves, and serves the other ranks until they close too. On all ranks.
