@@ -84,8 +84,8 @@ void Agent::show_progress(ProgressBar& bar) {
   inspect([&](const Board& board) {
     for (const RequestPointer& one : board.requests()) {
       if (!one->work || one->is_finished() || one->callers.front() != trainer_.rank()) continue;
-      label = one->spec.doing();
-      work = *one->work;
+      label = one->copying ? "copying the state" : one->spec.doing();
+      work = one->copying.value_or(*one->work);
       return;
     }
   });
@@ -93,7 +93,7 @@ void Agent::show_progress(ProgressBar& bar) {
 }
 
 void Agent::wait_for_devices() {
-  wait_until_done(timeline().record(), "the work that the trainer has queued");
+  wait_until_done(timeline().record(), "the work that the script has queued");
 }
 
 void Agent::post(Message message) {

@@ -103,8 +103,7 @@ void check_alike(const Json& first, const Json& card, int rank) {
   }
   if (card.at("gate") != first.at("gate")) {
     throw Error(SK_ERROR_CONFIG,
-                "rank 0 and rank {} differ in whether they gate their collectives; give all ranks "
-                "the same control.gate",
+                "rank 0 and rank {} differ in control.gate; give all ranks the same configuration",
                 rank);
   }
 }

@@ -46,7 +46,7 @@ bool is_reserved_name(std::string_view name) {
 
 std::string show_object(std::string_view name) {
   if (name == "@random") return "the RNG state";
-  if (name == "@data") return "the dataloader position";
+  if (name == "@data") return "the dataloader's batches";
   return fmt::format("'{}'", name.substr(name.starts_with('@') ? 1 : 0));
 }
 

@@ -18,7 +18,8 @@ inline constexpr std::string_view kReadmeText =
 
   See what it holds:    shardkeep inspect FOLDER
   Check every byte:     shardkeep verify FOLDER
-  Get the model:        shardkeep export FOLDER my-model, and then from_pretrained("my-model")
+  Get the model:        shardkeep export FOLDER my-model
+                        That writes safetensors, with a config if it is a Hugging Face model.
   Read it in Python:    tensors = shardkeep.read("FOLDER")
   Resume training:      keeper.load("FOLDER"), accelerator.load_state("FOLDER"), or
                         trainer.train(resume_from_checkpoint="FOLDER")
@@ -26,9 +27,10 @@ inline constexpr std::string_view kReadmeText =
 shardkeep.json lists the tensors, the files and their checksums. Do not edit it, and copy the folder
 as a whole.
 
-Without Shardkeep, the safetensors library opens each shardkeep-*.safetensors file. A file may hold
-only a piece of a tensor, and its DCP_SHARDING_INFO metadata says where that piece starts. PyTorch's
-torch.distributed.checkpoint.HuggingFaceStorageReader joins the pieces.
+Without Shardkeep, the safetensors library opens each shardkeep-*.safetensors file. Tensors have
+names like "model/head.weight". A file may hold only a piece of one, and its DCP_SHARDING_INFO
+metadata says where that piece starts. torch.distributed.checkpoint.HuggingFaceStorageReader joins
+the pieces. The files named "own" hold what belongs to one rank, such as its RNG state.
 )";
 
 // In a directory without a manifest, it says that the data files there are no damaged checkpoint.

@@ -153,11 +153,11 @@ Diagnosis diagnose(const JobStatus& status) {
 
   // A collective of one rank's own is often paired with the others' next, so the counts are equal.
   const std::vector<std::vector<int>> groups = group_alike(status);
-  if (groups.size() <= 1) return {{}, "all ranks are at the same place"};
+  if (groups.size() <= 1) return {{}, "all ranks are at the same line"};
   const std::vector<int>& most =
       *std::max_element(groups.begin(), groups.end(),
                         [](const auto& a, const auto& b) { return a.size() < b.size(); });
-  if (2 * most.size() <= status.ranks.size()) return {{}, "the ranks are at different places"};
+  if (2 * most.size() <= status.ranks.size()) return {{}, "the ranks are at different lines"};
   std::vector<int> odd;
   for (int rank = 0; rank < std::ssize(status.ranks); ++rank) {
     if (!std::binary_search(most.begin(), most.end(), rank)) odd.push_back(rank);
@@ -189,7 +189,7 @@ std::vector<SharedWait> find_gate_waits(const JobStatus& status) {
 }
 
 std::string tabulate(const JobStatus& status) {
-  std::vector<Names> rows{{"RANK", "STEP", "COLLECTIVES", "PHASE", "PLACE"}};
+  std::vector<Names> rows{{"RANK", "STEP", "COLLECTIVES", "PHASE", "LINE"}};
   for (const std::vector<int>& group : group_alike(status)) {
     Names& row = rows.emplace_back(cells_of(status.ranks[group.front()]));
     row.insert(row.begin(), show_ranges(group));

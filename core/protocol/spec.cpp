@@ -55,7 +55,7 @@ std::string Spec::goal() const {
 Error refuse_lone_call(const std::vector<int>& others) {
   return {SK_ERROR_CALL,
           "{} went on without making this call, which on a GPU could deadlock the job, since "
-          "control.gate is false. Make the call on all ranks, or leave the gate on",
+          "control.gate is false. Make the call on all ranks, or set control.gate = true",
           list_ranks(others)};
 }
 

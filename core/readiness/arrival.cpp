@@ -22,8 +22,8 @@ ArrivalDecision judge_arrivals(const Spec& spec, const std::vector<Arrival>& arr
   }
   if (spec.is_in_turn() && !others.empty()) {
     throw Error(SK_ERROR_RANKS,
-                "{} came to the automatic save, but {} went on without it. Call mark() at the "
-                "same place on all ranks, or on none",
+                "{} came to the automatic save, but {} went on without it. Call mark() at the same "
+                "line on all ranks, or on none",
                 list_ranks(callers), list_ranks(others));
   }
   Counts unheld = floor;

@@ -142,8 +142,8 @@ bool Board::can_share(const Request& request, const Spec& spec, Call& call) cons
   if (goes_beyond(spec.counts, first.counts)) return false;
   const int lowest = request.callers.front();
   call.warning = fmt::format(
-      "rank {} called after rank {}'s save had copied its state, and has other state now; the view "
-      "of rank {} is saved, so a resume may not be exact. Save on all ranks at the same line",
+      "rank {} called after rank {}'s save had copied its state, and has other state now; the "
+      "state of rank {} is saved, so a resume may not be exact. Save on all ranks at the same line",
       rank_, lowest, std::min(rank_, lowest));
   return rank_ > lowest;
 }

@@ -82,8 +82,9 @@ class Request {
   MarkPointer mark;
   Samples served;  // of the sharded state that this rank gave
 
-  bool is_known_to_all = false;  // only of a lazy one, which may be in any phase here
-  std::optional<WorkDone> work;  // this rank's, once it writes or receives
+  bool is_known_to_all = false;     // only of a lazy one, which may be in any phase here
+  std::optional<WorkDone> work;     // this rank's, once it writes or receives
+  std::optional<WorkDone> copying;  // until a save begins to write
   // Saves run in this order, which is the same on all ranks. One that all ranks call for gets its
   // place only when they have, since a rank may have another to make first.
   std::optional<std::uint64_t> place_in_line;

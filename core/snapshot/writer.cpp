@@ -169,6 +169,7 @@ Pool::Block Writer::take_block(const Check& check) {
 
 void Writer::push(Chunk& chunk) {
   chunk.filled = record_downloads();
+  copied_bytes_ += chunk.bytes;
   const std::lock_guard lock(mutex_);
   queue_.push_back(std::exchange(chunk, {}));
   if (may_write_) changed_.notify_all();

@@ -47,6 +47,7 @@ class Writer {
   // Waits until the files are durable.
   std::vector<FileRecord> finish(const Check& check);
 
+  WorkDone copied() const { return {copied_bytes_, written().of}; }  // for the copying thread
   WorkDone written() const;
 
  private:
@@ -78,6 +79,7 @@ class Writer {
   std::set<Device*> devices_;  // that have been asked for a copy
   DeviceWatch watch_;          // over the thread that writes
 
+  std::uint64_t copied_bytes_ = 0;
   std::atomic<std::uint64_t> written_bytes_ = 0;
   std::atomic<bool> has_moved_ = false;
   double idle_seconds_ = 0;  // only those in which this process ran and waited

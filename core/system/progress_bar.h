@@ -27,16 +27,17 @@ class ProgressBar {
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
 
-  bool is_due() const;
+  bool is_due();
   void show(std::string_view label, WorkDone work);
 
   // For any thread, before it prints a line.
   static void make_room();
 
  private:
-  const bool is_wanted_;
+  bool is_wanted_;
   const std::chrono::steady_clock::time_point due_;
-  std::string line_;
+  std::string label_;
+  int percent_ = -1;  // until it is drawn
 };
 
 }  // namespace shardkeep

@@ -56,7 +56,11 @@ std::vector<Names> make_table(const std::vector<Listing>& listings) {
     std::string name = listing.path.filename();
     if (name.size() > kNameColumns) rows.push_back({std::exchange(name, "")});
     if (listing.problem) {
-      for (std::string& line : wrap(listing.problem->what(), kColumns - kNameColumns - 2)) {
+      std::string problem = listing.problem->what();
+      const std::string folder = listing.path.string() + '/';
+      if (const auto at = problem.find(folder); at != problem.npos)
+        problem.erase(at, folder.size());
+      for (std::string& line : wrap(problem, kColumns - kNameColumns - 2)) {
         rows.push_back({std::exchange(name, ""), std::move(line)});
       }
       continue;

@@ -15,7 +15,9 @@ void Job::claim(const Path& directory, const Trainer& trainer, bool is_for_save)
   try {
     store->clear_leftovers(catalog, directory, outcome.predecessor);
   } catch (const Error& error) {
-    trainer.log(SK_LOG_WARNING, error.within("files of a dead job remain").what());
+    trainer.log(SK_LOG_WARNING, fmt::format("files of a dead job remain: {}. Once no job runs "
+                                            "there, remove all that is named {}* in {}",
+                                            error.what(), kScratchPrefix, directory.string()));
   }
 }
 

@@ -180,10 +180,10 @@ void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path
     });
     const Path taken = candidate->path;
     for (const std::string& passed : damaged) {
-      rounds.trainer().log(
-          SK_LOG_WARNING,
-          fmt::format("{}; passing over it for {}. Restore it from a copy, or remove it", passed,
-                      taken.filename().string()));
+      rounds.trainer().log(SK_LOG_WARNING,
+                           fmt::format("{}; passing over it for {}. Copy it elsewhere if you want "
+                                       "to mend it, since this job may save over it",
+                                       passed, taken.filename().string()));
     }
     const auto doubt = explain_doubt(taken, choice.checkpoint->manifest(), candidates.listings());
     if (doubt) rounds.trainer().log(SK_LOG_WARNING, *doubt);

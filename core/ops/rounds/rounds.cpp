@@ -223,8 +223,11 @@ void Rounds::set_path(const std::string& path) {
   agent_.change([&](Board&) { request_->path = path; });
 }
 
-void Rounds::report_work(WorkDone work) {
-  agent_.inspect([&](const Board&) { request_->work = work; });
+void Rounds::report_work(WorkDone work, std::optional<WorkDone> copying) {
+  agent_.inspect([&](const Board&) {
+    request_->work = work;
+    request_->copying = copying;
+  });
 }
 
 SaveReport Rounds::stop_stopwatch(std::uint64_t bytes) {

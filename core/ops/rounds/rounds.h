@@ -81,7 +81,7 @@ class Rounds {
 
   void advance(void (Request::*transition)());
   void set_path(const std::string& path);
-  void report_work(WorkDone work);
+  void report_work(WorkDone work, std::optional<WorkDone> copying = std::nullopt);
   SaveReport stop_stopwatch(std::uint64_t bytes);
   // Lets the trainer go on: the call, the mark and the rank's tensors are not used again.
   void release();

@@ -63,7 +63,6 @@ void Save::run() {
     writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), rounds_.rank(), target,
                     setup.earlier,
                     std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
-    rounds_.report_work(writer_->written());
     writer_->copy([&] { attend(); });
     changes = rounds_.report_changes(state.objects);
   }
@@ -293,7 +292,10 @@ void Save::agree_on_plans(const Changes& changes) {
 }
 
 void Save::attend() {
-  rounds_.report_work(writer_->written());
+  const WorkDone written = writer_->written();
+  const WorkDone copied = writer_->copied();
+  const bool is_copying = written.bytes == 0 && copied.bytes < copied.of;
+  rounds_.report_work(written, is_copying ? std::optional(copied) : std::nullopt);
   rounds_.check();
 }
 

@@ -73,8 +73,10 @@ CommitOutcome Save::commit_checkpoint(const std::vector<WrittenFiles>& written) 
     const std::string cause = current_error().what();
     // What follows the colon may have a temporary name, which differs at each try.
     if (job_.is_news(cause.substr(0, cause.find(": ")))) {
-      rounds_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, but older files remain: {}",
-                                                        target_.filename().string(), cause));
+      rounds_.trainer().log(
+          SK_LOG_WARNING,
+          fmt::format("{} was saved, but older files remain: {}. Remove them yourself",
+                      target_.filename().string(), cause));
     }
   }
   transaction_.reset();

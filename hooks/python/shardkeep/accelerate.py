@@ -140,8 +140,8 @@ class Accelerator(accelerate.Accelerator):
             **save_model_func_kwargs: Have no effect.
 
         Returns:
-            The folder, once it is on disk. With `checkpoint.asynchronous`, it returns sooner:
-            once the state is copied.
+            The folder, once it is on disk. With `checkpoint.asynchronous`, the call returns as soon
+            as the state is copied.
 
         Raises:
             RefusedError: The state cannot be saved just now, as during gradient accumulation.

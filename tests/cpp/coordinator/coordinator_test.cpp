@@ -192,7 +192,7 @@ TEST_F(Coordinating, AStallIsReportedOnceAndAgainOnlyAfterTheJobHasMoved) {
                 ElementsAre(fmt::format(
                     "training has not advanced for 30 s; rank 1 is the odd one: it has not entered "
                     "the collective that the others wait in\n"
-                    "RANK  STEP  COLLECTIVES  PHASE  PLACE\n"
+                    "RANK  STEP  COLLECTIVES  PHASE  LINE\n"
                     "0,2   7     {}            busy   -\n"
                     "1     7     {}            busy   train.py:40",
                     entered, entered - 1)));

@@ -242,10 +242,10 @@ def test_another_rank_count_warns_with_the_old_and_new_rate_and_position():
     before = run(2, lambda rank: Loop("fsdp2", 0).run_to(5, save_at=[3]))
     results = run(3, resumed)
     logs, rate, _ = results[0]
-    warning = next(line for line in logs if line.startswith("saved on 2 ranks and loaded on 3"))
+    warning = next(line for line in logs if "saved on 2 ranks and loaded on 3" in line)
     old, new = re.search(r"which was (\S+), will be (\S+) after", warning).groups()
     assert (float(old), float(new)) == pytest.approx((0.02 * 6 / 24, rate))
-    assert "was batch 6 of epoch 0 at 4 samples a batch, and is batch 4 at 6" in warning
+    assert "in epoch 0, with 6 samples in a batch of all ranks, and not 4" in warning
 
     def samples(runs):
         return {index for seen in runs for _, indices, _ in seen for index in indices}
@@ -272,6 +272,9 @@ def test_a_rate_that_stays_as_it_was_is_not_announced():
     makers = {
         "constant": lambda optimizer: schedules.LambdaLR(optimizer, lambda _: 1),
         "warmed up": lambda optimizer: schedules.ConstantLR(optimizer, total_iters=1),
+        "checks its step": lambda optimizer: schedules.LambdaLR(
+            optimizer, [1, 1, 1, 1].__getitem__
+        ),
         "later": lambda optimizer: schedules.StepLR(optimizer, 50_000),
     }
 
@@ -294,4 +297,4 @@ def test_a_rate_that_stays_as_it_was_is_not_announced():
     run(1, rank_main)
     warnings = run(2, rank_main)[0]
     assert warnings["constant"] == warnings["warmed up"] == ""
-    assert "runs 2 times as fast. To keep" in warnings["later"]
+    assert "2 times for each optimizer step, and not 1. To follow" in warnings["later"]

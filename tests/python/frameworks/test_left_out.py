@@ -128,7 +128,7 @@ def test_a_trainers_second_model_is_stored_once_it_moves_and_until_then_must_be_
     assert stored == [False, True]
     assert run(2, train("run/checkpoint-3", teacher_seed=6)) == expected
     errors = run(2, lambda rank: error_of(train("run/checkpoint-2", teacher_seed=6), rank))
-    assert "leaves out the frozen weights of '@teacher'" in errors[0]
+    assert "leaves out the frozen weights of 'teacher'" in errors[0]
 
 
 def test_a_second_model_that_moved_in_an_earlier_train_call_is_still_stored():

@@ -455,7 +455,7 @@ def test_ranks_must_agree_on_the_gate():
     def script(rank):
         return error_of(shardkeep.Keeper, {"control": {"gate": rank == 0}})
 
-    assert all("the same control.gate" in message for message in run(2, script))
+    assert all("differ in control.gate" in message for message in run(2, script))
 
 
 def test_a_tracked_model_can_still_be_pickled_exported_and_compiled_whole():

@@ -71,7 +71,7 @@ def test_a_collective_on_one_rank_gives_one_report_and_status_shows_the_same():
     heading, columns, *rows, wait = log[0].splitlines()
     assert heading.startswith("training has not advanced for ")
     assert heading.endswith(verdict)
-    assert columns.split() == ["RANK", "STEP", "COLLECTIVES", "PHASE", "PLACE"]
+    assert columns.split() == ["RANK", "STEP", "COLLECTIVES", "PHASE", "LINE"]
     counts = [sum(rank["collectives"].values()) for rank in report["ranks"]]
     assert counts == [counts[0], counts[0] + 1, counts[0]]
     row = f"1 2 {counts[1]} running its script {line}, within barrier"

@@ -212,7 +212,7 @@ def test_among_callers_that_differ_the_lowest_counts_though_it_was_read_before_i
             over.set()
         return logged
 
-    assert "the view of rank 0 is saved" in run(2, script)[late][0]
+    assert "the state of rank 0 is saved" in run(2, script)[late][0]
     assert shardkeep.read("checkpoints")["model/head.bias"] == 0
 
 

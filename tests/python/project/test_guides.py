@@ -47,7 +47,11 @@ def as_script(commands):
 @pytest.mark.parametrize("page", GUIDES)
 def test_a_page_prints_what_it_shows(page):
     # The step at which a signal falls varies too.
-    varying = r"\d+" if page.endswith("cluster.md") else VARYING
+    varying = (
+        r"(?<=rank )\d|(?<=step )\d+|(?<=checkpoint-)\d+"
+        if page.endswith("cluster.md")
+        else VARYING
+    )
 
     def plain(line):
         return " ".join(re.sub(varying, "#", line).split())

@@ -137,7 +137,7 @@ def test_ranks_that_differ_in_their_marks_or_settings_are_told():
 
     (different, message), _ = run(2, script)
     assert "rank 0 and rank 1 differ in their automatic saves" in different
-    assert "rank 1 went on without it. Call mark() at the same place on all ranks" in message
+    assert "rank 1 went on without it. Call mark() at the same line on all ranks" in message
 
 
 def test_every_so_many_minutes_all_ranks_save_one_step():

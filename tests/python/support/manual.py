@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -26,13 +27,18 @@ def blocks_of(page):
 def shell(code, *options):
     """All that it prints, with the manual's name for the working directory."""
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    result = subprocess.run(
+    with subprocess.Popen(
         ["bash", *options, "-c", code],
         env=os.environ | {"PATH": path},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=200,
-    )
-    assert result.returncode == 0, result.stdout
-    return result.stdout.replace(str(Path.cwd()), "/runs/demo")
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=200)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGTERM)  # which a launcher passes on
+            raise
+    assert process.returncode == 0, output
+    return output.replace(str(Path.cwd()), "/runs/demo")

@@ -19,3 +19,8 @@ def list_some(names: Iterable[str]) -> str:
     most, ordered = 8, sorted(names)
     more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return (", ".join(ordered[:most]) or "none") + more
+
+
+def shown(name: str) -> str:
+    """For a message. To its user, what an adapter tracks as "@ref_model" is just "ref_model"."""
+    return name.removeprefix("@")

@@ -17,8 +17,7 @@ from shardkeep._frameworks.data.replay import State
 
 logger = logging.getLogger("shardkeep")
 
-_LONGEST_RUN = 10**9
-_FAILURES = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_LONGEST_RUN = 10**6
 
 
 class Counters:
@@ -42,7 +41,9 @@ def warn_of_other_ranks(accelerator: Any, saved_by: int, positions: Positions) -
             changes += _describe_pace(scheduler.scheduler, saved_by, ranks)
     changes += positions.describe_changes()
     if changes:
-        logger.warning("saved on %d ranks and loaded on %d. %s", saved_by, ranks, " ".join(changes))
+        logger.warning(
+            "the run was saved on %d ranks and loaded on %d. %s", saved_by, ranks, " ".join(changes)
+        )
 
 
 def _describe_pace(scheduler: Any, saved_by: int, ranks: int) -> list[str]:
@@ -51,12 +52,12 @@ def _describe_pace(scheduler: Any, saved_by: int, ranks: int) -> list[str]:
     if new == old and _is_constant(scheduler):
         return []
     text = (
-        "Accelerate steps the scheduler once for each rank, so its schedule now runs "
-        f"{ranks / saved_by:.3g} times as fast."
+        f"Accelerate steps the scheduler once for each rank, so now {ranks} times for each "
+        f"optimizer step, and not {saved_by}."
     )
     if new not in (None, old):
         text += f" The learning rate, which was {old}, will be {new} after the next step."
-    return [f"{text} To keep the old pace, scale the scheduler's lengths by that factor."]
+    return [f"{text} To follow the old schedule, keep the world size."]
 
 
 def _rate_after(scheduler: Any, steps: int) -> str | None:
@@ -81,15 +82,15 @@ def _is_constant(scheduler: Any) -> bool:
 
 @contextlib.contextmanager
 def _trying(scheduler: Any) -> Iterator[Any]:
-    """Gives a copy to step. It may fail, since it is at its end or needs a metric."""
+    """Gives a copy to step. That runs the script's own code, which may fail past its end."""
     groups = [
         {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
         for group in scheduler.optimizer.param_groups
     ]
     stand_in = types.SimpleNamespace(param_groups=groups, step=None)
     ahead = None
-    with contextlib.suppress(TypeError):
+    with contextlib.suppress(Exception):
         ahead = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in})
-    with contextlib.suppress(*_FAILURES), warnings.catch_warnings():
+    with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield ahead

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.state import AcceleratorState
-from accelerate.utils import get_active_deepspeed_plugin
+from accelerate.utils.deepspeed import get_active_deepspeed_plugin
 
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks import folders

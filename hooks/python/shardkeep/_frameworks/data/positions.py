@@ -61,9 +61,8 @@ class Positions:
     def describe_changes(self) -> list[str]:
         """Of the last load, if that was at another batch size."""
         return [
-            f"The data position was batch {old['batches']} of epoch {old['epoch']} at "
-            f"{old['batch_size']} samples a batch, and is batch {new['batches']} at "
-            f"{new['batch_size']}."
+            f"The dataloader goes on from where it was in epoch {old['epoch']}, with "
+            f"{new['batch_size']} samples in a batch of all ranks, and not {old['batch_size']}."
             for old, new in ((old, one.state_dict()) for old, one in self._claimed)
             if old["batches"] and old["batch_size"] != new["batch_size"]
         ]

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from shardkeep._core.description import Description
-from shardkeep._core.names import list_some
+from shardkeep._core.names import list_some, shown
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag, Spread
@@ -101,9 +101,9 @@ def refuse_other_values(name: str, values: Mapping[str, Any], pieces: dict[str, 
     ]
     if different:
         raise MismatchError(
-            f"the checkpoint leaves out the frozen weights of '{name}', and here they have other "
-            f"values than in the job that saved it: {list_some(different)}. Load the same base "
-            "model, and if some of its weights are random, use the same seed"
+            f"the checkpoint leaves out the frozen weights of '{shown(name)}', and here they have "
+            f"other values than in the job that saved it: {list_some(different)}. Load the same "
+            "base model, and if some of its weights are random, use the same seed"
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardkeep._core.description import Description
-from shardkeep._core.names import list_some
+from shardkeep._core.names import list_some, shown
 from shardkeep._core.offer import Offer
 from shardkeep._engines.dtensor import local_of
 from shardkeep._ffi.abi import Spread
@@ -65,9 +65,9 @@ class WeightNotes:
         ]
         if keys:
             raise MismatchError(
-                f"'{self._name}' has non-persistent buffers that are uninitialised or on the meta "
-                "device, and the checkpoint lacks their values; compute them before the load: "
-                f"{list_some(keys)}"
+                f"'{shown(self._name)}' has non-persistent buffers that are uninitialised or on "
+                "the meta device, and the checkpoint lacks their values; compute them before the "
+                f"load: {list_some(keys)}"
             )
 
     def restore_buffers(self, offer: Offer, structure: ModelStructure) -> None:
@@ -82,7 +82,7 @@ class WeightNotes:
                 "'%s' had non-persistent buffers that looked uninitialised, as after to_empty(), "
                 "so they now have the saving job's values: %s. To end this warning, compute them "
                 "before the load",
-                *(self._name, list_some(key for key, _, _ in lost)),
+                *(shown(self._name), list_some(key for key, _, _ in lost)),
             )
         self._note_constants(structure)
 
@@ -121,7 +121,7 @@ class WeightNotes:
             logger.warning(
                 "'%s' was saved with tied weights that are separate here, so training will move "
                 "them apart: %s. to_empty() unties weights; tie them again after it",
-                *(self._name, list_some(pairs)),
+                *(shown(self._name), list_some(pairs)),
             )
 
     def _warn_of_other_buffers(self, stored: dict[str, Any], structure: ModelStructure) -> None:
@@ -136,7 +136,7 @@ class WeightNotes:
             logger.warning(
                 "'%s' has non-persistent buffers with other values than when it was saved: %s. If "
                 "that is not meant, as after to_empty(), compute them again",
-                *(self._name, list_some(keys)),
+                *(shown(self._name), list_some(keys)),
             )
 
     def _warn_of_other_frozen_weights(self, there: set[str], structure: ModelStructure) -> None:
@@ -150,7 +150,7 @@ class WeightNotes:
                 logger.warning(
                     "'%s' has weights that were %s when it was saved and are %s here: %s. If "
                     "that is not meant, set requires_grad as the saving job did",
-                    *(self._name, was, now, list_some(keys)),
+                    *(shown(self._name), was, now, list_some(keys)),
                 )
 
 
