@@ -62,16 +62,22 @@ def life(rank, seed, committed, resumed):
     killer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL))
     with shardkeep.Keeper(CONFIG) as keeper:
         keeper.track(model=counter.model, optimizer=counter.optimizer)
-        dies_early = dice.random() < 0.1
+        dies_early = dice.random() < 0.1 and seed not in (1, 4)
         if rank == victim and dies_early:
             killer.start()
         step = keeper.load()
         counter.check(step)
         resumed[rank] = step
-        if rank == victim and not dies_early:
-            killer.start()
+        # However slow the machine is, some lives end in a save, and some only after a commit.
+        if seed == 1 and rank == 0:
+            keeper._core.save_with(lambda *_: killer.function(*killer.args), None)
+        is_armed = rank != victim or dies_early or seed == 1
+        awaited = step + 1 if seed % 5 == 4 else 0
         pending = collections.deque()
         while True:
+            if not is_armed and max(committed) >= awaited:
+                is_armed = True
+                killer.start()
             counter.step()
             keeper.mark()
             path = dice.choice([None, None, "checkpoints/latest"])
