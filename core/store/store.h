@@ -39,8 +39,9 @@ class Transaction {
   // Makes a local folder with the target's name, in which hooks may write files to commit.
   virtual Path make_draft() = 0;
 
-  // The listed files are durable. Fills in the manifest's attachments, and replaces any checkpoint
-  // at the target, of which it takes what `inherit` says. A failure leaves the old one or the new.
+  // The listed files are durable. Fills in the manifest's attachments, adds the README, and
+  // replaces any checkpoint at the target, of which it takes what `inherit` says. A failure leaves
+  // the old one or the new.
   virtual void commit(Manifest& manifest, bool adds) = 0;
   // After `commit` has thrown: whether it is the new one.
   virtual bool has_committed() = 0;

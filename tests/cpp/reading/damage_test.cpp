@@ -23,6 +23,7 @@ class EveryByte : public testing::Test {
     Dice dice;
     int cases = 0;
     for (const auto& [name, sound] : read_tree(disk, "/saved")) {
+      if (name == kReadmeName) continue;  // nothing reads it
       for (std::size_t at = 0; at <= sound.size(); ++at) {
         if (!kSanitizer.empty() && !is_soak() && at > 0 && !dice.one_in(100)) continue;
         std::string bytes = sound;

@@ -159,6 +159,7 @@ class BucketStore final : public Store {
       const Names keys = keys_of(manifest);
       old_ = read_manifest_if_sound(bucket, target_);
       if (old_) inherit(*old_, manifest, adds);
+      write_whole_file(bucket, staged / kReadmeName, kReadmeText);
       write_whole_file(bucket, staged / kManifestName, encode_manifest(manifest));
       store_.copy(staged, target_, keys);
     }
@@ -184,7 +185,7 @@ class BucketStore final : public Store {
   static Names keys_of(const Manifest& manifest) {
     Names keys = paths_of(manifest.attached);
     for (const FileRecord& file : manifest.files) keys.push_back(file.name);
-    keys.emplace_back(kManifestName);
+    keys.insert(keys.end(), {kReadmeName, kManifestName});
     return keys;
   }
   void copy(const Path& from, const Path& to, const Names& keys) {

@@ -61,8 +61,8 @@ struct SavePlan {
   std::function<void()> on_commit;
 };
 
-// The manifest, two data files, a frozen one and an own one.
-inline constexpr std::size_t kSampleFiles = 5;
+// The manifest, the README, two data files, a frozen one and an own one.
+inline constexpr std::size_t kSampleFiles = 6;
 
 // Its weight counts up from the step, and its frozen tensor is always the same.
 inline Manifest save_sample(Store& store, Files& local, const SavePlan& plan) {
