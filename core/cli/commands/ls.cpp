@@ -41,7 +41,8 @@ Names wrap(const std::string& text, std::size_t width) {
 std::string abridge(const Metrics& metrics, std::size_t width) {
   Names all;
   for (const auto& metric : metrics) all.push_back(show_metrics({metric}));
-  std::ranges::stable_partition(all, [](const auto& one) { return one.find("loss") != one.npos; });
+  std::stable_partition(all.begin(), all.end(),
+                        [](const auto& one) { return one.find("loss") != one.npos; });
   for (std::size_t count = std::min(all.size(), width); count > 0; --count) {
     std::string text = list_names(all, count);
     if (text.size() <= width) return text;
