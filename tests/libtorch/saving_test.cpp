@@ -110,7 +110,7 @@ TEST(Saving, RefusesWhatCouldNotBeResumed) {
   expect_error("another kind of optimizer", [&] { job.keeper.load({}, Names{"optimizer"}); });
 
   loss_of(job.model, 0).backward();
-  expect_error("mid-accumulation", [&] { job.keeper.save(); });
+  expect_error("the middle of gradient accumulation", [&] { job.keeper.save(); });
   job.model->zero_grad();
   if (ranks() == 1) return;
   expect_error("needs whole weights", [&] {

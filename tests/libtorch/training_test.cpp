@@ -130,7 +130,7 @@ TEST(Training, AccumulatingSendsNothingAndIsNoPlaceToSaveOrStep) {
     loss.backward();
     loss_of(job.model, 1).backward();
     EXPECT_EQ(job.keeper.world().count_collectives(), before) << strategy;
-    expect_error("mid-accumulation", [&] { job.keeper.save(); });
+    expect_error("the middle of gradient accumulation", [&] { job.keeper.save(); });
     expect_error("did not synchronize", [&] { job.keeper.step(*job.optimizer); });
   }
 }

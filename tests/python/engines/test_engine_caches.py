@@ -292,7 +292,7 @@ def test_mid_accumulation_is_seen_in_a_model_of_many_parameters(engine):
             for clear in (int, job.optimizer.zero_grad):
                 clear()
                 job.loss().backward()
-                assert "mid-accumulation" in error_of(keeper.save)
+                assert "the middle of gradient accumulation" in error_of(keeper.save)
             job.optimizer.zero_grad(set_to_none=False)
             keeper.save("cleared").wait()
 
@@ -306,7 +306,7 @@ def test_a_gradient_of_any_one_parameter_counts_if_it_is_new():
             job.step()
             job.optimizer.zero_grad()
             weight.sum().backward()
-            assert "mid-accumulation" in error_of(keeper.save)
+            assert "the middle of gradient accumulation" in error_of(keeper.save)
         for kept in range(0, 46, 5):
             job.step()
             for index, weight in enumerate(job.model.parameters()):

@@ -119,8 +119,10 @@ def test_a_save_in_mid_accumulation_is_refused(engine):
             else:
                 with job.model.no_sync():
                     job.loss().backward()
-            assert "mid-accumulation" in error_of(keeper.save, "within")
-            assert not job.is_deepspeed or "mid-accumulation" in error_of(keeper.load, "between")
+            assert "the middle of gradient accumulation" in error_of(keeper.save, "within")
+            assert not job.is_deepspeed or "the middle of gradient accumulation" in error_of(
+                keeper.load, "between"
+            )
 
     run(2, rank_main)
     assert names_in(".") == ["between"]
@@ -215,6 +217,6 @@ def test_mid_accumulation_is_seen_by_a_rank_whose_shards_are_all_frozen():
             keeper.save("between").wait()
             job.loss().backward()
             if rank == 0:
-                assert "mid-accumulation" in error_of(keeper.save)
+                assert "the middle of gradient accumulation" in error_of(keeper.save)
 
     run(2, rank_main)

@@ -194,7 +194,7 @@ def test_a_hook_may_write_beside_its_folder_but_not_a_file_over_a_directory():
         accelerator.register_save_state_pre_hook(hook)
         accelerator.save_state("new")
         Path("old/samples/mine").mkdir(parents=True)
-        assert "a file in the place of" in error_of(accelerator.save_state, "old")
+        assert "a file of the same name as" in error_of(accelerator.save_state, "old")
 
     run(1, rank_main)
     assert names_in(".") == ["new", "new-lora.bin", "old"]
@@ -291,12 +291,8 @@ def test_what_a_hook_logs_or_raises_has_no_staging_path():
         accelerator = make_accelerator("ddp")
         accelerator.prepare(torch.nn.Linear(2, 2))
         accelerator.register_save_state_pre_hook(hook if rank == 0 else lambda *_: None)
-        if rank == 1:
-            return error_of(accelerator.save_state, "run/best")
-        with pytest.raises(FileNotFoundError):
-            accelerator.save_state("run/best")
-        return logged[:2]
+        return error_of(accelerator.save_state, "run/best"), logged[:2]
 
-    lines, error = run(2, rank_main)
+    (first, lines), (second, _) = run(2, rank_main)
     assert lines == ["weights saved in best/unet", "config saved in best/100%.json"]
-    assert f"'{Path.cwd()}/run/best/missing/file'" in error
+    assert all(f"'{Path.cwd()}/run/best/missing/file'" in error for error in (first, second))

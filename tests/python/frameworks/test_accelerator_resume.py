@@ -66,7 +66,7 @@ def test_a_save_in_mid_accumulation_is_refused():
         loop = Loop("deepspeed 2", 0)
         with loop.accelerator.accumulate(loop.model):
             loop.accelerator.backward(loop.model(torch.ones(1, 5)).sum())
-        assert "mid-accumulation" in error_of(loop.accelerator.save_state, "out")
+        assert "the middle of gradient accumulation" in error_of(loop.accelerator.save_state, "out")
 
     run(2, rank_main)
 

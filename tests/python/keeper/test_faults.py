@@ -181,7 +181,7 @@ def test_a_save_in_mid_accumulation_is_refused(strategy, synced):
                     job.model.set_requires_gradient_sync(sync)
                 (job.loss() / 4).backward()
                 if micro_batch == 1:
-                    assert "mid-accumulation" in error_of(keeper.save)
+                    assert "the middle of gradient accumulation" in error_of(keeper.save)
                     assert_near(keeper.state_dict("model"), under("model", twin(1)))
                 keeper.mark()
             job.optimizer.step()

@@ -163,7 +163,7 @@ def test_accumulating_sends_nothing_and_is_no_place_to_save_or_step(strategy):
                 loss.backward()
                 loss_of(model, 1).backward()
             assert shardkeep._compat.process_group.count_collectives() == before
-            assert "mid-accumulation" in error_of(keeper.save)
+            assert "the middle of gradient accumulation" in error_of(keeper.save)
             assert "outside no_sync()" in error_of(optimizer.step)
 
     run(2, rank_main)

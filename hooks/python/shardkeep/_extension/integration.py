@@ -185,7 +185,7 @@ class Integration:
             spared: One more to keep.
 
         Raises:
-            What `hook` raises on this rank, or else as `Saving.wait`.
+            Error: `hook` has raised on some rank, or the save has failed as `Saving.wait` tells.
         """
         tracking = self._tracking
         tracking.registry.warn_of_unseen_training()
