@@ -1,7 +1,6 @@
 """Where an Accelerate script's loaders go on after a resume."""
 
 import random
-import re
 
 import datasets
 import pytest
@@ -232,7 +231,7 @@ def test_a_script_that_passes_over_batches_by_hand_is_warned():
     run(2, resumed)
 
 
-def test_another_rank_count_warns_with_the_old_and_new_rate_and_position():
+def test_another_rank_count_warns_of_the_new_pace_and_batch_size():
     def resumed(rank):
         loop = Loop("deepspeed 2", 1)
         loop.accelerator.load_state("step-3")
@@ -243,8 +242,9 @@ def test_another_rank_count_warns_with_the_old_and_new_rate_and_position():
     results = run(3, resumed)
     logs, rate, _ = results[0]
     warning = next(line for line in logs if "saved on 2 ranks and loaded on 3" in line)
-    old, new = re.search(r"which was (\S+), will be (\S+) after", warning).groups()
-    assert (float(old), float(new)) == pytest.approx((0.02 * 6 / 24, rate))
+    # The script's longer warm-up happens to give the next step the rate of the last.
+    assert rate == pytest.approx(0.02 * 6 / 24)
+    assert "3 times for each optimizer step, and not 2. To follow" in warning
     assert "in epoch 0, with 6 samples in a batch of all ranks, and not 4" in warning
 
     def samples(runs):
@@ -273,8 +273,9 @@ def test_a_rate_that_stays_as_it_was_is_not_announced():
         "constant": lambda optimizer: schedules.LambdaLR(optimizer, lambda _: 1),
         "warmed up": lambda optimizer: schedules.ConstantLR(optimizer, total_iters=1),
         "checks its step": lambda optimizer: schedules.LambdaLR(
-            optimizer, [1, 1, 1, 1].__getitem__
+            optimizer, lambda n: [1, 1, 1, 1][n]
         ),
+        "falling": lambda optimizer: schedules.LambdaLR(optimizer, lambda n: 1 / (1 + n)),
         "later": lambda optimizer: schedules.StepLR(optimizer, 50_000),
     }
 
@@ -296,5 +297,6 @@ def test_a_rate_that_stays_as_it_was_is_not_announced():
 
     run(1, rank_main)
     warnings = run(2, rank_main)[0]
+    assert "which was 0.005, will be 0.0025 after" in warnings["falling"]
     assert warnings["constant"] == warnings["warmed up"] == ""
     assert "2 times for each optimizer step, and not 1. To follow" in warnings["later"]
