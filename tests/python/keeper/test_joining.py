@@ -151,7 +151,10 @@ def test_what_rank_zero_alone_did_to_a_replicated_model_is_saved_unmixed(change,
 
     view, warnings = run(3, script)[0]
     assert_same(under("model", shardkeep.read("checkpoints")), view)
-    expected = ["checkpoint-1: 'model' is saved as rank 0 has it; on ranks 1, 2 it differs"]
+    expected = [
+        "checkpoint-1: 'model' is saved as rank 0 has it; on ranks 1, 2 it differs. If that is "
+        "not meant, keep it in sync, or track each rank's under a name of its own"
+    ]
     assert warnings == (expected if len(callers) > 1 else [])
 
 
@@ -192,7 +195,10 @@ def test_an_object_that_only_rank_zero_tracks():
     (restored, _), (untouched, warnings) = run(2, script)
     assert_same(restored, {"weight": torch.ones(3)})
     assert untouched is None
-    assert warnings == ["by-1: 'ema' is left out, since no rank that called tracks it"]
+    assert warnings == [
+        "by-1: 'ema' is left out, since no rank that called tracks it. Track it on the rank that "
+        "saves"
+    ]
 
 
 @pytest.mark.parametrize("late", [0, 1])

@@ -153,8 +153,8 @@ def test_each_public_name_has_an_entry_and_no_other_is_public():
             value = getattr(module, public)
             is_exception = inspect.isclass(value) and issubclass(value, BaseException)
             assert is_exception or "Example:" in value.__doc__, public
-            if not inspect.isclass(value):
+            if is_exception or not inspect.isclass(value):
                 continue
-            stock = [base for base in value.__mro__ if not base.__module__.startswith("shardkeep")]
-            members = {m for m in dir(value) if not any(hasattr(base, m) for base in stock)}
+            members = {m for m in dir(value) if not any(hasattr(b, m) for b in value.__bases__)}
+            members -= inspect.signature(value).parameters.keys()  # listed as its arguments
             assert {f"{public}.{one}" for one in members if one[0] != "_"} <= entries

@@ -180,10 +180,11 @@ def test_no_space_on_one_rank_reaches_all_callers_and_spares_older_checkpoints()
     paths = [None, "checkpoints/checkpoint-1"]
     for messages in run(3, script):
         assert all(
-            "on rank 1: cannot write" in text and "File too large" in text for text in messages
+            "on rank 1: cannot write" in text and "<temporary file>: File too large" in text
+            for text in messages
         )
     assert names_in() == ["checkpoint-1"]
-    assert len(names_in("checkpoints/checkpoint-1")) == 7
+    assert len(names_in("checkpoints/checkpoint-1")) == 8
     assert_near(shardkeep.read("checkpoints"), twin(1))
 
 

@@ -33,7 +33,9 @@ class Omit(enum.Enum):
     """
 
     EVERYTHING = Flag.LEFT_OUT
+    """The whole object."""
     FROZEN_WEIGHTS = Flag.WITHOUT_FROZEN
+    """A model's frozen weights, of which the checkpoint keeps a fingerprint."""
 
 
 class Progress:

@@ -86,8 +86,11 @@ class Moment(IntEnum):
     """
 
     BETWEEN_STEPS = 0
+    """At the end of a loop body."""
     AFTER_LAST_STEP = 1
+    """At the end of the last one, where a signal gives a save but no stop."""
     AT_END = 2
+    """Some time after that, where only `checkpoint.every_steps` counts."""
 
 
 class Repair(IntFlag):
