@@ -111,6 +111,9 @@ def _rank_main(function, rank, count, folder, patience, backend, place):
         world_size=count,
         timeout=datetime.timedelta(seconds=patience),
     )
+    # A rank that left the group at once would break another's connecting. A barrier would count.
+    Path(folder, f"{rank}.joined").touch()
+    wait_until(lambda: all(Path(folder, f"{one}.joined").exists() for one in range(count)))
     outcome = Outcome(logs=logged)
     try:
         outcome.value = function(rank)

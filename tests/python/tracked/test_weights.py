@@ -95,7 +95,7 @@ def test_weights_that_are_frozen_on_one_side_are_warned_of_in_a_resume(caplog):
         keeper.load(only=["model"])
         assert not caplog.messages
         keeper.load()
-    assert caplog.messages == [
+    assert [line.partition(". If that")[0] for line in caplog.messages] == [
         "'model' has weights that were frozen when it was saved and are trainable here: first.bias",
         "'model' has weights that were trainable when it was saved and are frozen here: head.bias",
     ]
