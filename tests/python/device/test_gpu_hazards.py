@@ -81,7 +81,7 @@ def test_a_peer_runs_into(hazard, has_gate, monkeypatch):
         assert_same(saved_of("first", stitch(first)), stitch(first))
     else:
         # The one keeps the GIL, and the others the driver's lock.
-        waits = "for a state_dict() of the" if hazard == "full queue" else "on GPU 0 for the"
+        waits = r"for a state_dict\(\)" if hazard == "full queue" else "on GPU 0 for the"
         assert_missed_deadline(errors[0], waits)
         assert not Path("first").exists()
     assert_same(saved_of("second", stitch(second)), stitch(second))

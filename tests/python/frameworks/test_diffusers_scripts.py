@@ -53,7 +53,7 @@ class DreamBooth:
         accelerator.register_for_checkpointing(self.ema)
 
     def on_save(self, models, weights, folder):
-        for model in models[:-1] if self.accelerator.is_main_process else ():
+        for model in models[: len(self.models)] if self.accelerator.is_main_process else ():
             is_unet = isinstance(model, type(self.accelerator.unwrap_model(self.unet)))
             model.save_pretrained(os.path.join(folder, "unet" if is_unet else "text_encoder"))
         weights.clear()
