@@ -142,7 +142,7 @@ const Path& Keeper::find(const std::optional<Path>& path, const std::string& nee
   const Entered entered(*this);
   const Path source = found_.original_of(path.value_or(job_->config.checkpoint_dir));
   converse_to_load([&](Load& load) { found_ = load.find(source, needed); }, {});
-  return found_.local;
+  return found_.local();
 }
 
 void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& only,

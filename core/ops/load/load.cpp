@@ -1,11 +1,8 @@
 #include "ops/load/load.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <deque>
 
-#include "io/file_copy.h"
 #include "ops/load/match.h"
 #include "reading/read.h"
 #include "state/abi_state.h"
@@ -60,7 +57,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
 bool Load::take_found(const std::optional<Path>& path, Found& found) {
   std::unique_ptr<Checkpoint> checkpoint = std::move(found.checkpoint);
   if (path != found.original) checkpoint.reset();
-  if (checkpoint && found.is_read_by_hooks && !checkpoint->is_current() &&
+  if (checkpoint && found.is_read_by_hooks && !found.mirror && !checkpoint->is_current() &&
       job_.files.status(found.original / kManifestName)) {
     throw Error(SK_ERROR_IO, "{} was saved over while its files were read; load it again",
                 found.original.string());
@@ -88,22 +85,23 @@ void Load::note_descent(bool resumes, bool is_named) {
 
 Found Load::find(const Path& path, const std::string& needed) {
   rounds_.wait_for_others([](const Request&) { return true; });
-  retry_if_taken_away([&] { choose_checkpoint(job_, rounds_, path, choice_); });
-  const Checkpoint& checkpoint = *choice_.checkpoint;
-  Found found{
-      .original = checkpoint.path(), .local = checkpoint.path(), .is_named = choice_.is_named};
-  found.is_read_by_hooks = !needed.empty() && !checkpoint.manifest().attached.empty();
-  if (Files* const remote = choice_.remote.get()) {
-    FileSystem& local = posix_file_system();
-    found.mirror = std::make_unique<Scratch>(local, std::filesystem::temp_directory_path());
-    found.local = found.mirror->path() / found.original.filename();
-    copy_file(*remote, found.original / kManifestName, local, found.local / kManifestName);
-    for (const Attachment& one : checkpoint.manifest().attached) {
-      if (!one.is_regular() || ::fnmatch(needed.c_str(), one.path.c_str(), 0) != 0) continue;
-      if (!remote->status(found.original / one.path)) continue;
-      copy_file(*remote, found.original / one.path, local, found.local / one.path);
-    }
-  }
+  Found found;
+  retry_if_taken_away([&] {
+    choose_checkpoint(job_, rounds_, path, choice_);
+    const Checkpoint& checkpoint = *choice_.checkpoint;
+    found = {.original = checkpoint.path(), .is_named = choice_.is_named};
+    found.is_read_by_hooks = !needed.empty() && !checkpoint.manifest().attached.empty();
+    const Path run = found.original.parent_path();
+    const bool may_be_pruned = rounds_.decide(Nothing(), [&](const auto&) {
+      return found.is_read_by_hooks && !job_.holds(run) && job_.store->is_claimed(run);
+    });
+    decide_unless_taken_away(rounds_, found.original, [&] {
+      if (choice_.remote || may_be_pruned) {
+        found.mirror = std::make_unique<Mirror>(checkpoint, needed, !choice_.remote);
+      }
+      return Nothing();
+    });
+  });
   rounds_.conclude();
   choice_.server.reset();
   if (!choice_.remote) found.checkpoint = std::move(choice_.checkpoint);

@@ -7,23 +7,24 @@
 
 #include "ops/job/job.h"
 #include "ops/load/choice.h"
+#include "ops/load/mirror.h"
 #include "ops/rounds/rounds.h"
 #include "reading/checkpoint.h"
-#include "staging/scratch.h"
 
 namespace shardkeep {
 
 // A checkpoint as a trainer's own code can read it.
 struct Found {
   Path original;
-  Path local;
-  std::unique_ptr<Scratch> mirror;  // where `local` is, on a rank that cannot see the original
-  // Verified and open, for a load that comes next. Null on a rank with a mirror.
+  // On a rank that cannot see the original, or if another job may prune that.
+  std::unique_ptr<Mirror> mirror;
+  // Verified and open, for a load that comes next. Null on a rank that cannot see it.
   std::unique_ptr<Checkpoint> checkpoint;
   bool is_named = false;
   bool is_read_by_hooks = false;
 
-  Path original_of(const Path& path) const { return mirror && path == local ? original : path; }
+  const Path& local() const { return mirror ? mirror->path() : original; }
+  Path original_of(const Path& path) const { return mirror && path == local() ? original : path; }
 };
 
 class Load {

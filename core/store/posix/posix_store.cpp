@@ -82,6 +82,11 @@ std::unique_ptr<Claim> PosixStore::claim(const Path& run) {
   return std::make_unique<ClaimFile>(run);
 }
 
+bool PosixStore::is_claimed(const Path& run) {
+  const std::optional<Claimant> claimant = find_claimant(run);
+  return claimant && claimant->is_alive;
+}
+
 void PosixStore::clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) {
   shardkeep::clear_leftovers(files_, catalog, run, dead);
 }

@@ -18,6 +18,7 @@ class PosixStore final : public Store {
   void remove(const Listing& checkpoint, bool takes_foreign_files) override;
   void move(const Path& checkpoint, const Path& unused_path) override;
   std::unique_ptr<Claim> claim(const Path& run) override;
+  bool is_claimed(const Path& run) override;
   void clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) override;
   std::shared_ptr<void> anchor(const Path& checkpoint, std::span<InputFile* const> inputs) override;
   std::optional<std::string> find_write_back(const Path& run) override;

@@ -116,6 +116,7 @@ class BucketStore final : public Store {
     bucket_.remove(checkpoint);
   }
   std::unique_ptr<Claim> claim(const Path& run) override { return std::make_unique<Lease>(run); }
+  bool is_claimed(const Path&) override { return false; }
   void clear_leftovers(Catalog&, const Path&, const DeadJob&) override {}
 
  private:

@@ -28,6 +28,26 @@ def save_steps(count, path=None, until=None, started=None):
                 started.set()
 
 
+def beside(train, read, started, enough):
+    """Runs `read` on two ranks, and `train` as a job of its own."""
+
+    def either(rank):
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank == 2:
+            return train()
+        dist.init_process_group(
+            "gloo", f"file://{Path('store').resolve()}", rank=rank, world_size=2
+        )
+        started.wait()
+        try:
+            return read(rank)
+        finally:
+            enough.set()
+
+    return run(3, either, deadline=800 if IS_SOAK else 120)[:2]
+
+
 @pytest.mark.soak
 @pytest.mark.races
 @pytest.mark.timeout(900)
@@ -49,21 +69,7 @@ def test_each_reader_gets_one_whole_checkpoint(name):
         assert steps[0] < steps[-1]
         assert [one for one in logged if "is loaded on 2" not in one] == []
 
-    def either(rank):
-        dist.barrier()
-        dist.destroy_process_group()
-        if rank == 2:
-            return save_steps(1, name, enough, started)
-        dist.init_process_group(
-            "gloo", f"file://{Path('store').resolve()}", rank=rank, world_size=2
-        )
-        started.wait()
-        try:
-            read(rank)
-        finally:
-            enough.set()
-
-    run(3, either, deadline=800 if IS_SOAK else 120)
+    beside(lambda: save_steps(1, name, enough, started), read, started, enough)
 
 
 class Meddler(Box):
@@ -131,6 +137,52 @@ def test_hooks_that_may_have_read_another_checkpoints_files_stop_the_load():
         return error_of(ours.load_state, "first")
 
     assert "was saved over while its files were read" in run(1, script)[0]
+
+
+@pytest.mark.parametrize("happens", ["pruned", "saved over"])
+def test_a_live_job_cannot_take_its_files_from_under_a_load_hook(happens):
+    has_saved, is_in_hook, has_saved_again, is_over = (Signal() for _ in range(4))
+
+    name = "checkpoint-1" if happens == "pruned" else "last"
+    Path("job.toml").write_text('[checkpoint]\ndir = "run"\nkeep = 1\n')
+
+    def train():
+        os.environ["SHARDKEEP_CONFIG"] = "job.toml"
+        script = Script("local")
+        ours = script.accelerator
+
+        def write(models, weights, folder):
+            Path(folder, "own").mkdir()
+            Path(folder, "own/step").write_text(str(ours.keeper.step))
+
+        ours.register_save_state_pre_hook(write)
+        script.train(1)
+        ours.save_state(f"run/{name}")
+        Path(f"run/{name}/notes").write_text("by hand")
+        has_saved.set()
+        is_in_hook.wait()
+        script.train(1)
+        ours.save_state("run/" + name.replace("1", "2"))
+        has_saved_again.set()
+        is_over.wait()
+
+    def evaluate(rank):
+        ours, seen = Script("ddp").accelerator, []
+
+        def read(models, folder):
+            seen.append((Path(folder).name, Path(folder, "notes").read_text()))
+            dist.barrier()
+            is_in_hook.set()
+            has_saved_again.wait()
+            seen.append(Path(folder, "own/step").read_text())
+
+        ours.register_load_state_pre_hook(read)
+        ours.load_state(f"run/{name}")
+        return *seen, ours.keeper.step
+
+    assert beside(train, evaluate, has_saved, is_over) == [((name, "by hand"), "1", 1)] * 2
+    assert not Path("run/checkpoint-1/own").exists()
+    assert not list(Path("run").glob("_shardkeep*"))
 
 
 @pytest.mark.parametrize("may_be_raised", [True, False])
