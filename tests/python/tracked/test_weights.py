@@ -39,6 +39,34 @@ def test_what_to_empty_loses_is_restored_or_warned_of(caplog):
     assert_same(dict(emptied.named_buffers()), dict(llama().named_buffers()))
 
 
+TIES = {
+    "none": lambda weight: nn.Parameter(weight.clone()),
+    "parameter": lambda weight: weight,
+    "data": lambda weight: nn.Parameter(weight.data),
+    "transposed": lambda weight: nn.Parameter(weight.T),
+}
+
+
+@pytest.mark.parametrize(
+    ("there", "here", "warning"),
+    [
+        ("data", "data", None),
+        ("transposed", "transposed", None),
+        ("parameter", "data", None),
+        ("data", "none", "tied weights that are separate here"),
+        ("transposed", "none", "tied weights that are separate here"),
+        ("none", "data", "share their memory here"),
+    ],
+)
+def test_a_tie_through_memory_alone_is_compared_too(there, here, warning, caplog):
+    saved, fresh = (nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)) for _ in range(2))
+    saved[1].weight, fresh[1].weight = TIES[there](saved[0].weight), TIES[here](fresh[0].weight)
+    move(saved, fresh)
+    assert_same(fresh.state_dict(), saved.state_dict())
+    assert len(caplog.messages) == bool(warning)
+    assert not warning or (warning in caplog.text and "1.weight" in caplog.text)
+
+
 def test_a_buffer_with_other_sensible_values_stays_and_is_warned_of(caplog):
     scaled = llama()
     scaled.model.rotary_emb.inv_freq /= 4

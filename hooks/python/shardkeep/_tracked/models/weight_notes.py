@@ -3,10 +3,10 @@
 import base64
 import logging
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from shardkeep._core.description import Description
 from shardkeep._core.names import list_some, shown
@@ -43,7 +43,7 @@ class WeightNotes:
         self, description: Description, structure: ModelStructure, trained: list[bool]
     ) -> None:
         buffers = structure.unsaved_buffers() if self._constants else {}
-        notes = {
+        notes: dict[str, Any] = {
             "frozen": [
                 key
                 for key, is_trained in zip(structure.weights, trained, strict=True)
@@ -55,6 +55,7 @@ class WeightNotes:
                 if id(buffers.get(key)) == identity and _version(buffers[key]) == version
             },
         }
+        notes["sharing"] = _sharing_memory(structure)
         # So the lowest caller's counts.
         description.add_value(f"{self._name}/{KEY}", notes, Spread.SHARDED)
 
@@ -102,26 +103,33 @@ class WeightNotes:
     def warn_of_differences(self, offer: Offer, structure: ModelStructure, resumes: bool) -> None:
         """`resumes` says that an optimizer is loaded too."""
         notes = offer.values.get(f"{self._name}/{KEY}", {})
-        self._warn_of_lost_ties(offer, structure)
+        self._warn_of_other_ties(offer, notes.get("sharing"), structure)
         self._warn_of_other_buffers(notes.get("buffers", {}), structure)
         if resumes and "frozen" in notes:
             self._warn_of_other_frozen_weights(set(notes["frozen"]), structure)
 
-    def _warn_of_lost_ties(self, offer: Offer, structure: ModelStructure) -> None:
-        def identity(name: str) -> Hashable:
-            weight = structure.weights.get(name.partition("/")[2])
-            return weight and weight.identity()
-
-        pairs = [
-            " and ".join(name.partition("/")[2] for name in pair)
-            for pair in offer.aliases.items()
-            if all(map(identity, pair)) and identity(pair[0]) != identity(pair[1])
-        ]
-        if pairs:
+    def _warn_of_other_ties(
+        self, offer: Offer, sharing: dict[str, str] | None, structure: ModelStructure
+    ) -> None:
+        """`sharing` is None if the checkpoint does not tell."""
+        aliases = {a.partition("/")[2]: b.partition("/")[2] for a, b in offer.aliases.items()}
+        there = _ties_among(aliases | (sharing or {}), structure)
+        firsts = structure.first_keys
+        named = {key: firsts[one.identity()] for key, one in structure.weights.items()}
+        shared = _sharing_memory(structure)
+        here = _ties_among(named | shared, structure)
+        if lost := [f"{a} and {b}" for a, b in there.items() if here.get(a, a) != here.get(b, b)]:
             logger.warning(
                 "'%s' was saved with tied weights that are separate here, so training will move "
                 "them apart: %s. to_empty() unties weights; tie them again after it",
-                *(shown(self._name), list_some(pairs)),
+                *(shown(self._name), list_some(lost)),
+            )
+        new = [f"{a} and {b}" for a, b in shared.items() if there.get(a, a) != there.get(b, b)]
+        if new and sharing is not None:
+            logger.warning(
+                "'%s' has weights that share their memory here and were saved apart, so one "
+                "overwrites the other: %s. Give each its own, as the saving job did",
+                *(shown(self._name), list_some(new)),
             )
 
     def _warn_of_other_buffers(self, stored: dict[str, Any], structure: ModelStructure) -> None:
@@ -152,6 +160,31 @@ class WeightNotes:
                     "that is not meant, set requires_grad as the saving job did",
                     *(shown(self._name), was, now, list_some(keys)),
                 )
+
+
+def _sharing_memory(structure: ModelStructure) -> dict[str, str]:
+    """Parameters that are tied through .data or a view, each with the first that begins there."""
+    if len(structure.sharded) == len(structure.weights):
+        return {}
+    firsts: dict[object, str] = {}
+    sharing = {}
+    for key in structure.first_keys.values():
+        weight = structure.weights[key]
+        if weight.is_sharded() or is_lazy(weight.tensor()):
+            continue
+        local = weight.piece(key).local
+        if (
+            local.numel()
+            and (first := firsts.setdefault((local.device, local.data_ptr()), key)) != key
+        ):
+            sharing[key] = first
+    return sharing
+
+
+def _ties_among(links: dict[str, str], structure: ModelStructure) -> dict[str, str]:
+    """Follows a weight's other name on to the weight whose memory that shares."""
+    ties = {key: links.get(other, other) for key, other in links.items()}
+    return {a: b for a, b in ties.items() if a in structure.weights and b in structure.weights}
 
 
 def _version(buffer: torch.Tensor) -> int:
