@@ -193,6 +193,16 @@ def test_an_adapters_folder_is_the_one_that_peft_saves(kind):
     assert_same_folder("out", "stock")
 
 
+def test_an_adapter_that_transformers_has_added_is_exported_as_it_saves_it():
+    model = seeded(tiny_gpt)
+    model.add_adapter(lora_config())
+    save(model=model)
+    report("export", "saved", "out")
+    model.save_pretrained("stock")
+    assert "generation_config.json" in names_in("out")
+    assert_same_folder("out", "stock")
+
+
 def test_an_adapter_is_never_split():
     save(model=with_lora())
     files = report("export", "saved", "out", "--max-file-size", "100")["files"]

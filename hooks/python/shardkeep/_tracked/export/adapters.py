@@ -45,6 +45,9 @@ def find_folders(model: nn.Module, prefix: str, code: SavingCode) -> list[Folder
             start = "" if _is_wrapped(model) else PEFT_PREFIX
             tensors = [(start + key, source) for key, source in sources.items()]
             texts = {"adapter_config.json": _config_text(model, adapter)}
+            if configs.library_of(model) == "transformers":  # which has added it itself
+                texts["adapter_config.json"] = _to_json(config.to_dict()) + "\n"
+                texts |= configs.generation_texts_of(model)
             folders.append(Folder("adapter_model", texts, name, tensors))
     return folders
 

@@ -30,11 +30,15 @@ def texts_of(model: Any, dtype: str | None) -> dict[str, str]:
         return {"config.json": _amended(text, _class_name=class_name)}
     if library is None:
         return {"config.json": text}
-    texts = {"config.json": _amended(text, architectures=[class_name], dtype=dtype)}
-    if model.can_generate() and model.generation_config is not None:
-        generation = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
-        texts["generation_config.json"] = generation
-    return texts
+    amended = _amended(text, architectures=[class_name], dtype=dtype)
+    return {"config.json": amended} | generation_texts_of(model)
+
+
+def generation_texts_of(model: Any) -> dict[str, str]:
+    if not model.can_generate() or model.generation_config is None:
+        return {}
+    text = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+    return {"generation_config.json": text}
 
 
 def _amended(config: str, **members: Any) -> str:
