@@ -255,7 +255,8 @@ void Keeper::check_tracked(const std::string& object) const {
   Names names = tracked_names();
   if (std::count(names.begin(), names.end(), object) > 0) return;
   std::erase_if(names, [](const std::string& name) { return name.starts_with('@'); });
-  throw Error(SK_ERROR_CALL, "'{}' is not tracked (tracked: {})", object, list_names(names));
+  throw Error(SK_ERROR_CALL, "'{}' is not tracked (tracked: {}); pass it to track() first", object,
+              list_names(names));
 }
 
 Mark Keeper::make_mark(Names objects) const {
@@ -263,6 +264,7 @@ Mark Keeper::make_mark(Names objects) const {
   const Description watched = trainer().describe(SK_PART_WATCH, nullptr, mark.objects);
   agent_->timeline().add_devices_of(watched.objects);
   job_->pin_for(watched.objects, {});
+  job_->leave_room_for_kept(watched.objects);
   mark.samples =
       Sampling(watched.objects, [&](Device& device) { return trainer().current_stream(device); });
   mark.reached = agent_->timeline().record_mark();

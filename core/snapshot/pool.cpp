@@ -67,11 +67,25 @@ bool Pool::is_pinned() const {
   return lender_ != nullptr;
 }
 
+void Pool::leave_room(std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  left_blocks_ = bytes / kBlockBytes;
+  for (; allocated_ > most_blocks() && !free_.empty(); --allocated_) {
+    unmap_blocks(free_.back(), kBlockBytes);
+    free_.pop_back();
+  }
+}
+
+std::size_t Pool::most_blocks() const {
+  return std::min(limit_blocks_,
+                  std::max(limit_blocks_, left_blocks_ + kLeastBlocks) - left_blocks_);
+}
+
 Pool::Block Pool::take(std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
   const bool would_grow = free_.empty() && lender_ == nullptr;
   if (would_grow && allocated_ >= next_update_) update_limit();
-  if (would_grow && allocated_ < limit_blocks_) {
+  if (would_grow && allocated_ < most_blocks()) {
     free_.push_back(map_blocks(kBlockBytes));
     ++allocated_;
   }

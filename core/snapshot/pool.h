@@ -42,17 +42,23 @@ class Pool {
 
   bool is_pinned() const;
 
+  // From now on it leaves this much of its limit to others, but keeps enough to go on with. For a
+  // pool that is not pinned.
+  void leave_room(std::size_t bytes);
+
   // Null if none came free within `patience`.
   Block take(std::chrono::milliseconds patience);
 
  private:
   void give_back(std::byte* block);
   void update_limit();
+  std::size_t most_blocks() const;
   std::vector<std::byte*> borrow(std::size_t count, bool may_get_none) const;
 
   const Limit ask_for_limit_;
   mutable std::mutex mutex_;
   std::size_t limit_blocks_ = 0;
+  std::size_t left_blocks_ = 0;  // to others
   std::size_t next_update_ = 0;  // when it has this many blocks
   std::size_t most_wanted_ = 0;  // by a call of `pin` that has succeeded
   std::condition_variable freed_;

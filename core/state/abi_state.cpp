@@ -140,6 +140,7 @@ Object object_from_abi(const sk_object* source) {
   object.spans = spans_from_abi(given);
   object.version = given.version;
   object.writes = given.writes;
+  object.kept_bytes = given.kept_bytes;
   return object;
 }
 

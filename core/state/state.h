@@ -98,6 +98,7 @@ struct Object {
   std::vector<Span> spans;
   std::uint64_t version = 0;
   std::uint64_t writes = 0;
+  std::uint64_t kept_bytes = 0;
 
   bool has(std::uint32_t flag) const { return (flags & flag) != 0; }
 

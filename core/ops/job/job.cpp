@@ -28,6 +28,13 @@ Pool Job::make_pool() const {
   });
 }
 
+void Job::leave_room_for_kept(const State& state) {
+  if (config.pool_mib == 0) return;
+  std::size_t bytes = 0;
+  for (const Object& object : state) bytes += object.kept_bytes;
+  pool.leave_room(bytes);
+}
+
 void Job::pin_for(const State& state, const std::set<std::uint32_t>& spreads) {
   const std::set<Device*> devices = devices_of(state);
   if (devices.empty()) return;

@@ -57,6 +57,8 @@ class Job {
 
   // On the trainer's thread: makes room there for these spreads of the state, or for its spans.
   void pin_for(const State& state, const std::set<std::uint32_t>& spreads);
+  // A pool with no configured size goes by the memory that is left, and so needs none of this.
+  void leave_room_for_kept(const State& state);
 
   // The checkpoint that this job last saved or loaded.
   std::optional<FileSet> latest() const {

@@ -78,6 +78,9 @@ typedef struct sk_object {
   uint64_t writes;
   /* As sk_tensor.device, for each span. NULL if all are on the host. */
   const uint32_t* span_devices;
+  /* For SK_PART_WATCH: the host's memory in which `keep` has copied some of the object. It counts
+   * against checkpoint.pool_mib. Since ABI 1.1. */
+  uint64_t kept_bytes;
 } sk_object;
 
 /* Copies the description, not the tensors. */

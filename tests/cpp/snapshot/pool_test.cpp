@@ -1,4 +1,4 @@
-// How large a pool gets when checkpoint.pool_mib is not set.
+// How large a pool gets.
 #include "snapshot/pool.h"
 
 #include <deque>
@@ -99,6 +99,20 @@ TEST(DefaultPool, AJobsIsSharedWithTheRanksOnItsHostUnlessASizeIsSet) {
   EXPECT_EQ(bytes_with(0, 1), 40 * kMiB);
   EXPECT_EQ(bytes_with(0, 1'000'000), 16 * kMiB);
   EXPECT_EQ(bytes_with(30, 1'000'000), 30 * kMiB);
+}
+
+TEST(SizedPool, GivesUpWhatOthersHoldButNeverItsLastBlocks) {
+  Pool pool(20 * kMiB);
+  const auto room_beside = [&](std::size_t held) {
+    pool.leave_room(held);
+    std::vector<Pool::Block> taken;
+    while (Pool::Block block = pool.take({})) taken.push_back(std::move(block));
+    return taken.size() * kBlockBytes;
+  };
+  EXPECT_EQ(room_beside(0), 20 * kMiB);
+  EXPECT_EQ(room_beside(12 * kMiB), 8 * kMiB);
+  EXPECT_EQ(room_beside(100 * kMiB), 4 * kMiB);
+  EXPECT_EQ(room_beside(0), 20 * kMiB);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 """The copies of buffers that each mark keeps. A patched `_devices` makes the CPU pass for a GPU."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -173,3 +175,24 @@ def test_each_ranks_large_buffer_comes_back_after_a_lone_save_on_gpus():
 
     run(2, script, place=stand_in.gpus())
     assert (shardkeep.read("checkpoints")["model/large"] == 1).all()
+
+
+def test_the_copies_of_a_changing_buffer_leave_a_save_less_of_the_pool():
+    def resident_mib():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 >> 20
+
+    def rank_main(rank):
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("queue", torch.ones(32 << 18))
+        with shardkeep.Keeper({"checkpoint": {"pool_mib": 100, "snapshot": "lazy"}}) as keeper:
+            before = resident_mib()
+            keeper.track(model=model)
+            for _ in range(3):
+                model.queue += 1
+                keeper.mark()
+            path = keeper.save().wait()
+            return resident_mib() - before, shardkeep.read(path)["model/queue"].unique().tolist()
+
+    ((extra, values),) = run(1, rank_main)
+    assert values == [4]
+    assert extra < 100 + 16  # three marks hold 96 MiB, and a whole snapshot would add 32

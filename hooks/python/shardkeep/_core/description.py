@@ -119,9 +119,10 @@ class MarkDescription(Description):
         self._result = self._head()
         self._columns: object = None
 
-    def of(self, spans: Spans | None) -> "MarkDescription":
+    def of(self, spans: Spans | None, kept_bytes: int = 0) -> "MarkDescription":
         """It holds no tensor, so they must be the object's own, which outlive the mark's making."""
         result = self._result
+        result.kept_bytes = kept_bytes
         if spans is None:
             result.span_count = result.version = result.writes = 0
             self._columns = None

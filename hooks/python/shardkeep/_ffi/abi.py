@@ -149,6 +149,7 @@ class Object(Sized):
         ("version", c_uint64),
         ("writes", c_uint64),
         ("span_devices", c_void_p),
+        ("kept_bytes", c_uint64),
     )
 
 

@@ -11,6 +11,7 @@ to change.
 
 import logging
 import math
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -98,6 +99,11 @@ class KeptBuffers:
     in_place: dict[str, _Large] = field(default_factory=dict)  # those of `alone` that are no copies
     looks: dict[str, object] = field(default_factory=dict)  # as they had them
 
+    def copies_on_host(self) -> list[Tensor]:
+        copies = [one for key, one in self.alone.items() if key not in self.in_place]
+        copies += [flat for flat, _ in self.packs]
+        return [one for one in copies if _is_dense(one) and not devices.number_of(one)]
+
     def warn_of_moves(self, name: str) -> None:
         """Once those that are read in place have been."""
         for key, large in self.in_place.items():
@@ -143,6 +149,8 @@ class BufferCopies:
         self._marks = 0
         self.policy = CopyPolicy()
         self._spent_bytes = 0
+        self._on_host: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.bytes_on_host = 0  # in the copies that the last mark and earlier ones still hold
 
     def take(self, buffers: dict[str, Getter], dtypes: dict[str, torch.dtype]) -> KeptBuffers:
         """Casts them here, so that a save need queue nothing on the trainer's GPU."""
@@ -190,6 +198,8 @@ class BufferCopies:
             for others in reused.values():
                 samples = queue_samples([local_of(one.get()) for one in others])
                 kept.unconfirmed.append((samples, others))
+        self._on_host.update((id(one), one) for one in kept.copies_on_host())
+        self.bytes_on_host = sum(one.nbytes for one in self._on_host.values())
         return kept
 
     def forget(self) -> None:

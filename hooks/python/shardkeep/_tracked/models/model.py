@@ -91,7 +91,8 @@ class TrackedModel(Tracked):
 
     def describe(self, parts: Part, kept: Any) -> Description:
         if parts == AT_MARK:
-            return self._for_marks.of(self._spans(self.structure, True))
+            spans = self._spans(self.structure, True)
+            return self._for_marks.of(spans, self.buffer_copies.bytes_on_host)
         if Part.STEADY in parts:
             structure = self.look()
             description = self._recall_weights(structure, parts)
