@@ -50,8 +50,10 @@ void Agent::on_new_request(std::uint64_t id, const Spec& spec) {
   try {
     request->thread = start_thread("shardkeep-serve", [this, request] { serve_(request); });
   } catch (const std::system_error& error) {
-    request->failure = Error(SK_ERROR_INTERNAL, "rank {} cannot start a thread: {}",
-                             trainer_.rank(), error.what());
+    request->failure =
+        Error(SK_ERROR_INTERNAL,
+              "rank {} cannot start a thread: {}; raise the limit on processes (ulimit -u)",
+              trainer_.rank(), error.what());
     request->finish(request->failure);
     post_locked({Failure::of(*request->failure), id});
   }

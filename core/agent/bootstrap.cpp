@@ -171,7 +171,9 @@ JobSetup agree_on_terms(const Trainer& trainer, const Config& config,
 
   const std::vector<Json> endpoints = swap_or_fail(trainer, std::nullopt, [&] {
     if (terms.address.keys.public_key.empty()) {
-      throw Error(SK_ERROR_INTERNAL, "ZeroMQ was built without CURVE, which several hosts need");
+      throw Error(SK_ERROR_INTERNAL,
+                  "ZeroMQ was built without CURVE, which several hosts need; build Shardkeep "
+                  "against one that has it");
     }
     if (!terms.listener) return Json::object();
     const Interface interface = choose_own_interface(config.interface);

@@ -92,7 +92,9 @@ std::unique_ptr<Driver> open_cuda(int ordinal) {
   void* library = ::dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* open = library != nullptr ? ::dlsym(library, kOpenDriver) : nullptr;
   if (open == nullptr) {
-    throw Error(SK_ERROR_CALL, "a tensor is on a GPU, but the CUDA module cannot be loaded: {}",
+    throw Error(SK_ERROR_CALL,
+                "a tensor is on a GPU, but the CUDA module cannot be loaded: {}; check that "
+                "NVIDIA's driver is installed, and that the container has it",
                 ::dlerror());
   }
   return std::unique_ptr<Driver>(reinterpret_cast<OpenDriver*>(open)(ordinal));

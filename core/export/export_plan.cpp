@@ -137,7 +137,8 @@ ExportPlan plan_plain_submodule(const Index& index, const std::string& object,
         children.insert(one.key.substr(0, dot));
       }
     }
-    throw Error(SK_ERROR_CALL, "'{}' has no tensors in a submodule '{}' (its own children: {})",
+    throw Error(SK_ERROR_CALL,
+                "'{}' has no tensors in a submodule '{}'; choose among its own children: {}",
                 object, submodule, list_names({children.begin(), children.end()}));
   }
   ExportPlan plan(1);

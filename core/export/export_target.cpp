@@ -89,7 +89,9 @@ void check_replaceable(FileSystem& files, const Path& directory, const ExportFol
     if (!is_replaced(name, folder)) continue;
     const std::optional<FileStatus> status = files.status(*replaced.insert(place / name).first);
     if (status && status->is_directory) {
-      throw Error(SK_ERROR_CALL, "{} is a directory, which an export does not replace",
+      throw Error(SK_ERROR_CALL,
+                  "{} is a directory, which an export does not replace; remove it, or export to "
+                  "another folder",
                   (place / name).string());
     }
   }

@@ -117,8 +117,10 @@ void SharedCounters::connect(const std::map<int, CountersAddress>& ranks) {
 SharedCounter& SharedCounters::add(std::uint64_t group, Members members, int receiver) {
   Row& row = own();
   if (row.used == kMostCounters) {
-    throw Error(SK_ERROR_CALL, "rank {} has used more than {} process groups and partners", rank_,
-                kMostCounters);
+    throw Error(SK_ERROR_CALL,
+                "rank {} has used more than {} process groups and partners; make each group once, "
+                "and use it again",
+                rank_, kMostCounters);
   }
   SharedCounter& counter = row.all[row.used];
   counter.group = group;

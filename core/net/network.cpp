@@ -102,7 +102,8 @@ Interface choose_interface(const std::vector<Interface>& interfaces,
     for (const Interface& one : interfaces) {
       if (one.name == wishes.configured || one.address == wishes.configured) return one;
     }
-    throw Error(SK_ERROR_CONFIG, "control.interface is '{}', but the host has {}",
+    throw Error(SK_ERROR_CONFIG,
+                "control.interface is '{}', but the host has {}; name one of those",
                 wishes.configured, show(interfaces));
   }
   std::vector<Filter> filters;

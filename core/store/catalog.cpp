@@ -152,7 +152,8 @@ std::vector<Listing> Catalog::resolve(const Path& path) {
   const std::optional<FileStatus> status = files_.status(path);
   if (!status) throw Error(SK_ERROR_CALL, "{} does not exist", path.string());
   if (!status->is_directory) {
-    throw Error(SK_ERROR_CALL, "{} is a file; a checkpoint is a directory", path.string());
+    throw Error(SK_ERROR_CALL, "{} is a file; a checkpoint is a directory, so give that",
+                path.string());
   }
   if (auto listing = look_at(path)) return {std::move(*listing)};
   std::vector<Listing> listings = list(path);

@@ -41,7 +41,9 @@ Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_len
     const sk_plugin& hooks = strategy_->hooks();
     if (hooks.begin_training == nullptr || hooks.end_training == nullptr ||
         hooks.lay_out == nullptr) {
-      throw Error(SK_ERROR_CONFIG, "it only saves and loads, and has no hooks that shard training");
+      throw Error(SK_ERROR_CONFIG,
+                  "it only saves and loads, and has no hooks that shard training; choose a "
+                  "strategy that has, such as full_shard");
     }
     auto setup = make_sized<sk_model_setup>();
     setup.rank = static_cast<std::uint32_t>(rank);

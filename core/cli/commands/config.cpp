@@ -16,7 +16,8 @@ void check_toml(const Path& file, bool json) {
   for (const Path& directory : config.plugin_dirs) {
     if (files.status(directory)) continue;
     warnings.push_back(
-        fmt::format("{}, in strategy.plugin_dirs, does not exist", directory.string()));
+        fmt::format("{}, in strategy.plugin_dirs, does not exist; correct the path, or remove it",
+                    directory.string()));
   }
   if (json) {
     return print_json({{"format", "shardkeep"},

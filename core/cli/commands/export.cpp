@@ -45,7 +45,9 @@ void set_precision(ExportFolder& folder, const Precision& precision) {
   if (config == folder.configs.end()) return;
   for (const std::size_t value : find_values(config->second, R"("quantization_config")")) {
     if (config->second[value] != '{') continue;
-    throw Error(SK_ERROR_CALL, "the model is quantized, and --dtype would also round its scales");
+    throw Error(SK_ERROR_CALL,
+                "the model is quantized, and --dtype would also round its scales; export it "
+                "without --dtype");
   }
   set_config_dtype(config->second, precision);
 }
@@ -71,7 +73,8 @@ void check_destination_folder(const Path& out, const ExportPlan& plan, Names& wa
   FileSystem& files = posix_file_system();
   const std::optional<FileStatus> status = files.status(out);
   if (status && !status->is_directory) {
-    throw Error(SK_ERROR_CALL, "{} is a file; an export is a directory", out.string());
+    throw Error(SK_ERROR_CALL, "{} is a file; an export is a directory, so give another path",
+                out.string());
   }
   if (const auto rivals = find_rival_files(files, out, plan))
     throw Error(SK_ERROR_CALL, "{}", *rivals);
@@ -176,8 +179,10 @@ int export_model(const Invocation& invocation) {
 
   Export output(posix_file_system(), out, plan, invocation.max_file_bytes);
   if (const Names overflowed = copy_tensors(source, plan, output); !overflowed.empty()) {
-    warnings.push_back(fmt::format(
-        "numbers of {} are too large for that dtype, and became infinite", list_names(overflowed)));
+    warnings.push_back(
+        fmt::format("numbers of {} are too large for that dtype, and became infinite; export with "
+                    "a wider --dtype",
+                    list_names(overflowed)));
   }
   source.check_unchanged();
   Names files = output.publish();

@@ -53,7 +53,8 @@ void check_source(const Path& source) {
     throw Error(SK_ERROR_CALL, "{} does not exist", source.string());
   }
   if (Catalog(posix_file_system()).look_at(source)) {
-    throw Error(SK_ERROR_CALL, "{} is a Shardkeep checkpoint already", source.string());
+    throw Error(SK_ERROR_CALL, "{} is a Shardkeep checkpoint already; load it as it is",
+                source.string());
   }
   if (has_pickles_to_import(source)) {
     throw Error(SK_ERROR_MISMATCH,

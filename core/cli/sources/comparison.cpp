@@ -165,7 +165,8 @@ Comparison::Comparison(Source& first, Source& second, const std::optional<std::s
   }
   compared = pairs.size();
   if (!keys.empty() && firsts.empty() && seconds.empty()) {
-    throw Error(SK_ERROR_CALL, "the keys match no tensor of that object");
+    throw Error(SK_ERROR_CALL,
+                "the keys match no tensor of that object; `shardkeep inspect` lists its keys");
   }
   tensors = keep_differing(first, second, pairs);
   if (!are_checkpoints || !keys.empty()) return;

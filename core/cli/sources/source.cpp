@@ -35,8 +35,9 @@ std::unique_ptr<Checkpoint> hold_newest(const Path& path, Names& warnings) {
       if (error.code() == kTakenAway) throw;
       const Error problem = error.within(listing->path.string() + " cannot be read");
       if (listing + 1 == listings.end()) throw Error(problem);
-      warnings.push_back(
-          fmt::format("{}; it is passed over, and may be the newest", problem.what()));
+      warnings.push_back(fmt::format(
+          "{}; it is passed over, and may be the newest, so check it with `shardkeep verify`",
+          problem.what()));
     }
   }
 }

@@ -58,8 +58,10 @@ Names find_misfits(const Checkpoint& checkpoint, const Object& destination) {
   if (!missing.empty()) problems.push_back("Missing from the checkpoint: " + list_names(missing));
   if (!unexpected.empty()) problems.push_back("Only in the checkpoint: " + list_names(unexpected));
   if (!misfits.empty()) problems.push_back("Different: " + list_names(misfits));
-  throw Error(SK_ERROR_MISMATCH, "{} does not match {}. {}", show_object(object),
-              checkpoint.path().string(), fmt::join(problems, ". "));
+  throw Error(SK_ERROR_MISMATCH,
+              "{} does not match {}. {}. Build it as the saving job did, or leave it out with "
+              "load(only=[...])",
+              show_object(object), checkpoint.path().string(), fmt::join(problems, ". "));
 }
 
 }  // namespace

@@ -13,7 +13,9 @@ void check_sizes(FileSystem& files, const Staging& staging, const Manifest& mani
   for (const FileRecord& file : manifest.files) {
     // Opening, unlike asking for the status, makes NFS look past its cache.
     if (files.open(staging.path() / file.name)->size() != file.bytes) {
-      throw Error(SK_ERROR_IO, "{} does not have the {} bytes that were written to it",
+      throw Error(SK_ERROR_IO,
+                  "{} does not have the {} bytes that were written to it; check the file system, "
+                  "and save again",
                   (staging.path() / file.name).string(), file.bytes);
     }
   }

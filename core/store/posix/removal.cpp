@@ -26,7 +26,8 @@ Names list_tree(FileSystem& files, const Path& root) {
 void check_removable(FileSystem& files, const Path& checkpoint, const Names& paths) {
   for (const std::string& path : paths) {
     if (files.may_remove(checkpoint / path)) continue;
-    throw Error(SK_ERROR_IO, "{} stays, since this job may not remove {} in it",
+    throw Error(SK_ERROR_IO,
+                "{} stays, since this job may not remove {} in it; remove it as its owner",
                 checkpoint.string(), path);
   }
 }
@@ -66,7 +67,8 @@ bool is_shared(FileSystem& files, const Path& checkpoint, const Manifest& manife
 void remove_checkpoint(FileSystem& files, const Listing& checkpoint, bool takes_foreign_files) {
   const Path& path = checkpoint.path;
   if (!files.may_remove(path)) {
-    throw Error(SK_ERROR_IO, "{} stays, since this job may not remove it", path.string());
+    throw Error(SK_ERROR_IO, "{} stays, since this job may not remove it; remove it as its owner",
+                path.string());
   }
   if (takes_foreign_files) return discard_directory(files, path);
   const Manifest manifest = read_manifest(files, path);

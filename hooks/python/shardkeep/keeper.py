@@ -281,7 +281,7 @@ class Keeper:
                 number = float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise RefusedError(
-                    f"the metric '{name}' is {value!r}, which is not a number"
+                    f"the metric '{name}' is {value!r}, which is not a number; pass a float"
                 ) from None
             self._core.set_metric(name, number)
 

@@ -45,6 +45,7 @@ def test_a_mistake_in_toml(text, expected):
 def test_a_mistake_in_a_dict_or_a_path():
     assert "did you mean 'keep'?" in error_of(shardkeep.Keeper, {"checkpoint": {"Keep": 1}})
     assert "its values must be strings" in error_of(shardkeep.Keeper, {"checkpoint": {"keep": {1}}})
+    assert "is not UTF-8, in" in error_of(shardkeep.Keeper, {"checkpoint": {"dir": "caf\udce9"}})
     assert "absent.toml: No such file" in error_of(shardkeep.Keeper, "absent.toml")
     assert "expected a string or a path" in error_of(shardkeep.Keeper, 3)
 

@@ -45,7 +45,8 @@ def test_a_full_disk_fails_the_save_on_all_ranks_and_gives_its_room_back(target)
         command("mount -t tmpfs -o size=20m small checkpoints")
         messages, first, second, (survivor, _) = zip(*run(2, script), strict=True)
         for message in messages:
-            assert "No space left on device. checkpoint-1 is the newest whole" in message
+            assert "No space left on device; make room there" in message
+            assert "directory. checkpoint-1 is the newest whole" in message
         assert_same(survivor, stitch(first))
         assert_same(shardkeep.read("checkpoints"), stitch(second))
         assert len(names_in()) == 1

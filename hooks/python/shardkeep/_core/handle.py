@@ -240,7 +240,14 @@ def _config_to_c(config: StrPath | Mapping[str, Any] | None) -> abi.Config:
         return abi.Config()
     if not isinstance(config, Mapping):
         return abi.Config(path=path_to_c(config))
-    return abi.Config(json=json.dumps(config, default=_plain_setting).encode())
+    text = json.dumps(config, default=_plain_setting, ensure_ascii=False)
+    try:
+        return abi.Config(json=text.encode())
+    except UnicodeEncodeError:
+        raise ConfigError(
+            f"the configuration has a name that is not UTF-8, in {text!a}. Rename the folder, or "
+            "pass its path to save() and load()"
+        ) from None
 
 
 def _plain_setting(value: object) -> object:

@@ -114,13 +114,15 @@ class ShardedWeights:
     def _check_shapes(self, whole: list[torch.Tensor]) -> None:
         if len(whole) != len(self._targets):
             raise RefusedError(
-                f"the average has {len(whole)} weights, but is given {len(self._targets)}"
+                f"the average has {len(whole)} weights, but is given {len(self._targets)}; pass "
+                "the parameters that it was made with"
             )
         for one, target in zip(whole, self._targets, strict=True):
             if one.shape != target.piece().shape:
                 raise RefusedError(
                     f"the average pairs weights by position, and has one of {list(one.shape)} in "
-                    f"the place of {target.key}, which is {list(target.piece().shape)}"
+                    f"the place of {target.key}, which is {list(target.piece().shape)}; pass the "
+                    "parameters that it was made with, in that order"
                 )
 
     def _by_model(self, tensors: list[torch.Tensor]) -> dict[WholeModel, dict[str, torch.Tensor]]:

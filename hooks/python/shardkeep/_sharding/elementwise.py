@@ -43,8 +43,9 @@ def refuse_unless_elementwise(optimizer: Optimizer) -> None:
             if _KNOWN_OTHERWISE & {kind.__name__ for kind in type(optimizer).__mro__}:
                 raise refusal from None
             return logger.warning(
-                "%s could not be tried on small weights (%r). It gets a flat slice of each weight, "
-                "so its results are wrong unless it works element by element",
+                "%s could not be tried on small weights (%r). It gets a flat slice of each "
+                "weight, so its results are wrong unless it works element by element. If it does "
+                "not, use the strategy ddp",
                 *(name, error),
             )
         # An optimizer that draws random numbers differs even from itself.

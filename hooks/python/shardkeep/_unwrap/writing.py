@@ -55,7 +55,9 @@ def export(
 ) -> None:
     """In the layout of the object's own saving code."""
     if submodule is not None and not (whole and f"{submodule}." in whole.tracked.look().by_prefix):
-        raise RefusedError(f"'{name}' has no submodule '{submodule}'")
+        raise RefusedError(
+            f"'{name}' has no submodule '{submodule}'; give a name from its named_modules()"
+        )
     if whole:
         whole.tracked.exported_submodule = submodule
     try:

@@ -121,14 +121,16 @@ def _regroup(
     live = {key for keys in layout.group_keys for key in keys}
     if unknown := sorted(numbers.keys() - live - layout.frozen_keys):
         raise MismatchError(
-            f"the checkpoint has state of {unknown[0]}, which '{name}' does not step"
+            f"the checkpoint has state of {unknown[0]}, which '{name}' does not step; give it the "
+            "weights that the saving job's optimizer had"
         )
     groups = []
     for index, keys in enumerate(layout.group_keys):
         found = {numbers[key] for key in keys if key in numbers}
         if len(found) > 1:
             raise MismatchError(
-                f"the weights in group {index} of '{name}' were saved with other settings"
+                f"the weights in group {index} of '{name}' were saved with other settings; group "
+                "the weights as the saving job did"
             )
         groups.append((next(iter(found), None), [key for key in keys if key in numbers]))
     return groups

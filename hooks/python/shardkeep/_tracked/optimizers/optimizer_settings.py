@@ -56,7 +56,7 @@ def pair_groups(name: str, stored: Settings, live: Settings, ignored: set[str]) 
             raise MismatchError(
                 f"group {mine} of '{name}' does not match the checkpoint. Missing from the "
                 f"checkpoint: {list_some(here[mine] - there[theirs])}. Only in the checkpoint: "
-                f"{list_some(there[theirs] - here[mine])}"
+                f"{list_some(there[theirs] - here[mine])}. Group the weights as the saving job did"
             )
     return pairs
 
