@@ -79,7 +79,9 @@ def _signature(name: str, one: Any) -> str:
         default = f" = {parameter.default}" if parameter.default and not stars else ""
         parts.append(f"{stars}{parameter.name}: {parameter.annotation}{default}")
     result = f" -> {one.returns}" if one.is_function else ""
-    if one.is_class and not parts:
+    # A script gets some classes only from calls, and has no use for their constructors.
+    is_made_by_scripts = "Args:" in one.docstring.value or any("*" in part for part in parts)
+    if one.is_class and not (parts and is_made_by_scripts):
         return name
     line = f"{name}({', '.join(parts)}){result}"
     if len(line) <= WIDTH:

@@ -100,7 +100,19 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        """In a plain multi-process launch, a strategy that the configuration names replaces DDP."""
+        """In a plain multi-process launch, a strategy that the configuration names replaces DDP.
+
+        Args:
+            model: The model to prepare and track.
+            device_placement: As in Accelerate.
+            evaluation_mode: If True, the model is neither wrapped nor sharded.
+
+        Returns:
+            The model to train.
+
+        Example:
+            model = accelerator.prepare_model(model)
+        """
         with self._prepared.preparing():
             shards = not evaluation_mode and self._should_shard(model)
             result: nn.Module = super().prepare_model(
@@ -112,7 +124,19 @@ class Accelerator(accelerate.Accelerator):
         return result
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        """As in Accelerate. The parameters may also be those from before FSDP2 replaced them."""
+        """As in Accelerate. The parameters may also be those from before FSDP2 replaced them.
+
+        Args:
+            parameters: Those whose gradients are clipped.
+            max_norm: The largest norm that is left as it is.
+            norm_type: The kind of p-norm.
+
+        Returns:
+            The norm before clipping.
+
+        Example:
+            norm = accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        """
         current = self._prepared.replaced.current(parameters)
         if not self.is_fsdp2:
             return super().clip_grad_norm_(current, max_norm, norm_type)
@@ -122,7 +146,15 @@ class Accelerator(accelerate.Accelerator):
         return clip(current, max_norm, norm_type=norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> Any:
-        """As in Accelerate. The parameters may also be those from before FSDP2 replaced them."""
+        """As in Accelerate. The parameters may also be those from before FSDP2 replaced them.
+
+        Args:
+            parameters: Those whose gradients are clipped.
+            clip_value: The largest magnitude that is left as it is.
+
+        Example:
+            accelerator.clip_grad_value_(model.parameters(), 1.0)
+        """
         return super().clip_grad_value_(self._prepared.replaced.current(parameters), clip_value)
 
     def save_state(
@@ -299,7 +331,12 @@ class Accelerator(accelerate.Accelerator):
         run_on_lowest(tracked.callers("save_model()"), write)
 
     def end_training(self) -> None:
-        """Also waits for the last save. Any rank can still save or unwrap a model afterwards."""
+        """Also waits for the last save. Any rank can still save or unwrap a model afterwards.
+
+        Example:
+            accelerator.save_state("last")
+            accelerator.end_training()
+        """
         self._prepared.end_step(Moment.AT_END)
         if self._saving is not None:
             self._saving.wait()
@@ -310,6 +347,15 @@ class Accelerator(accelerate.Accelerator):
 
         Without this call, an Accelerator that the script drops on several ranks holds its models
         until the next one prepares.
+
+        Args:
+            *objects: Those to release.
+
+        Returns:
+            A None for each.
+
+        Example:
+            model, optimizer = accelerator.free_memory(model, optimizer)
         """
         self._prepared.release()
         return super().free_memory(*objects)

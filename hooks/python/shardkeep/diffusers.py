@@ -54,7 +54,15 @@ class EMAModel(training_utils.EMAModel):
             self._adopt(weights)
 
     def step(self, parameters: Any) -> None:
-        """Updates the average from the model's parameters. On all ranks, with no collective."""
+        """Updates the average from the model's parameters. On all ranks, with no collective.
+
+        Args:
+            parameters: The model's parameters, in the order that the average was made with.
+
+        Example:
+            optimizer.step()
+            ema.step(unet.parameters())
+        """
         given = list(parameters.parameters() if isinstance(parameters, nn.Module) else parameters)
         if self._weights is None and not self._is_unsharded:
             found, self._identities = ShardedWeights.find(given), list(map(id, given))
@@ -78,6 +86,12 @@ class EMAModel(training_utils.EMAModel):
         """Gives the model the averaged weights, from any rank or all.
 
         If only some ranks call it, it changes what their unwrapped model gives, and not the shards.
+
+        Args:
+            parameters: The model's parameters, in the order that the average was made with.
+
+        Example:
+            ema.copy_to(unet.parameters())
         """
         given = list(parameters)
         weights = ShardedWeights.find(given)
@@ -93,14 +107,30 @@ class EMAModel(training_utils.EMAModel):
             weights.write(weights.cut(self._whole().shadow_params))
 
     def store(self, parameters: Parameters) -> None:
-        """Remembers the model's weights for `restore`, on any rank."""
+        """Remembers the model's weights for `restore`, on any rank.
+
+        Args:
+            parameters: The model's parameters, in the order that the average was made with.
+
+        Example:
+            ema.store(unet.parameters())
+            ema.copy_to(unet.parameters())
+        """
         given = list(parameters)
         weights = self._stored_weights = ShardedWeights.find(given)
         self._written_by_all = False
         super().store(weights.pieces() if weights else given)
 
     def restore(self, parameters: Parameters) -> None:
-        """Undoes `copy_to`. If all ranks called that, all must call this."""
+        """Undoes `copy_to`. If all ranks called that, all must call this.
+
+        Args:
+            parameters: The model's parameters, in the order that the average was made with.
+
+        Example:
+            validate(accelerator.unwrap_model(unet))
+            ema.restore(unet.parameters())
+        """
         weights, stored = self._stored_weights, self.temp_stored_params
         if weights is None or stored is None:
             super().restore(parameters)
@@ -114,19 +144,37 @@ class EMAModel(training_utils.EMAModel):
         self._stored_weights = self.temp_stored_params = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Gives the average with whole tensors, from any rank or all."""
+        """Gives the average with whole tensors, from any rank or all.
+
+        Example:
+            averages = ema.state_dict()["shadow_params"]
+        """
         state: dict[str, Any] = _Stock.state_dict(self._whole())
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes an average with whole tensors. On all ranks."""
+        """Takes an average with whole tensors. On all ranks.
+
+        Args:
+            state_dict: What `state_dict` gave, on any layout.
+
+        Example:
+            ema.load_state_dict(EMAModel.from_pretrained("ema", UNet2DModel).state_dict())
+        """
         if self._weights and state_dict.get("shadow_params") is not None:
             pieces = self._weights.cut(state_dict["shadow_params"])
             state_dict = state_dict | {"shadow_params": pieces}
         super().load_state_dict(state_dict)
 
     def save_pretrained(self, path: str) -> None:
-        """Writes the whole average as a model's folder, from any rank."""
+        """Writes the whole average as a model's folder, from any rank.
+
+        Args:
+            path: The folder.
+
+        Example:
+            ema.save_pretrained("unet_ema")
+        """
         _Stock.save_pretrained(self._whole(), path)
 
     def __shardkeep__(self) -> Averages:

@@ -158,3 +158,15 @@ def test_each_public_name_has_an_entry_and_no_other_is_public():
             members = {m for m in dir(value) if not any(hasattr(b, m) for b in value.__bases__)}
             members -= inspect.signature(value).parameters.keys()  # listed as its arguments
             assert {f"{public}.{one}" for one in members if one[0] != "_"} <= entries
+
+
+def test_each_function_in_the_reference_has_its_arguments_and_an_example():
+    text = PAGES["docs/reference/python.md"] + PAGES["docs/reference/extend.md"]
+    entries = re.findall(
+        r"^##+ (\S+)\n\n```python\n\S+\(([^`]*)\) -> [^`]*```(.*?)(?=^##|\Z)", text, re.M | re.S
+    )
+    assert len(entries) > 90
+    for name, parameters, entry in entries:
+        assert "**Example**" in entry, name
+        for parameter in re.findall(r"(?:^|, |\n +)(\**\w+): ", parameters):
+            assert f"- `{parameter}`: " in entry, (name, parameter)

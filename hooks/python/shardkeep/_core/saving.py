@@ -25,7 +25,12 @@ class Saving:
         weakref.finalize(self, lib.sk_saving_destroy, handle).atexit = False
 
     def done(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
+        """Whether `wait` would return, or raise, at once.
+
+        Example:
+            if saving.done():
+                upload(saving.wait())
+        """
         return bool(lib.sk_saving_done(self._handle))
 
     def wait(self) -> Path:
@@ -34,6 +39,9 @@ class Saving:
         Raises:
             StorageError: It could not be written.
             RankError: A rank was lost before it had written its part.
+
+        Example:
+            path = keeper.save().wait()
         """
         check(lib.sk_saving_wait(self._handle))
         return self.path

@@ -49,11 +49,25 @@ class Piece(NamedTuple):
         return self.shard.shape if self.shard else tuple(self.local.shape)
 
     def share_of(self, other: "Piece") -> torch.Tensor:
-        """This part of a piece that is whole, or else is this same part."""
+        """This part of a piece that is whole, or else is this same part.
+
+        Args:
+            other: A piece of a tensor of the same shape.
+
+        Example:
+            master.local.copy_(master.share_of(weight))
+        """
         return other.local if other.shard else self.cut(other.local)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        """The same part of another tensor of that shape."""
+        """The same part of another tensor of that shape.
+
+        Args:
+            whole: That tensor.
+
+        Example:
+            piece.local.copy_(piece.cut(pretrained))
+        """
         if self.shard is None:
             return whole
         if self.shard.offsets is None:
@@ -92,7 +106,14 @@ class Slot:
         return self.shard is None or is_empty or (self.count > 0 and self.shard.flat_begin == 0)
 
     def piece(self, flat: torch.Tensor) -> Piece:
-        """The weight's part of a tensor that is packed in this way."""
+        """The weight's part of a tensor that is packed in this way.
+
+        Args:
+            flat: That tensor, such as the optimizer's momentum.
+
+        Example:
+            momentum = slot.piece(optimizer.state[flat]["exp_avg"])
+        """
         run = flat.detach().narrow(0, self.offset, self.count)
         return Piece(run if self.shard else run.view(self.shape), self.shard)
 
@@ -136,6 +157,10 @@ class Stepped:
         return any(slot.shard for slot in self.slots)
 
     def pieces(self) -> dict[Hashable, Piece]:
-        """Its part of each, by identity."""
+        """Its part of each, by identity.
+
+        Example:
+            piece = stepped.pieces()[weight.identity()]
+        """
         pieces = {slot.weight: slot.piece(self.tensor) for slot in self.slots}
         return pieces or {self.weight: Piece(self.tensor.detach())}

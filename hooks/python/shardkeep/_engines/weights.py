@@ -28,43 +28,99 @@ class Weight:
         self.tensor = get
 
     def identity(self) -> Hashable:
-        """The same under every name of a tied weight."""
+        """The same under every name of a tied weight.
+
+        Example:
+            def identity(self):
+                return self.tensor().weight_id
+        """
         return id(self.tensor())
 
     def is_sharded(self) -> bool:
-        """Whether other ranks have other parts of it."""
+        """Whether other ranks have other parts of it.
+
+        Example:
+            def is_sharded(self):
+                return True
+        """
         return dtensor.is_sharded(self.tensor())
 
     def piece(self, name: str) -> Piece:
-        """This rank's part, which a save reads and a load fills in place. `name` is for errors."""
+        """This rank's part, which a save reads and a load fills in place.
+
+        Args:
+            name: The weight's name, for errors.
+
+        Example:
+            def piece(self, name):
+                tensor = self.tensor()
+                return Piece(tensor.part, Shard(tensor.whole_shape, flat_begin=tensor.begin))
+        """
         return dtensor.piece_of(name, self.tensor())
 
     def watched(self) -> torch.Tensor:
-        """A tensor that shows whether the piece has changed."""
+        """A tensor that shows whether the piece has changed.
+
+        Example:
+            def watched(self):
+                return self.tensor().part
+        """
         return self.tensor()
 
     def holders(self) -> list[Getter]:
-        """Of the tensors that the piece is found from. While these stay in place, so does it."""
+        """Of the tensors that the piece is found from. While these stay in place, so does it.
+
+        Example:
+            def holders(self):
+                return [lambda: self.tensor().part]
+        """
         return [self.tensor]
 
     def steady_holders(self) -> list[Getter]:
-        """More of them, which give the same tensors until `Holders.forget_all` is called."""
+        """More of them, which always give the same tensors, and so are not asked at each step.
+
+        Example:
+            def steady_holders(self):
+                return [lambda: self.unit.flat]
+        """
         return []
 
     def compute_device(self) -> torch.device:
-        """Where a forward uses it, which under offload is not where it is kept."""
+        """Where a forward uses it, which under offload is not where it is kept.
+
+        Example:
+            def compute_device(self):
+                return torch.device("cuda")
+        """
         return self.piece("").local.device
 
     def faces(self) -> list[torch.Tensor]:
-        """What `parameters()` may give for it."""
+        """What `parameters()` may give for it.
+
+        Example:
+            def faces(self):
+                return [self.sharded, self.gathered]
+        """
         return [self.tensor()]
 
     def summoned(self) -> torch.Tensor | None:
-        """The whole of a sharded weight, while the engine lends it to the script."""
+        """The whole of a sharded weight, while the engine lends it to the script.
+
+        Example:
+            def summoned(self):
+                return self.gathered if self.unit.is_gathered else None
+        """
         return None
 
     def stepped(self) -> Stepped | None:
-        """How its optimizer's state is cut, unless the parameter is whole or a DTensor."""
+        """How its optimizer's state is cut, unless the parameter is whole or a DTensor.
+
+        Example:
+            def stepped(self):
+                part, shard = self.piece("")
+                slot = Slot(self.identity(), shard.shape, 0, len(part), shard)
+                return Stepped(part, slots=(slot,), size=len(part))
+        """
         return None
 
 
@@ -109,6 +165,7 @@ class Holders:
 
     @classmethod
     def forget_all(cls) -> None:
+        """For an engine that has replaced its steady holders after all."""
         for one in list(cls._all):
             one._known = None
 

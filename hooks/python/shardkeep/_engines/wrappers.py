@@ -39,6 +39,9 @@ def register_wrapper(kind: type[nn.Module], attribute: str) -> None:
 def layers(module: nn.Module) -> list[nn.Module]:
     """Returns the module, then what it wraps, down to the bare one.
 
+    Args:
+        module: Any module.
+
     Example:
         ddp, compiled, bare = layers(DistributedDataParallel(torch.compile(model)))
     """

@@ -61,7 +61,14 @@ class ShardedWeights:
 
     @classmethod
     def find(cls, parameters: Iterable[torch.Tensor]) -> "ShardedWeights | None":
-        """None unless an engine shards or flattens some of them, in a model that is tracked."""
+        """None unless an engine shards or flattens some of them, in a model that is tracked.
+
+        Args:
+            parameters: Parameters as the script has them.
+
+        Example:
+            weights = ShardedWeights.find(model.parameters())
+        """
         found = _locate(list(parameters))
         return found and cls(*found)
 
@@ -69,30 +76,70 @@ class ShardedWeights:
         return isinstance(other, ShardedWeights) and self._targets == other._targets
 
     def pieces(self) -> list[torch.Tensor]:
-        """This rank's part of each, in the engine's memory."""
+        """This rank's part of each, in the engine's memory.
+
+        Example:
+            for average, piece in zip(averages, weights.pieces()):
+                average.lerp_(piece, 0.01)
+        """
         return [target.piece().local for target in self._targets]
 
     def are_trainable(self) -> list[bool]:
-        """Whether each requires gradients."""
+        """Whether each requires gradients.
+
+        Example:
+            trained = itertools.compress(weights.pieces(), weights.are_trainable())
+        """
         return [target.weight.tensor().requires_grad for target in self._targets]
 
     def cut(self, whole: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Copies of the same parts of tensors that have the weights' whole shapes."""
+        """Copies of the same parts of tensors that have the weights' whole shapes.
+
+        Args:
+            whole: One tensor for each weight.
+
+        Example:
+            averages = weights.cut(state["shadow_params"])
+        """
         self._check_shapes(whole)
         pairs = zip(whole, map(Target.piece, self._targets), strict=True)
         return [piece.cut(one.detach()).to(piece.local.device, copy=True) for one, piece in pairs]
 
     def callers(self, call: str) -> Callers:
-        """As `Integration.callers`."""
+        """As `Integration.callers`.
+
+        Args:
+            call: The name of the call, which tells it from others and appears in errors.
+
+        Example:
+            if weights.callers("swap()").are_all:
+                weights.write(averages)
+        """
         return self._targets[0].whole.find_callers(call)
 
     def write(self, pieces: list[torch.Tensor]) -> None:
-        """Gives the shards, and the engine's own copies, new values. On all ranks."""
+        """Gives the shards, and the engine's own copies, new values. On all ranks.
+
+        Args:
+            pieces: One for each weight, cut as `pieces` gives them.
+
+        Example:
+            weights.write(averages)
+        """
         for model, tensors in self._by_model(pieces).items():
             model.write(tensors)
 
     def show(self, whole: list[torch.Tensor] | None) -> None:
-        """Has this rank's unwrapped model use these until the next step, or with None its own."""
+        """Has this rank's unwrapped model use these until the next step, or with None its own.
+
+        Args:
+            whole: One whole tensor for each weight, or None.
+
+        Example:
+            weights.show(gather()["shadow_params"])
+            sample(integration.unwrap(model))
+            weights.show(None)
+        """
         if whole is None:
             for target in self._targets:
                 target.whole.forget()
@@ -102,9 +149,16 @@ class ShardedWeights:
             model.show(tensors)
 
     def gatherer(self, averages: "Averages") -> Callable[[], dict[str, Any]]:
-        """Lets any rank gather averages that all hold, which this call does not add to saves.
+        """Lets any rank gather averages that all hold, and adds nothing to saves. On all ranks.
 
-        Call it on all ranks. The result gives their state with whole tensors.
+        Args:
+            averages: Those of these weights.
+
+        Returns:
+            A function that gives their state with whole tensors.
+
+        Example:
+            gather = weights.gatherer(Averages(lambda: state, state.update, lambda: weights))
         """
         keeper = self._keeper
         name = f"@ema{sum(name.startswith('@ema') for name in keeper._registry.objects)}"

@@ -64,7 +64,13 @@ class Progress:
         return bool(self._tracking.registry.optimizers())
 
     def end_step(self) -> None:
-        """Makes a save that is due. It does nothing on a thread that does not train."""
+        """Makes a save that is due. It does nothing on a thread that does not train.
+
+        Example:
+            for batch in batches:
+                yield batch
+                progress.end_step()
+        """
         if self._tracking.core.is_on_trainers_thread():
             self._tracking.save_if_due()
 
@@ -110,7 +116,15 @@ class Integration:
         return self._tracking.core.names_a_strategy()
 
     def shard(self, module: nn.Module) -> None:
-        """As `Keeper.shard`, unless that has been done. On all ranks."""
+        """As `Keeper.shard`, unless that has been done. On all ranks.
+
+        Args:
+            module: The model, with or without wrappers.
+
+        Example:
+            if integration.names_a_strategy:
+                integration.shard(model)
+        """
         if not all(map(own_weight, module.parameters())):
             self.keeper.shard(bare_module(module))
 
@@ -118,6 +132,12 @@ class Integration:
         """As `Keeper.track`. Names that start with "@" are the adapter's own, and hidden.
 
         A cast of one of these models then works as on what `unwrap` gives.
+
+        Args:
+            objects: By name, all that `Keeper.track` takes.
+
+        Example:
+            integration.track({"model": model, "@loop": counters})
         """
         tracking = self._tracking
         tracking.track(dict(objects))
@@ -128,18 +148,40 @@ class Integration:
         self._views = {k: v for k, v in self._views.items() if k[0] in tracking.wholes.values()}
 
     def parameters(self) -> list[torch.Tensor]:
-        """Those of the tracked models and optimizers."""
+        """Those of the tracked models and optimizers.
+
+        Example:
+            is_tracked = any(weight is one for one in integration.parameters())
+        """
         registry = self._tracking.registry
         holders = (*(model.module for model in registry.models()), *registry.optimizers())
         return [one for holder in holders for one in holder.parameters()]  # type: ignore[attr-defined]
 
     def model(self, module: nn.Module) -> Model | None:
-        """The tracked model that a module is, or is in, with or without wrappers."""
+        """The tracked model that a module is, or is in, with or without wrappers.
+
+        Args:
+            module: Any module.
+
+        Returns:
+            None if it is in no tracked model.
+
+        Example:
+            weights = integration.model(wrapped).state_dict()
+        """
         whole = self._whole_of(module)
         return Model(self._tracking.core, whole, module) if whole else None
 
     def unwrap(self, module: nn.Module, *, keep_autocast: bool = True) -> nn.Module:
-        """The bare module, or a view of a sharded one on which one rank can run and save it."""
+        """The bare module, or a view of a sharded one on which one rank can run and save it.
+
+        Args:
+            module: A model or a module in one, with or without wrappers.
+            keep_autocast: Whether its forward stays within Accelerate's mixed-precision wrapper.
+
+        Example:
+            integration.unwrap(wrapped).save_pretrained("final")
+        """
         whole, bare = self._whole_of(module), bare_module(module)
         if whole is None or is_plain(whole):
             return bare if keep_autocast else copy_without_autocast(bare)
@@ -150,17 +192,42 @@ class Integration:
         return view
 
     def callers(self, call: str) -> Callers:
-        """Finds out which ranks make a call, which any or all may. `call` is its name."""
+        """Finds out which ranks make a call, which any or all may.
+
+        Args:
+            call: The name of the call, which tells it from others and appears in errors.
+
+        Example:
+            if integration.callers("log()").is_lowest:
+                print(loss)
+        """
         return self._tracking.core.find_callers(call)
 
     def claim(self, directory: StrPath | None) -> None:
-        """Raises now, and not at the first save, if another live job saves there. On all ranks."""
+        """Raises now, and not at the first save, if another live job saves there. On all ranks.
+
+        Args:
+            directory: A run's directory, or None for `checkpoint.dir`.
+
+        Example:
+            integration.claim(arguments.output_dir)
+        """
         self._tracking.core.claim(directory)
 
     def find(self, path: StrPath | None, needed: str | None = None) -> Path:
-        """Verifies and returns the checkpoint that `Keeper.load` would take. On all ranks.
+        """Verifies the checkpoint that `Keeper.load` would take. On all ranks.
 
-        `needed` names a file of its hooks that every rank must be able to read, or is "*" for all.
+        Args:
+            path: As for `Keeper.load`.
+            needed: A file of its hooks that every rank must be able to read, or "*" for all.
+
+        Returns:
+            The folder to read those from, and to pass to `Keeper.load`.
+
+        Example:
+            folder = integration.find(None, "loop.json")
+            loop = json.loads((folder / "loop.json").read_text())
+            integration.keeper.load(folder)
         """
         return self._tracking.core.find(path, needed)
 
@@ -188,6 +255,9 @@ class Integration:
 
         Raises:
             Error: `hook` has raised on some rank, or the save has failed as `Saving.wait` tells.
+
+        Example:
+            integration.save(lambda folder, callers: Path(folder, "done").touch())
         """
         tracking = self._tracking
         tracking.registry.warn_of_unseen_training()
@@ -215,11 +285,24 @@ class Integration:
                 objects[name].omission = omission
 
     def save_if_due(self, moment: Moment = Moment.BETWEEN_STEPS) -> None:
-        """Makes the save that the configuration or a signal asks for here, if any. On all ranks."""
+        """Makes the save that the configuration or a signal asks for here, if any. On all ranks.
+
+        Args:
+            moment: Where the loop stands.
+
+        Example:
+            scheduler.step()
+            integration.save_if_due()
+        """
         self._tracking.core.save_if_due(moment)
 
     def note_load(self) -> None:
-        """Says that other code has loaded the tracked objects. On all ranks."""
+        """Says that other code has loaded the tracked objects. On all ranks.
+
+        Example:
+            load_old_checkpoint(model, optimizer)
+            integration.note_load()
+        """
         self._tracking.track({})
         for whole in self._tracking.wholes.values():
             whole.forget()
@@ -239,6 +322,9 @@ class Integration:
 
 def copy_without_autocast(bare: nn.Module) -> nn.Module:
     """Returns the module, or a shallow copy of it without Accelerate's mixed-precision wrapper.
+
+    Args:
+        bare: A module with no wrappers around it.
 
     Example:
         logits = copy_without_autocast(bare_module(model))(batch)

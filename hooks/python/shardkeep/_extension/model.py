@@ -41,21 +41,45 @@ class Model:
         return any(engine.packs_weights for engine in self._whole.tracked.structure.engines)
 
     def callers(self, call: str) -> Callers:
-        """As `Integration.callers`, for a call on this model."""
+        """As `Integration.callers`, for a call on this model.
+
+        Args:
+            call: The name of the call, which tells it from others and appears in errors.
+
+        Example:
+            run_on_lowest(model.callers("save()"), write)
+        """
         return self._whole.find_callers(call)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Whole tensors under the bare names, which share no memory. From any rank or all."""
+        """Whole tensors under the bare names, which share no memory. From any rank or all.
+
+        Example:
+            torch.save(model.state_dict(), "weights.pt")
+        """
         return self._whole.private_copy(self._bare, to_run=False).state_dict()
 
     def lazy_copy(self) -> nn.Module:
-        """A whole copy, for saving. Its weights are gathered when one of them is first read."""
+        """A whole copy, for saving. Its weights are gathered when one of them is first read.
+
+        Example:
+            model.lazy_copy().save_pretrained("final")
+        """
         return self._whole.for_saving(self._bare, defer_all=True)
 
     def try_export(self, directory: StrPath, max_file_bytes: int) -> bool:
         """Writes its `state_dict()` as safetensors without ever holding it whole, if that works.
 
-        Returns False, and writes nothing, if that has more than the weights as they are stored.
+        Args:
+            directory: The folder.
+            max_file_bytes: A new file starts at this size.
+
+        Returns:
+            False, with nothing written, if that has more than the weights as they are stored.
+
+        Example:
+            if not model.try_export("final", 5 << 30):
+                torch.save(model.state_dict(), "weights.pt")
         """
         whole, tracked = self._whole, self._whole.tracked
         is_root = self._bare is tracked.structure.modules[0]
@@ -65,7 +89,11 @@ class Model:
         return True
 
     def count_trainable(self) -> int:
-        """The elements of the whole model's weights that require gradients."""
+        """The elements of the whole model's weights that require gradients.
+
+        Example:
+            print(f"{model.count_trainable():,} trainable parameters")
+        """
         shapes = {
             weight.identity(): weight.piece(key).shape
             for key, weight in self._whole.tracked.structure.weights.items()

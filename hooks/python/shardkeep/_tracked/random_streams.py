@@ -40,11 +40,22 @@ class RandomStates:
         self._generators = by_name
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of each generator, by its name."""
+        """The state of each generator, by its name.
+
+        Example:
+            before = generators.state_dict()
+        """
         return {key: generators.get_state(generator) for key, generator in self._generators.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores those that the state has. That of a C++ trainer has only torch's."""
+        """Restores those that the state has. That of a C++ trainer has only torch's.
+
+        Args:
+            state: What `state_dict` gave.
+
+        Example:
+            generators.load_state_dict(before)
+        """
         for key in self._generators.keys() & state.keys():
             generators.set_state(self._generators[key], state[key])
 

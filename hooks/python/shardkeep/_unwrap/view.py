@@ -39,6 +39,9 @@ class Views:
 def bare_module(module: nn.Module) -> nn.Module:
     """Returns the live module within any wrappers, or behind what `Integration.unwrap` gave.
 
+    Args:
+        module: Any module.
+
     Example:
         assert bare_module(DistributedDataParallel(model)) is model
     """
