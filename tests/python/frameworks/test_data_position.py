@@ -27,7 +27,23 @@ def resumable(buffer=0):
     return data.DataLoader(stream, batch_size=2, collate_fn=collate)
 
 
+class Counting(data.Sampler):
+    """Its order follows from the passes before, by a count and by a list that it keeps."""
+
+    def __init__(self):
+        self.passes, self.order = 0, list(range(SAMPLES))
+
+    def __len__(self):
+        return SAMPLES
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.order)
+        return iter(self.order)
+
+
 LOADERS = {
+    "own sampler": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=Counting())},
     "own generator": {
         "loader": lambda: shuffled(generator=torch.Generator().manual_seed(random.getrandbits(9)))
     },

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks.data import identity, loaders, replay, workers
 from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
+from shardkeep._frameworks.data.samplers import SamplerState
 
 logger = logging.getLogger("shardkeep")
 
@@ -66,6 +67,8 @@ class Position:
         self._ranks = dist.get_world_size() if dist.is_initialized() else 1
         self._identity = identity.identify(loader)
         self._persistent = workers.Persistent()
+        self._sampler = SamplerState(loader)
+        self._sampler_at_end: State = {}  # of the last pass; it is too slow to read at each step
         self._owes_end = self._has_warned = False
         self._trained: _Place | None = None  # None between passes
         self._ended: _Place | None = None  # the last of the pass before
@@ -95,6 +98,7 @@ class Position:
             "seed": getattr(loaders.sampler_of(loader), "initial_seed", None),
             "generators": place.generators if place else loaders.generators_of(loader).state_dict(),
         }
+        state["sampler"] = self._sampler_at_end
         if self._persistent.streams:
             state["persistent_workers"] = self._persistent.streams
         # A rank that saves after its loop must agree with those that are read at its last step.
@@ -140,6 +144,8 @@ class Position:
         if loader.persistent_workers and workers.can_be_followed(loader):
             loader.base_dataloader._iterator = None  # so that new ones start, with those streams
             self._persistent = workers.Persistent(state.get("persistent_workers", []))
+        self._sampler.load_state_dict(state.get("sampler"))
+        self._sampler_at_end = state.get("sampler", {})
         loader.set_epoch(state["epoch"])
         if state["seed"] is not None and hasattr(sampler, "initial_seed"):
             sampler.initial_seed = state["seed"]
@@ -191,6 +197,8 @@ class Position:
             loader, skipped = self.loader, pending["batches"] or 0
         self.loader.set_epoch(loader.iteration)
         epoch, current = loader.iteration, Pass(iterate, self.loader, self._persistent)
+        self._sampler.load_state_dict(pending.get("start", {}).get("sampler"))
+        current.start["sampler"] = self._sampler.state_dict()
         if "start" not in pending:
             current.loader = loader
         elif not current.replay(pending, skipped):
@@ -261,6 +269,8 @@ class Position:
                 self._settle()
                 batches += 1
                 is_last = current.loader.end_of_dataloader or batches == start.get("end")
+                if is_last:
+                    self._sampler_at_end = self._sampler.state_dict()
                 generators = loaders.generators_of(self.loader).state_dict()
                 place = _Place(
                     epoch,
@@ -300,6 +310,7 @@ class Position:
         finally:
             self._settle()
             self._latest = None
+            self._sampler_at_end = self._sampler.state_dict()
             if self._trained is before:
                 self._trained = earlier
             else:
