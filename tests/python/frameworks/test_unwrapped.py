@@ -404,12 +404,48 @@ def test_a_copy_runs_on_its_own_weights_however_its_forward_was_wrapped(kind):
     assert not torch.equal(model(X), expected)
 
 
-def test_a_copy_that_would_enter_the_live_model_raises_and_training_goes_on():
+class Tapped(torch.nn.Module):
+    """Reaches its layers through containers, and a layer's output through a hook."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(5, 5) for _ in range(20))
+        self.order, self.stages = tuple(self.layers), [[self.layers[3]]]
+        self.taps = taps = {}
+        self.layers[1].register_forward_hook(lambda _, __, output: taps.update(early=output))
+
+    def forward(self, x):
+        for layer in (*self.order, *self.stages[0]):
+            x = layer(x)
+        return x + self.taps["early"]
+
+
+def test_a_copy_has_its_own_modules_in_containers_and_its_own_containers_in_hooks():
+    model = seeded(Tapped)
+    with torch.no_grad(), shardkeep.Keeper() as keeper:
+        expected = model(X)
+        model(X + 1)
+        keeper.track(model=model)
+        private = keeper.gather("model")
+        for layer in model.layers:
+            layer.bias += 1
+        assert torch.equal(private(X), expected)
+
+
+@pytest.mark.parametrize("way", ["a global", "an object"])
+def test_a_copy_that_would_enter_the_live_model_raises_and_training_goes_on(way):
+    class Indirect(Wide):
+        def forward(self, x):
+            return Wide.forward(self.around.model, x)
+
     def rank_main(rank):
-        model = seeded(Wide)
+        model = seeded(Wide if way == "a global" else Indirect)
         script = Script("fsdp2", lambda: model)
-        forward = eval("lambda _, x: Wide.forward(live, x)", {"Wide": Wide, "live": model})
-        model.forward = types.MethodType(forward, model)
+        if way == "a global":
+            forward = eval("lambda _, x: Wide.forward(live, x)", {"Wide": Wide, "live": model})
+            model.forward = types.MethodType(forward, model)
+        else:
+            model.around = types.SimpleNamespace(model=model)
         script.step()
         if rank == 0:
             with torch.no_grad():

@@ -86,8 +86,7 @@ class WholeModel:
         """Shares no tensor with anything. Unless it is to run, gathered ones stay on the CPU."""
         whole = self._fetch(self._keys(module), fresh=True)
         copy = self._copy(module, self._as_parameters(self._placed(whole) if to_run else whole))
-        foreign = "forward", "_forward_hooks", "_forward_pre_hooks"
-        if any(vars(twin).get(key) for twin in copy.copies.values() for key in foreign):
+        if copy.may_reach_live_modules():
             # A call goes through this, and a pickle or a copy leaves it out.
             copy.root._compiled_call_impl = self.guarded(copy.root._call_impl)
         return copy.root

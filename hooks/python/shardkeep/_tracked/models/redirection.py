@@ -22,8 +22,9 @@ _MOST_ITEMS = 16  # a longer container in a closure is data
 class Redirection:
     """Libraries wrap a forward in something that holds the old one, bound to its module."""
 
-    def __init__(self, copies: dict[nn.Module, nn.Module]) -> None:
+    def __init__(self, copies: dict[nn.Module, nn.Module], containers: dict[int, Any]) -> None:
         self._copies = copies
+        self._containers = containers  # the copies of the modules' own, by the originals' ids
         self._known: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
@@ -45,11 +46,11 @@ class Redirection:
         if isinstance(value, types.FunctionType):
             return self._of_function(value)
         if isinstance(value, weakref.ref):
-            target = self._of_item(value())
+            target = self.of_item(value())
             return value if target is value() else type(value)(target)
         if type(value) is functools.partial:
             held = value.func, value.args, value.keywords, vars(value)
-            function, args, keywords, attributes = moved = tuple(map(self._of_item, held))
+            function, args, keywords, attributes = moved = tuple(map(self.of_item, held))
             if not _differ(moved, held):
                 return value
             twin = functools.partial(function, *args, **keywords)
@@ -60,7 +61,7 @@ class Redirection:
     def _of_function(self, function: Any) -> Any:
         cells = tuple(map(self._of_cell, function.__closure__ or ()))
         held = function.__defaults__, function.__kwdefaults__
-        defaults = tuple(map(self._of_item, held))
+        defaults = tuple(map(self.of_item, held))
         if not _differ((*cells, *defaults), (*(function.__closure__ or ()), *held)):
             return function
         twin = types.FunctionType(function.__code__, function.__globals__, None, defaults[0], cells)
@@ -74,14 +75,21 @@ class Redirection:
     def _of_cell(self, cell: types.CellType) -> types.CellType:
         if cell == types.CellType():  # is empty
             return cell
-        new = self._of_item(cell.cell_contents)
+        new = self.of_item(cell.cell_contents)
         return cell if new is cell.cell_contents else types.CellType(new)
 
-    def _of_item(self, value: Any, depth: int = 3) -> Any:
-        if type(value) not in (tuple, list, dict) or len(value) > _MOST_ITEMS or not depth:
+    def of_item(self, value: Any, depth: int = 3) -> Any:
+        """As a call, but it also looks into containers."""
+        if id(value) in self._containers:
+            return self._containers[id(value)]
+        if type(value) not in (tuple, list, dict) or not depth:
             return self(value)
-        old = list(value.values() if isinstance(value, dict) else value)
-        new = [self._of_item(one, depth - 1) for one in old]
+        old = value.values() if isinstance(value, dict) else value
+        if len(old) > _MOST_ITEMS and (
+            old is not value or not isinstance(next(iter(old)), nn.Module)
+        ):
+            return value
+        new = [self.of_item(one, depth - 1) for one in old]
         if not _differ(new, old):
             return value
         return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
@@ -91,7 +99,7 @@ class Redirection:
         if callable(holder) and not is_known:
             return self(holder)
         attributes = getattr(holder, "__dict__", None)
-        moved = self._of_item(attributes)
+        moved = self.of_item(attributes)
         if moved is attributes:
             return holder
         try:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import enum
 import functools
 import types
 from collections.abc import Callable
@@ -21,6 +22,9 @@ from shardkeep._tracked.models.structure import ModelStructure
 # Besides those of the engines.
 _FOREIGN_PACKAGES = ("transformers.integrations.tensor_parallel",)
 _FOREIGN_ATTRIBUTES = ("_compiled_call_impl", "_is_accelerate_prepared", "_orig_mod")
+_CONFIGS = ("config", "generation_config")
+_ENTRANCES = ("forward", "_forward_hooks", "_forward_pre_hooks")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, set, dict, collections.OrderedDict)
 
 
@@ -43,7 +47,15 @@ class Skeleton:
         self._shared: dict[int, Any] = {}  # copies of buffers and configs
         self.copies: dict[nn.Module, nn.Module] = {}
         self.root = self._allocate(root)
-        self._redirect = Redirection(self.copies)
+        # Made first and filled later, since a hook's closure may hold one too.
+        self._containers = {
+            id(value): type(value)()
+            for live in self.copies
+            for name, value in vars(live).items()
+            if type(value) in _CONTAINERS and name not in _OF_EVERY_MODULE
+            if not name.startswith(self._attributes)
+        }
+        self._redirect = Redirection(self.copies, self._containers)
         for live, twin in self.copies.items():
             self._fill(live, twin)
 
@@ -85,7 +97,7 @@ class Skeleton:
         return self._shared.get(id(buffer))
 
     def _copy_attribute(self, name: str, value: Any, twin: nn.Module) -> Any:
-        if name in ("config", "generation_config"):
+        if name in _CONFIGS:
             if id(value) not in self._shared:
                 config = self._shared[id(value)] = copy.copy(value)
                 # With it, transformers' save_pretrained() ends in a barrier.
@@ -93,15 +105,33 @@ class Skeleton:
                     config.distributed_config = None
             return self._shared[id(value)]
         if type(value) not in _CONTAINERS:
-            return self._redirect(value)
-        if not value or isinstance(value, set):
-            return copy.copy(value)
-        if isinstance(value, list):
-            return [self._redirect(item) for item in value]
-        return type(value)(
-            (key, _WrappedHook(item.hook, twin) if _takes_module(item) else self._redirect(item))
-            for key, item in value.items()
-            if not _is_from(item, self._packages)
+            return self._redirect.of_item(value)
+        own = self._containers.get(id(value), type(value)())
+        if not value or own:
+            return own
+        if isinstance(value, set):
+            own.update(value)
+        elif isinstance(value, list):
+            own += map(self._redirect.of_item, value)
+        else:
+            own.update(
+                (
+                    key,
+                    _WrappedHook(item.hook, twin)
+                    if _takes_module(item)
+                    else self._redirect.of_item(item),
+                )
+                for key, item in value.items()
+                if not _is_from(item, self._packages)
+            )
+        return own
+
+    def may_reach_live_modules(self) -> bool:
+        """Through code or objects that the script has put on its modules."""
+        return any(
+            bool(value) if name in _ENTRANCES else name not in _CONFIGS and _is_an_object(value)
+            for twin in self.copies.values()
+            for name, value in vars(twin).items()
         )
 
 
@@ -110,6 +140,11 @@ def placeholder(structure: ModelStructure, key: str) -> torch.Tensor:
     piece = structure.weights[key].piece(key)
     empty = torch.empty(piece.shape, dtype=piece.local.dtype, device="meta")
     return nn.Parameter(empty, requires_grad=False)
+
+
+def _is_an_object(value: object) -> bool:
+    is_data = isinstance(value, torch.Tensor | enum.Enum) or callable(value)
+    return not is_data and bool(getattr(value, "__dict__", None))
 
 
 def _takes_module(hook: object) -> bool:
