@@ -370,3 +370,32 @@ def test_an_optimizer_is_tried_before_it_steps_slices():
             assert {state["step"].item() for state in wrapper.state.values()} == {1}
 
     run(2, script)
+
+
+def test_a_wrapper_that_is_no_optimizer_resumes_under_fsdp2():
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    def rank_main(rank, resumes):
+        model = torch.distributed.fsdp.fully_shard(seeded(lambda: nn.Linear(3, 5), int(resumes)))
+        wrapper = Wrapper(torch.optim.Adam(model.parameters(), 0.1))
+
+        def step():
+            model(torch.ones(3) + rank).square().sum().backward()
+            wrapper.inner.step()
+            wrapper.inner.zero_grad()
+
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=wrapper)
+            if resumes:
+                keeper.load()
+            else:
+                step()
+                keeper.save()
+            step()
+            return keeper.state_dict("model")
+
+    unbroken, resumed = (run(2, lambda rank, r=r: rank_main(rank, r))[0] for r in (False, True))
+    assert_same(resumed, unbroken)

@@ -84,7 +84,7 @@ def find_ddp_around(module: nn.Module) -> nn.parallel.DistributedDataParallel | 
     return found
 
 
-def optimizers_within(outer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+def optimizers_within(outer: object) -> list[torch.optim.Optimizer]:
     """Those among its attributes, or in a list or a dict there."""
     found: list[object] = []
     for value in vars(outer).values():

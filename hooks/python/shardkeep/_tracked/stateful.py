@@ -1,15 +1,19 @@
 """Any object with state_dict() and load_state_dict()."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.distributed.tensor import distribute_tensor
 
 from shardkeep._compat import process_group
 from shardkeep._core.description import Description, MarkDescription
 from shardkeep._core.offer import Offer, Stored
 from shardkeep._engines.dtensor import DTensor, is_sharded
+from shardkeep._engines.wrappers import optimizers_within
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked.base import (
     AT_MARK,
@@ -117,7 +121,8 @@ class TrackedStateful(Tracked):
 
         def finish(_: Repair) -> None:
             stored = unflatten(state(), now) if notes.flattened else state()
-            self._stateful.load_state_dict(regroup(self._stateful, stored, now, loading))
+            with _sharding_new_state(self._stateful):
+                self._stateful.load_state_dict(regroup(self._stateful, stored, now, loading))
 
         return Restoration(destination, finish)
 
@@ -127,6 +132,24 @@ class TrackedStateful(Tracked):
 
     def _read(self) -> Any:
         return read_state_dict(self.name, self._stateful)
+
+
+@contextlib.contextmanager
+def _sharding_new_state(stateful: object) -> Iterator[None]:
+    """An optimizer within it that has yet to step has no DTensors to load into, so it gets whole
+    tensors. This cuts them as their weights are."""
+    inner = optimizers_within(stateful) if hasattr(stateful, "__dict__") else []
+    before = [optimizer.state for optimizer in inner]
+    yield
+    for optimizer, old in zip(inner, before, strict=True):
+        for weight, state in optimizer.state.items():
+            if optimizer.state is old or not isinstance(weight, DTensor):
+                continue
+            for key, value in state.items():
+                if type(value) is torch.Tensor and value.dim() and value.shape == weight.shape:
+                    state[key] = distribute_tensor(
+                        value, weight.device_mesh, weight.placements, src_data_rank=None
+                    )
 
 
 class TrackedPerRank(TrackedStateful):
