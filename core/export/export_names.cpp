@@ -29,6 +29,8 @@ std::string numbered_file_name(std::string_view stem, std::size_t number, std::s
 
 bool is_index_name(const std::string& name) { return has_form(name, "*.safetensors.*index.*json"); }
 
+bool is_code_name(const std::string& name) { return has_form(name, "+([A-Za-z0-9_]).py"); }
+
 bool is_numbered_file_name(const std::string& name) {
   return has_form(name, "*-+([0-9])-of-+([0-9])?(.*).safetensors");
 }

@@ -37,6 +37,9 @@ std::string numbered_file_name(std::string_view stem, std::size_t number, std::s
 // Also a variant's, such as model.safetensors.index.fp16.json.
 bool is_index_name(const std::string& name);
 
+// Of a Python module, as a model has that needs trust_remote_code.
+bool is_code_name(const std::string& name);
+
 // One of several files, as "-00001-of-00002" says.
 bool is_numbered_file_name(const std::string& name);
 

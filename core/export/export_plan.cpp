@@ -84,7 +84,8 @@ void check_file_names(const ExportFolder& folder) {
                                              folder.name.find('/') == std::string::npos));
   check(folder.stem, std::count(kWeightStems.begin(), kWeightStems.end(), folder.stem) > 0);
   for (const auto& [name, text] : folder.configs) {
-    check(name, std::count(kConfigNames.begin(), kConfigNames.end(), name) > 0);
+    check(name,
+          std::count(kConfigNames.begin(), kConfigNames.end(), name) > 0 || is_code_name(name));
   }
 }
 

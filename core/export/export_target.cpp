@@ -84,8 +84,18 @@ std::optional<std::string> find_rival_files(FileSystem& files, const Path& direc
 
 void check_replaceable(FileSystem& files, const Path& directory, const ExportFolder& folder) {
   const Path place = absolute_path(place_of(directory, folder));
+  const Names there = list_if_directory(files, place);
+  const auto is_code = [](const auto& file) { return is_code_name(file.first); };
+  // A checkpoint's code must not replace or shadow the modules of a program.
+  if (std::ranges::any_of(folder.configs, is_code) && std::ranges::any_of(there, is_code_name) &&
+      std::ranges::count(there, kModelConfig) == 0) {
+    throw Error(SK_ERROR_CALL,
+                "the export has Python files, and {} has others that are of no model; choose "
+                "another directory",
+                place.string());
+  }
   std::set<Path> replaced;
-  for (const std::string& name : list_if_directory(files, place)) {
+  for (const std::string& name : there) {
     if (!is_replaced(name, folder)) continue;
     const std::optional<FileStatus> status = files.status(*replaced.insert(place / name).first);
     if (status && status->is_directory) {

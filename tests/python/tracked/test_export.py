@@ -1,6 +1,7 @@
 """Exports, from the command line and from a keeper, as from_pretrained() then loads them."""
 
 import copy
+import importlib
 import math
 import os
 import resource
@@ -200,6 +201,35 @@ def test_an_adapter_that_transformers_has_added_is_exported_as_it_saves_it():
     report("export", "saved", "out")
     model.save_pretrained("stock")
     assert "generation_config.json" in names_in("out")
+    assert_same_folder("out", "stock")
+
+
+def test_an_adapter_that_peft_has_injected_names_its_base():
+    seeded(tiny_gpt).save_pretrained("base")
+    model = type(tiny_gpt()).from_pretrained("base")
+    save(model=peft.inject_adapter_in_model(lora_config(), model))
+    report("export", "saved", "out")
+    assert peft.PeftConfig.from_pretrained("out").base_model_name_or_path == "base"
+
+
+def test_a_model_with_code_of_its_own_is_exported_with_that(monkeypatch):
+    Path("own_gpt.py").write_text(
+        "import transformers\n"
+        "class Config(transformers.GPT2Config): model_type = 'own'\n"
+        "class Model(transformers.GPT2LMHeadModel): config_class = Config\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    own = importlib.import_module("own_gpt")
+    own.Config.register_for_auto_class()
+    own.Model.register_for_auto_class("AutoModelForCausalLM")
+    model = own.Model(own.Config(n_layer=1, n_embd=4, n_head=2, vocab_size=9, n_positions=4))
+    save(model=model)
+    report("export", "saved", "out")
+    model.save_pretrained("stock")
+    assert "the export has Python files" in report("export", "saved", ".", status=2)["error"]
+    for folder in ("out", "stock"):
+        assert Path(folder, "own_gpt.py").read_text() == Path("own_gpt.py").read_text()
+        Path(folder, "own_gpt.py").unlink()
     assert_same_folder("out", "stock")
 
 

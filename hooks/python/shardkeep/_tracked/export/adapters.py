@@ -44,12 +44,16 @@ def find_folders(model: nn.Module, prefix: str, code: SavingCode) -> list[Folder
         else:
             start = "" if _is_wrapped(model) else PEFT_PREFIX
             tensors = [(start + key, source) for key, source in sources.items()]
-            texts = {"adapter_config.json": _config_text(model, adapter)}
-            if configs.library_of(model) == "transformers":  # which has added it itself
-                texts["adapter_config.json"] = _to_json(config.to_dict()) + "\n"
-                texts |= configs.generation_texts_of(model)
-            folders.append(Folder("adapter_model", texts, name, tensors))
+            folders.append(Folder("adapter_model", _texts_of(model, adapter), name, tensors))
     return folders
+
+
+def _texts_of(model: Any, adapter: str) -> dict[str, str]:
+    """transformers saves an adapter that it has added in a way of its own."""
+    if configs.library_of(model) == "transformers" and vars(model).get("_hf_peft_config_loaded"):
+        text = _to_json(model.peft_config[adapter].to_dict()) + "\n"
+        return {"adapter_config.json": text} | configs.generation_texts_of(model)
+    return {"adapter_config.json": _config_text(model, adapter)}
 
 
 def describe_base(model: Any, prefix: str, dtype: str | None) -> dict[str, Any]:
@@ -70,7 +74,9 @@ def switches_of(model: Any) -> dict[str, list[str]]:
     """Which of its adapters are active, and which are merged into its weights."""
     if not configs_of(model):
         return {}
-    active = getattr(model, "active_adapters", None) or list(configs_of(model))
+    # transformers' method raises for adapters that it has not added itself.
+    knows = getattr(model, "_hf_peft_config_loaded", True) or _is_wrapped(model)
+    active = (knows and getattr(model, "active_adapters", None)) or list(configs_of(model))
     merged = {one for module in model.modules() for one in vars(module).get("merged_adapters", ())}
     return {"active": list(active() if callable(active) else active), "merged": sorted(merged)}
 

@@ -1,6 +1,9 @@
 """The config files that transformers and diffusers write beside a model's weights."""
 
 import json
+import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -30,8 +33,23 @@ def texts_of(model: Any, dtype: str | None) -> dict[str, str]:
         return {"config.json": _amended(text, _class_name=class_name)}
     if library is None:
         return {"config.json": text}
-    amended = _amended(text, architectures=[class_name], dtype=dtype)
-    return {"config.json": amended} | generation_texts_of(model)
+    code, members = _own_code_of(model)
+    amended = _amended(text, architectures=[class_name], dtype=dtype, **members)
+    return {"config.json": amended} | generation_texts_of(model) | code
+
+
+def _own_code_of(model: Any) -> tuple[dict[str, str], dict[str, Any]]:
+    """For trust_remote_code: the files with its classes, and what its config says of them."""
+    bare: object = object.__new__(wrappers.bare_class(model))
+    registered = [one for one in (bare, model.config) if getattr(one, "_auto_class", None)]
+    if not registered:
+        return {}, {}
+    save_code = sys.modules["transformers.dynamic_module_utils"].custom_object_save
+    members = {"auto_map": dict(getattr(model.config, "auto_map", None) or {})}
+    with tempfile.TemporaryDirectory() as folder:
+        for one in registered:
+            save_code(one, folder, config=members)
+        return {file.name: file.read_text("utf-8") for file in Path(folder).glob("*.py")}, members
 
 
 def generation_texts_of(model: Any) -> dict[str, str]:
