@@ -7,6 +7,7 @@
 #include "base/thread.h"
 #include "keeper/serve.h"
 #include "system/descriptors.h"
+#include "system/threads.h"
 
 namespace shardkeep {
 
@@ -42,6 +43,7 @@ Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()
     // ZeroMQ aborts, or hangs, without them.
     const int for_coordinator = trainer.rank() == 0 ? kSocketDescriptors + trainer.ranks() : 0;
     require_descriptors(kSocketDescriptors + for_coordinator + kWorkingDescriptors, "a keeper");
+    require_threads_for_a_keeper();
     config = read_config();
     job_ = std::make_shared<Job>(store, config, trainer.rank(), trainer.ranks());
   } catch (...) {

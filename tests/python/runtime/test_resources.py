@@ -250,3 +250,22 @@ def test_a_save_lists_no_directory_beside_its_own(name):
         assert not was_listed()
         os.listdir("run/dataset")
         assert was_listed()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs a user with no other processes")
+@pytest.mark.parametrize("limit", [1, 2, 5, 8])
+def test_too_few_threads_give_an_error_that_says_how_many(limit):
+    def rank_main(rank):
+        dist.destroy_process_group()
+        shardkeep.Keeper().close()  # for what it imports, which that user may not read
+        if (child := os.fork()) == 0:
+            try:
+                os.chdir("/")
+                os.setuid(50_000 + limit)
+                resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
+                os._exit("needs 10 threads" not in error_of(shardkeep.Keeper))
+            finally:
+                os._exit(2)
+        return os.waitpid(child, 0)[1]
+
+    assert run(1, rank_main) == [0]
