@@ -8,6 +8,7 @@ namespace shardkeep {
 Saving Keeper::save(const SaveOptions& options) {
   const Entered entered(*this);
   found_.checkpoint.reset();
+  found_.id_read_by_hooks.clear();
   const Config& config = job_->config;
   Spec spec{.kind = RequestKind::kSave,
             .drafts = options.attach != nullptr,

@@ -89,7 +89,7 @@ class Store {
   // Throws an Error with SK_ERROR_CALL if another live job has the directory, and with SK_ERROR_IO
   // if it cannot be written in.
   virtual std::unique_ptr<Claim> claim(const Path& run) = 0;
-  // Whether a live job has it. Not for that job.
+  // Whether a live job has it.
   virtual bool is_claimed(const Path& run) = 0;
   // Finishes or removes what dead saves and prunings have left in it.
   virtual void clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) = 0;

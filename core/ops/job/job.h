@@ -70,6 +70,9 @@ class Job {
     latest_ = std::move(latest);
   }
 
+  // For loads: another job has saved over a checkpoint under this one's hooks. A job that saves
+  // under one name claims no directory, so nothing else tells of it.
+  bool has_met_a_save = false;
   // For the one save that runs at a time, on rank 0: the last request that drafted, and its target.
   std::pair<std::uint64_t, Path> last_drafted;
   // Likewise: where and what the last commit saved.

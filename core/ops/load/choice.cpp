@@ -130,8 +130,8 @@ std::optional<std::string> try_candidate(Job& job, Rounds& rounds, const Candida
   }
   if (damage.contains(rank)) {
     rounds.trainer().log(
-        SK_LOG_WARNING, fmt::format("rank {}'s copy of {} is damaged ({}); it reads rank {}'s. No "
-                                    "action is needed, but check that disk",
+        SK_LOG_WARNING, fmt::format("rank {}'s copy of {} is damaged ({}); it reads rank {}'s. "
+                                    "Check the disk that the damaged one is on",
                                     rank, candidate.path, list_names(damage.at(rank), 4), *source));
   } else if (rank == 0 && *source != 0) {
     rounds.trainer().log(

@@ -21,7 +21,8 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   if (resumes && !path && job_.claims) job_.claim(job_.config.checkpoint_dir, rounds_.trainer());
   // A framework names what it has found, which its user may have asked for as the newest.
   const bool is_found = path == found.original;
-  bool has_choice = take_found(path, found);
+  const std::string hooks_id = std::exchange(found.id_read_by_hooks, "");
+  bool has_choice = take_found(path, found, !hooks_id.empty());
   bool has_offered = false;
   std::vector<ObjectInfo> objects;
   retry_if_taken_away([&] {
@@ -29,6 +30,11 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     if (!choice_.checkpoint) {
       if (overwritten_) throw Error(SK_ERROR_IO, "its checkpoint was removed");
       return;
+    }
+    if (is_found && !hooks_id.empty() && hooks_id != choice_.checkpoint->manifest().id) {
+      job_.has_met_a_save = true;
+      throw Error(SK_ERROR_IO, "{} was saved over while its files were read; load it again",
+                  found.original.string());
     }
     objects = choose_objects(*choice_.checkpoint, only);
     if (std::exchange(has_offered, true)) begin_again(receiver_);
@@ -54,13 +60,13 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   return result;
 }
 
-bool Load::take_found(const std::optional<Path>& path, Found& found) {
+bool Load::take_found(const std::optional<Path>& path, Found& found, bool was_read_by_hooks) {
   std::unique_ptr<Checkpoint> checkpoint = std::move(found.checkpoint);
   if (path != found.original) checkpoint.reset();
-  if (checkpoint && found.is_read_by_hooks && !found.mirror && !checkpoint->is_current() &&
+  // Without a mirror, hooks may have read the files of the one that has taken its place.
+  if (checkpoint && was_read_by_hooks && !found.mirror && !checkpoint->is_current() &&
       job_.files.status(found.original / kManifestName)) {
-    throw Error(SK_ERROR_IO, "{} was saved over while its files were read; load it again",
-                found.original.string());
+    checkpoint.reset();
   }
   if (!rounds_.decide(checkpoint != nullptr, are_all_true)) return false;
   choice_.checkpoint = std::move(checkpoint);
@@ -90,10 +96,11 @@ Found Load::find(const Path& path, const std::string& needed) {
     choose_checkpoint(job_, rounds_, path, choice_);
     const Checkpoint& checkpoint = *choice_.checkpoint;
     found = {.original = checkpoint.path(), .is_named = choice_.is_named};
-    found.is_read_by_hooks = !needed.empty() && !checkpoint.manifest().attached.empty();
+    const bool is_read = !needed.empty() && !checkpoint.manifest().attached.empty();
+    if (is_read) found.id_read_by_hooks = checkpoint.manifest().id;
     const Path run = found.original.parent_path();
     const bool may_be_pruned = rounds_.decide(Nothing(), [&](const auto&) {
-      return found.is_read_by_hooks && !job_.holds(run) && job_.store->is_claimed(run);
+      return is_read && !job_.holds(run) && (job_.has_met_a_save || job_.store->is_claimed(run));
     });
     decide_unless_taken_away(rounds_, found.original, [&] {
       if (choice_.remote || may_be_pruned) {

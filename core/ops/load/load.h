@@ -21,7 +21,7 @@ struct Found {
   // Verified and open, for a load that comes next. Null on a rank that cannot see it.
   std::unique_ptr<Checkpoint> checkpoint;
   bool is_named = false;
-  bool is_read_by_hooks = false;
+  std::string id_read_by_hooks;  // if any have; the load that comes next must be of that one
 
   const Path& local() const { return mirror ? mirror->path() : original; }
   Path original_of(const Path& path) const { return mirror && path == local() ? original : path; }
@@ -51,7 +51,7 @@ class Load {
  private:
   std::vector<ObjectInfo> choose_objects(const Checkpoint& checkpoint,
                                          const std::optional<Names>& only) const;
-  bool take_found(const std::optional<Path>& path, Found& found);
+  bool take_found(const std::optional<Path>& path, Found& found, bool was_read_by_hooks);
   void note_descent(bool resumes, bool is_named);
   void restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
   void warn_of_other_ranks(const Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);

@@ -60,7 +60,7 @@ Names find_misfits(const Checkpoint& checkpoint, const Object& destination) {
   if (!misfits.empty()) problems.push_back("Different: " + list_names(misfits));
   throw Error(SK_ERROR_MISMATCH,
               "{} does not match {}. {}. Build it as the saving job did, or leave it out with "
-              "load(only=[...])",
+              "keeper.load(only=[...])",
               show_object(object), checkpoint.path().string(), fmt::join(problems, ". "));
 }
 

@@ -2,25 +2,46 @@
 
 #include <fnmatch.h>
 
+#include "format/names.h"
 #include "io/file_copy.h"
 
 namespace shardkeep {
 namespace {
 
-std::unique_ptr<Scratch> make_scratch(const Path& checkpoint, bool is_beside) {
-  const Path elsewhere = std::filesystem::temp_directory_path();
+// Beside the checkpoint only if hard links can be made there, so that no copy fills the run's disk.
+std::unique_ptr<Scratch> make_scratch(const Checkpoint& checkpoint, bool sees_original) {
+  std::unique_ptr<Scratch> beside;
   try {
-    return std::make_unique<Scratch>(posix_file_system(),
-                                     is_beside ? checkpoint.parent_path() : elsewhere);
+    if (sees_original) {
+      beside = std::make_unique<Scratch>(posix_file_system(), checkpoint.path().parent_path());
+    }
   } catch (const Error&) {
-    return std::make_unique<Scratch>(posix_file_system(), elsewhere);
+    beside.reset();  // this reader may not write there
+  }
+  const Path manifest = checkpoint.path() / kManifestName;
+  if (beside && checkpoint.files().open(manifest)->link(beside->path() / kScratchPrefix)) {
+    return beside;
+  }
+  return std::make_unique<Scratch>(posix_file_system(), std::filesystem::temp_directory_path());
+}
+
+// To all that the mirror lacks: the data files, what the script has added, and the run's other
+// files.
+void lead_on(Files& files, const Path& original, const Path& mirror) {
+  for (const std::string& name : files.list(original)) {
+    if (name.starts_with(kScratchPrefix)) continue;
+    std::error_code is_there;
+    std::filesystem::create_symlink(original / name, mirror / name, is_there);
+    if (is_there && std::filesystem::is_directory(mirror / name)) {
+      lead_on(files, original / name, mirror / name);
+    }
   }
 }
 
 }  // namespace
 
 Mirror::Mirror(const Checkpoint& checkpoint, const std::string& needed, bool sees_original)
-    : scratch_(make_scratch(checkpoint.path(), sees_original)),
+    : scratch_(make_scratch(checkpoint, sees_original)),
       path_(scratch_->path() / checkpoint.path().filename()) {
   FileSystem& local = posix_file_system();
   Files& files = checkpoint.files();
@@ -37,11 +58,7 @@ Mirror::Mirror(const Checkpoint& checkpoint, const std::string& needed, bool see
       add(checkpoint.place_of(one), one.path);
     }
   }
-  if (!sees_original) return;
-  for (const std::string& name : files.list(checkpoint.path())) {
-    std::error_code is_there_already;
-    std::filesystem::create_symlink(checkpoint.path() / name, path_ / name, is_there_already);
-  }
+  if (sees_original) lead_on(files, checkpoint.path().parent_path(), scratch_->path());
 }
 
 }  // namespace shardkeep

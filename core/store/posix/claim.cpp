@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <mutex>
+#include <set>
 #include <thread>
 
 #include "base/error.h"
@@ -20,6 +22,17 @@ constexpr std::chrono::milliseconds kWatchInterval{100};
 constexpr int kWatches = 50;
 constexpr double kDownSeconds = 60;
 constexpr int kClaimFlags = O_NOFOLLOW | O_NONBLOCK;
+
+// The directories that this process has claims on.
+struct OwnClaims {
+  std::mutex mutex;
+  std::multiset<Path> directories;
+};
+
+OwnClaims& own_claims() {
+  static auto* const all = new OwnClaims;  // a keeper may outlive the statics
+  return *all;
+}
 
 double unix_seconds() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -102,12 +115,16 @@ ClaimFile::ClaimFile(Path directory)
     throw;
   }
   beat(nullptr);
+  const std::lock_guard lock(own_claims().mutex);
+  own_claims().directories.insert(directory_);
 }
 
 ClaimFile::~ClaimFile() {
   if (is_intact()) ::unlink(path_.c_str());
   ::close(file_);
   for (const Path& directory : made_) ::rmdir(directory.c_str());
+  const std::lock_guard lock(own_claims().mutex);
+  own_claims().directories.extract(directory_);
 }
 
 bool ClaimFile::is_intact() const {
@@ -178,6 +195,11 @@ void ClaimFile::beat(Json status) noexcept {
   } catch (const std::exception&) {
     return;
   }
+}
+
+bool is_claimed_by_this_process(const Path& directory) {
+  const std::lock_guard lock(own_claims().mutex);
+  return own_claims().directories.contains(directory);
 }
 
 std::optional<Claimant> find_claimant(const Path& directory) {

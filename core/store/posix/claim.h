@@ -51,6 +51,8 @@ struct Claimant {
   Json status;
 };
 
+bool is_claimed_by_this_process(const Path& directory);
+
 // Nothing if no job has claimed the directory. Takes a few seconds if only waiting can tell whether
 // the job lives. Not for a process that holds the claim, which would lose its lock.
 std::optional<Claimant> find_claimant(const Path& directory);

@@ -83,6 +83,7 @@ std::unique_ptr<Claim> PosixStore::claim(const Path& run) {
 }
 
 bool PosixStore::is_claimed(const Path& run) {
+  if (is_claimed_by_this_process(run)) return true;
   const std::optional<Claimant> claimant = find_claimant(run);
   return claimant && claimant->is_alive;
 }

@@ -19,7 +19,7 @@ from shardkeep._frameworks import folders, script_repairs, several_models
 from shardkeep._frameworks.counters import warn_of_other_ranks
 from shardkeep._frameworks.folders import StrPath
 from shardkeep._frameworks.prepared import Prepared
-from shardkeep.errors import RefusedError
+from shardkeep.errors import RefusedError, StorageError
 from shardkeep.extend import Callers, Moment, Omit, bare_module, layers, run_on_lowest
 
 __all__ = ["Accelerator"]
@@ -222,14 +222,15 @@ class Accelerator(accelerate.Accelerator):
             prepared.note_stock_load()
         else:
             hooks = list(self._load_model_state_pre_hook.values())
-            folder = prepared.integration.find(source, "*" if hooks else None)
-            if input_dir is None and self._optimizers:
-                prepared.integration.claim(source)
-            models = list(map(prepared.unwrap, prepared.models()))
-            for hook in hooks:
-                hook(models, os.fspath(folder))
-            prepared.track()
-            self.keeper.load(folder)
+            folder = self._run_load_hooks(hooks, source, claims=input_dir is None)
+            try:
+                self.keeper.load(folder)
+            except StorageError:
+                if not hooks:
+                    raise
+                # If a live job has saved over it, the hooks now get files that it cannot reach.
+                folder = self._run_load_hooks(hooks, source, claims=False)
+                self.keeper.load(folder)
             saved_by = prepared.counters.loaded_ranks or self.num_processes
             if saved_by != self.num_processes and self.is_main_process:
                 warn_of_other_ranks(self, saved_by, prepared.positions)
@@ -367,6 +368,17 @@ class Accelerator(accelerate.Accelerator):
         is_plain = self.distributed_type.name.startswith("MULTI_")
         trains = any(parameter.requires_grad for parameter in model.parameters())
         return is_plain and trains and self._prepared.integration.names_a_strategy
+
+    def _run_load_hooks(self, hooks: list[Any], source: Path | None, *, claims: bool) -> Path:
+        prepared = self._prepared
+        folder = prepared.integration.find(source, "*" if hooks else None)
+        if claims and self._optimizers:
+            prepared.integration.claim(source)
+        models = list(map(prepared.unwrap, prepared.models()))
+        for hook in hooks:
+            hook(models, os.fspath(folder))
+        prepared.track()
+        return folder
 
     def _run_save_hooks(self, directory: str, _: Callers) -> dict[str, Omit]:
         hooks = list(self._save_model_state_pre_hook.values())

@@ -337,8 +337,9 @@ SK_EXPORT sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const ch
 
 /* All ranks: chooses and verifies a checkpoint as a load would, or fails if there is none. A load
  * of it that comes next does not verify it again. `found` is valid until the keeper's next call. On
- * a rank that cannot see the checkpoint, it is a temporary directory that stands for it until the
- * next find, with the manifest and those files of hooks that match the shell pattern `needed`. */
+ * a rank that cannot see the checkpoint, or if a live job may prune the files of hooks that match
+ * the shell pattern `needed`, it is a temporary directory with those and the manifest. That stands
+ * for the checkpoint until the next find. */
 SK_EXPORT sk_error* sk_keeper_find(sk_keeper* keeper, const char* path, const char* needed,
                                    const char** found);
 

@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep
-from frameworks import Script, numbered
+from frameworks import Script, load_under_saves, numbered
 from ranks import Signal, cli, error_of, launch, logged, names_in, peak_growth, run, wait_until
 from sandbox import Hosts, command, sandboxed
 from trainers import losses_of, make_trainer
@@ -312,6 +312,13 @@ def test_accelerate_takes_the_files_of_hooks_to_and_from_other_hosts():
     assert [read for _, read in resumed] == [["rank 0", "rank 1", "rank 2"]] * 3
     assert cli("verify", "disk0/run/checkpoints").returncode == 0
     assert names_in("disk1/tmp") == []
+
+
+def test_hooks_on_another_host_are_run_again_if_their_checkpoint_is_saved_over():
+    def story():
+        return run(2, lambda rank: load_under_saves("disk"), place=Hosts(2).placing(0, 1))
+
+    assert sandboxed(story) == [(["1", "2"], 2)] * 2
 
 
 def test_trainer_resumes_with_no_shared_disk():

@@ -9,8 +9,8 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
-from frameworks import Script
-from ranks import IS_SOAK, Signal, error_of, logged, run
+from frameworks import Script, load_under_saves
+from ranks import IS_SOAK, Signal, logged, run
 from stamped import Stamped, by_export, by_load, by_read, by_verify
 from training import Box
 
@@ -125,18 +125,8 @@ def test_a_load_begins_again_if_its_checkpoint_is_copied_over():
     assert load_with(copy_over, "old") == 5
 
 
-def test_hooks_that_may_have_read_another_checkpoints_files_stop_the_load():
-    def script(rank):
-        ours = Script("local").accelerator
-        ours.register_save_state_pre_hook(lambda *given: Path(given[2], "own").touch())
-        for name in ("first", "second"):
-            ours.save_state(name)
-        ours.register_load_state_pre_hook(
-            lambda *_: Path("second/shardkeep.json").replace("first/shardkeep.json")
-        )
-        return error_of(ours.load_state, "first")
-
-    assert "was saved over while its files were read" in run(1, script)[0]
+def test_hooks_that_may_have_read_another_checkpoints_files_are_run_again():
+    assert run(1, lambda rank: load_under_saves("."))[0] == (["1", "2"], 2)
 
 
 @pytest.mark.parametrize("happens", ["pruned", "saved over"])
@@ -154,10 +144,12 @@ def test_a_live_job_cannot_take_its_files_from_under_a_load_hook(happens):
         def write(models, weights, folder):
             Path(folder, "own").mkdir()
             Path(folder, "own/step").write_text(str(ours.keeper.step))
+            Path(folder, "own/empty").mkdir()
 
         ours.register_save_state_pre_hook(write)
         script.train(1)
         ours.save_state(f"run/{name}")
+        Path("run/arguments").touch()
         Path(f"run/{name}/notes").write_text("by hand")
         has_saved.set()
         is_in_hook.wait()
@@ -171,6 +163,8 @@ def test_a_live_job_cannot_take_its_files_from_under_a_load_hook(happens):
 
         def read(models, folder):
             seen.append((Path(folder).name, Path(folder, "notes").read_text()))
+            assert Path(folder).with_name("arguments").exists()
+            assert Path(folder, "own/empty").is_dir()
             dist.barrier()
             is_in_hook.set()
             has_saved_again.wait()

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import shutil
+from pathlib import Path
 
 import accelerate
 import diffusers
@@ -141,6 +143,28 @@ class Script:
 
     def unwrapped(self):
         return self.accelerator.unwrap_model(self.model)
+
+
+def load_under_saves(disk):
+    """Another checkpoint takes the name at each run of a load hook. Gives what that has read."""
+    script, read = Script("ddp" if dist.get_world_size() > 1 else "local"), []
+    ours = script.accelerator
+    ours.register_save_state_pre_hook(
+        lambda *given: Path(given[2], "own").write_text(str(script.steps))
+    )
+    for name in ("last", "2", "3"):
+        script.train(1)
+        ours.save_state(f"{disk}/{name}")
+
+    def hook(_, folder):
+        read.append(Path(folder, "own").read_text())
+        if dist.get_rank() == 0 and (len(read) == 1 or dist.get_world_size() == 1):
+            shutil.rmtree(f"{disk}/last")
+            Path(disk, str(len(read) + 1)).rename(f"{disk}/last")
+
+    ours.register_load_state_pre_hook(hook)
+    ours.load_state(f"{disk}/last")
+    return read, ours.keeper.step
 
 
 @functools.cache
