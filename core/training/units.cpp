@@ -34,6 +34,17 @@ void check_model(const std::vector<sk_module>& modules, const std::vector<sk_par
   }
 }
 
+void refuse_shared_memory(const std::vector<sk_parameter>& parameters) {
+  std::map<const void*, const char*> owners;
+  for (const sk_parameter& one : parameters) {
+    if (one.data == nullptr || owners.emplace(one.data, one.name).second) continue;
+    throw Error(SK_ERROR_CALL,
+                "{} and {} are two tensors on the same memory, which sharding would part; to tie "
+                "them, register one tensor in both modules",
+                owners.at(one.data), one.name);
+  }
+}
+
 std::vector<bool> choose_by_class(const std::vector<sk_module>& modules, const Config& config) {
   const bool is_open = config.units.empty() && !config.unit_size;
   std::set<std::string> classes;
@@ -90,6 +101,7 @@ Units choose_units(const sk_model& model, const Config& config) {
   const auto modules = read_given_array(model.modules, model.module_count);
   const auto parameters = read_given_array(model.parameters, model.parameter_count);
   check_model(modules, parameters);
+  refuse_shared_memory(parameters);
   const std::string compute = model.compute_dtype ? model.compute_dtype : config.compute_dtype;
   if (!compute.empty() && !is_float(compute)) {
     throw Error(SK_ERROR_CALL, "{} is not a dtype to compute in", compute);

@@ -150,9 +150,9 @@ class Keeper:
             self._core.load(path, loading.only, receiver)
         finally:
             restorations.clear()
+        self._registry.note_weights()
         for action in loading.afterwards:
             action()
-        self._registry.note_weights()
         for name, whole in self._wholes.items():
             if loading.includes(name):
                 whole.forget()

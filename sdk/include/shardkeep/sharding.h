@@ -37,6 +37,9 @@ typedef struct sk_parameter {
   const char* dtype;
   int64_t elements;
   uint64_t module; /* of a tied one, the innermost that holds all who have it */
+  /* Optional: where its values are now, by which a tie that sharding would part is refused. Since
+   * ABI 1.1. */
+  const void* data;
 } sk_parameter;
 
 typedef struct sk_model {

@@ -44,6 +44,8 @@ TIES = {
     "parameter": lambda weight: weight,
     "data": lambda weight: nn.Parameter(weight.data),
     "transposed": lambda weight: nn.Parameter(weight.T),
+    "rows": lambda weight: nn.Parameter(weight.data[1:]),
+    "copied rows": lambda weight: nn.Parameter(weight[1:].clone()),
 }
 
 
@@ -55,6 +57,9 @@ TIES = {
         ("parameter", "data", None),
         ("data", "none", "tied weights that are separate here"),
         ("transposed", "none", "tied weights that are separate here"),
+        ("rows", "rows", None),
+        ("rows", "copied rows", "tied weights that are separate here"),
+        ("copied rows", "rows", "share their memory here"),
         ("none", "data", "share their memory here"),
     ],
 )
@@ -65,6 +70,28 @@ def test_a_tie_through_memory_alone_is_compared_too(there, here, warning, caplog
     assert_same(fresh.state_dict(), saved.state_dict())
     assert len(caplog.messages) == bool(warning)
     assert not warning or (warning in caplog.text and "1.weight" in caplog.text)
+
+
+@pytest.mark.parametrize("is_tied_there", [True, False])
+@pytest.mark.parametrize("is_tied_here", [True, False])
+def test_a_tie_between_two_models_is_compared(is_tied_there, is_tied_here, caplog):
+    for is_tied, call in ((is_tied_there, "save"), (is_tied_here, "load")):
+        encoder, decoder = nn.Linear(3, 3), nn.Linear(3, 3)
+        if is_tied:
+            decoder.weight = encoder.weight
+        with shardkeep.Keeper() as keeper:
+            keeper.track(encoder=encoder, decoder=decoder)
+            getattr(keeper, call)()
+    warnings = ["weight and encoder/weight" in one for one in caplog.messages]
+    assert warnings == [True] * (is_tied_there != is_tied_here)
+
+
+def test_sharding_does_not_part_a_tie_through_memory():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight = TIES["transposed"](model[0].weight)
+    with shardkeep.Keeper() as keeper:
+        assert "0.weight and 1.weight are two tensors on" in error_of(keeper.shard, model)
+    assert model[1].weight.data_ptr() == model[0].weight.data_ptr()
 
 
 def test_a_buffer_with_other_sensible_values_stays_and_is_warned_of(caplog):

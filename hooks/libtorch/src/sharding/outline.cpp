@@ -21,10 +21,7 @@ std::string short_name(const std::type_info& type) {
 
 }  // namespace
 
-Outline::Outline(torch::nn::Module& root) {
-  add(root, "", 0);
-  refuse_shared_memory();
-}
+Outline::Outline(torch::nn::Module& root) { add(root, "", 0); }
 
 void Outline::add(torch::nn::Module& module, const std::string& prefix, std::size_t parent) {
   const auto [known, is_new] = numbers_.emplace(&module, modules.size());
@@ -55,19 +52,6 @@ void Outline::widen(std::size_t& holder, std::size_t other) const {
   }
 }
 
-void Outline::refuse_shared_memory() const {
-  std::map<const void*, std::string> owners;
-  for (const auto& [name, tensor, module, keeps_dtype] : parameters) {
-    if (tensor.is_meta() || tensor.numel() == 0) continue;
-    check_storable(name, tensor);
-    const auto [owner, is_alone] = owners.emplace(tensor.const_data_ptr(), name);
-    if (is_alone) continue;
-    throw Error(owner->second + " and " + name +
-                " are two tensors on the same memory, which sharding would part; to tie them, "
-                "register one tensor in both modules");
-  }
-}
-
 sk_model Outline::to_c(const ShardOptions& options) {
   for (const std::string& name : options.units) {
     const auto is_it = [&](const Module& one) { return one.unit && one.class_name == name; };
@@ -87,9 +71,12 @@ sk_model Outline::to_c(const ShardOptions& options) {
   for (const auto& [name, tensor, module, keeps_dtype] : parameters) {
     const std::uint32_t flags = (tensor.requires_grad() ? SK_PARAMETER_TRAINABLE : 0) |
                                 (keeps_dtype ? SK_PARAMETER_KEEPS_DTYPE : 0);
+    const bool has_values = !tensor.is_meta() && tensor.numel() > 0;
+    if (has_values) check_storable(name, tensor);
     c_parameters_.push_back({sizeof(sk_parameter), flags, name.c_str(),
                              dtype_name(tensor.scalar_type(), name),
-                             c10::multiply_integers(piece_of(tensor).shape()), module});
+                             c10::multiply_integers(piece_of(tensor).shape()), module,
+                             has_values ? tensor.const_data_ptr() : nullptr});
   }
   auto model = make_sized<sk_model>();
   model.modules = c_modules_.data();

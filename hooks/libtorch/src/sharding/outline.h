@@ -38,7 +38,6 @@ class Outline {
  private:
   void add(torch::nn::Module& module, const std::string& prefix, std::size_t parent);
   void widen(std::size_t& holder, std::size_t other) const;
-  void refuse_shared_memory() const;
 
   std::map<const void*, std::size_t> numbers_;  // of modules and of parameters
   std::vector<sk_module> c_modules_;

@@ -50,6 +50,7 @@ class Parameter(Sized):
         ("dtype", c_char_p),
         ("elements", c_int64),
         ("module", c_uint64),
+        ("data", c_void_p),
     )
 
 

@@ -29,6 +29,11 @@ class Entry:
         weight = own_weight(self.parameter)
         return weight.slot.shape if weight else tuple(self.parameter.shape)
 
+    @property
+    def address(self) -> int | None:
+        has_values = not self.parameter.is_meta and self.parameter.numel() > 0
+        return self.parameter.data_ptr() if has_values else None
+
 
 class Outline:
     def __init__(self, root: nn.Module) -> None:
@@ -74,6 +79,7 @@ class Outline:
                 dtype=dtypes.NAMES[entry.parameter.dtype],
                 elements=torch.Size(entry.shape).numel(),
                 module=numbers[self._paths[tuple(entry.path)]],
+                data=entry.address,
             )
             for entry in self.entries
         ]

@@ -18,6 +18,7 @@ from shardkeep._tracked.models import adalora
 from shardkeep._tracked.models.buckets import BucketOrders
 from shardkeep._tracked.models.buffers import CopyPolicy
 from shardkeep._tracked.models.model import TrackedModel
+from shardkeep._tracked.models.ties import Ties
 from shardkeep._tracked.optimizers import masters
 from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.random_streams import TrackedStreams
@@ -70,6 +71,9 @@ class Registry:
 
     def note_weights(self) -> None:
         """After they have been tracked or loaded."""
+        ties = Ties({model.name: model.look() for model in self.models()})
+        for model in self.models():
+            model.notes.ties = ties
         for optimizer in self.optimizers():
             optimizer.note_dtypes()
         plain = [one for one in self.optimizers() if not (one.engine or one.has_stepped)]

@@ -58,7 +58,7 @@ class TrackedModel(Tracked):
             self.ddp_wrappers = {} if around is None else {"": around}
         self.layouts = LayoutFinder(name)
         self._context = Context(self.structure.modules[0])
-        self._notes = WeightNotes(name, self.structure)
+        self.notes = WeightNotes(name, self.structure)
         self.buffer_copies = BufferCopies()
         self._moving_extras: MovingExtras | None = None
         self._fingerprints: Fingerprints | None = None
@@ -143,7 +143,7 @@ class TrackedModel(Tracked):
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         structure, notes = self.look(), Notes.of(offer)
         destination = self._start(structure)
-        self._notes.refuse_lost_buffers(offer, structure)
+        self.notes.refuse_lost_buffers(offer, structure)
         weights = WeightsLoad(structure, offer, destination, self._is_frozen)
         custom, reader = Extras(self.name, structure), Reader(offer, destination)
         extras: dict[str, Callable[[], Any]] = {}
@@ -160,9 +160,9 @@ class TrackedModel(Tracked):
                 engine.after_load(Repair.DROP_GATHERED in repairs)
             custom.load({key: value() for key, value in extras.items()})
             self.buffer_copies.forget()
-            self._notes.restore_buffers(offer, structure)
+            self.notes.restore_buffers(offer, structure)
             loading.afterwards.append(
-                lambda: self._notes.warn_of_differences(offer, structure, bool(loading.group_pairs))
+                lambda: self.notes.warn_of_differences(offer, structure, loading)
             )
             if notes.by_hooks:
                 logger.warning(
@@ -235,7 +235,7 @@ class TrackedModel(Tracked):
             is_at_rest=is_caller,
         )
         if is_caller:
-            self._notes.add_to(description, structure, trained)
+            self.notes.add_to(description, structure, trained)
         return description
 
     def _describe_weights(self, structure: ModelStructure, parts: Part) -> Description:

@@ -6,15 +6,16 @@ import math
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from shardkeep._core.description import Description
 from shardkeep._core.names import list_some, shown
 from shardkeep._core.offer import Offer
 from shardkeep._engines.dtensor import local_of
 from shardkeep._ffi.abi import Spread
+from shardkeep._tracked.base import Loading
 from shardkeep._tracked.changes.samples import sample_places
 from shardkeep._tracked.models.structure import ModelStructure
+from shardkeep._tracked.models.ties import Ties
 from shardkeep._tree.leaves import name_in_torch
 from shardkeep.errors import MismatchError
 
@@ -29,6 +30,7 @@ _TOLERANCE = 0.01  # another device or dtype computes a table a little different
 class WeightNotes:
     def __init__(self, name: str, structure: ModelStructure) -> None:
         self._name = name
+        self.ties = Ties({})
         self._note_constants(structure)
 
     def _note_constants(self, structure: ModelStructure) -> None:
@@ -43,7 +45,8 @@ class WeightNotes:
         self, description: Description, structure: ModelStructure, trained: list[bool]
     ) -> None:
         buffers = structure.unsaved_buffers() if self._constants else {}
-        notes: dict[str, Any] = {
+        notes = {
+            "ties": self.ties.of(self._name),
             "frozen": [
                 key
                 for key, is_trained in zip(structure.weights, trained, strict=True)
@@ -55,7 +58,6 @@ class WeightNotes:
                 if id(buffers.get(key)) == identity and _version(buffers[key]) == version
             },
         }
-        notes["sharing"] = _sharing_memory(structure)
         # So the lowest caller's counts.
         description.add_value(f"{self._name}/{KEY}", notes, Spread.SHARDED)
 
@@ -100,37 +102,16 @@ class WeightNotes:
             if _is_new_memory(buffers[key], now["values"], note["values"])
         ]
 
-    def warn_of_differences(self, offer: Offer, structure: ModelStructure, resumes: bool) -> None:
-        """`resumes` says that an optimizer is loaded too."""
-        notes = offer.values.get(f"{self._name}/{KEY}", {})
-        self._warn_of_other_ties(offer, notes.get("sharing"), structure)
-        self._warn_of_other_buffers(notes.get("buffers", {}), structure)
-        if resumes and "frozen" in notes:
-            self._warn_of_other_frozen_weights(set(notes["frozen"]), structure)
-
-    def _warn_of_other_ties(
-        self, offer: Offer, sharing: dict[str, str] | None, structure: ModelStructure
+    def warn_of_differences(
+        self, offer: Offer, structure: ModelStructure, loading: Loading
     ) -> None:
-        """`sharing` is None if the checkpoint does not tell."""
-        aliases = {a.partition("/")[2]: b.partition("/")[2] for a, b in offer.aliases.items()}
-        there = _ties_among(aliases | (sharing or {}), structure)
-        firsts = structure.first_keys
-        named = {key: firsts[one.identity()] for key, one in structure.weights.items()}
-        shared = _sharing_memory(structure)
-        here = _ties_among(named | shared, structure)
-        if lost := [f"{a} and {b}" for a, b in there.items() if here.get(a, a) != here.get(b, b)]:
-            logger.warning(
-                "'%s' was saved with tied weights that are separate here, so training will move "
-                "them apart: %s. to_empty() unties weights; tie them again after it",
-                *(shown(self._name), list_some(lost)),
-            )
-        new = [f"{a} and {b}" for a, b in shared.items() if there.get(a, a) != there.get(b, b)]
-        if new and sharing is not None:
-            logger.warning(
-                "'%s' has weights that share their memory here and were saved apart, so one "
-                "overwrites the other: %s. Give each its own, as the saving job did",
-                *(shown(self._name), list_some(new)),
-            )
+        notes = offer.values.get(f"{self._name}/{KEY}", {})
+        self.ties.warn_of_lost(self._name, notes.get("ties", offer.aliases))
+        if "ties" in notes:
+            self.ties.warn_of_new(self._name, notes["ties"], loading.includes)
+        self._warn_of_other_buffers(notes.get("buffers", {}), structure)
+        if loading.group_pairs and "frozen" in notes:  # an optimizer is loaded too
+            self._warn_of_other_frozen_weights(set(notes["frozen"]), structure)
 
     def _warn_of_other_buffers(self, stored: dict[str, Any], structure: ModelStructure) -> None:
         buffers = structure.unsaved_buffers() if stored else {}
@@ -160,31 +141,6 @@ class WeightNotes:
                     "that is not meant, set requires_grad as the saving job did",
                     *(shown(self._name), was, now, list_some(keys)),
                 )
-
-
-def _sharing_memory(structure: ModelStructure) -> dict[str, str]:
-    """Parameters that are tied through .data or a view, each with the first that begins there."""
-    if len(structure.sharded) == len(structure.weights):
-        return {}
-    firsts: dict[object, str] = {}
-    sharing = {}
-    for key in structure.first_keys.values():
-        weight = structure.weights[key]
-        if weight.is_sharded() or is_lazy(weight.tensor()):
-            continue
-        local = weight.piece(key).local
-        if (
-            local.numel()
-            and (first := firsts.setdefault((local.device, local.data_ptr()), key)) != key
-        ):
-            sharing[key] = first
-    return sharing
-
-
-def _ties_among(links: dict[str, str], structure: ModelStructure) -> dict[str, str]:
-    """Follows a weight's other name on to the weight whose memory that shares."""
-    ties = {key: links.get(other, other) for key, other in links.items()}
-    return {a: b for a, b in ties.items() if a in structure.weights and b in structure.weights}
 
 
 def _version(buffer: torch.Tensor) -> int:
