@@ -184,8 +184,8 @@ constexpr std::array kKeys{
         [](const Setting& s, Config& c) { c.asynchronous = s.boolean(); }},
     // The most memory, in MiB from 4, that one rank takes for its copy of the state. By default a
     // host's ranks share half of what is available within the container's limit, and each takes
-    // only what its state needs. With more state than that, the copy waits for the disk. A large
-    // buffer that changes in training is copied outside this limit.
+    // only what its state needs. With more state than that, the copy waits for the disk. Copies
+    // of [buffers](saving.md#saving-from-one-rank) count against it.
     // Default: by the host's memory
     Key{"checkpoint", "pool_mib",
         [](const Setting& s, Config& c) {

@@ -90,6 +90,7 @@ void Description::send(sk_state* state) const {
   object.span_count = sizes.size();
   object.span_devices = devices.data();
   object.version = version_;
+  object.kept_bytes = kept_bytes;
   check(sk_state_add(state, &object));
 }
 

@@ -32,6 +32,7 @@ class Description {
   const std::uint32_t kind;
   std::string distributed_type = "local";
   std::uint32_t flags = 0;
+  std::uint64_t kept_bytes = 0;
 
  private:
   struct Held {

@@ -73,6 +73,11 @@ Description TrackedModel::describe(const Query& query) const {
     if (!description.is_first(name, parameter)) continue;
     description.add(name, piece_of(parameter), SK_SPREAD_REPLICATED, is_frozen(parameter));
   }
+  if (query.wants(SK_PART_WATCH)) {
+    for (const at::Tensor& buffer : module->buffers()) {
+      if (buffer.is_cpu()) description.kept_bytes += buffer.numel() * buffer.element_size();
+    }
+  }
   if (query.wants(SK_PART_MOVING)) {
     for (const auto& [key, buffer] : std::any_cast<const TensorMap&>(query.kept)) {
       const std::string name = c10::str(query.name, "/", key);

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardkeep._core.names import shown
 from shardkeep._engines.dtensor import local_of
 from shardkeep._engines.weights import Getter
 from shardkeep._ffi import devices
@@ -50,11 +51,12 @@ logger = logging.getLogger("shardkeep")
 class CopyPolicy:
     spare_bytes: float = math.inf
     reads_marks: bool = True  # otherwise every save is over before the buffers can move
+    has_pool_size: bool = False  # against which the copies count
 
     @classmethod
     def of(cls, pool_bytes: int | None, reads_marks: bool) -> "CopyPolicy":
         spare = min(_MOST_SPARE_BYTES, (pool_bytes or math.inf) * _SHARE_OF_POOL)
-        return cls(spare if reads_marks else 0, reads_marks)
+        return cls(spare if reads_marks else 0, reads_marks, pool_bytes is not None)
 
 
 @dataclass
@@ -112,7 +114,7 @@ class KeptBuffers:
                 logger.warning(
                     "the buffer %s/%s was changed before Shardkeep had read it, so a resume from "
                     "this step may not be exact. From now on it is copied at each step",
-                    *(name, key),
+                    *(shown(name), key),
                 )
 
     def unpack(self, name: str, *, is_saved: bool) -> dict[str, Tensor]:
@@ -137,9 +139,9 @@ class KeptBuffers:
         if not is_saved:
             return self.alone[one.key]
         raise RefusedError(
-            f"{name}/{one.key} was changed through .data both before and after the last step, so "
-            "its value at that step is lost. Save again after the next step; from now on it is "
-            "copied at each"
+            f"{shown(name)}/{one.key} was changed through .data both before and after the last "
+            "step, so its value at that step is lost. Save again after the next step; from now "
+            "on it is copied at each"
         )
 
 
@@ -198,8 +200,9 @@ class BufferCopies:
             for others in reused.values():
                 samples = queue_samples([local_of(one.get()) for one in others])
                 kept.unconfirmed.append((samples, others))
-        self._on_host.update((id(one), one) for one in kept.copies_on_host())
-        self.bytes_on_host = sum(one.nbytes for one in self._on_host.values())
+        if self.policy.has_pool_size:
+            self._on_host.update((id(one), one) for one in kept.copies_on_host())
+            self.bytes_on_host = sum(one.nbytes for one in self._on_host.values())
         return kept
 
     def forget(self) -> None:
