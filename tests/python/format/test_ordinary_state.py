@@ -11,6 +11,7 @@ import io
 import random
 import subprocess
 import types
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,7 @@ def round_trip(**state):
 def comparable_values():
     return {
         "numbers": [decimal.Decimal("0.10"), fractions.Fraction(1, 3), range(2, 9, 3)],
+        "labels": [uuid.UUID(int=7), torch.__version__],
         "times": [datetime.date(2026, 1, 2), datetime.datetime(2026, 1, 2, 3, 4, 5, 6)],
         "others": [datetime.timedelta(-1, 2, 3), bytearray(b"\0\xff"), np.str_("é")],
         "records": [Point(1, (2,)), Phase.WARM | Phase.DECAY, Best(0.5, Point(3, 4))],

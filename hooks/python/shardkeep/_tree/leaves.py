@@ -6,10 +6,12 @@ import decimal
 import fractions
 import io
 import pathlib
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from shardkeep.errors import MismatchError
 
@@ -49,6 +51,8 @@ _LEAVES: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
         lambda text: io.BytesIO(base64.b64decode(text)),
     ),
     ("$path", pathlib.PosixPath, str, pathlib.Path),
+    ("$uuid", uuid.UUID, str, uuid.UUID),
+    ("$torch_version", TorchVersion, str, TorchVersion),
     ("$date", datetime.date, str, datetime.date.fromisoformat),
     ("$datetime", datetime.datetime, str, datetime.datetime.fromisoformat),
     (
