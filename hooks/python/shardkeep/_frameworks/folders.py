@@ -59,8 +59,8 @@ def number_of(folder: Path) -> int | None:
 def highest(run: StrPath) -> Path | None:
     """The folder that the stock classes would resume from, if any save got far in it."""
     numbered = (one for one in Path(run).glob("checkpoint*") if number_of(one) is not None)
-    written = (one for one in numbered if is_ours(one) or is_stock(one))
-    return max(written, key=lambda one: number_of(one) or 0, default=None)
+    ordered = sorted(numbered, key=lambda one: number_of(one) or 0, reverse=True)
+    return next((one for one in ordered if is_ours(one) or is_stock(one)), None)
 
 
 @contextlib.contextmanager
