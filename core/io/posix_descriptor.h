@@ -15,8 +15,26 @@
 
 namespace shardkeep {
 
+inline const char* advice_on(int code) {
+  switch (code) {
+    case ENOSPC:
+    case EDQUOT:
+      return "; make room there, or use another directory";
+    case EACCES:
+    case EPERM:
+    case EROFS:
+      return "; give this user access, or use another directory";
+    case EIO:
+    case ESTALE:
+      return "; check the disk or the mount, and try again";
+    default:
+      return "";
+  }
+}
+
 [[noreturn]] inline void fail_to(const char* action, const Path& path, int code = errno) {
-  throw Error(SK_ERROR_IO, "cannot {} {}: {}", action, path.string(), describe_errno(code));
+  throw Error(SK_ERROR_IO, "cannot {} {}: {}{}", action, path.string(), describe_errno(code),
+              advice_on(code));
 }
 
 // With O_NONBLOCK it waits for no pipe's writer. It does wait for the recall of a lease, such as an

@@ -53,7 +53,9 @@ FixedPort::FixedPort(const std::string& address, int port)
   addrinfo* found = nullptr;
   if (const int code =
           ::getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found)) {
-    throw Error(SK_ERROR_RANKS, "cannot listen on {}: {}", endpoint_, ::gai_strerror(code));
+    throw Error(SK_ERROR_RANKS,
+                "cannot listen on {}: {}; choose another control.port or control.interface",
+                endpoint_, ::gai_strerror(code));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> place(found, ::freeaddrinfo);
   const std::lock_guard lock(listeners_mutex);
@@ -69,7 +71,9 @@ FixedPort::FixedPort(const std::string& address, int port)
       ::listen(descriptor_, SOMAXCONN) != 0) {
     const std::string cause = describe_errno(errno);
     ::close(descriptor_);
-    throw Error(SK_ERROR_RANKS, "cannot listen on {}: {}", endpoint_, cause);
+    throw Error(SK_ERROR_RANKS,
+                "cannot listen on {}: {}; choose another control.port or control.interface",
+                endpoint_, cause);
   }
   listeners.descriptors.push_back(listeners.latest = descriptor_);
   steer_to_latest(listeners);

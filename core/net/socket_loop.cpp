@@ -140,7 +140,9 @@ std::string SocketLoop::listen_to_hosts(const std::string& address, int port, co
     }
     socket_->zmq.bind(endpoint);
   } catch (const zmq::error_t& error) {
-    throw Error(SK_ERROR_RANKS, "cannot listen on {}: {}", endpoint, error.what());
+    throw Error(SK_ERROR_RANKS,
+                "cannot listen on {}: {}; choose another control.port or control.interface",
+                endpoint, error.what());
   }
   return socket_->zmq.get(zmq::sockopt::last_endpoint);
 }

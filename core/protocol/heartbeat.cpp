@@ -64,7 +64,10 @@ Diagnosis diagnose_standoff(const CollectiveWait& standoff) {
 }  // namespace
 
 std::string describe_wait(const GateWait& wait, const std::vector<int>& missing) {
-  return fmt::format("{} on group '{}', which {} {} not reached", wait.collective, wait.group,
+  // An adapter's own group is none that the script knows.
+  const std::string group =
+      wait.group.starts_with('@') ? "" : fmt::format(" on group '{}'", wait.group);
+  return fmt::format("{}{}, which {} {} not reached", wait.collective, group,
                      missing.empty() ? "other ranks" : list_ranks(missing),
                      missing.size() == 1 ? "has" : "have");
 }

@@ -62,23 +62,9 @@ void require_descriptors(std::int64_t count, std::string_view purpose) {
 
 std::string describe_errno(int code) {
   std::string text = std::generic_category().message(code);
-  switch (code) {
-    case EMFILE:
-      return fmt::format("{}; a save or a load needs {} free file descriptors. {}", text,
-                         kWorkingDescriptors, descriptor_advice(kWorkingDescriptors));
-    case ENOSPC:
-    case EDQUOT:
-      return text + "; make room there, or use another directory";
-    case EACCES:
-    case EPERM:
-    case EROFS:
-      return text + "; give this user access, or use another directory";
-    case EIO:
-    case ESTALE:
-      return text + "; check the disk or the mount, and try again";
-    default:
-      return text;
-  }
+  if (code != EMFILE) return text;
+  return fmt::format("{}; a save or a load needs {} free file descriptors. {}", text,
+                     kWorkingDescriptors, descriptor_advice(kWorkingDescriptors));
 }
 
 }  // namespace shardkeep

@@ -206,9 +206,10 @@ void TrackedOptimizer::restore_settings(Restoration& restoration, const Offer& o
   const Json& groups = stored.at("param_groups");
   auto& live = optimizer->param_groups();
   if (groups.size() != live.size()) {
-    throw Error(c10::str("'", offer.name, "' has ", live.size(),
-                         " parameter groups and the checkpoint ", groups.size()),
-                SK_ERROR_MISMATCH);
+    throw Error(
+        c10::str("'", offer.name, "' has ", live.size(), " parameter groups and the checkpoint ",
+                 groups.size(), "; group the weights as the saving job did"),
+        SK_ERROR_MISMATCH);
   }
   for (std::size_t i = 0; i < live.size(); ++i) {
     auto there = groups[i].at("params").get<std::set<std::string>>();
@@ -223,7 +224,8 @@ void TrackedOptimizer::restore_settings(Restoration& restoration, const Offer& o
                                   std::back_inserter(odd));
     if (!odd.empty()) {
       throw Error(c10::str("group ", i, " of '", offer.name, "' does not match the checkpoint: ",
-                           odd.size(), " parameters are in only one of them, such as ", odd[0]),
+                           odd.size(), " parameters are in only one of them, such as ", odd[0],
+                           ". Group the weights as the saving job did"),
                   SK_ERROR_MISMATCH);
     }
     // Python has options that change the update and that libtorch lacks.

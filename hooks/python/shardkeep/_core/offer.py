@@ -60,12 +60,18 @@ class Offer:
     def tensor(self, name: str) -> Stored:
         stored = self.find(name)
         if stored is None:
-            raise MismatchError(f"the checkpoint has no tensor {name} for this rank")
+            raise MismatchError(
+                f"the checkpoint has no tensor {name} for this rank; build that object as the "
+                "saving job did"
+            )
         return stored
 
     def value(self, name: str) -> Any:
         if name not in self.values:
-            raise MismatchError(f"the checkpoint has no state {name} for this rank")
+            raise MismatchError(
+                f"the checkpoint has no state {name} for this rank; build that object as the "
+                "saving job did"
+            )
         return self.values[name]
 
     def allocate_whole(self) -> tuple[Description, dict[str, torch.Tensor]]:

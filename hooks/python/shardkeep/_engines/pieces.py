@@ -66,7 +66,7 @@ class Piece(NamedTuple):
             whole: That tensor.
 
         Example:
-            piece.local.copy_(piece.cut(pretrained))
+            piece.local.detach().copy_(piece.cut(pretrained))
         """
         if self.shard is None:
             return whole

@@ -119,7 +119,7 @@ class Weight:
             def stepped(self):
                 part, shard = self.piece("")
                 slot = Slot(self.identity(), shard.shape, 0, len(part), shard)
-                return Stepped(part, slots=(slot,), size=len(part))
+                return Stepped(self.tensor(), slots=(slot,), size=len(part))
         """
         return None
 

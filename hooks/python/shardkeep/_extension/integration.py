@@ -209,6 +209,9 @@ class Integration:
         Args:
             directory: A run's directory, or None for `checkpoint.dir`.
 
+        Raises:
+            RefusedError: Another live job has it.
+
         Example:
             integration.claim(arguments.output_dir)
         """
@@ -223,6 +226,10 @@ class Integration:
 
         Returns:
             The folder to read those from, and to pass to `Keeper.load`.
+
+        Raises:
+            NoCheckpointError: There is none.
+            DamagedError: No checkpoint there is whole.
 
         Example:
             folder = integration.find(None, "loop.json")
@@ -252,6 +259,9 @@ class Integration:
                 with N at least this and above any that is there.
             keep: How many checkpoints to keep, in place of `checkpoint.keep`.
             spared: One more to keep.
+
+        Returns:
+            The save, with its path.
 
         Raises:
             Error: `hook` has raised on some rank, or the save has failed as `Saving.wait` tells.

@@ -29,7 +29,7 @@ def track_companions(integration: Integration, trainer: Any) -> None:
                 "checkpoints will not notice a change of the Trainer's %s: %s. Make sure "
                 "yourself that a resumed job loads the same one",
                 name,
-                error,
+                str(error).replace(f"@{name}", name),
             )
 
 

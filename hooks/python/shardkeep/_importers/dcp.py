@@ -90,7 +90,10 @@ def _read_metadata(folder: Path, reading: Reading) -> Metadata:
             f"{folder} was saved with use_collectives=False, and does not say how many ranks it "
             "needs; load it with DCP and save it again"
         )
-    raise Error(f"{folder / _METADATA} is missing; DCP writes it last, so the save did not finish")
+    raise Error(
+        f"{folder / _METADATA} is missing; DCP writes it last, so the save did not finish; import "
+        "an earlier checkpoint"
+    )
 
 
 def _check_files(folder: Path, metadata: Metadata) -> None:
@@ -101,7 +104,10 @@ def _check_files(folder: Path, metadata: Metadata) -> None:
     for name, end in ends.items():
         size = member_of(folder, name, _METADATA).stat().st_size
         if size < end:
-            raise Error(f"{folder / name} is cut short: it has {size} of {end} bytes")
+            raise Error(
+                f"{folder / name} is cut short: it has {size} of {end} bytes. Copy it again, or "
+                "import an earlier checkpoint"
+            )
 
 
 def _tensor_items(folder: Path, key: str, stored: TensorStorageMetadata) -> list[ReadItem]:

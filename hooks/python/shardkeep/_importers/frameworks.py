@@ -150,7 +150,10 @@ def read_trainer(path: Path, reading: Reading) -> Contents:
     """Its weights under their standard names are also copied, as our own Trainer keeps them."""
     folder = _Folder(path, reading)
     if not (path / _TRAINER_STATE).is_file():
-        raise Error(f"{path / _TRAINER_STATE} is missing, so the save did not finish")
+        raise Error(
+            f"{path / _TRAINER_STATE} is missing, so the save did not finish; import an earlier "
+            "checkpoint"
+        )
     folder.contents.step = int(read_json(path / _TRAINER_STATE)["global_step"])
     if tags := [*path.glob("latest"), *path.glob("global_step*")]:
         folder.add_engine(deepspeed.find_tag(path) if tags[0].is_file() else tags[0], 0)

@@ -67,5 +67,7 @@ def member_of(folder: Path, name: str, named_by: str) -> Path:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise Error(f"{folder / named_by} names {name!r}, which is outside its folder")
     if not (folder / name).exists():
-        raise Error(f"{folder / name} is missing, though {named_by} names it")
+        raise Error(
+            f"{folder / name} is missing, though {named_by} names it; copy the folder again, whole"
+        )
     return folder / name

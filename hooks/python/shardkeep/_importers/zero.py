@@ -40,7 +40,10 @@ class Partitions:
         self._inner = list(map(_inner_state, ranks))
         self._numbers = [n for group in self._inner[0]["param_groups"] for n in group["params"]]
         if not len(self._numbers) == len(self._shapes) == len(self._masters[0]):
-            raise Error(f"the optimizer's and the model's files in {tag} are of different saves")
+            raise Error(
+                f"the optimizer's and the model's files in {tag} are of different saves; copy the "
+                "folder again, from one save"
+            )
 
     def join(self, weights: dict[str, Any]) -> Optimizer:
         """At stage 3, also puts the trained weights into `weights`."""
@@ -97,7 +100,8 @@ class Partitions:
             else:
                 raise Error(
                     f"the ranks in {self._tag} have different values of '{key}': their files are "
-                    "of different saves, or this optimizer's state is of no use on another layout"
+                    "of different saves; copy the folder again, from one save, or this "
+                    "optimizer's state is of no use on another layout"
                 )
         return joined
 
@@ -161,7 +165,10 @@ def _load_ranks(tag: Path, reading: Reading) -> list[dict[str, Any]]:
         raise Error(f"{tag} shards some weights over only some ranks, which is not supported")
     ranks += map(load, range(1, distinct.pop()))
     if any(rank["partition_count"] != counts for rank in ranks):
-        raise Error(f"the files in {tag} were saved by different numbers of ranks")
+        raise Error(
+            f"the files in {tag} were saved by different numbers of ranks; remove those that are "
+            "left from an earlier save"
+        )
     return ranks
 
 

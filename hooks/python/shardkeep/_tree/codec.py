@@ -296,7 +296,8 @@ class _Decoder:
         parameters = self.context.parameters
         if parameters is not None and key not in parameters:
             raise MismatchError(
-                f"the stored state refers to {key}, which the optimizer does not step"
+                f"the stored state refers to {key}, which the optimizer does not step; give it "
+                "the weights that the saving job's optimizer had"
             )
         return key if parameters is None else parameters[key]
 
