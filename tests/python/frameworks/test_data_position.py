@@ -283,6 +283,35 @@ def test_a_loop_that_fetches_ahead_is_warned_in_its_first_steps():
     assert "seems to fetch 1 batch(es) ahead" in warning
 
 
+def test_a_loop_that_fetches_ahead_resumes_as_torchdata_does_or_by_its_own_count():
+    def train(loader, steps, step=lambda: None):
+        batches = iter(loader)
+        ahead = next(batches)
+        for _ in range(steps):
+            batch, ahead = ahead, next(batches)
+            step()
+        return batch[0].tolist()
+
+    def rank_main(rank):
+        loop = Loop("ddp", 0, lambda: data.DataLoader(Noisy(), 2))
+
+        def step():
+            loop.optimizer.step()
+            if loop.accelerator.keeper.step == 3:
+                loop.accelerator.save_state("saved")
+
+        unbroken = train(loop.loader, 4, step)
+        loop.accelerator.load_state("saved")
+        by_count = train(loop.accelerator.skip_first_batches(loop.loader, 3), 1)
+        loop.accelerator.load_state("saved")
+        return unbroken, by_count, train(loop.loader, 1)
+
+    stock, resumed = (StatefulDataLoader(Noisy(), 2) for _ in range(2))
+    train(stock, 3)
+    resumed.load_state_dict(stock.state_dict())
+    assert run(1, rank_main) == [([6, 7], [6, 7], train(resumed, 1))]
+
+
 def test_a_rate_that_stays_as_it_was_is_not_announced():
     schedules = torch.optim.lr_scheduler
     makers = {
