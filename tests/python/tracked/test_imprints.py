@@ -190,3 +190,14 @@ def test_the_global_streams_are_read_again_after_any_draw_and_only_then():
         return state | {"torch": state["torch"].numpy()}
 
     run(1, script)
+
+
+def test_the_probe_finds_the_same_whatever_is_left_in_freed_memory():
+    dice, litter, found = random.Random(0), [], set()
+    for _ in range(500):
+        tensors = [torch.zeros([2] * dice.randrange(7)) for _ in range(dice.randrange(9))]
+        litter.append([tensors, bytes([dice.randrange(256)]) * dice.randrange(500, 900)])
+        if len(litter) > 20:
+            del litter[dice.randrange(20)]
+        found.add(repr(imprint._find_offsets()))
+    assert len(found) == 1

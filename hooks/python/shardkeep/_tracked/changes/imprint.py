@@ -15,6 +15,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -207,9 +208,13 @@ def _find_offsets() -> _Offsets:
                 raise LookupError("a change does not show")
         return np.unique(np.concatenate(moved))
 
-    shares_counter, has_another = base.detach(), base.data
+    # Padding holds whatever was there before, so one tensor of each kind could mislead.
+    sharing, others = (
+        [make(base) for _ in range(16)] for make in (Tensor.detach, attrgetter("data"))
+    )
     own = words_of(base)
-    is_counter = (own == words_of(shares_counter)) & (own != words_of(has_another))
+    is_shared = (np.stack(list(map(words_of, sharing))) == own).all(0)
+    is_counter = is_shared & np.diff(np.sort([own, *map(words_of, others)], 0), axis=0).all(0)
     (counter,) = np.flatnonzero(is_counter)
     for _ in range(37):
         base.zero_()
