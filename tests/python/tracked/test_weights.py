@@ -86,6 +86,18 @@ def test_a_tie_between_two_models_is_compared(is_tied_there, is_tied_here, caplo
     assert warnings == [True] * (is_tied_there != is_tied_here)
 
 
+def test_a_tie_that_is_made_after_tracking_counts(caplog):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    optimizer = torch.optim.SGD(model[0].parameters())
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=model, optimizer=optimizer)
+        model[1].weight = model[0].weight
+        optimizer.step()
+        keeper.save()
+        keeper.load()
+    assert caplog.messages == []
+
+
 def test_sharding_does_not_part_a_tie_through_memory():
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = TIES["transposed"](model[0].weight)

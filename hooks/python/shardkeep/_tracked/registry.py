@@ -71,9 +71,7 @@ class Registry:
 
     def note_weights(self) -> None:
         """After they have been tracked or loaded."""
-        ties = Ties({model.name: model.look() for model in self.models()})
-        for model in self.models():
-            model.notes.ties = ties
+        self._note_ties()
         for optimizer in self.optimizers():
             optimizer.note_dtypes()
         plain = [one for one in self.optimizers() if not (one.engine or one.has_stepped)]
@@ -88,6 +86,7 @@ class Registry:
         self._untrained = []
         if not stepped.has_stepped:
             stepped.has_stepped = True
+            self._note_ties()  # a script may tie weights after it has prepared the model
             stepped.note_dtypes()
             stepped.warn_if_it_trains_nothing()
         self.buckets.after_step()
@@ -120,6 +119,11 @@ class Registry:
 
     def optimizers(self) -> list[TrackedOptimizer]:
         return self._optimizers
+
+    def _note_ties(self) -> None:
+        ties = Ties({model.name: model.look() for model in self.models()})
+        for model in self.models():
+            model.notes.ties = ties
 
     def _set(self, objects: dict[str, Tracked]) -> None:
         self.objects = objects

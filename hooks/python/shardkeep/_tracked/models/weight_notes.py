@@ -106,9 +106,10 @@ class WeightNotes:
         self, offer: Offer, structure: ModelStructure, loading: Loading
     ) -> None:
         notes = offer.values.get(f"{self._name}/{KEY}", {})
-        self.ties.warn_of_lost(self._name, notes.get("ties", offer.aliases))
+        stored = offer.aliases | notes.get("ties", {})
+        self.ties.warn_of_lost(self._name, stored)
         if "ties" in notes:
-            self.ties.warn_of_new(self._name, notes["ties"], loading.includes)
+            self.ties.warn_of_new(self._name, stored, loading.includes)
         self._warn_of_other_buffers(notes.get("buffers", {}), structure)
         if loading.group_pairs and "frozen" in notes:  # an optimizer is loaded too
             self._warn_of_other_frozen_weights(set(notes["frozen"]), structure)
