@@ -1,4 +1,6 @@
 // shardkeep/gate.h: checks arguments, and turns exceptions into errors.
+#include <cstddef>
+
 #include "api/handles.h"
 #include "shardkeep/gate.h"
 
@@ -42,6 +44,12 @@ void sk_gate_withdraw(sk_gate* gate) {
 
 void sk_gate_bypass(sk_gate* gate, uint32_t reason) {
   if (gate->process == fork_depth()) gate->counter.raise(reason == SK_BYPASS_BACKGROUND);
+}
+
+sk_gate_counts* sk_gate_own_counts(sk_gate* gate) {
+  static_assert(offsetof(SharedCounter, by_trainer) - offsetof(SharedCounter, count) ==
+                offsetof(sk_gate_counts, by_trainer));
+  return reinterpret_cast<sk_gate_counts*>(&gate->counter.count);
 }
 
 sk_error* sk_keeper_note_transfer(sk_keeper* keeper, int32_t sender, int32_t receiver,

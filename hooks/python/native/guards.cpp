@@ -1,41 +1,7 @@
 // Callables for _calls.py that catch what Python code cannot: a signal's handler may raise on entry
-// to a function, before its `try`. They use only Python's stable ABI, so one build serves all.
-#include <cstddef>
-
+// to a function, before its `try`.
+#include "python.h"
 #include "shardkeep/types.h"
-
-// NOLINTBEGIN(readability-identifier-naming)
-extern "C" {
-struct PyObject;
-struct PyMethodDef {
-  const char* name;
-  PyObject* (*function)(PyObject* self, PyObject* arguments);
-  int flags;
-  const char* doc;
-};
-
-extern PyObject* PyExc_Exception;
-extern PyObject* PyExc_KeyboardInterrupt;
-
-int Py_AddPendingCall(int (*function)(void*), void* argument);
-PyObject* Py_BuildValue(const char* format, ...);
-void Py_DecRef(PyObject* object);
-PyObject* PyCFunction_NewEx(PyMethodDef* method, PyObject* self, PyObject* module);
-int PyErr_ExceptionMatches(PyObject* type);
-void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
-int PyErr_GivenExceptionMatches(PyObject* given, PyObject* type);
-void PyErr_NormalizeException(PyObject** type, PyObject** value, PyObject** traceback);
-void PyErr_SetObject(PyObject* type, PyObject* value);
-void PyErr_WriteUnraisable(PyObject* culprit);
-PyObject* PyEval_GetFrame();
-int PyException_SetTraceback(PyObject* exception, PyObject* traceback);
-PyObject* PyObject_CallFunctionObjArgs(PyObject* callable, ...);
-PyObject* PyObject_CallObject(PyObject* callable, PyObject* arguments);
-PyObject* PyObject_GetAttrString(PyObject* object, const char* name);
-PyObject* PyObject_Type(PyObject* object);
-PyObject* PyTuple_GetItem(PyObject* tuple, std::ptrdiff_t index);
-}
-// NOLINTEND(readability-identifier-naming)
 
 namespace {
 

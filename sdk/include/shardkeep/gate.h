@@ -50,6 +50,15 @@ enum {
 /* In place of sk_gate_reach, for a collective that need not be held. */
 SK_EXPORT void sk_gate_bypass(sk_gate* gate, uint32_t reason);
 
+/* What sk_gate_bypass changes, for a trainer to which that call costs too much. Within a pass it
+ * may instead add 1 to `all` and store the sum in `by_trainer`, each atomically, unless it is in a
+ * forked child. The address lasts as long as the gate. */
+typedef struct sk_gate_counts {
+  int64_t all;
+  int64_t by_trainer;
+} sk_gate_counts;
+SK_EXPORT sk_gate_counts* sk_gate_own_counts(sk_gate* gate);
+
 /* Before each send and receive, so that no gate holds a rank for one that waits for it there. One
  * of the two is this rank, and a negative sender stands for any. `is_background` is for a thread
  * that does not train. */

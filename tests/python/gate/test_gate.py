@@ -1,5 +1,6 @@
 """The gate's rule, on Gloo. test_packages.py runs this on the oldest torch too."""
 
+import ctypes
 import datetime
 import functools
 import io
@@ -22,6 +23,7 @@ from ranks import DEADLINE, Signal, dawdle, error_of, launch, run, wait_until
 from sandbox import Hosts, sandboxed
 from shardkeep._compat import c10d, hook_filter
 from shardkeep._compat.process_group import count_collectives
+from shardkeep._ffi import abi
 from shardkeep._gate import gate
 from training import Ema, Job, assert_near, assert_same, seeded, stitch, twin
 from variants import leaving_to_soak
@@ -166,10 +168,23 @@ def test_a_peer_is_held_at_a_collective_inside_a_whole_graph():
 
 
 def stops_in(action):
-    names, reach = [], gate.reach
-    gate.reach = lambda gates, name: names.append(name) or reach(gates, name)
+    """Python makes some of them, and the native filter others."""
+    names, reach = [], abi.lib.sk_gate_reach
+
+    def spy(handle, name, is_open):
+        names.append(name.decode())
+        return reach(handle, name, is_open)
+
+    def redirect(function):
+        for watcher in c10d.watchers.values():
+            watcher.filter._reach = ctypes.cast(function, ctypes.c_void_p)
+
+    native_spy = ctypes.CFUNCTYPE(reach.restype, *reach.argtypes)(spy)
+    abi.lib.sk_gate_reach = spy
+    redirect(native_spy)
     action()
-    gate.reach = reach
+    redirect(reach)
+    abi.lib.sk_gate_reach = reach
     return names
 
 
@@ -227,7 +242,7 @@ def test_a_rank_whose_hook_is_filtered_counts_like_one_whose_torch_does_not_allo
             return seen, queued()["0"] - before - 1
 
     (filtered, made), (unfiltered, _) = run(2, train, place=spoil)
-    assert (filtered, unfiltered) == (2, made)
+    assert (filtered, unfiltered) == (0, made)
 
 
 def test_sends_and_other_groups_within_a_pass_are_not_taken_for_its_collectives():
@@ -404,6 +419,37 @@ def test_the_timeout_comes_out_of_ddps_backward():
     run(2, script)
 
 
+@pytest.mark.parametrize("ending", [RuntimeError, KeyboardInterrupt])
+def test_a_forward_that_fails_at_the_gate_can_be_made_again(ending):
+    class Reducing(nn.Module):
+        def forward(self):
+            dist.all_reduce(number := torch.ones(1))
+            return number.item()
+
+    over = Signal()
+
+    def script(rank):
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=(model := Reducing()))
+            assert [model(), model()] == [2, 2]  # the filter makes the later stops
+            if rank == 1:
+                if ending is KeyboardInterrupt:
+                    signal.signal(signal.SIGALRM, signal.default_int_handler)
+                    signal.setitimer(signal.ITIMER_REAL, 0.3)
+                else:
+                    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.3))
+                with pytest.raises(ending):
+                    model()
+                dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=30))
+                over.set()
+            over.wait()
+            assert model() == 2
+            keeper.save().wait() if rank == 0 else None
+            dist.barrier()
+
+    run(2, script)
+
+
 def test_ctrl_c_ends_the_wait_and_the_job_can_go_on():
     interrupted = Signal()
 
@@ -472,3 +518,18 @@ def test_a_tracked_model_can_still_be_pickled_exported_and_compiled_whole():
             assert all(torch.equal(one(x), model(x)) for one in copies)
 
     run(2, script)
+
+
+def test_a_compiled_optimizer_step_is_counted_and_saved():
+    def script(rank):
+        job = Job("ddp")
+        with job.keeper() as keeper:
+            step = torch.compile(lambda: job.optimizer.step(), backend="eager")
+            for _ in range(4):
+                job.backward()
+                step()
+            keeper.save().wait() if rank == 0 else None
+            dist.barrier()
+            return keeper.step, keeper.load()
+
+    assert run(2, script) == [(4, 4)] * 2

@@ -14,8 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ranks import run
 from shardkeep._core.spans import Spans
-from shardkeep._tracked.changes import imprint
-from shardkeep._tracked.changes.imprint import DictsImprint, Imprint
+from shardkeep._ffi.abi import Kind
+from shardkeep._tracked.changes import imprint, marks
+from shardkeep._tracked.changes.imprint import Imprint, words_of_dicts, words_of_tuple
+from shardkeep._tracked.changes.marks import Marks
 from shardkeep._tracked.changes.watch import Watch
 from shardkeep._tracked.random_streams import ProcessStreams, RandomStates
 
@@ -83,12 +85,11 @@ def test_an_imprint_of_dicts_fits_until_one_has_another_value():
     ]
     for change in changes:
         state = defaultdict(dict, a={"moment": torch.ones(1)}, b={"step": torch.ones(1)})
-        known = DictsImprint.of(state)
+        known = words_of_dicts(state)
         state["b"]["step"] += 1
-        assert known.fits(state)
-        assert not known.fits(state.copy())
+        assert known.are_unchanged(0)
         change(state)
-        assert not known.fits(state)
+        assert not known.are_unchanged(0)
 
 
 def assert_as_a_walk(watch, tensors):
@@ -131,6 +132,22 @@ def test_a_watch_gives_what_a_walk_would_whatever_is_done_to_the_tensors():
     run(1, script)
 
 
+def test_a_mark_is_repeated_with_new_versions_only_while_nothing_has_moved(monkeypatch):
+    sent = []
+    monkeypatch.setattr(marks.lib, "sk_state_add", lambda _, one: sent.append(one.version))
+    holders, watch, own = (torch.ones(2), torch.ones(3)), Watch(), Marks("model", Kind.MODEL)
+    for _ in range(2):
+        assert not own.repeat(0, holders)
+        own.send(0, watch.spans(holders, lambda: list(holders)))
+    own.expect_same(holders, words_of_tuple(holders), watch)
+    holders[1].add_(1)
+    assert own.repeat(0, holders)
+    assert sent == [0, 0, 1]
+    assert not own.repeat(0, (*holders,)[::-1])
+    holders[0].data = torch.ones(2)
+    assert not own.repeat(0, holders)
+
+
 def test_a_watch_walks_once_and_keeps_no_memory_alive():
     with torch.inference_mode():
         tensors = [torch.ones(2)]
@@ -158,8 +175,8 @@ def test_without_the_probe_a_watch_walks_each_time(monkeypatch):
     for _ in range(3):
         tensors[0].add_(1)
         assert_as_a_walk(watch, tensors)
-    assert watch.again() is None
-    assert DictsImprint.of({}) is None
+    assert not watch.is_steady
+    assert words_of_dicts({}) is None
 
 
 def test_the_probe_is_not_misled_by_a_scripts_modes():

@@ -9,14 +9,14 @@ import multiprocessing.util
 import re
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch._C import DispatchKey, _distributed_c10d
-from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 
+from shardkeep._compat.compiling import never_compiled
 from shardkeep._compat.hook_filter import HookFilter
 from shardkeep._compat.internals import require
 from shardkeep._compat.patching import patch
@@ -26,8 +26,6 @@ HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")  # which torch 2.11 
 _HOOK_ID = -0x5B  # hooks run in the order of their numbers
 _COLLECTIVES = ("all", "_all", "barrier", "broadcast", "gather", "reduce", "_reduce", "scatter")
 _NO_COLLECTIVES = ("allocate_tensor",)
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Watcher(Protocol):
@@ -124,13 +122,6 @@ def _remove_hooks() -> None:
         group.unregister_pre_hook(_HOOK_ID)
 
 
-def _never_compiled(function: Function) -> Function:
-    """As torch.compiler.disable, which would take longer than the function."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
-
-
 def _hook_for(watcher: Watcher) -> Callable[[Any], None]:
     names: Any = _distributed_c10d.HookOpName
     # By their numbers, which are quicker to look up. Not every member makes the others.
@@ -141,12 +132,13 @@ def _hook_for(watcher: Watcher) -> Callable[[Any], None]:
     barrier = int(names.BARRIER)
     transfers = {int(names.SEND): True, int(names.RECV): False}
 
-    @_never_compiled
+    @never_compiled
     def hook(args: Any) -> None:
+        watcher.filter.raise_failure()
         number = int(args.name)
         if number in collectives:
             if number != barrier:
-                watcher.filter.note_collective(number)
+                watcher.filter.note_collective(number, collectives[number])
             watcher.before_collective(collectives[number])
         elif number in transfers:
             watcher.before_transfer(args.root, transfers[number])
@@ -164,14 +156,14 @@ def _is_collective(name: str) -> bool:
     return name.startswith(_COLLECTIVES) and name not in _NO_COLLECTIVES
 
 
-@_never_compiled
+@never_compiled
 def _around_monitored_barrier(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
     if watcher := watchers.get(group):
         watcher.before_monitored_barrier()
     return original(group, *args, **kwargs)
 
 
-@_never_compiled
+@never_compiled
 def _around_backend(name: str, original: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
     """For a script that goes around the group."""
     for group, watcher in list(watchers.items()):
@@ -196,7 +188,7 @@ def _kernel_for(name: str) -> Callable[..., Any]:
     backends = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
     is_collective, plain_name = _is_collective(name), _plain_name(name)
 
-    @_never_compiled
+    @never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         is_traced = keys.has(DispatchKey.Meta)
         watcher = None if is_traced else watchers.get(dist.ProcessGroup.unbox(args[place]))

@@ -1,4 +1,4 @@
-"""Lets hooks/python/native count a pass's collectives, so that they need no call into Python.
+"""Lets hooks/python/native take a pass's collectives through the gate, with little or no Python.
 
 That takes the place of a group's hooks in its memory, which is found by trial on a spare group. If
 this torch keeps them in any other way, there is no filter, and Python sees every collective.
@@ -10,16 +10,20 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import c_char_p, c_int64, c_uint64, c_void_p
+from ctypes import c_char_p, c_int64, c_uint64, c_void_p, py_object
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from shardkeep._compat.compiling import never_compiled
+from shardkeep._compat.heap import size_of
 from shardkeep._ffi.abi import lib
+from shardkeep._ffi.calls import check, in_any_case
 from shardkeep._ffi.native import helpers
 
 _NO_PASS = -2
+_NAMES = 64
 _WORD = ctypes.sizeof(c_void_p)
 # pybind11 gives an object's address only to code that has the same standard library.
 _CPP_ABI = b"system_libstdcpp_gxx_abi_1xxx_use_cxx11_abi_1"
@@ -29,41 +33,77 @@ _CURRENT_BACKWARD = "_ZN5torch8autograd25get_current_graph_task_idEv"
 
 
 class HookFilter(ctypes.Structure):
+    _error: int | None
     _fields_ = (
         ("_current_backward", c_void_p),
-        ("_bypass", c_void_p),
-        ("_gate", c_void_p),
+        ("_counts", c_void_p),
         ("_collectives", c_uint64),
         ("_pass", c_int64),
-        ("thread", c_uint64),
+        ("_thread", c_uint64),
         ("counted", c_uint64),
         ("_last_name", c_uint64),
+        ("may_stop", c_uint64),
+        ("_python", c_void_p),
+        ("_gate", c_void_p),
+        ("_reach", c_void_p),
+        ("_withdraw", c_void_p),
+        ("_error", c_void_p),
+        ("_enter_forward", py_object),
+        ("_wait", py_object),
+        ("_names", c_char_p * _NAMES),
     )
 
-    def __init__(self) -> None:
+    def __init__(self, enter_forward: Callable[[], bool], wait: Callable[[], None]) -> None:
+        """While `may_stop` is set, these two are all that it needs to begin a pass."""
         super().__init__(_pass=_NO_PASS)
+        self._failures: dict[int, BaseException] = {}  # by thread
+
+        @never_compiled
+        def try_to_wait() -> bool:
+            try:
+                error, self._error = self._error, None
+                check(error)
+                wait()
+            except BaseException as exception:
+                self._failures[threading.get_ident()] = exception
+                return False
+            return True
+
+        self._enter_forward, self._wait = in_any_case(enter_forward), in_any_case(try_to_wait)
 
     def install(self, group: dist.ProcessGroup, hook_id: int) -> None:
         """Before the hook with that id, which must keep this filter alive."""
         if (offset := _find_hooks()) is not None:
+            self._reach = ctypes.cast(lib.sk_gate_reach, c_void_p)
+            self._withdraw = ctypes.cast(lib.sk_gate_withdraw, c_void_p)
             self._current_backward = _address_in_torch(_CURRENT_BACKWARD)
-            self._bypass = ctypes.cast(lib.sk_gate_bypass, c_void_p)
             filter_hook = helpers.shardkeep_filter_hook
             filter_hook(c_void_p(_address_of(group) + offset), c_int64(hook_id), ctypes.byref(self))
 
-    def note_collective(self, name: int) -> None:
-        """From the hook. Others of that name may be filtered, if the filter read it rightly."""
-        if name == self._last_name and name < 64:
-            self._collectives |= 1 << name
+    def note_collective(self, number: int, name: str) -> None:
+        """From the hook. Others like it may be filtered, if the filter read its number rightly."""
+        if number == self._last_name and number < _NAMES and not self._collectives >> number & 1:
+            self._names[number] = name.encode()
+            self._collectives |= 1 << number
+
+    def raise_failure(self) -> None:
+        """From the hook, since only that can carry an exception through torch."""
+        if self._failures and (failure := self._failures.pop(threading.get_ident(), None)):
+            raise failure
 
     def set_gates(self, gates: Sequence[c_void_p]) -> None:
         """Those of several keepers are left to Python."""
         self.end_pass()
-        self._gate = gates[0] if len(gates) == 1 else None
+        self._counts, self.may_stop = None, False
+        if len(gates) == 1:
+            self._gate, self._counts = gates[0], lib.sk_gate_own_counts(gates[0])
 
     def begin_pass(self, backward: int) -> None:
         """-1 stands for a forward."""
-        self.thread, self._pass = threading.get_ident(), backward
+        self._thread, self._pass = threading.get_ident(), backward
+
+    def is_in_pass(self, backward: int) -> bool:
+        return self._pass == backward and (backward >= 0 or self._thread == threading.get_ident())
 
     def end_pass(self) -> None:
         self._pass = _NO_PASS
@@ -98,7 +138,6 @@ def _find_hooks() -> int | None:
         address = _address_of(spare)
     except (AttributeError, OSError, ValueError):
         return None
-    size_of = ctypes.CFUNCTYPE(ctypes.c_size_t, c_void_p)(("malloc_usable_size", ctypes.CDLL(None)))
     words = (c_uint64 * (size_of(address) // _WORD)).from_address(address)
     before, hook_id = list(words), 0x5EED
     spare.register_pre_hook(hook_id, lambda _: None)

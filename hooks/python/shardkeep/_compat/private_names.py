@@ -9,7 +9,9 @@ PRIVATE_NAMES = {
         "torch._C": """DisableTorchFunction DisableTorchFunctionSubclass DispatchKey
             _DisableAutocast _DisableTorchDispatch _autograd._get_sequence_nr
             _autograd._unsafe_set_version_counter _current_graph_task_id
-            _disabled_torch_function_impl""",
+            _disabled_torch_function_impl _dynamo.eval_frame._FrameAction
+            _dynamo.eval_frame._FrameExecStrategy _dynamo.eval_frame.set_code_exec_strategy""",
+        "torch._dynamo.eval_frame": "._torchdynamo_disable",
         "torch": """Tensor._backward_hooks Tensor._base Tensor._cdata Tensor._make_wrapper_subclass
             Tensor._neg_view Tensor._post_accumulate_grad_hooks Tensor._version
             autograd.Variable._execution_engine""",
@@ -34,9 +36,7 @@ PRIVATE_NAMES = {
             _world.pg_names ProcessGroup._device_types ProcessGroup._get_backend""",
         "torch.distributed": "_broadcast_coalesced _functional_collectives",
         "torch._C": """_dispatch_get_all_op_names _dispatch_keyset_full_after
-            _distributed_c10d.Backend._get_sequence_number_for_group
-            _dynamo.eval_frame._FrameAction _dynamo.eval_frame._FrameExecStrategy
-            _dynamo.eval_frame.set_code_exec_strategy""",
+            _distributed_c10d.Backend._get_sequence_number_for_group""",
     },
     "DataLoader": {
         "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",

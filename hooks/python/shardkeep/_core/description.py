@@ -90,7 +90,7 @@ class Description:
         return Description(*head, *entries, storages)
 
     def send(self, state: int) -> None:
-        result = self._head()
+        result = head_to_c(self.name, self.kind, self.distributed_type, self.layout, self.flags)
         if self.spans:
             self.spans.fill(result)
         if tensors := self.tensors + self.aliases:
@@ -99,42 +99,17 @@ class Description:
             result.values, result.value_count = _packed(self.values), len(self.values)
         check(lib.sk_state_add(state, result))
 
-    def _head(self) -> abi.Object:
-        return abi.Object(
-            kind=self.kind,
-            name=to_c(self.name),
-            distributed_type=self.distributed_type.encode(),
-            layout=self.layout.encode(),
-            flags=self.flags,
-        )
 
-
-class MarkDescription(Description):
-    """Has only spans. One serves all of an object's marks, which are made on one thread."""
-
-    __slots__ = ("_columns", "_result")
-
-    def __init__(self, name: str, kind: Kind) -> None:
-        super().__init__(name, kind)
-        self._result = self._head()
-        self._columns: object = None
-
-    def of(self, spans: Spans | None, kept_bytes: int = 0) -> "MarkDescription":
-        """It holds no tensor, so they must be the object's own, which outlive the mark's making."""
-        result = self._result
-        result.kept_bytes = kept_bytes
-        if spans is None:
-            result.span_count = result.version = result.writes = 0
-            self._columns = None
-        elif spans.columns is self._columns:
-            result.version, result.writes = spans.version, spans.writes
-        else:
-            spans.fill(result)
-            self._columns = spans.columns
-        return self
-
-    def send(self, state: int) -> None:
-        check(lib.sk_state_add(state, self._result))
+def head_to_c(
+    name: str, kind: Kind, distributed_type: str = "local", layout: str = "", flags: int = 0
+) -> abi.Object:
+    return abi.Object(
+        kind=kind,
+        name=to_c(name),
+        distributed_type=distributed_type.encode(),
+        layout=layout.encode(),
+        flags=flags,
+    )
 
 
 _json = json.JSONEncoder(allow_nan=False).encode

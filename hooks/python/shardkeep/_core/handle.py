@@ -1,5 +1,6 @@
 """One keeper in core, with Python's types."""
 
+import functools
 import json
 import os
 import threading
@@ -80,10 +81,10 @@ class Core:
         check(lib.sk_keeper_track(self._handle, names_to_c(names), len(names)))
 
     def fence(self, optimizer: str | None) -> None:
-        check(lib.sk_keeper_fence(self._handle, _optional(optimizer)))
+        check(lib.sk_keeper_fence(self._handle, _name_to_c(optimizer)))
 
     def end_step(self, optimizer: str) -> None:
-        check(lib.sk_keeper_end_step(self._handle, to_c(optimizer)))
+        check(lib.sk_keeper_end_step(self._handle, _name_to_c(optimizer)))
 
     def mark(self) -> None:
         check(lib.sk_keeper_mark(self._handle))
@@ -225,6 +226,9 @@ def _optional_path(path: StrPath | None) -> bytes | None:
 
 def _optional(text: str | None) -> bytes | None:
     return None if text is None else to_c(text)
+
+
+_name_to_c = functools.lru_cache(_optional)  # for every step
 
 
 def _select(name: str, keys: list[str] | None) -> abi.Selection:

@@ -282,6 +282,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_gate_reach": (_ERROR, _HANDLE, c_char_p, POINTER(c_uint32)),
     "sk_gate_wait": (_ERROR, _HANDLE, c_double, POINTER(c_uint32)),
     "sk_gate_withdraw": (None, _HANDLE),
+    "sk_gate_own_counts": (c_void_p, c_void_p),
     "sk_keeper_mark": (_ERROR, _HANDLE),
     "sk_keeper_save_if_due": (_ERROR, _HANDLE, c_uint32),
     "sk_keeper_is_due": (c_uint32, _HANDLE),

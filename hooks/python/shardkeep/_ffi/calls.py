@@ -72,8 +72,13 @@ def callback(function: Callable[..., None]) -> Any:
 
 
 def infallible(function: Callable[..., None]) -> Any:
-    """Likewise for one that returns nothing. An interrupt in it is raised again afterwards."""
-    return helpers.shardkeep_infallible(_without_context(function))
+    """Likewise for one that returns nothing."""
+    return in_any_case(_without_context(function))
+
+
+def in_any_case(function: Callable[..., Any]) -> Any:
+    """Gives None if the function raises. An interrupt in it is raised again afterwards."""
+    return helpers.shardkeep_infallible(function)
 
 
 def interrupt_poll() -> Any:

@@ -20,6 +20,8 @@ logger = logging.getLogger("shardkeep")
 # the CPU. On a GPU a lone save may then fail, so only a likely deadlock is worth it.
 _PATIENCE_SECONDS = 10.0
 _PATIENCE_ON_GPU_SECONDS = 120.0
+# Most waits are over by then, and the group's timeout is slow to look up.
+_SHORT_SECONDS = 0.1
 
 
 class GateTimeoutError(Error, dist.DistBackendError):
@@ -55,7 +57,7 @@ def pass_all(stops: Sequence[tuple[Sequence[Gate], dist.ProcessGroup | None]], c
     try:
         for gates, (_, group) in zip(shut, stops, strict=True):
             if gates:
-                wait(gates, call, c10d.timeout_of(group))
+                wait(gates, call, group)
     except BaseException:
         for reached, _ in stops:
             withdraw(reached)
@@ -67,14 +69,17 @@ def withdraw(gates: Sequence[Gate]) -> None:
         lib.sk_gate_withdraw(handle)
 
 
-def wait(shut: Sequence[Gate], call: Call, group_timeout: float) -> None:
-    timeout = call.timeout or group_timeout or math.inf
+def wait(shut: Sequence[Gate], call: Call, group: dist.ProcessGroup | None) -> None:
+    is_open = c_uint32()
     for owner, handle in shut:
+        check(lib.sk_gate_wait(handle, _SHORT_SECONDS, is_open))
+        if is_open:
+            continue
+        timeout = call.timeout or c10d.timeout_of(group) or math.inf
         patience = _PATIENCE_ON_GPU_SECONDS if owner.core.uses_gpu() else _PATIENCE_SECONDS
         if not call.is_left_running or timeout <= patience:
             _wait_or_fail(handle, timeout)
             continue
-        is_open = c_uint32()
         check(lib.sk_gate_wait(handle, patience, is_open))
         if not is_open:
             return _warn_of_release(owner, call, patience)

@@ -12,12 +12,13 @@ import threading
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from shardkeep._compat import c10d
+from shardkeep._compat.compiling import never_compiled
 from shardkeep._compat.hook_filter import HookFilter
 from shardkeep._ffi import abi, devices
 from shardkeep._gate import calls, gate
@@ -26,6 +27,7 @@ from shardkeep._gate.gate import Gate, Gates
 # Keeps Python's lock, which would take longer to give up and take again than the call does.
 _bypass = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32)(("sk_gate_bypass", abi.lib))
 _current_backward = torch._C._current_graph_task_id  # -1 outside any
+_OF_A_PASS = calls.Call("collective")  # whose name core knows already
 
 _keepers: list[Gates] = []
 _closed: list[Gates] = []  # on another thread, and still among those
@@ -36,29 +38,25 @@ _steps: dict[int, calls.Forward] = {}  # by thread; to a gate, a step is like a 
 # While a CUDA graph is captured: its collectives, which run only when it is replayed.
 captured: list["Group"] | None = None
 
-os.register_at_fork(after_in_child=_keepers.clear)
-
-
-def _no_forward() -> None:
-    return None
-
 
 class Group:
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = weakref.ref(group)  # which holds this one, from C++
+        # Its hook keeps this one for ever, which must then not keep a keeper.
+        self._group = weakref.ref(group, lambda _: self.connect())
         self._members: list[int] = []
         self._gates: Sequence[Gate] = ()
         self.collectives = 0
         self._last_stop = 0, 0  # the collectives that had been seen, and those queued before it
-        self.filter = HookFilter()
+        self.filter = HookFilter(self._enter_forward, self._wait)
         self._end_forward = self.filter.ending_callback()
-        self.end_pass()
+        self._forward: object = None  # a weak reference, whose callback ends the pass
         _unconnected.add(self)
+        attend_next_pass()
 
     def before_collective(self, operation: str) -> None:
         self.collectives += 1
         backward = _current_backward()
-        if backward == self._backward or (backward < 0 and self._is_in_forward(operation)):
+        if self.filter.is_in_pass(backward) and (backward >= 0 or not _is_doubtful(operation)):
             for _, handle in self._gates:
                 _bypass(handle, abi.BYPASS_WITHIN_PASS)
         elif _keepers:
@@ -80,8 +78,6 @@ class Group:
     def end_pass(self) -> None:
         self.filter.end_pass()
         _in_a_pass.discard(self)
-        self._backward: int | None = None
-        self._forward: Callable[[], object] = _no_forward
 
     def connect(self) -> None:
         """To the gates of the keepers that are open now."""
@@ -102,17 +98,18 @@ class Group:
         if captured is not None and devices.is_capturing():
             captured.append(self)
             return
-        forward = None
-        if backward < 0:
-            forward = _steps.get(threading.get_ident()) or calls.current_forward(_tracked)
-        if backward >= 0 or forward:
+        if backward >= 0 or self._enter_forward():
             for owner, _ in gates:
                 owner.before_pass()
             self._forget_failed_stop()
             gate.pass_all([(gates, self._group())], calls.Call(operation))
-            self._begin_pass(backward, forward)
+            self.filter.begin_pass(backward)
+            self.filter.may_stop = True  # first, since another thread may be closing a keeper
+            if _unconnected or _closed or captured is not None:
+                self.filter.may_stop = False
         elif self._is_trainer():
             self.end_pass()
+            self.filter.may_stop = False
             self._forget_failed_stop()
             gate.pass_all([(gates, self._group())], calls.current_call(operation))
             self._last_stop = self._seen(), c10d.count_queued(self._group())
@@ -120,11 +117,17 @@ class Group:
             for _, handle in gates:
                 _bypass(handle, abi.BYPASS_BACKGROUND)
 
-    def _is_in_forward(self, operation: str) -> bool:
-        """A traceback keeps a forward that has raised, so those of an except block look again."""
-        is_doubtful = operation == "barrier" or sys.exc_info()[1] is not None
-        is_own = self.filter.thread == threading.get_ident()
-        return self._forward() is not None and is_own and not is_doubtful
+    @never_compiled
+    def _enter_forward(self) -> bool:
+        """No later backward has the same number, so only a forward's end needs noting."""
+        forward = _steps.get(threading.get_ident()) or calls.current_forward(_tracked)
+        if forward:
+            self._forward = weakref.ref(forward, self._end_forward)
+            _in_a_pass.add(self)
+        return forward is not None
+
+    def _wait(self) -> None:
+        gate.wait(self._gates, _OF_A_PASS, self._group())
 
     def _is_trainer(self) -> bool:
         return any(owner.core.is_on_trainers_thread() for owner, _ in self._gates)
@@ -143,12 +146,16 @@ class Group:
         if queued and seen == self._seen() - 1 and queued == c10d.count_queued(self._group()):
             gate.withdraw(self._gates)
 
-    def _begin_pass(self, backward: int, forward: calls.Forward | None) -> None:
-        """No later backward has the same number, so only a forward's end needs noting."""
-        self._backward = None if forward else backward
-        self._forward = weakref.ref(forward, self._end_forward) if forward else _no_forward
-        self.filter.begin_pass(backward)
-        _in_a_pass.add(self)
+
+def _is_doubtful(operation: str) -> bool:
+    """A traceback keeps a forward that has raised, so those of an except block look again."""
+    return operation == "barrier" or sys.exc_info()[1] is not None
+
+
+def attend_next_pass() -> None:
+    """After a change that `Group._stop` must see, though the filter could do without it."""
+    for group in list(c10d.watchers.values()):
+        group.filter.may_stop = False
 
 
 def before_replay(collectives: list[Group]) -> None:
@@ -198,8 +205,8 @@ def begin_step() -> None:
 
 def end_passes() -> None:
     _steps.clear()
-    for group in list(_in_a_pass):
-        group.end_pass()
+    while _in_a_pass:
+        _in_a_pass.pop().filter.end_pass()
 
 
 def note_tracked(gates: Gates, module_ids: Iterable[int]) -> None:
@@ -219,8 +226,9 @@ def add_keeper(gates: Gates) -> None:
 def remove_keeper(gates: Gates, *, later: bool = False) -> None:
     """`later` leaves it to the trainer's thread, which may be at one of them now."""
     if gates in _keepers and later:
-        gates.before_pass = _no_forward
+        gates.before_pass = lambda: None
         _closed.append(gates)
+        attend_next_pass()
     elif gates in _keepers:
         _keepers.remove(gates)
         note_tracked(gates, ())
@@ -235,3 +243,11 @@ def _reconnect() -> None:
 @functools.cache
 def _install() -> None:
     c10d.install(Group, _before_new_group)
+    os.register_at_fork(after_in_child=_forget_keepers)
+
+
+def _forget_keepers() -> None:
+    """Their counts are in memory that a child shares with its parent."""
+    _keepers.clear()
+    for group in list(c10d.watchers.values()):
+        group.filter.set_gates(())

@@ -20,7 +20,7 @@ logger = logging.getLogger("shardkeep")
 
 _LEVELS = {1: logging.INFO, 2: logging.WARNING, 3: logging.ERROR}
 _PARTS = list(map(Part, range(2 * max(Part))))  # since making one is slow
-_FINGERPRINTS = int(Part.FINGERPRINTS)
+_FINGERPRINTS, _AT_MARK = int(Part.FINGERPRINTS), int(Part.WATCH)
 
 
 class Callbacks:
@@ -75,6 +75,8 @@ class Callbacks:
 
     def _describe(self, pointer: Any, state: int, token: Any) -> None:
         query = pointer.contents
+        if query.parts == _AT_MARK:
+            return self._describe_mark(state, token)
         parts = _PARTS[query.parts & ~_FINGERPRINTS]
         objects, kept = self._held.get(query.kept, (self._registry.objects, {}))
         for name in query.sharded_objects[: query.sharded_object_count]:
@@ -88,6 +90,13 @@ class Callbacks:
                 objects[name].add_fingerprints(descriptions[-1])
             descriptions[-1].send(state)
         token[0] = self._hold(descriptions)
+        return None
+
+    def _describe_mark(self, state: int, token: Any) -> None:
+        """Core asks for all objects, in the order in which they were tracked."""
+        for one in self._registry.objects.values():
+            if held := one.send_mark(state):
+                token[0] = self._hold((held, self._held.pop(token[0], None)))
 
 
 def _all_gather(mine: int, size: int, everyone: int) -> None:

@@ -30,6 +30,7 @@ def _begin_capture(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     contents.hook = register_optimizer_step_pre_hook(lambda one, *_: contents.optimizers.add(one))
     groups.captured = contents.collectives
     groups.end_passes()
+    groups.attend_next_pass()
     return result
 
 

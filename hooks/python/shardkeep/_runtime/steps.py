@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardkeep._compat.compiling import never_compiled
 from shardkeep._compat.patching import patch
 from shardkeep._engines.deepspeed import Stepper
 from shardkeep._engines.wrappers import bare_optimizer, optimizers_within
@@ -33,8 +34,8 @@ class StepWatcher:
         self._steps_seen = 0
         self._is_in_unknown_graph = False
         self._hooks = [
-            optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
-            optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
         ]
         self._is_in_step = False
         self._phases: list[str] = []
@@ -91,14 +92,15 @@ class StepWatcher:
                 self._fence(False)  # it may move weights that a lazy save is copying
             return method(*args, **kwargs)
 
-        self._hooks.append(inner.register_step_pre_hook(torch.compiler.disable(before)))
-        self._hooks.append(inner.register_step_post_hook(torch.compiler.disable(after)))
+        self._hooks.append(inner.register_step_pre_hook(never_compiled(before)))
+        self._hooks.append(inner.register_step_post_hook(never_compiled(after)))
         outer = self.optimizer
         methods = inspect.getmembers(type(outer), inspect.isfunction)
         self._phases = [name for name, _ in methods if name.endswith("_step") and name[0] != "_"]
         for name in self._phases:
             setattr(outer, name, functools.partial(phase, getattr(outer, name)))
 
+    @never_compiled
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         self._is_in_step = optimizer is self.optimizer
         if devices.is_capturing():
@@ -119,6 +121,7 @@ class StepWatcher:
             return (args[0], fenced_closure, *args[2:]), kwargs
         return args, {**kwargs, "closure": fenced_closure}
 
+    @never_compiled
     def _after_step(self, *_: Any) -> None:
         self._steps_seen += 1
         self._is_in_step = False

@@ -10,9 +10,6 @@ from shardkeep._core.offer import Offer
 from shardkeep._ffi.abi import Part, Repair
 from shardkeep._tracked.export.layout import Layout
 
-# The parts that each mark asks for, on the trainer's thread.
-AT_MARK = int(Part.WATCH)
-
 
 @dataclass
 class Restoration:
@@ -47,6 +44,12 @@ class Tracked(ABC):
     def keep(self) -> Any:
         """A copy of what moves on between steps. Runs at every mark."""
         return None
+
+    def send_mark(self, state: int) -> Description | None:
+        """Gives core the Part.WATCH, at every mark. The result must live until core has read it."""
+        description = self.describe(Part.WATCH, None)
+        description.send(state)
+        return description
 
     @abstractmethod
     def describe(self, parts: Part, kept: Any) -> Description:

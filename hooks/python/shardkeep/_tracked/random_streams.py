@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from shardkeep._compat import heap
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer
 from shardkeep._ffi.abi import Kind, Part
-from shardkeep._tracked.base import AT_MARK, Loading, Restoration
+from shardkeep._tracked.base import Loading, Restoration
 from shardkeep._tracked.stateful import TrackedPerRank
 from shardkeep._tree import generators
 
@@ -68,12 +69,13 @@ class ProcessStreams(RandomStates):
         self._gpu = gpu or "cuda"  # not every script makes its model's GPU the current one
         self._python = _Reread(random.getstate.__self__)  # type: ignore[attr-defined]
         self._numpy = _Reread(np.random.get_state.__self__)  # type: ignore[attr-defined]
+        self._torch = _Reread(torch.default_generator)
 
     def state_dict(self) -> dict[str, Any]:
         state = {
             "python": self._python.state(),
             "numpy": self._numpy.state(),
-            "torch": torch.default_generator.get_state(),
+            "torch": self._torch.state(),
         }
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state(self._gpu)
@@ -97,7 +99,7 @@ class TrackedStreams(TrackedPerRank):
 
     def describe(self, parts: Part, kept: Any) -> Description:
         """A save asks for the mark's and the call's, which are mostly the same."""
-        if parts == AT_MARK or Part.MOVING not in parts:
+        if Part.MOVING not in parts:
             return super().describe(parts, kept)
         last = self._last
         if last is None or not _are_same(last[0], kept):
@@ -112,7 +114,7 @@ class TrackedStreams(TrackedPerRank):
 
 
 class _Reread:
-    """Python's and NumPy's global streams seldom move in a training loop, and are slow to read."""
+    """The CPU's global streams seldom move in a training loop, and are slow to read."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
@@ -136,6 +138,10 @@ def _glance_at(generator: Any) -> Callable[[], object] | None:
     if isinstance(generator, random.Random):
         own = _struct_of(generator)
         return lambda: (own.raw, generator.gauss_next)  # type: ignore[attr-defined]
+    if isinstance(generator, torch.Generator):
+        impl = generator._cdata  # type: ignore[attr-defined]
+        own = (ctypes.c_char * heap.size_of(impl)).from_address(impl)
+        return lambda: (own.raw, generator)
     bits = getattr(generator, "_bit_generator", None)
     if type(bits) is not np.random.MT19937:
         return None
@@ -152,13 +158,20 @@ def _struct_of(one: object) -> Any:
 @functools.cache
 def _shows_draws(kind: type) -> bool:
     """Normal numbers come in pairs, so every other draw only takes one that was put by."""
-    generator = kind(0)
+    generator: Any = kind() if kind is torch.Generator else kind(0)
     glance = _glance_at(generator)
     if glance is None:
         return False
-    draw = getattr(generator, "gauss", None) or generator.normal
+    if kind is torch.Generator:
+        uniform, normal = (
+            functools.partial(draw, 1, generator=generator, device="cpu")
+            for draw in (torch.rand, torch.randn)
+        )
+    else:
+        uniform = generator.random
+        normal = functools.partial(getattr(generator, "gauss", None) or generator.normal, 0, 1)
     seen = [glance()]
-    for step in (generator.random, generator.random, *[lambda: draw(0, 1)] * 2):
+    for step in (uniform, uniform, normal, normal):
         step()
         seen.append(glance())
     return len(set(seen)) == len(seen)

@@ -91,7 +91,7 @@ class Registry:
             stepped.warn_if_it_trains_nothing()
         self.buckets.after_step()
         # For all optimizers: a GAN's generator step leaves gradients in the discriminator.
-        for optimizer in self.optimizers():
+        for optimizer in self._optimizers:
             optimizer.note_gradients()
 
     def is_accumulating(self) -> bool:

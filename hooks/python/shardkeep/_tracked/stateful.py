@@ -10,17 +10,17 @@ import torch
 from torch.distributed.tensor import distribute_tensor
 
 from shardkeep._compat import process_group
-from shardkeep._core.description import Description, MarkDescription
+from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer, Stored
 from shardkeep._engines.dtensor import DTensor, is_sharded
 from shardkeep._engines.wrappers import optimizers_within
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked.base import (
-    AT_MARK,
     Loading,
     Restoration,
     Tracked,
 )
+from shardkeep._tracked.changes.marks import Marks
 from shardkeep._tracked.import_notes import UNKNOWN_SCHEDULER, Notes, unflatten
 from shardkeep._tracked.models.extras import read_state_dict, reading_safely
 from shardkeep._tracked.schedules import regroup
@@ -69,7 +69,7 @@ class TrackedStateful(Tracked):
         self._stateful = stateful
         self._context = Context(getattr(stateful, "scheduler", stateful))  # inside Accelerate's
         self._sharded = False
-        self._without_spans = MarkDescription(name, Kind.OTHER)
+        self._without_spans = Marks(name, Kind.OTHER)
         before = process_group.count_collectives()
         with reading_safely(name):
             list(tensors_in(self._read()))  # which reads the objects within, too
@@ -82,9 +82,13 @@ class TrackedStateful(Tracked):
     def note_sharded(self) -> None:
         self._sharded = True
 
+    def send_mark(self, state: int) -> Description | None:
+        if self._sharded:
+            return super().send_mark(state)
+        self._without_spans.send(state)
+        return None
+
     def describe(self, parts: Part, kept: Any) -> Description:
-        if parts == AT_MARK and not self._sharded:
-            return self._without_spans
         description = Description(self.name, Kind.OTHER)
         if Part.REPLICATED in parts or (self._sharded and parts & (Part.WATCH | Part.STEADY)):
             state = self._read()
@@ -164,8 +168,6 @@ class TrackedPerRank(TrackedStateful):
         return self._timer.run(lambda: copy.deepcopy(self._read()))
 
     def describe(self, parts: Part, kept: Any) -> Description:
-        if parts == AT_MARK:
-            return self._without_spans
         description = Description(self.name, Kind.OTHER, flags=Flag.PER_RANK)
         if Part.MOVING in parts:
             add_tree(description, self.name, kept, Spread.PRIVATE, self._context)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardkeep._core.handle import Callers, Core
+from shardkeep._gate import groups
 from shardkeep._tracked.changes.samples import samples_of, signature_of
 from shardkeep._tracked.models import redirection
 from shardkeep._tracked.models.model import TrackedModel
@@ -112,6 +113,7 @@ class WholeModel:
         cached, at_hand = self._cache[1], self._at_hand(keys)
         missing = [key for key in keys if key not in at_hand and key not in cached]
         cached.update(self._placed(self._gather(missing)))
+        groups.attend_next_pass()  # which calls `before_pass`
         return self._copy(module, cached | self._placed(at_hand)).root
 
     def convert(

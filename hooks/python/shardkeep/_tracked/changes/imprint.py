@@ -13,7 +13,7 @@ import contextlib
 import ctypes
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -30,6 +30,7 @@ _INLINE_DIMENSIONS = 5  # the sizes of more lie outside the TensorImpl
 _MOST_WORDS = 40  # of any struct here
 _FIRST_ITEM = tuple.__basicsize__
 _TYPE = object.__basicsize__ - WORD
+_LENGTH = object.__basicsize__  # of a tuple
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Imprint:
         self._offsets = offsets
         self._count, self._address = len(objects), id(objects)
         items = id(objects) + _FIRST_ITEM + WORD * np.array(chosen, np.int64)
-        self._are_in_place = words.remember(items)
+        self._items = words.Remembered(items)
         members = [objects[index] for index in chosen]
         # Another object may get the address of one that is gone, but no class that of one of these.
         self._classes = set(map(type, members))
@@ -80,7 +81,7 @@ class Imprint:
             [_fields(plain, [_TYPE]), *down_from(plain)],
             [_fields(others, [_TYPE])],
         )
-        self._are_unmoved = words.remember(np.concatenate([np.hstack(t).ravel() for t in tables]))
+        self.words = words.Remembered(np.concatenate([np.hstack(t).ravel() for t in tables]))
         impls = read(np.concatenate([shards, plain]) + offsets.impl)
         self._storages = read(impls + offsets.storage)
         self._counters = read(np.concatenate([outer, impls]) + offsets.counter)
@@ -104,51 +105,46 @@ class Imprint:
     def fits(self, objects: tuple[Any, ...]) -> bool:
         return bool(
             len(objects) == self._count
-            and self._are_in_place(id(objects) - self._address)
-            and self._are_unmoved(0)
+            and self._items.are_unchanged(id(objects) - self._address)
+            and self.words.are_unchanged(0)
         )
-
-    def is_unmoved(self) -> bool:
-        """Only for a caller that knows in another way that the very same objects are alive."""
-        return bool(self._are_unmoved(0))
 
     def covers(self, shards: list[Tensor]) -> bool:
         """Whether their memory is that of the objects, and so is valid while those fit."""
         storages = read(read(_addresses(shards) + self._offsets.impl) + self._offsets.storage)
         return bool(np.isin(storages, self._storages).all())
 
-    def sum_of_versions(self, tensors: list[Tensor]) -> Callable[[], int]:
-        """A function that may be called while the objects are held, and have been found to fit.
+    def versions(self, tensors: list[Tensor]) -> words.Counters:
+        """They may be read while the objects are held, and have been found to fit.
 
-        It counts those of `tensors` that share a counter with one of the objects or its shard.
+        It has those of `tensors` that share a counter with one of the objects or its shard.
         """
         offsets = self._offsets
         counters = read(read(_addresses(tensors) + offsets.impl) + offsets.counter)
         # A tensor of inference mode has none.
         known = counters[np.isin(counters, self._counters) & (counters != 0)]
-        return words.adder(known + offsets.version)
+        return words.Counters(known + offsets.version)
 
 
-class DictsImprint:
-    """Of a dict of dicts. While it fits, they have the very same values.
+def words_of_tuple(objects: tuple[Any, ...]) -> words.Remembered:
+    """While they are unchanged, the object at that address is a tuple of the very same objects."""
+    head = np.array([_TYPE, _LENGTH])
+    return words.Remembered(
+        id(objects) + np.append(head, _FIRST_ITEM + WORD * np.arange(len(objects)))
+    )
+
+
+def words_of_dicts(outer: Any) -> words.Remembered | None:
+    """The same for a dict of dicts and their values. None if that cannot be told.
 
     Up to 3.13, CPython gives a dict a tag that no other has had, and a new one at each change.
     """
-
-    def __init__(self, outer: dict[Any, Any], tag: int) -> None:
-        self._address = id(outer)
-        self._are_unchanged = words.remember(_addresses([outer, *outer.values()]) + tag)
-
-    @classmethod
-    def of(cls, outer: Any) -> "DictsImprint | None":
-        tag = _find_dict_tag() if _probe() else None
-        if tag is None or type(outer) not in (dict, defaultdict):
-            return None
-        return cls(outer, tag) if set(map(type, outer.values())) <= {dict} else None
-
-    def fits(self, outer: object) -> bool:
-        is_same = id(outer) == self._address and isinstance(outer, dict)
-        return is_same and bool(self._are_unchanged(0))
+    tag = _find_dict_tag() if _probe() else None
+    is_plain = type(outer) in (dict, defaultdict) and set(map(type, outer.values())) <= {dict}
+    if tag is None or not is_plain:
+        return None
+    tags = _addresses([outer, *outer.values()]) + tag
+    return words.Remembered(np.append(id(outer) + _TYPE, tags))
 
 
 def _is_plain(one: object) -> bool:

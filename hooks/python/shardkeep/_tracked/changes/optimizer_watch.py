@@ -9,7 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep._core.spans import Spans
 from shardkeep._engines.pieces import Stepped
-from shardkeep._tracked.changes.imprint import DictsImprint
+from shardkeep._ffi.abi import Kind
+from shardkeep._tracked.changes.imprint import words_of_dicts
+from shardkeep._tracked.changes.marks import Marks
 from shardkeep._tracked.changes.watch import Watch
 
 State = Mapping[Any, Any]  # by parameter
@@ -18,27 +20,27 @@ State = Mapping[Any, Any]  # by parameter
 class StateWatch:
     """For one layout."""
 
-    def __init__(self, flat_shards: list[Stepped], is_zero: bool) -> None:
-        self._flat_shards = flat_shards
+    def __init__(self, name: str, flat_shards: list[Stepped], is_zero: bool) -> None:
+        self.flat_shards = flat_shards
         self._masters = [one.tensor for one in flat_shards if one.is_master]
         self._is_zero = is_zero
         self._may_be_sharded = is_zero or bool(flat_shards)
         self._watch = Watch()
-        self._dicts: DictsImprint | None = None  # as the watch last saw them
+        self.marks = Marks(name, Kind.OPTIMIZER)
         self._has_steady_dicts = False
 
     def has_only_frozen_shards(self) -> bool:
-        shards = self._flat_shards
+        shards = self.flat_shards
         return bool(shards) and not any(one.size and one.tensor.requires_grad for one in shards)
 
     def walk(self, state: State) -> Spans:
         """Safe on any thread."""
         return Spans.of(self._sharded(state))
 
-    def at_mark(self, state: State) -> Spans | None:
-        if self._dicts and self._dicts.fits(state):
-            return self._watch.again() or self.spans(state)
-        return self.spans(state)
+    def send_mark(self, to: int, state: State) -> None:
+        self.marks.send(to, self.spans(state))
+        if self._watch.is_steady and self._has_steady_dicts and (dicts := words_of_dicts(state)):
+            self.marks.expect_same(state, dicts, self._watch)
 
     def spans(self, state: State) -> Spans | None:
         """The same, on the trainer's thread."""
@@ -46,8 +48,6 @@ class StateWatch:
             if not any(issubclass(kind, DTensor) for kind in set(map(type, state))):
                 return None
             self._may_be_sharded = True
-        if not (self._dicts and self._dicts.fits(state)):
-            self._dicts = None
         # The values of all those dicts, in one call.
         holders = tuple(gc.get_referents(*state.values(), self._masters))
 
@@ -59,13 +59,10 @@ class StateWatch:
             ignored = set(map(id, counts))
             return [index for index, one in enumerate(holders) if id(one) not in ignored]
 
-        spans = self._watch.spans(holders, lambda: self._sharded(state), choose)
-        if self._has_steady_dicts and not self._dicts:
-            self._dicts = DictsImprint.of(state)
-        return spans
+        return self._watch.spans(holders, lambda: self._sharded(state), choose)
 
     def _sharded(self, state: State) -> list[torch.Tensor]:
-        flat = {id(one.tensor) for one in self._flat_shards}
+        flat = {id(one.tensor) for one in self.flat_shards}
         return self._masters + [
             value
             for parameter, own in list(state.items())

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from shardkeep._compat import words
 from shardkeep._core.spans import Spans, wrappers_among
 from shardkeep._engines.dtensor import locals_of
+from shardkeep._ffi import abi
 from shardkeep._tracked.changes.imprint import Imprint
 
 
@@ -15,14 +17,14 @@ from shardkeep._tracked.changes.imprint import Imprint
 class _Known:
     imprint: Imprint
     columns: Any
-    shard_writes: Callable[[], int]
-    writes: Callable[[], int]
+    shards: words.Counters
+    wrappers: words.Counters
     hits: int = 0
 
-    def spans(self, held: object) -> Spans:
-        self.hits += 1
-        writes = self.writes()
-        return Spans(self.columns, self.shard_writes() + writes, writes, held)
+    def versions(self) -> tuple[int, int]:
+        """As in Spans."""
+        writes = self.wrappers.sum()
+        return self.shards.sum() + writes, writes
 
 
 class Watch:
@@ -32,13 +34,16 @@ class Watch:
         self._known: _Known | None = None
         self._misses = 0  # in a row
 
-    def again(self) -> Spans | None:
-        """For a caller that knows the holders to be the very same as in its last call.
-
-        The result does not hold them, so it serves only for a mark.
-        """
+    def recounter(self, root: words.Remembered, result: abi.Object) -> Callable[[], int]:
+        """As `words.recounter`, if steady. While `root` is unchanged, so must the holders be."""
         known = self._known
-        return known.spans(None) if known and known.imprint.is_unmoved() else None
+        assert known
+        return words.recounter([root, known.imprint.words], known.shards, known.wrappers, result)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the last call found the same holders as the one before."""
+        return bool(self._known and self._known.hits)
 
     def spans(
         self,
@@ -52,7 +57,8 @@ class Watch:
         """
         known = self._known
         if known and known.imprint.fits(holders):
-            return known.spans(holders)
+            known.hits += 1
+            return Spans(known.columns, *known.versions(), holders)
         is_first_miss = known is not None and known.hits > 0
         self._known, self._misses = None, 1 if is_first_miss else self._misses + 1
         tensors = find()
@@ -62,8 +68,8 @@ class Watch:
             return spans
         imprint, shards = Imprint.of(holders, choose() if choose else None), locals_of(tensors)
         if imprint and imprint.covers(shards):
-            shard_writes = imprint.sum_of_versions(shards)
-            writes = imprint.sum_of_versions(wrappers_among(tensors))
-            if (shard_writes() + writes(), writes()) == (spans.version, spans.writes):
-                self._known = _Known(imprint, spans.columns, shard_writes, writes)
+            counters = imprint.versions(shards), imprint.versions(wrappers_among(tensors))
+            known = _Known(imprint, spans.columns, *counters)
+            if known.versions() == (spans.version, spans.writes):
+                self._known = known
         return spans

@@ -157,8 +157,6 @@ class BufferCopies:
     def take(self, buffers: dict[str, Getter], dtypes: dict[str, torch.dtype]) -> KeptBuffers:
         """Casts them here, so that a save need queue nothing on the trainer's GPU."""
         kept = KeptBuffers(dtypes)
-        if not buffers:
-            return kept
         self._marks += 1
         first_keys: dict[int, str] = {}
         room = max(_LEAST_PACKED_BYTES, self.policy.spare_bytes - self._spent_bytes)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from shardkeep._compat import process_group
-from shardkeep._core.description import Description, MarkDescription
+from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer
 from shardkeep._core.spans import Spans
 from shardkeep._engines import ddp, wrappers
@@ -18,11 +18,12 @@ from shardkeep._engines.registry import ENGINES
 from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked.base import (
-    AT_MARK,
     Loading,
     Restoration,
     Tracked,
 )
+from shardkeep._tracked.changes.imprint import words_of_tuple
+from shardkeep._tracked.changes.marks import Marks
 from shardkeep._tracked.export.layout import Layout
 from shardkeep._tracked.export.libraries import LayoutFinder
 from shardkeep._tracked.import_notes import Notes
@@ -38,6 +39,8 @@ from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tree import Context
 
 logger = logging.getLogger("shardkeep")
+
+_NO_BUFFERS = KeptBuffers({})
 
 
 class TrackedModel(Tracked):
@@ -64,7 +67,7 @@ class TrackedModel(Tracked):
         self._fingerprints: Fingerprints | None = None
         self.exported_submodule: str | None = None  # during an export
         self._memo = DescriptionMemo()
-        self._for_marks = MarkDescription(name, Kind.MODEL)
+        self._marks = Marks(name, Kind.MODEL)
         self._edits = 0
 
     def look(self) -> ModelStructure:
@@ -75,8 +78,9 @@ class TrackedModel(Tracked):
         return self.structure
 
     def keep(self) -> tuple[KeptBuffers, dict[str, Any]]:
-        structure = self.structure
-        buffers = self.buffer_copies.take(structure.buffers, structure.buffer_dtypes())
+        structure, buffers = self.structure, _NO_BUFFERS
+        if structure.buffers:
+            buffers = self.buffer_copies.take(structure.buffers, structure.buffer_dtypes())
         extras = self._moving_extras = self._moving_extras or MovingExtras(self.name, structure)
         return buffers, extras.take(structure)
 
@@ -89,10 +93,18 @@ class TrackedModel(Tracked):
         if self._fingerprints:
             self._fingerprints.add_to(description, self.structure)
 
+    def send_mark(self, state: int) -> None:
+        structure, marks = self.structure, self._marks
+        marks.result.kept_bytes = self.buffer_copies.bytes_on_host
+        holders = structure.sharded_holders.recent()
+        if marks.repeat(state, holders):
+            return
+        marks.send(state, self._spans(structure, True))
+        is_one_tuple = holders is structure.sharded_holders.recent()
+        if structure.watch.is_steady and is_one_tuple and not self._edits:
+            marks.expect_same(holders, words_of_tuple(holders), structure.watch)
+
     def describe(self, parts: Part, kept: Any) -> Description:
-        if parts == AT_MARK:
-            spans = self._spans(self.structure, True)
-            return self._for_marks.of(spans, self.buffer_copies.bytes_on_host)
         if Part.STEADY in parts:
             structure = self.look()
             description = self._recall_weights(structure, parts)
@@ -185,6 +197,7 @@ class TrackedModel(Tracked):
             engine.follow(written)
             engine.after_load(is_stale=True)
         self._edits += 1
+        self._marks.expect_change()
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         structure = self.structure

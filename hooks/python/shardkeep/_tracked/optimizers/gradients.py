@@ -69,10 +69,13 @@ class UsedGradients:
         return locals_of([grad for grad in map(self._gradient_of, parameters) if grad is not None])
 
     def _of_sentinels(self) -> list[torch.Tensor]:
-        groups = self._groups()
-        if list(map(len, groups)) != self._group_sizes:
-            return []
-        return self._of([groups[group][place] for group, place in self._sentinels])
+        """One loop, since it runs at every step."""
+        groups = list(map(_PARAMETERS, self._optimizer.param_groups))
+        gradients = []
+        for group, place in self._sentinels if list(map(len, groups)) == self._group_sizes else ():
+            if (grad := self._gradient_of(groups[group][place])) is not None:
+                gradients.append(getattr(grad, "_local_tensor", grad))
+        return gradients
 
     def _choose_sentinels(self) -> list[torch.Tensor]:
         """Among the parameters that have gradients, all of which it returns."""

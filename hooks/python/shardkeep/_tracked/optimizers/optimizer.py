@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from shardkeep._core.description import Description, MarkDescription
+from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
 from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked.base import (
-    AT_MARK,
     Loading,
     Restoration,
     Tracked,
@@ -62,8 +61,7 @@ class TrackedOptimizer(Tracked):
         self.is_zero = inner is not None
         # The optimizer whose `state` is real.
         self.stateful = inner or self.optimizer
-        self._watch = StateWatch([], self.is_zero)  # for the layout that was found last
-        self._for_marks = MarkDescription(name, Kind.OPTIMIZER)
+        self._watch = StateWatch(name, [], self.is_zero)  # for the layout that was found last
         self._memo = DescriptionMemo()
         self._last_layout: tuple[object, Layout] | None = None
 
@@ -75,16 +73,18 @@ class TrackedOptimizer(Tracked):
 
     def note_gradients(self) -> None:
         if self._gradients:
-            self._gradients.note(self._unseen_gradients())
+            self._gradients.note(self._unseen_gradients() if self._watch.flat_shards else [])
 
     def is_accumulating(self) -> bool:
         if self.engine:
             return self.engine.is_accumulating
         return self._gradients is not None and self._gradients.has_unused(self._unseen_gradients())
 
+    def send_mark(self, state: int) -> None:
+        if not self._watch.marks.repeat(state, self.stateful.state):
+            self._watch.send_mark(state, self.stateful.state)
+
     def describe(self, parts: Part, kept: Any) -> Description:
-        if parts == AT_MARK:
-            return self._for_marks.of(self._watch.at_mark(self.stateful.state))
         if Part.STEPPED in parts:
             return self._describe_whole_weights()
         if Part.STEADY in parts:
@@ -189,7 +189,7 @@ class TrackedOptimizer(Tracked):
 
     def _new_layout(self) -> Layout:
         layout = Layout(self.name, self.optimizer, self.engine, self._models())
-        self._watch = StateWatch(layout.flat_shards, self.is_zero)
+        self._watch = StateWatch(self.name, layout.flat_shards, self.is_zero)
         if self.is_zero and layout.flat_shards:
             raise RefusedError(
                 f"'{self.name}' shards what FSDP1 has sharded, which is not supported; use a "

@@ -1,0 +1,40 @@
+// The part of Python's stable ABI that is used here, so that one build serves every Python.
+#pragma once
+
+#include <cstddef>
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+struct PyObject;
+struct PyMethodDef {
+  const char* name;
+  PyObject* (*function)(PyObject* self, PyObject* arguments);
+  int flags;
+  const char* doc;
+};
+
+extern PyObject* PyExc_Exception;
+extern PyObject* PyExc_KeyboardInterrupt;
+
+int Py_AddPendingCall(int (*function)(void*), void* argument);
+PyObject* Py_BuildValue(const char* format, ...);
+void Py_DecRef(PyObject* object);
+PyObject* PyCFunction_NewEx(PyMethodDef* method, PyObject* self, PyObject* module);
+int PyErr_ExceptionMatches(PyObject* type);
+void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
+int PyErr_GivenExceptionMatches(PyObject* given, PyObject* type);
+void PyErr_NormalizeException(PyObject** type, PyObject** value, PyObject** traceback);
+void PyErr_SetObject(PyObject* type, PyObject* value);
+void PyErr_WriteUnraisable(PyObject* culprit);
+PyObject* PyEval_GetFrame();
+int PyException_SetTraceback(PyObject* exception, PyObject* traceback);
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
+PyObject* PyObject_CallFunctionObjArgs(PyObject* callable, ...);
+PyObject* PyObject_CallObject(PyObject* callable, PyObject* arguments);
+PyObject* PyObject_GetAttrString(PyObject* object, const char* name);
+int PyObject_IsTrue(PyObject* object);
+PyObject* PyObject_Type(PyObject* object);
+PyObject* PyTuple_GetItem(PyObject* tuple, std::ptrdiff_t index);
+}
+// NOLINTEND(readability-identifier-naming)
