@@ -82,7 +82,7 @@ std::uint64_t sample_on_host(const Object& object) {
   for (std::size_t i = 0; i < spans.size(); ++i) {
     if (spans[i].device != nullptr) continue;
     for (const std::byte* run : runs_of(spans[std::min(i + kSpansAhead, spans.size() - 1)])) {
-      __builtin_prefetch(run, 0, 2);
+      __builtin_prefetch(run, 0, 0);
     }
     if (spans[i].bytes < kSampleBytes) {
       std::memcpy(&batch[filled], spans[i].data, spans[i].bytes);

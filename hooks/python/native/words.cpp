@@ -17,7 +17,7 @@ struct Word {
 // Reads nothing after the first that differs. `shift` is added to each address.
 bool are_unchanged(std::span<const Word> words, std::ptrdiff_t shift) {
   for (std::size_t i = 0; i < words.size(); ++i) {
-    if (i + kAhead < words.size()) __builtin_prefetch(words[i + kAhead].address + shift, 0, 2);
+    if (i + kAhead < words.size()) __builtin_prefetch(words[i + kAhead].address + shift, 0, 0);
     if (*reinterpret_cast<const std::uint64_t*>(words[i].address + shift) != words[i].value) {
       return false;
     }
@@ -30,7 +30,7 @@ using Counter = const std::uint32_t*;
 std::uint64_t sum_of(std::span<const Counter> counters) {
   std::uint64_t sum = 0;
   for (std::size_t i = 0; i < counters.size(); ++i) {
-    if (i + kAhead < counters.size()) __builtin_prefetch(counters[i + kAhead], 0, 2);
+    if (i + kAhead < counters.size()) __builtin_prefetch(counters[i + kAhead], 0, 0);
     sum += *counters[i];
   }
   return sum;

@@ -14,7 +14,7 @@ PRIVATE_NAMES = {
         "torch._dynamo.eval_frame": "._torchdynamo_disable",
         "torch": """Tensor._backward_hooks Tensor._base Tensor._cdata Tensor._make_wrapper_subclass
             Tensor._neg_view Tensor._post_accumulate_grad_hooks Tensor._version
-            autograd.Variable._execution_engine""",
+            autograd.Variable._execution_engine cuda._initialized""",
         "torch.nn.modules.module": """_WrappedHook Module._call_impl Module._compiled_call_impl
             Module._load_from_state_dict Module._save_to_state_dict ._buffers ._forward_hooks
             ._forward_pre_hooks ._load_state_dict_post_hooks ._load_state_dict_pre_hooks ._modules

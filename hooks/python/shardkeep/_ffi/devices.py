@@ -15,4 +15,8 @@ def current_stream(number: int) -> int:
 
 def is_capturing() -> bool:
     """Whether this thread's work goes into a CUDA graph, and does not run."""
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return bool(
+        torch.cuda._initialized
+        and torch.cuda.is_initialized()
+        and torch.cuda.is_current_stream_capturing()
+    )

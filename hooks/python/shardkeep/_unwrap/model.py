@@ -41,6 +41,7 @@ class WholeModel:
         self._has_other_values = False  # and not only another dtype or device
         # For a sampling loop's many forwards: what the shards were like, and their whole weights.
         self._cache: tuple[object, Tensors] = None, {}
+        self._has_copied = False  # since the last step, which is quicker to ask than the next
         self._copies_since_step: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def find_callers(self, what: str) -> Callers:
@@ -67,6 +68,9 @@ class WholeModel:
             self._collect_copies()
 
     def before_step(self) -> None:
+        if not (self._has_copied or self._has_other_values or self.private):
+            return
+        self._has_copied = False
         if self._has_other_values:
             logger.warning(
                 "'%s' was given other weights on only some ranks, so training goes on without "
@@ -272,6 +276,7 @@ class WholeModel:
         copy = Skeleton(
             structure, structure.modules[0] if module is None else module, weights.__getitem__
         )
+        self._has_copied = True
         self._copies_since_step.update(copy.copies.values())
         for (live, name), buffer in self._private_buffers.items():
             if live in copy.copies:
