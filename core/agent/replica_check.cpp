@@ -20,27 +20,36 @@ ReplicaCheck::ReplicaCheck(Agent& agent, bool is_wanted)
       is_on_(is_wanted && agent.trainer().ranks() > 1 && agent.trainer().describes_stepped()) {}
 
 void ReplicaCheck::note_tracked(const Names& optimizers) {
-  if (is_on_ && !optimizers.empty()) agent_.post(Message{TrackedOptimizers{optimizers}});
+  if (!is_on_ || optimizers.empty()) return;
+  agent_.post(Message{TrackedOptimizers{optimizers}});
+  for (const std::string& optimizer : optimizers) {
+    Counts& counts = counts_[optimizer];
+    if (counts.steps - counts.start >= kComparedSteps.back()) counts.start = counts.steps;
+  }
 }
 
 void ReplicaCheck::restart() {
-  for (auto& [optimizer, counts] : counts_) counts.steps = 0;
+  for (auto& [optimizer, counts] : counts_) counts.steps = counts.start = 0;
 }
 
 void ReplicaCheck::before_step(const Object& optimizer) {
   if (!is_on_) return;
   Counts& counts = counts_[optimizer.name];
-  if (std::ranges::count(kComparedSteps, counts.steps + 1) > 0) {
+  if (std::ranges::count(kComparedSteps, counts.steps - counts.start + 1) > 0) {
     Replicas replicas = sample(optimizer.name);
-    replicas.number = ++counts.comparisons;
+    // Ranks that have come to differ in either count are not compared with each other.
+    replicas.number = ++counts.comparisons << 40 | counts.steps;
     const ReplicaVerdict verdict = agent_.compare(replicas);
     if (!verdict.difference.empty()) {
-      throw Error(SK_ERROR_RANKS,
-                  "the weights that '{}' steps are not sharded, yet they or its state are not the "
-                  "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
-                  "in DDP or FSDP, or make such weights DTensors. If one rank's weights will do "
-                  "for all, as with local SGD, set checkpoint.check_replicas = false",
-                  optimizer.name, verdict.difference);
+      throw Error(
+          SK_ERROR_RANKS,
+          "the weights that '{}' steps are not sharded, yet they or its state are not the "
+          "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
+          "in DDP or FSDP, or make such weights DTensors. DDP leaves out a weight that is frozen "
+          "when it wraps the model, so wrap it again after unfreezing one. If one rank's weights "
+          "will do "
+          "for all, as with local SGD, set checkpoint.check_replicas = false",
+          optimizer.name, verdict.difference);
     }
     if (!verdict.lacking.empty()) {
       const std::string lack =

@@ -15,6 +15,7 @@ class ReplicaCheck {
  public:
   ReplicaCheck(Agent& agent, bool is_wanted);
 
+  // One that is tracked again may step other weights, so it is compared again.
   void note_tracked(const Names& optimizers);
   // After a load, the next steps are compared again.
   void restart();
@@ -24,6 +25,7 @@ class ReplicaCheck {
  private:
   struct Counts {
     std::int64_t steps = 0;
+    std::int64_t start = 0;  // the step from which those that are compared are counted
     std::int64_t comparisons = 0;
     bool has_warned = false;
   };

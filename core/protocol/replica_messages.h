@@ -20,7 +20,7 @@ struct TrackedOptimizers {
 // From a rank that is about to step.
 struct Replicas {
   std::string optimizer;
-  std::int64_t number = 0;  // of comparisons that the rank has had for this optimizer
+  std::int64_t number = 0;  // the same on the ranks that are to be compared
   // Its whole weights in a few runs: the first key of each, and a digest of names, shapes and
   // samples.
   std::vector<std::pair<std::string, std::uint64_t>> runs;

@@ -1,8 +1,12 @@
 """Where an Accelerate script's loaders go on after a resume."""
 
+import collections
+import itertools
 import random
+from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from accelerate.utils import DataLoaderConfiguration
@@ -42,7 +46,35 @@ class Counting(data.Sampler):
         return iter(self.order)
 
 
+class ByName(data.Sampler):
+    """Its state is text, objects, a queue, and a sampler within it that has generators."""
+
+    def __init__(self):
+        self.files = [Path(str(index)) for index in range(SAMPLES)]
+        self.phase, self.recent = "first", collections.deque(maxlen=2)
+        self.inner = {"only": Drawing()}
+
+    def __len__(self):
+        return SAMPLES
+
+    def __iter__(self):
+        self.phase += "+"
+        self.recent.append((self.phase, frozenset(itertools.islice(self.inner["only"], 1))))
+        random.Random(str(self.recent)).shuffle(self.files)
+        return (int(file.name) for file in self.files)
+
+
+class Drawing:
+    def __init__(self):
+        self.generators = [np.random.default_rng(1), random.Random(2), torch.Generator()]
+
+    def __iter__(self):
+        first, second, third = self.generators
+        yield first.random() + second.random() + torch.rand((), generator=third).item()
+
+
 LOADERS = {
+    "own sampler of objects": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=ByName())},
     "own sampler": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=Counting())},
     "own generator": {
         "loader": lambda: shuffled(generator=torch.Generator().manual_seed(random.getrandbits(9)))
@@ -109,6 +141,22 @@ def test_a_loader_in_one_process_resumes_too(loader):
     assert run(1, lambda rank: list(resumed(rank))) == [
         [after(step, unbroken)[0] for step in (3, 10, 13)]
     ]
+
+
+def test_a_sampler_whose_place_cannot_be_stored_gets_a_warning():
+    class Endless(Counting):
+        def __init__(self):
+            self.indices = itertools.cycle(range(SAMPLES - 1))
+
+        def __iter__(self):
+            return itertools.islice(self.indices, SAMPLES)
+
+    def loop():
+        return Loop("local", 0, loader=lambda: data.DataLoader(Noisy(), 2, sampler=Endless()))
+
+    run(1, lambda _: loop().run_to(12, None, (12,)))
+    [[warning]] = run(1, lambda _: (loop().accelerator.load_state("step-12"), logged)[1])
+    assert "sampler.indices cannot be stored" in warning
 
 
 def test_a_stream_with_a_state_is_not_read_again_and_one_that_is_over_gives_nothing():

@@ -46,6 +46,11 @@ def one_element(base):
     base.transformer.h[1].mlp.c_fc.weight[1, 1] += 1
 
 
+def two_rows_swapped(base):
+    weight = base.transformer.h[1].mlp.c_fc.weight
+    weight[[0, 1], 1:3] = weight[[1, 0], 1:3]
+
+
 def every_element(base):
     base.transformer.h[1].mlp.c_fc.weight *= 1.1
 
@@ -55,6 +60,7 @@ def every_element(base):
     [
         ("ddp", "ddp", 1, one_element),
         ("fsdp2", "fsdp2", 2, one_element),
+        ("ddp", "ddp", 2, two_rows_swapped),
         ("fsdp1 full_shard", "fsdp2", 3, every_element),
         ("fsdp2", "deepspeed 3 bf16", 2, every_element),
     ],

@@ -67,6 +67,44 @@ def test_the_one_weight_that_fsdp_ignores_and_nobody_averages_is_named_despite_a
     assert all("differ at head.weight" in error for error in run(2, script))
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_layer_that_is_unfrozen_long_after_ddp_wrapped_it_is_refused_at_once(kind, is_added):
+    def script(_):
+        bare = seeded()
+        bare.head.requires_grad_(False)
+        model = wrap(bare, "ddp")
+        optimizer = kind([p for p in model.parameters() if p.requires_grad or not is_added], 0.01)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            for step in range(21):
+                if step == 20:
+                    bare.head.requires_grad_(True)
+                    if is_added:
+                        optimizer.add_param_group({"params": list(bare.head.parameters())})
+                backward(model, step)
+                optimizer.step()
+            return error_of(optimizer.step)
+
+    assert all("differ at head." in error for error in run(2, script))
+
+
+@pytest.mark.parametrize("edit", ["changed", "swapped"])
+def test_a_weight_that_differs_in_a_few_rows_is_refused(edit):
+    def script(rank):
+        model = seeded(lambda: nn.Embedding(1000, 24))
+        rows = model.weight.detach()
+        if rank == 1:
+            rows[[123, 321]] = rows[[321, 123 if edit == "swapped" else 321]]
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            dist.barrier()
+            return error_of(optimizer.step)
+
+    assert all("differ at weight" in error for error in run(2, script))
+
+
 @pytest.mark.parametrize("way", ["averaged after each step", "switched off"])
 def test_ranks_may_step_apart(way):
     def script(rank):

@@ -36,7 +36,6 @@ class Tracking:
         self.saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
         self._due_saver: Callable[[bool], None] | None = None  # keeps it alive for a last step
         self._watchers: dict[str, StepWatcher | EngineStepWatcher] = {}
-        self._unchecked: set[str] = set()  # optimizers that have had no state yet
         self._gates: Gates | None = None
         own = weakref.proxy(self)
         trainer = Callbacks(self.registry, functools.partial(Tracking._save_unasked, own))
@@ -103,7 +102,6 @@ class Tracking:
             if tracked.engine
             else StepWatcher(tracked.optimizer, *events)
         )
-        self._unchecked.add(name)
 
     def _fence(self, optimizer: str, begins_step: bool) -> None:
         groups.connect_new_groups()
@@ -128,8 +126,8 @@ class Tracking:
             self.lifetime.has_stepped = True
             self._due_saver = self.saver() if self.saver and self.core.is_due() else None
             # State that cannot be saved is refused now, and not at the first save, hours later.
-            if name in self._unchecked and optimizer.stateful.state:
-                self._unchecked.remove(name)
+            # And DDP does not average a weight that is unfrozen late, so core compares anew.
+            if optimizer.has_new_state():
                 self.core.track([name])
 
     def _warn_of_unsaved_steps(self) -> None:

@@ -1,4 +1,4 @@
-"""A few bytes of a tensor, which tell of a rewrite that moves no version, as through `.data`."""
+"""A few bytes that stand for a tensor, and so tell of a rewrite that moves no version."""
 
 import ctypes
 from collections import defaultdict
@@ -10,6 +10,26 @@ from shardkeep._ffi import devices
 
 _RUN_BYTES = 32
 SAMPLE_BYTES = 3 * _RUN_BYTES  # of a tensor that has as many
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_ROW = 4093  # a prime, so that a weight's own rows and columns lie across these
+_MIXER = 0x2545F4914F6CDD1D
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """Its elements in row-major order, as integers."""
+    flat = tensor.detach().as_subclass(Tensor).resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.view(_INTEGERS.get(flat.itemsize, torch.int64)) if len(flat) else flat.int()
+
+
+def checksum_of(bits: Tensor) -> Tensor:
+    """Of every element and its place. It stays on their device, and takes no wait."""
+    whole = len(bits) // _ROW * _ROW
+    grid = bits[:whole].view(-1, _ROW)
+    # A sum in their own width wraps around, and so needs no wider copy.
+    lines = [grid.sum(along, dtype=bits.dtype) for along in (0, 1)] if whole else []
+    sums = torch.cat([*lines, bits[whole:]]).long()
+    factors = torch.arange(1, len(sums) + 1, device=bits.device) * _MIXER
+    return (sums * ((factors ^ factors >> 29) * _MIXER | 1)).sum()
 
 
 def signature_of(tensor: Tensor) -> object:

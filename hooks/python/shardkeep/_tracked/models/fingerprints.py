@@ -1,7 +1,7 @@
 """What identifies the frozen weights that a checkpoint leaves out.
 
-Samples at fixed places can be compared on any layout and in any precision. A sum of each piece's
-bits also shows a change of a single element, where the piece is the same.
+Samples at fixed places can be compared on any layout and in any precision. A checksum of each
+piece also shows that a single element has changed or moved, where the piece is the same.
 """
 
 import math
@@ -19,7 +19,7 @@ from shardkeep._core.names import list_some, shown
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag, Spread
-from shardkeep._tracked.changes.samples import sample_places
+from shardkeep._tracked.changes.samples import bits_of, checksum_of, sample_places
 from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tree.leaves import name_in_torch
 from shardkeep.errors import MismatchError
@@ -27,7 +27,6 @@ from shardkeep.errors import MismatchError
 _SAMPLES_KEY = "@samples"
 _SUMS_KEY = "@sums"
 _SAMPLES = 8
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class _Fingerprint(NamedTuple):
@@ -133,18 +132,17 @@ def _is_numeric(dtype: torch.dtype) -> bool:
 
 def _print_of(piece: Piece) -> _Fingerprint:
     local, shard = piece.local.detach(), piece.shard
-    flat = local.as_subclass(torch.Tensor).reshape(-1)
-    bits = flat.view(_INTEGERS.get(flat.itemsize, torch.int64)) if len(flat) else flat.int()
+    bits = bits_of(local)
     wanted = sample_places(math.prod(piece.shape), _SAMPLES)
     held = {at: own for at in wanted if (own := _index_in(piece, at)) is not None}
-    chosen = (flat if _is_numeric(flat.dtype) else bits)[list(held.values())].double().tolist()
+    numbers = bits.view(local.dtype) if _is_numeric(local.dtype) and len(bits) else bits
+    chosen = numbers[list(held.values())].double().tolist()
     return _Fingerprint(
         name_in_torch(local.dtype),
         list(piece.shape),
         {str(at): n if math.isfinite(n) else None for at, n in zip(held, chosen, strict=True)},
         f"{shard.offsets or shard.flat_begin}{list(local.shape)}" if shard else "",
-        # A sum in their own width wraps around, and so needs no wider copy.
-        zlib.crc32(f"{bits.sum(dtype=bits.dtype).item()} {chosen} {piece.shape}".encode()),
+        zlib.crc32(f"{checksum_of(bits).item()} {chosen} {piece.shape}".encode()),
     )
 
 

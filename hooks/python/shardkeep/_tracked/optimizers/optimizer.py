@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
+from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked.base import (
@@ -17,6 +18,7 @@ from shardkeep._tracked.base import (
     Tracked,
 )
 from shardkeep._tracked.changes.optimizer_watch import StateWatch
+from shardkeep._tracked.changes.samples import bits_of, checksum_of
 from shardkeep._tracked.memo import DescriptionMemo
 from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tracked.optimizers import (
@@ -56,6 +58,8 @@ class TrackedOptimizer(Tracked):
         self._gradients = None if engine else UsedGradients(optimizer)
         self._models = models
         self.has_stepped = False
+        self._is_compared = False  # between ranks, for its whole weights
+        self._stepped_weights = 0
         self._dtypes: object = None  # of the weights, when they last suited the state
         inner = zero_redundancy.inner_optimizer(name, optimizer)
         self.is_zero = inner is not None
@@ -74,6 +78,16 @@ class TrackedOptimizer(Tracked):
     def note_gradients(self) -> None:
         if self._gradients:
             self._gradients.note(self._unseen_gradients() if self._watch.flat_shards else [])
+
+    def has_new_state(self) -> bool:
+        """Since the last call: its first, or that of more weights which ranks must have alike."""
+        count = len(self.stateful.state)
+        if not self._is_compared:
+            count = min(count, 1)
+        elif not count:  # as for plain SGD
+            count = sum(one.requires_grad for one in self.parameters())
+        before, self._stepped_weights = self._stepped_weights, count
+        return count > before
 
     def is_accumulating(self) -> bool:
         if self.engine:
@@ -154,7 +168,7 @@ class TrackedOptimizer(Tracked):
             weight = layout.weights.get(identity) or unnamed.get(identity)
             is_whole = weight and not (weight.is_sharded() or is_lazy(weight.tensor()))
             if weight and is_whole and weight.tensor().requires_grad:
-                description.add_piece(f"{self.name}/{key}", weight.piece(key))
+                _add_with_checksum(description, f"{self.name}/{key}", weight.piece(key))
                 self._describe_whole_state(description, key, weight)
         # Later, one rank may be keeping an average in some of them.
         for model in () if self.has_stepped else layout.models:
@@ -163,7 +177,8 @@ class TrackedOptimizer(Tracked):
                 tensor = weight.tensor()
                 if not (tensor.requires_grad or weight.is_sharded() or is_lazy(tensor)):
                     name = f"{self.name}/{layout.key_in(model, key)} (frozen)"
-                    description.add_piece(name, weight.piece(key))
+                    _add_with_checksum(description, name, weight.piece(key))
+        self._is_compared |= bool(description.tensors) and not (self.engine or self.is_zero)
         return description
 
     def _describe_whole_state(self, description: Description, key: str, weight: Weight) -> None:
@@ -311,6 +326,12 @@ class TrackedOptimizer(Tracked):
     def _settings(self, layout: Layout) -> optimizer_settings.Settings:
         settings = optimizer_settings.read(self.optimizer, self.stateful, layout)
         return settings | ({"deepspeed": self.engine.state_dict()} if self.engine else {})
+
+
+def _add_with_checksum(description: Description, name: str, piece: Piece) -> None:
+    """Core only samples, and ranks may differ in a few rows, as of an embedding."""
+    description.add_piece(name, piece)
+    description.add_tensor(f"{name} (as a whole)", checksum_of(bits_of(piece.local)))
 
 
 def _has_gradients(parameters: Iterable[torch.Tensor]) -> bool:
