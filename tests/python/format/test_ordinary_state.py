@@ -68,6 +68,11 @@ def round_trip(**state):
 
 def comparable_values():
     return {
+        "files": {
+            "caf\udce9": ["caf\udce9.jpg"],
+            "\udcff": Path("\udcff"),
+            "é\udcfe": torch.ones(1),
+        },
         "numbers": [decimal.Decimal("0.10"), fractions.Fraction(1, 3), range(2, 9, 3)],
         "labels": [uuid.UUID(int=7), torch.__version__],
         "times": [datetime.date(2026, 1, 2), datetime.datetime(2026, 1, 2, 3, 4, 5, 6)],

@@ -107,14 +107,15 @@ class _Encoder:
         kind = type(value)
         if (
             value is None
-            or kind in (str, bool)
+            or kind is bool
+            or (kind is str and leaves.is_unicode(value))
             or (kind is int and -_INT64_LIMIT <= value < _INT64_LIMIT)
             or (kind is float and math.isfinite(value))
         ):
             return value
         if kind in leaves.WRITERS:
             tag, write = leaves.WRITERS[kind]
-            return {tag: write(value)}
+            return {tag: self.encode(write(value), name, depth)}
         if isinstance(value, torch.Tensor):
             return self._encode_tensor(value, name)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
@@ -191,7 +192,7 @@ class _Encoder:
 
     def _encode_numpy(self, value: Any, name: str) -> Any:
         if value.dtype.kind == "U":
-            return {"$strings": value.tolist(), "shape": list(value.shape)}
+            return {"$strings": self.encode(value.tolist(), name, 0), "shape": list(value.shape)}
         if isinstance(value, np.generic):
             return {"$numpy": self.encode(value.item(), name, 0), "dtype": value.dtype.name}
         copy = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="K"))
@@ -214,7 +215,7 @@ class _Encoder:
     def _below(self, name: str, key: object) -> str:
         if isinstance(key, torch.Tensor):
             key = self._context.parameter_keys.get(id(key), "tensor")
-        return f"{name}/{key}"
+        return f"{name}/{key}".encode(errors="backslashreplace").decode()
 
 
 @dataclass
@@ -246,7 +247,7 @@ class _Decoder:
             case "$numpy":
                 return np.dtype(node["dtype"]).type(self.decode(content))
             case "$strings":
-                return np.array(content, str).reshape(node["shape"])[()]
+                return np.array(self.decode(content), str).reshape(node["shape"])[()]
             case "$deque":
                 return collections.deque(self._items(content, live), node["maxlen"])
             case "$defaultdict":
@@ -259,7 +260,7 @@ class _Decoder:
             case "$code":
                 return live
             case _ if tag in leaves.READERS:
-                return leaves.READERS[tag](content)
+                return leaves.READERS[tag](self.decode(content))
             case _ if tag in _SEQUENCES:
                 return _SEQUENCES[tag](self._items(content, live))
             case _ if tag in _MAPPINGS:
@@ -344,11 +345,13 @@ def _sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 def _are_plain(items: Any) -> bool:
     """A short cut for long lists: of parameters' names, and of a random stream's words."""
     kinds = set(map(type, items))
-    return kinds == {str} or (kinds == {int} and max(map(abs, items)) < _INT64_LIMIT)
+    if kinds == {str}:
+        return leaves.is_unicode("".join(items))
+    return kinds == {int} and max(map(abs, items)) < _INT64_LIMIT
 
 
 def _is_plain_key(key: object) -> bool:
-    return type(key) is str and not key.startswith("$")
+    return type(key) is str and not key.startswith("$") and leaves.is_unicode(key)
 
 
 def _live_child(live: Any, key: Any) -> Any:

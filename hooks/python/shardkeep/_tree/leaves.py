@@ -6,6 +6,7 @@ import decimal
 import fractions
 import io
 import pathlib
+import re
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +16,16 @@ from torch.torch_version import TorchVersion
 
 from shardkeep.errors import MismatchError
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 def _base64(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
+
+
+def is_unicode(text: str) -> bool:
+    """A file's name that is not UTF-8 has lone surrogates in Python, which JSON cannot hold."""
+    return text.isascii() or _SURROGATE.search(text) is None
 
 
 def name_in_torch(constant: torch.dtype | torch.layout) -> str:
@@ -36,6 +44,7 @@ def find_in_torch(kind: type, name: str) -> Any:
 
 # The tag, the type, and the ways there and back.
 _LEAVES: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
+    ("$text", str, lambda text: list(map(ord, text)), lambda codes: "".join(map(chr, codes))),
     ("$int", int, hex, lambda text: int(text, 16)),
     ("$float", float, repr, float),
     ("$complex", complex, repr, complex),
