@@ -61,7 +61,15 @@ def tiny_t5():
     return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=23, **sizes))
 
 
-@pytest.mark.parametrize("make", [tiny_gpt, lambda: tiny_gpt(tied=False), tiny_t5, tiny_unet])
+def tied_through_memory():
+    model = tiny_gpt()
+    model.lm_head.weight = torch.nn.Parameter(model.transformer.wte.weight.data)
+    return model
+
+
+@pytest.mark.parametrize(
+    "make", [tiny_gpt, lambda: tiny_gpt(tied=False), tied_through_memory, tiny_t5, tiny_unet]
+)
 def test_the_folder_is_the_one_that_the_library_saves(make):
     model = seeded(make)
     save(model=model)

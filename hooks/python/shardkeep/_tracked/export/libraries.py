@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
 from shardkeep._tracked.export import adapters, configs
@@ -35,7 +36,8 @@ class LayoutFinder:
         root = _AVERAGED_PREFIX if isinstance(structure.modules[0], AveragedModel) else ""
         if not (root or parts or is_custom):
             return None
-        outline = structure, _dtype_of(structure, "")
+        ties = [_declared_ties(structure, prefix) for prefix in parts]
+        outline = structure, _dtype_of(structure, ""), ties
         settings = [_settings_of(structure.by_prefix[prefix]) for prefix in parts]
         # A config may hold what cannot be copied, or an array, which cannot be compared.
         with contextlib.suppress(RuntimeError, ValueError):
@@ -89,7 +91,7 @@ class LayoutFinder:
             tied=[] if library else tied_keys(structure, prefix),
         )
         if library == "transformers":
-            folder = replace(folder, tied=_declared_ties(model, names))
+            folder = replace(folder, tied=_declared_ties(structure, prefix))
             names = {key: name for key, name in names.items() if key not in folder.tied}
             sources = code.sources(prefix, lambda twin: _as_transformers_saves(twin, folder.tied))
         else:
@@ -121,11 +123,22 @@ def _first_key(structure: ModelStructure, key: str) -> str:
     return structure.first_keys[weight.identity()] if weight else key
 
 
-def _declared_ties(model: Any, names: dict[str, Any]) -> list[str]:
-    """The keys that transformers leaves out, since another has their tensor."""
-    declared = getattr(model, "all_tied_weights_keys", ())
-    kept = {name for key, name in names.items() if key not in declared}
-    return [key for key in declared if names.get(key) in kept]
+def _declared_ties(structure: ModelStructure, prefix: str) -> list[str]:
+    """The keys that transformers leaves out, since another has their tensor or its memory."""
+
+    def place(key: str) -> object:
+        weight = structure.weights.get(key)
+        local = None if weight is None or weight.is_sharded() else weight.tensor()
+        if local is None or is_lazy(local) or not local.data_ptr():
+            return _first_key(structure, key)
+        return local.device, local.data_ptr(), local.shape
+
+    declared = getattr(structure.by_prefix[prefix], "all_tied_weights_keys", None) or {}
+    if not declared:
+        return []
+    own = (key for key in structure.keys if key.startswith(prefix))
+    kept = {place(key) for key in own if key.removeprefix(prefix) not in declared}
+    return [key for key in declared if place(prefix + key) in kept]
 
 
 def _as_transformers_saves(model: Any, tied: list[str]) -> dict[str, Any]:
