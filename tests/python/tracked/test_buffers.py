@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardkeep
 import stand_in
-from ranks import error_of, run
+from ranks import Signal, error_of, run
 from shardkeep._ffi import devices, dtypes
 from shardkeep._tracked.models import buffers
 from training import Job, Net, assert_same
@@ -196,3 +196,34 @@ def test_the_copies_of_a_changing_buffer_leave_a_save_less_of_the_pool():
     ((extra, values),) = run(1, rank_main)
     assert values == [4]
     assert extra < 100 + 16  # three marks hold 96 MiB, and a whole snapshot would add 32
+
+
+def test_a_changing_buffer_that_is_larger_than_the_pool_is_copied_to_a_file():
+    def anonymous_mib():
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("RssAnon:")[2].split()[0]) >> 10
+
+    def rank_main(rank):
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("queue", torch.ones(96 << 18))
+        with shardkeep.Keeper({"checkpoint": {"pool_mib": 16}}) as keeper:
+            before = anonymous_mib()
+            keeper.track(model=model)
+            for _ in range(3):
+                model.queue += rank + 1
+                keeper.mark()
+            if rank == 0:
+                moved.wait()
+                keeper.save("saved").wait()
+            else:
+                model.queue += 100
+                moved.set()
+            dist.barrier()
+            extra = anonymous_mib() - before
+            keeper.load("saved")
+            return extra, model.queue.unique().tolist()
+
+    moved = Signal()
+    for rank, (extra, values) in enumerate(run(2, rank_main)):
+        assert values == [4 + 3 * rank]
+        assert extra < 48

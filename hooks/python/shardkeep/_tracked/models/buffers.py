@@ -6,11 +6,13 @@ the host must not wait for a GPU at every step. So there a mark only queues samp
 ever rarer marks compare every byte. A buffer that they catch is from then on always copied.
 
 Where there is no room for a copy, a large buffer is read in place like a weight, until it is seen
-to change.
+to change. Its copies then go to a temporary file if the pool cannot hold them.
 """
 
+import contextlib
 import logging
 import math
+import tempfile
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -25,6 +27,7 @@ from shardkeep._engines.weights import Getter
 from shardkeep._ffi import devices
 from shardkeep._tracked.changes.samples import (
     SAMPLE_BYTES,
+    bits_of,
     queue_samples,
     samples_of,
     signature_of,
@@ -51,12 +54,12 @@ logger = logging.getLogger("shardkeep")
 class CopyPolicy:
     spare_bytes: float = math.inf
     reads_marks: bool = True  # otherwise every save is over before the buffers can move
-    has_pool_size: bool = False  # against which the copies count
+    pool_bytes: int | None = None  # against which the copies count
 
     @classmethod
     def of(cls, pool_bytes: int | None, reads_marks: bool) -> "CopyPolicy":
         spare = min(_MOST_SPARE_BYTES, (pool_bytes or math.inf) * _SHARE_OF_POOL)
-        return cls(spare if reads_marks else 0, reads_marks, pool_bytes is not None)
+        return cls(spare if reads_marks else 0, reads_marks, pool_bytes)
 
 
 @dataclass
@@ -104,7 +107,8 @@ class KeptBuffers:
     def copies_on_host(self) -> list[Tensor]:
         copies = [one for key, one in self.alone.items() if key not in self.in_place]
         copies += [flat for flat, _ in self.packs]
-        return [one for one in copies if _is_dense(one) and not devices.number_of(one)]
+        on_host = (one for one in copies if _is_dense(one) and not devices.number_of(one))
+        return [one for one in on_host if one.untyped_storage().filename is None]
 
     def warn_of_moves(self, name: str) -> None:
         """Once those that are read in place have been."""
@@ -198,7 +202,7 @@ class BufferCopies:
             for others in reused.values():
                 samples = queue_samples([local_of(one.get()) for one in others])
                 kept.unconfirmed.append((samples, others))
-        if self.policy.has_pool_size:
+        if self.policy.pool_bytes:
             self._on_host.update((id(one), one) for one in kept.copies_on_host())
             self.bytes_on_host = sum(one.nbytes for one in self._on_host.values())
         return kept
@@ -232,10 +236,10 @@ class BufferCopies:
         is_hard_to_sample = not buffer.is_contiguous() or buffer.is_conj() or buffer.is_neg()
         if large.is_restless or buffer.is_inference() or (is_on_gpu and is_hard_to_sample):
             large.signature = large.copy = None
-            return buffer.clone(), None
+            return self._clone(buffer), None
         signature = _look_at(buffer)
         if large.copy is None or large.signature != signature:
-            large.signature, large.copy = signature, buffer.clone()
+            large.signature, large.copy = signature, self._clone(buffer)
             return large.copy, None
         if not is_on_gpu:
             return large.copy, None
@@ -243,6 +247,27 @@ class BufferCopies:
             return large.copy, large
         large.is_restless = not _have_same_bytes(buffer, large.copy)
         return buffer.clone() if large.is_restless else large.copy, None
+
+    def _clone(self, buffer: Tensor) -> Tensor:
+        """Half of the pool stays for saves."""
+        if not self.policy.pool_bytes or devices.number_of(buffer):
+            return buffer.clone()
+        self.bytes_on_host = sum(one.nbytes for one in self._on_host.values())
+        if self.bytes_on_host + buffer.nbytes > self.policy.pool_bytes / 2:
+            with contextlib.suppress(OSError):  # a full disk must not end the training
+                return _copy_to_file(buffer)
+        copy = buffer.clone()
+        self._on_host[id(copy)] = copy
+        return copy
+
+
+def _copy_to_file(buffer: Tensor) -> Tensor:
+    """It takes no memory of this process until it is read."""
+    with tempfile.NamedTemporaryFile(prefix="shardkeep-") as file:
+        file.write(bits_of(buffer).numpy().data)
+        file.flush()
+        flat = torch.from_file(file.name, shared=True, size=buffer.numel(), dtype=buffer.dtype)
+    return flat.view(buffer.shape)
 
 
 def _look_at(buffer: Tensor) -> object:
