@@ -2,12 +2,15 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <future>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 namespace shardkeep {
 
@@ -23,6 +26,33 @@ std::thread start_thread(const char* name, Action action) {
     pthread_setname_np(pthread_self(), name);
     action();
   });
+}
+
+// Calls `action` with each item, on this thread and on as many of `helpers` more as can be started.
+// Throws the first exception, once all have ended.
+template <typename Item, typename Action>
+void share_out(const std::vector<Item>& items, std::size_t helpers, const Action& action) {
+  std::atomic<std::size_t> next = 0;
+  std::exception_ptr failure;
+  std::once_flag has_failed;
+  const auto work = [&] {
+    try {
+      for (std::size_t at = next++; at < items.size(); at = next++) action(items[at]);
+    } catch (...) {
+      next = items.size();
+      std::call_once(has_failed, [&] { failure = std::current_exception(); });
+    }
+  };
+  std::vector<std::thread> threads;
+  threads.reserve(helpers);
+  try {
+    while (threads.size() < helpers) threads.push_back(start_thread("shardkeep-share", work));
+  } catch (const std::system_error&) {
+    // Fewer will do.
+  }
+  work();
+  for (std::thread& thread : threads) thread.join();
+  if (failure) std::rethrow_exception(failure);
 }
 
 // Destroys a thing whose end takes file operations, but leaves that to a thread if it is slow: on a

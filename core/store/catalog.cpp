@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "base/thread.h"
 #include "format/names.h"
 
 namespace shardkeep {
@@ -10,6 +11,9 @@ namespace {
 
 constexpr std::size_t kDigitsAt = std::string_view("checkpoint-").size();
 constexpr std::size_t kMostDigits = 18;
+// Each look takes a few round trips on a network file system.
+constexpr std::size_t kNamesPerThread = 128;
+constexpr std::size_t kMostThreads = 8;
 
 std::pair<std::string, std::string> split_path(const Path& path) {
   const std::size_t name = path.native().rfind('/') + 1;
@@ -66,35 +70,53 @@ std::optional<Listing> Catalog::look_once(const Path& checkpoint,
   }
   const bool whole = list_options.checks_whole_manifests;
   const auto [directory, name] = split_path(checkpoint);
-  const std::lock_guard lock(mutex_);
-  Known& known = known_[directory][name];
-  try {
-    if (known.head.id.empty() || known.status != *manifest || (whole && !known.is_checked_whole)) {
-      known = {*manifest, whole, read_manifest_head(files_, checkpoint, *manifest, whole)};
+  {
+    const std::lock_guard lock(mutex_);
+    const Known& known = known_[directory][name];
+    if (!known.head.id.empty() && known.status == *manifest && (known.is_checked_whole || !whole)) {
+      return Listing{known.head, checkpoint};
     }
-    return Listing{known.head, checkpoint};
+  }
+  try {
+    Listing listing{read_manifest_head(files_, checkpoint, *manifest, whole), checkpoint};
+    const std::lock_guard lock(mutex_);
+    known_[directory][name] = {*manifest, whole, listing};
+    return listing;
   } catch (const Error& error) {
     return Listing{ManifestHead(), checkpoint, error};
   }
 }
 
 std::vector<Listing> Catalog::collect(const Path& directory, ListOptions list_options,
-                                      std::size_t enough) {
+                                      bool wants_all) {
   std::vector<Listing> listings;
   Names seen;
   for (Names names = files_.list(directory); names != seen; names = files_.list(directory)) {
-    bool may_lack_one = false;
-    for (const std::string& name : names) {
-      if (is_scratch_name(name) || std::binary_search(seen.begin(), seen.end(), name)) continue;
+    std::atomic<bool> may_lack_one = false;
+    std::mutex adding;
+    const auto add = [&](Listing&& listing) {
+      const std::lock_guard lock(adding);
+      listings.push_back(std::move(listing));
+    };
+    const auto look = [&](const std::string& name) {
+      if (is_scratch_name(name) || std::binary_search(seen.begin(), seen.end(), name)) return;
       try {
         std::optional<Listing> listing = look_at(directory / name, list_options);
-        may_lack_one = may_lack_one || (!listing && !files_.status(directory / name));
-        if (listing) listings.push_back(std::move(*listing));
+        if (listing) return add(std::move(*listing));
+        if (!files_.status(directory / name)) may_lack_one = true;
       } catch (const Error& error) {
         // Other directories that we may not read, such as lost+found, are not ours.
-        if (is_numbered_name(name)) listings.push_back({ManifestHead(), directory / name, error});
+        if (is_numbered_name(name)) add({ManifestHead(), directory / name, error});
       }
-      if (listings.size() >= enough) return listings;
+    };
+    if (wants_all) {
+      listings.reserve(names.size());
+      share_out(names, std::min(names.size() / kNamesPerThread, kMostThreads), look);
+    } else {
+      for (const std::string& name : names) {
+        look(name);
+        if (!listings.empty()) return listings;
+      }
     }
     // One is pruned only after a newer one has come, which the names may be too old to have.
     const bool is_first = std::exchange(seen, std::move(names)).empty();
@@ -108,7 +130,7 @@ std::vector<Listing> Catalog::collect(const Path& directory, ListOptions list_op
 }
 
 std::vector<Listing> Catalog::list(const Path& directory, ListOptions list_options) {
-  std::vector<Listing> found = collect(directory, list_options, SIZE_MAX);
+  std::vector<Listing> found = collect(directory, list_options, true);
   // They are costly to move.
   std::vector<Listing*> order;
   order.reserve(found.size());
@@ -131,7 +153,7 @@ std::optional<Listing> find_commit(Files& files, const Path& target, const std::
   return there && there->id == id ? there : std::nullopt;
 }
 
-bool Catalog::has_any(const Path& directory) { return !collect(directory, {}, 1).empty(); }
+bool Catalog::has_any(const Path& directory) { return !collect(directory, {}, false).empty(); }
 
 void Catalog::note_damaged(const std::string& id) {
   const std::lock_guard lock(mutex_);

@@ -67,7 +67,7 @@ class Catalog {
   std::optional<Listing> look_once(const Path& checkpoint,
                                    const std::optional<FileStatus>& manifest,
                                    ListOptions list_options);
-  std::vector<Listing> collect(const Path& directory, ListOptions list_options, std::size_t enough);
+  std::vector<Listing> collect(const Path& directory, ListOptions list_options, bool wants_all);
 
   Files& files_;
   std::mutex mutex_;

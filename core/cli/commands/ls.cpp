@@ -84,6 +84,26 @@ std::vector<Names> make_table(const std::vector<Listing>& listings) {
   return rows;
 }
 
+Json make_report(const std::vector<Listing>& listings) {
+  Json report = Json::array();
+  for (const Listing& listing : listings) {
+    const std::string name = listing.path.filename();
+    Json& entry = report.emplace_back(Json{{"name", name}, {"path", listing.path.string()}});
+    if (listing.problem) {
+      entry["problem"] = listing.problem->what();
+      continue;
+    }
+    entry.update({{"step", listing.step},
+                  {"sequence", listing.sequence},
+                  {"ranks", listing.ranks},
+                  {"strategies", listing.strategies},
+                  {"bytes", listing.bytes},
+                  {"created", listing.created},
+                  {"metrics", listing.metrics}});
+  }
+  return report;
+}
+
 }  // namespace
 
 int list_checkpoints(const Invocation& invocation) {
@@ -99,32 +119,15 @@ int list_checkpoints(const Invocation& invocation) {
   check_newest(catalog, listings);
   std::reverse(listings.begin(), listings.end());
 
-  bool good = true;
-  Json report = Json::array();
-  for (const Listing& listing : listings) {
-    const std::string name = listing.path.filename();
-    Json& entry = report.emplace_back(Json{{"name", name}, {"path", listing.path.string()}});
-    if (listing.problem) {
-      good = false;
-      entry["problem"] = listing.problem->what();
-      continue;
-    }
-    entry.update({{"step", listing.step},
-                  {"sequence", listing.sequence},
-                  {"ranks", listing.ranks},
-                  {"strategies", listing.strategies},
-                  {"bytes", listing.bytes},
-                  {"created", listing.created},
-                  {"metrics", listing.metrics}});
-  }
   if (invocation.json) {
-    print_json({{"checkpoints", report}});
+    print_json({{"checkpoints", make_report(listings)}});
   } else if (listings.empty()) {
     print_line("no checkpoints in {}", path.string());
   } else {
     print_table(make_table(listings));
   }
-  return good ? kExitGood : kExitBad;
+  const auto has_problem = [](const Listing& one) { return one.problem.has_value(); };
+  return std::ranges::any_of(listings, has_problem) ? kExitBad : kExitGood;
 }
 
 }  // namespace shardkeep

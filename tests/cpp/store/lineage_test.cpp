@@ -1,6 +1,7 @@
 #include "store/lineage.h"
 
 #include <deque>
+#include <numeric>
 
 #include "support/sample_checkpoint.h"
 #include "support/simulated_disk.h"
@@ -162,6 +163,13 @@ TEST_F(Descending, TheSequenceIsAboveEverySiblingAndAncestor) {
   save(start(), "store", {3});
   save(resume("store"), "scratch", {4});
   EXPECT_EQ(read_manifest(disk, at("scratch", 4)).sequence, 4);
+}
+
+TEST_F(Descending, ALongRunIsListedInOrderByAllThreadsThatShareItOut) {
+  std::vector<int> saved(300);
+  std::iota(saved.begin(), saved.end(), 1);
+  save(start(), "store", saved);
+  EXPECT_EQ(steps(), std::vector<std::int64_t>(saved.rbegin(), saved.rend()));
 }
 
 }  // namespace
