@@ -96,7 +96,9 @@ class LayoutFinder:
             sources = code.sources(prefix, lambda twin: _as_transformers_saves(twin, folder.tied))
         else:
             sources = code.sources(prefix, lambda twin: twin.state_dict()) if is_custom else names
-        if sources == names:
+        # Core leaves out only the keys that are aliases.
+        tied = {f"{self._name}/{_first_key(structure, prefix + key)}" for key in folder.tied}
+        if sources == names and tied.issubset(names.values()):
             return folder
         return replace(folder, tensors=list(sources.items()), count=0, prefix="")
 
