@@ -83,6 +83,13 @@ uint32_t sk_sharding_is_accumulating(const sk_sharding* sharding) {
   return sharding->value->is_accumulating() ? 1 : 0;
 }
 
+sk_error* sk_sharding_activity(sk_sharding* sharding, uint64_t unit, sk_activity* activity) {
+  return with_sharding(sharding, [&](Sharding& self) {
+    check_size(*required(activity, "activity"));
+    *activity = self.activity(unit);
+  });
+}
+
 sk_error* sk_sharding_begin_step(sk_sharding* sharding) {
   return with_sharding(sharding, [](Sharding& self) { self.begin_step(); });
 }

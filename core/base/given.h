@@ -32,6 +32,7 @@ SHARDKEEP_LEAST(sk_value, json);
 SHARDKEEP_LEAST(sk_model, parameter_count);
 SHARDKEEP_LEAST(sk_module, parent);
 SHARDKEEP_LEAST(sk_parameter, module);
+SHARDKEEP_LEAST(sk_activity, of_unit);
 SHARDKEEP_LEAST(sk_lender, allocate);
 SHARDKEEP_LEAST(sk_plugin, plan_load);
 

@@ -20,8 +20,10 @@ void check_layout(const sk_layout& layout, const Flat& flat) {
                              layout.gradients.count >= flat.elements &&
                              layout.master_gradients.count == layout.masters.count;
   if (has_weights && (has_gradients || !flat.trainable)) return;
-  throw Error(SK_ERROR_PLUGIN, "its layout of a unit of {} elements has a missing or short span",
-              flat.elements);
+  throw Error(
+      SK_ERROR_PLUGIN,
+      "its layout of a unit of {} elements has a missing or short span; mend the plugin's lay_out",
+      flat.elements);
 }
 
 }  // namespace
@@ -36,7 +38,8 @@ Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_len
       placements_(units_.parameters.size()),
       progress_(units_.blocks.size()),
       written_(units_.parameters.size()),
-      seen_(units_.parameters.size()) {
+      seen_(units_.parameters.size()),
+      running_(units_.blocks.size()) {
   try {
     const sk_plugin& hooks = strategy_->hooks();
     if (hooks.begin_training == nullptr || hooks.end_training == nullptr ||
@@ -83,8 +86,8 @@ void Sharding::place_all(int ranks) {
     throw_if_failed(lender_.any(lender_.context, flags.data(), flags.size()));
   }
   if (flags.back() != 0) {
-    throw failure.value_or(
-        Error(SK_ERROR_PLUGIN, "it could not lay the model out on another rank"));
+    throw failure.value_or(Error(
+        SK_ERROR_PLUGIN, "it could not lay the model out on another rank; see that rank's error"));
   }
   for (std::size_t i = 0; i < layouts.size(); ++i)
     place(units_.flats[i], layouts[i], flags[i] == 0);
@@ -127,16 +130,26 @@ bool Sharding::is_accumulating() const {
   return std::count(written_.begin(), written_.end(), 1) > 0;
 }
 
+sk_activity Sharding::activity(std::size_t module) const {
+  const std::size_t block = block_at(module);
+  return {sizeof(sk_activity), in_backward_ ? 1U : 0U, backwards_,
+          static_cast<std::uint64_t>(depth_),
+          static_cast<std::uint64_t>(running_[block] + progress_[block].repeats)};
+}
+
 void Sharding::begin_forward(std::size_t module, std::uint32_t flags) {
   const std::size_t block = block_at(module);
-  if (in_backward_) return enter(block);
+  if (in_backward_) {
+    ++progress_[block].repeats;
+    return enter(block);
+  }
   if (depth_++ == 0) {
     records_ = (flags & SK_FORWARD_RECORDS) != 0;
     // A unit that is called on its own has no pass through the model around it.
     opened_ = block == 0 ? 0 : progress_.size();
   }
   Progress& progress = progress_[block];
-  ++progress.running;
+  ++running_[block];
   if (progress.first_call == 0) progress.first_call = ++calls_;
   if (records_) {
     // A call that is not recorded may be repeated by the backward, which then reports it.
@@ -151,10 +164,16 @@ void Sharding::begin_forward(std::size_t module, std::uint32_t flags) {
 
 void Sharding::end_forward(std::size_t module) {
   const std::size_t block = block_at(module);
-  if (in_backward_ || progress_[block].running == 0) return;
+  if (progress_[block].repeats > 0) {
+    --progress_[block].repeats;
+    return;
+  }
+  if (running_[block] == 0) return;
   --depth_;
+  --running_[block];
+  if (in_backward_) return;  // one that it made has failed
   progress_[block].last_call = calls_;
-  if (--progress_[block].running == 0) close(block);
+  if (running_[block] == 0) close(block);
   if (depth_ > 0) return;
   // Other ranks may have run what this one has skipped.
   for (std::size_t skipped = 0; skipped < progress_.size(); ++skipped) {
@@ -302,6 +321,7 @@ void Sharding::finish_backward(std::uint8_t* used) {
   }
   if (synchronizes_ || used == nullptr) std::fill(written_.begin(), written_.end(), 0);
   in_backward_ = synchronizes_ = false;
+  ++backwards_;
   std::fill(progress_.begin(), progress_.end(), Progress());
   std::fill(seen_.begin(), seen_.end(), false);
   if (used == nullptr) end_step();
@@ -320,13 +340,14 @@ void Sharding::end_step() { notify(strategy_->hooks().after_step); }
 
 std::size_t Sharding::checked(std::size_t parameter) const {
   if (parameter < units_.parameters.size()) return parameter;
-  throw Error(SK_ERROR_CALL, "the model has no parameter {}", parameter);
+  throw Error(SK_ERROR_CALL, "the model has no parameter {}; give its place in sk_model",
+              parameter);
 }
 
 std::size_t Sharding::block_at(std::size_t module) const {
   const auto found = blocks_by_module_.find(module);
   if (found == blocks_by_module_.end())
-    throw Error(SK_ERROR_CALL, "module {} is not a unit", module);
+    throw Error(SK_ERROR_CALL, "module {} is not a unit; give a placement's unit", module);
   return found->second;
 }
 

@@ -22,6 +22,7 @@ class Sharding {
   const std::string& type() const { return type_; }
   const std::vector<sk_placement>& placements() const { return placements_; }
   bool is_accumulating() const;
+  sk_activity activity(std::size_t module) const;
 
   void begin_forward(std::size_t module, std::uint32_t flags);
   void end_forward(std::size_t module);
@@ -39,7 +40,7 @@ class Sharding {
 
   struct Progress {
     bool is_open = false;  // it has had before_forward, and not yet after_forward
-    int running = 0;
+    int repeats = 0;       // of its forward by this backward, which have not ended
     // By `calls_`, since the last backward: when it first began, if it has, and when it last ended.
     std::uint64_t first_call = 0;
     std::uint64_t last_call = 0;
@@ -80,7 +81,10 @@ class Sharding {
   std::vector<Progress> progress_;     // by block
   std::vector<std::uint8_t> written_;  // by parameter, since the last synchronization
   std::vector<bool> seen_;             // likewise, in this backward
+  // Forwards that have not ended, by block and in all. A backward may begin and end within one.
+  std::vector<int> running_;
   int depth_ = 0;
+  std::uint64_t backwards_ = 0;
   std::uint64_t calls_ = 0;
   bool records_ = false;
   bool in_backward_ = false;

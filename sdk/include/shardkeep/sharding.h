@@ -119,6 +119,18 @@ SK_EXPORT sk_error* sk_sharding_discard_gradient(sk_sharding* sharding, uint64_t
 /* Whether it has gradients that no backward has synchronized. */
 SK_EXPORT uint32_t sk_sharding_is_accumulating(const sk_sharding* sharding);
 
+/* What the calls so far amount to, so that a trainer need keep no count of its own. Since ABI 1.1.
+ */
+typedef struct sk_activity {
+  uint32_t struct_size;
+  uint32_t in_backward; /* from its first sk_sharding_begin_backward until it is finished */
+  uint64_t backwards;   /* that are finished. An output is old once this has moved. */
+  uint64_t forwards;    /* of any unit, that have begun outside a backward and not ended */
+  uint64_t of_unit;     /* forwards of the given one that have not ended, also in a backward */
+} sk_activity;
+SK_EXPORT sk_error* sk_sharding_activity(sk_sharding* sharding, uint64_t unit,
+                                         sk_activity* activity);
+
 /* Around an optimizer's step. Call the second also after any other change of the masters. */
 SK_EXPORT sk_error* sk_sharding_begin_step(sk_sharding* sharding);
 SK_EXPORT sk_error* sk_sharding_end_step(sk_sharding* sharding);

@@ -144,7 +144,7 @@ void ShardedModel::place(Outline& outline) {
     const Outline::Parameter& given = outline.parameters[i];
     ShardedParameter& one = parameters_.emplace_back(
         *this, given.name, given.tensor, std::exchange(before[i], {}), placement, lender_);
-    units_[is_whole_ ? 0 : placement.unit].parameters.push_back(&one);
+    units_[is_whole_ ? 0 : placement.unit].push_back(&one);
     if (at::isReducedFloatingType(one.whole.scalar_type())) narrow_dtype_ = one.whole.scalar_type();
     if (one.is_trainable) watch_gradient(i);
     const std::lock_guard lock(placements().mutex);
@@ -181,18 +181,23 @@ void ShardedModel::watch_gradient(std::size_t index) {
                           std::make_unique<GradientHook>(Action{weak_from_this(), refuse}));
 }
 
+sk_activity ShardedModel::activity(std::uint64_t unit) const {
+  sk_activity now{sizeof now};
+  check(sk_sharding_activity(handle_.get(), unit, &now));
+  return now;
+}
+
 void ShardedModel::before_forward(std::uint64_t unit, const Tensors& inputs) {
-  ++depth_;
   lender_.world().gates_->begin_forward();
-  ++units_.at(unit).running;
   recover();
-  if (depth_ == 1 && !in_backward_) begin_pass(inputs);
+  if (const sk_activity now = activity(unit); now.forwards == 0 && now.in_backward == 0)
+    begin_pass(inputs);
   const bool records = at::GradMode::is_enabled();
   const bool reports = records && !is_whole_ && watch_inputs(unit, inputs);
   check(sk_sharding_begin_forward(
       handle_.get(), unit,
       (records ? SK_FORWARD_RECORDS : 0) | (reports ? SK_FORWARD_INPUT_GRADIENTS : 0)));
-  for (ShardedParameter* one : units_.at(unit).parameters) one->show_whole();
+  for (ShardedParameter* one : units_.at(unit)) one->show_whole();
 }
 
 void ShardedModel::begin_pass(const Tensors& inputs) {
@@ -213,8 +218,8 @@ void ShardedModel::begin_pass(const Tensors& inputs) {
 bool ShardedModel::watch_inputs(std::uint64_t unit, const Tensors& inputs) {
   std::map<const void*, std::pair<at::Tensor, at::Tensor>> views;
   const auto reported = std::make_shared<bool>(false);
-  const auto note = [unit, reported, made_after = backwards_](ShardedModel& self) {
-    if (self.backwards_ != made_after || std::exchange(*reported, true)) return;
+  const auto note = [unit, reported, made_after = activity(unit).backwards](ShardedModel& self) {
+    if (self.activity(unit).backwards != made_after || std::exchange(*reported, true)) return;
     check(sk_sharding_end_backward(self.handle_.get(), unit));
   };
   for (at::Tensor* input : inputs) {
@@ -233,34 +238,35 @@ bool ShardedModel::watch_inputs(std::uint64_t unit, const Tensors& inputs) {
 }
 
 void ShardedModel::after_forward(std::uint64_t unit, const Tensors& outputs) {
-  --depth_;
   // Last, since the end of a forward gathers the units that this rank has skipped.
   const auto end_forward = c10::make_scope_exit([&] { lender_.world().gates_->end_forward(); });
-  Placed& placed = units_.at(unit);
+  const sk_activity now = activity(unit);
+  if (now.of_unit == 0) return;  // before_forward has thrown
+  const std::vector<ShardedParameter*>& placed = units_.at(unit);
   for (at::Tensor* output : outputs) {
     // Such as a slice of position embeddings, whose memory is about to be freed.
     const auto holds_it = [&](ShardedParameter* one) { return output->is_alias_of(one->whole); };
-    if (output->has_storage() &&
-        std::any_of(placed.parameters.begin(), placed.parameters.end(), holds_it)) {
+    if (output->has_storage() && std::any_of(placed.begin(), placed.end(), holds_it)) {
       *output = output->clone();
     }
     watch_output(unit, *output);
   }
-  const auto changed = std::find_if(placed.parameters.begin(), placed.parameters.end(),
-                                    std::mem_fn(&ShardedParameter::has_changed_copy));
-  if (--placed.running == 0 && !in_backward_) {
-    for (ShardedParameter* one : placed.parameters) one->show_master();
+  const auto changed =
+      std::find_if(placed.begin(), placed.end(), std::mem_fn(&ShardedParameter::has_changed_copy));
+  if (now.of_unit == 1 && now.in_backward == 0) {
+    for (ShardedParameter* one : placed) one->show_master();
   }
   check(sk_sharding_end_forward(handle_.get(), unit));
-  if (changed == placed.parameters.end() || outputs.empty()) return;
+  if (changed == placed.end() || outputs.empty()) return;
   throw Error("the forward has changed " + (*changed)->name +
               " in place, as Embedding's max_norm does, but it has only a copy; change the "
               "parameter between steps instead");
 }
 
 void ShardedModel::watch_output(std::uint64_t unit, const at::Tensor& output) {
-  const Action begin{weak_from_this(), [unit, made_after = backwards_](ShardedModel& self) {
-                       self.before_backward(unit, self.backwards_ != made_after);
+  const Action begin{weak_from_this(),
+                     [unit, made_after = activity(unit).backwards](ShardedModel& self) {
+                       self.before_backward(unit, made_after);
                      }};
   if (output.grad_fn()) output.grad_fn()->add_pre_hook(std::make_unique<NodeHook>(begin));
   // A view that is changed in place gets a new node, which leads to that of its base.
@@ -269,22 +275,23 @@ void ShardedModel::watch_output(std::uint64_t unit, const at::Tensor& output) {
   }
 }
 
-void ShardedModel::before_backward(std::uint64_t unit, bool is_old) {
+void ShardedModel::before_backward(std::uint64_t unit, std::uint64_t made_after) {
   if (at::GradMode::is_enabled() && lender_.frees_weights()) {
     throw Error(
         "a backward with create_graph needs weights that stay; use ddp, or zero with stage 1 or 2");
   }
-  if (!std::exchange(in_backward_, true)) {
+  const sk_activity now = activity(unit);
+  if (now.in_backward == 0) {
     if (synchronizes) lender_.connect();
     autograd::Engine::get_default_engine().queue_callback(
         Action{weak_from_this(), &ShardedModel::finish_backward});
     for (ShardedParameter& one : parameters_) one.set_gradient_aside();
   }
-  check(sk_sharding_begin_backward(handle_.get(), unit,
-                                   SK_BACKWARD_IN_REVERSE |
-                                       (synchronizes ? SK_BACKWARD_SYNCHRONIZES : 0) |
-                                       (is_old ? SK_BACKWARD_OF_OLD_FORWARD : 0)));
-  for (ShardedParameter* one : units_.at(unit).parameters) one->show_whole();
+  check(sk_sharding_begin_backward(
+      handle_.get(), unit,
+      SK_BACKWARD_IN_REVERSE | (synchronizes ? SK_BACKWARD_SYNCHRONIZES : 0) |
+          (made_after != now.backwards ? SK_BACKWARD_OF_OLD_FORWARD : 0)));
+  for (ShardedParameter* one : units_.at(unit)) one->show_whole();
 }
 
 void ShardedModel::on_gradient(std::size_t index) {
@@ -304,8 +311,6 @@ void ShardedModel::finish_backward() {
 }
 
 void ShardedModel::end_backward(std::uint8_t* used) {
-  in_backward_ = false;
-  ++backwards_;
   for (ShardedParameter& one : parameters_) {
     one.show_master();
     one.whole.mutable_grad().reset();
@@ -314,7 +319,8 @@ void ShardedModel::end_backward(std::uint8_t* used) {
 }
 
 void ShardedModel::recover() {
-  if (in_backward_ && autograd::get_current_graph_task_id() == -1) end_backward(nullptr);
+  if (autograd::get_current_graph_task_id() == -1 && activity(0).in_backward != 0)
+    end_backward(nullptr);
 }
 
 void ShardedModel::discard_gradient(const ShardedParameter& parameter) {

@@ -48,18 +48,14 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   bool synchronizes = true;
 
  private:
-  struct Placed {
-    std::vector<ShardedParameter*> parameters;
-    int running = 0;
-  };
-
   static void refuse_part_of_another(const Outline& outline);
   void place(Outline& outline);
   void watch_gradient(std::size_t index);
+  sk_activity activity(std::uint64_t unit) const;
   void begin_pass(const Tensors& inputs);
   bool watch_inputs(std::uint64_t unit, const Tensors& inputs);
   void watch_output(std::uint64_t unit, const at::Tensor& output);
-  void before_backward(std::uint64_t unit, bool is_old);
+  void before_backward(std::uint64_t unit, std::uint64_t made_after);
   void on_gradient(std::size_t index);
   void finish_backward();
   void end_backward(std::uint8_t* used);
@@ -69,13 +65,10 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   std::unique_ptr<sk_sharding, void (*)(sk_sharding*)> handle_{nullptr, sk_sharding_destroy};
   std::weak_ptr<torch::nn::Module> root_;
   std::deque<ShardedParameter> parameters_;
-  std::map<std::uint64_t, Placed> units_;
+  std::map<std::uint64_t, std::vector<ShardedParameter*>> units_;
   std::optional<at::ScalarType> narrow_dtype_;
   bool is_whole_ = true;
   bool is_filled_ = true;
-  bool in_backward_ = false;
-  int depth_ = 0;
-  std::uint64_t backwards_ = 0;
 };
 
 }  // namespace shardkeep::detail

@@ -80,6 +80,15 @@ class Placement(Sized):
     )
 
 
+class Activity(Sized):
+    _fields_ = (
+        ("in_backward", c_uint32),
+        ("backwards", c_uint64),
+        ("forwards", c_uint64),
+        ("of_unit", c_uint64),
+    )
+
+
 declare(
     lib,
     {
@@ -96,6 +105,7 @@ declare(
         "sk_sharding_finish_backward": (_ERROR, _HANDLE, c_void_p),
         "sk_sharding_discard_gradient": (_ERROR, _HANDLE, c_uint64),
         "sk_sharding_is_accumulating": (c_uint32, _HANDLE),
+        "sk_sharding_activity": (_ERROR, _HANDLE, c_uint64, POINTER(Activity)),
         "sk_sharding_begin_step": (_ERROR, _HANDLE),
         "sk_sharding_end_step": (_ERROR, _HANDLE),
     },

@@ -71,10 +71,6 @@ class ShardedModel:
         narrow = {one.wholes[0].dtype for one in self._parameters} & {torch.float16, torch.bfloat16}
         self.compute_dtype = narrow.pop() if narrow else None
         self._synchronizes = True
-        self._in_backward = False
-        self._backwards = 0
-        self._depth = 0
-        self._running = dict.fromkeys(self._by_unit, 0)
         self._hooks = self._attach(outline.modules)
         self._share_buffers(persistent_only=False)
         optimizers.models.add(self)
@@ -125,6 +121,11 @@ class ShardedModel:
         self._parameters.clear()
         self._by_unit.clear()
 
+    def _activity(self, unit: int) -> sharding_abi.Activity:
+        now = sharding_abi.Activity()
+        check(lib.sk_sharding_activity(self._handle, unit, now))
+        return now
+
     def _find(self, masters: list[torch.Tensor]) -> list[int]:
         wanted = set(map(id, masters))
         return [index for index, one in enumerate(self._parameters) if id(one.master) in wanted]
@@ -153,12 +154,11 @@ class ShardedModel:
         return hooks
 
     def _before_forward(self, unit: int, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._depth += 1
-        self._running[unit] += 1
-        if self._in_backward and torch._C._current_graph_task_id() == -1:
+        if torch._C._current_graph_task_id() == -1 and self._activity(unit).in_backward:
             self._end_backward(None)  # the last one raised
+        now = self._activity(unit)
         inputs: Any = args, kwargs
-        if self._depth == 1 and not self._in_backward:
+        if not (now.forwards or now.in_backward):
             inputs = self._begin_pass(inputs)
         records = torch.is_grad_enabled()
         watched: list[Any] = []
@@ -171,7 +171,7 @@ class ShardedModel:
         check(lib.sk_sharding_begin_forward(self._handle, unit, flags))
         self._show_whole(unit)
         # Autograd runs the newest node first, so any of these runs after all of the unit's own.
-        done = functools.partial(self._after_backward, unit, {self._backwards})
+        done = functools.partial(self._after_backward, unit, {now.backwards})
         for view in watched:
             view.grad_fn.register_prehook(done)
         return tuple(inputs)
@@ -192,10 +192,9 @@ class ShardedModel:
         )
 
     def _after_forward(self, unit: int, _module: nn.Module, _args: Any, output: Any) -> Any:
-        if not self._running[unit]:
-            return output  # torch calls this again if it has raised
-        self._depth -= 1
-        self._running[unit] -= 1
+        now = self._activity(unit)
+        if not now.of_unit:
+            return output  # torch calls this also if either hook has raised
         memory = {one.wholes[0].untyped_storage().data_ptr() for one in self._by_unit[unit]}
 
         def is_weight(tensor: torch.Tensor) -> bool:
@@ -205,7 +204,7 @@ class ShardedModel:
         if any(map(is_weight, tensors_in(output))):
             output = map_tensors(lambda t: t.clone() if is_weight(t) else t, output)
         changed = [one.name for one in self._by_unit[unit] if one.has_changed_copy()]
-        if not self._in_backward and not self._running[unit]:
+        if now.of_unit == 1 and not now.in_backward:
             for one in self._by_unit[unit]:
                 one.show_master()
         check(lib.sk_sharding_end_forward(self._handle, unit))
@@ -214,7 +213,7 @@ class ShardedModel:
                 f"the forward has changed {changed[0]} in place, as Embedding's max_norm does, but "
                 "it has only a copy; change the parameter between steps instead"
             )
-        begin = functools.partial(self._before_backward, unit, self._backwards)
+        begin = functools.partial(self._before_backward, unit, now.backwards)
         for tensor in needing_gradients(output):
             # A view that is changed in place gets a new node, which leads to that of its base.
             for node in {tensor.grad_fn, getattr(tensor._base, "grad_fn", None)} - {None}:
@@ -227,10 +226,10 @@ class ShardedModel:
                 "a backward with create_graph=True needs weights that stay; use ddp, or zero with "
                 "stage 1 or 2"
             )
-        if not self._in_backward:
+        now = self._activity(unit)
+        if not now.in_backward:
             if self._synchronizes:
                 self._lender.connect()
-            self._in_backward = True
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
             for one in self._parameters:
                 one.begin_backward()
@@ -238,7 +237,7 @@ class ShardedModel:
             sharding_abi.BACKWARD_IN_REVERSE
             | sharding_abi.BACKWARD_SYNCHRONIZES * self._synchronizes
         )
-        flags |= sharding_abi.BACKWARD_OF_OLD_FORWARD * (made_after != self._backwards)
+        flags |= sharding_abi.BACKWARD_OF_OLD_FORWARD * (made_after != now.backwards)
         check(lib.sk_sharding_begin_backward(self._handle, unit, flags))
         self._show_whole(unit)  # for activation checkpointing within it
 
@@ -251,7 +250,7 @@ class ShardedModel:
                 check(lib.sk_sharding_end_gradient(self._handle, index))
 
     def _after_backward(self, unit: int, due_in: set[int], _gradients: Any) -> None:
-        if self._backwards in due_in:
+        if self._activity(unit).backwards in due_in:
             due_in.clear()
             check(lib.sk_sharding_end_backward(self._handle, unit))
 
@@ -268,8 +267,6 @@ class ShardedModel:
             for whole in one.wholes:
                 whole.grad = None
         # Only now, so that after a Ctrl-C above the next forward does it all again.
-        self._in_backward = False
-        self._backwards += 1
         check(lib.sk_sharding_finish_backward(self._handle, used))
 
     def _show_whole(self, unit: int) -> None:
