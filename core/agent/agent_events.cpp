@@ -61,7 +61,10 @@ void Agent::on_new_request(std::uint64_t id, const Spec& spec) {
 
 // Not from the request's thread, which may be what is stuck, as in a mount that hangs.
 void Agent::on_notice(std::uint64_t id, const std::string& text) {
-  if (id == 0) return closing_notices_.push_back(text + ", which may still need its state");
+  if (id == 0)
+    return closing_notices_.push_back(
+        text +
+        ", which may still need its state. If that lasts, see that all ranks make as many steps");
   const RequestPointer request = board_.find(id);
   if (!request || request->is_finished() || !request->is_called()) return;
   probe_->warn(fmt::format("{} {}", request->spec.title(), text));

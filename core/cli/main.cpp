@@ -20,7 +20,8 @@ int run(int argc, char** argv, Invocation& invocation) {
   // None prints or publishes anything before its last read.
   retry_if_taken_away([&] { status = command(invocation); });
   if (std::fflush(stdout) != 0) {
-    throw Error(SK_ERROR_IO, "cannot write the report: {}", std::strerror(errno));
+    throw Error(SK_ERROR_IO, "cannot write the report: {}. Check where the output goes",
+                std::strerror(errno));
   }
   return status;
 }

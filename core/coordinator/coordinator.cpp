@@ -304,11 +304,12 @@ void Coordinator::broadcast(const Message& message) {
 std::optional<std::string> Coordinator::why_lost(int rank) const {
   const Peer& peer = peers_[rank];
   if (peer.left) {
-    return peer.left->empty() ? fmt::format(
-                                    "rank {} has closed its keeper, so it can take no further "
-                                    "part. Make this call before any rank closes",
-                                    rank)
-                              : fmt::format("rank {} left on an error ({})", rank, *peer.left);
+    return peer.left->empty()
+               ? fmt::format(
+                     "rank {} has closed its keeper, so it can take no further "
+                     "part. Make this call before any rank closes",
+                     rank)
+               : fmt::format("rank {} left on an error ({}); see its log", rank, *peer.left);
   }
   const double silent = now_ - peer.heard_at;
   if (peer.connected && silent < kSilenceSeconds) return std::nullopt;

@@ -32,7 +32,8 @@ void InputFile::scan(std::uint64_t offset, std::uint64_t bytes, const Visit& vis
 }
 
 void check_local_path(const Path& path) {
-  if (path.empty()) throw Error(SK_ERROR_CALL, "the path is empty");
+  if (path.empty())
+    throw Error(SK_ERROR_CALL, "the path is empty; give that of a file or a directory");
   // One slash is enough, since Python's pathlib drops the second.
   const std::string scheme = path.string().substr(0, path.string().find(":/"));
   const auto fits = [](unsigned char c) { return std::isalnum(c) || c == '+' || c == '-'; };
@@ -63,8 +64,9 @@ bool is_within(const Path& inner, const Path& outer) {
 std::string read_whole_file(Files& files, const Path& path, std::uint64_t max_bytes) {
   const auto input = files.open(path);
   if (input->size() > max_bytes) {
-    throw Error(SK_ERROR_DAMAGED, "{} has {} bytes; the limit is {}", path.string(), input->size(),
-                max_bytes);
+    throw Error(SK_ERROR_DAMAGED,
+                "{} has {} bytes; the limit is {}. Check that it is the file that you mean",
+                path.string(), input->size(), max_bytes);
   }
   std::string content(input->size(), '\0');
   input->read(0, content.data(), content.size());

@@ -103,7 +103,10 @@ class PosixInput final : public InputFile {
       const auto got = TEMP_FAILURE_RETRY(::pread(file_.number(), static_cast<char*>(data) + done,
                                                   bytes - done, static_cast<off_t>(offset + done)));
       if (got < 0) fail_to("read", path_);
-      if (got == 0) throw Error(SK_ERROR_IO, "{} ended early while it was read", path_.string());
+      if (got == 0)
+        throw Error(SK_ERROR_IO,
+                    "{} ended early while it was read; copy it again if it is cut short",
+                    path_.string());
       done += static_cast<std::size_t>(got);
     }
   }

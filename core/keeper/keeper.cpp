@@ -212,7 +212,8 @@ std::int64_t Keeper::step() const {
 
 void Keeper::set_steps(const std::string& optimizer, std::int64_t steps) {
   const Entered entered(*this);
-  if (steps < 0 || steps > kMaxCount) throw Error(SK_ERROR_CALL, "there is no step {}", steps);
+  if (steps < 0 || steps > kMaxCount)
+    throw Error(SK_ERROR_CALL, "there is no step {}; give a count from 0", steps);
   agent_->inspect([&](const Board& board) { board.progress.check_tracked(optimizer); });
   wait_until_unread();
   note_load({.steps = {{optimizer, steps}}});

@@ -38,7 +38,9 @@ std::string numeric_address(const sockaddr* address) {
 // IPv4 comes first.
 std::vector<Interface> list_interfaces() {
   ifaddrs* all = nullptr;
-  if (::getifaddrs(&all) != 0) throw Error(SK_ERROR_RANKS, "cannot list the network interfaces");
+  if (::getifaddrs(&all) != 0)
+    throw Error(SK_ERROR_RANKS,
+                "cannot list the network interfaces; check the limit on open files (ulimit -n)");
   std::vector<Interface> interfaces;
   for (const ifaddrs* one = all; one != nullptr; one = one->ifa_next) {
     const std::string address = numeric_address(one->ifa_addr);

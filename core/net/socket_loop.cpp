@@ -66,7 +66,8 @@ Message decode_frames(const Frames& frames) {
 
 struct SocketLoop::Socket {
   explicit Socket(zmq::socket_type type) : zmq(context, type) {
-    if (wakeup < 0) throw Error(SK_ERROR_INTERNAL, "out of file descriptors");
+    if (wakeup < 0)
+      throw Error(SK_ERROR_INTERNAL, "out of file descriptors; raise the limit (ulimit -n)");
     // A connection copies this when it is made. With the default, one whose peer went away with
     // messages unread would keep the context from ever ending.
     zmq.set(zmq::sockopt::linger, 0);

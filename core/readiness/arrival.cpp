@@ -15,7 +15,7 @@ ArrivalDecision judge_arrivals(const Spec& spec, const std::vector<Arrival>& arr
     places.back().push_back(arrivals[rank].counts);
   }
   const Counts floor = find_common_floor(places);
-  if (callers.empty()) throw Error(SK_ERROR_RANKS, "the calling rank gave up");
+  if (callers.empty()) throw Error(SK_ERROR_RANKS, "the calling rank gave up; see its log");
   if (spec.kind == RequestKind::kLoad && !others.empty()) {
     throw Error(SK_ERROR_RANKS, "{} called load, but {} went on without it. Call load on all ranks",
                 list_ranks(callers), list_ranks(others));

@@ -24,7 +24,8 @@ void read_once(Store& store, const Path& path, std::optional<int> rank, const sk
     Checkpoint& checkpoint = *held;
     const Manifest& manifest = checkpoint.manifest();
     if (rank && *rank >= manifest.ranks) {
-      throw Error(SK_ERROR_CALL, "there is no rank {} among its {}", *rank, manifest.ranks);
+      throw Error(SK_ERROR_CALL, "there is no rank {} among its {}; give a lower one", *rank,
+                  manifest.ranks);
     }
     const Names damage = checkpoint.check_files(0, 1);
     if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));

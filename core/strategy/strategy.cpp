@@ -19,12 +19,15 @@ namespace {
 void add_checked_piece(sk_plan& plan, std::uint64_t index, const std::int64_t* offsets,
                        const std::int64_t* sizes) {
   if (index >= plan.object.tensors.size()) {
-    throw Error(SK_ERROR_PLUGIN, "it planned tensor {} of {}", index, plan.object.tensors.size());
+    throw Error(SK_ERROR_PLUGIN, "it planned tensor {} of {}; run `shardkeep check-plugin` on it",
+                index, plan.object.tensors.size());
   }
   const Tensor& tensor = plan.object.tensors[index];
   const std::size_t ndim = tensor.info.shape.size();
   if (ndim > 0 && (offsets == nullptr || sizes == nullptr)) {
-    throw Error(SK_ERROR_PLUGIN, "it planned a piece of {} with no box", tensor.info.name);
+    throw Error(SK_ERROR_PLUGIN,
+                "it planned a piece of {} with no box; run `shardkeep check-plugin` on it",
+                tensor.info.name);
   }
   const Box box{Shape(offsets, offsets + ndim), Shape(sizes, sizes + ndim)};
   if (std::count(box.sizes.begin(), box.sizes.end(), 0) > 0) return;
@@ -38,7 +41,9 @@ void add_checked_piece(sk_plan& plan, std::uint64_t index, const std::int64_t* o
     }
   }
   if (held == 0 || held != box.volume()) {
-    throw Error(SK_ERROR_PLUGIN, "it planned {} at {} of {}, which this rank does not hold",
+    throw Error(SK_ERROR_PLUGIN,
+                "it planned {} at {} of {}, which this rank does not hold; run `shardkeep "
+                "check-plugin` on it",
                 show_shape(box.sizes), show_shape(box.offsets), tensor.info.name);
   }
 }
@@ -64,8 +69,9 @@ Strategy::Strategy(const LoadedPlugin& plugin, const std::vector<Option>& option
     : plugin_(plugin) {
   if (plugin.hooks.create == nullptr) {
     if (options.empty()) return;
-    throw Error(SK_ERROR_CONFIG, "strategy '{}': unknown option '{}'; it takes none", name(),
-                options.front().key);
+    throw Error(SK_ERROR_CONFIG,
+                "strategy '{}': unknown option '{}'; it takes none, so remove [strategy.options]",
+                name(), options.front().key);
   }
   std::vector<sk_option> given;
   given.reserve(options.size());

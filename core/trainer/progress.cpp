@@ -86,7 +86,7 @@ Progress::Dropped Progress::restart_marks(Mark&& mark) {
 
 void Progress::check_tracked(const std::string& optimizer) const {
   if (!position_.steps.contains(optimizer)) {
-    throw Error(SK_ERROR_CALL, "'{}' is not a tracked optimizer", optimizer);
+    throw Error(SK_ERROR_CALL, "'{}' is not a tracked optimizer; track it first", optimizer);
   }
 }
 

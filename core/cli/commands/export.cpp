@@ -61,10 +61,14 @@ ExportPlan plan_for(const Source& source, const std::string& object, const Invoc
   if (!invocation.keys.empty()) return plan_plain_export(source.index(), object, invocation.keys);
   ExportPlan plan = plan_export(source.index(), object, invocation.submodule);
   if (!plan[0].configs.empty() || plan[0].stem == kLoraStem) return plan;
-  warnings.push_back(fmt::format(
-      "'{}' has no config, so the export has only weights, under their stored keys", object));
+  warnings.push_back(
+      fmt::format("'{}' has no config, so the export has only weights, under their stored keys. "
+                  "Load them with load_state_dict",
+                  object));
   if (source.manifest()->find_object(object)->without_frozen) {
-    warnings.push_back(fmt::format("the save left out any frozen weights of '{}'", object));
+    warnings.push_back(fmt::format(
+        "the save left out any frozen weights of '{}', so load the export over the base model",
+        object));
   }
   return plan;
 }
@@ -80,15 +84,17 @@ void check_destination_folder(const Path& out, const ExportPlan& plan, Names& wa
     throw Error(SK_ERROR_CALL, "{}", *rivals);
   if (plan[0].configs.empty() && files.status(out / kModelConfig)) {
     warnings.push_back(
-        fmt::format("{} stays, though it is not of this export", (out / kModelConfig).string()));
+        fmt::format("{} stays, though it is not of this export; remove it if it is outdated",
+                    (out / kModelConfig).string()));
   }
   if (!plan[0].configs.contains(kAdapterConfig)) return;
   for (const std::string& name : files.list(out)) {
     const auto is_it = [&](const ExportFolder& folder) { return folder.name == name; };
     if (is_numbered_name(name) || std::any_of(plan.begin(), plan.end(), is_it)) continue;
     if (!files.status(out / name / kAdapterConfig)) continue;
-    warnings.push_back(fmt::format("the adapter in {} stays, though it is not of this export",
-                                   (out / name).string()));
+    warnings.push_back(fmt::format(
+        "the adapter in {} stays, though it is not of this export; remove it if it is outdated",
+        (out / name).string()));
   }
 }
 

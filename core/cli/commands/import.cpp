@@ -65,7 +65,7 @@ void check_source(const Path& source) {
   if (!std::filesystem::is_directory(source) && !is_weight_set_name(source.filename())) {
     throw Error(SK_ERROR_MISMATCH,
                 "{} is of no known format: its name ends in none of .safetensors, "
-                ".safetensors.index.json, {}",
+                ".safetensors.index.json, {}. Give such a file, or the folder of a checkpoint",
                 source.string(), fmt::join(kPickleSuffixes, ", "));
   }
 }
@@ -101,8 +101,10 @@ Names find_import_warnings(const Path& source, const WeightSet& set, const Impor
     warnings.emplace_back("the source is one of several files; to get all, import their folder");
   }
   if (model.is_adapter()) {
-    warnings.push_back(fmt::format(
-        "the source lacks the frozen weights of '{}'; a load leaves them as they are", object));
+    warnings.push_back(
+        fmt::format("the source lacks the frozen weights of '{}'; a load leaves them as they are, "
+                    "so have the script load its base model first",
+                    object));
   }
   const Names left_out = source == set.path ? Names() : find_left_out(source, set, model);
   if (!left_out.empty()) warnings.push_back("left out: " + list_names(left_out, 20));

@@ -46,7 +46,8 @@ Comparands by_exported_key(Source& source, const std::optional<std::string>& nam
   const ExportPlan plan = plan_export(index, object);
   const ExportFolder& folder = plan.at(0);
   for (const ExportFolder& further : std::span(plan).subspan(1)) {
-    warnings.push_back(fmt::format("the adapter '{}' is not compared", further.name));
+    warnings.push_back(fmt::format(
+        "the adapter '{}' is not compared; export it, and compare its folder", further.name));
   }
   for (const ExportedTensor& one : folder.tensors) {
     chosen[one.info.name] = {one.source.is_stored() ? stored.find(one.source.info.name)
@@ -151,7 +152,10 @@ Comparison::Comparison(Source& first, Source& second, const std::optional<std::s
     const ObjectInfo* info =
         object ? source.manifest()->find_object(source.choose_object(object)) : nullptr;
     if (info != nullptr && (info->per_rank || info->bound_to_layout) && warnings.empty()) {
-      warnings.push_back(fmt::format("what each rank has of '{}' is not compared", info->name));
+      warnings.push_back(
+          fmt::format("what each rank has of '{}' is not compared; to look at it, use "
+                      "shardkeep.read() with a rank",
+                      info->name));
     }
     return by_name(source.index(), object, patterns);
   };
@@ -224,9 +228,9 @@ void Comparison::compare_json(const std::string& name, const Json* first, const 
 // Equal state gives equal files.
 void Comparison::compare_own_files(const Manifest& first, const Manifest& second) {
   if (first.ranks != second.ranks) {
-    return warnings.push_back(
-        fmt::format("{} and {} ranks saved them, so per-rank state is not compared", first.ranks,
-                    second.ranks));
+    return warnings.push_back(fmt::format(
+        "{} and {} ranks saved them, so per-rank state is not compared. No action is needed",
+        first.ranks, second.ranks));
   }
   std::map<int, std::pair<std::multiset<std::string>, std::multiset<std::string>>> checksums;
   for (const FileRecord& file : first.files) {

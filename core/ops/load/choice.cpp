@@ -136,7 +136,8 @@ std::optional<std::string> try_candidate(Job& job, Rounds& rounds, const Candida
   } else if (rank == 0 && *source != 0) {
     rounds.trainer().log(
         SK_LOG_WARNING,
-        fmt::format("rank 0 cannot see {}, and reads it through rank {}", candidate.path, *source));
+        fmt::format("rank 0 cannot see {}, and reads it through rank {}. No action is needed",
+                    candidate.path, *source));
   }
   if (!is_whole(copies[rank])) {
     choice.checkpoint.reset();

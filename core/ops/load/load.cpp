@@ -28,7 +28,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   retry_if_taken_away([&] {
     if (!std::exchange(has_choice, false)) choose_checkpoint(job_, rounds_, path, choice_);
     if (!choice_.checkpoint) {
-      if (overwritten_) throw Error(SK_ERROR_IO, "its checkpoint was removed");
+      if (overwritten_) throw Error(SK_ERROR_IO, "its checkpoint was removed; load again");
       return;
     }
     if (is_found && !hooks_id.empty() && hooks_id != choice_.checkpoint->manifest().id) {

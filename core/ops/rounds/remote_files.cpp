@@ -50,7 +50,9 @@ class RemoteFiles final : public Files {
         const std::uint64_t count = std::min<std::uint64_t>(kBlockBytes, bytes - done);
         const Message reply = files_.call({FileOperation::kRead, path_, offset + done, count});
         if (reply.payload->size() != count) {
-          throw Error(SK_ERROR_IO, "{} ended early while it was read", path_.string());
+          throw Error(SK_ERROR_IO,
+                      "{} ended early while it was read; copy it again if it is cut short",
+                      path_.string());
         }
         visit(std::as_bytes(std::span(*reply.payload)));
       }

@@ -77,9 +77,10 @@ void Save::run() {
   const bool is_trial = rounds_.spec().occasion == Occasion::kTrial;
   if (!is_trial) job_.set_latest({target_, target.id});
   if (outcome.flaw) {
-    return rounds_.qualify_outcome(Error(SK_ERROR_IO,
-                                         "{} was saved, but {}. Nothing was pruned for it.",
-                                         target_.filename().string(), *outcome.flaw));
+    return rounds_.qualify_outcome(
+        Error(SK_ERROR_IO,
+              "{} was saved, but {}. Nothing was pruned for it. Check the disk, and save again",
+              target_.filename().string(), *outcome.flaw));
   }
   const SaveReport report = rounds_.stop_stopwatch(outcome.bytes);
   if (rounds_.rank() != rounds_.callers().front()) return;

@@ -320,7 +320,7 @@ class Keeper:
             if one not in present:
                 raise RefusedError(
                     f"units has {one!r}, which is neither a module of the model nor the class of "
-                    "one"
+                    "one; pass classes such as that of its blocks"
                 )
         if unit_size is not None and unit_size < 1:
             raise RefusedError(f"unit_size is {unit_size}, but it counts elements, from 1")

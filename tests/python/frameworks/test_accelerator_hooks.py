@@ -2,6 +2,7 @@
 
 import logging
 import os
+import traceback
 from pathlib import Path
 
 import peft
@@ -291,7 +292,10 @@ def test_what_a_hook_logs_or_raises_has_no_staging_path():
         accelerator = make_accelerator("ddp")
         accelerator.prepare(torch.nn.Linear(2, 2))
         accelerator.register_save_state_pre_hook(hook if rank == 0 else lambda *_: None)
-        return error_of(accelerator.save_state, "run/best"), logged[:2]
+        with pytest.raises(shardkeep.Error) as raised:
+            accelerator.save_state("run/best")
+        assert "_shardkeep-" not in "".join(traceback.format_exception(raised.value))
+        return str(raised.value), logged[:2]
 
     (first, lines), (second, _) = run(2, rank_main)
     assert lines == ["weights saved in best/unet", "config saved in best/100%.json"]

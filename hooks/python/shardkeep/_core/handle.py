@@ -233,7 +233,7 @@ _name_to_c = functools.lru_cache(_optional)  # for every step
 
 def _select(name: str, keys: list[str] | None) -> abi.Selection:
     if keys == []:
-        raise RefusedError(f"keys is empty, so it matches no tensor of '{name}'")
+        raise RefusedError(f"keys is empty, so it matches no tensor of '{name}'; pass None for all")
     return abi.Selection(
         object=to_c(name), patterns=names_to_c(keys or []), pattern_count=len(keys or [])
     )

@@ -28,7 +28,7 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
         weight = shardkeep.read("checkpoints")["model/head.weight"]
     """
     if rank is not None and rank < 0:
-        raise RefusedError(f"there is no rank {rank}")
+        raise RefusedError(f"there is no rank {rank}; give a number from 0")
     keep_interrupts()
     tensors: dict[str, torch.Tensor] = {}
 

@@ -15,7 +15,7 @@ from shardkeep._core.handle import Callers, StrPath
 from shardkeep._core.saving import Saving
 from shardkeep._engines.own import own_weight
 from shardkeep._extension.casts import route_casts
-from shardkeep._extension.hook_logs import naming_the_checkpoint
+from shardkeep._extension.hook_logs import name_the_checkpoint_in, naming_the_checkpoint
 from shardkeep._extension.model import Model, is_plain
 from shardkeep._ffi.abi import Flag, Moment
 from shardkeep._runtime.tracking import Tracking
@@ -273,8 +273,10 @@ class Integration:
         tracking.registry.warn_of_unseen_training()
         objects = tracking.registry.objects
         before = {name: one.omission for name, one in objects.items()}
+        staged: list[str] = []
 
         def attach(directory: str, callers: Callers) -> None:
+            staged.append(directory)
             with naming_the_checkpoint(directory):
                 omissions = hook(directory, callers) or {}
             for name, omitted in omissions.items():
@@ -290,6 +292,10 @@ class Integration:
             return tracking.core.save_with(
                 attach, path, least_number=least_number, keep=keep, spared=spared
             )
+        except Exception as error:
+            for directory in staged:
+                name_the_checkpoint_in(error, directory)
+            raise
         finally:
             for name, omission in before.items():
                 objects[name].omission = omission

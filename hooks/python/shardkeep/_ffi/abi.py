@@ -338,7 +338,7 @@ def to_c(text: str | os.PathLike[str]) -> bytes:
         raise RefusedError(f"expected a string or a path, not {text!r}")
     encoded = os.fsencode(text) if isinstance(text, os.PathLike) else text.encode(errors=_ESCAPE)
     if b"\0" in encoded:
-        raise RefusedError(f"{text!r} has a NUL character in it")
+        raise RefusedError(f"{text!r} has a NUL character in it; choose a name without one")
     return encoded
 
 

@@ -38,9 +38,15 @@ def as_live(folder: Path, stored: dict[str, Any], reading: Reading) -> dict[str,
         dtype=elements.most_common(1)[0][0],
         output_loading_info=True,
     )
-    reading.warn(f"the weights have been given the keys that {model_class.__name__} has in memory")
+    reading.warn(
+        f"the weights have been given the keys that {model_class.__name__} has in memory. "
+        "No action is needed"
+    )
     if unknown := sorted(found["unexpected_keys"]):
-        reading.warn(f"left out, as no part of that class: {', '.join(unknown)}")
+        reading.warn(
+            f"left out, as no part of that class: {', '.join(unknown)}. "
+            "If the model needs them, correct `architectures` in its config"
+        )
     return {key: one for key, one in model.state_dict().items() if key not in found["missing_keys"]}
 
 

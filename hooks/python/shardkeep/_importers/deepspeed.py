@@ -50,7 +50,10 @@ def read(folder: Path, reading: Reading) -> Contents:
         partitions = Partitions(tag, engine, is_stage3, reading)
         optimizer, outer = partitions.join(state), partitions.outer
     elif engine.get("param_shapes"):
-        reading.warn(f"{tag} has no *_optim_states.pt, so no optimizer state and no fp32 masters")
+        reading.warn(
+            f"{tag} has no *_optim_states.pt, so no optimizer state and no fp32 masters. "
+            "Copy those files too, or load the result with only=['model']"
+        )
     elif outer and not is_stage3:
         optimizer = _without_zero(outer, Model.of(state), reading)
     if is_stage3:
@@ -69,7 +72,10 @@ def read(folder: Path, reading: Reading) -> Contents:
         contents.objects["client_state"] = Other(client)
     for key in ("data_sampler", "random_ltd"):
         if engine.get(key):
-            reading.warn(f"the state of DeepSpeed's {key} is left out, so it starts afresh")
+            reading.warn(
+                f"the state of DeepSpeed's {key} is left out, so it starts afresh. "
+                "If that matters, resume with DeepSpeed itself"
+            )
     return contents
 
 
@@ -79,7 +85,7 @@ def _without_zero(outer: dict[str, Any], model: Model, reading: Reading) -> Opti
     if "fp32_groups" not in outer:
         reading.warn(
             "the optimizer is left out: in 16 bits without ZeRO, DeepSpeed packs its state without "
-            "saying of which weights"
+            "saying of which weights. Load the result with only=['model']"
         )
         return None
     optimizer = Optimizer.of(outer["optimizer_state_dict"], [model])
@@ -112,7 +118,7 @@ def _complete_stage3(
     if absent:
         reading.warn(
             f"DeepSpeed did not save {len(absent)} weights that were in no optimizer, such as "
-            f"{absent[0]}"
+            f"{absent[0]}. Have the script load those from the base model"
         )
 
 

@@ -89,7 +89,7 @@ class _Folder:
         if len(ranks) > 1:
             self.reading.warn(
                 f"the RNG state of its {len(ranks)} ranks is left out, so each rank goes on from "
-                "the script's seed"
+                "the script's seed. No action is needed unless a resume must be exact"
             )
         elif ranks:
             stored = self.reading.load(ranks[0])
@@ -104,14 +104,19 @@ class _Folder:
     def finish(self) -> Contents:
         self.add_other("@scaler", "scaler.pt")
         for path in self.take_all(*_DATA_POSITIONS):
-            self.reading.warn(f"{path.name} is left out, so that dataloader starts afresh")
+            self.reading.warn(
+                f"{path.name} is left out, so that dataloader starts afresh. To go on "
+                "within the epoch, call skip_first_batches"
+            )
         if stray := sorted(filter(_NUMBERED_STATE.fullmatch, self._unread)):
             raise Error(
                 f"{self.path} has {stray[0]}, but lacks the one before it or has the same object "
                 "in another form too"
             )
         if not any(isinstance(one, Optimizer) for one in self.contents.objects.values()):
-            self.reading.warn("the source has no optimizer state")
+            self.reading.warn(
+                "the source has no optimizer state, so load the result with only=['model']"
+            )
         self.contents.attached = [self.path / name for name in sorted(self._unread)]
         return self.contents
 
@@ -140,7 +145,10 @@ def read_accelerate(path: Path, reading: Reading) -> Contents:
         counters = {"step": reading.load(ranks[0]).get("step", 0), "ranks": len(ranks)}
         folder.contents.objects["@accelerator"] = Other(counters)
     else:
-        reading.warn("the source has no random_states_0.pkl, so its save may not have finished")
+        reading.warn(
+            "the source has no random_states_0.pkl, so its save may not have finished. "
+            "Take an older one if in doubt"
+        )
     keys = ("random_state", "numpy_random_seed", "torch_manual_seed")
     folder.add_streams(ranks, keys, "torch_cuda_manual_seed")
     return folder.finish()
@@ -199,5 +207,6 @@ def _add_models_of_hooks(folder: _Folder) -> None:
         folder.contents.objects[numbered("model", index)] = Model({}, Notes(by_hooks=True))
     folder.reading.warn(
         f"the weights are only in files that a save hook wrote, such as "
-        f"{min(files).relative_to(folder.path)}. These are copied, for the script's load hook"
+        f"{min(files).relative_to(folder.path)}. These are copied, for the script's load hook, "
+        "so keep that hook"
     )

@@ -72,7 +72,10 @@ def _describe(contents: Contents, warn: Callable[[str], None]) -> list[Descripti
                 raise
             warn(f"'{name}' is left out: {error}")
         if isinstance(one, Model) and one.lacks_frozen:
-            warn(f"the source lacks the frozen weights of '{name}'; a load leaves them as they are")
+            warn(
+                f"the source lacks the frozen weights of '{name}'; a load leaves them as "
+                "they are, so have the script load its base model first"
+            )
     return descriptions
 
 

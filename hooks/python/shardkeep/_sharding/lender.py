@@ -86,7 +86,8 @@ class Lender:
     def _split(self, size: int, stride: int, group: Any) -> None:
         if size < 1 or stride < 1 or self.ranks % (size * stride):
             raise RefusedError(
-                f"{self.ranks} ranks do not divide into groups of {size}, {stride} apart"
+                f"{self.ranks} ranks do not divide into groups of {size}, {stride} apart; "
+                "run on a multiple of that size, or choose another strategy"
             )
         self._shapes.append((size, stride))
         group[0] = len(self._shapes)

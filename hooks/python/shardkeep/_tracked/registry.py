@@ -152,7 +152,8 @@ class Registry:
         is_optimizer = isinstance(one, torch.optim.Optimizer) or deepspeed.is_optimizer_wrapper(one)
         if isinstance(self.objects.get(name), TrackedOptimizer) and not is_optimizer:
             raise RefusedError(
-                f"'{name}' is tracked as an optimizer, so only another can replace it"
+                f"'{name}' is tracked as an optimizer, so only another can replace it; "
+                "give this object another name"
             )
         if is_optimizer:
             if declared:
@@ -167,11 +168,13 @@ class Registry:
             return TrackedStreams(name, random_streams.RandomStates({"generator": one}), self._rank)
         if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
             hint = (
-                "; use torchdata's StatefulDataLoader" if isinstance(one, data.DataLoader) else ""
+                "use torchdata's StatefulDataLoader"
+                if isinstance(one, data.DataLoader)
+                else "give it both"
             )
             raise RefusedError(
                 f"'{name}' is a {type(one).__qualname__}, which lacks state_dict() or "
-                f"load_state_dict(){hint}"
+                f"load_state_dict(); {hint}"
             )
         if declared or isinstance(one, _DATA_SOURCES):
             return TrackedPerRank(name, one, not declared or given._needs_copy)

@@ -121,7 +121,10 @@ class _Encoder:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
             return self._encode_numpy(value, name)
         if depth >= _MAX_DEPTH:
-            raise RefusedError(f"{name} is nested more than {_MAX_DEPTH} deep, or contains itself")
+            raise RefusedError(
+                f"{name} is nested more than {_MAX_DEPTH} deep, or contains itself; "
+                "have state_dict() give a flatter form"
+            )
         return self._encode_container(value, name, depth + 1)
 
     def _encode_container(self, value: Any, name: str, depth: int) -> Any:

@@ -117,7 +117,8 @@ class KeptBuffers:
                 large.copied_until = math.inf
                 logger.warning(
                     "the buffer %s/%s was changed before Shardkeep had read it, so a resume from "
-                    "this step may not be exact. From now on it is copied at each step",
+                    "this step may not be exact. From now on it is copied at each step, so "
+                    "save again after the next",
                     *(shown(name), key),
                 )
 

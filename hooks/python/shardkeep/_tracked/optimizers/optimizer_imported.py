@@ -94,7 +94,8 @@ def _in_order(name: str, layout: Layout) -> list[list[Hashable]]:
         return groups
     logger.warning(
         "'%s' was imported without names, and FSDP1's flat parameters have an order of their own, "
-        "so its state is taken to be in the order of the bare model's parameters()",
+        "so its state is taken to be in the order of the bare model's parameters(). If the old "
+        "optimizer had another order, leave it out with only=[...]",
         name,
     )
     weights = (one for model in layout.models for one in model.structure.weights.values())
