@@ -29,27 +29,27 @@ void ReplicaCheck::note_tracked(const Names& optimizers) {
 }
 
 void ReplicaCheck::restart() {
-  for (auto& [optimizer, counts] : counts_) counts.steps = counts.start = 0;
+  ++restarts_;
+  for (auto& [optimizer, counts] : counts_) counts = {.has_warned = counts.has_warned};
 }
 
 void ReplicaCheck::before_step(const Object& optimizer) {
   if (!is_on_) return;
   Counts& counts = counts_[optimizer.name];
+  ++counts.fences;
   if (std::ranges::count(kComparedSteps, counts.steps - counts.start + 1) > 0) {
     Replicas replicas = sample(optimizer.name);
-    // Ranks that have come to differ in either count are not compared with each other.
-    replicas.number = ++counts.comparisons << 40 | counts.steps;
+    replicas.number = restarts_ << 40 | counts.fences;
     const ReplicaVerdict verdict = agent_.compare(replicas);
     if (!verdict.difference.empty()) {
-      throw Error(
-          SK_ERROR_RANKS,
-          "the weights that '{}' steps are not sharded, yet they or its state are not the "
-          "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
-          "in DDP or FSDP, or make such weights DTensors. DDP leaves out a weight that is frozen "
-          "when it wraps the model, so wrap it again after unfreezing one. If one rank's weights "
-          "will do "
-          "for all, as with local SGD, set checkpoint.check_replicas = false",
-          optimizer.name, verdict.difference);
+      throw Error(SK_ERROR_RANKS,
+                  "the weights that '{}' steps are not sharded, yet they or its state are not the "
+                  "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
+                  "in DDP or FSDP, or make such weights DTensors. DDP leaves out a weight that is "
+                  "frozen when it wraps the model, so wrap it again after unfreezing one. If one "
+                  "rank's weights will do for all, as with local SGD, set "
+                  "checkpoint.check_replicas = false",
+                  optimizer.name, verdict.difference);
     }
     if (!verdict.lacking.empty()) {
       const std::string lack =

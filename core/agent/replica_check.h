@@ -25,8 +25,8 @@ class ReplicaCheck {
  private:
   struct Counts {
     std::int64_t steps = 0;
-    std::int64_t start = 0;  // the step from which those that are compared are counted
-    std::int64_t comparisons = 0;
+    std::int64_t start = 0;   // the step from which those that are compared are counted
+    std::int64_t fences = 0;  // also those of steps that were refused
     bool has_warned = false;
   };
 
@@ -34,6 +34,7 @@ class ReplicaCheck {
 
   Agent& agent_;
   const bool is_on_;
+  std::int64_t restarts_ = 0;
   std::map<std::string, Counts> counts_;
 };
 

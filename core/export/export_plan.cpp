@@ -52,10 +52,9 @@ void fill_folder(ExportFolder& folder, std::vector<WantedTensor> wanted, const I
   std::map<std::string, std::string_view> first_keys;
   for (const auto& [key, given, may_be_left_out] : wanted) {
     if (!keys.insert(key).second) {
-      throw Error(
-          SK_ERROR_MISMATCH,
-          "{}/{} cannot be exported, since its key is taken; leave one of the two out with --keys",
-          object, key);
+      throw Error(SK_ERROR_MISMATCH,
+                  "{}/{} cannot be exported, since its key is taken; choose keys that leave it out",
+                  object, key);
     }
     const std::optional<Conversion> source = read_conversion(given, find);
     if (!source) continue;

@@ -49,10 +49,7 @@ PyObject* call_fallible(PyObject* parts, PyObject* arguments) {
 
 PyObject* call_infallible(PyObject* function, PyObject* arguments) {
   PyObject* const result = PyObject_CallObject(function, arguments);
-  if (result != nullptr) return result;
-  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) return raise_later(take_exception());
-  PyErr_WriteUnraisable(function);
-  return Py_BuildValue("");
+  return result != nullptr ? result : raise_later(take_exception());
 }
 
 // As sys.unraisablehook. With no frame the interpreter is exiting, and nothing is left to

@@ -13,19 +13,16 @@ struct PyMethodDef {
   const char* doc;
 };
 
-extern PyObject* PyExc_Exception;
 extern PyObject* PyExc_KeyboardInterrupt;
 
 int Py_AddPendingCall(int (*function)(void*), void* argument);
 PyObject* Py_BuildValue(const char* format, ...);
 void Py_DecRef(PyObject* object);
 PyObject* PyCFunction_NewEx(PyMethodDef* method, PyObject* self, PyObject* module);
-int PyErr_ExceptionMatches(PyObject* type);
 void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
 int PyErr_GivenExceptionMatches(PyObject* given, PyObject* type);
 void PyErr_NormalizeException(PyObject** type, PyObject** value, PyObject** traceback);
 void PyErr_SetObject(PyObject* type, PyObject* value);
-void PyErr_WriteUnraisable(PyObject* culprit);
 PyObject* PyEval_GetFrame();
 int PyException_SetTraceback(PyObject* exception, PyObject* traceback);
 int PyGILState_Ensure();

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random
+import types
 from pathlib import Path
 
 import datasets
@@ -73,7 +74,29 @@ class Drawing:
         yield first.random() + second.random() + torch.rand((), generator=third).item()
 
 
+class Rebuilt(data.Sampler):
+    """It has a helper, a parameter and a table, and makes an inner sampler and a generator late."""
+
+    def __init__(self):
+        self.helper, self.rng = types.SimpleNamespace(passes=0), None
+        self.shift = torch.nn.Parameter(torch.zeros((), dtype=torch.int64), requires_grad=False)
+        self.table = np.array([(i, b"x") for i in range(SAMPLES)], [("index", int), ("tag", "S1")])
+        self.inner = data.SequentialSampler(range(SAMPLES))
+
+    def __len__(self):
+        return SAMPLES
+
+    def __iter__(self):
+        self.helper.passes += 1
+        self.shift += self.helper.passes
+        self.rng = np.random.default_rng(int(self.shift))
+        self.rng.shuffle(self.table)
+        self.inner = data.SequentialSampler(range(SAMPLES))
+        return (int(self.table["index"][place]) for place in self.inner)
+
+
 LOADERS = {
+    "own sampler with helpers": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=Rebuilt())},
     "own sampler of objects": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=ByName())},
     "own sampler": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=Counting())},
     "own generator": {
@@ -141,6 +164,25 @@ def test_a_loader_in_one_process_resumes_too(loader):
     assert run(1, lambda rank: list(resumed(rank))) == [
         [after(step, unbroken)[0] for step in (3, 10, 13)]
     ]
+
+
+def test_a_list_that_a_sampler_shares_stays_shared_and_the_scripts_settings_stay_its_own():
+    def loop(note):
+        sampler, settings = Counting(), {"note": note}
+        sampler.settings, order = settings, sampler.order
+        made = Loop("local", 0, loader=lambda: data.DataLoader(Noisy(), 2, sampler=sampler))
+        settings["steps"] = 12
+        return made, sampler, order, settings
+
+    def resume(_):
+        made, sampler, order, settings = loop("second")
+        made.accelerator.load_state("step-12")
+        assert sampler.order is order
+        assert sampler.settings is settings
+        return order != sorted(order), settings["note"]
+
+    run(1, lambda _: loop("first")[0].run_to(12, None, (12,)))
+    assert run(1, resume) == [(True, "second")]
 
 
 def test_a_sampler_whose_place_cannot_be_stored_gets_a_warning():

@@ -450,6 +450,28 @@ def test_a_forward_that_fails_at_the_gate_can_be_made_again(ending):
     run(2, script)
 
 
+def test_what_a_signals_handler_raises_in_a_backward_is_not_lost_at_the_gate():
+    over = Signal()
+
+    def script(rank):
+        job = Job("ddp")
+        with job.keeper():
+            job.train(3)
+            loss = job.loss()
+            if rank == 1:
+                signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+                # No Python code runs between this hook and the gate.
+                send = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGUSR1.value)
+                send.func.restype, send.func.argtypes = None, [ctypes.c_int, ctypes.py_object]
+                loss.grad_fn.register_prehook(send)
+                with pytest.raises(ZeroDivisionError):
+                    loss.backward()
+                over.set()
+            over.wait()
+
+    run(2, script)
+
+
 def test_ctrl_c_ends_the_wait_and_the_job_can_go_on():
     interrupted = Signal()
 

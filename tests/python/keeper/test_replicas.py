@@ -70,7 +70,7 @@ def test_the_one_weight_that_fsdp_ignores_and_nobody_averages_is_named_despite_a
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
 @pytest.mark.parametrize("is_added", [False, True])
 def test_a_layer_that_is_unfrozen_long_after_ddp_wrapped_it_is_refused_at_once(kind, is_added):
-    def script(_):
+    def script(rank):
         bare = seeded()
         bare.head.requires_grad_(False)
         model = wrap(bare, "ddp")
@@ -78,6 +78,8 @@ def test_a_layer_that_is_unfrozen_long_after_ddp_wrapped_it_is_refused_at_once(k
         with shardkeep.Keeper() as keeper:
             keeper.track(model=model, optimizer=optimizer)
             for step in range(21):
+                if step == 18 and rank == 0:
+                    assert not optimizer.state[bare.head.weight]  # which makes an empty entry
                 if step == 20:
                     bare.head.requires_grad_(True)
                     if is_added:

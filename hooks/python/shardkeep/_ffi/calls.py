@@ -77,7 +77,7 @@ def infallible(function: Callable[..., None]) -> Any:
 
 
 def in_any_case(function: Callable[..., Any]) -> Any:
-    """Gives None if the function raises. An interrupt in it is raised again afterwards."""
+    """Gives None if it raises, as a signal's handler may in it. That is raised again afterwards."""
     return helpers.shardkeep_infallible(function)
 
 

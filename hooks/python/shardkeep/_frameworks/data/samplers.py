@@ -2,14 +2,18 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+import marshal
+import sys
+from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from shardkeep._frameworks.data import loaders
-from shardkeep._frameworks.data.attributes import Codec, UnknownValueError
+from shardkeep._frameworks.data.attributes import Codec, UnknownValueError, is_sampler, refill
 from shardkeep.extend import RandomStates
 
 logger = logging.getLogger("shardkeep")
@@ -17,6 +21,7 @@ logger = logging.getLogger("shardkeep")
 # Theirs go by a seed, a generator or set_epoch(), which are restored in other ways.
 _LIBRARIES = ("torch.", "torchdata.", "accelerate.", "transformers.")
 _LOST = b"null"
+_REFILLED = (list, dict, set, deque, np.ndarray, torch.Tensor)
 _MOST_INNER = 64  # in one list or dict. A longer one is of samples.
 
 State = dict[str, torch.Tensor]
@@ -30,14 +35,15 @@ class SamplerState:
 
     def __init__(self, loader: Any) -> None:
         self._dataset = loader.dataset
-        self._holders: dict[str, Any] = {}
-        outer = {"sampler": loaders.sampler_of(loader), "batcher": loaders.batcher_of(loader)}
-        self._not_inner = {id(one) for one in (*outer.values(), self._dataset)}
-        for name, one in outer.items():
-            if hasattr(one, "__dict__") and not type(one).__module__.startswith(_LIBRARIES):
-                self._add(name, one)
-        self._codec = Codec(value for _, value in self._attributes())
+        self._outer = {"sampler": loaders.sampler_of(loader), "batcher": loaders.batcher_of(loader)}
+        self._codec = Codec()
+        self._known: dict[str, tuple[int, bytes]] = {}  # the last texts, by a hash of their values
+        # What others hold too, such as a trainer or its arguments, is not the sampler's to restore.
+        self._own: set[int] = set()
+        holders = self._holders(is_first=True).items()
+        self._first_values = {f"{n}.{k}": v for n, one in holders for k, v in vars(one).items()}
         self._first = self._read()
+        self._codec.takes_first_values = False
         self._has_warned = False
 
     def state_dict(self) -> State:
@@ -51,16 +57,16 @@ class SamplerState:
         """None is of a checkpoint that does not tell."""
         if state is None:
             return
-        now, lost = self._read(), []
+        now, holders, lost = self._read(), self._holders(), []
+        first = {key: text for key, text in self._first.items() if key in now}
         stored = {key: text.numpy().tobytes() for key, text in state.items()}
-        for key, text in (self._first | stored).items():
+        for key, text in (first | stored).items():
             name, _, attribute = key.rpartition(".")
-            if name not in self._holders:
+            if name not in holders or (text != _LOST and text == now.get(key)):
                 continue
-            attributes = vars(self._holders[name])
+            attributes = vars(holders[name])
             try:
-                if text == _LOST or text != now.get(key):
-                    attributes[attribute] = self._decode(text, attributes.get(attribute))
+                attributes[attribute] = self._decode(key, text, attributes.get(attribute))
             except UnknownValueError:
                 lost.append(key)
         if lost and not self._has_warned:
@@ -71,41 +77,79 @@ class SamplerState:
                 ", ".join(lost),
             )
 
-    def _add(self, name: str, holder: Any) -> None:
-        """With the samplers that it wraps."""
-        self._not_inner.add(id(holder))
-        self._holders[name] = holder
-        for key, value in vars(holder).items():
-            is_few = isinstance(value, list | tuple | dict) and len(value) <= _MOST_INNER
-            items = value.values() if isinstance(value, dict) else value
-            for place, one in enumerate(items if is_few else [value]):
-                if _is_sampler(one) and id(one) not in self._not_inner:
-                    self._add(f"{name}.{key}[{place}]" if is_few else f"{name}.{key}", one)
+    def _holders(self, *, is_first: bool = False) -> dict[str, Any]:
+        """The script's samplers, those within them, and the helpers that are theirs alone."""
+        seen = set(map(id, (*self._outer.values(), self._dataset)))
+        pending = [
+            (name, one)
+            for name, one in self._outer.items()
+            if hasattr(one, "__dict__") and not type(one).__module__.startswith(_LIBRARIES)
+        ]
+        for name, holder in pending:
+            for key in vars(holder):
+                if is_first and sys.getrefcount(vars(holder)[key]) <= 2:
+                    self._own.add(id(vars(holder)[key]))
+                for place, one in self._inner_holders(vars(holder)[key]):
+                    if id(one) not in seen:
+                        seen.add(id(one))
+                        pending.append((f"{name}.{key}{place}", one))
+        return dict(pending)
 
-    def _attributes(self) -> Iterator[tuple[str, Any]]:
-        for name, holder in self._holders.items():
-            for key, value in vars(holder).items():
-                # The loader's generators, which are restored apart, have these.
-                is_apart = "." not in name and isinstance(value, RandomStates.TYPES)
-                if value is not self._dataset and not is_apart:
-                    yield f"{name}.{key}", value
+    def _inner_holders(self, value: Any) -> list[tuple[str, Any]]:
+        """Each with its place in the value."""
+        if isinstance(value, list | tuple | dict):
+            items = value.values() if isinstance(value, dict) else value
+            few = items if len(value) <= _MOST_INNER else ()
+            return [(f"[{place}]", one) for place, one in enumerate(few) if is_sampler(one)]
+        is_helper = id(value) in self._own and hasattr(value, "__dict__") and not callable(value)
+        is_other = isinstance(value, (Iterable, data.Dataset, *RandomStates.TYPES))
+        return [("", value)] if is_sampler(value) or (is_helper and not is_other) else []
 
     def _read(self) -> dict[str, bytes]:
-        return {key: self._encode(value) for key, value in self._attributes()}
+        texts = {}
+        for name, holder in self._holders().items():
+            for attribute, value in vars(holder).items():
+                key = f"{name}.{attribute}"
+                is_first = value is self._first_values.get(key)
+                # The loader's generators, which are restored apart, have these.
+                is_apart = name in self._outer and isinstance(value, RandomStates.TYPES)
+                is_shared = is_first and id(value) not in self._own
+                if is_apart or value is self._dataset or (is_shared and _is_settings(value)):
+                    continue
+                text = self._recall(key, value)
+                is_refilled = is_first and isinstance(value, _REFILLED)
+                texts[key] = b"[%d,%s]" % (is_refilled, text) if text else _LOST
+        return texts
+
+    def _recall(self, key: str, value: Any) -> bytes:
+        """A table of all samples is slow to encode, and mostly stays as it is."""
+        try:
+            glance = hash(marshal.dumps(value, 2)) if type(value) in (list, dict) else None
+        except ValueError:  # it has objects
+            glance = None
+        if glance is None:
+            return self._encode(value)
+        if key not in self._known or self._known[key][0] != glance:
+            self._known[key] = glance, self._encode(value)
+        return self._known[key][1]
 
     def _encode(self, value: Any) -> bytes:
+        """Empty if it cannot be stored."""
         try:
-            return json.dumps([self._codec.encode(value)]).encode()
+            return json.dumps(self._codec.encode(value)).encode()
         except (UnknownValueError, RecursionError):
-            return _LOST
+            return b""
 
-    def _decode(self, text: bytes, live: Any) -> Any:
+    def _decode(self, key: str, text: bytes, live: Any) -> Any:
+        """One that was changed in place is restored so, since the script may hold it too."""
         if text == _LOST:
             raise UnknownValueError
-        return self._codec.decode(json.loads(text)[0], live)
+        is_refilled, node = json.loads(text)
+        value = self._codec.decode(node, live)
+        return refill(self._first_values.get(key), value) if is_refilled else value
 
 
-def _is_sampler(one: object) -> bool:
-    """A loader takes any iterable for one."""
-    is_data = hasattr(one, "__getitem__") or isinstance(one, data.DataLoader)
-    return isinstance(one, Iterable) and hasattr(one, "__dict__") and not is_data
+def _is_settings(value: Any) -> bool:
+    """A script may fill its table of them in late, and change it for a resume."""
+    is_table = isinstance(value, dict) and len(value) <= _MOST_INNER
+    return is_table and any(isinstance(one, str) for one in value.values())

@@ -1,4 +1,4 @@
-"""A few bytes that stand for a tensor, and so tell of a rewrite that moves no version."""
+"""Samples and checksums of tensors, which tell of a difference that no version shows."""
 
 import ctypes
 from collections import defaultdict

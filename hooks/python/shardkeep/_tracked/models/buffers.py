@@ -9,7 +9,6 @@ Where there is no room for a copy, a large buffer is read in place like a weight
 to change. Its copies then go to a temporary file if the pool cannot hold them.
 """
 
-import contextlib
 import logging
 import math
 import tempfile
@@ -156,6 +155,7 @@ class BufferCopies:
         self._marks = 0
         self.policy = CopyPolicy()
         self._spent_bytes = 0
+        self._has_files = True  # until one cannot be written
         self._on_host: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.bytes_on_host = 0  # in the copies that the last mark and earlier ones still hold
 
@@ -254,9 +254,16 @@ class BufferCopies:
         if not self.policy.pool_bytes or devices.number_of(buffer):
             return buffer.clone()
         self.bytes_on_host = sum(one.nbytes for one in self._on_host.values())
-        if self.bytes_on_host + buffer.nbytes > self.policy.pool_bytes / 2:
-            with contextlib.suppress(OSError):  # a full disk must not end the training
+        if self._has_files and self.bytes_on_host + buffer.nbytes > self.policy.pool_bytes / 2:
+            try:
                 return _copy_to_file(buffer)
+            except (OSError, RuntimeError) as error:  # a full disk must not end the training
+                self._has_files = False
+                logger.warning(
+                    "copies of buffers will exceed checkpoint.pool_mib, since they cannot go to "
+                    "temporary files (%s). Set TMPDIR to a disk with room",
+                    error,
+                )
         copy = buffer.clone()
         self._on_host[id(copy)] = copy
         return copy

@@ -59,7 +59,7 @@ class TrackedOptimizer(Tracked):
         self._models = models
         self.has_stepped = False
         self._is_compared = False  # between ranks, for its whole weights
-        self._stepped_weights = 0
+        self._stepped_weights, self._has_state = 0, False
         self._dtypes: object = None  # of the weights, when they last suited the state
         inner = zero_redundancy.inner_optimizer(name, optimizer)
         self.is_zero = inner is not None
@@ -81,11 +81,16 @@ class TrackedOptimizer(Tracked):
 
     def has_new_state(self) -> bool:
         """Since the last call: its first, or that of more weights which ranks must have alike."""
-        count = len(self.stateful.state)
+        state = self.stateful.state
         if not self._is_compared:
-            count = min(count, 1)
-        elif not count:  # as for plain SGD
-            count = sum(one.requires_grad for one in self.parameters())
+            count = min(len(state), 1)
+        elif len(state) == self._stepped_weights > 0 and self._has_state:
+            return False
+        else:
+            # A script that only looks for a weight's state leaves an empty one.
+            count = sum(map(bool, state.values()))
+            self._has_state = count > 0
+            count = count or sum(one.requires_grad for one in self.parameters())  # plain SGD
         before, self._stepped_weights = self._stepped_weights, count
         return count > before
 
