@@ -227,3 +227,23 @@ def test_a_changing_buffer_that_is_larger_than_the_pool_is_copied_to_a_file():
     for rank, (extra, values) in enumerate(run(2, rank_main)):
         assert values == [4 + 3 * rank]
         assert extra < 48
+
+
+@pytest.mark.parametrize("first_edit", [0, SETTLED])
+def test_a_few_rows_that_are_written_through_data_are_saved(first_edit):
+    def rank_main(rank):
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("bank", torch.zeros(LARGE))
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model)
+            for mark in range(first_edit + 3):
+                if mark >= first_edit:
+                    model.bank.data[1000 + mark] = rank + 1
+                keeper.mark()
+            keeper.save("saved").wait() if rank == 0 else None
+            dist.barrier()
+            model.bank.zero_()
+            keeper.load("saved")
+            return model.bank.sum().item()
+
+    assert run(2, rank_main) == [3, 6]

@@ -2,8 +2,8 @@
 
 Small ones are packed, in one operation for each dtype and device. Large ones, such as attention
 masks, are copied again only when they have changed. A change through `.data` moves no version, and
-the host must not wait for a GPU at every step. So there a mark only queues samples, and a save and
-ever rarer marks compare every byte. A buffer that they catch is from then on always copied.
+a step has no time to compare every byte, or to wait for a GPU. So a mark only queues samples, and a
+save and ever rarer marks compare all. A buffer that they catch is from then on always copied.
 
 Where there is no room for a copy, a large buffer is read in place like a weight, until it is seen
 to change. Its copies then go to a temporary file if the pool cannot hold them.
@@ -39,7 +39,7 @@ _ALWAYS_COPIED_BYTES = 64 * 1024
 # But however many there are, only those up to the first size or within the second are all copied.
 _TINY_BYTES = 1024
 _LEAST_PACKED_BYTES = 2 << 20
-# These marks compare a GPU's buffers, and after them each whose number is a power of two.
+# These marks compare whole buffers, and after them each whose number is a power of two.
 _FIRST_MARKS = 16
 # For each model's copies of large buffers that have never changed.
 _MOST_SPARE_BYTES = 64 << 20
@@ -82,7 +82,7 @@ class _Large:
 
 @dataclass
 class _Reused:
-    """A GPU's buffer whose copy is from an earlier mark."""
+    """A buffer whose copy is from an earlier mark."""
 
     key: str
     get: Getter
@@ -233,21 +233,18 @@ class BufferCopies:
     def _copy_large(self, key: str, buffer: Tensor) -> tuple[Tensor, _Large | None]:
         """The second is set if only samples can tell whether the copy is still right."""
         large = self._large[key]
-        is_on_gpu = devices.number_of(buffer) > 0
         is_hard_to_sample = not buffer.is_contiguous() or buffer.is_conj() or buffer.is_neg()
-        if large.is_restless or buffer.is_inference() or (is_on_gpu and is_hard_to_sample):
+        if large.is_restless or buffer.is_inference() or is_hard_to_sample:
             large.signature = large.copy = None
             return self._clone(buffer), None
         signature = _look_at(buffer)
         if large.copy is None or large.signature != signature:
             large.signature, large.copy = signature, self._clone(buffer)
             return large.copy, None
-        if not is_on_gpu:
-            return large.copy, None
         if self._marks > _FIRST_MARKS and self._marks.bit_count() > 1:
             return large.copy, large
         large.is_restless = not _have_same_bytes(buffer, large.copy)
-        return buffer.clone() if large.is_restless else large.copy, None
+        return self._clone(buffer) if large.is_restless else large.copy, None
 
     def _clone(self, buffer: Tensor) -> Tensor:
         """Half of the pool stays for saves."""
