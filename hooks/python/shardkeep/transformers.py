@@ -162,6 +162,8 @@ class Trainer(transformers.Trainer):
         position = self._prepared.positions.of(loop["train_dataloader"])
         is_last = loop["epoch"] + 1 >= self.state.num_train_epochs
         skipped = 0
+        if position and has_length(position.loader):
+            position.epoch_length = loop["steps_in_epoch"]  # even if its sampler has grown since
         if self._loaded_streams is not None and position and position.resume_point():
             if self.args.ignore_data_skip:
                 position.forget()

@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 from torch.utils import data
 
+import trainers
 from frameworks import Script, make_accelerator, tiny_tokenizer
 from ranks import logged, run
 from shardkeep.transformers import Trainer
@@ -265,3 +266,31 @@ def test_a_trainer_on_other_ranks_goes_on_at_the_same_sample_to_its_last_step(be
     rest = order[12 * before : 48]
     assert samples(results)[: len(rest)] == rest
     assert results[0][1] == last
+
+
+def test_a_trainer_whose_sampler_grows_ends_each_epoch_where_the_unbroken_run_did():
+    class Growing(data.Sampler):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 30 * (2 + min(self.epoch, 1))
+
+        def __iter__(self):
+            generator = torch.Generator().manual_seed(self.epoch)
+            return iter(torch.randperm(len(self), generator=generator).tolist())
+
+    class Curriculum(trainers.Trainer):
+        def _get_train_sampler(self, *_):
+            return Growing()
+
+    def train(checkpoint):
+        trainer = trainers.make_trainer("local", Curriculum, max_steps=8)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return trainers.losses_of(trainer)
+
+    unbroken = run(1, lambda _: train(None))
+    for step in (6, 4):
+        assert run(1, lambda _, step=step: train(f"run/checkpoint-{step}")) == unbroken, step

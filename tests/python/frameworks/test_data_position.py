@@ -95,7 +95,31 @@ class Rebuilt(data.Sampler):
         return (int(self.table["index"][place]) for place in self.inner)
 
 
+class Pool:
+    def __init__(self, indices):
+        self.indices, self.taken = list(indices), 0
+
+    def take(self):
+        self.taken += 1
+        return self.indices[self.taken % len(self.indices)]
+
+
+class Balanced(data.Sampler):
+    """It draws from helpers in a list, whose order changes too."""
+
+    def __init__(self):
+        self.pools = [Pool(range(7)), Pool(range(7, SAMPLES))]
+
+    def __len__(self):
+        return SAMPLES
+
+    def __iter__(self):
+        self.pools.reverse()
+        return (self.pools[place % 2].take() for place in range(SAMPLES))
+
+
 LOADERS = {
+    "own sampler with pools": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=Balanced())},
     "own sampler with helpers": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=Rebuilt())},
     "own sampler of objects": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=ByName())},
     "own sampler": {"loader": lambda: data.DataLoader(Noisy(), 2, sampler=Counting())},
@@ -183,6 +207,42 @@ def test_a_list_that_a_sampler_shares_stays_shared_and_the_scripts_settings_stay
 
     run(1, lambda _: loop("first")[0].run_to(12, None, (12,)))
     assert run(1, resume) == [(True, "second")]
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_weights_that_the_loop_gives_its_sampler_are_restored(is_lazy):
+    class Hard(Counting):
+        def __init__(self):
+            self.weights, self.generator = torch.ones(SAMPLES), torch.Generator()
+
+        def __iter__(self):
+            def draw():
+                return int(torch.multinomial(self.weights, 1, generator=self.generator))
+
+            draws = (draw() for _ in range(SAMPLES))
+            return draws if is_lazy else iter(list(draws))
+
+    def train(first):
+        accelerator, sampler, bare = make_accelerator("local"), Hard(), torch.nn.Linear(1, 1)
+        loader = data.DataLoader(range(SAMPLES), 4, sampler=sampler)
+        optimizer = torch.optim.SGD(bare.parameters())
+        _, optimizer, loader = accelerator.prepare(bare, optimizer, loader)
+        if first:
+            accelerator.load_state(f"step-{first}")
+        seen = []
+        while first + len(seen) < 3 * len(loader):
+            for indices in loader:
+                seen.append(indices.tolist())
+                optimizer.step()
+                sampler.weights[7 * (first + len(seen)) % SAMPLES] += 20
+                if not first and len(seen) in saves:
+                    accelerator.save_state(f"step-{len(seen)}")
+        return seen
+
+    saves = 3, SAMPLES // 4, SAMPLES // 4 + 5
+    [unbroken] = run(1, lambda _: train(0))
+    for first in saves:
+        assert run(1, lambda _, first=first: train(first)) == [unbroken[first:]], first
 
 
 def test_a_sampler_whose_place_cannot_be_stored_gets_a_warning():

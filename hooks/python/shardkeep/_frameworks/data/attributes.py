@@ -50,7 +50,9 @@ class Codec:
             np.save(file := io.BytesIO(), value, allow_pickle=False)
             return {"npy": self.encode(file.getvalue())}
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-            return {"torch": self.encode(value.tolist()), "dtype": str(value.dtype)}
+            own = value.detach().cpu().resolve_conj().contiguous().view(-1)
+            bits = own.view(torch.uint8).numpy().tobytes() if len(own) else b""
+            return {"torch": self.encode(bits), "dtype": str(value.dtype), "shape": value.shape}
         if isinstance(value, RandomStates.TYPES) and kind is not random.SystemRandom:
             return {"generator": self.encode(RandomStates({"own": value}).state_dict())}
         if isinstance(value, Iterator):
@@ -81,7 +83,9 @@ class Codec:
             case "torch":
                 dtype = getattr(torch, node["dtype"].removeprefix("torch."))
                 device = live.device if isinstance(live, torch.Tensor) else "cpu"
-                return torch.tensor(self.decode(content), dtype=dtype, device=device)
+                bits = torch.from_numpy(np.frombuffer(self.decode(content), np.uint8).copy())
+                tensor = bits.view(dtype) if len(bits) else bits.to(dtype)
+                return tensor.view(node["shape"]).to(device)
             case "generator" if isinstance(live, RandomStates.TYPES):
                 RandomStates({"own": live}).load_state_dict(self.decode(content))
                 return live

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks.data import identity, loaders, replay, workers
+from shardkeep._frameworks.data.feedback import Feedback
 from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
 from shardkeep._frameworks.data.samplers import SamplerState
 
@@ -69,6 +70,8 @@ class Position:
         self._persistent = workers.Persistent()
         self._sampler = SamplerState(loader)
         self._sampler_at_end: State = {}  # of the last pass; it is too slow to read at each step
+        self._feedback = Feedback(self._sampler)
+        self.epoch_length: int | None = None  # in batches, if the loop takes no more than that
         self._owes_end = self._has_warned = False
         self._trained: _Place | None = None  # None between passes
         self._ended: _Place | None = None  # the last of the pass before
@@ -99,6 +102,8 @@ class Position:
             "generators": place.generators if place else loaders.generators_of(loader).state_dict(),
         }
         state["sampler"] = self._sampler_at_end
+        if feedback := self._feedback.read(self._loop.count_steps()):
+            state["feedback"] = feedback
         if self._persistent.streams:
             state["persistent_workers"] = self._persistent.streams
         # A rank that saves after its loop must agree with those that are read at its last step.
@@ -114,6 +119,7 @@ class Position:
                 "start": place.start,
                 "before_fetch": before.get("process"),
                 "generators_before_fetch": before.get("generators", {}),
+                "feedback_before_fetch": before.get("feedback"),
                 "num_workers": loader.num_workers,
                 "workers": place.workers,
                 "own_place": place.own_place,
@@ -145,6 +151,7 @@ class Position:
             loader.base_dataloader._iterator = None  # so that new ones start, with those streams
             self._persistent = workers.Persistent(state.get("persistent_workers", []))
         self._sampler.load_state_dict(state.get("sampler"))
+        self._feedback.restore(state.get("feedback"))
         self._sampler_at_end = state.get("sampler", {})
         loader.set_epoch(state["epoch"])
         if state["seed"] is not None and hasattr(sampler, "initial_seed"):
@@ -201,7 +208,7 @@ class Position:
         current.start["sampler"] = self._sampler.state_dict()
         if "start" not in pending:
             current.loader = loader
-        elif not current.replay(pending, skipped):
+        elif not current.replay(pending, skipped, self._feedback.restore):
             logger.warning(
                 "an iterable dataset begins with other samples than the one that was saved after "
                 "batch %d, so that position is not used. If it is the same data, give it the "
@@ -264,11 +271,15 @@ class Position:
         try:
             while batches != start.get("end"):
                 before_fetch = replay.read_streams(self.loader)
+                before_fetch["feedback"] = self._feedback.read(self._loop.count_steps())
                 if (batch := current.fetch()) is END:
                     break
                 self._settle()
                 batches += 1
-                is_last = current.loader.end_of_dataloader or batches == start.get("end")
+                is_last = current.loader.end_of_dataloader or batches in (
+                    start.get("end"),
+                    self.epoch_length,
+                )
                 if is_last:
                     self._sampler_at_end = self._sampler.state_dict()
                 generators = loaders.generators_of(self.loader).state_dict()
@@ -292,6 +303,7 @@ class Position:
                     self._warn_if_fetched_ahead(firsts)
                 if resumed and steps_before == steps:
                     _warn_if_skipped_twice(batches - skipped, skipped, self._loop.accumulation())
+                self._feedback.note_batch(steps_before, is_last)
                 try:
                     yield batch
                 finally:

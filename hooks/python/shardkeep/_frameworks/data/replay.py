@@ -101,7 +101,7 @@ class Pass:
             self._batches.close()
             self.loader.end()
 
-    def replay(self, state: State, batches: int) -> bool:
+    def replay(self, state: State, batches: int, feed_back: Callable[[State | None], None]) -> bool:
         """Draws the saved order, and goes on after that many batches.
 
         It loads the last two again, for what they fetch ahead. False for another stream.
@@ -128,6 +128,7 @@ class Pass:
                 if is_exact and done == batches > 1:
                     set_generators(loader, state.get("generators_before_fetch", {}))
                     _process.load_state_dict(state["before_fetch"])
+                    feed_back(state.get("feedback_before_fetch"))
                 self.fetch()
                 is_checked = done == 1 and "first" in stored
                 if is_checked and not identity.begins_alike(stored["first"], self.start["first"]):
@@ -137,6 +138,7 @@ class Pass:
             if not batches:
                 self._start_without_yielding()
         _process.load_state_dict(now["process"])
+        feed_back(state.get("feedback"))
         if is_exact:
             set_generators(loader, state["generators"])
         return True

@@ -5,7 +5,7 @@ import logging
 import marshal
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ logger = logging.getLogger("shardkeep")
 _LIBRARIES = ("torch.", "torchdata.", "accelerate.", "transformers.")
 _LOST = b"null"
 _REFILLED = (list, dict, set, deque, np.ndarray, torch.Tensor)
-_MOST_INNER = 64  # in one list or dict. A longer one is of samples.
+_MOST_INNER = 4096  # in one list or dict. A longer one is of samples.
+_MOST_SETTINGS = 256
 
 State = dict[str, torch.Tensor]
 
@@ -40,25 +41,28 @@ class SamplerState:
         self._known: dict[str, tuple[int, bytes]] = {}  # the last texts, by a hash of their values
         # What others hold too, such as a trainer or its arguments, is not the sampler's to restore.
         self._own: set[int] = set()
+        # A holder keeps its first name, wherever it moves in its list.
+        self._first_holders: dict[int, tuple[str, Any]] = {}
         holders = self._holders(is_first=True).items()
+        self._first_holders = {id(one): (name, one) for name, one in holders}
         self._first_values = {f"{n}.{k}": v for n, one in holders for k, v in vars(one).items()}
-        self._first = self._read()
+        self._first = self.read()
         self._codec.takes_first_values = False
         self._has_warned = False
 
-    def state_dict(self) -> State:
-        return {
-            key: torch.frombuffer(bytearray(text), dtype=torch.uint8)
-            for key, text in self._read().items()
-            if text == _LOST or text != self._first.get(key)
-        }
+    def __bool__(self) -> bool:
+        return bool(self._first_holders)
 
-    def load_state_dict(self, state: State | None) -> None:
+    def state_dict(self) -> State:
+        texts = self.read().items()
+        return as_state({k: t for k, t in texts if t == _LOST or t != self._first.get(k)})
+
+    def load_state_dict(self, state: State | None, *, resets_others: bool = True) -> None:
         """None is of a checkpoint that does not tell."""
         if state is None:
             return
-        now, holders, lost = self._read(), self._holders(), []
-        first = {key: text for key, text in self._first.items() if key in now}
+        now, holders, lost = self.read(), self._holders(), []
+        first = {key: text for key, text in self._first.items() if key in now and resets_others}
         stored = {key: text.numpy().tobytes() for key, text in state.items()}
         for key, text in (first | stored).items():
             name, _, attribute = key.rpartition(".")
@@ -87,29 +91,36 @@ class SamplerState:
         ]
         for name, holder in pending:
             for key in vars(holder):
-                if is_first and sys.getrefcount(vars(holder)[key]) <= 2:
-                    self._own.add(id(vars(holder)[key]))
+                if is_first:
+                    self._own |= _own_among(vars(holder), key)
                 for place, one in self._inner_holders(vars(holder)[key]):
                     if id(one) not in seen:
                         seen.add(id(one))
-                        pending.append((f"{name}.{key}{place}", one))
+                        pending.append(
+                            self._first_holders.get(id(one), (f"{name}.{key}{place}", one))
+                        )
         return dict(pending)
 
     def _inner_holders(self, value: Any) -> list[tuple[str, Any]]:
         """Each with its place in the value."""
-        if isinstance(value, list | tuple | dict):
-            items = value.values() if isinstance(value, dict) else value
-            few = items if len(value) <= _MOST_INNER else ()
-            return [(f"[{place}]", one) for place, one in enumerate(few) if is_sampler(one)]
+        if not isinstance(value, list | tuple | dict):
+            return [("", value)] if self._is_holder(value) else []
+        items = _few_objects_in(value)
+        return [(f"[{place}]", one) for place, one in enumerate(items) if self._is_holder(one)]
+
+    def _is_holder(self, value: Any) -> bool:
         is_helper = id(value) in self._own and hasattr(value, "__dict__") and not callable(value)
         is_other = isinstance(value, (Iterable, data.Dataset, *RandomStates.TYPES))
-        return [("", value)] if is_sampler(value) or (is_helper and not is_other) else []
+        return is_sampler(value) or (is_helper and not is_other)
 
-    def _read(self) -> dict[str, bytes]:
+    def read(self, keys: Container[str] | None = None) -> dict[str, bytes]:
+        """The text of each attribute, or of those."""
         texts = {}
         for name, holder in self._holders().items():
             for attribute, value in vars(holder).items():
                 key = f"{name}.{attribute}"
+                if keys is not None and key not in keys:
+                    continue
                 is_first = value is self._first_values.get(key)
                 # The loader's generators, which are restored apart, have these.
                 is_apart = name in self._outer and isinstance(value, RandomStates.TYPES)
@@ -149,7 +160,31 @@ class SamplerState:
         return refill(self._first_values.get(key), value) if is_refilled else value
 
 
+def _few_objects_in(container: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> list[Any]:
+    items = container.values() if isinstance(container, dict) else container
+    has_objects = len(items) <= _MOST_INNER and hasattr(next(iter(items), None), "__dict__")
+    return list(items) if has_objects else []
+
+
+def _own_among(attributes: dict[str, Any], key: str) -> set[int]:
+    """The identities of that value and of its items, as far as nothing else holds them."""
+    if sys.getrefcount(attributes[key]) > 2:
+        return set()
+    value = attributes[key]
+    items = _few_objects_in(value) if isinstance(value, list | tuple | dict) else []
+    return {
+        id(value),
+        *(id(items[at]) for at in range(len(items)) if sys.getrefcount(items[at]) <= 3),
+    }
+
+
+def as_state(texts: dict[str, bytes]) -> State:
+    return {
+        key: torch.frombuffer(bytearray(text), dtype=torch.uint8) for key, text in texts.items()
+    }
+
+
 def _is_settings(value: Any) -> bool:
     """A script may fill its table of them in late, and change it for a resume."""
-    is_table = isinstance(value, dict) and len(value) <= _MOST_INNER
+    is_table = isinstance(value, dict) and len(value) <= _MOST_SETTINGS
     return is_table and any(isinstance(one, str) for one in value.values())
