@@ -141,6 +141,7 @@ std::string Agent::activity() const {
     if (request->spec.kind != RequestKind::kSave || !request->work || request->is_finished())
       continue;
     const int percent = request->work->percent();
+    if (percent == 100) return "syncing, committing or removing old checkpoints";
     return percent == 0 ? "writing" : fmt::format("writing, {}% done", percent);
   }
   if (board_.is_drafting()) return "writing the checkpoint's other files";

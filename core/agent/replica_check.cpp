@@ -47,7 +47,7 @@ void ReplicaCheck::before_step(const Object& optimizer) {
                   "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
                   "in DDP or FSDP, or make such weights DTensors. DDP leaves out a weight that is "
                   "frozen when it wraps the model, so wrap it again after unfreezing one. If one "
-                  "rank's weights will do for all, as with local SGD, set "
+                  "rank's weights will do for all, as with local SGD or DDP's join(), set "
                   "checkpoint.check_replicas = false",
                   optimizer.name, verdict.difference);
     }

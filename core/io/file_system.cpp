@@ -81,7 +81,9 @@ void write_whole_file(Files& files, const Path& path, std::string_view content) 
 
 void create_directories(FileSystem& files, const Path& path) {
   if (const auto status = files.status(path)) {
-    if (!status->is_directory) throw Error(SK_ERROR_IO, "{} is not a directory", path.string());
+    if (!status->is_directory)
+      throw Error(SK_ERROR_IO, "{} is not a directory; move that file, or use another path",
+                  path.string());
     return;
   }
   create_directories(files, path.parent_path());

@@ -24,6 +24,8 @@ inline const char* advice_on(int code) {
     case EPERM:
     case EROFS:
       return "; give this user access, or use another directory";
+    case EFBIG:
+      return "; raise the limit on a file's size (ulimit -f), or use another file system";
     case EIO:
     case ESTALE:
       return "; check the disk or the mount, and try again";

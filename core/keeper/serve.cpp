@@ -62,14 +62,16 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
 }
 
 Error explain_failure(const Job& job, const Spec& spec, const Error& cause) {
+  std::string_view text = cause.what();
+  if (text.ends_with('.')) text.remove_suffix(1);
   if (spec.kind == RequestKind::kLoad) {
-    return {cause.code(), "nothing was loaded: {}.", cause.what()};
+    return {cause.code(), "nothing was loaded: {}.", text};
   }
   if (spec.kind != RequestKind::kSave) {
-    return {cause.code(), "{} failed: {}.", spec.title(), cause.what()};
+    return {cause.code(), "{} failed: {}.", spec.title(), text};
   }
   const std::optional<FileSet> latest = job.latest();
-  return {cause.code(), "{} was not saved: {}.{}", spec.title(), cause.what(),
+  return {cause.code(), "{} was not saved: {}.{}", spec.title(), text,
           latest ? fmt::format(" {} is the newest whole checkpoint.",
                                latest->directory.filename().string())
                  : ""};

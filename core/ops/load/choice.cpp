@@ -192,7 +192,7 @@ void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path
     return;
   }
   if (!damaged.empty()) {
-    rounds.fail_for_all(Error(SK_ERROR_DAMAGED, "{}{}",
+    rounds.fail_for_all(Error(SK_ERROR_DAMAGED, "{}{}. Copy it again, or load another",
                               is_named ? "" : "no checkpoint is whole: ", list_names(damaged, 4)));
   }
   if (rounds.rank() == 0) warn_of_foreign_checkpoints(job, rounds);
