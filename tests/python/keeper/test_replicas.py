@@ -232,3 +232,63 @@ def test_optimizer_state_that_differs_is_refused_though_the_weights_agree():
             return error_of(job.step)
 
     assert all("differ at head.bias/residual" in error for error in run(2, script))
+
+
+@pytest.mark.parametrize("batches", [(3, 5), (21, 20)])
+def test_ranks_save_after_ddps_join_with_uneven_inputs(batches):
+    def script(rank):
+        model = wrap(seeded(), "ddp")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            for _ in range(2):
+                with model.join():
+                    for step in range(batches[rank]):
+                        optimizer.zero_grad()
+                        backward(model, step)
+                        optimizer.step()
+                if rank == 0:
+                    keeper.save().wait()
+            return keeper.step
+
+    assert run(2, script) == [2 * max(batches)] * 2
+    assert f"checkpoint-{2 * max(batches)}" in names_in("checkpoints")
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_an_optimizer_that_replaces_the_tracked_one_is_noticed(is_tracked):
+    def script(_):
+        job = Job("local")
+        with job.keeper() as keeper:
+            job.step()
+            torch.optim.SGD(nn.Linear(2, 2).parameters()).step()  # of other weights
+            job.optimizer = torch.optim.Adam(job.model.parameters())
+            if is_tracked:
+                keeper.track(optimizer=job.optimizer)
+            job.step()
+            job.step()
+        return [line.partition(",")[0] for line in logged]
+
+    warning = "a new Adam steps the weights of 'optimizer' but is not tracked"
+    assert run(1, script) == [[] if is_tracked else [warning]]
+
+
+def test_a_group_is_added_again_for_a_weight_that_was_frozen_after_ddp_wrapped_it():
+    def script(resumes):
+        bare = seeded()
+        model = nn.parallel.DistributedDataParallel(bare, find_unused_parameters=True)
+        bare.head.requires_grad_(False)
+        optimizer = torch.optim.Adam([one for one in bare.parameters() if one.requires_grad])
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            for step in range(keeper.load("saved") if resumes else 0, 4):
+                if step == 1:
+                    optimizer.add_param_group({"params": bare.head.requires_grad_().parameters()})
+                optimizer.zero_grad()
+                backward(model, step)
+                optimizer.step()
+                if step == 1:
+                    keeper.save("saved").wait()
+        return bare.state_dict()
+
+    assert_same(run(2, lambda _: script(False))[0], run(2, lambda _: script(True))[0])

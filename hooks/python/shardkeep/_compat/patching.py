@@ -31,6 +31,8 @@ PATCHES = {
         "torch.cuda:CUDAGraph.capture_end",
         "torch.cuda:CUDAGraph.replay",
     ],
+    "new optimizers": ["torch.optim:Optimizer.__init__"],
+    "uneven inputs": ["torch.distributed.algorithms.join:Join.__exit__"],
     "skipped steps": ["torch.amp:GradScaler.step"],
     "FSDP2": [
         f"{_FSDP2}._fsdp_param:FSDPParam.reset_sharded_param",

@@ -34,6 +34,7 @@ PRIVATE_NAMES = {
     "process groups": {
         "torch.distributed.distributed_c10d": """_world.pg_coalesce_state _world.pg_group_ranks
             _world.pg_names ProcessGroup._device_types ProcessGroup._get_backend""",
+        "torch.distributed.algorithms.join": "._enable ._process_group",
         "torch.distributed": "_broadcast_coalesced _functional_collectives",
         "torch._C": """_dispatch_get_all_op_names _dispatch_keyset_full_after
             _distributed_c10d.Backend._get_sequence_number_for_group""",
@@ -43,7 +44,10 @@ PRIVATE_NAMES = {
         "torch.utils.data._utils.worker": "_worker_loop",
         "torch.utils.data.dataloader": "._iterator",
     },
-    "DDP": {"torch.nn.parallel.distributed": "._comm_hooks ._use_python_reducer"},
+    "DDP": {
+        "torch.nn.parallel.distributed": "._comm_hooks ._use_python_reducer",
+        "torch.distributed": "Reducer._get_zeros_like_grad_buckets",
+    },
     "FSDP1": {
         "torch.distributed.fsdp._flat_param": """FlatParamHandle._use_sharded_views ._fqns
             ._full_param_padded ._full_prec_full_param_padded ._local_shard

@@ -33,6 +33,13 @@ def rounding_depends_on_buckets(group: dist.ProcessGroup | None = None) -> bool:
     return dist.is_initialized() and dist.get_world_size(group) > 2
 
 
+def averaged_by(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
+    """The weights that were trainable when it was made. Finding them takes memory like theirs."""
+    require("DDP")
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    return [parameter for bucket in buckets for parameter in bucket.parameters()]
+
+
 def rebuilds_buckets(wrapper: DistributedDataParallel) -> bool:
     """In a way that matters."""
     rebuilds = wrapper.static_graph or not wrapper.find_unused_parameters

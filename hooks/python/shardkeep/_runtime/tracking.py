@@ -13,9 +13,10 @@ from shardkeep._core.handle import Core, StrPath
 from shardkeep._ffi.abi import Moment
 from shardkeep._gate import groups
 from shardkeep._gate.gate import Gates
-from shardkeep._runtime import graphs, lifetime
+from shardkeep._runtime import graphs, lifetime, uneven
 from shardkeep._runtime.callbacks import Callbacks
 from shardkeep._runtime.steps import EngineStepWatcher, StepWatcher
+from shardkeep._runtime.successors import watch_for_successors
 from shardkeep._tracked.models.buffers import CopyPolicy
 from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.registry import Registry
@@ -29,8 +30,10 @@ class Tracking:
         keep_interrupts()
         process_group.install_patches()
         graphs.install_patches()
+        uneven.install_patches()
         lifetime.find_dropped()
         self.registry = Registry()
+        watch_for_successors(self.registry)
         self.wholes: dict[str, WholeModel] = {}
         # A framework's way to make the saves that the configuration asks for.
         self.saver: weakref.WeakMethod[Callable[[bool], None]] | None = None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardkeep._compat import process_group
+from shardkeep._engines import ddp
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
 
 Group = dict[str, torch.Tensor]  # by key
@@ -21,11 +22,16 @@ def find_added(stored: list[dict[str, Any]], layout: Layout) -> list[Group]:
         return []
     # DDP would never average the gradients of a weight that was frozen when it was wrapped.
     is_alone = process_group.rank_and_ranks()[1] == 1
+    wrappers = (one for model in layout.models for one in model.ddp_wrappers.values())
+    averaged = {id(weight) for wrapper in wrappers for weight in ddp.averaged_by(wrapper)}
     known = {
         layout.key_in(model, key): weight.tensor()
         for model in layout.models
         for key, weight in model.structure.weights.items()
-        if is_alone or weight.is_sharded() or weight.tensor().requires_grad
+        if is_alone
+        or weight.is_sharded()
+        or weight.tensor().requires_grad
+        or id(weight.tensor()) in averaged
     }
     later = [group["params"] for group in stored[len(here) :]]
     if not all(key in known for keys in later for key in keys):
