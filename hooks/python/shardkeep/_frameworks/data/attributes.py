@@ -15,6 +15,7 @@ from torch.utils import data
 from shardkeep.extend import RandomStates
 
 _PLAIN = {type(None), bool, int, float, str}
+_TENSORS = torch.Tensor, torch.nn.Parameter
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 
 
@@ -49,7 +50,7 @@ class Codec:
         if isinstance(value, np.ndarray | np.generic):
             np.save(file := io.BytesIO(), value, allow_pickle=False)
             return {"npy": self.encode(file.getvalue())}
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+        if kind in _TENSORS and value.layout == torch.strided and not value.is_meta:
             own = value.detach().cpu().resolve_conj().contiguous().view(-1)
             bits = own.view(torch.uint8).numpy().tobytes() if len(own) else b""
             return {"torch": self.encode(bits), "dtype": str(value.dtype), "shape": value.shape}
@@ -137,6 +138,8 @@ def refill(target: Any, value: Any) -> Any:
         target.extend(value)
     elif isinstance(target, np.ndarray) and target.shape == value.shape and target.flags.writeable:
         target[...] = value
+    elif isinstance(target, torch.Tensor) and target.shape == value.shape:
+        target.detach().copy_(value)
     elif isinstance(target, torch.Tensor):
         target.data = value
     else:
