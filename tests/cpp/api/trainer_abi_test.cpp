@@ -222,7 +222,7 @@ TEST_F(TrainerAbi, AWrongCallIsAnErrorAndLeavesItsOutputAlone) {
   EXPECT_EQ(keeper, nullptr);
   on_ranks(1, {4}, [&](FlatTrainer& trainer, int) {
     EXPECT_EQ(text_of(sk_keeper_fence(trainer.keeper, "model")),
-              "'model' is not a tracked optimizer");
+              "'model' is not a tracked optimizer; track it first");
     trainer.begin = 1;
     sk_saving* saving = nullptr;
     EXPECT_THAT(text_of(sk_keeper_save(trainer.keeper, nullptr, &saving)),

@@ -227,7 +227,7 @@ TEST_F(Coordinating, PeersThatWaitForAWriteAreWarnedOfBeforeTheirGroupGivesUp) {
 TEST_F(Coordinating, ARankThatIsExpelledIsNamedAndHeardNoMore) {
   open(0, 0);
   coordinator.expel(2, "it sent a malformed message");
-  EXPECT_EQ(failure(), "rank 2 left on an error (it sent a malformed message)");
+  EXPECT_EQ(failure(), "rank 2 left on an error (it sent a malformed message); see its log");
   open(2, 1);
   EXPECT_EQ(sent<NewRequest>(0).size(), 1);
 }
