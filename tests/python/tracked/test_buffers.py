@@ -126,6 +126,15 @@ def test_a_sparse_edit_of_a_large_buffer_on_a_gpu_is_saved(on_gpu, quiet_marks):
     assert saved(model.mark())["bank"].sum() == 64
 
 
+@pytest.mark.parametrize("device", [0, 1])
+def test_a_first_rewrite_through_data_after_the_mark_leaves_the_copy_right(device, monkeypatch):
+    monkeypatch.setattr(devices, "number_of", lambda tensor: device)
+    model = Model(queue=torch.zeros(LARGE))
+    kept = model.mark(SETTLED)
+    model.live["queue"].data.add_(1)
+    assert (saved(kept)["queue"] == 0).all()
+
+
 def test_a_value_that_is_lost_is_an_error_once(on_gpu):
     model = Model(queue=torch.zeros(LARGE))
     model.mark(SETTLED)

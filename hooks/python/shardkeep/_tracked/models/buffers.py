@@ -132,15 +132,18 @@ class KeptBuffers:
             copied = _split(queue_samples([one.copy for one in some]))
             for one, sample, of_copy in zip(some, at_mark, copied, strict=True):
                 if sample != of_copy or _is_edited_unseen(one):
-                    copies[one.key] = self._recover(name, one, sample, is_saved)
+                    copies[one.key] = self._recover(
+                        name, one, sample, is_saved and sample != of_copy
+                    )
         return {key: copies[first] for key, first in self.first_keys.items()}
 
-    def _recover(self, name: str, one: _Reused, sample: bytes, is_saved: bool) -> Tensor:
+    def _recover(self, name: str, one: _Reused, sample: bytes, is_stale: bool) -> Tensor:
+        """One that was rewritten after the mark has only its copy, which must not be stale."""
         one.large.is_restless = True
         now = local_of(one.get()).detach().clone()
         if samples_of([now]) == [sample]:
             return now.to(self.dtypes.get(one.key, now.dtype))
-        if not is_saved:
+        if not is_stale:
             return self.alone[one.key]
         raise RefusedError(
             f"{shown(name)}/{one.key} was changed through .data both before and after the last "
