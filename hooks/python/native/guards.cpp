@@ -1,5 +1,5 @@
-// Callables for _calls.py that catch what Python code cannot: a signal's handler may raise on entry
-// to a function, before its `try`.
+// Callables for _ffi/calls.py that catch what Python code cannot: a signal's handler may raise on
+// entry to a function, before its `try`.
 #include "python.h"
 #include "shardkeep/types.h"
 
@@ -66,9 +66,11 @@ PyObject* report_unraisable(PyObject* earlier_hook, PyObject* arguments) {
   return PyObject_CallObject(earlier_hook, arguments);
 }
 
-PyMethodDef fallible{"fallible", call_fallible, kTakesTuple, nullptr};
-PyMethodDef infallible{"infallible", call_infallible, kTakesTuple, nullptr};
-PyMethodDef unraisable{"shardkeep_unraisablehook", report_unraisable, kTakesTuple, nullptr};
+PyMethodDef fallible{"fallible", reinterpret_cast<void*>(call_fallible), kTakesTuple, nullptr};
+PyMethodDef infallible{"infallible", reinterpret_cast<void*>(call_infallible), kTakesTuple,
+                       nullptr};
+PyMethodDef unraisable{"shardkeep_unraisablehook", reinterpret_cast<void*>(report_unraisable),
+                       kTakesTuple, nullptr};
 
 }  // namespace
 

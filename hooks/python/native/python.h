@@ -8,7 +8,7 @@ extern "C" {
 struct PyObject;
 struct PyMethodDef {
   const char* name;
-  PyObject* (*function)(PyObject* self, PyObject* arguments);
+  void* function;  // whose type the flags give
   int flags;
   const char* doc;
 };
@@ -24,9 +24,14 @@ int PyErr_GivenExceptionMatches(PyObject* given, PyObject* type);
 void PyErr_NormalizeException(PyObject** type, PyObject** value, PyObject** traceback);
 void PyErr_SetObject(PyObject* type, PyObject* value);
 PyObject* PyEval_GetFrame();
+void PyEval_RestoreThread(void* thread);
+void* PyEval_SaveThread();
 int PyException_SetTraceback(PyObject* exception, PyObject* traceback);
 int PyGILState_Ensure();
 void PyGILState_Release(int state);
+void* PyLong_AsVoidPtr(PyObject* number);
+PyObject* PyLong_FromVoidPtr(void* pointer);
+PyObject* PyObject_CallFunction(PyObject* callable, const char* format, ...);
 PyObject* PyObject_CallFunctionObjArgs(PyObject* callable, ...);
 PyObject* PyObject_CallObject(PyObject* callable, PyObject* arguments);
 PyObject* PyObject_GetAttrString(PyObject* object, const char* name);

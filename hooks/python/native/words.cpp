@@ -54,7 +54,10 @@ struct Recount {
 
 }  // namespace
 
-extern "C" SK_EXPORT int shardkeep_are_unchanged(const Table<Word>* words, std::ptrdiff_t shift) {
+// These are for shardkeep_direct, so each argument and result is one word.
+
+extern "C" SK_EXPORT std::uint64_t shardkeep_are_unchanged(const Table<Word>* words,
+                                                           std::ptrdiff_t shift) {
   return are_unchanged(words->items(), shift) ? 1 : 0;
 }
 
@@ -63,7 +66,7 @@ extern "C" SK_EXPORT std::uint64_t shardkeep_sum(const Table<Counter>* counters)
 }
 
 // If the words are unchanged, brings the object's versions up to date.
-extern "C" SK_EXPORT int shardkeep_recount(const Recount* task) {
+extern "C" SK_EXPORT std::uint64_t shardkeep_recount(const Recount* task) {
   if (!are_unchanged(task->words.items(), 0)) return 0;
   task->object->writes = sum_of(task->of_wrappers.items());
   task->object->version = task->object->writes + sum_of(task->of_shards.items());

@@ -134,7 +134,7 @@ def test_a_watch_gives_what_a_walk_would_whatever_is_done_to_the_tensors():
 
 def test_a_mark_is_repeated_with_new_versions_only_while_nothing_has_moved(monkeypatch):
     sent = []
-    monkeypatch.setattr(marks.lib, "sk_state_add", lambda _, one: sent.append(one.version))
+    monkeypatch.setattr(marks, "_add", lambda *_: sent.append(own.result.version))
     holders, watch, own = (torch.ones(2), torch.ones(3)), Watch(), Marks("model", Kind.MODEL)
     for _ in range(2):
         assert not own.repeat(0, holders)

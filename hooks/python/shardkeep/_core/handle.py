@@ -1,12 +1,11 @@
 """One keeper in core, with Python's types."""
 
-import functools
 import json
 import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from ctypes import c_char_p, c_int64, c_uint32, c_void_p
+from ctypes import addressof, c_char_p, c_int64, c_uint32, c_void_p, create_string_buffer
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,9 +18,13 @@ from shardkeep._core.saving import Saving
 from shardkeep._ffi import abi
 from shardkeep._ffi.abi import array_of, lib, names_to_c, path_to_c, to_c
 from shardkeep._ffi.calls import callback, check, summarize
+from shardkeep._ffi.crossings import direct
 from shardkeep.errors import ConfigError, Error, RefusedError
 
 StrPath = str | os.PathLike[str]
+
+_fence = direct(lib.sk_keeper_fence, keeps_lock=False)
+_end_step = direct(lib.sk_keeper_end_step, keeps_lock=False)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Core:
         except BaseException:
             destroy()
             raise
+        self._address, self._names = self._handle.value, _NameAddresses()
         self.saves_unasked = bool(settings.flags & abi.SETTING_SAVES_UNASKED)
         self.is_lazy = bool(settings.flags & abi.SETTING_LAZY)
         self.pool_bytes: int | None = settings.pool_bytes or None
@@ -81,10 +85,10 @@ class Core:
         check(lib.sk_keeper_track(self._handle, names_to_c(names), len(names)))
 
     def fence(self, optimizer: str | None) -> None:
-        check(lib.sk_keeper_fence(self._handle, _name_to_c(optimizer)))
+        check(_fence(self._address, self._names[optimizer]))
 
     def end_step(self, optimizer: str) -> None:
-        check(lib.sk_keeper_end_step(self._handle, _name_to_c(optimizer)))
+        check(_end_step(self._address, self._names[optimizer]))
 
     def mark(self) -> None:
         check(lib.sk_keeper_mark(self._handle))
@@ -228,7 +232,14 @@ def _optional(text: str | None) -> bytes | None:
     return None if text is None else to_c(text)
 
 
-_name_to_c = functools.lru_cache(_optional)  # for every step
+class _NameAddresses(dict[str | None, int]):
+    def __init__(self) -> None:
+        super().__init__({None: 0})
+        self._texts: list[Any] = []
+
+    def __missing__(self, name: str) -> int:
+        self._texts.append(create_string_buffer(to_c(name)))
+        return self.setdefault(name, addressof(self._texts[-1]))
 
 
 def _select(name: str, keys: list[str] | None) -> abi.Selection:

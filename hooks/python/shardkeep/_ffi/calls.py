@@ -45,7 +45,7 @@ _raised = _Raised()
 
 def check(error: int | None) -> None:
     """Raises what a C function returned, if anything."""
-    if error is None and _raised.stop is None:
+    if not error and _raised.stop is None:
         return
     stop, cause, _raised.stop, _raised.cause = _raised.stop, _raised.cause, None, None
     if stop is not None:
@@ -61,6 +61,11 @@ def check(error: int | None) -> None:
 
 def callback(function: Callable[..., None]) -> Any:
     """Makes a function fit for C: it gets no context argument, and may raise."""
+    return fallible(_without_context(function))
+
+
+def fallible(function: Callable[..., Any]) -> Any:
+    """Gives an error of core's if it raises."""
 
     def fail(exception: BaseException) -> Any:
         _note(exception)
@@ -68,7 +73,7 @@ def callback(function: Callable[..., None]) -> Any:
         return lib.sk_error_create(code, summarize(exception))
 
     fail_anyhow = functools.partial(lib.sk_error_create, abi.ERROR_TRAINER, b"a callback raised")
-    return helpers.shardkeep_fallible((_without_context(function), fail, fail_anyhow))
+    return helpers.shardkeep_fallible((function, fail, fail_anyhow))
 
 
 def infallible(function: Callable[..., None]) -> Any:

@@ -1,7 +1,6 @@
 """The callbacks that a keeper's core calls, on any thread."""
 
 import ctypes
-import itertools
 import logging
 import threading
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from shardkeep._compat import c10d, process_group
 from shardkeep._ffi import abi, devices
 from shardkeep._ffi.abi import Part, from_c
 from shardkeep._ffi.calls import callback, infallible, interrupt_poll
+from shardkeep._ffi.crossings import MarkCallbacks
 from shardkeep._runtime.place import place_of
 from shardkeep._tracked.registry import Registry
 
@@ -28,16 +28,12 @@ class Callbacks:
         self._registry = registry
         self.thread = threading.get_ident()
         self.uses_gpu = False
-        self._tokens = itertools.count(1)
         self._held: dict[int, Any] = {}
         rank, ranks = process_group.rank_and_ranks()
         self.table = abi.Trainer(
             rank=rank,
             ranks=ranks,
             all_gather=abi.AllGather(callback(_all_gather)),
-            keep=abi.Keep(callback(self._keep)),
-            describe=abi.Describe(callback(self._describe)),
-            release=abi.Release(infallible(self._release)),
             interrupted=abi.Interrupted(interrupt_poll()),
             log=abi.Log(infallible(_log)),
             current_stream=abi.CurrentStream(callback(self._current_stream)),
@@ -45,13 +41,10 @@ class Callbacks:
             collective_timeout=c10d.timeout_of(dist.group.WORLD),
             flags=abi.TRAINER_GATED | abi.TRAINER_STEPPED | abi.TRAINER_FINGERPRINTS,
         )
+        self._of_marks = MarkCallbacks(self._keep, self._describe, self._release)
+        self._of_marks.install(self.table)
         if save:
             self.table.save = abi.Save(callback(lambda is_trial: save(bool(is_trial))))
-
-    def _hold(self, thing: object) -> int:
-        token = next(self._tokens)
-        self._held[token] = thing
-        return token
 
     def _release(self, token: int) -> None:
         held = self._held.pop(token)
@@ -67,16 +60,17 @@ class Callbacks:
         text = place_of(self.thread).encode(errors="backslashreplace")[: room - 1]
         ctypes.memmove(place, text + b"\0", len(text) + 1)
 
-    def _keep(self, token: Any) -> None:
+    def _keep(self, token: int) -> bool:
         self.thread = threading.get_ident()
         # With the objects, in case the script replaces one while a save still reads this mark.
         objects = self._registry.objects
-        token[0] = self._hold((objects, {name: one.keep() for name, one in objects.items()}))
+        self._held[token] = objects, {name: one.keep() for name, one in objects.items()}
+        return True
 
-    def _describe(self, pointer: Any, state: int, token: Any) -> None:
-        query = pointer.contents
-        if query.parts == _AT_MARK:
-            return self._describe_mark(state, token)
+    def _describe(self, token: int, asked: int, address: int, state: int) -> bool:
+        if asked == _AT_MARK:
+            return self._describe_mark(token, state)
+        query = abi.Query.from_address(address)
         parts = _PARTS[query.parts & ~_FINGERPRINTS]
         objects, kept = self._held.get(query.kept, (self._registry.objects, {}))
         for name in query.sharded_objects[: query.sharded_object_count]:
@@ -89,14 +83,18 @@ class Callbacks:
             if query.parts & _FINGERPRINTS:
                 objects[name].add_fingerprints(descriptions[-1])
             descriptions[-1].send(state)
-        token[0] = self._hold(descriptions)
-        return None
+        self._held[token] = descriptions
+        return True
 
-    def _describe_mark(self, state: int, token: Any) -> None:
+    def _describe_mark(self, token: int, state: int) -> bool:
         """Core asks for all objects, in the order in which they were tracked."""
+        held = []
         for one in self._registry.objects.values():
-            if held := one.send_mark(state):
-                token[0] = self._hold((held, self._held.pop(token[0], None)))
+            if description := one.send_mark(state):
+                held.append(description)
+        if held:
+            self._held[token] = held
+        return bool(held)
 
 
 def _all_gather(mine: int, size: int, everyone: int) -> None:
