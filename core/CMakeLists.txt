@@ -13,7 +13,7 @@ function(add_to_core unit)
   target_sources(shardkeep_core PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${unit})
 endfunction()
-add_to_core(storage io format snapshot store staging reading export retention)
+add_to_core(storage io format snapshot store staging reading export retention pretrained)
 add_to_core(requests trainer readiness agent ops keeper)
 add_to_core(rest base system device state config strategy training protocol net coordinator gate preemption)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
@@ -34,7 +34,7 @@ target_include_directories(shardkeep_core SYSTEM PRIVATE
   $<TARGET_PROPERTY:spdlog::spdlog_header_only,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(shardkeep_core
   PUBLIC Shardkeep::sdk fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE Boost::headers PkgConfig::ZeroMQ ${CMAKE_DL_LIBS})
+  PRIVATE shardkeep_numbers Boost::headers PkgConfig::ZeroMQ ${CMAKE_DL_LIBS})
 
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")
 add_library(shardkeep SHARED api/gate_api.cpp api/sharding_api.cpp api/trainer_api.cpp)
@@ -50,8 +50,8 @@ set_target_properties(shardkeep_conformance PROPERTIES UNITY_BUILD ON UNITY_BUIL
 target_compile_options(shardkeep_conformance PRIVATE -O0)
 target_link_libraries(shardkeep_conformance PRIVATE shardkeep_core ${CMAKE_DL_LIBS})
 
-# The loops of export's --dtype and of diff.
-add_library(shardkeep_numbers STATIC cli/numbers/cast.cpp cli/numbers/distance.cpp)
+# The loops of casts and of diff.
+add_library(shardkeep_numbers STATIC numbers/cast.cpp numbers/distance.cpp)
 set_target_properties(shardkeep_numbers PROPERTIES UNITY_BUILD ON)
 target_compile_options(shardkeep_numbers PRIVATE -O3)
 target_include_directories(shardkeep_numbers PRIVATE .)

@@ -137,6 +137,12 @@ ReplicaVerdict Agent::compare(const Replicas& replicas) {
   return verdict;
 }
 
+Counts Agent::count_transfers() {
+  const Gate* gate = collectives_.find_gate();
+  const bool has_splits = inspect([](const Board& board) { return !board.splits.names.empty(); });
+  return gate != nullptr && has_splits ? gate->transfers() : Counts();
+}
+
 bool Agent::fail(Request& request, const Error& error) {
   return change([&](Board&) { return fail_locked(request, error); });
 }

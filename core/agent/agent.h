@@ -70,6 +70,10 @@ class Agent : public std::enable_shared_from_this<Agent> {
   // Waits briefly for the other ranks' too. Without a coordinator nothing is found.
   ReplicaVerdict compare(const Replicas& replicas);
 
+  // In a job with a split model, whose ranks wait for each other in those and not in collectives.
+  // Elsewhere a send may well be left running before the save point.
+  Counts count_transfers();
+
   // Ends a request on every rank, unless it has failed already. Says whether it had not.
   bool fail(Request& request, const Error& error);
   // For a request that has failed. There is none if the coordinator is out of reach.

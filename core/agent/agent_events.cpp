@@ -26,6 +26,7 @@ void Agent::on_message(const Message& message) {
         [&](const AgreedTurn& agreed) { on_agreed(agreed); },
         [&](const NoAgreedTurn& none) { abandon_schedule(none.why); },
         [&](const ReplicaVerdict& verdict) { replica_verdict_ = verdict; },
+        [&](const SplitModels& splits) { board.splits = splits; },
         [&](const JobWarning& warning) { probe_->warn(warning.text); },
         [&](const WaitNotice& notice) { on_notice(message.request, notice.text); },
         [&](const CollectiveFloor& floor) {

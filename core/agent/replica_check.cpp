@@ -12,12 +12,41 @@ namespace {
 constexpr std::array kComparedSteps{1, 2, 4, 16};
 // Enough to point at a layer, and few enough for thousands of ranks to send.
 constexpr std::size_t kMostRuns = 32;
+// All ranks have just made the keeper, and track their first model soon after. A later one may be
+// on one rank alone.
+constexpr std::chrono::seconds kFirstTrackPatience{5};
+constexpr std::chrono::seconds kTrackPatience{1};
 
 }  // namespace
 
 ReplicaCheck::ReplicaCheck(Agent& agent, bool is_wanted)
     : agent_(agent),
+      is_wanted_(is_wanted),
       is_on_(is_wanted && agent.trainer().ranks() > 1 && agent.trainer().describes_stepped()) {}
+
+void ReplicaCheck::compare_names(const State& tracked) {
+  const SplitModels known = agent_.inspect([](const Board& board) { return board.splits; });
+  TrackedModels models;
+  for (const Object& object : tracked) {
+    if (object.kind != SK_KIND_MODEL || known.names.contains(object.name)) continue;
+    if (object.has(SK_OBJECT_SPLIT)) {
+      models.hashes[object.name] = 0;
+    } else if (is_wanted_ && object.names_hash != 0) {
+      models.hashes[object.name] = object.names_hash;
+    }
+  }
+  if (models.hashes.empty() || agent_.trainer().ranks() == 1) return;
+  agent_.post(Message{models});
+  const auto deadline =
+      std::chrono::steady_clock::now() + (++tracks_ == 1 ? kFirstTrackPatience : kTrackPatience);
+  agent_.wait([&](const Board& board) {
+    const auto is_split = [&](const auto& model) {
+      return board.splits.names.contains(model.first);
+    };
+    return board.splits.tracks >= tracks_ || std::ranges::all_of(models.hashes, is_split) ||
+           std::chrono::steady_clock::now() > deadline;
+  });
+}
 
 void ReplicaCheck::note_tracked(const Names& optimizers) {
   if (!is_on_ || optimizers.empty()) return;
@@ -41,11 +70,14 @@ void ReplicaCheck::before_step(const Object& optimizer) {
     Replicas replicas = sample(optimizer.name);
     replicas.number = restarts_ << 40 | counts.fences;
     const ReplicaVerdict verdict = agent_.compare(replicas);
+    if (!verdict.conflict.empty()) throw conflict_error(verdict.conflict);
     if (!verdict.difference.empty()) {
       throw Error(SK_ERROR_RANKS,
                   "the weights that '{}' steps are not sharded, yet they or its state are not the "
                   "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
-                  "in DDP or FSDP, or make such weights DTensors. DDP leaves out a weight that is "
+                  "in DDP or FSDP. If they are shards, make them DTensors or use declare_shard(), "
+                  "and if they are a pipeline's layers, give their global names with stage(). "
+                  "DDP leaves out a weight that is "
                   "frozen when it wraps the model, so wrap it again after unfreezing one. If one "
                   "rank's weights will do for all, as with local SGD or DDP's join(), set "
                   "checkpoint.check_replicas = false",
@@ -70,7 +102,11 @@ void ReplicaCheck::before_step(const Object& optimizer) {
 Replicas ReplicaCheck::sample(const std::string& optimizer) {
   const Description stepped = agent_.trainer().describe(SK_PART_STEPPED, nullptr, {optimizer});
   std::vector<Tensor> weights = stepped.objects.at(0).only({SK_SPREAD_REPLICATED}).tensors;
-  if (weights.empty()) return {optimizer};
+  std::vector<const Tensor*> parts;
+  for (const Tensor& tensor : stepped.objects.at(0).tensors) {
+    if (tensor.finds_replicas && !tensor.views.empty()) parts.push_back(&tensor);
+  }
+  if (weights.empty() && parts.empty()) return {optimizer};
   std::ranges::sort(weights, {}, [](const Tensor& one) { return one.info.name; });
   const std::size_t length = (weights.size() + kMostRuns - 1) / kMostRuns;
   State runs;
@@ -78,10 +114,23 @@ Replicas ReplicaCheck::sample(const std::string& optimizer) {
     if (i % length == 0) runs.push_back({.name = std::string(key_of(weights[i].info.name))});
     runs.back().tensors.push_back(std::move(weights[i]));
   }
-  agent_.timeline().add_devices_of(runs);
+  agent_.timeline().add_devices_of(stepped.objects);
   agent_.wait_for_devices();
   const Samples samples = sample_replicated(runs);
-  return {optimizer, 0, {samples.begin(), samples.end()}};
+  Replicas replicas{optimizer, 0, {samples.begin(), samples.end()}};
+  const std::vector<std::uint64_t> digests = digest_each(parts, true);
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    replicas.parts[std::string(key_of(show_part(*parts[i])))] = digests[i];
+  }
+  return replicas;
+}
+
+Error conflict_error(const std::string& conflict) {
+  return {SK_ERROR_RANKS,
+          "{}. If each stage or rank numbers its layers or experts from 0, give their global names "
+          "with stage() or declare_shard(). If they are replicas or tied weights, keep them in "
+          "sync; if one rank's will do for all, set checkpoint.check_replicas = false",
+          conflict};
 }
 
 Samples digest_trainable_shapes(const State& state) {

@@ -15,6 +15,8 @@ class ReplicaCheck {
  public:
   ReplicaCheck(Agent& agent, bool is_wanted);
 
+  // Tells the coordinator of those that may be split, and waits a little for the other ranks' word.
+  void compare_names(const State& tracked);
   // One that is tracked again may step other weights, so it is compared again.
   void note_tracked(const Names& optimizers);
   // After a load, the next steps are compared again.
@@ -33,10 +35,15 @@ class ReplicaCheck {
   Replicas sample(const std::string& optimizer);
 
   Agent& agent_;
+  const bool is_wanted_;
   const bool is_on_;
+  std::int64_t tracks_ = 0;  // of which the coordinator was told
   std::int64_t restarts_ = 0;
   std::map<std::string, Counts> counts_;
 };
+
+// For ranks that hold one part of a tensor with different values.
+Error conflict_error(const std::string& conflict);
 
 // For each model with trainable weights that are not sharded: a digest of their names and shapes.
 Samples digest_trainable_shapes(const State& state);

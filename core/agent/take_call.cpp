@@ -28,7 +28,8 @@ bool is_still_at(const Mark& mark, const Call& call, const Spec& spec) {
 
 }  // namespace
 
-std::uint32_t fingerprint_part(const Trainer& trainer, const Spec& spec) {
+std::uint32_t further_parts(const Trainer& trainer, const Spec& spec) {
+  if (std::ranges::count(spec.patterns, "@outline*") > 0) return SK_PART_OUTLINE;
   return spec.drafts && trainer.describes_fingerprints() ? SK_PART_FINGERPRINTS : 0;
 }
 
@@ -37,13 +38,14 @@ std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& obj
   const Trainer& trainer = agent.trainer();
   auto call = std::make_shared<Call>();
   call->counts = counts_since(mark.baseline, agent.collectives().count());
+  call->counts.merge(agent.count_transfers());
   spec.opener = trainer.rank();
   spec.counts = call->counts;
   spec.mark_index = mark.index;
   if (spec.kind == RequestKind::kLoad) return call;
 
   const Token now = as_of_mark ? mark.kept : trainer.keep();
-  call->state = trainer.describe(kEveryPart | fingerprint_part(trainer, spec), now, objects);
+  call->state = trainer.describe(kEveryPart | further_parts(trainer, spec), now, objects);
   const Description moving_then = trainer.describe(SK_PART_MOVING, mark.kept, objects);
   const Description moving_now = trainer.describe(SK_PART_MOVING, now, objects);
   agent.timeline().add_devices_of(call->state.objects);

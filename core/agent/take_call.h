@@ -5,8 +5,8 @@
 
 namespace shardkeep {
 
-// SK_PART_FINGERPRINTS, if the request may leave tensors out.
-std::uint32_t fingerprint_part(const Trainer& trainer, const Spec& spec);
+// Those that only some requests ask for, of callers and peers alike.
+std::uint32_t further_parts(const Trainer& trainer, const Spec& spec);
 
 // On the trainer's thread, with `mark` its latest. Describes the objects as they are now, and adds
 // to the spec what peers must know of that. Returns once the devices have that state. Throws if a

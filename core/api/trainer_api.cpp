@@ -118,6 +118,10 @@ sk_error* sk_keeper_track(sk_keeper* keeper, const char* const* objects, uint64_
   return catch_errors([&] { (*required(keeper, "keeper"))->track(to_names(objects, count)); });
 }
 
+uint32_t sk_keeper_is_split(const sk_keeper* keeper, const char* model) {
+  return !keeper->is_forked() && (*keeper)->is_split(model) ? 1 : 0;
+}
+
 sk_error* sk_keeper_fence(sk_keeper* keeper, const char* optimizer) {
   return catch_errors(
       [&] { (*required(keeper, "keeper"))->fence(unless_null<std::string>(optimizer)); });

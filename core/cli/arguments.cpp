@@ -196,6 +196,8 @@ class Arguments {
     command.add_option("source", given_.path, "It is only read")->required();
     command.add_option("out", given_.second_path, "A new or empty folder")->required();
     command.add_option("--object", given_.object, "The name of the weights (default: model)");
+    // For the Python package, which asks transformers how to convert the keys.
+    command.add_option("--sources", given_.sources)->group("");
     command.add_option("--step", given_.step, "The step (default: the source's, else 0)")
         ->check(CLI::Range(std::int64_t{0}, kMaxCount).description(""));
     command.add_flag("--allow-pickle")->description("Let the source's pickles run their code");

@@ -162,8 +162,8 @@ constexpr std::array kKeys{
     // Default: by the kind of mount
     Key{"checkpoint", "trust_fsync",
         [](const Setting& s, Config& c) { c.trusts_fsync = s.boolean(); }},
-    // Whether Shardkeep refuses unsharded weights that differ between ranks. Set it to `false` if
-    // the saving rank's weights will do for all, as with local SGD.
+    // Whether Shardkeep refuses weights, or shards of them, that differ between the ranks that hold
+    // them. Set it to `false` if one rank's will do for all, as with local SGD.
     // Default: `true`
     Key{"checkpoint", "check_replicas",
         [](const Setting& s, Config& c) { c.checks_replicas = s.boolean(); }},

@@ -30,7 +30,8 @@ void Coordinator::receive(int rank, const Message& message) {
   if (!std::exchange(peer.has_arrived, true) && ++arrived_ == std::ssize(peers_)) welcome_others();
 
   if (message.concerns_gates()) return gates_.receive(rank, message);
-  if (message.is<TrackedOptimizers, Replicas>()) return replicas_.receive(rank, message);
+  if (message.is<TrackedModels, TrackedOptimizers, Replicas>())
+    return replicas_.receive(rank, message);
   message.visit([&](const Heartbeat& heartbeat) { peer.heartbeat = heartbeat; },
                 [&](const Welcome&) {
                   peer.is_welcomed = true;

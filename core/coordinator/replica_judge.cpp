@@ -25,6 +25,7 @@ std::string describe_difference(int first_rank, const Replicas& first, int rank,
 }  // namespace
 
 void ReplicaJudge::receive(int rank, const Message& message) {
+  if (message.is<TrackedModels>()) return note_models(rank, message.as<TrackedModels>());
   if (message.is<TrackedOptimizers>()) {
     for (const std::string& name : message.as<TrackedOptimizers>().names)
       trackers_[name].insert(rank);
@@ -37,10 +38,27 @@ void ReplicaJudge::receive(int rank, const Message& message) {
     comparison.difference =
         describe_difference(comparison.first_rank, comparison.first, rank, replicas);
   }
+  for (const auto& [part, digest] : replicas.parts) {
+    const auto [holder, first] = comparison.parts.try_emplace(part, rank, digest).first->second;
+    if (first == digest || !comparison.conflict.empty()) continue;
+    comparison.conflict = fmt::format("rank {} and rank {} both hold {}, with different values",
+                                      std::min(holder, rank), std::max(holder, rank), part);
+  }
   ++comparison.reports;
   comparison.waiting.push_back(rank);
   answer_if_settled(comparison);
   if (comparison.reports == ranks_) comparisons_.erase(key);
+}
+
+void ReplicaJudge::note_models(int rank, const TrackedModels& models) {
+  bool is_news = ++ranks_by_tracks_[++tracks_by_rank_[rank]] == ranks_;
+  if (is_news) ++splits_.tracks;
+  for (const auto& [name, hash] : models.hashes) {
+    const int time = ++times_by_rank_[{name, rank}];
+    const std::uint64_t first = hashes_by_time_.try_emplace({name, time}, hash).first->second;
+    if (hash == 0 || hash != first) is_news = splits_.names.insert(name).second || is_news;
+  }
+  for (int other = 0; is_news && other < ranks_; ++other) send_(other, {splits_});
 }
 
 void ReplicaJudge::tick(double elapsed_seconds) {
@@ -52,11 +70,14 @@ void ReplicaJudge::tick(double elapsed_seconds) {
 
 void ReplicaJudge::answer_if_settled(Comparison& comparison) {
   const bool is_overdue = comparison.waited_seconds >= kReplicaPatienceSeconds;
-  const bool is_settled =
-      is_overdue || comparison.reports == ranks_ || !comparison.difference.empty();
+  const bool differs = !comparison.difference.empty() || !comparison.conflict.empty();
+  const bool is_settled = is_overdue || comparison.reports == ranks_ || differs;
   if (comparison.waiting.empty() || !is_settled) return;
-  ReplicaVerdict verdict{comparison.first.optimizer, comparison.first.number,
-                         comparison.difference};
+  ReplicaVerdict verdict{comparison.first.optimizer,
+                         comparison.first.number,
+                         comparison.difference,
+                         {},
+                         comparison.conflict};
   const std::set<int>& trackers = trackers_[verdict.optimizer];
   for (int rank = 0; is_overdue && rank < ranks_; ++rank) {
     if (!trackers.contains(rank)) verdict.lacking.push_back(rank);

@@ -28,15 +28,24 @@ class ReplicaJudge {
     int first_rank = 0;
     Replicas first;
     std::string difference;
+    std::map<std::string, std::pair<int, std::uint64_t>> parts;  // with the first rank to give each
+    std::string conflict;
     int reports = 0;
     double waited_seconds = 0;
     std::vector<int> waiting;
   };
 
+  void note_models(int rank, const TrackedModels& models);
   void answer_if_settled(Comparison& comparison);
 
   const int ranks_;
   const Send send_;
+  SplitModels splits_;
+  std::map<std::int64_t, int> ranks_by_tracks_;  // that have sent at least so many TrackedModels
+  std::map<int, std::int64_t> tracks_by_rank_;
+  // A name may be tracked again, for another model, so each rank's nth time is compared.
+  std::map<std::pair<std::string, int>, int> times_by_rank_;
+  std::map<std::pair<std::string, int>, std::uint64_t> hashes_by_time_;
   std::map<std::string, std::set<int>> trackers_;  // by optimizer
   std::map<std::pair<std::string, std::int64_t>, Comparison> comparisons_;
 };

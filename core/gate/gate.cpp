@@ -23,6 +23,8 @@ constexpr std::chrono::microseconds kSlowestSurvey = 250ms;
 constexpr std::chrono::microseconds kLongestGap = 1s;
 constexpr std::chrono::microseconds kAnswerPatience = 2s;
 
+std::string name_of_end(int rank) { return fmt::format("{}>", rank); }
+
 }  // namespace
 
 Gate::Gate(Settings settings, std::unique_ptr<SharedCounters> counters,
@@ -51,6 +53,7 @@ Gate::Group& Gate::find_or_add(const std::string& identity, const std::string& n
   const Lock lock(mutex_);
   if (const auto known = groups_.find(key.value()); known != groups_.end()) return known->second;
   Group group{name, std::move(members)};
+  if (name.empty() && group.members.size() == 2) group.direction = identity;
   group.own = &counters_->add(key.value(), Members::of(group.members), receiver);
   for (const int member : group.members) {
     if (counters_->is_on_host(member)) group.here.emplace_back(member, nullptr);
@@ -176,6 +179,26 @@ Counts Gate::counts(bool by_trainer) const {
     counts[group.name] += by_trainer ? group.own->by_trainer : group.own->count;
   }
   return counts;
+}
+
+Counts Gate::transfers() const {
+  const Lock lock(mutex_);
+  Counts counts{{name_of_end(settings_.rank), 0}};
+  for (const auto& [key, group] : groups_) {
+    if (!group.direction.empty()) counts[group.direction] = group.own->by_trainer;
+  }
+  return counts;
+}
+
+Counts Gate::new_transfers_with(const Counts& others) const {
+  const Lock lock(mutex_);
+  Counts zeros;
+  for (const auto& [key, group] : groups_) {
+    if (group.direction.empty() || others.contains(group.direction)) continue;
+    const int other = group.members[0] + group.members[1] - settings_.rank;
+    if (others.contains(name_of_end(other))) zeros[group.direction] = 0;
+  }
+  return zeros;
 }
 
 Counts Gate::new_groups_with(int member) const {

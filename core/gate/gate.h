@@ -30,6 +30,7 @@ class Gate {
     // The members on this host, each with its counter once it has one.
     std::vector<std::pair<int, SharedCounter*>> here;
     std::string collective;  // the last that was reached
+    std::string direction;   // of transfers between two given ranks, such as "0>1"
   };
 
   struct Settings {
@@ -66,6 +67,11 @@ class Gate {
   // Zeros for the groups with that member whose first collective this rank has reached: the other
   // may not have made them yet, and so lacks them in its own counts.
   Counts new_groups_with(int member) const;
+  // The trainer's sends and receives by direction, which both ends count alike, and an entry that
+  // says whose these are.
+  Counts transfers() const;
+  // Zeros for the directions in which the other end is among `others`, and has had no transfer.
+  Counts new_transfers_with(const Counts& others) const;
   // This rank waits for any member that has not, at the gate or, if let through, beyond it.
   std::optional<GateWait> last_reached() const;
 

@@ -117,6 +117,10 @@ void Keeper::track(const Names& objects) {
     for (const std::string& name : objects) shapes[name] = now.contains(name) ? now.at(name) : 0;
     trainable_shapes_ = std::make_shared<const Samples>(std::move(shapes));
   }
+  State added = tracked;
+  std::erase_if(added,
+                [&](const Object& one) { return std::ranges::count(objects, one.name) == 0; });
+  replica_check_->compare_names(added);
   replica_check_->note_tracked(optimizers);
   Mark mark = make_mark(names);
   if (!optimizers.empty()) catch_signals();
@@ -127,6 +131,10 @@ void Keeper::track(const Names& objects) {
   if (!optimizers.empty() && std::filesystem::exists(job_->config.checkpoint_dir, ignored)) {
     claim_named_directory();
   }
+}
+
+bool Keeper::is_split(const std::string& model) const {
+  return agent_->inspect([&](const Board& board) { return board.splits.names.contains(model); });
 }
 
 // A job without an optimizer may only evaluate another's checkpoints, and one that names no

@@ -50,6 +50,8 @@ class Keeper {
   std::unique_ptr<Sharding> shard(const sk_model& model, const sk_lender& lender);
 
   void track(const Names& objects);
+  // For any thread.
+  bool is_split(const std::string& model) const;
   void fence(const std::optional<std::string>& optimizer);
   void end_step(const std::string& optimizer);
   void mark();

@@ -32,8 +32,8 @@ struct Message {
                    AgreedTurn, NoAgreedTurn, KeeperDropped, Closing, Stuck, Dismissal, Farewell,
                    OpenRequest, NewRequest, RequestKnown, RoundReport, RoundDecision,
                    CollectiveFloor, WaitNotice, TensorPieces, Failure, FileCall, FileReply,
-                   TrackedOptimizers, Replicas, ReplicaVerdict, HostReached, CountersQuery,
-                   HostCounters, Permits, MissingRanks>;
+                   TrackedModels, SplitModels, TrackedOptimizers, Replicas, ReplicaVerdict,
+                   HostReached, CountersQuery, HostCounters, Permits, MissingRanks>;
 
   Content content;
   std::uint64_t request = 0;

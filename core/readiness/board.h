@@ -35,6 +35,7 @@ class Board {
   TrainerActivity activity;
   Schedule schedule;
   Metrics metrics;  // of this step
+  SplitModels splits;
 
   const std::vector<RequestPointer>& requests() const { return requests_; }
   // Null if it is forgotten.
@@ -62,7 +63,7 @@ class Board {
 
   // Whether only this rank's collectives can tell if it has passed the save point.
   bool depends_on_collectives(const Request& request) const;
-  // `counts` were read after `mark` was the latest. The last are from Gate::new_groups_with.
+  // `counts` were read after `mark` was the latest. The last are zeros for what ready ranks lack.
   void consider_collectives(Request& request, const MarkPointer& mark, const Counts& counts,
                             Counts openers_new_groups);
 

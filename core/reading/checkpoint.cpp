@@ -7,7 +7,6 @@
 #include "format/file_check.h"
 #include "state/copy.h"
 #include "state/coverage.h"
-#include "system/memory.h"
 
 namespace shardkeep {
 namespace {
@@ -20,21 +19,6 @@ Index decode_own_index(const std::string& text) {
   } catch (const Json::exception& error) {
     throw Error(SK_ERROR_DAMAGED, "its {} is malformed ({})", kOwnIndexKey, error.what());
   }
-}
-
-// How far into `outer`, in row-major order, the element at `position` lies.
-std::int64_t flat_position(const Box& outer, const Shape& position) {
-  std::int64_t flat = 0;
-  for (std::size_t d = 0; d < position.size(); ++d) {
-    flat = flat * outer.sizes[d] + position[d] - outer.offsets[d];
-  }
-  return flat;
-}
-
-Shape last_element(const Box& box) {
-  Shape last = box.offsets;
-  for (std::size_t d = 0; d < last.size(); ++d) last[d] += box.sizes[d] - 1;
-  return last;
 }
 
 // Deals the largest files first, each to the share that has the fewest bytes.
@@ -207,7 +191,8 @@ void Checkpoint::read(const TensorInfo& tensor, const View& destination) {
   }
   for (const Located& source : pieces_.at(tensor.name)) {
     const Box shared = intersect(source.piece.box, destination.box);
-    if (shared.volume() > 0) read_piece(source, destination.part(shared));
+    if (shared.volume() > 0)
+      read_piece(input(*source.file), source.piece, destination.part(shared));
   }
 }
 
@@ -217,26 +202,6 @@ InputFile& Checkpoint::input(const FileRecord& file) {
     inputs_.emplace(&file, files().open(path_ / file.name));
   }
   return *inputs_.at(&file);
-}
-
-// The destination lies within the piece.
-void Checkpoint::read_piece(const Located& source, const View& destination) {
-  const Box& stored = source.piece.box;
-  const std::int64_t width = destination.element_bytes;
-  const std::int64_t begin = flat_position(stored, destination.box.offsets);
-  const std::int64_t end = flat_position(stored, last_element(destination.box)) + 1;
-  const bool is_one_run = end - begin == destination.box.volume() && destination.is_packed();
-  std::int64_t done = 0;
-  const auto place = [&](std::span<const std::byte> run) {
-    const std::int64_t count = std::ssize(run) / width;
-    if (is_one_run) {
-      copy_past_cache(destination.data + done * width, run.data(), run.size());
-    } else {
-      write_elements(run.data(), stored, begin + done, count, destination);
-    }
-    done += count;
-  };
-  input(*source.file).scan(source.piece.offset + begin * width, (end - begin) * width, place);
 }
 
 }  // namespace shardkeep

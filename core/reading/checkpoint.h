@@ -15,12 +15,12 @@
 #include "format/safetensors.h"
 #include "io/files.h"
 #include "reading/held_files.h"
-#include "state/index.h"
+#include "reading/tensor_source.h"
 
 namespace shardkeep {
 
 // Damage throws an Error with SK_ERROR_DAMAGED that names the file.
-class Checkpoint {
+class Checkpoint final : public TensorSource {
  public:
   // Reads the manifest only.
   Checkpoint(Files& files, Path path);
@@ -33,17 +33,15 @@ class Checkpoint {
   bool is_current() const;
   // Equal for readers that hold the same files.
   std::uint64_t stamp() const { return held_ ? held_->stamp() ^ arrived_ns_ : 0; }
-  // After the last read: throws taken_away if a file that is held has been written to.
-  void check_unchanged() const;
-  // Before reads that cannot be taken back: also if one is lost.
-  void check_present() const;
+  void check_unchanged() const override;
+  void check_present() const override;
 
   // Through which its files are read.
   Files& files() const { return held_ ? *held_ : files_; }
   // Relative to the checkpoint. While it is pending, its place may have that of the one before.
   std::string place_of(const Attachment& file) const;
 
-  const Path& path() const { return path_; }
+  const Path& path() const override { return path_; }
   const Manifest& manifest() const { return manifest_; }
 
   // Checks the sizes and checksums of one of `shares` equal shares of the data files, calling
@@ -61,11 +59,9 @@ class Checkpoint {
   void open(std::optional<int> rank, bool prefer_own);
 
   // The rest is for an open checkpoint.
-  const Index& index() const { return index_; }
-  // Looks through aliases. Null if there is none.
-  const TensorInfo* find(const std::string& name) const { return by_name_->find(name); }
-  // Fills a box of a tensor that `find` gave.
-  void read(const TensorInfo& tensor, const View& destination);
+  const Index& index() const override { return index_; }
+  const TensorInfo* find(const std::string& name) const override { return by_name_->find(name); }
+  void read(const TensorInfo& tensor, const View& destination) override;
 
  private:
   struct Located {
@@ -80,7 +76,6 @@ class Checkpoint {
   void hold_files();
   Part read_part(std::optional<int> rank) const;
   InputFile& input(const FileRecord& file);
-  void read_piece(const Located& source, const View& destination);
 
   Files& files_;
   const Path path_;

@@ -1,7 +1,6 @@
 #include "state/abi_state.h"
 
 #include <map>
-#include <set>
 
 #include "base/error.h"
 #include "base/given.h"
@@ -49,7 +48,7 @@ std::vector<View> box_views(const sk_tensor& source, const TensorInfo& info) {
   return {view};
 }
 
-Tensor tensor_from_abi(const sk_tensor& source, std::string name) {
+Tensor tensor_from_abi(const sk_tensor& source, std::string name, bool is_split) {
   if (source.dtype == nullptr || (source.ndim > 0 && source.shape == nullptr)) {
     throw Error(SK_ERROR_CALL, "{} has no dtype or no shape", name);
   }
@@ -58,8 +57,12 @@ Tensor tensor_from_abi(const sk_tensor& source, std::string name) {
                                  Shape(source.shape, source.shape + source.ndim), SK_ERROR_CALL);
   tensor.spread = checked_spread(source.spread, source.name);
   tensor.frozen = (source.flags & SK_TENSOR_FROZEN) != 0;
-  tensor.replica = source.replica;
-  tensor.replicas = std::max(source.replicas, 1U);
+  if (is_split && tensor.spread == SK_SPREAD_REPLICATED) tensor.spread = SK_SPREAD_SHARDED;
+  const bool is_asked = (source.flags & SK_TENSOR_FIND_REPLICAS) != 0;
+  tensor.finds_replicas = is_split ? tensor.spread != SK_SPREAD_PRIVATE
+                                   : is_asked && tensor.spread == SK_SPREAD_SHARDED;
+  tensor.replica = tensor.finds_replicas ? 0 : source.replica;
+  tensor.replicas = tensor.finds_replicas ? 1 : std::max(source.replicas, 1U);
   if ((source.flags & SK_TENSOR_FLAT) != 0) tensor.flat = {source.flat_begin, source.flat_count};
   tensor.views = tensor.flat ? flat_views(source, tensor.info) : box_views(source, tensor.info);
 
@@ -121,26 +124,34 @@ Object object_from_abi(const sk_object* source) {
   if (given.distributed_type != nullptr) object.distributed_type = given.distributed_type;
   if (given.layout != nullptr) object.layout = given.layout;
 
-  std::set<std::string_view> seen;
+  const bool is_split = object.has(SK_OBJECT_SPLIT);
+  if (is_split) object.flags |= SK_OBJECT_SHARDED;
+  std::map<std::string_view, bool> is_in_parts;
   for (const sk_tensor& tensor : read_given_array(given.tensors, given.tensor_count)) {
     std::string name = checked_name(tensor.name, object.name);
-    if (!seen.insert(tensor.name).second) throw Error(SK_ERROR_CALL, "two tensors are {}", name);
+    const bool is_part =
+        is_split || (tensor.alias_of == nullptr && tensor.spread == SK_SPREAD_SHARDED);
+    const auto [first, is_new] = is_in_parts.emplace(tensor.name, is_part);
+    if (!is_new && !(is_part && first->second))
+      throw Error(SK_ERROR_CALL, "two tensors are {}", name);
     if (tensor.alias_of != nullptr) {
       object.aliases.push_back({std::move(name), checked_name(tensor.alias_of, object.name)});
     } else {
-      object.tensors.push_back(tensor_from_abi(tensor, std::move(name)));
+      object.tensors.push_back(tensor_from_abi(tensor, std::move(name), is_split));
       if (tensor.spread == SK_SPREAD_SHARDED) object.flags |= SK_OBJECT_SHARDED;
     }
   }
   for (const sk_value& value : read_given_array(given.values, given.value_count)) {
-    object.values.push_back({checked_name(value.name, object.name),
-                             value.json != nullptr ? value.json : "null",
-                             checked_spread(value.spread, value.name)});
+    const bool is_shared = is_split && value.spread == SK_SPREAD_REPLICATED;
+    object.values.push_back(
+        {checked_name(value.name, object.name), value.json != nullptr ? value.json : "null",
+         checked_spread(is_shared ? std::uint32_t{SK_SPREAD_SHARDED} : value.spread, value.name)});
   }
   object.spans = spans_from_abi(given);
   object.version = given.version;
   object.writes = given.writes;
   object.kept_bytes = given.kept_bytes;
+  object.names_hash = given.names_hash;
   return object;
 }
 
@@ -150,6 +161,7 @@ sk_tensor tensor_to_abi(const Tensor& tensor) {
   result.flags = tensor.frozen ? SK_TENSOR_FROZEN : 0;
   result.replica = tensor.replica;
   result.replicas = tensor.replicas;
+  result.holders = tensor.holders;
   if (tensor.flat) {
     result.flags |= SK_TENSOR_FLAT;
     result.flat_begin = tensor.flat->begin;

@@ -53,6 +53,35 @@ void finish_join(Conversion& joined, const Json& json) {
   joined.info = make_tensor_info(first.name, first.dtype.name, shape, SK_ERROR_DAMAGED);
 }
 
+// Reads the run of the viewed elements that the destination's lie in, and halves one that is long.
+void read_view(const Conversion& view, const View& destination, const ReadBox& read) {
+  constexpr std::size_t kMostScratchBytes = 4 << 20;
+  const Box& box = destination.box;
+  const std::int64_t width = destination.element_bytes;
+  View from{nullptr, box, view.strides, width};
+  if (extent_of(from) > kMostScratchBytes) {
+    std::size_t widest = 0;
+    const auto step = [&](std::size_t d) { return box.sizes[d] > 1 ? view.strides[d] : 0; };
+    for (std::size_t d = 0; d < box.sizes.size(); ++d) widest = step(d) > step(widest) ? d : widest;
+    Box half = box;
+    half.sizes[widest] /= 2;
+    read_view(view, destination.part(half), read);
+    half.offsets[widest] += half.sizes[widest];
+    half.sizes[widest] = box.sizes[widest] - half.sizes[widest];
+    return read_view(view, destination.part(half), read);
+  }
+  const Conversion& viewed = view.parts[0];
+  const std::int64_t begin =
+      std::inner_product(box.offsets.begin(), box.offsets.end(), view.strides.begin(), view.offset);
+  std::vector<std::byte> run(extent_of(from));
+  for (const View& part : packed_views(run.data(), Box::whole(viewed.info.shape), begin,
+                                       std::ssize(run) / width, width)) {
+    read_converted(viewed, part, read);
+  }
+  from.data = run.data();
+  copy_shared(from, destination);
+}
+
 }  // namespace
 
 std::vector<TensorInfo> Conversion::sources() const {
@@ -83,39 +112,39 @@ std::optional<Conversion> read_conversion(
   return conversion;
 }
 
+void read_converted(const Conversion& conversion, const View& destination, const ReadBox& read) {
+  if (destination.box.volume() == 0) return;
+  if (conversion.is_stored()) return read(conversion.info, destination);
+  if (!conversion.joined_along) return read_view(conversion, destination, read);
+  const std::size_t along = *conversion.joined_along;
+  Box place = Box::whole(conversion.info.shape);
+  for (const Conversion& part : conversion.parts) {
+    place.sizes = part.info.shape;
+    if (const Box shared = intersect(place, destination.box); shared.volume() > 0) {
+      View own = destination.part(shared);
+      own.box.offsets[along] -= place.offsets[along];
+      read_converted(part, own, read);
+    }
+    place.offsets[along] += place.sizes[along];
+  }
+}
+
 std::vector<std::byte> convert(const Conversion& conversion, std::int64_t element_bytes,
                                const ReadElements& read) {
   const Box box = Box::whole(conversion.info.shape);
   std::vector<std::byte> result(box.volume() * element_bytes);
-  if (result.empty()) return result;
-  if (conversion.is_stored()) {
-    read(conversion.info, 0, box.volume(), result.data());
-    return result;
-  }
-  const View whole = View::packed(result.data(), box, element_bytes);
-  if (const std::optional<std::size_t> along = conversion.joined_along) {
-    Box place = box;
-    for (const Conversion& part : conversion.parts) {
-      place.sizes = part.info.shape;
-      std::vector<std::byte> elements = convert(part, element_bytes, read);
-      copy_shared(View::packed(elements.data(), place, element_bytes), whole);
-      place.offsets[*along] += place.sizes[*along];
-    }
-    return result;
-  }
-  const Conversion& viewed = conversion.parts[0];
-  View view{nullptr, box, conversion.strides, element_bytes};
-  std::vector<std::byte> elements;
-  // One expert of hundreds needs only its own part of them.
-  if (viewed.is_stored()) {
-    elements.resize(extent_of(view));
-    read(viewed.info, conversion.offset, std::ssize(elements) / element_bytes, elements.data());
-    view.data = elements.data();
-  } else {
-    elements = convert(viewed, element_bytes, read);
-    view.data = elements.data() + conversion.offset * element_bytes;
-  }
-  copy_shared(view, whole);
+  const auto read_box = [&](const TensorInfo& stored, const View& to) {
+    const Shape strides = row_major_strides(stored.shape);
+    const std::int64_t begin =
+        std::inner_product(strides.begin(), strides.end(), to.box.offsets.begin(), std::int64_t{0});
+    View from{nullptr, to.box, strides, element_bytes};
+    if (from.is_packed() && to.is_packed()) return read(stored, begin, to.box.volume(), to.data);
+    std::vector<std::byte> elements(extent_of(from));
+    read(stored, begin, std::ssize(elements) / element_bytes, elements.data());
+    from.data = elements.data();
+    copy_shared(from, to);
+  };
+  read_converted(conversion, View::packed(result.data(), box, element_bytes), read_box);
   return result;
 }
 

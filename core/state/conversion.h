@@ -34,6 +34,12 @@ struct Conversion {
 std::optional<Conversion> read_conversion(
     const Json& json, const std::function<const TensorInfo*(const std::string&)>& find);
 
+// Fills a box of a stored tensor on the host.
+using ReadBox = std::function<void(const TensorInfo& stored, const View& destination)>;
+
+// Likewise for a converted one, with a few MiB of memory besides, whatever its size.
+void read_converted(const Conversion& conversion, const View& destination, const ReadBox& read);
+
 // Packs `count` elements of a stored tensor, from `begin` on in row-major order.
 using ReadElements = std::function<void(const TensorInfo& stored, std::int64_t begin,
                                         std::int64_t count, std::byte* packed)>;

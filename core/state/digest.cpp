@@ -72,7 +72,7 @@ std::array<const std::byte*, 3> runs_of(const Span& span) {
 
 // Nearly every read misses the cache and the TLB, so each is begun well ahead.
 std::uint64_t sample_on_host(const Object& object) {
-  constexpr std::size_t kSpansAhead = 8;
+  constexpr std::size_t kSpansAhead = 16;
   constexpr std::size_t kBatchBytes = 3 * kSampleBytes * 32;
   std::array<std::byte, kBatchBytes + 3 * kSampleBytes> batch;
   std::size_t filled = 0;
@@ -119,6 +119,40 @@ std::uint64_t digest(const Object& object) {
   }
   BatchedReader reader(std::move(views));
   return digest_with(object, [&](Checksum& sum, const View&) { add_elements(sum, reader.next()); });
+}
+
+std::vector<std::uint64_t> digest_each(const std::vector<const Tensor*>& tensors, bool in_full) {
+  std::vector<std::vector<View>> read;
+  for (const Tensor* tensor : tensors) {
+    std::vector<View>& own = read.emplace_back();
+    for (const View& view : tensor->views) {
+      const std::int64_t volume = view.box.volume();
+      const std::int64_t count =
+          in_full ? volume : std::min<std::int64_t>(volume, kSampleBytes / view.element_bytes);
+      for (const std::int64_t at :
+           std::set{std::int64_t{0}, (volume - count) / 2, volume - count}) {
+        for (const Box& box : cut_flat_range(view.box, at, count)) own.push_back(view.part(box));
+      }
+    }
+  }
+  std::vector<const View*> views;
+  for (const std::vector<View>& own : read) {
+    for (const View& view : own) views.push_back(&view);
+  }
+  BatchedReader reader(std::move(views));
+  std::vector<std::uint64_t> digests;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    Checksum sum;
+    sum.add_field(tensors[i]->info.name);
+    sum.add_field(tensors[i]->info.dtype.name);
+    sum.add_field(tensors[i]->info.shape);
+    for (const View& view : read[i]) {
+      sum.add_field(view.box.offsets);
+      add_elements(sum, reader.next());
+    }
+    digests.push_back(sum.value());
+  }
+  return digests;
 }
 
 Sampling::Sampling(const State& state, const StreamOf& stream_of) {

@@ -13,6 +13,9 @@ namespace shardkeep {
 // Of every name, shape and byte in the object, whatever its strides.
 std::uint64_t digest(const Object& object);
 
+// The same for each tensor, or else of a few bytes of it.
+std::vector<std::uint64_t> digest_each(const std::vector<const Tensor*>& tensors, bool in_full);
+
 // For each object with spans: a digest of its version and of a few bytes of each span. Cheap enough
 // for every step, it catches a rewrite, but not a sparse edit that moves no version.
 using Samples = std::map<std::string, std::uint64_t>;

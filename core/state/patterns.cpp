@@ -13,7 +13,15 @@ bool fits_pattern(const std::string& pattern, const std::string& key) {
   return ::fnmatch(pattern.c_str(), key.c_str(), 0) == 0;
 }
 
+constexpr std::string_view kInnerMark = "/@.";
+
+std::string outer_key_of(std::string_view name) {
+  return std::string(key_of(name.substr(0, name.find(kInnerMark))));
+}
+
 }  // namespace
+
+bool is_inner_name(std::string_view name) { return name.find(kInnerMark) != name.npos; }
 
 KeyPatterns::KeyPatterns(const Names& patterns)
     : patterns_(patterns.begin(), patterns.end()), wild_(patterns) {
@@ -21,7 +29,7 @@ KeyPatterns::KeyPatterns(const Names& patterns)
 }
 
 bool KeyPatterns::match(std::string_view name) const {
-  const std::string key(key_of(name));
+  const std::string key = outer_key_of(name);
   return patterns_.empty() || patterns_.contains(key) ||
          std::any_of(wild_.begin(), wild_.end(),
                      [&](const std::string& pattern) { return fits_pattern(pattern, key); });
@@ -29,8 +37,8 @@ bool KeyPatterns::match(std::string_view name) const {
 
 void KeyPatterns::check_all_match(const Index& index, const std::string& holder) const {
   std::set<std::string> keys;
-  for (const TensorInfo& info : index.tensors) keys.emplace(key_of(info.name));
-  for (const Alias& alias : index.aliases) keys.emplace(key_of(alias.name));
+  for (const TensorInfo& info : index.tensors) keys.insert(outer_key_of(info.name));
+  for (const Alias& alias : index.aliases) keys.insert(outer_key_of(alias.name));
   for (const std::string& pattern : patterns_) {
     const auto fits = [&](const std::string& key) { return fits_pattern(pattern, key); };
     if (keys.contains(pattern) || std::any_of(keys.begin(), keys.end(), fits)) continue;

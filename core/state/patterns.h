@@ -10,7 +10,10 @@
 
 namespace shardkeep {
 
-// With no pattern, every name matches.
+// A tensor that is made of others, as a quantized one is, has entries named "<its name>/@.<more>".
+bool is_inner_name(std::string_view name);
+
+// With no pattern, every name matches. An inner one matches as its tensor's does.
 class KeyPatterns {
  public:
   explicit KeyPatterns(const Names& patterns);

@@ -61,7 +61,8 @@ Object Object::only(const std::set<std::uint32_t>& spreads) const {
               .kind = kind,
               .flags = flags,
               .distributed_type = distributed_type,
-              .layout = layout};
+              .layout = layout,
+              .names_hash = names_hash};
   std::set<std::string_view> kept;
   for (const Tensor& tensor : tensors) {
     if (!spreads.contains(tensor.spread)) continue;
@@ -90,6 +91,12 @@ std::set<Device*> devices_of(const State& state) {
   }
   devices.erase(nullptr);
   return devices;
+}
+
+std::string show_part(const Tensor& tensor) {
+  const std::vector<View>& views = tensor.views;
+  if (views.empty() || views[0].box == Box::whole(tensor.info.shape)) return tensor.info.name;
+  return fmt::format("{} at {}", tensor.info.name, show_shape(views[0].box.offsets));
 }
 
 std::string_view object_of(std::string_view name) { return name.substr(0, name.find('/')); }

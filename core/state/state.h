@@ -53,13 +53,15 @@ std::vector<View> packed_views(std::byte* data, const Box& box, std::int64_t beg
                                std::int64_t count, std::int64_t element_bytes);
 
 // The ranks that describe a sharded tensor are its holders, which may be any group. `replicas` of
-// them have this same part.
+// them have this same part. A rank may have several parts under one name.
 struct Tensor {
   TensorInfo info;
   std::uint32_t spread = SK_SPREAD_REPLICATED;
   bool frozen = false;
   std::uint32_t replica = 0;
   std::uint32_t replicas = 1;
+  bool finds_replicas = false;  // so those two, and `holders`, are for core to set
+  std::uint32_t holders = 0;
   // One view for a box, several for a flat range, none if the rank holds no element.
   std::vector<View> views;
   struct FlatRange {
@@ -99,6 +101,7 @@ struct Object {
   std::uint64_t version = 0;
   std::uint64_t writes = 0;
   std::uint64_t kept_bytes = 0;
+  std::uint64_t names_hash = 0;
 
   bool has(std::uint32_t flag) const { return (flags & flag) != 0; }
 
@@ -109,6 +112,9 @@ struct Object {
 using State = std::vector<Object>;
 
 std::set<Device*> devices_of(const State& state);
+
+// "model/head.weight", and where this part of it begins unless it is the whole.
+std::string show_part(const Tensor& tensor);
 
 // "model" for "model/head.weight".
 std::string_view object_of(std::string_view name);

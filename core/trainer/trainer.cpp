@@ -77,6 +77,11 @@ Description Trainer::describe(std::uint32_t parts, const Token& kept, const Name
   return description;
 }
 
+void Trainer::confirm(const Description& copied) const {
+  if (table_.confirm == nullptr || !copied.memory) return;
+  throw_if_failed(table_.confirm(table_.context, *copied.memory));
+}
+
 Counts Trainer::count_collectives() const {
   sk_counts sink;
   if (counts_collectives()) throw_if_failed(table_.count_collectives(table_.context, &sink));

@@ -43,6 +43,9 @@ class Trainer {
   Description describe(std::uint32_t parts, const Token& kept, const Names& objects,
                        const Names& sharded_objects = {}) const;
 
+  // Throws if what it described has changed since.
+  void confirm(const Description& copied) const;
+
   bool is_gated() const { return (table_.flags & SK_TRAINER_GATED) != 0; }
   bool describes_stepped() const { return (table_.flags & SK_TRAINER_STEPPED) != 0; }
   bool describes_fingerprints() const { return (table_.flags & SK_TRAINER_FINGERPRINTS) != 0; }

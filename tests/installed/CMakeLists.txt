@@ -1,6 +1,6 @@
 # What is built against an installed tree alone, as users build it.
 cmake_minimum_required(VERSION 3.22)
-project(AgainstInstalledShardkeep LANGUAGES CXX)
+project(AgainstInstalledShardkeep LANGUAGES C CXX)
 
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -8,6 +8,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/plugins")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
+find_package(Shardkeep REQUIRED)
 add_subdirectory(../../samples/hybrid_shard hybrid_shard)
 add_subdirectory(../../samples/cpp cpp)
 find_package(CUDAToolkit QUIET)
@@ -21,19 +22,31 @@ if(TARGET Shardkeep::libtorch_nccl)
   target_link_libraries(nccl_world PRIVATE Shardkeep::libtorch_nccl)
 endif()
 
+# Writes the first block of that language in a page of the manual to a file.
+function(extract_example page language output)
+  set(page "${CMAKE_CURRENT_SOURCE_DIR}/../../docs/${page}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${page}")
+  file(READ "${page}" text)
+  string(REGEX MATCH "```${language}\n([^`]+)```" example "${text}")
+  file(CONFIGURE OUTPUT ${output} CONTENT "${CMAKE_MATCH_1}")
+endfunction()
+
+extract_example(reference/c-api.md c boxes_example.inc)
+add_library(boxes_example OBJECT boxes_example.c)
+target_include_directories(boxes_example PRIVATE "${PROJECT_BINARY_DIR}")
+target_link_libraries(boxes_example PRIVATE Shardkeep::shardkeep)
+
 find_package(GTest REQUIRED)
+extract_example(reference/libtorch.md cpp declare_example.inc)
 file(GLOB sources CONFIGURE_DEPENDS ../libtorch/*.cpp)
 add_executable(libtorch_tests ${sources})
 set_target_properties(libtorch_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(libtorch_tests PRIVATE "${PROJECT_BINARY_DIR}")
 target_link_libraries(libtorch_tests PRIVATE Shardkeep::libtorch GTest::gtest_main)
 target_compile_definitions(libtorch_tests PRIVATE HABITS="${CMAKE_CURRENT_SOURCE_DIR}/../libtorch/habits.txt")
 
 # test_guides.py runs this in place of building the adapter once more.
-set(guide "${CMAKE_CURRENT_SOURCE_DIR}/../../docs/guides/cpp.md")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${guide}")
-file(READ "${guide}" text)
-string(REGEX MATCH "```cpp\n([^`]+)```" example "${text}")
-file(CONFIGURE OUTPUT guide.cpp CONTENT "${CMAKE_MATCH_1}")
+extract_example(guides/cpp.md cpp guide.cpp)
 add_executable(guide "${CMAKE_CURRENT_BINARY_DIR}/guide.cpp")
 target_link_libraries(guide PRIVATE Shardkeep::libtorch)
 # It is as plain as a first example should be, with an exception that may leave main.

@@ -31,6 +31,7 @@ struct Invocation {
   std::optional<std::string> dtype;
   std::uint64_t max_file_bytes = kMaxExportFileBytes;
   std::int64_t step = 0;
+  std::optional<std::string> sources;
 
   std::vector<int> rank_counts{1, 2, 3, 4};
   Names only;

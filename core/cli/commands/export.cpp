@@ -2,11 +2,11 @@
 #include <algorithm>
 
 #include "cli/commands/commands.h"
-#include "cli/numbers/cast.h"
 #include "cli/sources/source.h"
 #include "cli/sources/tokenizer_files.h"
 #include "cli/terminal/output.h"
 #include "cli/terminal/progress.h"
+#include "numbers/cast.h"
 #include "state/patterns.h"
 #include "state/precision.h"
 #include "store/catalog.h"

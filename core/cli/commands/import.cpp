@@ -8,7 +8,9 @@
 #include "cli/commands/commands.h"
 #include "cli/sources/imported_model.h"
 #include "cli/sources/source.h"
+#include "cli/sources/ungathered.h"
 #include "cli/terminal/output.h"
+#include "format/file_check.h"
 #include "store/lineage.h"
 #include "store/posix/posix_store.h"
 #include "strategy/dispatcher.h"
@@ -125,8 +127,14 @@ int import_safetensors(const Invocation& invocation) {
   check_out(out, source);
   const WeightSet set(choose_weight_set(source));
   set.require_sound();
-  ImportedModel model(set, name);
-  const Names warnings = find_import_warnings(source, set, model, name);
+  const Json conversion =
+      invocation.sources
+          ? parse_json(read_whole_file(files, *invocation.sources, kMaxManifestBytes),
+                       SK_ERROR_CALL)
+          : Json::object();
+  ImportedModel model(set, name, conversion.value("sources", Json()));
+  Names warnings = conversion.value("warnings", Names());
+  std::ranges::move(find_import_warnings(source, set, model, name), std::back_inserter(warnings));
 
   const Object object{.name = name, .kind = SK_KIND_MODEL, .distributed_type = "local"};
   Manifest manifest{{.step = invocation.step}};

@@ -3,6 +3,7 @@
 
 #include "cli/commands/commands.h"
 #include "cli/sources/source.h"
+#include "cli/sources/ungathered.h"
 #include "cli/terminal/output.h"
 #include "state/patterns.h"
 #include "store/catalog.h"

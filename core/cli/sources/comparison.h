@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "cli/numbers/distance.h"
 #include "cli/sources/source.h"
+#include "numbers/distance.h"
 
 namespace shardkeep {
 

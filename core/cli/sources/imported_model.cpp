@@ -25,21 +25,25 @@ std::string without_wrappers(const std::string& key) {
   return dotted.substr(1);
 }
 
-std::map<std::string, std::string> find_bare_keys(const WeightSet& set) {
+std::map<std::string, std::string> find_bare_keys(const Pretrained& set) {
   std::map<std::string, std::string> bare;
-  for (const auto& [file, piece] : set.tensors) bare[piece.name] = without_wrappers(piece.name);
-  for (const auto& [key, kept] : set.ties) bare[key] = without_wrappers(key);
+  const auto add = [&](const auto& entry) {
+    const std::string key(key_of(entry.name));
+    bare[key] = without_wrappers(key);
+  };
+  std::ranges::for_each(set.index().tensors, add);
+  std::ranges::for_each(set.index().aliases, add);
   const bool is_under_ddp = std::all_of(
       bare.begin(), bare.end(), [](const auto& one) { return one.second.starts_with(kDdpPrefix); });
   std::set<std::string_view> taken;
   for (auto& [key, own] : bare) {
     if (is_under_ddp) own.erase(0, kDdpPrefix.size());
     if (own.empty() || own.find('\0') != std::string::npos) {
-      throw Error(SK_ERROR_DAMAGED, "{} has a key that is empty or has a NUL", set.path.string());
+      throw Error(SK_ERROR_DAMAGED, "{} has a key that is empty or has a NUL", set.path().string());
     }
     if (taken.insert(own).second) continue;
-    throw Error(SK_ERROR_DAMAGED, "{} has {} twice, once under a wrapper's name", set.path.string(),
-                own);
+    throw Error(SK_ERROR_DAMAGED, "{} has {} twice, once under a wrapper's name",
+                set.path().string(), own);
   }
   return bare;
 }
@@ -58,9 +62,12 @@ bool lacks_peft_base(const std::map<std::string, std::string>& bare_keys) {
 
 }  // namespace
 
-ImportedModel::ImportedModel(const WeightSet& set, std::string object)
-    : set_(set), object_(std::move(object)), bare_keys_(find_bare_keys(set)) {
-  for (const auto& [key, kept] : set.ties) folder_.ties[bare_keys_.at(key)] = bare_keys_.at(kept);
+ImportedModel::ImportedModel(const WeightSet& set, std::string object, const Json& sources)
+    : set_(set), object_(std::move(object)), weights_(set, object_, metered_files()) {
+  if (!sources.is_null()) weights_.convert(sources);
+  bare_keys_ = find_bare_keys(weights_);
+  for (const auto& [name, kept] : weights_.index().aliases)
+    folder_.ties[bare_key(name)] = bare_key(kept);
   // A file of another name may have nothing to do with its neighbours.
   for (const std::string_view stem : kWeightStems) {
     if (stem == kLoraStem || !set.path.filename().string().starts_with(fmt::format("{}.", stem)))
@@ -88,20 +95,19 @@ void ImportedModel::read_configs() {
 
 void ImportedModel::write(const FileSet& staging, Manifest& manifest) {
   Index& index = manifest.index;
-  std::vector<std::vector<std::size_t>> parts;
+  std::vector<std::vector<TensorInfo>> parts;
   std::uint64_t bytes = kTargetFileBytes;
-  for (std::size_t i = 0; i < set_.tensors.size(); ++i) {
-    const StoredPiece& piece = set_.tensors[i].piece;
-    const std::string name = name_of(bare_keys_.at(piece.name));
-    index.tensors.push_back({name, piece.dtype, piece.box.sizes});
+  for (const TensorInfo& tensor : weights_.index().tensors) {
+    const std::string name = name_of(bare_key(tensor.name));
+    index.tensors.push_back({name, tensor.dtype, tensor.shape});
     if (name.ends_with("_extra_state"))
       index.values.push_back({name, Json{{"$tensor", name}}.dump()});
     if (bytes >= kTargetFileBytes) {
       parts.emplace_back();
       bytes = 0;
     }
-    parts.back().push_back(i);
-    bytes += piece.bytes();
+    parts.back().push_back(tensor);
+    bytes += tensor.bytes();
   }
   for (const auto& [key, kept] : folder_.ties)
     index.aliases.push_back({name_of(key), name_of(kept)});
@@ -114,14 +120,13 @@ void ImportedModel::write(const FileSet& staging, Manifest& manifest) {
   add_notes(index);
 }
 
-FileRecord ImportedModel::write_file(const Path& path, std::vector<std::size_t> tensors) {
-  std::stable_sort(tensors.begin(), tensors.end(), [&](std::size_t a, std::size_t b) {
-    return set_.tensors[a].piece.dtype.bytes > set_.tensors[b].piece.dtype.bytes;
-  });
+FileRecord ImportedModel::write_file(const Path& path, std::vector<TensorInfo> tensors) {
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const TensorInfo& one) { return one.dtype.bytes; });
   Header header;
-  for (const std::size_t i : tensors) {
-    const StoredPiece& piece = set_.tensors[i].piece;
-    header.pieces.push_back({name_of(bare_keys_.at(piece.name)), piece.dtype, piece.box});
+  for (const TensorInfo& tensor : tensors) {
+    header.pieces.push_back(
+        {name_of(bare_key(tensor.name)), tensor.dtype, Box::whole(tensor.shape)});
   }
   add_sharding_info(header);
 
@@ -135,18 +140,20 @@ FileRecord ImportedModel::write_file(const Path& path, std::vector<std::size_t> 
   const std::string start = encode_header(header);
   append(start.data(), start.size());
   std::vector<std::byte> run(kBlockBytes);
-  for (const std::size_t i : tensors) {
-    const auto& [file, piece] = set_.tensors[i];
-    const auto input = metered_files().open(set_.files[file]);
+  for (const TensorInfo& tensor : tensors) {
+    const std::int64_t width = tensor.dtype.bytes;
     Checksum of_tensor;
-    for (std::uint64_t done = 0; done < piece.bytes(); done += run.size()) {
-      const std::size_t bytes = std::min<std::uint64_t>(run.size(), piece.bytes() - done);
-      input->read(piece.offset + done, run.data(), bytes);
+    for (std::int64_t done = 0; done < tensor.bytes(); done += std::ssize(run)) {
+      const std::int64_t bytes = std::min(std::ssize(run), tensor.bytes() - done);
+      for (const View& part :
+           packed_views(run.data(), Box::whole(tensor.shape), done / width, bytes / width, width)) {
+        weights_.read(tensor, part);
+      }
       append(run.data(), bytes);
       of_tensor.add(run.data(), bytes);
     }
-    keys_by_content_[{piece.dtype.name, piece.box.sizes, of_tensor.value()}].push_back(
-        bare_keys_.at(piece.name));
+    keys_by_content_[{tensor.dtype.name, tensor.shape, of_tensor.value()}].push_back(
+        bare_key(tensor.name));
   }
   output->finish();
   return {path.filename(), written, of_file.text()};

@@ -8,9 +8,9 @@
 #include <tuple>
 #include <vector>
 
-#include "cli/sources/weight_set.h"
 #include "export/export_plan.h"
 #include "format/manifest.h"
+#include "pretrained/pretrained.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -18,8 +18,8 @@ namespace shardkeep {
 // Borrows the set, which is sound.
 class ImportedModel {
  public:
-  // Reads the configs beside the set.
-  ImportedModel(const WeightSet& set, std::string object);
+  // Reads the configs beside the set. `sources` are as for Pretrained::convert, or null.
+  ImportedModel(const WeightSet& set, std::string object, const Json& sources);
 
   bool is_adapter() const { return is_adapter_; }
   bool has_config(const std::string& name) const { return folder_.configs.contains(name); }
@@ -29,12 +29,16 @@ class ImportedModel {
 
  private:
   void read_configs();
-  FileRecord write_file(const Path& path, std::vector<std::size_t> tensors);
+  FileRecord write_file(const Path& path, std::vector<TensorInfo> tensors);
   void add_notes(Index& index) const;
   std::string name_of(const std::string& key) const { return object_ + '/' + key; }
+  const std::string& bare_key(const std::string& name) const {
+    return bare_keys_.at(std::string(key_of(name)));
+  }
 
   const WeightSet& set_;
   const std::string object_;
+  Pretrained weights_;
   std::map<std::string, std::string> bare_keys_;
   ExportFolder folder_;
   bool is_adapter_ = false;

@@ -8,8 +8,8 @@
 #include <set>
 #include <string>
 
-#include "cli/sources/weight_set.h"
 #include "export/export_plan.h"
+#include "pretrained/weight_set.h"
 #include "reading/checkpoint.h"
 
 namespace shardkeep {

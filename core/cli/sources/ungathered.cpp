@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cli/sources/weight_set.h"
+#include "cli/sources/ungathered.h"
 #include "cli/terminal/output.h"
 
 namespace shardkeep {

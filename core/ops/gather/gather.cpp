@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/plans/plans.h"
+#include "ops/rounds/replica_rounds.h"
 #include "state/abi_state.h"
 #include "state/batches.h"
 #include "state/copy.h"
@@ -29,11 +30,12 @@ Names patterns_of_tensors(const Spec& spec) {
 
 Object select(Object object, const Spec& spec) {
   const Names patterns = patterns_of_tensors(spec);
+  const KeyPatterns wanted(patterns);
   std::erase_if(object.values, [&](const Value& value) {
-    return key_of(value.name) == kExportKey ? !asks_for_layout(spec) : !patterns.empty();
+    if (key_of(value.name) == kExportKey) return !asks_for_layout(spec);
+    return !patterns.empty() && !(is_inner_name(value.name) && wanted.match(value.name));
   });
   if (patterns.empty()) return object;
-  const KeyPatterns wanted(patterns);
   // A tensor that is wanted only under an alias takes that name.
   std::map<std::string, std::string> renamed;
   std::vector<Alias> aliases;
@@ -116,7 +118,14 @@ void Gather::run() {
     const Names& tracked = rounds_.mark().objects;
     const bool tracks = std::count(tracked.begin(), tracked.end(), spec.object) > 0;
     const Description state = rounds_.own_state(tracks ? Names{spec.object} : Names{});
-    const Object mine = tracks ? select(state.objects.at(0), spec) : Object{};
+    State selected{tracks ? select(state.objects.at(0), spec) : Object{}};
+    if (!rounds_.decide(!has_replicas_to_find(selected), are_all_true)) {
+      KnownHolders holders;
+      settle_replicas(rounds_, selected, holders, job_.config.checks_replicas);
+    }
+    // A rank's own copy of a split object's buffer would come on top of its first holder's.
+    const bool is_split = selected[0].has(SK_OBJECT_SPLIT);
+    const Object mine = is_split ? selected[0].only({SK_SPREAD_SHARDED}) : selected[0];
     const Object sharded = mine.only({SK_SPREAD_SHARDED});
     std::vector<PlannedObject> plan;
     if (tracks) {
@@ -150,6 +159,10 @@ void Gather::open_sink(const Object& mine, const Index& sharded) {
   }
   Index index;
   index.add(mine);
+  std::set<std::string> names;
+  const auto is_again = [&](const auto& entry) { return !names.insert(entry.name).second; };
+  std::erase_if(index.tensors, is_again);
+  std::erase_if(index.aliases, is_again);
   index.merge(sharded, false);
   KeyPatterns(patterns_of_tensors(rounds_.spec())).check_all_match(index, "'" + mine.name + "'");
   for (const TensorInfo& info : index.tensors) {

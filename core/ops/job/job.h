@@ -9,6 +9,7 @@
 #include "config/config.h"
 #include "ops/job/claims.h"
 #include "ops/plans/plan_cache.h"
+#include "ops/plans/replicas.h"
 #include "snapshot/pool.h"
 #include "snapshot/writer.h"
 #include "store/catalog.h"
@@ -79,6 +80,7 @@ class Job {
   std::pair<Position, Path> last_committed;
   // Likewise, on every rank: the last plan, and the digest and headers of the last shared files.
   PlanCache plans;
+  KnownHolders holders;
   std::pair<std::uint64_t, std::vector<std::string>> last_headers;
 
  private:

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <deque>
 
+#include "ops/load/left_out.h"
 #include "ops/load/match.h"
+#include "pretrained/pretrained.h"
 #include "reading/read.h"
 #include "state/abi_state.h"
 #include "state/batches.h"
@@ -14,6 +16,10 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
                        Found& found) {
   rounds_.wait_for_others([](const Request&) { return true; });
   Result result;
+  if (restore_pretrained(path, only)) {
+    rounds_.conclude();
+    return result;
+  }
   const bool resumes = std::any_of(tracked_.begin(), tracked_.end(), [&](const Object& object) {
     return object.kind == SK_KIND_OPTIMIZER &&
            (!only || std::count(only->begin(), only->end(), object.name) > 0);
@@ -32,13 +38,13 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
       return;
     }
     if (is_found && !hooks_id.empty() && hooks_id != choice_.checkpoint->manifest().id) {
-      job_.has_met_a_save = true;
-      throw Error(SK_ERROR_IO, "{} was saved over while its files were read; load it again",
-                  found.original.string());
+      refuse_files_of_hooks(found);
     }
     objects = choose_objects(*choice_.checkpoint, only);
     if (std::exchange(has_offered, true)) begin_again(receiver_);
-    restore(*choice_.checkpoint, objects);
+    const Manifest& manifest = choice_.checkpoint->manifest();
+    restore(*choice_.checkpoint, objects,
+            {manifest.step, manifest.ranks, rounds_.rank() % manifest.ranks});
   });
   if (rounds_.rank() == 0) note_descent(resumes, is_found ? found.is_named : choice_.is_named);
   found.is_named = true;
@@ -63,13 +69,38 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
 bool Load::take_found(const std::optional<Path>& path, Found& found, bool was_read_by_hooks) {
   std::unique_ptr<Checkpoint> checkpoint = std::move(found.checkpoint);
   if (path != found.original) checkpoint.reset();
-  // Without a mirror, hooks may have read the files of the one that has taken its place.
-  if (checkpoint && was_read_by_hooks && !found.mirror && !checkpoint->is_current() &&
-      job_.files.status(found.original / kManifestName)) {
-    checkpoint.reset();
-  }
+  // Without a mirror, hooks may have found no files, or those of the one that has taken its place.
+  const bool is_lost =
+      checkpoint && was_read_by_hooks && !found.mirror && !checkpoint->is_current();
+  if (!rounds_.decide(!is_lost, are_all_true)) refuse_files_of_hooks(found);
   if (!rounds_.decide(checkpoint != nullptr, are_all_true)) return false;
   choice_.checkpoint = std::move(checkpoint);
+  return true;
+}
+
+void Load::refuse_files_of_hooks(const Found& found) {
+  job_.has_met_a_save = true;
+  throw Error(SK_ERROR_IO, "{} was saved over or pruned while its files were read; load it again",
+              found.original.string());
+}
+
+bool Load::restore_pretrained(const std::optional<Path>& path, const std::optional<Names>& only) {
+  const Path located = path ? job_.home.locate(*path) : Path();
+  if (rounds_.decide(!path || !is_pretrained(located), are_all_true)) return false;
+  State wanted = tracked_;
+  std::erase_if(wanted, [&](const Object& one) {
+    return only ? std::ranges::count(*only, one.name) == 0 : one.name.starts_with('@');
+  });
+  if (!path || wanted.size() != 1 || wanted[0].kind != SK_KIND_MODEL) {
+    throw Error(SK_ERROR_MISMATCH,
+                "{} has only a model's weights. On all ranks, load it into one model, as with "
+                "only=[\"model\"], or convert it with `shardkeep import`",
+                located.string());
+  }
+  WeightSet set(choose_weight_set(located));
+  set.require_sound();
+  Pretrained source(std::move(set), wanted[0].name);
+  restore(source, {{wanted[0].name, SK_KIND_MODEL, "pretrained"}}, {0, 1, 0});
   return true;
 }
 
@@ -142,10 +173,8 @@ std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
   return chosen;
 }
 
-void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects) {
-  const Manifest& manifest = checkpoint.manifest();
-  const Origin origin{manifest.step, manifest.ranks, rounds_.rank() % manifest.ranks};
-  std::deque<Object> destinations;
+std::vector<HeldPiece> Load::match(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
+                                   const Origin& origin, std::deque<Object>& destinations) {
   std::vector<HeldPiece> pieces;
   // Models go first: where one does not match, its optimizer's complaint would say less.
   for (const bool models : {true, false}) {
@@ -155,9 +184,14 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
     State wanted = ask_for_destinations(receiver_, checkpoint.index(), offered, origin);
     rounds_.wait_for_devices_with(wanted);
     UnheldKeys unheld;
+    PieceSums sums;
     for (Object& given : wanted) {
-      const Object& object = destinations.emplace_back(std::move(given));
-      check_layout(checkpoint, object, rounds_.ranks());
+      Object& object = destinations.emplace_back(std::move(given));
+      checkpoint.suit(object);
+      std::ranges::move(take_piece_sums(object), std::back_inserter(sums));
+      const auto saved = std::ranges::find(offered, object.name, &ObjectInfo::name);
+      if (saved != offered.end())
+        check_layout(checkpoint, *saved, origin.ranks, rounds_.ranks(), object);
       unheld[object.name] = check_match(checkpoint, object);
       const std::vector<HeldPiece> planned = job_.dispatcher.choose(object).plan_load(object);
       pieces.insert(pieces.end(), planned.begin(), planned.end());
@@ -167,7 +201,15 @@ void Load::restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& object
         rounds_.decide(unheld, [&](const auto& all) { return check_all_held(checkpoint, all); });
     for (const Object& model : destinations)
       check_only_shards_unheld(checkpoint, model, unheld[model.name]);
+    rounds_.decide(sums, check_piece_sums);
   }
+  return pieces;
+}
+
+void Load::restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
+                   const Origin& origin) {
+  std::deque<Object> destinations;
+  const std::vector<HeldPiece> pieces = match(checkpoint, objects, origin, destinations);
   decide_unless_taken_away(rounds_, checkpoint.path(), [&] {
     checkpoint.check_present();
     return Nothing();

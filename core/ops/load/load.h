@@ -1,6 +1,7 @@
 // One rank's part in a load, after all ranks have arrived. Runs on the trainer's thread.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include "ops/load/mirror.h"
 #include "ops/rounds/rounds.h"
 #include "reading/checkpoint.h"
+#include "state/abi_state.h"
 
 namespace shardkeep {
 
@@ -52,8 +54,13 @@ class Load {
   std::vector<ObjectInfo> choose_objects(const Checkpoint& checkpoint,
                                          const std::optional<Names>& only) const;
   bool take_found(const std::optional<Path>& path, Found& found, bool was_read_by_hooks);
+  [[noreturn]] void refuse_files_of_hooks(const Found& found);
   void note_descent(bool resumes, bool is_named);
-  void restore(Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
+  bool restore_pretrained(const std::optional<Path>& path, const std::optional<Names>& only);
+  void restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
+               const Origin& origin);
+  std::vector<HeldPiece> match(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
+                               const Origin& origin, std::deque<Object>& destinations);
   void warn_of_other_ranks(const Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
 
   Job& job_;

@@ -30,7 +30,7 @@ Names difference(const std::set<std::string>& from, const std::set<std::string>&
   return names;
 }
 
-Names find_misfits(const Checkpoint& checkpoint, const Object& destination) {
+Names find_misfits(const TensorSource& checkpoint, const Object& destination) {
   Names misfits;
   for (const Tensor& tensor : destination.tensors) {
     const TensorInfo& wanted = tensor.info;
@@ -52,7 +52,7 @@ Names find_misfits(const Checkpoint& checkpoint, const Object& destination) {
   return misfits;
 }
 
-[[noreturn]] void refuse(const Checkpoint& checkpoint, const std::string& object,
+[[noreturn]] void refuse(const TensorSource& checkpoint, const std::string& object,
                          const Names& missing, const Names& unexpected, const Names& misfits) {
   Names problems;
   if (!missing.empty()) problems.push_back("Missing from the checkpoint: " + list_names(missing));
@@ -66,7 +66,7 @@ Names find_misfits(const Checkpoint& checkpoint, const Object& destination) {
 
 }  // namespace
 
-Names check_match(const Checkpoint& checkpoint, const Object& destination) {
+Names check_match(const TensorSource& checkpoint, const Object& destination) {
   Index wanted;
   wanted.add(destination);
   const std::set<std::string> here = names_in(wanted, destination.name);
@@ -89,7 +89,7 @@ Names check_match(const Checkpoint& checkpoint, const Object& destination) {
   refuse(checkpoint, destination.name, missing, unexpected, misfits);
 }
 
-UnheldKeys check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>& by_rank) {
+UnheldKeys check_all_held(const TensorSource& checkpoint, const std::vector<UnheldKeys>& by_rank) {
   UnheldKeys by_none;
   UnheldKeys by_some;
   for (const UnheldKeys& objects : by_rank) {
@@ -109,9 +109,9 @@ UnheldKeys check_all_held(const Checkpoint& checkpoint, const std::vector<Unheld
   return by_some;
 }
 
-void check_only_shards_unheld(const Checkpoint& checkpoint, const Object& destination,
+void check_only_shards_unheld(const TensorSource& checkpoint, const Object& destination,
                               const Names& unheld) {
-  if (unheld.empty()) return;
+  if (unheld.empty() || destination.has(SK_OBJECT_SPLIT)) return;
   Index whole;
   whole.add(destination.only({SK_SPREAD_REPLICATED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE}));
   const std::set<std::string> here = names_in(whole, destination.name);
@@ -120,23 +120,22 @@ void check_only_shards_unheld(const Checkpoint& checkpoint, const Object& destin
   if (!lacking.empty()) refuse(checkpoint, destination.name, {}, lacking, {});
 }
 
-void check_layout(const Checkpoint& checkpoint, const Object& destination, int ranks) {
-  const ObjectInfo* saved = checkpoint.manifest().find_object(destination.name);
-  if (saved == nullptr || !saved->bound_to_layout) return;
+void check_layout(const TensorSource& checkpoint, const ObjectInfo& saved, int saved_by, int ranks,
+                  const Object& destination) {
+  if (!saved.bound_to_layout) return;
   const std::string name = layout_value_name(destination.name);
   const std::string layout = Json(destination.layout).dump();
   const std::vector<Value>& values = checkpoint.index().values;
-  if (ranks == checkpoint.manifest().ranks &&
-      std::any_of(values.begin(), values.end(),
-                  [&](const Value& value) { return value.name == name && value.json == layout; })) {
+  if (ranks == saved_by && std::any_of(values.begin(), values.end(), [&](const Value& value) {
+        return value.name == name && value.json == layout;
+      })) {
     return;
   }
   throw Error(SK_ERROR_MISMATCH,
               "'{}' has sharded state that is not elementwise, so it was kept per rank and loads "
               "only on the layout that saved it ({} ranks, {}). Resume on that layout, or leave "
               "'{}' out with load(only=[...])",
-              destination.name, checkpoint.manifest().ranks, saved->distributed_type,
-              destination.name);
+              destination.name, saved_by, saved.distributed_type, destination.name);
 }
 
 }  // namespace shardkeep

@@ -3,7 +3,8 @@
 
 #include <map>
 
-#include "reading/checkpoint.h"
+#include "base/text.h"
+#include "reading/tensor_source.h"
 
 namespace shardkeep {
 
@@ -14,16 +15,17 @@ using UnheldKeys = std::map<std::string, Names>;
 // take all of its stored keys, except for values whose keys start with '@', which are notes about
 // it and no state. A sharded one may leave some to other holders, and those are returned. Any other
 // object may leave some to nobody.
-Names check_match(const Checkpoint& checkpoint, const Object& destination);
+Names check_match(const TensorSource& checkpoint, const Object& destination);
 
 // Throws likewise for a key that no rank holds. Returns those that some rank does not.
-UnheldKeys check_all_held(const Checkpoint& checkpoint, const std::vector<UnheldKeys>& by_rank);
+UnheldKeys check_all_held(const TensorSource& checkpoint, const std::vector<UnheldKeys>& by_rank);
 
 // Throws likewise if this rank takes one of those keys to be on every rank.
-void check_only_shards_unheld(const Checkpoint& checkpoint, const Object& destination,
+void check_only_shards_unheld(const TensorSource& checkpoint, const Object& destination,
                               const Names& unheld);
 
 // Throws if the object's state was saved for another layout of shards than the destination has.
-void check_layout(const Checkpoint& checkpoint, const Object& destination, int ranks);
+void check_layout(const TensorSource& checkpoint, const ObjectInfo& saved, int saved_by, int ranks,
+                  const Object& destination);
 
 }  // namespace shardkeep

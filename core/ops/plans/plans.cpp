@@ -33,8 +33,9 @@ class PlanMerger {
           find_coverage_fault(info.shape, element_count(info.shape), std::move(declared.boxes));
       if (!fault) continue;
       throw Error(SK_ERROR_PLUGIN,
-                  "in the plan of strategy '{}' for {}, {}. Either the strategy is wrong, or not "
-                  "all ranks track '{}'",
+                  "in the plan of strategy '{}' for {}, {}. Either the ranks' shards do not fit "
+                  "together, or not "
+                  "all ranks track '{}', or the strategy is wrong",
                   declared.strategy, info.name, *fault, object_of(info.name));
     }
     const TensorsByName unambiguous(merged_, SK_ERROR_RANKS);
@@ -104,7 +105,9 @@ Changes report_changes(const Mark& mark, const Samples& before_copy, const State
     const auto at_mark = marked.find(object);
     if (at_mark == marked.end()) continue;
     const auto added = static_cast<std::int64_t>(writes.at(object) - mark.writes.at(object));
-    report[object] = {at_mark->second != sample, added};
+    // The same code writes to more tensors on one stage than on another.
+    const bool is_split = std::ranges::find(copied, object, &Object::name)->has(SK_OBJECT_SPLIT);
+    report[object] = {at_mark->second != sample, is_split ? 0 : added};
   }
   return report;
 }

@@ -22,13 +22,16 @@ void check_same_shapes(const ByRank& trackers, int lead) {
   std::vector<int> others;
   for (const auto& [rank, summary] : trackers) {
     const std::uint64_t shapes = summary->trainable_shapes;
-    if (shapes != 0 && shapes != first.trainable_shapes) others.push_back(rank);
+    const bool has_others =
+        shapes != 0 && first.trainable_shapes != 0 && shapes != first.trainable_shapes;
+    if (summary->is_split != first.is_split || (has_others && !first.is_split))
+      others.push_back(rank);
   }
-  if (first.trainable_shapes == 0 || others.empty()) return;
+  if (others.empty()) return;
   throw Error(SK_ERROR_RANKS,
               "'{}' is not sharded, yet its weights have other names or shapes on {} than on rank "
-              "{}, as the stages of a pipeline do. A checkpoint would have only one rank's. Track "
-              "each model under a name of its own, and save on all ranks",
+              "{}. A checkpoint would have only one rank's. Declare shards with declare_shard(), "
+              "and a pipeline's stages with stage(), on all ranks",
               first.info.name, list_ranks(others), lead);
 }
 
@@ -79,12 +82,6 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
   roles.objects.push_back(std::move(role));
 }
 
-// Its aliases go when the spreads are chosen.
-Object without_frozen(Object object) {
-  std::erase_if(object.tensors, [](const Tensor& tensor) { return tensor.frozen; });
-  return object;
-}
-
 }  // namespace
 
 Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
@@ -119,8 +116,7 @@ Share take_share(const Object& object, const Role& role, int rank) {
   if (has(role.own_replicas, rank)) own.insert(SK_SPREAD_REPLICATED);
   if (role.lead == rank) shared.insert(SK_SPREAD_LOCAL);
   if (has(role.own_locals, rank)) own.insert(SK_SPREAD_LOCAL);
-  const Object saved = role.info.without_frozen ? without_frozen(object) : object;
-  Share share{saved.only(shared), saved.only(own)};
+  Share share{object.only(shared), object.only(own)};
 
   const auto place = std::lower_bound(role.writers.begin(), role.writers.end(), rank);
   for (Tensor& tensor : share.shared.tensors) {

@@ -20,8 +20,9 @@ struct Summary {
   bool left_out = false;
   bool frozen_changed = false;
   std::uint64_t trainable_shapes = 0;  // 0 if there is nothing to compare
+  bool is_split = false;
   SHARDKEEP_FIELDS(info, moved, replicated_digest, local_digest, local_digest_at_mark, left_out,
-                   frozen_changed, trainable_shapes)
+                   frozen_changed, trainable_shapes, is_split)
 };
 
 struct Role {

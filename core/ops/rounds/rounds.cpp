@@ -34,6 +34,7 @@ void Rounds::arrive() {
   if (level && mark_) {
     arrival.counts =
         call_ ? call_->counts : counts_since(mark_->baseline, agent_.collectives().count());
+    if (!call_) arrival.counts.merge(agent_.count_transfers());
     if (!call_ && !trainer().is_gated()) {
       arrival.earlier_places = agent_.timeline().places(mark_->baseline);
     }
@@ -56,11 +57,18 @@ void Rounds::wait_until_ready() {
     wait(needs_attention);
     check();
     if (agent_.inspect(is_ready)) return;
-    const MarkPointer mark =
-        agent_.inspect([](const Board& board) { return board.progress.latest_mark(); });
-    const Counts counts = agent_.collectives().count_by_trainer();
-    const Gate* gate = agent_.collectives().find_gate();
-    const Counts unknown = gate != nullptr ? gate->new_groups_with(spec().opener) : Counts();
+    Counts floor;
+    const MarkPointer mark = agent_.inspect([&](const Board& board) {
+      floor = request_->floor;
+      return board.progress.latest_mark();
+    });
+    Counts counts = agent_.collectives().count_by_trainer();
+    counts.merge(agent_.count_transfers());
+    Counts unknown;
+    if (const Gate* gate = agent_.collectives().find_gate()) {
+      unknown = gate->new_groups_with(spec().opener);
+      unknown.merge(gate->new_transfers_with(floor));
+    }
     agent_.change(
         [&](Board& board) { board.consider_collectives(*request_, mark, counts, unknown); });
     agent_.wait_for(pause, is_ready);
@@ -86,7 +94,7 @@ Description Rounds::own_state(const Names& objects) {
 // trainer's, and the copy must follow it.
 Description Rounds::describe_as_peer(const Names& objects) {
   const std::uint32_t parts =
-      SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING | fingerprint_part(trainer(), spec());
+      SK_PART_WATCH | SK_PART_STEADY | SK_PART_MOVING | further_parts(trainer(), spec());
   Timeline& timeline = agent_.timeline();
   wait_until_done(mark_->reached, "the optimizer's step");
   wait_until_done(timeline.events_within(mark_->baseline, floor_),

@@ -4,6 +4,7 @@
 
 #include "io/file_copy.h"
 #include "ops/plans/plans.h"
+#include "ops/rounds/replica_rounds.h"
 
 namespace shardkeep {
 namespace {
@@ -18,6 +19,12 @@ void add_outgoing(const PlannedObject& planned, std::vector<OutgoingPiece>& outg
     if (tensor.info.bytes() > 0 || tensor.replica != 0) continue;
     outgoing.push_back({tensor.info.name, tensor.info.dtype, whole_view(tensor), tensor.frozen});
   }
+}
+
+// Its aliases go when the spreads are chosen.
+Object without_frozen(Object object) {
+  std::erase_if(object.tensors, [](const Tensor& tensor) { return tensor.frozen; });
+  return object;
 }
 
 // A final fsync can take this long on a busy disk that is sound.
@@ -58,13 +65,14 @@ void Save::run() {
     }
 
     // 2. Copy this rank's pieces into the pool.
-    std::vector<DataFile> files = plan(state.objects, setup.roles.objects);
+    std::vector<DataFile> files = plan(state.objects, setup);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
     writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), rounds_.rank(), target,
                     setup.earlier,
                     std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
     writer_->copy([&] { attend(); });
     changes = rounds_.report_changes(state.objects);
+    rounds_.trainer().confirm(state);
   }
   rounds_.release();
 
@@ -203,7 +211,9 @@ StateReport Save::summarize(const State& state) const {
     if (const auto& shapes = rounds_.mark().trainable_shapes) {
       summary.trainable_shapes = shapes->at(object.name);
     }
-    if (rounds_.ranks() > 1) summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
+    summary.is_split = object.has(SK_OBJECT_SPLIT);
+    if (rounds_.ranks() > 1 && !summary.is_split)
+      summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
     if (call == nullptr) continue;
     summary.moved = call->moved.contains(object.name);
     if (summary.moved) summary.local_digest_at_mark = call->moved.at(object.name);
@@ -211,7 +221,7 @@ StateReport Save::summarize(const State& state) const {
       summary.replicated_digest = digest(object.only({SK_SPREAD_REPLICATED}));
     }
   }
-  return {std::move(summaries), rounds_.metrics()};
+  return {std::move(summaries), rounds_.metrics(), has_replicas_to_find(state)};
 }
 
 SaveSetup Save::stage(std::vector<StateReport> reports) {
@@ -242,17 +252,28 @@ SaveSetup Save::stage(std::vector<StateReport> reports) {
     server_ =
         rounds_.serve_files(job_.files, staging.directory, latest ? latest->directory : Path());
   }
-  return {std::move(roles), transaction.target(), staging, latest};
+  return {std::move(roles), transaction.target(), staging, latest,
+          std::ranges::any_of(reports, &StateReport::finds_replicas)};
 }
 
-std::vector<DataFile> Save::plan(const State& state, const std::vector<Role>& roles) {
+std::vector<DataFile> Save::plan(const State& state, const SaveSetup& setup) {
+  State saved;
+  std::vector<const Role*> roles;
+  for (const Object& object : state) {
+    const auto role = std::ranges::find(setup.roles.objects, object.name,
+                                        [](const Role& one) { return one.info.name; });
+    if (role == setup.roles.objects.end()) continue;
+    roles.push_back(&*role);
+    saved.push_back(role->info.without_frozen ? without_frozen(object) : object);
+  }
+  if (setup.finds_replicas)
+    settle_replicas(rounds_, saved, job_.holders, job_.config.checks_replicas);
+
   State own;
   std::vector<OutgoingPiece> outgoing;
-  for (const Object& object : state) {
-    const auto role = std::find_if(roles.begin(), roles.end(),
-                                   [&](const Role& one) { return one.info.name == object.name; });
-    if (role == roles.end()) continue;
-    Share share = take_share(object, *role, rounds_.rank());
+  for (std::size_t i = 0; i < saved.size(); ++i) {
+    const Object& object = saved[i];
+    Share share = take_share(object, *roles[i], rounds_.rank());
     own.push_back(std::move(share.own));
     shares_.push_back(std::move(share.shared));
     const Strategy& strategy = job_.dispatcher.choose(object);

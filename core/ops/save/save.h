@@ -28,7 +28,7 @@ class Save {
   void claim_run_of(const Path& target);
   StateReport summarize(const State& state) const;
   SaveSetup stage(std::vector<StateReport> reports);
-  std::vector<DataFile> plan(const State& state, const std::vector<Role>& roles);
+  std::vector<DataFile> plan(const State& state, const SaveSetup& setup);
   void attend();
   void agree_on_plans(const Changes& changes);
   WrittenFiles write();

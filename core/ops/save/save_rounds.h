@@ -20,7 +20,8 @@ struct DraftPaths {
 struct StateReport {
   std::vector<Summary> objects;
   Metrics metrics;
-  SHARDKEEP_FIELDS(objects, metrics)
+  bool finds_replicas = false;
+  SHARDKEEP_FIELDS(objects, metrics, finds_replicas)
 };
 
 struct SaveSetup {
@@ -28,7 +29,8 @@ struct SaveSetup {
   Path target;
   FileSet staging;
   std::optional<FileSet> earlier;  // whose files may be linked
-  SHARDKEEP_FIELDS(roles, target, staging, earlier)
+  bool finds_replicas = false;     // on some rank
+  SHARDKEEP_FIELDS(roles, target, staging, earlier, finds_replicas)
 };
 
 // Unless all ranks have a cached plan, a round of PlanReports follows.

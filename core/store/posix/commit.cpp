@@ -33,6 +33,22 @@ void move_neighbours(FileSystem& files, const Staging& staging) {
   files.rename(aside, staging.draft());
 }
 
+// A hook that links to its folder, as "latest", knows only the draft's path.
+void redirect_links(const Staging& staging) {
+  const Path parent = staging.draft().parent_path();
+  std::vector<Path> links;
+  std::error_code no_draft;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(parent, no_draft)) {
+    if (entry.is_symlink()) links.push_back(entry.path());
+  }
+  for (const Path& link : links) {
+    const Path within = std::filesystem::read_symlink(link).lexically_relative(parent);
+    if (within.empty() || *within.begin() == "..") continue;
+    std::filesystem::remove(link);
+    std::filesystem::create_symlink(staging.target().parent_path() / within, link);
+  }
+}
+
 void stage_manifest(FileSystem& files, const Staging& staging, const Manifest& manifest) {
   write_whole_file(files, staging.path() / kManifestName, encode_manifest(manifest));
 }
@@ -116,7 +132,10 @@ void commit(FileSystem& files, Staging& staging, Manifest& manifest, bool adds) 
   const Path& target = staging.target();
   manifest.attached.clear();
   manifest.superseded.clear();
-  if (files.status(staging.draft())) manifest.attached = seal_attachments(files, staging.draft());
+  if (files.status(staging.draft())) {
+    redirect_links(staging);
+    manifest.attached = seal_attachments(files, staging.draft());
+  }
   if (!files.status(target)) {
     move_neighbours(files, staging);
     stage_manifest(files, staging, manifest);

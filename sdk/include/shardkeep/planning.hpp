@@ -1,7 +1,10 @@
 // The plans that most strategies need.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <string>
 #include <tuple>
@@ -71,13 +74,20 @@ inline std::vector<Piece> share_of_replicas(const Holdings& holdings) {
     std::int64_t bytes = 0;
     std::int64_t passed = 0;
   };
-  std::map<std::tuple<std::uint32_t, std::uint32_t, std::uint32_t, bool>, Line> lines;
+  std::map<std::array<std::uint32_t, 5>, Line> lines;
   const auto line_of = [&](const sk_tensor& tensor) -> Line& {
-    const bool frozen = (tensor.flags & SK_TENSOR_FROZEN) != 0;
-    return lines[{tensor.spread, tensor.replicas, tensor.replica, frozen}];
+    const std::uint32_t frozen = tensor.flags & SK_TENSOR_FROZEN;
+    return lines[{tensor.spread, tensor.holders, tensor.replicas, tensor.replica, frozen}];
   };
 
   std::vector<Piece> held = everything_held(holdings);
+  const auto found = std::stable_partition(held.begin(), held.end(), [&](const Piece& piece) {
+    return holdings.tensors[piece.tensor].holders == 0;
+  });
+  std::stable_sort(found, held.end(), [&](const Piece& a, const Piece& b) {
+    const int order = std::strcmp(holdings.tensors[a.tensor].name, holdings.tensors[b.tensor].name);
+    return order != 0 ? order < 0 : a.box.offsets < b.box.offsets;
+  });
   for (const Piece& piece : held) {
     const sk_tensor& tensor = holdings.tensors[piece.tensor];
     line_of(tensor).bytes += piece.box.volume() * find_dtype(tensor.dtype)->bytes;

@@ -52,7 +52,11 @@ enum {
   SK_OBJECT_WITHOUT_FROZEN = 64,
   /* Its frozen tensors are not those that the trainer would make again. On any rank, this overrides
    * SK_OBJECT_WITHOUT_FROZEN. Since ABI 1.1. */
-  SK_OBJECT_FROZEN_CHANGED = 128
+  SK_OBJECT_FROZEN_CHANGED = 128,
+  /* Each rank has only some of its tensors and values, as the stage of a pipeline has, and the
+   * object is their union. All count as sharded, so describe them in SK_PART_STEADY and watch them.
+   * Core finds the replicas. On all ranks or none. Since ABI 1.1. */
+  SK_OBJECT_SPLIT = 256
 };
 
 typedef struct sk_object {
@@ -81,6 +85,9 @@ typedef struct sk_object {
   /* For SK_PART_WATCH: the host's memory in which `keep` has copied some of the object. It counts
    * against checkpoint.pool_mib. Since ABI 1.1. */
   uint64_t kept_bytes;
+  /* Optional, for a model that may turn out to be split: a hash of its weights' names. Core
+   * compares those of all ranks, for sk_keeper_is_split. Since ABI 1.1. */
+  uint64_t names_hash;
 } sk_object;
 
 /* Copies the description, not the tensors. */
@@ -92,8 +99,10 @@ enum {
   SK_PART_REPLICATED = 4, /* asked for on the trainer's own thread only */
   SK_PART_MOVING = 8,     /* what moves on between steps, as it was when `kept` was made */
   /* The next two are asked only of a trainer with the flag of the same name. Since ABI 1.1. */
-  SK_PART_STEPPED = 16,     /* alone, of an optimizer: its weights that are not sharded */
-  SK_PART_FINGERPRINTS = 32 /* for a save with `attach`: values that identify frozen tensors */
+  SK_PART_STEPPED = 16,      /* alone, of an optimizer: its weights that are not sharded */
+  SK_PART_FINGERPRINTS = 32, /* for a save with `attach`: values that identify frozen tensors */
+  /* Since ABI 1.1, for a gather with the pattern "@outline*": tensors that say how it is built. */
+  SK_PART_OUTLINE = 64
 };
 
 typedef struct sk_query {
@@ -158,6 +167,9 @@ typedef struct sk_trainer {
   /* After how many seconds the trainer's collectives give up, for a warning before they do. */
   double collective_timeout;
   uint64_t flags; /* SK_TRAINER_*, since ABI 1.1 */
+  /* Optional, since ABI 1.1: a save has copied what `describe` gave with this token. An error says
+   * that some of it has changed meanwhile, and fails the save. */
+  sk_error* (*confirm)(void* context, uint64_t token);
 } sk_trainer;
 
 /* ---- Receiving state ---- */
@@ -203,6 +215,11 @@ SK_EXPORT sk_error* sk_keeper_create(const sk_config* config, const sk_trainer* 
 /* Adds to the tracked objects, after checking that a strategy can save each. The first optimizer
  * counts the job's steps. */
 SK_EXPORT sk_error* sk_keeper_track(sk_keeper* keeper, const char* const* objects, uint64_t count);
+
+/* Any thread: whether the ranks have given different `names_hash`es for that model, which must then
+ * be described with SK_OBJECT_SPLIT. sk_keeper_track waits up to 5 s for the other ranks' hashes,
+ * so ask after it, and track the model again if so. Since ABI 1.1. */
+SK_EXPORT uint32_t sk_keeper_is_split(const sk_keeper* keeper, const char* model);
 
 /* Before an optimizer's step: holds the rank until its pieces are copied. With a NULL optimizer
  * it holds the rank likewise, but no step begins. With several ranks and no gates it also waits for
@@ -331,7 +348,12 @@ SK_EXPORT sk_error* sk_keeper_export(sk_keeper* keeper, const sk_selection* sele
                                      const char* directory, const char* config_json);
 
 /* All ranks. A NULL path means the newest whole checkpoint, and loads nothing if there is no
- * checkpoint at all. A NULL `only` means every tracked object. */
+ * checkpoint at all. A NULL `only` means every tracked object.
+ *
+ * Since ABI 1.1, the path for one model alone may be that of Hugging Face's safetensors. They are
+ * offered with the distributed type "pretrained", and are cast to the destinations' dtypes. A
+ * destination may have the value "@sources", a list of keys, each with a source among the stored
+ * keys as in an export's layout. */
 SK_EXPORT sk_error* sk_keeper_load(sk_keeper* keeper, const char* path, const char* const* only,
                                    uint64_t only_count, const sk_receiver* receiver);
 

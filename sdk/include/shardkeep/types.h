@@ -58,13 +58,17 @@ enum {
   /* Expected to stay the same, so it goes in a file that later checkpoints can share. */
   SK_TENSOR_FROZEN = 1,
   /* The rank holds flat_begin and flat_count, not a box. */
-  SK_TENSOR_FLAT = 2
+  SK_TENSOR_FLAT = 2,
+  /* Of a sharded tensor, in place of `replica` and `replicas`: core finds the ranks that hold this
+   * same part, and fails a save if their values differ. Since ABI 1.1. */
+  SK_TENSOR_FIND_REPLICAS = 4
 };
 
 #define SK_HOST 0U
 #define SK_CUDA_DEVICE(ordinal) ((uint32_t)(ordinal) + 1U)
 
-/* What one rank holds of a named global tensor. */
+/* What one rank holds of a named global tensor. Since ABI 1.1 a rank that holds several boxes of a
+ * sharded one gives one of these for each, under the same name. */
 typedef struct sk_tensor {
   uint32_t struct_size;
   uint32_t flags;    /* SK_TENSOR_* */
@@ -84,7 +88,9 @@ typedef struct sk_tensor {
   uint32_t replicas; /* how many they are; 0 means 1 */
   void* data;        /* the first element held. Plugins get NULL. */
   uint32_t device;   /* of `data`: SK_HOST, or SK_CUDA_DEVICE(ordinal) */
-  uint32_t reserved;
+  /* For plugins, since ABI 1.1: if core has found the replicas, a number from 1 that is the same
+   * for the parts that the same ranks hold. Those ranks may list them in any order. */
+  uint32_t holders;
 } sk_tensor;
 
 /* What a strategy asks of the trainer after a load, to restore its invariants. */

@@ -10,13 +10,6 @@
 namespace shardkeep {
 namespace {
 
-std::string text_of(sk_error* error) {
-  if (error == nullptr) return "";
-  std::string text = sk_error_message(error);
-  sk_error_destroy(error);
-  return text;
-}
-
 // Holds an equal run of one tensor's elements.
 class FlatTrainer {
  public:

@@ -17,6 +17,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "io/file_system.h"
+#include "shardkeep/trainer.h"
 #include "state/state.h"
 
 namespace shardkeep {
@@ -86,6 +87,14 @@ std::string message_of(const Action& action) {
     return error.what();
   }
   return "<nothing was thrown>";
+}
+
+// Takes over the result of a call to the C API. Empty if that succeeded.
+inline std::string text_of(sk_error* error) {
+  if (error == nullptr) return "";
+  std::string text = sk_error_message(error);
+  sk_error_destroy(error);
+  return text;
 }
 
 // Seeded, so that a failure can be repeated.

@@ -54,7 +54,4 @@ bool is_weight_set_name(const std::string& name);
 // Throws if there is none, or a choice to make.
 Path choose_weight_set(const Path& path);
 
-// Says which tensors look like what is saved from a sharded model without gathering it.
-Names find_ungathered(const WeightSet& set);
-
 }  // namespace shardkeep

@@ -1,11 +1,11 @@
-#include "cli/numbers/distance.h"
+#include "numbers/distance.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <span>
 
-#include "cli/numbers/floats.h"
+#include "numbers/floats.h"
 
 namespace shardkeep {
 namespace {

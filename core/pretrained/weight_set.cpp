@@ -1,4 +1,4 @@
-#include "cli/sources/weight_set.h"
+#include "pretrained/weight_set.h"
 
 #include <algorithm>
 #include <set>

@@ -1,9 +1,9 @@
-#include "cli/numbers/cast.h"
+#include "numbers/cast.h"
 
 #include <cmath>
 #include <limits>
 
-#include "cli/numbers/floats.h"
+#include "numbers/floats.h"
 
 namespace shardkeep {
 namespace {
@@ -35,6 +35,10 @@ std::int64_t round_each(const Read& read, std::int64_t count, const Round& round
 
 template <typename Read>
 std::int64_t round_all(const Read& read, std::int64_t count, const DType& to, std::byte* result) {
+  if (to.name == "F64") {
+    const auto widen = [](auto one) { return std::bit_cast<std::uint64_t>(double(one)); };
+    return round_each(read, count, widen, widen(HUGE_VAL), result);
+  }
   if (to.name == "F32") {
     const auto round = [](auto one) { return std::bit_cast<std::uint32_t>(float(one)); };
     return round_each(read, count, round, round(HUGE_VALF), result);

@@ -1,0 +1,34 @@
+// What a load reads from.
+#pragma once
+
+#include <string>
+
+#include "format/safetensors.h"
+#include "io/files.h"
+#include "state/index.h"
+
+namespace shardkeep {
+
+class TensorSource {
+ public:
+  virtual ~TensorSource() = default;
+
+  virtual const Path& path() const = 0;
+  virtual const Index& index() const = 0;
+  // Looks through aliases. Null if there is none.
+  virtual const TensorInfo* find(const std::string& name) const = 0;
+  // Fills a box of a tensor that `find` gave.
+  virtual void read(const TensorInfo& tensor, const View& destination) = 0;
+
+  // Lets it change its index to suit an object that is to be filled from it.
+  virtual void suit(Object& /*destination*/) {}
+  // Before reads that cannot be taken back: throws taken_away if a file is lost or was written to.
+  virtual void check_present() const {}
+  // After the last read: likewise if one was written to.
+  virtual void check_unchanged() const {}
+};
+
+// The destination is on the host, and lies within the piece.
+void read_piece(InputFile& file, const StoredPiece& piece, const View& destination);
+
+}  // namespace shardkeep
