@@ -6,6 +6,7 @@
 
 #include "calls.h"
 #include "gate/gates.h"
+#include "sharding/declared.h"
 #include "sharding/sharded_model.h"
 #include "shardkeep/abi.hpp"
 #include "tracked/tracked_optimizer.h"
@@ -237,7 +238,7 @@ TensorMap Keeper::state_dict(const std::string& name, const std::vector<std::str
 }
 
 void Keeper::gather(const std::string& name, const detail::ModulePointer& copy) {
-  if (!detail::owners_of(copy->parameters()).empty()) {
+  if (!detail::owners_of(copy->parameters()).empty() || detail::is_split(*copy)) {
     throw Error("gather() fills a private copy of '" + name + "', and not a sharded model");
   }
   const TensorMap whole = state_dict(name);

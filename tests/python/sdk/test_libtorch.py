@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -19,7 +20,7 @@ import shardkeep
 from ranks import BUILD, logged, run
 from sandbox import Hosts, sandboxed
 from sharded import Block, Net, assert_matches, loss_of, make_optimizer, train
-from training import seeded
+from training import assert_same, seeded, under
 from variants import leaving_to_soak
 
 TESTS = BUILD / "installed/libtorch_tests"
@@ -116,6 +117,66 @@ def test_a_checkpoint_passes_from_python_to_cpp_and_back():
         assert step == 9
         assert drawn == torch.rand(5, generator=torch.Generator().manual_seed(1))[-1]
         assert_matches(weights, twin.state_dict())
+
+
+def by_hand(rank):
+    """A half of the ByHand in declared_test.cpp, with its parameters in the same order."""
+    model, begin = torch.nn.Module(), 8 * rank
+    model.norm = torch.nn.Parameter(torch.zeros(64))
+
+    def add(key, own_shape, *place, name=None):
+        model.register_parameter(key, torch.nn.Parameter(torch.zeros(own_shape)))
+        shardkeep.declare_shard(getattr(model, key), *place, name=name)
+
+    add("column", (8, 8), (16, 8), (begin, 0))
+    add("row", (8, 8), (8, 16), (0, begin))
+    halves = (shardkeep.Box((16 * i + begin, 0), (8, 8), (8 * i, 0)) for i in range(2))
+    add("gate_up", (16, 8), (32, 8), *halves)
+    for own, number in enumerate([2 * rank, 2 * rank + 1]):
+        add(f"expert{own}", (8, 8), name=f"expert{number}")
+        add(f"slice{own}", (8, 8), (4, 8, 8), (number, 0, 0), name="stacked")
+    model.register_buffer("table", shardkeep.declare_shard(torch.zeros(8), (16,), (begin,)))
+    model.register_buffer("count", torch.zeros(()))
+    return model
+
+
+def as_stage(rank):
+    """Every other tensor of the same model, each whole."""
+    model = torch.nn.Module()
+    for key, tensor in sorted(under("model", shardkeep.read("declared")).items())[rank::2]:
+        if key in ("count", "table"):
+            model.register_buffer(key, torch.zeros_like(tensor))
+        else:
+            model.register_parameter(key, torch.nn.Parameter(torch.zeros_like(tensor)))
+    return model
+
+
+def test_declared_shards_pass_from_cpp_to_python_and_to_one_process():
+    def load_and_save(make, rank):
+        model = make(rank)
+        weights = dict(model.named_parameters())
+        norms = [{"params": [weights.pop("norm")]}] if "norm" in weights else []
+        optimizer = torch.optim.AdamW([{"params": list(weights.values())}, *norms])
+        with shardkeep.Keeper() as keeper:
+            tracked = shardkeep.stage(model) if make is as_stage else model
+            keeper.track(model=tracked, optimizer=optimizer)
+            keeper.load("declared")
+            keeper.save("from_python").wait()
+        assert logged == []
+
+    def names_of_parts(folder):
+        stored = b"".join(file.read_bytes() for file in Path(folder).iterdir())
+        return set(re.findall(rb"optimizer/@groups/[0-9a-f]{16}", stored))
+
+    run_cpp(2, "Declared.*")
+    for make in (as_stage, by_hand):
+        run(2, functools.partial(load_and_save, make))
+        assert "was saved as" not in run_cpp(1, "Crossing.TakesDeclaredShardsWhole")
+        run_cpp(2, "Crossing.CutsWholeTensorsIntoDeclaredShards")
+    for name in ("model", "optimizer"):
+        assert_same(under(name, shardkeep.read("declared")), under(name, shardkeep.read("twin")))
+    assert len(names_of_parts("declared")) == 2
+    assert names_of_parts("declared") == names_of_parts("from_python")
 
 
 def test_cpp_takes_deepspeeds_masters_for_its_weights():

@@ -9,6 +9,7 @@
 
 #include "calls.h"
 #include "gate/gates.h"
+#include "sharding/declared.h"
 
 namespace shardkeep::detail {
 namespace {
@@ -70,7 +71,7 @@ std::set<std::shared_ptr<ShardedModel>> owners_of(const std::vector<at::Tensor>&
 
 Piece piece_of(const at::Tensor& parameter) {
   const std::shared_ptr<ShardedParameter> sharded = find_sharded(parameter);
-  return sharded ? sharded->master : Piece{parameter.variable_data(), std::nullopt};
+  return sharded ? sharded->master : Piece{parameter.variable_data(), declared_shard(parameter)};
 }
 
 void refuse_clone_of_slices(const torch::nn::Module& module) {
@@ -91,6 +92,11 @@ void UnitBase::leave(const Tensors& outputs) {
 void ShardedModel::shard(sk_keeper* keeper, std::shared_ptr<World> world,
                          const std::shared_ptr<torch::nn::Module>& root,
                          const ShardOptions& options) {
+  if (is_split(*root)) {
+    throw Error(
+        "shard() takes whole tensors, and this model has some that declare_shard() has made "
+        "parts; shard only the modules without them");
+  }
   Outline outline(*root);
   refuse_part_of_another(outline);
   for (const Outline::Parameter& one : outline.parameters) {

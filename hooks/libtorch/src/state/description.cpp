@@ -12,6 +12,14 @@ std::uint32_t device_number(const at::Tensor& tensor) {
   return tensor.is_cuda() ? SK_CUDA_DEVICE(tensor.get_device()) : SK_HOST;
 }
 
+at::Tensor view_of_box(at::Tensor local, const ShardBox& box) {
+  while (local.dim() < std::ssize(box.sizes)) local = local.unsqueeze(0);
+  for (std::int64_t d = 0; d < local.dim(); ++d) {
+    local = local.narrow(d, box.local_offsets[d], box.sizes[d]);
+  }
+  return local;
+}
+
 }  // namespace
 
 void Description::add(std::string name, Piece piece, std::uint32_t spread, bool frozen) {
@@ -20,12 +28,19 @@ void Description::add(std::string name, Piece piece, std::uint32_t spread, bool 
   if (piece.shard) spread = SK_SPREAD_SHARDED;
   // A tensor of its own, so that the memory stays even if the program gives the other new data.
   piece.local = piece.local.variable_data().resolve_conj().resolve_neg();
-  tensors_.push_back({std::move(name), std::move(piece), spread, frozen});
+  if (!piece.shard || piece.shard->boxes.empty()) {
+    tensors_.push_back({std::move(name), std::move(piece), spread, frozen});
+    return;
+  }
+  for (const ShardBox& box : piece.shard->boxes) {
+    const Shard shard{.shape = piece.shard->shape, .boxes = {box}};
+    tensors_.push_back({name, {view_of_box(piece.local, box), shard}, spread, frozen});
+  }
 }
 
 bool Description::is_first(const std::string& name, const at::Tensor& tensor) {
   const auto [first, is_new] = first_names_.emplace(tensor.unsafeGetTensorImpl(), name);
-  if (!is_new) aliases_[name] = first->second;
+  if (first->second != name) aliases_[name] = first->second;
   return is_new;
 }
 
@@ -38,11 +53,16 @@ void Description::watch(const at::Tensor& memory) {
   if (memory.is_cpu()) version_ += memory._version();
 }
 
+void Description::set_split() {
+  flags = (flags | SK_OBJECT_SHARDED | SK_OBJECT_SPLIT) & ~SK_OBJECT_UNWRAPPED;
+  distributed_type = "dtensor";  // whose strategy takes any boxes and flat ranges
+}
+
 void Description::send(sk_state* state) const {
   std::vector<sk_tensor> tensors;
   for (const auto& [tensor_name, piece, spread, frozen] : tensors_) {
     sk_tensor& tensor = tensors.emplace_back(make_sized<sk_tensor>());
-    tensor.flags = (frozen ? SK_TENSOR_FROZEN : 0) | (piece.shard ? SK_TENSOR_FLAT : 0);
+    tensor.flags = frozen ? SK_TENSOR_FROZEN : 0;
     tensor.name = tensor_name.c_str();
     tensor.dtype = dtype_name(piece.local.scalar_type(), tensor_name);
     tensor.spread = spread;
@@ -52,6 +72,13 @@ void Description::send(sk_state* state) const {
     tensor.data = piece.local.data_ptr();
     tensor.device = device_number(piece.local);
     if (!piece.shard) continue;
+    if (piece.is_declared()) {
+      tensor.flags |= SK_TENSOR_FIND_REPLICAS;
+      tensor.offsets = piece.shard->boxes[0].offsets.data();
+      tensor.sizes = piece.shard->boxes[0].sizes.data();
+      continue;
+    }
+    tensor.flags |= SK_TENSOR_FLAT;
     tensor.flat_begin = piece.shard->begin;
     tensor.flat_count = piece.local.numel();
     tensor.replica = piece.shard->replica;
@@ -73,7 +100,9 @@ void Description::send(sk_state* state) const {
   for (const at::Tensor& tensor : watched_) {
     devices.push_back(device_number(tensor));
     addresses.push_back(tensor.const_data_ptr());
-    sizes.push_back(tensor.nbytes());
+    // The memory between a view's elements is another tensor's.
+    const bool is_dense = tensor.is_non_overlapping_and_dense();
+    sizes.push_back(is_dense ? tensor.nbytes() : tensor.element_size());
   }
 
   auto object = make_sized<sk_object>();

@@ -25,6 +25,8 @@ class Description {
   bool is_first(const std::string& name, const at::Tensor& tensor);
   void add_value(std::string name, const Json& value, std::uint32_t spread);
   void watch(const at::Tensor& memory);
+  // Makes it this rank's part of an object that is the union of all ranks' parts.
+  void set_split();
 
   void send(sk_state* state) const;
 
@@ -37,7 +39,7 @@ class Description {
  private:
   struct Held {
     std::string name;
-    Piece piece;
+    Piece piece;  // of at most one box, which is all of `local`
     std::uint32_t spread = 0;
     bool frozen = false;
   };

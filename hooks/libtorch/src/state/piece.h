@@ -6,14 +6,17 @@
 #include <optional>
 #include <vector>
 
+#include "shardkeep/libtorch/declare.hpp"
+
 namespace shardkeep::detail {
 
-// Where a flat slice lies in its tensor.
+// Where a flat slice, or else each of the declared boxes, lies in its tensor.
 struct Shard {
   std::vector<std::int64_t> shape;
   std::int64_t begin = 0;
   std::uint32_t replica = 0;
   std::uint32_t replicas = 1;
+  std::vector<ShardBox> boxes;
 };
 
 // What this rank holds of a tensor.
@@ -22,7 +25,8 @@ struct Piece {
   std::optional<Shard> shard;  // none if that is all of it
 
   at::IntArrayRef shape() const { return shard ? shard->shape : local.sizes(); }
-  // The same elements of a whole tensor.
+  bool is_declared() const { return shard && !shard->boxes.empty(); }
+  // The same elements of a whole tensor. Not for a declared one.
   at::Tensor cut(const at::Tensor& whole) const {
     return shard ? whole.view(-1).narrow(0, shard->begin, local.numel()) : whole;
   }

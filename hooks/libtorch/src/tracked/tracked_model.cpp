@@ -1,11 +1,18 @@
 #include <algorithm>
 
 #include "calls.h"
+#include "sharding/declared.h"
 #include "sharding/sharded_model.h"
 #include "tracked/tracked.h"
 
 namespace shardkeep::detail {
 namespace {
+
+struct KeptBuffer {
+  std::string global_key;
+  Piece copy;
+};
+using KeptBuffers = std::map<std::string, KeptBuffer>;  // by their own keys
 
 bool is_frozen(const at::Tensor& parameter) {
   const std::shared_ptr<ShardedParameter> sharded = find_sharded(parameter);
@@ -50,11 +57,11 @@ bool were_equal(const Json& notes, const std::string& key, const std::string& ot
 // A peer's next forward moves the buffers. One under two keys gives one copy.
 std::any TrackedModel::keep(const std::string& /*name*/) {
   std::map<const void*, at::Tensor> copies;
-  TensorMap kept;
+  KeptBuffers kept;
   for (const auto& buffer : module->named_buffers()) {
     at::Tensor& copy = copies[buffer->unsafeGetTensorImpl()];
     if (!copy.defined()) copy = buffer->detach().clone();
-    kept[buffer.key()] = copy;
+    kept[buffer.key()] = {global_key(*buffer, buffer.key()), {copy, declared_shard(*buffer)}};
   }
   return kept;
 }
@@ -63,13 +70,17 @@ Description TrackedModel::describe(const Query& query) const {
   Description description(query.name, SK_KIND_MODEL);
   const auto parameters = module->named_parameters();
   note_type(description, parameters.values());
+  const bool is_part = is_split(*module);
+  if (is_part) description.set_split();
   for (const auto& [key, parameter] : parameters.pairs()) {
     const std::shared_ptr<ShardedParameter> placed = find_sharded(parameter);
-    const bool is_sharded = placed && placed->master.shard;
+    // No caller can stand in for any weight of a split model.
+    const bool is_sharded = is_part || (placed && placed->master.shard);
     if (is_sharded) description.flags |= SK_OBJECT_SHARDED;
-    if (is_sharded && query.wants(SK_PART_WATCH)) description.watch(placed->master.local);
+    if (is_sharded && query.wants(SK_PART_WATCH))
+      description.watch(placed ? placed->master.local : parameter);
     if (!query.wants(is_sharded ? SK_PART_STEADY : SK_PART_REPLICATED)) continue;
-    const std::string name = c10::str(query.name, "/", key);
+    const std::string name = c10::str(query.name, "/", global_key(parameter, key));
     if (!description.is_first(name, parameter)) continue;
     description.add(name, piece_of(parameter), SK_SPREAD_REPLICATED, is_frozen(parameter));
   }
@@ -79,10 +90,10 @@ Description TrackedModel::describe(const Query& query) const {
     }
   }
   if (query.wants(SK_PART_MOVING)) {
-    for (const auto& [key, buffer] : std::any_cast<const TensorMap&>(query.kept)) {
-      const std::string name = c10::str(query.name, "/", key);
-      if (!description.is_first(name, buffer)) continue;
-      description.add(name, {buffer, std::nullopt}, SK_SPREAD_LOCAL);
+    for (const auto& [key, buffer] : std::any_cast<const KeptBuffers&>(query.kept)) {
+      const std::string name = c10::str(query.name, "/", buffer.global_key);
+      if (!description.is_first(name, buffer.copy.local)) continue;
+      description.add(name, buffer.copy, SK_SPREAD_LOCAL);
     }
   }
   if (query.wants(SK_PART_REPLICATED)) {
@@ -96,16 +107,19 @@ Description TrackedModel::describe(const Query& query) const {
 Restoration TrackedModel::prepare_load(const Offer& offer, const Objects& /*objects*/) {
   Restoration restoration(offer);
   note_type(restoration.destination, module->parameters());
+  if (is_split(*module)) restoration.destination.set_split();
   std::vector<std::string> cast;
   const Json notes = import_notes(offer);
   for (const auto& tensors : {module->named_parameters(), module->named_buffers()}) {
     // Other tools keep only one name of a tied weight, or a copy under each.
     std::map<const void*, std::string> stored_keys;
-    for (const auto& [key, tensor] : tensors.pairs()) {
+    for (const auto& [own_key, tensor] : tensors.pairs()) {
+      const std::string key = global_key(tensor, own_key);
       if (offer.find(c10::str(offer.name, "/", key)) == nullptr) continue;
       stored_keys.emplace(tensor.unsafeGetTensorImpl(), key);
     }
-    for (const auto& [key, tensor] : tensors.pairs()) {
+    for (const auto& [own_key, tensor] : tensors.pairs()) {
+      const std::string key = global_key(tensor, own_key);
       const std::string name = c10::str(offer.name, "/", key);
       const Stored* stored = offer.find(name);
       const bool was_left_out = (offer.flags & SK_OBJECT_WITHOUT_FROZEN) != 0 && is_frozen(tensor);
@@ -120,7 +134,9 @@ Restoration TrackedModel::prepare_load(const Offer& offer, const Objects& /*obje
       const at::Tensor live = piece.local;
       if (stored != nullptr && stored->dtype != live.scalar_type() && is_castable(stored->dtype) &&
           is_castable(live.scalar_type())) {
-        piece.local = live.new_empty(live.sizes(), stored->dtype);
+        // Declared boxes may leave padding, which is not read.
+        piece.local = piece.is_declared() ? live.to(stored->dtype)
+                                          : live.new_empty(live.sizes(), stored->dtype);
         restoration.then([live, read = piece.local] { live.copy_(read); });
         cast.push_back(c10::str(key, " from ", stored->dtype, " to ", live.scalar_type()));
       }

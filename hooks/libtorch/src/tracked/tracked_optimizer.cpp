@@ -4,7 +4,9 @@
 #include <set>
 
 #include "calls.h"
+#include "sharding/declared.h"
 #include "sharding/sharded_model.h"
+#include "tracked/split_groups.h"
 
 namespace shardkeep::detail {
 namespace {
@@ -21,6 +23,29 @@ void note_sharding(Description& description, const std::vector<at::Tensor>& para
     description.distributed_type = placed->owner.distributed_type();
     if (placed->master.shard) description.flags |= SK_OBJECT_SHARDED;
   }
+}
+
+// Tells a rank's further parameters of one name from its first.
+std::string suffix_of(std::map<std::string, int>& times, const std::string& name) {
+  const int time = ++times[name];
+  return time > 1 ? c10::str("@", time) : "";
+}
+
+// Those that this rank's other weights would have, in the models that have any with a key.
+std::set<std::string> held_keys(const Objects& objects,
+                                const std::map<const void*, std::string>& keys) {
+  std::set<std::string> held;
+  for (const auto& [name, object] : objects) {
+    const auto* model = dynamic_cast<const TrackedModel*>(object.get());
+    if (model == nullptr) continue;
+    const auto has_key = [&](const at::Tensor& one) { return keys.contains(identity(one)); };
+    if (std::ranges::none_of(model->module->parameters(), has_key)) continue;
+    for (const auto& [own_key, parameter] : model->module->named_parameters().pairs()) {
+      const std::string key = global_key(parameter, own_key);
+      held.insert({key, c10::str(name, "/", key)});
+    }
+  }
+  return held;
 }
 
 // DeepSpeed has an fp32 master beside each narrow weight. One that rounds to it replaces it.
@@ -92,7 +117,8 @@ TrackedOptimizer::Keys TrackedOptimizer::find_keys(const Objects& objects) const
     if (model == nullptr) continue;
     Keys own;
     for (const auto& [key, parameter] : model->module->named_parameters().pairs()) {
-      if (keys.contains(identity(parameter))) own.emplace(identity(parameter), key);
+      if (keys.contains(identity(parameter)))
+        own.emplace(identity(parameter), global_key(parameter, key));
     }
     const std::size_t before = named.size();
     named.insert(own.begin(), own.end());
@@ -106,6 +132,21 @@ TrackedOptimizer::Keys TrackedOptimizer::find_keys(const Objects& objects) const
     }
   }
   return keys;
+}
+
+bool TrackedOptimizer::is_part_of_split(const Objects& objects) const {
+  const std::vector<at::Tensor> parameters = parameters_of(*optimizer);
+  const auto is_declared = [](const at::Tensor& one) { return declared_shard(one).has_value(); };
+  return std::ranges::any_of(parameters, is_declared) ||
+         std::ranges::any_of(objects, [&](const auto& object) {
+           const auto* model = dynamic_cast<const TrackedModel*>(object.second.get());
+           if (model == nullptr || !is_split(*model->module)) return false;
+           std::set<const void*> own;
+           for (const at::Tensor& one : parameters) own.insert(identity(one));
+           const auto is_own = [&](const at::Tensor& one) { return own.contains(identity(one)); };
+           // With no weights here, it may have some on other ranks.
+           return own.empty() || std::ranges::any_of(model->module->parameters(), is_own);
+         });
 }
 
 Fields TrackedOptimizer::state_of(const at::Tensor& parameter) const {
@@ -131,16 +172,20 @@ Description TrackedOptimizer::describe(const Query& query) const {
   Description description(query.name, SK_KIND_OPTIMIZER);
   const std::vector<at::Tensor> parameters = parameters_of(*optimizer);
   note_sharding(description, parameters);
+  const bool is_part = is_part_of_split(query.objects);
+  if (is_part) description.set_split();
   if ((description.flags & SK_OBJECT_SHARDED) != 0 && !format_.is_elementwise) {
-    throw Error("'" + query.name + "' is " + format_.name +
-                ", which needs whole weights; use it with the strategy ddp");
+    throw Error("'" + query.name + "' is " + format_.name + ", which needs whole weights; use it " +
+                (is_part ? "without declare_shard()" : "with the strategy ddp"));
   }
   const Keys keys =
       query.wants(SK_PART_STEADY | SK_PART_STEPPED) ? find_keys(query.objects) : Keys();
+  std::map<std::string, int> times;
   for (const at::Tensor& parameter : parameters) {
     const std::shared_ptr<ShardedParameter> placed = find_sharded(parameter);
-    const bool is_sharded = placed && placed->master.shard;
-    if (!is_sharded && query.wants(SK_PART_STEPPED)) {
+    const bool is_sharded = is_part || (placed && placed->master.shard);
+    // Any weight of a split model may have replicas, which core finds and compares.
+    if ((is_part || !is_sharded) && query.wants(SK_PART_STEPPED)) {
       description.add(c10::str(query.name, "/", keys.at(identity(parameter))), piece_of(parameter),
                       SK_SPREAD_REPLICATED);
     }
@@ -150,49 +195,65 @@ Description TrackedOptimizer::describe(const Query& query) const {
         if (tensor != nullptr && (*tensor)->defined()) description.watch(**tensor);
       }
     }
-    if (keys.empty() || !(is_sharded || query.wants(SK_PART_REPLICATED))) continue;
+    if (!query.wants(SK_PART_STEADY) || !(is_sharded || query.wants(SK_PART_REPLICATED))) continue;
     const std::string& key = keys.at(identity(parameter));
     const std::string name = c10::str(query.name, "/", key);
     if (is_unnamed(key)) description.add(name, piece_of(parameter), SK_SPREAD_REPLICATED);
-    describe_state(description, name, parameter);
+    // Each declared part counts its own steps, since an expert may get no gradient.
+    const std::string suffix = suffix_of(times, name);
+    const std::uint32_t spread = !suffix.empty()             ? SK_SPREAD_PRIVATE
+                                 : declared_shard(parameter) ? SK_SPREAD_LOCAL
+                                 : is_sharded                ? SK_SPREAD_SHARDED
+                                                             : SK_SPREAD_REPLICATED;
+    description.add_value(name + suffix, describe_state(description, name, parameter), spread);
   }
-  if (query.wants(SK_PART_STEADY) && query.wants(SK_PART_REPLICATED)) {
-    description.add_value(query.name, settings(keys), SK_SPREAD_REPLICATED);
-    if (has_unused_gradients()) description.flags |= SK_OBJECT_ACCUMULATING;
+  if (!query.wants(SK_PART_STEADY)) return description;
+  if (is_part || query.wants(SK_PART_REPLICATED)) {
+    const Json own = settings(keys);
+    description.add_value(is_part ? name_of_part(query.name, own) : query.name, own,
+                          SK_SPREAD_REPLICATED);
+  }
+  if (query.wants(SK_PART_REPLICATED) && has_unused_gradients()) {
+    description.flags |= SK_OBJECT_ACCUMULATING;
   }
   return description;
 }
 
-void TrackedOptimizer::describe_state(Description& description, const std::string& name,
+Json TrackedOptimizer::describe_state(Description& description, const std::string& name,
                                       const at::Tensor& parameter) const {
   const Piece weight = piece_of(parameter);
   const auto sink = [&](const std::string& tensor_name, const at::Tensor& tensor) {
     if (weight.shard && tensor.sizes() != weight.local.sizes()) {
-      throw Error(tensor_name +
-                  " does not have a number for each element of its weight's slice; make the "
-                  "optimizer after shard()");
+      throw Error(tensor_name + " does not have a number for each element of its weight's slice" +
+                  (weight.is_declared() ? ", as declare_shard() needs"
+                                        : "; make the optimizer after shard()"));
     }
     description.add(tensor_name, {tensor, weight.shard}, SK_SPREAD_REPLICATED);
   };
   auto node = encode_fields(state_of(parameter), name, sink).get<Json::object_t>();
   // Python leaves out the keys of what is not there yet.
   std::erase_if(node, [](const auto& item) { return item.second.is_null(); });
-  description.add_value(name, node, weight.shard ? SK_SPREAD_SHARDED : SK_SPREAD_REPLICATED);
+  return node;
 }
 
 Restoration TrackedOptimizer::prepare_load(const Offer& offer, const Objects& objects) {
   Restoration restoration(offer);
   const std::vector<at::Tensor> parameters = parameters_of(*optimizer);
   note_sharding(restoration.destination, parameters);
+  const bool is_part = is_part_of_split(objects);
+  if (is_part) restoration.destination.set_split();
   if ((offer.flags & SK_OBJECT_BOUND_TO_LAYOUT) != 0) return restoration;  // which core refuses
   const Keys keys = find_keys(objects);
-  restore_settings(restoration, offer, keys);
+  const std::set<std::string> held = is_part ? held_keys(objects, keys) : std::set<std::string>();
+  restore_settings(restoration, offer, keys,
+                   fitted_settings(offer, settings(keys), is_part ? &held : nullptr));
+  std::map<std::string, int> times;
   for (const at::Tensor& parameter : parameters) {
     const std::string& key = keys.at(identity(parameter));
     const std::string name = c10::str(offer.name, "/", key);
     if (is_unnamed(key)) restoration.destination.add(name, piece_of(parameter), 0);
     widen_from_master(restoration, offer, name + "/@master", piece_of(parameter));
-    restore_state(restoration, offer, name, parameter);
+    restore_state(restoration, offer, name, suffix_of(times, name), parameter);
   }
   restoration.then([parameters] {
     for (const auto& owner : owners_of(parameters)) owner->note_new_masters();
@@ -201,8 +262,7 @@ Restoration TrackedOptimizer::prepare_load(const Offer& offer, const Objects& ob
 }
 
 void TrackedOptimizer::restore_settings(Restoration& restoration, const Offer& offer,
-                                        const Keys& keys) {
-  const Json& stored = offer.value(offer.name);
+                                        const Keys& keys, const Json& stored) {
   const Json& groups = stored.at("param_groups");
   auto& live = optimizer->param_groups();
   if (groups.size() != live.size()) {
@@ -242,9 +302,11 @@ void TrackedOptimizer::restore_settings(Restoration& restoration, const Offer& o
 }
 
 void TrackedOptimizer::restore_state(Restoration& restoration, const Offer& offer,
-                                     const std::string& name, const at::Tensor& parameter) {
+                                     const std::string& name, const std::string& suffix,
+                                     const at::Tensor& parameter) {
   void* const key = parameter.unsafeGetTensorImpl();
-  const Json stored = offer.values.contains(name) ? offer.value(name) : Json::object();
+  const std::string own = offer.values.contains(name + suffix) ? name + suffix : name;
+  const Json stored = offer.values.contains(own) ? offer.value(own) : Json::object();
   if (std::all_of(stored.begin(), stored.end(), [](const Json& one) { return one.is_null(); })) {
     return restoration.then([this, key] { optimizer->state().erase(key); });
   }
@@ -268,7 +330,10 @@ void TrackedOptimizer::restore_state(Restoration& restoration, const Offer& offe
   const Piece weight = piece_of(parameter);
   const auto slice = [&](const Stored& whole, const at::Tensor& live) {
     const Stored part{whole.dtype, weight.local.sizes().vec()};
-    return Piece{part.fits(live) ? live : part.allocate(weight.local), weight.shard};
+    if (part.fits(live)) return Piece{live, weight.shard};
+    Piece fresh{part.allocate(weight.local), weight.shard};
+    if (fresh.is_declared()) fresh.local.zero_();  // its boxes may leave padding
+    return fresh;
   };
   restoration.restore(fields, stored, name, offer, weight.shard ? slice : Restoration::Placer());
   restoration.then([this, key, state, tensors, like = weight.local] {

@@ -34,14 +34,17 @@ class TrackedOptimizer : public Tracked {
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
   Keys find_keys(const Objects& objects) const;
+  bool is_part_of_split(const Objects& objects) const;
   Fields state_of(const at::Tensor& parameter) const;
   bool has_unused_gradients() const;
   Json settings(const Keys& keys) const;
-  void describe_state(Description& description, const std::string& name,
+  // Adds its tensors, and returns its value.
+  Json describe_state(Description& description, const std::string& name,
                       const at::Tensor& parameter) const;
-  void restore_settings(Restoration& restoration, const Offer& offer, const Keys& keys);
+  void restore_settings(Restoration& restoration, const Offer& offer, const Keys& keys,
+                        const Json& stored);
   void restore_state(Restoration& restoration, const Offer& offer, const std::string& name,
-                     const at::Tensor& parameter);
+                     const std::string& suffix, const at::Tensor& parameter);
 
   const OptimizerFormat format_;
   std::map<WeakTensor, std::int64_t> used_gradients_;  // with their versions
