@@ -20,10 +20,14 @@ from shardkeep.errors import (
 if TYPE_CHECKING:
     from shardkeep._core.read import read
     from shardkeep._core.saving import Saving
+    from shardkeep._engines.declared import declare_shard
+    from shardkeep._engines.pieces import Box
+    from shardkeep._tracked.models.naming import stage
     from shardkeep._tracked.stateful import per_rank
     from shardkeep.keeper import Keeper
 
 __all__ = [
+    "Box",
     "ConfigError",
     "DamagedError",
     "Error",
@@ -36,13 +40,18 @@ __all__ = [
     "RefusedError",
     "Saving",
     "StorageError",
+    "declare_shard",
     "patch",
     "per_rank",
     "read",
+    "stage",
 ]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "Box": "_engines.pieces",
+    "declare_shard": "_engines.declared",
+    "stage": "_tracked.models.naming",
     "Keeper": "keeper",
     "Saving": "_core.saving",
     "per_rank": "_tracked.stateful",

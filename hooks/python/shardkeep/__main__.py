@@ -9,11 +9,14 @@ from shardkeep._merging import command as merging
 
 
 def main() -> None:
-    if request := command.parse(sys.argv[1:]):
-        sys.exit(command.run(request))
-    if merging.is_asked(sys.argv[1:]):
-        sys.exit(merging.run(sys.argv[1:]))
-    os.execv(native_file("bin/shardkeep"), ["shardkeep", *sys.argv[1:]])
+    arguments = sys.argv[1:]
+    if request := command.parse(arguments):
+        if (further := command.hand_over(request)) is None:
+            sys.exit(command.run(request))
+        arguments[1:1] = further
+    if merging.is_asked(arguments):
+        sys.exit(merging.run(arguments))
+    os.execv(native_file("bin/shardkeep"), ["shardkeep", *arguments])
 
 
 if __name__ == "__main__":

@@ -228,7 +228,7 @@ class Accelerator(accelerate.Accelerator):
             except StorageError:
                 if not hooks:
                     raise
-                # If a live job has saved over it, the hooks now get files that it cannot reach.
+                # If a live job has taken it away, the hooks now get files that it cannot reach.
                 folder = self._run_load_hooks(hooks, source, claims=False)
                 self.keeper.load(folder)
             saved_by = prepared.counters.loaded_ranks or self.num_processes
@@ -375,8 +375,9 @@ class Accelerator(accelerate.Accelerator):
         if claims and self._optimizers:
             prepared.integration.claim(source)
         models = list(map(prepared.unwrap, prepared.models()))
-        for hook in hooks:
-            hook(models, os.fspath(folder))
+        with folders.unless_taken_away(folder):
+            for hook in hooks:
+                hook(models, os.fspath(folder))
         prepared.track()
         return folder
 

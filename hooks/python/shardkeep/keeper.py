@@ -68,7 +68,9 @@ class Keeper:
 
         Args:
             **objects: Models, optimizers, generators, and anything with `state_dict()` and
-                `load_state_dict()`. A name that is tracked already now stands for the new object.
+                `load_state_dict()`. A pipeline's stage is a model, and a rank that has several
+                gives lists of them, of their optimizers and of their schedulers.
+                A name that is tracked already now stands for the new object.
 
         Raises:
             RefusedError: An object could not be resumed exactly. Nothing is added.
@@ -115,7 +117,8 @@ class Keeper:
 
         Args:
             path: A checkpoint, or a run's directory. Without one it takes the newest whole
-                checkpoint in `checkpoint.dir`, or nothing if there is none at all.
+                checkpoint in `checkpoint.dir`, or nothing if there is none at all. For one model
+                alone it may be a Hugging Face folder.
             only: The names of the objects to restore.
 
         Returns:
@@ -139,7 +142,7 @@ class Keeper:
 
         def begin_again() -> None:
             nonlocal loading
-            loading = Loading(loading.only)
+            loading = Loading(loading.only, undo=loading.undo)
             restorations.clear()
 
         def finish(name: str, repairs: Repair) -> None:
@@ -148,8 +151,12 @@ class Keeper:
         receiver = make_receiver(prepare, finish, begin_again)
         try:
             self._core.load(path, loading.only, receiver)
-        finally:
+        except BaseException:
             restorations.clear()
+            for undo in loading.undo:
+                undo()
+            raise
+        restorations.clear()
         self._registry.note_weights()
         for action in loading.afterwards:
             action()

@@ -49,6 +49,17 @@ class Trainer(transformers.Trainer):
     _trial: Any = None  # upstream's, in a hyperparameter search
     _saved: frozenset[str] = frozenset()  # folders, which another host may have
     _is_writer: bool | None = None  # in a save hook: whether this rank writes the files
+    _is_made = False
+    _saves_only_model: bool | None = None  # the argument, while upstream is told otherwise
+
+    @functools.wraps(transformers.Trainer.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            if self._saves_only_model is not None:
+                self.args.save_only_model = self._saves_only_model
+            self._saves_only_model, self._is_made = None, True
 
     @property
     def _prepared(self) -> Prepared:
@@ -65,6 +76,10 @@ class Trainer(transformers.Trainer):
         self.accelerator.__class__ = adopted(self.accelerator.__class__, Accelerator)
         self._prepared.loaders = []  # it prepares another for each evaluation
         self._prepared.saver = weakref.WeakMethod(self._save_unasked)
+        # Upstream goes on to refuse to save the optimizer of a model that was sharded as it loaded.
+        is_sharded = getattr(self.model, "is_distributed_loading_by_transformers", False)
+        if is_sharded and not self._is_made:
+            self._saves_only_model, self.args.save_only_model = self.args.save_only_model, True
 
     @functools.wraps(transformers.Trainer.train)
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -245,6 +245,45 @@ def test_weights_that_the_loop_gives_its_sampler_are_restored(is_lazy):
         assert run(1, lambda _, first=first: train(first)) == [unbroken[first:]], first
 
 
+class Pile:
+    def __init__(self):
+        self.taken = 0
+
+    def take(self):
+        self.taken += 1
+        return self.taken % SAMPLES
+
+
+class WithIterator(Counting):
+    def __init__(self):
+        self.indices = iter([7 * number % (SAMPLES - 1) for number in range(9 * SAMPLES)])
+
+    def __iter__(self):
+        return itertools.islice(self.indices, SAMPLES)
+
+
+class WithManyHelpers(Counting):
+    def __init__(self):
+        self.piles = [Pile() for _ in range(5000)]
+
+    def __iter__(self):
+        return (self.piles[-1 - number % 3].take() for number in range(SAMPLES))
+
+
+@pytest.mark.parametrize("sampler", [WithIterator, WithManyHelpers])
+def test_a_sampler_goes_on_from_a_running_iterator_and_from_thousands_of_helpers(sampler):
+    def loop():
+        return Loop("local", 0, loader=lambda: data.DataLoader(Noisy(), 2, sampler=sampler()))
+
+    def resumed(rank):
+        made = loop()
+        made.accelerator.load_state("step-12")
+        return made.run_to(24), logged
+
+    unbroken = run(1, lambda _: loop().run_to(24, None, (12,)))
+    assert run(1, resumed) == [(after(12, unbroken)[0], [])]
+
+
 def test_a_sampler_whose_place_cannot_be_stored_gets_a_warning():
     class Endless(Counting):
         def __init__(self):

@@ -60,6 +60,8 @@ def every_element(base):
     [
         ("ddp", "ddp", 1, one_element),
         ("fsdp2", "fsdp2", 2, one_element),
+        ("fsdp2", "fsdp1 full_shard", 3, one_element),
+        ("fsdp1 full_shard", "ddp", 1, two_rows_swapped),
         ("ddp", "ddp", 2, two_rows_swapped),
         ("fsdp1 full_shard", "fsdp2", 3, every_element),
         ("fsdp2", "deepspeed 3 bf16", 2, every_element),
@@ -176,3 +178,21 @@ def test_adalora_resumes_before_and_after_its_ranks_are_cut():
 
     (expected,) = run(1, lambda rank: train(None))
     assert run(1, lambda rank: [train(f"run/checkpoint-{n}") for n in (3, 5)]) == [[expected] * 2]
+
+
+def test_an_adapter_with_another_alpha_gets_a_warning(caplog):
+    def adapted(alpha):
+        config = peft.LoraConfig(
+            r=2, lora_alpha=alpha, target_modules=["c_attn"], fan_in_fan_out=True
+        )
+        return peft.get_peft_model(seeded(untied_gpt), config)
+
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=adapted(8))
+        keeper.save().wait()
+        for alpha in (8.0, 16):
+            keeper.track(model=adapted(alpha))
+            keeper.load()
+            assert ("scaled otherwise than when it was saved: default" in caplog.text) == (
+                alpha == 16
+            )

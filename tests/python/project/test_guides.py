@@ -64,6 +64,7 @@ def test_a_page_prints_what_it_shows(page):
         if language != "console":
             continue
         output = shell(as_script(re.findall(r"^\$ (.*)", code, re.M)))
+        assert "Exception ignored" not in output
         rest = plain(output)
         for line in re.findall(r"^(?!\$ |\.\.\.$).+", code, re.M):
             _, found, rest = rest.partition(plain(line))

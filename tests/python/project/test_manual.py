@@ -24,12 +24,12 @@ PUBLIC_MODULES = ["accelerate", "diffusers", "errors", "extend", "keeper", "run"
 
 
 def blocks(wanted):
-    """test_guides.py runs the whole scripts."""
+    """test_guides.py runs the whole scripts, and test_parallel_pages.py those pages' parts."""
     return [
         pytest.param(code, id=f"{Path(page).stem}-{number}")
         for page in PAGES
         for number, (language, file, code) in enumerate(blocks_of(page))
-        if language == wanted and not (file and language == "python")
+        if language == wanted and not (language == "python" and (file or "parallelism" in page))
     ]
 
 

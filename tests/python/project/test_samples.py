@@ -13,6 +13,7 @@ import transformers
 
 import shardkeep
 from frameworks import pretend_to_have_gpus, tiny_gpt, tiny_tokenizer
+from layouts import llama
 from native import output_of
 from ranks import logged, names_in, run
 from training import assert_near, assert_same, seeded, under
@@ -125,3 +126,29 @@ def test_the_diffusion_sample_resumes_to_the_same_average_under_any_engine():
     assert_same(resumed, saved.state_dict())
     assert_near(resumed["conv_out.weight"], train("ddp", "twin", 2)["conv_out.weight"])
     assert Path("stopped/epoch-1.png").exists()
+
+
+def train_on_a_mesh(ranks, *options):
+    def rank_main(rank):
+        sys.path.insert(0, str(SAMPLES))
+        sample = runpy.run_path(SAMPLES / "parallel.py")
+        pp, dp, tp, steps = options
+        mesh = torch.distributed.init_device_mesh(
+            "cpu", (pp, dp, tp), mesh_dim_names=("pp", "dp", "tp")
+        )
+        sample["train"]("base", mesh, steps, torch.device("cpu"))
+        assert not [line for line in logged if "ranks" not in line]
+
+    run(ranks, rank_main, deadline=120)
+
+
+def test_the_parallel_sample_goes_on_in_another_layout_as_one_process_does():
+    model = seeded(lambda: llama(vocab_size=128, tie_word_embeddings=True))
+    model.save_pretrained("base")
+    train_on_a_mesh(1, 1, 1, 1, 20)
+    Path("checkpoints").rename("alone")
+    train_on_a_mesh(4, 2, 1, 2, 10)
+    train_on_a_mesh(2, 1, 2, 1, 20)
+    weights, expected = (under("model", shardkeep.read(one)) for one in ("checkpoints", "alone"))
+    assert_near(weights, expected)
+    assert not torch.allclose(weights["model.norm.weight"], model.model.norm.weight)

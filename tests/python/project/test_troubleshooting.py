@@ -12,7 +12,7 @@ SAYS = r"(?:SK_ERROR_\w+|SK_LOG_WARNING),\s*|warnings\.(?:push|emplace)_back\(\s
 # These tell of a mistake in a program in C or of a malformed message, or give the details that
 # follow "is damaged" or "is not a usable plugin". The command line explains its own usage.
 NOT_FOR_THE_PAGE = re.compile(
-    r"core/(api|base|cli/(arguments|conformance|engine_config|commands/supervise|sources/(imported|weight))"
+    r"core/(api|base|cli/(arguments|conformance|engine_config|commands/supervise|sources/imported)|pretrained/weight"
     r"|format/(manifest|safetensors)|gate/gate|net/auth|ops/rounds/file_server|readiness/request"
     r"|reading/checkpoint|state/(abi_state|conversion|index|state)|strategy/registry"
     r"|training/units|trainer/(trainer|collectives)|coordinator/gate_relay)"

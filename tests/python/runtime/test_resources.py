@@ -164,18 +164,21 @@ def test_constant_buffers_take_no_more_than_the_pool(ranks, count):
         assert growth < 64
 
 
-def test_a_buffer_without_a_copy_that_moves_before_it_is_read_is_told_of_and_then_copied():
+def test_a_buffer_without_a_copy_that_moves_before_it_is_read_fails_that_save_only():
     def script(rank):
-        job = Job("local", Quantized)
-        with job.keeper({"checkpoint": {"pool_mib": 16, "every_steps": 1}}):
-            for _ in range(3):
-                job.step()  # which saves the step before
-                job.bare.packed0.add_(1)
-            job.bare.packed0.sub_(1)
-        return logged
+        job, errors = Job("ddp", Quantized, broadcast_buffers=False), []
+        with job.keeper({"checkpoint": {"pool_mib": 16}}) as keeper:
+            for step in range(2):
+                job.step()
+                if rank == 0:
+                    errors.append(keeper.save().wait() if step else error_of(keeper.save))
+                job.bare.packed0.add_(1)  # as the next forward might
+                dist.barrier()
+        return errors
 
-    assert "model/packed0 was changed before Shardkeep had read it" in run(1, script)[0][0]
-    assert shardkeep.read("checkpoints/checkpoint-2")["model/packed0"][0] == 1
+    assert "model/packed0 changed for the first time before" in run(2, script)[0][0]
+    assert names_in() == ["checkpoint-2"]
+    assert shardkeep.read("checkpoints", rank=1)["model/packed0"][0] == 1
 
 
 def test_a_per_rank_object_that_slows_every_step_is_named_once():

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import shardkeep
+from frameworks import Script
 from ranks import IS_SOAK, Signal, cli, launch, manifest_of, report, run
 from stamped import Stamped, by_export, by_load, by_read, by_verify
 
@@ -163,3 +164,19 @@ def test_nothing_that_is_due_to_be_kept_is_lost_and_no_reader_sees_a_mixture():
     assert cli("verify", "run", "--all").returncode == 0
     reads = sum(int(file.read_text()) for file in Path().glob("reads*"))
     print(f"{last} steps, {reads} reads, {len(operation.strangers)} strangers, {operation.counts}")
+
+
+def test_a_link_that_a_save_hook_makes_to_its_folder_leads_to_the_checkpoint():
+    def hook(models, weights, folder):
+        Path(folder, "own").write_text("text")
+        Path(folder, "same").symlink_to(Path(folder, "own"))
+        Path(folder).with_name("latest").symlink_to(folder)
+
+    def script(rank):
+        accelerator = Script("local").accelerator
+        accelerator.register_save_state_pre_hook(hook)
+        accelerator.save_state("run/first")
+
+    run(1, script)
+    assert Path("run/latest").resolve() == Path("run/first").resolve()
+    assert Path("run/latest/same").read_text() == "text"

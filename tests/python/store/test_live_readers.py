@@ -196,3 +196,33 @@ def test_a_checkpoint_with_more_files_than_the_limit_on_descriptors_is_loaded(ma
             return by_load(keeper, job, "many"), resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 300
 
     assert run(1, script) == [(1, may_be_raised)]
+
+
+@pytest.mark.parametrize("insists", [True, False])
+def test_a_job_that_starts_and_prunes_under_one_ranks_load_hook_has_all_load_anew(insists):
+    def script(rank):
+        script, read = Script("ddp"), []
+        ours = script.accelerator
+        ours.register_save_state_pre_hook(
+            lambda *given: Path(given[2], "own").write_text(str(script.steps))
+        )
+        for folder in ("old/checkpoint-1", "new/checkpoint-2"):
+            script.train(1)
+            ours.save_state(folder)
+        if rank == 0:
+            shutil.copytree("old", "run", ignore=shutil.ignore_patterns("_shardkeep*"))
+        dist.barrier()
+
+        def hook(_, folder):
+            if rank == 1 and not read:
+                read.append(None)
+                Path("new/checkpoint-2").rename("run/checkpoint-2")
+                shutil.rmtree("run/checkpoint-1")
+            if (insists and rank == 1) or Path(folder, "own").exists():
+                read.append(Path(folder, "own").read_text())
+
+        ours.register_load_state_pre_hook(hook)
+        ours.load_state("run")
+        return read[-1], ours.keeper.step
+
+    assert run(2, script) == [("2", 2)] * 2

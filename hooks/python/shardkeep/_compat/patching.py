@@ -31,6 +31,7 @@ PATCHES = {
         "torch.cuda:CUDAGraph.capture_end",
         "torch.cuda:CUDAGraph.replay",
     ],
+    "pipelines": ["torch.distributed.pipelining.schedules:PipelineSchedule*.step"],
     "new optimizers": ["torch.optim:Optimizer.__init__"],
     "uneven inputs": ["torch.distributed.algorithms.join:Join.__exit__"],
     "skipped steps": ["torch.amp:GradScaler.step"],

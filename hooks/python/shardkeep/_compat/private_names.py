@@ -63,8 +63,8 @@ PRIVATE_NAMES = {
         "torch.distributed.fsdp": "FSDPModule._get_fsdp_state",
         "torch.distributed.fsdp._fully_shard._fsdp_state": "._auto_reshard_after_forward",
         "torch.distributed.fsdp._fully_shard._fsdp_param_group": ".post_forward_mesh_info",
-        "torch.distributed.fsdp._fully_shard._fsdp_param": """._module_info ._unsharded_param
-            .unsharded_accumulated_grad""",
+        "torch.distributed.fsdp._fully_shard._fsdp_param": """._module_info ._sharded_param_data
+            ._unsharded_param .unsharded_accumulated_grad""",
     },
     "ZeroRedundancyOptimizer": {
         "torch.distributed.optim.zero_redundancy_optimizer": """._overlap_with_ddp
@@ -81,6 +81,13 @@ PRIVATE_NAMES = {
             ._save_model_state_pre_hook ._schedulers""",
         "accelerate.state": "AcceleratorState._shared_state",
     },
+    "from_pretrained": {
+        "transformers.conversion_mapping": "get_model_conversion_mapping",
+        "transformers.core_model_loading": "convert_and_load_state_dict_in_model",
+        "transformers.modeling_utils": """LoadStateDictConfig ._is_hf_initialized
+            PreTrainedModel._adjust_missing_and_unexpected_keys""",
+    },
+    "pipelines": {"torch.distributed.pipelining.schedules": "._has_backward ._stage ._stages"},
     "Trainer": {
         "transformers.trainer": """Trainer._determine_best_metric Trainer._get_output_dir
             Trainer._load_best_model Trainer._load_from_checkpoint Trainer._load_rng_state

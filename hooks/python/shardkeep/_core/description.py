@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardkeep._core import subclasses
 from shardkeep._core.spans import Spans
 from shardkeep._engines.dtensor import piece_of
 from shardkeep._engines.pieces import Piece, Shard
@@ -31,7 +32,10 @@ class Description:
     # Keeps the tensors' memory valid, even if the script gives them new data.
     storages: list[torch.UntypedStorage] = field(default_factory=list)
     spans: Spans | None = None
-    on_release: Callable[[], None] | None = None  # once core has read the tensors
+    names_hash: int = 0
+    # Once a save has copied the tensors, each may refuse what it has read.
+    checks: list[Callable[[], None]] = field(default_factory=list)
+    _inner_names: dict[str, list[str]] = field(default_factory=dict)  # of each subclass
     # By identity, the tensors of `add_once`, each with its first name.
     _known: dict[tuple[int, Spread], tuple[torch.Tensor, str]] = field(default_factory=dict)
     instances: dict[int, tuple[object, str]] = field(default_factory=dict)  # likewise, in values
@@ -51,18 +55,38 @@ class Description:
     ) -> None:
         """`spread` is for a piece that is the whole tensor."""
         local, shard = piece
+        if subclasses.is_subclass(local):
+            return self._add_subclass(name, piece, spread, frozen)
         check_storable(name, local)
         if shard:
             spread = Spread.SHARDED
             self.flags |= Flag.SHARDED.value
+            if not (shard.shape or local.numel()):
+                return None  # a scalar on a mesh of other ranks
         local = local.detach()  # which an engine's forward cannot give other memory meanwhile
         if local.is_conj() or local.is_neg():
             local = local.resolve_conj().resolve_neg()
         self.storages.append(local.untyped_storage())
-        self.tensors.append(_tensor_to_c(name, local, shard, spread, frozen))
+        for part in Piece(local, shard).parts():
+            self.tensors.append(_tensor_to_c(name, *part, spread, frozen))
+        return None
+
+    def _add_subclass(self, name: str, piece: Piece, spread: Spread, frozen: bool) -> None:
+        if (within := subclasses.unwrapped(piece.local)) is not piece.local:
+            return self.add_piece(name, Piece(within, piece.shard), spread, frozen=frozen)
+        outline, leaves = subclasses.take_apart(name, piece)
+        self._inner_names[name] = [subclasses.MARK + path for path in leaves]
+        for path, leaf in leaves.items():
+            self.add_piece(name + subclasses.MARK + path, leaf, spread, frozen=frozen)
+        # An outline may name its rank's device, so the lowest rank's counts.
+        is_shared = piece.shard or spread == Spread.REPLICATED
+        return self.add_value(
+            name + subclasses.MARK, outline, Spread.SHARDED if is_shared else spread
+        )
 
     def add_alias(self, name: str, target: str) -> None:
-        self.aliases.append(abi.Tensor(name=to_c(name), alias_of=to_c(target)))
+        for inner in self._inner_names.get(target, [""]):
+            self.aliases.append(abi.Tensor(name=to_c(name + inner), alias_of=to_c(target + inner)))
 
     def is_first(self, first_names: dict[Hashable, str], name: str, identity: Hashable) -> bool:
         """If the tensor was met under another name, adds this one as an alias."""
@@ -89,8 +113,26 @@ class Description:
         entries = self.tensors.copy(), self.aliases.copy(), self.values.copy()
         return Description(*head, *entries, storages)
 
+    def absorb(self, other: "Description") -> None:
+        """Takes on another part of the same object."""
+        if other.flags & Flag.SHARDED and self.distributed_type in ("local", "dtensor"):
+            self.distributed_type = other.distributed_type
+        self.flags |= other.flags
+        self.layout += other.layout
+        self.tensors += other.tensors
+        self.aliases += other.aliases
+        self.values += other.values
+        self.storages += other.storages
+        self.checks += other.checks
+        self.spans = self.spans.then(other.spans) if self.spans else other.spans
+
+    def drop_repeats(self) -> None:
+        """For a save: of a rank's entries under one name, all but shards count only once."""
+        self.tensors, self.values = _without_repeats(self.tensors), _without_repeats(self.values)
+
     def send(self, state: int) -> None:
         result = head_to_c(self.name, self.kind, self.distributed_type, self.layout, self.flags)
+        result.names_hash = self.names_hash
         if self.spans:
             self.spans.fill(result)
         if tensors := self.tensors + self.aliases:
@@ -110,6 +152,11 @@ def head_to_c(
         layout=layout.encode(),
         flags=flags,
     )
+
+
+def _without_repeats(entries: list[Any]) -> list[Any]:
+    firsts = {one.name: one for one in reversed(entries) if one.spread >= Spread.LOCAL}
+    return [one for one in entries if one.spread < Spread.LOCAL or firsts[one.name] is one]
 
 
 _json = json.JSONEncoder(allow_nan=False).encode
@@ -143,12 +190,14 @@ def _tensor_to_c(
     if shard is None:
         return result
     result.replica, result.replicas = shard.replica, shard.replicas
+    result.flags |= abi.TENSOR_FIND_REPLICAS if shard.finds_replicas else 0
     if shard.offsets is None:
         result.flags |= abi.TENSOR_FLAT
         result.flat_begin, result.flat_count = shard.flat_begin, local.numel()
     else:
         result.offsets = _extents(shard.offsets)
-        result.sizes = _extents(local.shape)
+        # An empty shard may have any number of dimensions.
+        result.sizes = _extents(local.shape if local.numel() else (0,) * len(shape))
     return result
 
 
@@ -157,8 +206,8 @@ def check_storable(name: str, tensor: torch.Tensor) -> None:
         raise RefusedError(f"{name} has no shape yet; run one forward before tracking its module")
     if tensor.is_meta:
         raise RefusedError(
-            f"{name} is on the meta device; give it memory first, with to_empty(). After that, tie "
-            "its tied weights again, and compute its non-persistent buffers"
+            f"{name} is on the meta device; load it first, or give it memory with to_empty(). "
+            "After that, tie its tied weights again, and compute its non-persistent buffers"
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise RefusedError(
@@ -173,9 +222,4 @@ def check_storable(name: str, tensor: torch.Tensor) -> None:
     if tensor.dtype not in dtypes.NAMES:
         raise RefusedError(
             f"{name} is {tensor.dtype}, which safetensors cannot hold; cast it to another dtype"
-        )
-    if hasattr(tensor, "__tensor_flatten__"):
-        raise RefusedError(
-            f"{name} is a {type(tensor).__name__}, whose memory layout Shardkeep does not know; "
-            "use a plain tensor, or describe it with shardkeep.extend.Weight"
         )

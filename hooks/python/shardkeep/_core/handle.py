@@ -84,6 +84,9 @@ class Core:
     def track(self, names: list[str]) -> None:
         check(lib.sk_keeper_track(self._handle, names_to_c(names), len(names)))
 
+    def is_split(self, model: str) -> bool:
+        return bool(lib.sk_keeper_is_split(self._handle, to_c(model)))
+
     def fence(self, optimizer: str | None) -> None:
         check(_fence(self._address, self._names[optimizer]))
 

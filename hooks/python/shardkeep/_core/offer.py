@@ -3,15 +3,18 @@
 import json
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from shardkeep._core import subclasses
 from shardkeep._core.description import Description
+from shardkeep._engines.dtensor import local_of
 from shardkeep._ffi import abi, dtypes
 from shardkeep._ffi.abi import Flag, Kind, Repair, from_c
 from shardkeep._ffi.calls import callback
+from shardkeep._tree.instances import is_imported
 from shardkeep.errors import MismatchError
 
 
@@ -19,10 +22,14 @@ from shardkeep.errors import MismatchError
 class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
+    # Of a tensor subclass, whose leaves are on the meta device.
+    outline: subclasses.Outline | None = None
+    leaves: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def fits(self, tensor: object) -> bool:
         return (
             isinstance(tensor, torch.Tensor)
+            and not (self.outline or subclasses.is_subclass(local_of(tensor)))
             and (tensor.dtype, tensor.shape) == (self.dtype, self.shape)
             and tensor.layout == torch.strided
             and not (tensor.is_conj() or tensor.is_neg())
@@ -31,6 +38,8 @@ class Stored:
     def allocate(self, beside: object = None) -> torch.Tensor:
         """On the GPU of `beside`, if that is a tensor on one."""
         device = beside.device if isinstance(beside, torch.Tensor) and beside.is_cuda else "cpu"
+        if self.outline:
+            return subclasses.make(self.outline, self.leaves, device)
         return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
@@ -39,6 +48,7 @@ class Offer:
         self.name = from_c(source.name)
         self.kind = Kind(source.kind)
         self.flags = Flag(source.flags)
+        self.is_pretrained = source.distributed_type == b"pretrained"
         self.source_rank = source_rank
         self.step = step
         self.tensors: dict[str, Stored] = {}
@@ -53,6 +63,27 @@ class Offer:
             from_c(value.name): json.loads(value.json)
             for value in source.values[: source.value_count]
         }
+        self._join_subclasses()
+
+    def _join_subclasses(self) -> None:
+        """Those whose class is not imported stay in their leaves."""
+        outlines = {
+            name.removesuffix(subclasses.MARK): self.values.pop(name)
+            for name in list(self.values)
+            if name.endswith(subclasses.MARK)
+        }
+        known = {name: one for name, one in outlines.items() if is_imported(one["class"])}
+        for inner in list(self.tensors) if known else ():
+            name, _, path = inner.partition(subclasses.MARK)
+            if outline := path and known.get(name):
+                whole = Stored(subclasses.dtype_of(outline), subclasses.shape_of(outline), outline)
+                leaf = self.tensors.pop(inner)
+                meta = torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+                self.tensors.setdefault(name, whole).leaves[path] = meta
+        for inner in list(self.aliases) if known else ():
+            if (target := self.aliases[inner].partition(subclasses.MARK)[0]) in known:
+                del self.aliases[inner]
+                self.aliases[inner.partition(subclasses.MARK)[0]] = target
 
     def find(self, name: str) -> Stored | None:
         return self.tensors.get(self.aliases.get(name, name))
@@ -73,6 +104,10 @@ class Offer:
                 "saving job did"
             )
         return self.values[name]
+
+    def values_under(self, name: str) -> list[Any]:
+        """That value, and those of its parts."""
+        return [one for key, one in self.values.items() if f"{key}/".startswith(f"{name}/")]
 
     def allocate_whole(self) -> tuple[Description, dict[str, torch.Tensor]]:
         """New tensors for all that is on offer. Tied names get the same tensor."""

@@ -2,12 +2,13 @@
 
 from array import array
 from itertools import compress
-from operator import attrgetter, is_not
+from operator import add, attrgetter, is_not
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardkeep._core.subclasses import leaves_of
 from shardkeep._engines.dtensor import locals_of
 from shardkeep._ffi import abi, devices
 
@@ -26,6 +27,8 @@ class Spans(NamedTuple):
         """They must be dense."""
         with torch._C.DisableTorchFunction():  # whose check takes longer than the reads
             shards = locals_of(tensors)
+            if not set(map(type, shards)) <= {Tensor, torch.nn.Parameter}:
+                shards = [leaf for one in shards for leaf in leaves_of(one).values()]
             held = list(filter(_has_memory, shards))
             columns = (
                 array("Q", map(Tensor.data_ptr, held)),
@@ -34,6 +37,13 @@ class Spans(NamedTuple):
             )
             writes = _sum_of_versions(wrappers_among(tensors))
             return cls(columns, _sum_of_versions(shards) + writes, writes, held)
+
+    def then(self, other: "Spans | None") -> "Spans":
+        if other is None:
+            return self
+        columns = tuple(map(add, self.columns, other.columns))
+        versions = self.version + other.version, self.writes + other.writes
+        return Spans(columns, *versions, (self.held, other.held))
 
     def fill(self, result: abi.Object) -> None:
         addresses, sizes, devices = self.columns

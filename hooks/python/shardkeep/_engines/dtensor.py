@@ -1,9 +1,9 @@
-"""Where a DTensor's shard lies, without a collective."""
+"""Where the shard of a DTensor, or of a declared tensor, lies. It takes no collective."""
 
 import functools
 import math
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import accumulate, product, repeat
 from typing import Any
 
 import torch
@@ -15,11 +15,14 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._ops import _math_ops
 
 from shardkeep._compat.internals import require
-from shardkeep._engines.pieces import Piece, Shard
+from shardkeep._engines import declared
+from shardkeep._engines.pieces import Box, Piece, Shard
 from shardkeep.errors import Error, RefusedError
 
-# Along pipeline and expert dimensions, ranks hold other tensors and not replicas.
-_DIMENSIONS_OF_OTHER_WEIGHTS = {"pp", "ep"}
+# The indices along one dimension that a rank holds, in their local order.
+Runs = list[range]
+
+_world_size = 0  # a rank serves the others after its process group is destroyed, too
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -31,20 +34,32 @@ def locals_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and not all(p.is_replicate() for p in tensor.placements)
+    if not isinstance(tensor, DTensor):
+        return declared.is_declared(tensor)
+    is_everywhere = _has_all_ranks(tensor.device_mesh._get_root_mesh())
+    return not (is_everywhere and all(one.is_replicate() for one in tensor.placements))
+
+
+def is_on_submesh(tensor: torch.Tensor) -> bool:
+    """Whether ranks outside its mesh may have a tensor of the same name."""
+    return isinstance(tensor, DTensor) and not _has_all_ranks(tensor.device_mesh)
 
 
 def shard_of(name: str, tensor: torch.Tensor) -> Shard | None:
     """None for a tensor that is whole on this rank."""
-    if not isinstance(tensor, DTensor) or not is_sharded(tensor):
+    if not is_sharded(tensor):
         return None
-    mesh = tensor.device_mesh
-    root, coordinate = mesh._get_root_mesh(), tuple(mesh.get_coordinate() or ())
+    if not isinstance(tensor, DTensor):
+        return declared.shard_of(name, tensor)
+    mesh, local = tensor.device_mesh, tensor._local_tensor
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return Shard(tuple(tensor.shape), (0,) * tensor.dim())
+    cuts = tuple(zip(tensor.placements, coordinate, mesh.shape, strict=True))
     try:
-        shard, sizes = _cut(mesh, root, coordinate, tuple(tensor.placements), tensor.shape)
+        shard, sizes = _cut(cuts, tensor.shape, is_on_submesh(tensor))
     except Error as error:
         raise RefusedError(f"{name} {error}") from None
-    local = tensor._local_tensor
     if list(local.shape) != sizes and (local.numel() > 0 or 0 not in sizes):
         raise RefusedError(
             f"{name} has a shard of {list(local.shape)}, where its placements give {sizes}; build "
@@ -57,75 +72,80 @@ def piece_of(name: str, tensor: torch.Tensor) -> Piece:
     return Piece(local_of(tensor), shard_of(name, tensor))
 
 
+def sizes_of_shards(tensor: DTensor) -> set[int]:
+    """How many elements those of all ranks have."""
+    sizes = {tuple(tensor.shape)}
+    for dim, count in zip(sharded_dims(tensor), tensor.device_mesh.shape, strict=True):
+        if dim is not None:
+            chunks = (
+                (one, _chunk([range(one[dim])], at, count)) for one in sizes for at in range(count)
+            )
+            sizes = {(*one[:dim], sum(map(len, runs)), *one[dim + 1 :]) for one, runs in chunks}
+    return set(map(math.prod, sizes))
+
+
+def _has_all_ranks(mesh: DeviceMesh) -> bool:
+    global _world_size
+    if dist.is_initialized():
+        _world_size = dist.get_world_size()
+    return mesh.size() >= _world_size
+
+
 @functools.lru_cache(maxsize=256)
 def _cut(
-    mesh: DeviceMesh,
-    root: DeviceMesh,
-    coordinate: tuple[int, ...],
-    placements: tuple[Any, ...],
-    shape: torch.Size,
+    cuts: tuple[tuple[Any, int, int], ...], shape: torch.Size, is_repeated: bool
 ) -> tuple[Shard, list[int]]:
-    """With the shard's sizes."""
-    replica, replicas = _place_among_meshes(mesh, root)
-    offsets, sizes = [0] * len(shape), list(shape)
-    cuts = list(zip(placements, coordinate, mesh.shape, strict=True))
-    for placement, place, count in _in_order(cuts):
-        if not placement.is_replicate():
-            # As torch.chunk cuts: equal chunks, then a short one, then empty ones.
-            dim = placement.dim
-            chunk = -(-sizes[dim] // count)
-            begin = min(chunk * place, sizes[dim])
-            offsets[dim] += begin
-            sizes[dim] = min(chunk, sizes[dim] - begin)
-        else:
-            replica, replicas = replica * count + place, replicas * count
-    return Shard(tuple(shape), tuple(offsets), 0, replica, replicas), sizes
-
-
-def _in_order(cuts: list[tuple[Any, int, int]]) -> list[tuple[Any, int, int]]:
-    """A cut is a placement, this rank's place along it, and the ranks along it."""
-    first: list[tuple[Any, int, int]] = []
-    last = first.copy()
-    for index, cut in enumerate(cuts):
-        placement = cut[0]
-        if type(placement) is dt.Shard or placement.is_replicate():
-            first.append(cut)
+    """With the shard's sizes. A cut is a placement, this rank's place along it, and its length."""
+    held = [[range(size)] for size in shape]
+    for placement, place, count, stride in _in_order(cuts):
+        if placement.is_replicate():
+            is_repeated |= count > 1
             continue
-        # FSDP2 over tensor parallelism: it cuts what the later placements have left.
-        dim = getattr(placement, "dim", None)
-        later = (n for other, _, n in cuts[index + 1 :] if getattr(other, "dim", None) == dim)
-        if getattr(placement, "split_factor", None) != math.prod(later):
+        runs = held[placement.dim]
+        strips = [_chunk(runs, strip, stride) for strip in range(stride)]
+        held[placement.dim] = [run for one in strips for run in _chunk(one, place, count)]
+    sizes = [sum(map(len, runs)) for runs in held]
+    starts = (accumulate(map(len, runs), initial=0) for runs in held)
+    along = [
+        [(run.start, len(run), at) for run, at in zip(runs, ats, strict=False)]
+        for runs, ats in zip(held, starts, strict=True)
+    ]
+    boxes = tuple(Box(*zip(*box, strict=True)) for box in product(*along)) if shape else ()
+    offsets = boxes[0].offsets if boxes else (0,) * len(shape)
+    several = boxes if len(boxes) > 1 else ()
+    return Shard(tuple(shape), offsets, finds_replicas=is_repeated, boxes=several), sizes
+
+
+def _chunk(runs: Runs, place: int, count: int) -> Runs:
+    """As torch.chunk cuts: equal chunks, then a short one, then empty ones."""
+    size = -(-sum(map(len, runs)) // count)
+    begin, chunk = size * place, []
+    for run in runs:
+        chunk.append(run[max(begin, 0) : max(begin + size, 0)])
+        begin -= len(run)
+    return list(filter(None, chunk))
+
+
+def _in_order(cuts: tuple[tuple[Any, int, int], ...]) -> list[tuple[Any, int, int, int]]:
+    """Each also with the number of strips, of each of which a rank gets a chunk."""
+    first: list[tuple[Any, int, int, int]] = []
+    last = first.copy()
+    for index, (placement, place, count) in enumerate(cuts):
+        if type(placement) is dt.Shard or placement.is_replicate():
+            first.append((placement, place, count, 1))
+            continue
+        if not hasattr(placement, "split_factor"):
             raise RefusedError(
                 f"has the placement {placement!r}, which is not supported; redistribute it to "
                 "Shard or Replicate"
             )
-        last.insert(0, cut)
+        later = (n for one, _, n in cuts[index + 1 :] if getattr(one, "dim", None) == placement.dim)
+        # FSDP2 over tensor parallelism: it cuts what the later placements have left.
+        if placement.split_factor == math.prod(later):
+            last.insert(0, (placement, place, count, 1))
+        else:
+            first.append((placement, place, count, placement.split_factor))
     return first + last
-
-
-def _place_among_meshes(mesh: DeviceMesh, root: DeviceMesh) -> tuple[int, int]:
-    """A slice of the job's mesh is repeated along the other dimensions: which one, of how many."""
-    # A rank serves the others after its process group is destroyed, too.
-    is_partial = dist.is_initialized() and root.size() != dist.get_world_size()
-    if mesh.size() == root.size() and not is_partial:
-        return 0, 1
-    others = set(root.mesh_dim_names or ()) - set(mesh.mesh_dim_names or ())
-    if is_partial or others & _DIMENSIONS_OF_OTHER_WEIGHTS:
-        raise RefusedError(
-            "is on a mesh of only some ranks, which is not supported; use a mesh of all ranks"
-        )
-    return _slice_index(mesh), root.size() // mesh.size()
-
-
-def _slice_index(mesh: DeviceMesh) -> int:
-    ranks = mesh._get_root_mesh().mesh.flatten().tolist()
-    mine = sorted(map(ranks.index, mesh.mesh.flatten().tolist()))
-    # Every slice is this one moved along, so take them in order up to it.
-    taken: set[int] = set()
-    for start in range(mine[0]):
-        if start not in taken:
-            taken.update(start + place - mine[0] for place in mine)
-    return len(taken) // len(mine)
 
 
 def sharded_dims(tensor: DTensor) -> list[int | None]:

@@ -32,6 +32,7 @@ class Fsdp2(Engine):
             _watch_replacements()
             for unit in self._units:
                 self._add(unit._get_fsdp_state())
+            self.take_over_shards()
             self.is_sharded = any(is_sharded(one.sharded_param) for one in self._managed.values())
 
     @classmethod
@@ -48,6 +49,16 @@ class Fsdp2(Engine):
                 self._managed[id(info.module), info.param_name] = managed
                 for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                     self._managed[id(module), name] = managed
+
+    def take_over_shards(self) -> None:
+        """Those that were on the meta device. FSDP2 itself would do that at the first forward."""
+        for managed in self._managed.values():
+            info = managed._module_info
+            if (
+                managed._sharded_param_data.is_meta
+                and not getattr(info.module, info.param_name).is_meta
+            ):
+                managed.reset_sharded_param()
 
     @property
     def distributed_type(self) -> str:  # type: ignore[override]

@@ -1,10 +1,27 @@
 """The terms in which every engine says what a rank holds."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+
+
+class Box(NamedTuple):
+    """One of several parts of a global tensor that a local tensor holds.
+
+    Args:
+        offsets: Where it begins in the global tensor.
+        sizes: Its shape.
+        local_offsets: Where it begins in the local tensor.
+
+    Example:
+        Box(offsets=(64 + 32 * rank, 0), sizes=(32, 16), local_offsets=(32, 0))
+    """
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    local_offsets: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +34,9 @@ class Shard:
         flat_begin: Or else, where it begins as a run of elements in row-major order.
         replica: This rank's number among those that hold the same part.
         replicas: How many do.
+        finds_replicas: In place of those two, has Shardkeep find the ranks that hold the same
+            part, and compare their values.
+        boxes: With `offsets`, all of its boxes, if the local tensor is not just one.
 
     Example:
         Shard((8, 4), offsets=(2 * rank, 0))
@@ -27,6 +47,8 @@ class Shard:
     flat_begin: int = 0
     replica: int = 0
     replicas: int = 1
+    finds_replicas: bool = False
+    boxes: tuple[Box, ...] = ()
 
 
 class Piece(NamedTuple):
@@ -47,6 +69,22 @@ class Piece(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """That of the whole tensor."""
         return self.shard.shape if self.shard else tuple(self.local.shape)
+
+    def parts(self) -> list["Piece"]:
+        """The same as pieces of one box or one run each, which are views of this one.
+
+        Example:
+            for local, shard in piece.parts():
+                print(shard.offsets, local.shape)
+        """
+        local, shard = self
+        if not (shard and shard.boxes):
+            return [self]
+        local = local.detach()[(None,) * (len(shard.shape) - local.dim())]
+        return [
+            Piece(local[_slices(at, sizes)], replace(shard, offsets=offsets, boxes=()))
+            for offsets, sizes, at in shard.boxes
+        ]
 
     def share_of(self, other: "Piece") -> torch.Tensor:
         """This part of a piece that is whole, or else is this same part.
@@ -74,8 +112,16 @@ class Piece(NamedTuple):
             return whole.reshape(-1).narrow(0, self.shard.flat_begin, self.local.numel())
         if self.local.numel() == 0:
             return whole.new_empty(self.local.shape)
-        spans = zip(self.shard.offsets, self.local.shape, strict=True)
-        return whole[tuple(slice(begin, begin + size) for begin, size in spans)]
+        if not self.shard.boxes:
+            return whole[_slices(self.shard.offsets, self.local.shape)]
+        joined = Piece(whole.new_zeros(self.local.shape), self.shard)
+        for part in joined.parts():
+            part.local.copy_(part.cut(whole))
+        return joined.local
+
+
+def _slices(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,13 +4,20 @@ from typing import TypeVar
 
 from torch import nn
 
-from shardkeep._engines import ddp, deepspeed, fsdp1, fsdp2, own
+from shardkeep._engines import ddp, deepspeed, fsdp1, fsdp2, own, transformers
 from shardkeep._engines.engine import Engine
 from shardkeep.errors import RefusedError
 
 Kind = TypeVar("Kind", bound=type[Engine])
 
-BUILT_IN = own.Own, deepspeed.DeepSpeed, fsdp2.Fsdp2, fsdp1.Fsdp1, ddp.Ddp
+BUILT_IN = (
+    own.Own,
+    deepspeed.DeepSpeed,
+    fsdp2.Fsdp2,
+    fsdp1.Fsdp1,
+    ddp.Ddp,
+    transformers.Transformers,
+)
 ENGINES: list[type[Engine]] = [*BUILT_IN]
 
 

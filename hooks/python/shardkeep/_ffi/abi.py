@@ -34,6 +34,7 @@ ERROR_PREEMPTED = 11
 ERROR_ABSENT = 12
 TENSOR_FROZEN = 1
 TENSOR_FLAT = 2
+TENSOR_FIND_REPLICAS = 4
 SAVE_NUMBERED = 1
 SAVE_AWAITED = 2
 TRAINER_GATED = 1
@@ -67,6 +68,7 @@ class Flag(IntFlag):
     LEFT_OUT = 32
     WITHOUT_FROZEN = 64
     FROZEN_CHANGED = 128
+    SPLIT = 256
 
 
 class Part(IntFlag):
@@ -76,6 +78,7 @@ class Part(IntFlag):
     MOVING = 8
     STEPPED = 16
     FINGERPRINTS = 32
+    OUTLINE = 64
 
 
 class Moment(IntEnum):
@@ -123,7 +126,7 @@ class Tensor(Sized):
         ("replicas", c_uint32),
         ("data", c_void_p),
         ("device", c_uint32),
-        ("reserved", c_uint32),
+        ("holders", c_uint32),
     )
 
 
@@ -150,6 +153,7 @@ class Object(Sized):
         ("writes", c_uint64),
         ("span_devices", c_void_p),
         ("kept_bytes", c_uint64),
+        ("names_hash", c_uint64),
     )
 
 
@@ -184,6 +188,7 @@ AllGather = CFUNCTYPE(_ERROR, _CONTEXT, c_void_p, c_uint64, c_void_p)
 Keep = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(c_uint64))
 Describe = CFUNCTYPE(_ERROR, _CONTEXT, POINTER(Query), _HANDLE, POINTER(c_uint64))
 Release = CFUNCTYPE(None, _CONTEXT, c_uint64)
+Confirm = CFUNCTYPE(_ERROR, _CONTEXT, c_uint64)
 Interrupted = CFUNCTYPE(c_uint32, _CONTEXT)
 Log = CFUNCTYPE(None, _CONTEXT, c_uint32, c_char_p)
 CurrentStream = CFUNCTYPE(_ERROR, _CONTEXT, c_uint32, POINTER(c_void_p))
@@ -213,6 +218,7 @@ class Trainer(Sized):
         ("save", Save),
         ("collective_timeout", c_double),
         ("flags", c_uint64),
+        ("confirm", Confirm),
     )
 
 
@@ -286,6 +292,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_mark": (_ERROR, _HANDLE),
     "sk_keeper_save_if_due": (_ERROR, _HANDLE, c_uint32),
     "sk_keeper_is_due": (c_uint32, _HANDLE),
+    "sk_keeper_is_split": (c_uint32, _HANDLE, c_char_p),
     "sk_keeper_claim": (_ERROR, _HANDLE, c_char_p),
     "sk_shelter_process": (None, c_uint64, c_int64),
     "sk_keeper_signals": (c_uint64, _HANDLE),

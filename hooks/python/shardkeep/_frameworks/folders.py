@@ -89,6 +89,26 @@ def loading_stock(folder: StrPath, accelerator: Any) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def unless_taken_away(checkpoint: Path) -> Iterator[None]:
+    """Drops the error of a hook from under which a live job has taken the checkpoint.
+
+    The load that follows then fails on all ranks alike.
+    """
+
+    def first_line() -> bytes | None:
+        with contextlib.suppress(FileNotFoundError), Path(checkpoint, _MANIFEST).open("rb") as file:
+            return file.readline()
+        return None
+
+    before = first_line()
+    try:
+        yield
+    except Exception:
+        if before is not None and first_line() == before:
+            raise
+
+
 def _has_any(folder: StrPath, patterns: tuple[str, ...]) -> bool:
     return any(any(Path(folder).glob(pattern)) for pattern in patterns)
 

@@ -6,10 +6,10 @@ it.
 
 import os
 import sys
-from collections.abc import Container
+from collections.abc import Iterable
 from datetime import timedelta
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,22 +29,39 @@ class Forward:
     __slots__ = ("__weakref__",)
 
 
-def current_forward(module_ids: Container[int]) -> Forward | None:
-    """The outermost call of one of these modules. Any other may hold a whole training loop."""
-    calls = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            calls.append(frame)
-        frame = frame.f_back
-    for call in reversed(calls):
-        variables = call.f_locals
-        if id(variables["self"]) in module_ids:
-            if _FORWARD not in variables:
-                variables[_FORWARD] = Forward()
-            forward: Forward = variables[_FORWARD]
-            return forward
-    return None
+class ForwardFinder:
+    """Finds the outermost call of a tracked module. Any other may hold a whole training loop."""
+
+    def __init__(self) -> None:
+        self._module_ids: set[int] = set()
+        self._last = 0, 0  # the depth and the module that were found, as at most steps
+
+    def track(self, module_ids: Iterable[int]) -> None:
+        self._module_ids, self._last = set(module_ids), (0, 0)
+
+    def current(self) -> Forward | None:
+        depth, module_id = self._last
+        try:
+            call = sys._getframe(depth)
+        except ValueError:
+            call = sys._getframe()
+        variables = call.f_locals if call.f_code is _MODULE_CALL else None
+        if variables is None or id(variables["self"]) != module_id:
+            variables = self._search(sys._getframe())
+        return None if variables is None else variables.setdefault(_FORWARD, Forward())
+
+    def _search(self, frame: FrameType | None) -> dict[str, Any] | None:
+        calls, depth = [], 0
+        while frame is not None:
+            if frame.f_code is _MODULE_CALL:
+                calls.append((depth, frame))
+            frame, depth = frame.f_back, depth + 1
+        for depth, call in reversed(calls):
+            variables = call.f_locals
+            if id(variables["self"]) in self._module_ids:
+                self._last = depth, id(variables["self"])
+                return variables
+        return None
 
 
 class Call(NamedTuple):

@@ -76,7 +76,7 @@ def wait(shut: Sequence[Gate], call: Call, group: dist.ProcessGroup | None) -> N
         if is_open:
             continue
         timeout = call.timeout or c10d.timeout_of(group) or math.inf
-        patience = _PATIENCE_ON_GPU_SECONDS if owner.core.uses_gpu() else _PATIENCE_SECONDS
+        patience = _patience_of(owner)
         if not call.is_left_running or timeout <= patience:
             _wait_or_fail(handle, timeout)
             continue
@@ -84,6 +84,19 @@ def wait(shut: Sequence[Gate], call: Call, group: dist.ProcessGroup | None) -> N
         if not is_open:
             return _warn_of_release(owner, call, patience)
     return None
+
+
+def open_soon(shut: Sequence[Gate]) -> bool:
+    """Waits as for a collective that is left running, and says nothing if that is in vain."""
+    is_open = c_uint32(True)
+    for owner, handle in shut:
+        if is_open:
+            check(lib.sk_gate_wait(handle, _patience_of(owner), is_open))
+    return bool(is_open)
+
+
+def _patience_of(owner: Gates) -> float:
+    return _PATIENCE_ON_GPU_SECONDS if owner.core.uses_gpu() else _PATIENCE_SECONDS
 
 
 def _wait_or_fail(handle: c_void_p, timeout: float) -> None:

@@ -12,7 +12,7 @@ import threading
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,7 @@ _OF_A_PASS = calls.Call("collective")  # whose name core knows already
 
 _keepers: list[Gates] = []
 _closed: list[Gates] = []  # on another thread, and still among those
-_tracked: set[int] = set()  # the ids of all modules in their models
+_forwards = calls.ForwardFinder()  # of all modules in their models
 _unconnected: set["Group"] = set()
 _in_a_pass: set["Group"] = set()
 _steps: dict[int, calls.Forward] = {}  # by thread; to a gate, a step is like a forward
@@ -42,14 +42,17 @@ captured: list["Group"] | None = None
 class Group:
     def __init__(self, group: dist.ProcessGroup) -> None:
         # Its hook keeps this one for ever, which must then not keep a keeper.
-        self._group = weakref.ref(group, lambda _: self.connect())
+        self._group = weakref.ref(group)
+        # Unlike a weak reference's callback, this is not called while Python clears its modules.
+        weakref.finalize(group, self.connect).atexit = False
         self._members: list[int] = []
         self._gates: Sequence[Gate] = ()
         self.collectives = 0
         self._last_stop = 0, 0  # the collectives that had been seen, and those queued before it
         self.filter = HookFilter(self._enter_forward, self._wait)
         self._end_forward = self.filter.ending_callback()
-        self._forward: object = None  # a weak reference, whose callback ends the pass
+        # A weak reference, whose callback ends the pass.
+        self.forward: Callable[[], calls.Forward | None] = lambda: None
         _unconnected.add(self)
         attend_next_pass()
 
@@ -85,7 +88,7 @@ class Group:
         members = None if group is None else c10d.members_of(group)
         self.end_pass()
         self._members = members or []
-        self._gates = _gates_of(c10d.name_of(group), members) if group and members else ()
+        self._gates = gates_of(c10d.name_of(group), members) if group and members else ()
         self.filter.set_gates([handle for _, handle in self._gates])
         if members or group is None:
             _unconnected.discard(self)
@@ -120,9 +123,9 @@ class Group:
     @never_compiled
     def _enter_forward(self) -> bool:
         """No later backward has the same number, so only a forward's end needs noting."""
-        forward = _steps.get(threading.get_ident()) or calls.current_forward(_tracked)
+        forward = _steps.get(threading.get_ident()) or _forwards.current()
         if forward:
-            self._forward = weakref.ref(forward, self._end_forward)
+            self.forward = weakref.ref(forward, self._end_forward)
             _in_a_pass.add(self)
         return forward is not None
 
@@ -170,11 +173,11 @@ def before_replay(collectives: list[Group]) -> None:
 
 def wait_for_all_ranks(name: str) -> None:
     """A barrier on the host, in which this rank can be read even if control.gate is off."""
-    gates = _gates_of("@adapter", list(range(dist.get_world_size())))
+    gates = gates_of("@adapter", list(range(dist.get_world_size())))
     gate.pass_all([(gates, dist.group.WORLD)], calls.Call(name))
 
 
-def _gates_of(name: str, members: list[int]) -> list[Gate]:
+def gates_of(name: str, members: list[int]) -> list[Gate]:
     # A script may make its default group anew, of other processes.
     world = dist.get_rank(), dist.get_world_size()
     return [
@@ -188,13 +191,13 @@ def _before_new_group(members: list[int]) -> None:
     """Its members may wait for each other as they connect."""
     if members and _keepers and dist.get_rank() in members:
         name = f"new_group {zlib.crc32(repr(sorted(members)).encode()):08x}"
-        gate.reach(_gates_of(name, members), "new_group")
+        gate.reach(gates_of(name, members), "new_group")
 
 
 def connect_new_groups() -> None:
     while _closed:
         remove_keeper(_closed.pop())
-    for group in list(_unconnected):
+    for group in list(_unconnected) if _unconnected else ():
         group.connect()
 
 
@@ -206,13 +209,13 @@ def begin_step() -> None:
 def end_passes() -> None:
     _steps.clear()
     while _in_a_pass:
-        _in_a_pass.pop().filter.end_pass()
+        if (group := _in_a_pass.pop()).forward():  # or else its end has ended the pass
+            group.filter.end_pass()
 
 
 def note_tracked(gates: Gates, module_ids: Iterable[int]) -> None:
     gates.module_ids = frozenset(module_ids)
-    _tracked.clear()
-    _tracked.update(*(keeper.module_ids for keeper in _keepers))
+    _forwards.track(one for keeper in _keepers for one in keeper.module_ids)
 
 
 def add_keeper(gates: Gates) -> None:

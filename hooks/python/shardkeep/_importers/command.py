@@ -42,6 +42,22 @@ def parse(arguments: list[str]) -> Request | None:
     return Request(Path(os.path.realpath(source)), Path(os.path.realpath(out)), found, **options)
 
 
+def hand_over(request: Request) -> list[str] | None:
+    """The further arguments with which the native program can import it, in little memory."""
+    if request.format != "safetensors":
+        return None
+    with contextlib.redirect_stdout(sys.stderr):
+        from shardkeep._importers import converted  # imports torch
+
+        found = converted.find_for_safetensors(request.source)
+    if found is None or found.sources is None:
+        return None if found else []
+    descriptor = os.memfd_create("sources", 0)  # which outlasts the exec
+    with open(descriptor, "w", closefd=False) as file:
+        json.dump({"sources": [*found.sources.items()], "warnings": found.warnings}, file)
+    return ["--sources", f"/proc/self/fd/{descriptor}"]
+
+
 def run(request: Request) -> int:
     """Returns the exit status."""
     # Each node of a cluster has it set, but this process is no rank of that job.

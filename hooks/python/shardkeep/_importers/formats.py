@@ -23,7 +23,7 @@ _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def detect(source: Path) -> str | None:
-    """None if it is for the native program to import or to refuse."""
+    """None if it is for the native program alone to import or to refuse."""
     if os.path.isfile(source):
         return "torch" if source.suffix in _PICKLE_SUFFIXES else None
     for name, patterns in _SIGNS.items():
@@ -31,15 +31,8 @@ def detect(source: Path) -> str | None:
             return name
     if _has_any(source, _PICKLED_WEIGHTS) and not _has_any(source, ("*.safetensors",)):
         return "torch"
-    return "safetensors" if _needs_conversion(source) else None
-
-
-def _needs_conversion(folder: Path) -> bool:
-    if not (_has_any(folder, ("config.json",)) and _has_any(folder, ("model.safetensors*",))):
-        return False
-    from shardkeep._importers import converted
-
-    return converted.is_needed(folder)
+    has_config = _has_any(source, ("config.json",))
+    return "safetensors" if has_config and _has_any(source, ("model.safetensors*",)) else None
 
 
 def _has_any(folder: Path, patterns: tuple[str, ...]) -> bool:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardkeep._compat import c10d, process_group
 from shardkeep._ffi import abi, devices
-from shardkeep._ffi.abi import Part, from_c
+from shardkeep._ffi.abi import Flag, Part, from_c
 from shardkeep._ffi.calls import callback, infallible, interrupt_poll
 from shardkeep._ffi.crossings import MarkCallbacks
 from shardkeep._runtime.place import place_of
@@ -38,19 +38,19 @@ class Callbacks:
             log=abi.Log(infallible(_log)),
             current_stream=abi.CurrentStream(callback(self._current_stream)),
             locate=abi.Locate(callback(self._locate)),
+            confirm=abi.Confirm(callback(self._confirm)),
             collective_timeout=c10d.timeout_of(dist.group.WORLD),
             flags=abi.TRAINER_GATED | abi.TRAINER_STEPPED | abi.TRAINER_FINGERPRINTS,
         )
-        self._of_marks = MarkCallbacks(self._keep, self._describe, self._release)
+        self._of_marks = MarkCallbacks(self._keep, self._describe, self._held.__delitem__)
         self._of_marks.install(self.table)
         if save:
             self.table.save = abi.Save(callback(lambda is_trial: save(bool(is_trial))))
 
-    def _release(self, token: int) -> None:
-        held = self._held.pop(token)
-        for description in held if isinstance(held, list) else ():
-            if description.on_release:
-                description.on_release()
+    def _confirm(self, token: int) -> None:
+        for description in self._held[token]:
+            for check in description.checks:
+                check()
 
     def _current_stream(self, device: int, stream: Any) -> None:
         self.uses_gpu = True
@@ -82,6 +82,8 @@ class Callbacks:
             descriptions[-1].flags |= objects[name].omission
             if query.parts & _FINGERPRINTS:
                 objects[name].add_fingerprints(descriptions[-1])
+            if descriptions[-1].flags & Flag.SPLIT:
+                descriptions[-1].drop_repeats()
             descriptions[-1].send(state)
         self._held[token] = descriptions
         return True

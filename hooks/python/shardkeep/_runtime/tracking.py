@@ -1,6 +1,7 @@
 """What a keeper does between the script's calls. It may outlive the script's Keeper."""
 
 import functools
+import itertools
 import logging
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,14 +12,13 @@ from shardkeep._compat.interrupts import keep_interrupts
 from shardkeep._compat.workers import shelter_workers
 from shardkeep._core.handle import Core, StrPath
 from shardkeep._ffi.abi import Moment
-from shardkeep._gate import groups
+from shardkeep._gate import groups, pipelines
 from shardkeep._gate.gate import Gates
 from shardkeep._runtime import graphs, lifetime, uneven
 from shardkeep._runtime.callbacks import Callbacks
 from shardkeep._runtime.steps import EngineStepWatcher, StepWatcher
 from shardkeep._runtime.successors import watch_for_successors
 from shardkeep._tracked.models.buffers import CopyPolicy
-from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.registry import Registry
 from shardkeep._unwrap.model import WholeModel
 
@@ -38,7 +38,8 @@ class Tracking:
         # A framework's way to make the saves that the configuration asks for.
         self.saver: weakref.WeakMethod[Callable[[bool], None]] | None = None
         self._due_saver: Callable[[bool], None] | None = None  # keeps it alive for a last step
-        self._watchers: dict[str, StepWatcher | EngineStepWatcher] = {}
+        self._watchers: dict[str, list[StepWatcher | EngineStepWatcher]] = {}
+        self._stepped: dict[str, set[int]] = {}  # of a list of optimizers, in the step under way
         self._gates: Gates | None = None
         own = weakref.proxy(self)
         trainer = Callbacks(self.registry, functools.partial(Tracking._save_unasked, own))
@@ -48,6 +49,7 @@ class Tracking:
         except BaseException as exception:
             core.close(exception)
             raise
+        self.registry.is_found_split = functools.partial(Core.is_split, weakref.proxy(core))
         reads_marks = core.ranks > 1 or core.is_lazy or core.saves_unasked
         self.registry.copy_policy = CopyPolicy.of(core.pool_bytes, reads_marks)
         if signals := core.signals():
@@ -59,18 +61,23 @@ class Tracking:
     def track(self, objects: dict[str, Any]) -> None:
         """Also takes the adapter's own names."""
         registry = self.registry
+        pipelines.install_patches()
         with registry.adding(objects) as added:
+            were_split = [model.structure.is_split for model in registry.models()]
             self.core.track(added)
+            # Core has now compared its names with those of the other ranks.
+            if were_split != [model.look().is_split for model in registry.models()]:
+                registry.refresh()
+                self.core.track(list(registry.objects))
         self.wholes = {
             model.name: self.wholes[model.name]
             if model.name in self.wholes and model.name not in objects
             else WholeModel(model, self.core)
-            for model in registry.models()
+            for model in reversed(registry.models())
             if not model.name.startswith("@")
         }
-        for optimizer in registry.optimizers():
-            if optimizer.name in objects:
-                self._watch(optimizer)
+        for name in {one.name: None for one in registry.optimizers() if one.name in objects}:
+            self._watch(name)
         modules = (one for model in registry.models() for one in model.module.modules())
         if self._gates:
             groups.note_tracked(self._gates, map(id, modules))
@@ -81,7 +88,7 @@ class Tracking:
             self.core.save_if_due(moment)
 
     def end_unknown_graphs(self) -> None:
-        for watcher in self._watchers.values():
+        for watcher in itertools.chain.from_iterable(self._watchers.values()):
             watcher.end_unknown_graph()
 
     def refuse_private_edits(self, name: str | None = None) -> None:
@@ -94,17 +101,38 @@ class Tracking:
         self._detach()
         self.lifetime.close(exception)
 
-    def _watch(self, tracked: TrackedOptimizer) -> None:
+    def _watch(self, name: str) -> None:
         lifetime.release_finished()
-        name = tracked.name
-        if name in self._watchers:
-            self._watchers[name].detach()
-        events = functools.partial(self._fence, name), functools.partial(self._end_step, name)
-        self._watchers[name] = (
-            EngineStepWatcher(tracked.engine, *events)
-            if tracked.engine
-            else StepWatcher(tracked.optimizer, *events)
-        )
+        for watcher in self._watchers.get(name, ()):
+            watcher.detach()
+        members = [one for one in self.registry.optimizers() if one.name == name]
+        self._watchers[name], self._stepped[name] = [], set()
+        for tracked in members:
+            fence = functools.partial(self._fence, name)
+            end_step = functools.partial(self._end_step, name)
+            if len(members) > 1:
+                fence = functools.partial(self._fence_member, name, id(tracked))
+                end_step = functools.partial(self._end_member_step, name, id(tracked))
+            self._watchers[name].append(
+                EngineStepWatcher(tracked.engine, fence, end_step)
+                if tracked.engine
+                else StepWatcher(tracked.optimizer, fence, end_step)
+            )
+
+    def _fence_member(self, name: str, member: int, begins_step: bool) -> None:
+        """A list of optimizers makes one step, however many a rank has."""
+        if member in self._stepped[name]:  # so the script leaves another out
+            self._stepped[name].clear()
+            self._end_step(name)
+        if not self._stepped[name]:
+            self._fence(name, begins_step)
+
+    def _end_member_step(self, name: str, member: int) -> None:
+        self._stepped[name].add(member)
+        members = (one for one in self.registry.optimizers() if one.name == name)
+        if all(id(one) in self._stepped[name] or not one.parameters() for one in members):
+            self._stepped[name].clear()
+            self._end_step(name)
 
     def _fence(self, optimizer: str, begins_step: bool) -> None:
         groups.connect_new_groups()
@@ -123,15 +151,19 @@ class Tracking:
         with self.lifetime.lock:
             if self.lifetime.is_closed:
                 return
-            optimizer: Any = self.registry.objects[name]
-            self.registry.after_step(optimizer)
+            members: Any = self.registry.objects[name].members
+            has_new_state = False
+            for optimizer in members:
+                self.registry.after_step(optimizer)
+                has_new_state |= optimizer.has_new_state()
             self.core.end_step(name)
             self.lifetime.has_stepped = True
             self._due_saver = self.saver() if self.saver and self.core.is_due() else None
             # State that cannot be saved is refused now, and not at the first save, hours later.
             # And DDP does not average a weight that is unfrozen late, so core compares anew.
-            if optimizer.has_new_state():
-                self.core.track([name])
+            if has_new_state:
+                with self.registry.allowing_meta():
+                    self.core.track([name])
 
     def _warn_of_unsaved_steps(self) -> None:
         if self.core.saves_unasked and self.lifetime.was_dropped:
@@ -154,7 +186,8 @@ class Tracking:
 
     def _detach(self) -> None:
         while self._watchers:
-            self._watchers.popitem()[1].detach()
+            for watcher in self._watchers.popitem()[1]:
+                watcher.detach()
 
     def _let_go(self) -> None:
         # On another thread than the script's, which may be running the hooks just now.

@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,7 @@ class Loading:
     group_pairs: dict[int, dict[int, int]] = field(default_factory=dict)
     schedulers: set[str] = field(default_factory=set)  # the classes of those that are tracked
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # once all have finished
+    undo: list[Callable[[], None]] = field(default_factory=list)  # if the load fails
 
     def includes(self, name: str) -> bool:
         return self.only is None or name in self.only
@@ -47,9 +48,17 @@ class Tracked(ABC):
 
     def send_mark(self, state: int) -> Description | None:
         """Gives core the Part.WATCH, at every mark. The result must live until core has read it."""
-        description = self.describe(Part.WATCH, None)
+        description = self.describe_mark()
         description.send(state)
         return description
+
+    def describe_mark(self) -> Description:
+        return self.describe(Part.WATCH, None)
+
+    @property
+    def members(self) -> Sequence["Tracked"]:
+        """Several, if a list was tracked."""
+        return [self]
 
     @abstractmethod
     def describe(self, parts: Part, kept: Any) -> Description:

@@ -118,35 +118,42 @@ class _Reread:
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
-        self._glance: Callable[[], object] | None = None
-        self._seen: object = None
+        self._glance: _Glance | None = None
         self._state: Any = None
 
     def state(self) -> Any:
         """Shared with earlier results, so not to be changed."""
-        if self._glance is None or self._glance() != self._seen:
-            generator = self._generator
-            kind: type = type(generator)
-            self._glance = _glance_at(generator) if _shows_draws(kind) else None
-            self._seen = self._glance and self._glance()
-            self._state = generators.get_state(generator)
+        glance = self._glance
+        if glance is None or glance.seen != glance.live or glance.rest != glance.read_rest():
+            kind: type = type(self._generator)
+            self._glance = _glance_at(self._generator) if _shows_draws(kind) else None
+            self._state = generators.get_state(self._generator)
         return self._state
 
 
-def _glance_at(generator: Any) -> Callable[[], object] | None:
-    """A function that gives the bytes of the generator's own C structs, and holds them."""
+class _Glance:
+    """At a generator's own C structs, and at what else it has. A comparison copies nothing."""
+
+    __slots__ = ("held", "live", "read_rest", "rest", "seen")
+
+    def __init__(
+        self, held: object, live: list[Any], read_rest: Callable[[], object] = int
+    ) -> None:
+        self.held, self.live, self.read_rest = held, live, read_rest
+        self.seen, self.rest = list(map(bytearray, live)), read_rest()
+
+
+def _glance_at(generator: Any) -> _Glance | None:
     if isinstance(generator, random.Random):
-        own = _struct_of(generator)
-        return lambda: (own.raw, generator.gauss_next)  # type: ignore[attr-defined]
+        spare = functools.partial(getattr, generator, "gauss_next")
+        return _Glance(generator, [_struct_of(generator)], spare)
     if isinstance(generator, torch.Generator):
         impl = generator._cdata  # type: ignore[attr-defined]
-        own = (ctypes.c_char * heap.size_of(impl)).from_address(impl)
-        return lambda: (own.raw, generator)
+        return _Glance(generator, [(ctypes.c_char * heap.size_of(impl)).from_address(impl)])
     bits = getattr(generator, "_bit_generator", None)
     if type(bits) is not np.random.MT19937:
         return None
-    own, of_bits = _struct_of(generator), _struct_of(bits)
-    return lambda: (own.raw, of_bits.raw, generator, bits)
+    return _Glance((generator, bits), [_struct_of(generator), _struct_of(bits)])
 
 
 def _struct_of(one: object) -> Any:
@@ -170,11 +177,12 @@ def _shows_draws(kind: type) -> bool:
     else:
         uniform = generator.random
         normal = functools.partial(getattr(generator, "gauss", None) or generator.normal, 0, 1)
-    seen = [glance()]
     for step in (uniform, uniform, normal, normal):
         step()
-        seen.append(glance())
-    return len(set(seen)) == len(seen)
+        before, glance = glance, _glance_at(generator)
+        if glance is None or (glance.seen, glance.rest) == (before.seen, before.rest):
+            return False
+    return True
 
 
 def _are_same(first: dict[str, Any], second: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """A keeper's tracked objects, and what concerns several of them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,17 @@ from shardkeep._ffi.abi import Repair
 from shardkeep._tracked import random_streams
 from shardkeep._tracked.base import Loading, Restoration, SelfTracking, Tracked
 from shardkeep._tracked.changes.unseen import Untrained
-from shardkeep._tracked.models import adalora
+from shardkeep._tracked.models import adalora, naming
 from shardkeep._tracked.models.buckets import BucketOrders
 from shardkeep._tracked.models.buffers import CopyPolicy
 from shardkeep._tracked.models.model import TrackedModel
+from shardkeep._tracked.models.naming import Stage
 from shardkeep._tracked.models.ties import Ties
 from shardkeep._tracked.optimizers import masters
 from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.random_streams import TrackedStreams
-from shardkeep._tracked.stateful import PerRank, TrackedPerRank, TrackedStateful
+from shardkeep._tracked.several import Schedulers, Several
+from shardkeep._tracked.stateful import PerRank, TrackedByStage, TrackedPerRank, TrackedStateful
 from shardkeep.errors import RefusedError
 
 # These have a position in the data, which moves on as soon as a peer fetches its next batch.
@@ -38,6 +40,7 @@ class Registry:
         self._optimizers: list[TrackedOptimizer] = []
         self.buckets = BucketOrders()
         self.copy_policy = CopyPolicy()
+        self.is_found_split: Callable[[str], bool] = lambda name: False  # by core
         self.steps_seen = 0  # of all optimizers, by this process
         self._untrained: list[Untrained] = []  # until the next step
 
@@ -46,9 +49,7 @@ class Registry:
         """Gives the new names, and takes the objects back if the block raises."""
         # Models go first, since an optimizer's engine is found through them.
         added: dict[str, Tracked] = dict.fromkeys(objects)  # type: ignore[assignment]
-        for name in sorted(
-            objects, key=lambda name: not isinstance(objects[name], torch.nn.Module)
-        ):
+        for name in sorted(objects, key=lambda name: not _is_model(objects[name])):
             added[name] = self._wrap(name, objects[name])
         before = self.objects
         streams = TrackedStreams.process_wide(self._rank, _first_gpu(before | added))
@@ -56,17 +57,36 @@ class Registry:
         try:
             self._set(before | added)
             if self.buckets:
-                added[BucketOrders.NAME] = TrackedStateful(BucketOrders.NAME, self.buckets)
+                added[BucketOrders.NAME] = TrackedByStage(
+                    BucketOrders.NAME, self.buckets, self._has_stages
+                )
             modules = {model.name: model.structure.modules for model in self.models()}
             if allocators := adalora.RankAllocators(modules):
                 added[adalora.NAME] = TrackedStateful(adalora.NAME, allocators)
             self.objects = before | added
-            yield list(added)
+            with self.allowing_meta():
+                yield list(added)
         except BaseException:
             self._set(before)
             raise
 
+    @contextlib.contextmanager
+    def allowing_meta(self) -> Iterator[None]:
+        """A model may be tracked before a load has given it memory, but not saved."""
+        models = self.models()
+        for model in models:
+            model.may_be_on_meta = True
+        try:
+            yield
+        finally:
+            for model in models:
+                model.may_be_on_meta = False
+
+    def refresh(self) -> None:
+        self._set(self.objects)
+
     def clear(self) -> None:
+        self.is_found_split = lambda name: False
         self._set({})
 
     def note_weights(self) -> None:
@@ -102,15 +122,17 @@ class Registry:
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
         tracked = self.objects[offer.name]
         restoration = tracked.prepare_load(offer, loading)
-        if not isinstance(tracked, TrackedModel):
+        models = [one for one in tracked.members if isinstance(one, TrackedModel)]
+        if not models:
             return restoration
         left_out = [
             one for one in self.optimizers() if not (loading.includes(one.name) or one.engine)
         ]
         pairs = [
             pair
+            for model in models
             for one in left_out
-            for pair in masters.find_masters(tracked, one.stateful, one.parameters())
+            for pair in masters.find_masters(model, one.stateful, one.parameters())
         ]
         return _with_masters(restoration, pairs)
 
@@ -120,23 +142,28 @@ class Registry:
     def optimizers(self) -> list[TrackedOptimizer]:
         return self._optimizers
 
+    def _has_stages(self) -> bool:
+        return any(model.structure.is_split for model in self._models)
+
     def _note_ties(self) -> None:
-        ties = Ties({model.name: model.look() for model in self.models()})
+        ties = Ties({one.name: one.structure for one in self.models() if not one.look().is_split})
         for model in self.models():
             model.notes.ties = ties
 
     def _set(self, objects: dict[str, Tracked]) -> None:
         self.objects = objects
-        self._models = [one for one in objects.values() if isinstance(one, TrackedModel)]
-        self._optimizers = [one for one in objects.values() if isinstance(one, TrackedOptimizer)]
+        members = [member for one in objects.values() for member in one.members]
+        self._models = [one for one in members if isinstance(one, TrackedModel)]
+        self._optimizers = [one for one in members if isinstance(one, TrackedOptimizer)]
         under_zero = {p for one in self.optimizers() if one.is_zero for p in one.parameters()}
         for model in self.models():
+            model.is_found_split = self.is_found_split
             model.buffer_copies.policy = self.copy_policy
             weights = model.look().weights.values()
             model.has_zero_optimizer = any(weight.tensor() in under_zero for weight in weights)
         self.buckets.watch(
             {
-                f"{model.name}/{prefix}": wrapper
+                f"{model.name}/{prefix}{_part_of(model)}": wrapper
                 for model in self.models()
                 for prefix, wrapper in model.ddp_wrappers.items()
             }
@@ -147,10 +174,15 @@ class Registry:
             given = given.__shardkeep__()
         if isinstance(given, SelfTracking):
             return given._tracked_as(name)
+        if isinstance(given, list | tuple) and given:
+            return self._wrap_several(name, given)
+        if isinstance(given, Stage) or naming.is_pipeline_stage(given):
+            stage = given if isinstance(given, Stage) else naming.stage(given)
+            return TrackedModel(name, stage._module, stage=stage)
         declared = isinstance(given, PerRank)
         one = wrappers.bare_optimizer(given._wrapped if declared else given)
         is_optimizer = isinstance(one, torch.optim.Optimizer) or deepspeed.is_optimizer_wrapper(one)
-        if isinstance(self.objects.get(name), TrackedOptimizer) and not is_optimizer:
+        if any(old.name == name for old in self._optimizers) and not is_optimizer:
             raise RefusedError(
                 f"'{name}' is tracked as an optimizer, so only another can replace it; "
                 "give this object another name"
@@ -180,11 +212,43 @@ class Registry:
             return TrackedPerRank(name, one, not declared or given._needs_copy)
         if isinstance(one, torch.nn.Module):
             return TrackedModel(name, one)
+        if isinstance(one, torch.optim.lr_scheduler.LRScheduler | Schedulers):
+            return TrackedByStage(name, one, self._has_stages)
         return TrackedStateful(name, one)
+
+    def _wrap_several(self, name: str, given: Sequence[Any]) -> Tracked:
+        if all(isinstance(one, torch.optim.lr_scheduler.LRScheduler) for one in given):
+            return self._wrap(name, Schedulers(given))
+        if all(map(_is_model, given)):
+            stages = (one if isinstance(one, Stage) else naming.stage(one) for one in given)
+            return Several(name, [self._wrap(name, one) for one in stages])
+        members = [self._wrap(name, one) for one in given if isinstance(one, torch.optim.Optimizer)]
+        optimizers = [
+            one for one in members if isinstance(one, TrackedOptimizer) and not one.engine
+        ]
+        if len(optimizers) < len(given):
+            raise RefusedError(
+                f"'{name}' is a list, which may have only stages, only torch's optimizers or only "
+                "schedulers; track anything else under a name of its own"
+            )
+        for one in optimizers:
+            one.siblings = optimizers
+        return Several(name, optimizers)
+
+
+def _is_model(given: Any) -> bool:
+    if isinstance(given, list | tuple):
+        return bool(given) and _is_model(given[0])
+    return isinstance(given, torch.nn.Module | Stage) or naming.is_pipeline_stage(given)
+
+
+def _part_of(model: TrackedModel) -> str:
+    return f"@{model.structure.names_hash:x}" if model.structure.is_split else ""
 
 
 def _first_gpu(objects: dict[str, Tracked]) -> torch.device | None:
-    models = [one.module for one in objects.values() if isinstance(one, TrackedModel)]
+    members = (member for one in objects.values() for member in one.members)
+    models = [one.module for one in members if isinstance(one, TrackedModel)]
     return next((p.device for model in models for p in model.parameters() if p.is_cuda), None)
 
 

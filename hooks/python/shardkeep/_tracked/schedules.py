@@ -1,4 +1,4 @@
-"""A scheduler's lists have an entry for each parameter group, and DeepSpeed drops empty groups."""
+"""A scheduler's lists have an entry for each parameter group, and layouts differ in those."""
 
 from typing import Any
 
@@ -32,5 +32,8 @@ def _regroup(stored: Any, live: Any, pairs: dict[int, int]) -> Any:
         if key == "_schedulers" and len(there) == len(here):
             state[key] = [_regroup(*pair, pairs) for pair in zip(there, here, strict=True)]
         elif key in _BY_GROUP and len(there) != len(here):
-            state[key] = [there[pairs[i]] if i in pairs else own for i, own in enumerate(here)]
+            state[key] = [
+                there[pairs[i]] if pairs.get(i, len(there)) < len(there) else own
+                for i, own in enumerate(here)
+            ]
     return state

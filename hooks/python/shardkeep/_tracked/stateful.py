@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.distributed.tensor import distribute_tensor
 from shardkeep._compat import process_group
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer, Stored
+from shardkeep._engines import declared
 from shardkeep._engines.dtensor import DTensor, is_sharded
 from shardkeep._engines.wrappers import optimizers_within
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
@@ -108,7 +109,10 @@ class TrackedStateful(Tracked):
         destination = Description(self.name, Kind.OTHER)
 
         def place(name: str, _: object, stored: Stored, live: Any) -> torch.Tensor:
-            if not isinstance(live, DTensor):
+            tensor: torch.Tensor
+            if declared.is_declared(live):
+                tensor, destination.distributed_type = live, "dtensor"
+            elif not isinstance(live, DTensor):
                 tensor = stored.allocate(live)
             else:
                 tensor = live if stored.fits(live) else torch.empty_like(live, dtype=stored.dtype)
@@ -136,6 +140,24 @@ class TrackedStateful(Tracked):
 
     def _read(self) -> Any:
         return read_state_dict(self.name, self._stateful)
+
+
+class TrackedByStage(TrackedStateful):
+    """One that goes with a model or an optimizer, so that each stage of a pipeline has its own.
+
+    It changes only in the course of a step, so a peer's is read as it is.
+    """
+
+    def __init__(self, name: str, stateful: Any, has_stages: Callable[[], bool]) -> None:
+        super().__init__(name, stateful)
+        self._has_stages = has_stages
+
+    def describe(self, parts: Part, kept: Any) -> Description:
+        if Part.STEADY not in parts or not self._has_stages():
+            return super().describe(parts, kept)
+        description = Description(self.name, Kind.OTHER)
+        add_tree(description, self.name, self._read(), Spread.LOCAL, self._context)
+        return description
 
 
 @contextlib.contextmanager

@@ -52,6 +52,17 @@ def find_class(name: str, owner: object) -> Any:
     return kind
 
 
+def is_imported(name: str) -> bool:
+    return _look_up(name) is not None
+
+
+def find_tensor_class(name: str) -> Any:
+    """A subclass from any package but torch itself."""
+    kind = _look_up(name)
+    is_tensor = isinstance(kind, type) and issubclass(kind, torch.Tensor)
+    return find_class(name, kind if is_tensor else None)
+
+
 def take_apart(value: Any) -> dict[str, Any] | None:
     """None if more than its class's __new__ would have to be called."""
     if isinstance(value, enum.Enum):
@@ -139,4 +150,5 @@ def _is_trusted(kind: type, owner: object) -> bool:
     is_own = package == "__main__" or (
         bool(file) and not any(folder in file for folder in _LIBRARY_FOLDERS)
     )
-    return is_own or any(base.__module__.partition(".")[0] == package for base in type(owner).mro())
+    bases = (owner if isinstance(owner, type) else type(owner)).mro()
+    return is_own or any(base.__module__.partition(".")[0] == package for base in bases)

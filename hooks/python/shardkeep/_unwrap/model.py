@@ -12,11 +12,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardkeep._core.handle import Callers, Core
+from shardkeep._core.subclasses import is_subclass
 from shardkeep._gate import groups
 from shardkeep._tracked.changes.samples import samples_of, signature_of
-from shardkeep._tracked.models import redirection
+from shardkeep._tracked.models import outlines, redirection
 from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tracked.models.skeleton import Skeleton, placeholder
+from shardkeep._tracked.pretrained import loading as pretrained
 from shardkeep._unwrap.deferred import Deferred
 from shardkeep.errors import RefusedError
 
@@ -89,12 +91,26 @@ class WholeModel:
 
     def private_copy(self, module: nn.Module | None = None, *, to_run: bool = True) -> nn.Module:
         """Shares no tensor with anything. Unless it is to run, gathered ones stay on the CPU."""
+        if self.tracked.look().is_split and module in (None, self.tracked.structure.modules[0]):
+            return self._join_parts(to_run)
         whole = self._fetch(self._keys(module), fresh=True)
         copy = self._copy(module, self._as_parameters(self._placed(whole) if to_run else whole))
         if copy.may_reach_live_modules():
             # A call goes through this, and a pickle or a copy leaves it out.
             copy.root._compiled_call_impl = self.guarded(copy.root._call_impl)
         return copy.root
+
+    def _join_parts(self, to_run: bool) -> nn.Module:
+        name, structure = self.tracked.name, self.tracked.structure
+        state = self.tracked.assemble(*self._core.gather(name, None))
+        twin = pretrained.whole_twin(structure)
+        if twin is not None and twin.state_dict().keys() == state.keys():
+            pretrained.compute_constants(twin)
+            model = outlines.fill(twin, state).train(structure.modules[0].training)
+        else:
+            model = outlines.join(name, self._core.gather(name, [outlines.PATTERN])[1], state)
+        devices = [one.compute_device() for one in structure.sharded[:1] if to_run]
+        return model.to(devices[0]) if devices else model
 
     def guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """A copy's, which then raises before it enters a live module."""
@@ -220,13 +236,16 @@ class WholeModel:
         # DeepSpeed leaves some gathered at any time, and others may have changed on other ranks.
         usable = summoned if all(one is not None for one in summoned.values()) else {}
         tensors = {key: weights[key].piece(key).local for key in keys if key not in summoned}
+        # A clone of a quantized one may be quantized anew, so core copies its leaves.
+        tensors = {key: one for key, one in tensors.items() if not is_subclass(one)}
         tensors |= {key: whole for key, whole in usable.items() if whole is not None}
         tensors |= {key: self.private[key] for key in keys if key in self.private}
         return {key: tensor.detach() for key, tensor in tensors.items()}
 
     def _gather(self, keys: list[str]) -> Tensors:
-        tensors = self._core.gather(self.tracked.name, keys)[1] if keys else {}
-        return {key: tensors[f"{self.tracked.name}/{key}"] for key in keys}
+        names = {key: self.tracked.structure.name_of(key) for key in keys}
+        tensors = self._core.gather(self.tracked.name, [*names.values()])[1] if keys else {}
+        return {key: tensors[f"{self.tracked.name}/{name}"] for key, name in names.items()}
 
     def _fetch(self, keys: list[str], *, fresh: bool = False) -> Tensors:
         # FSDP1's weights share a flat tensor, which it may free.

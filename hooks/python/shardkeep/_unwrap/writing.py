@@ -54,7 +54,9 @@ def export(
     submodule: str | None,
 ) -> None:
     """In the layout of the object's own saving code."""
-    if submodule is not None and not (whole and f"{submodule}." in whole.tracked.look().by_prefix):
+    structure = whole and whole.tracked.look()
+    is_known = structure and (structure.is_split or f"{submodule}." in structure.by_prefix)
+    if submodule is not None and not is_known:
         raise RefusedError(
             f"'{name}' has no submodule '{submodule}'; give a name from its named_modules()"
         )

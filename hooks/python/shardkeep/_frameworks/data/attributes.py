@@ -15,6 +15,7 @@ from torch.utils import data
 from shardkeep.extend import RandomStates
 
 _PLAIN = {type(None), bool, int, float, str}
+_ITERATORS = {type(iter([0])), type(iter((0,))), type(iter(range(0)))}
 _TENSORS = torch.Tensor, torch.nn.Parameter
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 
@@ -56,6 +57,9 @@ class Codec:
             return {"torch": self.encode(bits), "dtype": str(value.dtype), "shape": value.shape}
         if isinstance(value, RandomStates.TYPES) and kind is not random.SystemRandom:
             return {"generator": self.encode(RandomStates({"own": value}).state_dict())}
+        if kind in _ITERATORS:
+            _, (items,), *place = value.__reduce__()
+            return {"iterator": self.encode(items), "place": place[0] if place else 0}
         if isinstance(value, Iterator):
             raise UnknownValueError
         # A script may make an inner sampler anew for each epoch.
@@ -75,6 +79,8 @@ class Codec:
                 return self._mapping(self.decode(content), node["values"], live)
             case "range":
                 return range(*content)
+            case "iterator":
+                return _iterator_at(self.decode(content), node["place"] or 0)
             case "bytes":
                 return base64.b64decode(content)
             case "objects":
@@ -118,6 +124,12 @@ class Codec:
             self._numbers[id(value)] = len(self._objects)
             self._objects.append(value)
         return self._numbers[id(value)]
+
+
+def _iterator_at(items: Any, place: int) -> Any:
+    iterator = iter(items)
+    iterator.__setstate__(place)
+    return iterator
 
 
 def is_sampler(one: object) -> bool:

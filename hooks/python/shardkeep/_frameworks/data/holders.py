@@ -1,5 +1,6 @@
 """The objects whose attributes make up the state of a script's own sampler."""
 
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +15,8 @@ from shardkeep.extend import RandomStates
 # Theirs go by a seed, a generator or set_epoch(), which are restored in other ways.
 _LIBRARIES = ("torch.", "torchdata.", "accelerate.", "transformers.")
 _CONTAINERS = list, tuple, dict
-_MOST_INNER = 4096  # in one list or dict. A longer one is of samples.
+_FEW = 4096  # objects in one list or dict, which are looked into whatever they are
+_ITERATION = "__iter__", "__next__"
 _MOST_SETTINGS = 256
 
 
@@ -69,12 +71,21 @@ class Holders:
 
 
 def _places_in(value: Any) -> dict[str, Any]:
-    """The value itself, or its items if they are a few objects."""
+    """The value itself, or its items if they are objects that can do something, unlike samples."""
     if not isinstance(value, _CONTAINERS):
         return {"": value}
     items = value.values() if isinstance(value, dict) else value
-    has_objects = len(items) <= _MOST_INNER and hasattr(next(iter(items), None), "__dict__")
+    first = next(iter(items), None)
+    has_objects = hasattr(first, "__dict__") and (len(items) <= _FEW or _has_methods(type(first)))
     return {f"[{place}]": one for place, one in enumerate(items if has_objects else ())}
+
+
+def _has_methods(kind: type) -> bool:
+    members = (item for base in kind.__mro__[:-1] for item in vars(base).items())
+    return not kind.__module__.startswith(_LIBRARIES) and any(
+        inspect.isfunction(member) and (name in _ITERATION or not name.startswith("__"))
+        for name, member in members
+    )
 
 
 def _own_among(attributes: dict[str, Any], key: str) -> set[int]:

@@ -18,13 +18,13 @@ State = Mapping[Any, Any]  # by parameter
 
 
 class StateWatch:
-    """For one layout."""
+    """For one layout. A rank `has_only_its_own` state under ZeRO, and in a pipeline."""
 
-    def __init__(self, name: str, flat_shards: list[Stepped], is_zero: bool) -> None:
+    def __init__(self, name: str, flat_shards: list[Stepped], has_only_its_own: bool) -> None:
         self.flat_shards = flat_shards
         self._masters = [one.tensor for one in flat_shards if one.is_master]
-        self._is_zero = is_zero
-        self._may_be_sharded = is_zero or bool(flat_shards)
+        self._has_only_its_own = has_only_its_own
+        self._may_be_sharded = has_only_its_own or bool(flat_shards)
         self._watch = Watch()
         self.marks = Marks(name, Kind.OPTIMIZER)
         self._has_steady_dicts = False
@@ -68,7 +68,7 @@ class StateWatch:
             for parameter, own in list(state.items())
             if isinstance(parameter, DTensor)
             or id(parameter) in flat
-            or (self._is_zero and type(own) is dict)
+            or (self._has_only_its_own and type(own) is dict)
             for key, value in own.items()
             if key != "step" and (type(value) is DTensor or _has_dense_elements(value))
         ]

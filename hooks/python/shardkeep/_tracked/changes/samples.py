@@ -1,17 +1,21 @@
 """Samples and checksums of tensors, which tell of a difference that no version shows."""
 
 import ctypes
+import functools
 from collections import defaultdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from shardkeep._core.subclasses import leaves_of
 from shardkeep._ffi import devices
 
 _RUN_BYTES = 32
 SAMPLE_BYTES = 3 * _RUN_BYTES  # of a tensor that has as many
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _ROW = 4093  # a prime, so that a weight's own rows and columns lie across these
+_MOST_WIDENED = 1 << 17  # elements at a time, which then stay in the cache
 _MIXER = 0x2545F4914F6CDD1D
 
 
@@ -32,8 +36,33 @@ def checksum_of(bits: Tensor) -> Tensor:
     return (sums * ((factors ^ factors >> 29) * _MIXER | 1)).sum()
 
 
+def weighted_sum(bits: Tensor, begin: int, strides: tuple[int, ...] = (1,)) -> int:
+    """Of each element times _MIXER to the power of its index in a whole tensor, modulo 2**64.
+
+    So those of a tensor's boxes add up to its own. `begin` and `strides` place the box in it.
+    """
+    if bits.numel() > _MOST_WIDENED:
+        dim = next(dim for dim, size in enumerate(bits.shape) if size > 1)
+        size = max(_MOST_WIDENED * bits.shape[dim] // bits.numel(), 1)
+        runs = enumerate(bits.split(size, dim))
+        return sum(weighted_sum(run, begin + i * size * strides[dim], strides) for i, run in runs)
+    sums = bits.long()
+    for stride in reversed(strides if bits.numel() else ()):
+        sums = (sums * _powers(stride, sums.shape[-1], bits.device)).sum(-1)
+    return int(sums.sum()) * pow(_MIXER, begin, 2**64)
+
+
+@functools.lru_cache(maxsize=16)
+def _powers(stride: int, count: int, device: torch.device) -> Tensor:
+    """Of _MIXER, for every `stride`th index."""
+    factors = np.full(count, pow(_MIXER, stride, 2**64), np.uint64)
+    factors[0] = 1
+    return torch.from_numpy(factors.cumprod().view(np.int64)).to(device)
+
+
 def signature_of(tensor: Tensor) -> object:
     """What the host knows without reading it."""
+    tensor = next(iter(leaves_of(tensor).values()))
     version = None if tensor.is_inference() else tensor._version
     return tensor.data_ptr(), version, tensor.shape, tensor.dtype, tensor.device
 
@@ -47,7 +76,7 @@ def samples_of(tensors: list[Tensor]) -> list[bytes]:
     """Waits once for each GPU."""
     samples = []
     by_device = defaultdict(list)
-    for tensor in tensors:
+    for tensor in (leaf for one in tensors for leaf in leaves_of(one).values()):
         if devices.number_of(tensor):
             by_device[tensor.device].append(tensor)
         else:

@@ -1,7 +1,6 @@
 """Notices training that no tracked optimizer's step has shown."""
 
 import logging
-import weakref
 from collections.abc import Iterable
 
 import torch
@@ -23,7 +22,7 @@ class Untrained:
         self._name = name
         candidates = [one for one in parameters if one.requires_grad and _stays_in_place(one)]
         chosen = candidates[:: len(candidates) // _WATCHED + 1]
-        self._parameters = list(map(weakref.ref, chosen))
+        self._parameters = chosen  # a weak reference would keep a cast from swapping a DTensor
         self._samples = samples_of([local_of(one).detach() for one in chosen])
         self._nodes = _count_autograd_nodes()
 
@@ -31,9 +30,7 @@ class Untrained:
         """Without a forward that records gradients, a change is only a new initialisation."""
         if _count_autograd_nodes() == self._nodes:
             return
-        now = [
-            one for ref in self._parameters if (one := ref()) is not None and _stays_in_place(one)
-        ]
+        now = list(filter(_stays_in_place, self._parameters))
         if len(now) == len(self._parameters) and self._samples != samples_of(
             [local_of(one).detach() for one in now]
         ):

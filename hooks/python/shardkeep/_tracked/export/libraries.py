@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
+from shardkeep._core.subclasses import is_subclass, unwrapped
 from shardkeep._tracked.export import adapters, configs
 from shardkeep._tracked.export.layout import Folder, Layout
 from shardkeep._tracked.export.saving_code import NeedsWholeWeightsError, SavingCode
@@ -77,6 +78,9 @@ class LayoutFinder:
     ) -> Folder:
         model: Any = structure.by_prefix[prefix]
         library = configs.library_of(model)
+        weights = (one for key, one in structure.weights.items() if key.startswith(prefix))
+        if library and any(is_subclass(unwrapped(one.piece("").local)) for one in weights):
+            raise NeedsWholeWeightsError
         names: dict[str, Source] = {
             key.removeprefix(prefix): f"{self._name}/{_first_key(structure, key)}"
             for key in structure.keys

@@ -23,8 +23,8 @@ Saver = Callable[[Any], dict[str, Any]]
 class NeedsWholeWeightsError(Error):
     def __init__(self) -> None:
         super().__init__(
-            "its saving code computes values from weights that are sharded, which only a running "
-            "job can do, with keeper.export() or save_pretrained()"
+            "its saving code computes values from weights that are sharded or quantized, which "
+            "only a running job can do, with keeper.export() or save_pretrained()"
         )
 
 

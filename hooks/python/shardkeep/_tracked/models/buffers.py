@@ -109,17 +109,20 @@ class KeptBuffers:
         on_host = (one for one in copies if _is_dense(one) and not devices.number_of(one))
         return [one for one in on_host if one.untyped_storage().filename is None]
 
-    def warn_of_moves(self, name: str) -> None:
+    def look_again(self) -> None:
+        """For a rank that calls, whose buffers are saved as they are now."""
+        self.looks = {key: _look_at(self.alone[key]) for key in self.in_place}
+
+    def refuse_moves(self, name: str) -> None:
         """Once those that are read in place have been."""
-        for key, large in self.in_place.items():
-            if _look_at(self.alone[key]) != self.looks[key] and large.copied_until != math.inf:
-                large.copied_until = math.inf
-                logger.warning(
-                    "the buffer %s/%s was changed before Shardkeep had read it, so a resume from "
-                    "this step may not be exact. From now on it is copied at each step, so "
-                    "save again after the next",
-                    *(shown(name), key),
-                )
+        moved = [key for key in self.in_place if _look_at(self.alone[key]) != self.looks[key]]
+        for key in moved:
+            self.in_place[key].copied_until = math.inf
+        if moved:
+            raise RefusedError(
+                f"the buffer {shown(name)}/{moved[0]} changed for the first time before Shardkeep "
+                "had read it. From now on it is copied at each step, so save again after the next"
+            )
 
     def unpack(self, name: str, *, is_saved: bool) -> dict[str, Tensor]:
         """A buffer under two keys gives one copy. One that is only to be compared may be stale."""

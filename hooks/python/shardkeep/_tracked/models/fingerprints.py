@@ -1,32 +1,35 @@
 """What identifies the frozen weights that a checkpoint leaves out.
 
-Samples at fixed places can be compared on any layout and in any precision. A checksum of each
-piece also shows that a single element has changed or moved, where the piece is the same.
+Samples at fixed places can be compared in any precision. In the same one, a checksum also shows
+that a single element has changed or moved. It is a sum over the elements, so on any layout.
 """
 
 import math
 import weakref
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from shardkeep._core import subclasses
 from shardkeep._core.description import Description
 from shardkeep._core.names import list_some, shown
+from shardkeep._core.offer import Offer
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag, Spread
-from shardkeep._tracked.changes.samples import bits_of, checksum_of, sample_places
+from shardkeep._tracked.changes.samples import bits_of, checksum_of, sample_places, weighted_sum
 from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tree.leaves import name_in_torch
 from shardkeep.errors import MismatchError
 
 _SAMPLES_KEY = "@samples"
-_SUMS_KEY = "@sums"
+SUMS = "@sums"
 _SAMPLES = 8
+_MODULUS = 2**64
 
 
 class _Fingerprint(NamedTuple):
@@ -36,11 +39,11 @@ class _Fingerprint(NamedTuple):
     shape: list[int]
     samples: dict[str, float | None]  # by the element's number in the whole tensor
     place: str
-    total: int  # a checksum of all elements
+    total: int  # a quick checksum of this piece's elements
 
 
 # A script may train a model in several stages, each with a keeper of its own.
-_first_prints: weakref.WeakKeyDictionary[nn.Module, dict[str, _Fingerprint]] = (
+_first_prints: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[_Fingerprint, int]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -56,59 +59,66 @@ class Fingerprints:
         self._is_frozen = is_frozen
         root = structure.modules[0]
         if root not in _first_prints:
-            _first_prints[root] = self._take(structure)
+            _first_prints[root] = {
+                key: (_print_of(piece), _term_of(piece))
+                for key, piece in self._pieces(structure).items()
+            }
         self._first = _first_prints[root]
 
     def add_to(self, description: Description, structure: ModelStructure) -> None:
-        prints = self._take(structure)
-        if any(self._first.get(key) != one for key, one in prints.items()):
-            description.flags |= Flag.FROZEN_CHANGED
-        elif prints:
-            whole: dict[str, Any] = {}
-            cut: dict[str, Any] = {}
-            for key, one in prints.items():
-                if one.samples:
-                    (cut if one.place else whole)[key] = [one.dtype, one.shape, one.samples]
+        whole: list[Any] = []
+        own: list[Any] = []
+        for key, piece in self._pieces(structure).items():
+            first, term = self._first.get(key, (None, 0))
+            if first != (one := _print_of(piece)):
+                description.flags |= Flag.FROZEN_CHANGED
+                return
+            entry = [structure.stored_name(key), one.dtype, one.shape, one.samples, one.place, term]
+            (own if one.place or structure.is_split else whole).append(entry)
+        if whole or own:
             # Of the ranks that give a sharded value under one name, the lowest counts.
             name = f"{self._name}/{_SAMPLES_KEY}"
             description.add_value(name, whole, Spread.SHARDED)
-            description.add_value(f"{name}/{self._rank}", cut, Spread.SHARDED)
-            sums = {key: [one.dtype, one.place, one.total] for key, one in prints.items()}
-            description.add_value(f"{self._name}/{_SUMS_KEY}", sums, Spread.PRIVATE)
+            description.add_value(f"{name}/{self._rank}", own, Spread.SHARDED)
 
-    def _take(self, structure: ModelStructure) -> dict[str, _Fingerprint]:
+    def _pieces(self, structure: ModelStructure) -> dict[str, Piece]:
         weights = {key: structure.weights[key] for key in structure.stored_keys()}
         return {
-            key: _print_of(weight.piece(key))
+            key: weight.piece(key)
             for key, weight in weights.items()
-            if self._is_frozen(weight) and not is_lazy(weight.tensor())
+            if self._is_frozen(weight) and not (is_lazy(weight.tensor()) or weight.tensor().is_meta)
         }
 
 
-def refuse_other_values(name: str, values: Mapping[str, Any], pieces: dict[str, Piece]) -> None:
-    """`values` are the checkpoint's, and `pieces` the live ones of the weights that it lacks."""
-    samples: dict[str, list[Any]] = {}
-    for value_name, value in values.items():
-        if value_name.startswith(f"{name}/{_SAMPLES_KEY}"):
-            for key, (dtype, shape, some) in value.items():
-                samples.setdefault(key, [dtype, shape, {}])[2].update(some)
-    sums = values.get(f"{name}/{_SUMS_KEY}", {})
-    different = [
-        key
-        for key, piece in pieces.items()
-        if key in samples and _differs(_print_of(piece), samples[key], sums.get(key))
-    ]
+def refuse_other_values(offer: Offer, pieces: list[tuple[str, Piece]]) -> list[Any]:
+    """`pieces` are the live ones of the weights that the checkpoint lacks.
+
+    Returns a destination's value SUMS, for core to add up those of the shards.
+    """
+    stored: dict[str, list[Any]] = {}
+    terms: dict[str, dict[str, int]] = {}
+    for entries in offer.values_under(f"{offer.name}/{_SAMPLES_KEY}"):
+        for key, dtype, shape, samples, place, term in entries:
+            stored.setdefault(key, [dtype, shape, {}])[2].update(samples)
+            terms.setdefault(key, {})[place] = term
+    different, sums = [], []
+    for key, piece in (one for one in pieces if one[0] in stored):
+        live, saved = _print_of(piece), sum(terms[key].values()) % _MODULUS
+        term = _term_of(piece) if live.dtype == stored[key][0] else None
+        if _differs(live, stored[key]) or (not live.place and term not in (None, saved)):
+            different.append(key)
+        elif live.place and term is not None:
+            sums.append([f"{offer.name}/{key}", [live.place, term, saved]])
     if different:
         raise MismatchError(
-            f"the checkpoint leaves out the frozen weights of '{shown(name)}', and here they have "
-            f"other values than in the job that saved it: {list_some(different)}. Load the same "
-            "base model, and if some of its weights are random, use the same seed"
+            f"the checkpoint leaves out the frozen weights of '{shown(offer.name)}', and here they "
+            f"have other values than in the job that saved it: {list_some(different)}. Load the "
+            "same base model, and if some of its weights are random, use the same seed"
         )
+    return sums
 
 
-def _differs(live: _Fingerprint, sampled: list[Any], summed: list[Any] | None) -> bool:
-    if summed and summed[:2] == [live.dtype, live.place]:
-        return bool(summed[2] != live.total)
+def _differs(live: _Fingerprint, sampled: list[Any]) -> bool:
     dtype, shape, samples = sampled
     pairs: list[Any] = [
         (samples[at], live.samples[at]) for at in samples.keys() & live.samples.keys()
@@ -130,20 +140,44 @@ def _is_numeric(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize >= 2
 
 
+def _plain_parts(piece: Piece) -> list[Piece]:
+    """A quantized weight is known by its largest leaf."""
+    if not subclasses.is_subclass(piece.local):
+        return piece.parts()
+    leaves = subclasses.take_apart("a frozen weight", piece)[1].values()
+    return [max(leaves, key=lambda one: math.prod(one.shape))]
+
+
 def _print_of(piece: Piece) -> _Fingerprint:
-    local, shard = piece.local.detach(), piece.shard
-    bits = bits_of(local)
-    wanted = sample_places(math.prod(piece.shape), _SAMPLES)
-    held = {at: own for at in wanted if (own := _index_in(piece, at)) is not None}
-    numbers = bits.view(local.dtype) if _is_numeric(local.dtype) and len(bits) else bits
-    chosen = numbers[list(held.values())].double().tolist()
-    return _Fingerprint(
-        name_in_torch(local.dtype),
-        list(piece.shape),
-        {str(at): n if math.isfinite(n) else None for at, n in zip(held, chosen, strict=True)},
-        f"{shard.offsets or shard.flat_begin}{list(local.shape)}" if shard else "",
-        zlib.crc32(f"{checksum_of(bits).item()} {chosen} {piece.shape}".encode()),
-    )
+    parts = _plain_parts(piece)
+    shape, dtype = parts[0].shape, parts[0].local.dtype
+    samples: dict[str, float | None] = {}
+    places, totals = [], []
+    for part in parts:
+        local, shard = part
+        bits, wanted = bits_of(local), sample_places(math.prod(shape), _SAMPLES)
+        held = {at: own for at in wanted if (own := _index_in(part, at)) is not None}
+        numbers = bits.view(dtype) if _is_numeric(dtype) and len(bits) else bits
+        chosen = zip(held, numbers[list(held.values())].double().tolist(), strict=True)
+        samples |= {str(at): n if math.isfinite(n) else None for at, n in chosen}
+        places.append(f"{shard.offsets or shard.flat_begin}{list(local.shape)}" if shard else "")
+        totals.append(checksum_of(bits).item())
+    total = zlib.crc32(f"{totals} {samples} {shape}".encode())
+    return _Fingerprint(name_in_torch(dtype), list(shape), samples, "".join(places), total)
+
+
+def _term_of(piece: Piece) -> int:
+    """Its share of the whole weight's checksum."""
+    total = 0
+    for local, shard in _plain_parts(piece):
+        bits = bits_of(local)
+        if shard is None or shard.offsets is None or not len(bits):
+            total += weighted_sum(bits, shard.flat_begin if shard else 0)
+            continue
+        strides = torch.empty(shard.shape, device="meta").stride()
+        begin = sum(at * step for at, step in zip(shard.offsets, strides, strict=True))
+        total += weighted_sum(bits.view(local.shape), begin, strides)
+    return total % _MODULUS
 
 
 def _index_in(piece: Piece, element: int) -> int | None:

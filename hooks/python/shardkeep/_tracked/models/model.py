@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from shardkeep._compat import process_group
 from shardkeep._core.description import Description
+from shardkeep._core.names import list_some
 from shardkeep._core.offer import Offer
 from shardkeep._core.spans import Spans
 from shardkeep._engines import ddp, wrappers
@@ -28,15 +29,19 @@ from shardkeep._tracked.export.layout import Layout
 from shardkeep._tracked.export.libraries import LayoutFinder
 from shardkeep._tracked.import_notes import Notes
 from shardkeep._tracked.memo import DescriptionMemo
+from shardkeep._tracked.models import meta, outlines
 from shardkeep._tracked.models.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
 from shardkeep._tracked.models.fingerprints import Fingerprints
 from shardkeep._tracked.models.moving_extras import MovingExtras
+from shardkeep._tracked.models.naming import Stage
 from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tracked.models.weight_notes import WeightNotes
 from shardkeep._tracked.models.weights_load import WeightsLoad
+from shardkeep._tracked.pretrained import loading as pretrained
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tree import Context
+from shardkeep.errors import RefusedError
 
 logger = logging.getLogger("shardkeep")
 
@@ -46,13 +51,20 @@ _NO_BUFFERS = KeptBuffers({})
 class TrackedModel(Tracked):
     """All weights of one that `is_fixed` count as frozen, whether or not they require gradients."""
 
-    def __init__(self, name: str, module: nn.Module, *, is_fixed: bool = False) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, *, is_fixed: bool = False, stage: Stage | None = None
+    ) -> None:
         super().__init__(name)
+        self._stage = stage
+        self.is_found_split: Callable[[str], bool] = lambda name: False  # by core
+        self.may_be_on_meta = False  # until a load
         self._is_fixed = is_fixed
         self.module = module
         self._around = [one for kind in ENGINES for one in kind.find_around(name, module)]
         # Marks use the last one that was found; all else looks again.
-        self.structure = ModelStructure(name, module, self._around)
+        self.structure = ModelStructure(name, module, self._around, stage)
+        if stage:
+            _refuse_unknown_paths(name, stage, self.structure)
         self.has_zero_optimizer = False
         self.ddp_wrappers = dict(self.structure.ddp_wrappers)  # by prefix
         trains = any(weight.requires_grad for weight in module.parameters())
@@ -69,10 +81,16 @@ class TrackedModel(Tracked):
         self._memo = DescriptionMemo()
         self._marks = Marks(name, Kind.MODEL)
         self._edits = 0
+        self._whole: tuple[ModelStructure, ModelStructure | None] | None = None
 
     def look(self) -> ModelStructure:
-        if not self.structure.is_current():
-            self.structure = ModelStructure(self.name, self.module, self._around)
+        is_now_split = not (self._stage or self.structure.is_split) and self.is_found_split(
+            self.name
+        )
+        if is_now_split:
+            self._stage = Stage(self.module)
+        if is_now_split or not self.structure.is_current():
+            self.structure = ModelStructure(self.name, self.module, self._around, self._stage)
             self._memo = DescriptionMemo()
             self.layouts, self._moving_extras = LayoutFinder(self.name), None
         return self.structure
@@ -104,70 +122,101 @@ class TrackedModel(Tracked):
         if structure.watch.is_steady and is_one_tuple and not self._edits:
             marks.expect_same(holders, words_of_tuple(holders), structure.watch)
 
+    def describe_mark(self) -> Description:
+        return Description(self.name, Kind.MODEL, spans=self._spans(self.structure, True))
+
     def describe(self, parts: Part, kept: Any) -> Description:
+        structure = self.look() if Part.STEADY in parts else self.structure
+        is_caller = Part.REPLICATED in parts
+        # No caller has the other parts of a split model.
+        gives_all = is_caller or (structure.is_split and Part.STEADY in parts)
+        # First, since it may bring the weights into the form in which they are saved.
+        custom = Extras(self.name, structure).read() if gives_all else {}
         if Part.STEADY in parts:
-            structure = self.look()
             description = self._recall_weights(structure, parts)
+            description.names_hash = structure.names_hash
         else:
-            structure = self.structure
             description = self._start(structure)
         if Part.WATCH in parts:
-            description.spans = self._spans(structure, Part.REPLICATED in parts)
-
-        first_names: dict[Hashable, str] = {}
-        dtypes = structure.buffer_dtypes()
+            description.spans = self._spans(structure, is_caller)
+        if Part.OUTLINE in parts:
+            outlines.add_to(description, structure)
         buffers, extras = kept
-        copies = buffers.unpack(self.name, is_saved=Part.STEADY in parts)
-        if buffers.in_place and Part.STEADY in parts:
-            description.on_release = functools.partial(buffers.warn_of_moves, self.name)
-        for key, get in structure.buffers.items():
-            # One that is newer than the mark is only known to a caller.
-            name, buffer = f"{self.name}/{key}", copies.get(key, get())
-            wanted = (Part.MOVING if key in copies else Part.REPLICATED) in parts
-            if (
-                wanted
-                and not is_lazy(buffer)
-                and description.is_first(first_names, name, id(buffer))
-            ):
-                buffer = buffer.to(dtypes[key]) if key in dtypes else buffer
-                description.add_tensor(name, buffer, Spread.LOCAL)
+        self._add_buffers(description, structure, buffers, parts, gives_all)
         for key, value in extras.items() if Part.MOVING in parts else ():
             is_removed = (
                 key.endswith(EXTRA_STATE)
                 and key.removesuffix(EXTRA_STATE) not in structure.by_prefix
             )
             if not is_removed:
-                add_tree(description, f"{self.name}/{key}", value, Spread.LOCAL, self._context)
-        if Part.REPLICATED in parts:
-            for key, value in Extras(self.name, structure).read().items():
-                if key not in extras:
-                    name = f"{self.name}/{key}"
-                    add_tree(description, name, value, Spread.REPLICATED, self._context)
+                add_tree(description, self._name_of(key), value, Spread.LOCAL, self._context)
+        for key, value in custom.items():
+            if key not in extras:
+                add_tree(description, self._name_of(key), value, Spread.REPLICATED, self._context)
+        if is_caller:
             if layout := self._find_layout(structure):
                 layout.add_to(description)
             if self.is_accumulating():
                 description.flags |= Flag.ACCUMULATING
         return description
 
+    def _add_buffers(
+        self,
+        description: Description,
+        structure: ModelStructure,
+        kept: KeptBuffers,
+        parts: Part,
+        gives_all: bool,
+    ) -> None:
+        first_names: dict[Hashable, str] = {}
+        dtypes = structure.buffer_dtypes()
+        copies = kept.unpack(self.name, is_saved=Part.STEADY in parts)
+        if kept.in_place and Part.STEADY in parts:
+            if Part.REPLICATED in parts:
+                kept.look_again()
+            description.checks.append(functools.partial(kept.refuse_moves, self.name))
+        for key, get in structure.buffers.items():
+            # One that is newer than the mark is only known to a caller.
+            name, buffer = self._name_of(key), copies.get(key, get())
+            wanted = Part.MOVING in parts if key in copies else gives_all
+            if (
+                wanted
+                and self._has_values(buffer)
+                and description.is_first(first_names, name, id(buffer))
+            ):
+                buffer = buffer.to(dtypes[key]) if key in dtypes else buffer
+                description.add_tensor(name, buffer, Spread.LOCAL)
+
+    def _name_of(self, key: str) -> str:
+        return f"{self.name}/{self.structure.name_of(key)}"
+
+    def _has_values(self, tensor: torch.Tensor) -> bool:
+        return not (is_lazy(tensor) or (self.may_be_on_meta and tensor.is_meta))
+
     def is_accumulating(self) -> bool:
         return any(engine.is_accumulating() for engine in self.structure.engines)
 
     def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
+        loading.undo.append(meta.give_memory(self.look()))
         structure, notes = self.look(), Notes.of(offer)
         destination = self._start(structure)
-        self.notes.refuse_lost_buffers(offer, structure)
-        weights = WeightsLoad(structure, offer, destination, self._is_frozen)
+        optional = pretrained.convert(offer, destination, structure) if offer.is_pretrained else ()
+        constants = pretrained.find_constants(structure, offer.is_pretrained)
+        self.notes.refuse_lost_buffers(offer, structure, constants)
         custom, reader = Extras(self.name, structure), Reader(offer, destination)
+        live_extras = custom.read()
+        weights = WeightsLoad(structure, offer, destination, self._is_frozen, optional)
         extras: dict[str, Callable[[], Any]] = {}
-        for key, live in custom.read().items():
-            name = f"{self.name}/{key}"
-            if name in offer.values or not notes.is_partial:
+        for key, live in live_extras.items():
+            name = self._name_of(key)
+            if name in offer.values or not (notes.is_partial or offer.is_pretrained):
                 destination.add_value(name, None)
             if name in offer.values:
                 extras[key] = reader.prepare(name, live, self._context)
 
         def finish(repairs: Repair) -> None:
             weights.finish(loading)
+            pretrained.set_constants(structure, constants)
             for engine in structure.engines:
                 engine.after_load(Repair.DROP_GATHERED in repairs)
             custom.load({key: value() for key, value in extras.items()})
@@ -203,6 +252,8 @@ class TrackedModel(Tracked):
         structure = self.structure
         getters = {key: one.tensor for key, one in structure.weights.items()} | structure.buffers
         shaped = (key for key in structure.keys if not is_lazy(getters[key]()))
+        if structure.is_split:
+            shaped = (name.partition("/")[2] for name in _outside_values(offer, tensors))
         state: dict[str, Any] = {key: tensors[f"{self.name}/{key}"] for key in shaped}
         for name, node in offer.values.items():
             if not (key := name.partition("/")[2]).startswith("@"):
@@ -220,10 +271,17 @@ class TrackedModel(Tracked):
         return self._is_fixed or not weight.tensor().requires_grad
 
     def _find_layout(self, structure: ModelStructure) -> Layout | None:
-        layout = None if self._is_fixed else self.layouts.find(structure)
+        whole = self._whole_of(structure) if structure.is_split else structure
+        layout = None if self._is_fixed or whole is None else self.layouts.find(whole)
         if self.exported_submodule is None:
             return layout
         return (layout or Layout(self.name)).of_submodule(self.exported_submodule)
+
+    def _whole_of(self, structure: ModelStructure) -> ModelStructure | None:
+        if self._whole is None or self._whole[0] is not structure:
+            twin = pretrained.whole_twin(structure)
+            self._whole = structure, None if twin is None else ModelStructure(self.name, twin)
+        return self._whole[1]
 
     def _spans(self, structure: ModelStructure, is_at_rest: bool) -> Spans | None:
         if not structure.sharded:
@@ -242,24 +300,30 @@ class TrackedModel(Tracked):
         is_caller = Part.REPLICATED in parts
         description = self._memo.describe(
             parts,
-            (structure, self.distributed_type, trained),
+            (structure, self.distributed_type, trained, self.may_be_on_meta),
             structure.holders.recent() if is_caller else structure.sharded_holders.read(),
             functools.partial(self._describe_weights, structure, parts),
             is_at_rest=is_caller,
         )
-        if is_caller:
+        if is_caller or structure.is_split:
             self.notes.add_to(description, structure, trained)
         return description
 
     def _describe_weights(self, structure: ModelStructure, parts: Part) -> Description:
         description = self._start(structure)
-        first_names: dict[Hashable, str] = {}
         for key, weight in structure.weights.items():
-            name = f"{self.name}/{key}"
-            wanted = (Part.STEADY if weight.is_sharded() else Part.REPLICATED) in parts
-            wanted = wanted and not is_lazy(weight.tensor())
-            if wanted and description.is_first(first_names, name, weight.identity()):
-                description.add_piece(name, weight.piece(name), frozen=self._is_frozen(weight))
+            is_held = structure.is_split or weight.is_sharded()
+            if (Part.STEADY if is_held else Part.REPLICATED) not in parts:
+                continue
+            if not self._has_values(weight.tensor()):
+                continue
+            name, stored = (
+                f"{self.name}/{one}" for one in (structure.name_of(key), structure.stored_name(key))
+            )
+            if structure.first_keys[weight.identity()] == key:
+                description.add_piece(stored, weight.piece(name), frozen=self._is_frozen(weight))
+            if name != stored:
+                description.add_alias(name, stored)
         return description
 
     def _start(self, structure: ModelStructure) -> Description:
@@ -268,10 +332,26 @@ class TrackedModel(Tracked):
         distributed_type = engine.distributed_type if engine else "local"
         if engine and engine.is_sharded:
             flags = Flag.SHARDED
-        elif structure.sharded:
+        elif structure.sharded or structure.is_split:
             distributed_type, flags = "dtensor", Flag.SHARDED
         elif self.has_zero_optimizer and distributed_type in ("ddp", "local"):
             distributed_type, flags = "zero_redundancy", Flag.SHARDED
         else:
             flags = Flag(0) if engine else Flag.UNWRAPPED
+        flags |= Flag.SPLIT if structure.is_split else 0
         return Description(self.name, Kind.MODEL, distributed_type, flags)
+
+
+def _outside_values(offer: Offer, tensors: dict[str, torch.Tensor]) -> list[str]:
+    """The names of the weights and buffers, among those of extra state too."""
+    within = tuple(f"{name}/" for name in offer.values)
+    return [name for name in tensors if not (name.startswith(within) or "/@" in name)]
+
+
+def _refuse_unknown_paths(name: str, stage: Stage, structure: ModelStructure) -> None:
+    known = {*structure.keys, *(prefix[:-1] for prefix in structure.by_prefix)}
+    if unknown := stage._names.keys() - known:
+        raise RefusedError(
+            f"stage() has names for {list_some(unknown)}, which this stage of '{name}' lacks; give "
+            "paths from its named_modules()"
+        )

@@ -20,7 +20,6 @@ from shardkeep._tracked.models.redirection import Redirection
 from shardkeep._tracked.models.structure import ModelStructure
 
 # Besides those of the engines.
-_FOREIGN_PACKAGES = ("transformers.integrations.tensor_parallel",)
 _FOREIGN_ATTRIBUTES = ("_compiled_call_impl", "_is_accelerate_prepared", "_orig_mod")
 _CONFIGS = ("config", "generation_config")
 _ENTRANCES = ("forward", "_forward_hooks", "_forward_pre_hooks")
@@ -41,7 +40,7 @@ class Skeleton:
         self._weight = functools.cache(weight)
         # Another's engine is trusted only with the models that it holds.
         kinds: list[type[Engine]] = [*BUILT_IN, *map(type, structure.engines)]
-        packages = sum((kind.packages for kind in kinds), _FOREIGN_PACKAGES)
+        packages = sum((kind.packages for kind in kinds), ())
         self._packages = tuple(f"{package}." for package in packages)
         self._attributes = sum((kind.attributes for kind in kinds), _FOREIGN_ATTRIBUTES)
         self._shared: dict[int, Any] = {}  # copies of buffers and configs

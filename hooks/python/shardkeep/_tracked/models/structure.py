@@ -1,6 +1,7 @@
 """A model's parameters and buffers under their bare names."""
 
 import functools
+import hashlib
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, repeat
 from operator import attrgetter
@@ -11,12 +12,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from shardkeep._engines import wrappers
+from shardkeep._engines import declared, wrappers
 from shardkeep._engines.dtensor import is_sharded
 from shardkeep._engines.pieces import Stepped
 from shardkeep._engines.registry import ENGINES, find_engines
 from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._tracked.changes.watch import Watch
+from shardkeep._tracked.models.naming import Stage
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
 _CHILDREN, _PARAMETERS, _BUFFERS, _UNSAVED = map(
@@ -27,10 +29,18 @@ _CHILDREN, _PARAMETERS, _BUFFERS, _UNSAVED = map(
 class ModelStructure:
     """Found by walking the modules, since state_dict() may reshard or gather.
 
-    `around` has the wrappers that the script has left off `root`.
+    `around` has the wrappers that the script has left off `root`. A model is split if other ranks
+    have other parts of it, as when it is a `stage`. Keys are the module's own, and names are those
+    in the whole model.
     """
 
-    def __init__(self, name: str, root: nn.Module, around: Sequence[nn.Module] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        root: nn.Module,
+        around: Sequence[nn.Module] = (),
+        stage: Stage | None = None,
+    ) -> None:
         self.ddp_wrappers: dict[str, DistributedDataParallel] = {}  # by prefix
         self.by_prefix = dict(self._walk(root, ""))
         self.modules = list(self.by_prefix.values())  # the bare root first
@@ -49,7 +59,14 @@ class ModelStructure:
         self._with_unsaved_buffers = {
             key: one for key, one in self.by_prefix.items() if _UNSAVED(one)
         }
-        self.sharded = [weight for weight in self.weights.values() if weight.is_sharded()]
+        tensors = {key: weight.tensor() for key, weight in self.weights.items()}
+        self.is_split = bool(stage) or any(map(declared.is_declared, tensors.values()))
+        self.stage = stage or Stage(root)
+        self.declared_names = {k: n for k, one in tensors.items() if (n := declared.name_of(one))}
+        by_library = getattr(self.modules[0], "all_tied_weights_keys", None) if stage else None
+        self._tied: dict[str, str] = {**(by_library or {}), **self.stage._tied}
+        # Those that no calling rank can stand in for.
+        self.sharded = [one for one in self.weights.values() if self.is_split or one.is_sharded()]
         self._getters = [weight.tensor for weight in self.weights.values()]
         self._identities = list(map(id, self.tensors()))
         self.holders = Holders(self.weights.values())
@@ -64,6 +81,23 @@ class ModelStructure:
             and list(map(id, self.tensors())) == self._identities
         )
 
+    def name_of(self, key: str) -> str:
+        return self.declared_names.get(key) or self.stage._name_of(key)
+
+    def stored_name(self, key: str) -> str:
+        """Of a weight, which is another's if they are tied."""
+        name = self.name_of(self.first_keys[self.weights[key].identity()])
+        return self._tied.get(name, name)
+
+    @functools.cached_property
+    def is_renamed(self) -> bool:
+        return bool(self.declared_names or self.stage._names)
+
+    @functools.cached_property
+    def names_hash(self) -> int:
+        text = "\n".join(sorted(map(self.name_of, self.weights))).encode(errors="backslashreplace")
+        return int.from_bytes(hashlib.sha256(text).digest()[:7], "little") + 1
+
     def tensors(self) -> list[torch.Tensor]:
         return [get() for get in self._getters]
 
@@ -76,8 +110,9 @@ class ModelStructure:
         return [*flat, *filter(None, (weight.stepped() for weight in self.weights.values()))]
 
     def unsaved_buffers(self) -> dict[str, torch.Tensor]:
+        """By name."""
         return {
-            prefix + key: buffer
+            self.name_of(prefix + key): buffer
             for prefix, module in self._with_unsaved_buffers.items()
             for key in sorted(module._non_persistent_buffers_set)
             if (buffer := _getter(module._buffers, key)()) is not None
@@ -170,8 +205,7 @@ def _signature_of(modules: list[nn.Module]) -> object:
         list(chain.from_iterable(filter(None, map(_UNSAVED, modules)))),
         # Some engines take over a parameter in place.
         [
-            list(map(id, map(getattr, parameters, repeat(kind.mark), repeat(None))))
-            for kind in ENGINES
-            if kind.mark
+            list(map(id, map(getattr, parameters, repeat(mark), repeat(None))))
+            for mark in (declared.MARK, *(kind.mark for kind in ENGINES if kind.mark))
         ],
     )

@@ -8,6 +8,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from shardkeep._core.names import list_some, shown
+from shardkeep._core.subclasses import is_subclass
 from shardkeep._engines.weights import Weight
 from shardkeep._tracked.models.structure import ModelStructure
 
@@ -98,7 +99,9 @@ def _place_of(weight: Weight) -> tuple[int, int, int] | None:
     if weight.is_sharded() or is_lazy(weight.tensor()):
         return None
     local: Any = weight.piece("").local
-    if local.layout != torch.strided or local.is_nested or not (local.numel() and local.data_ptr()):
+    if is_subclass(local) or local.layout != torch.strided or local.is_nested:
+        return None
+    if not (local.numel() and local.data_ptr()):
         return None
     last = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
     # What lies between the elements of a strided tensor may belong to another.

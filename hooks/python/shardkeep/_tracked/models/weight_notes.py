@@ -3,6 +3,7 @@
 import base64
 import logging
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from shardkeep._engines.dtensor import local_of
 from shardkeep._ffi.abi import Spread
 from shardkeep._tracked.base import Loading
 from shardkeep._tracked.changes.samples import sample_places
+from shardkeep._tracked.export.adapters import configs_of
 from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tracked.models.ties import Ties
 from shardkeep._tree.leaves import name_in_torch
@@ -48,7 +50,7 @@ class WeightNotes:
         notes = {
             "ties": self.ties.of(self._name),
             "frozen": [
-                key
+                structure.name_of(key)
                 for key, is_trained in zip(structure.weights, trained, strict=True)
                 if not is_trained
             ],
@@ -58,11 +60,31 @@ class WeightNotes:
                 if id(buffers.get(key)) == identity and _version(buffers[key]) == version
             },
         }
+        if scales := _scales_of(structure):
+            notes["scales"] = scales
+        part = f"/{structure.names_hash:x}" if structure.is_split else ""
+        if part:
+            del notes["ties"]
         # So the lowest caller's counts.
-        description.add_value(f"{self._name}/{KEY}", notes, Spread.SHARDED)
+        description.add_value(f"{self._name}/{KEY}{part}", notes, Spread.SHARDED)
 
-    def refuse_lost_buffers(self, offer: Offer, structure: ModelStructure) -> None:
-        keys = [key for key, one in structure.unsaved_buffers().items() if one.is_meta]
+    def _stored(self, offer: Offer) -> dict[str, Any]:
+        """Those of all parts of a split model together."""
+        notes: dict[str, Any] = {}
+        for part in offer.values_under(f"{self._name}/{KEY}"):
+            for kind, own in part.items():
+                old = notes.get(kind, type(own)())
+                notes[kind] = old + own if isinstance(own, list) else old | own
+        return notes
+
+    def refuse_lost_buffers(
+        self, offer: Offer, structure: ModelStructure, computed: Iterable[tuple[str, str]]
+    ) -> None:
+        """`computed` have their module's prefix and their key."""
+        known = {structure.name_of(prefix + key) for prefix, key in computed}
+        keys = [
+            k for k, one in structure.unsaved_buffers().items() if one.is_meta and k not in known
+        ]
         keys += [
             key for key, _, note in self._uninitialised(offer, structure) if "bytes" not in note
         ]
@@ -92,7 +114,7 @@ class WeightNotes:
     def _uninitialised(
         self, offer: Offer, structure: ModelStructure
     ) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
-        notes = offer.values.get(f"{self._name}/{KEY}", {}).get("buffers", {})
+        notes = self._stored(offer).get("buffers", {})
         buffers = structure.unsaved_buffers() if notes else {}
         return [
             (key, buffers[key], note)
@@ -105,12 +127,13 @@ class WeightNotes:
     def warn_of_differences(
         self, offer: Offer, structure: ModelStructure, loading: Loading
     ) -> None:
-        notes = offer.values.get(f"{self._name}/{KEY}", {})
+        notes = self._stored(offer)
         stored = offer.aliases | notes.get("ties", {})
         self.ties.warn_of_lost(self._name, stored)
         if "ties" in notes:
             self.ties.warn_of_new(self._name, stored, loading.includes)
         self._warn_of_other_buffers(notes.get("buffers", {}), structure)
+        self._warn_of_other_scales(notes.get("scales", {}), structure)
         if loading.group_pairs and "frozen" in notes:  # an optimizer is loaded too
             self._warn_of_other_frozen_weights(set(notes["frozen"]), structure)
 
@@ -129,9 +152,19 @@ class WeightNotes:
                 *(shown(self._name), list_some(keys)),
             )
 
+    def _warn_of_other_scales(self, stored: dict[str, Any], structure: ModelStructure) -> None:
+        here = _scales_of(structure) if stored else {}
+        if adapters := [name for name in stored if here.get(name, stored[name]) != stored[name]]:
+            logger.warning(
+                "'%s' has adapters that are scaled otherwise than when it was saved: %s. If that "
+                "is not meant, set lora_alpha and use_rslora as the saving job did",
+                *(shown(self._name), list_some(adapters)),
+            )
+
     def _warn_of_other_frozen_weights(self, there: set[str], structure: ModelStructure) -> None:
-        here = {key for key, one in structure.weights.items() if not one.tensor().requires_grad}
-        there &= structure.weights.keys()
+        weights = {structure.name_of(key): one for key, one in structure.weights.items()}
+        here = {name for name, one in weights.items() if not one.tensor().requires_grad}
+        there &= weights.keys()
         for keys, was, now in (
             (there - here, "frozen", "trainable"),
             (here - there, "trainable", "frozen"),
@@ -142,6 +175,15 @@ class WeightNotes:
                     "that is not meant, set requires_grad as the saving job did",
                     *(shown(self._name), was, now, list_some(keys)),
                 )
+
+
+def _scales_of(structure: ModelStructure) -> dict[str, list[float]]:
+    """By PEFT's adapter: the settings that weigh its output, and that no tensor has."""
+    return {
+        name: [float(config.lora_alpha), getattr(config, "use_rslora", False)]
+        for name, config in configs_of(structure.modules[0]).items()
+        if getattr(config, "lora_alpha", None)
+    }
 
 
 def _version(buffer: torch.Tensor) -> int:

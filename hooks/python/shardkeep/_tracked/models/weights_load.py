@@ -1,12 +1,13 @@
 """Loads a model's parameters and buffers, in place wherever they fit what is stored."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from shardkeep._core import subclasses
 from shardkeep._core.description import Description, check_storable
 from shardkeep._core.offer import Offer
 from shardkeep._engines.pieces import Piece
@@ -14,14 +15,14 @@ from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag
 from shardkeep._tracked.base import Loading
 from shardkeep._tracked.import_notes import Notes
-from shardkeep._tracked.models.fingerprints import refuse_other_values
+from shardkeep._tracked.models.fingerprints import SUMS, refuse_other_values
 from shardkeep._tracked.models.structure import ModelStructure
 
 logger = logging.getLogger("shardkeep")
 
 
 class WeightsLoad:
-    """Making one adds them to `destination`, and changes nothing."""
+    """Making one adds them to `destination`, and changes nothing. `optional` are keys."""
 
     def __init__(
         self,
@@ -29,7 +30,9 @@ class WeightsLoad:
         offer: Offer,
         destination: Description,
         is_frozen: Callable[[Weight], bool],
+        optional: Collection[str] = (),
     ) -> None:
+        self._optional = optional
         self._structure = structure
         self._offer = offer
         self._is_frozen = is_frozen
@@ -39,9 +42,13 @@ class WeightsLoad:
         self._grown: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         if Flag.WITHOUT_FROZEN in offer.flags:
-            absent = (key for key in structure.weights if not offer.find(f"{offer.name}/{key}"))
-            pieces = {key: structure.weights[key].piece(key) for key in absent}
-            refuse_other_values(offer.name, offer.values, pieces)
+            names = {key: structure.stored_name(key) for key in structure.stored_keys()}
+            pieces = [
+                (name, structure.weights[key].piece(key))
+                for key, name in names.items()
+                if not offer.find(f"{offer.name}/{name}")
+            ]
+            destination.add_value(f"{offer.name}/{SUMS}", refuse_other_values(offer, pieces))
         for key, name, weight in self._choose_reads(destination):
             self._add(destination, key, name, weight)
 
@@ -69,7 +76,11 @@ class WeightsLoad:
         """Each tensor's key and stored name, once. Adds its other names to `destination`."""
         structure, offer, notes = self._structure, self._offer, Notes.of(self._offer)
         live = structure.weights | {key: Weight(get) for key, get in structure.buffers.items()}
-        names = {key: notes.stored_name(offer, key) for key in live}
+        names = {key: notes.stored_name(offer, structure.name_of(key)) for key in live}
+        # A stage may hold only a later name of a tied weight.
+        for key in structure.weights if structure.is_split else ():
+            if offer.find(names[key]) is None:
+                names[key] = notes.stored_name(offer, structure.stored_name(key))
         # Other tools keep only one name of a tied weight.
         found = {weight.identity() for key, weight in live.items() if offer.find(names[key])}
         first_names: dict[Hashable, str] = {}
@@ -80,7 +91,7 @@ class WeightsLoad:
             else:
                 is_left_out = self._is_frozen(weight) and Flag.WITHOUT_FROZEN in offer.flags
                 is_optional = notes.by_hooks or is_left_out
-            is_optional = is_optional or is_lazy(weight.tensor())
+            is_optional = is_optional or is_lazy(weight.tensor()) or key in self._optional
             if offer.find(name) is None and (is_optional or identity in found):
                 continue
             if identity in first_names and notes.are_equal(first_names[identity], name):
@@ -95,8 +106,14 @@ class WeightsLoad:
             destination.add_tensor(name, self._copies[-1][1])
             return
         local, shard = weight.piece(name)
+        if subclasses.is_subclass(local):
+            self._read[identity] = Piece(local, shard)
+            destination.add_piece(name, self._read[identity])
+            return
         check_storable(name, local)
-        if stored and self._structure.is_placeholder(key) and stored.shape != local.shape:
+        if self._offer.is_pretrained:
+            pass  # core casts as it reads, which takes no second copy
+        elif stored and self._structure.is_placeholder(key) and stored.shape != local.shape:
             local = stored.allocate(local)
             self._grown.append((weight.tensor(), local))
         elif stored and stored.dtype != local.dtype and _is_castable(stored.dtype, local.dtype):

@@ -1,4 +1,5 @@
 import logging
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain, repeat
 from typing import Any
@@ -8,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer
+from shardkeep._core.subclasses import leaves_of
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
@@ -28,6 +30,7 @@ from shardkeep._tracked.optimizers import (
     optimizer_groups,
     optimizer_settings,
     optimizer_state,
+    split_groups,
     step_counts,
 )
 from shardkeep._tracked.optimizers.gradients import UsedGradients
@@ -57,6 +60,7 @@ class TrackedOptimizer(Tracked):
         self.optimizer: torch.optim.Optimizer = engine.optimizer if engine else optimizer
         self._gradients = None if engine else UsedGradients(optimizer)
         self._models = models
+        self.siblings: list[TrackedOptimizer] = []  # under the same name, itself among them
         self.has_stepped = False
         self._is_compared = False  # between ranks, for its whole weights
         self._stepped_weights, self._has_state = 0, False
@@ -103,20 +107,21 @@ class TrackedOptimizer(Tracked):
         if not self._watch.marks.repeat(state, self.stateful.state):
             self._watch.send_mark(state, self.stateful.state)
 
+    def describe_mark(self) -> Description:
+        return Description(self.name, Kind.OPTIMIZER, spans=self._watch.spans(self.stateful.state))
+
     def describe(self, parts: Part, kept: Any) -> Description:
         if Part.STEPPED in parts:
-            return self._describe_whole_weights()
+            return self._describe_compared()
         if Part.STEADY in parts:
             layout = self._layout()
-            description = self._describe_all_state(layout, Part.REPLICATED in parts)
-            if Part.REPLICATED in parts:
-                settings = self._settings(layout)
-                add_tree(description, self.name, settings, Spread.REPLICATED, layout.context)
-                # A script may cast its model for a save. The lowest caller's value counts.
-                dtypes = self._dtypes if self._dtypes == layout.dtypes() else None
-                name = f"{self.name}/{optimizer_settings.DTYPES}"
-                description.add_value(name, dtypes, Spread.SHARDED)
-                description.flags |= Flag.ACCUMULATING if self.is_accumulating() else 0
+            # No caller has the other parts of a split optimizer.
+            gives_all = Part.REPLICATED in parts or layout.is_split
+            description = self._describe_all_state(layout, gives_all, Part.REPLICATED in parts)
+            if gives_all:
+                self._add_settings(description, layout)
+            if Part.REPLICATED in parts and self.is_accumulating():
+                description.flags |= Flag.ACCUMULATING
         else:
             description = Description(self.name, Kind.OPTIMIZER)
         if Part.WATCH in parts:
@@ -130,6 +135,11 @@ class TrackedOptimizer(Tracked):
                 f"'{self.name}' is in the middle of gradient accumulation, and DeepSpeed cannot "
                 "drop those gradients; load after its step"
             )
+        numbers = None
+        if split_groups.is_divided_otherwise(offer, self._layout(), self.optimizer.param_groups):
+            others = (one._layout() for one in self.siblings if one is not self)
+            taken = {key for layout in others for key in layout.keys.values()}
+            offer, numbers = split_groups.fitted(offer, self._layout(), taken)
         added = self._find_added_groups(offer)
         with optimizer_groups.trying(self.optimizer, added):
             layout = self._layout()
@@ -138,6 +148,8 @@ class TrackedOptimizer(Tracked):
                 self.optimizer, self.stateful, self.engine, layout, offer, destination
             )
             restoration = load.prepare(names, self._settings(layout), loading)
+        if numbers is not None:
+            loading.group_pairs[id(self.optimizer.param_groups)] = numbers
 
         def finish(repairs: Repair) -> None:
             optimizer_groups.add(self.optimizer, added)
@@ -146,11 +158,15 @@ class TrackedOptimizer(Tracked):
         return Restoration(restoration.destination, finish)
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-        def whole(name: str) -> Any:
-            return whole_tree(offer.value(name), tensors, Context(self.optimizer))
+        def whole(node: Any) -> Any:
+            return whole_tree(node, tensors, Context(self.optimizer))
 
-        groups = whole(self.name)["param_groups"]
-        states = {key: whole(f"{self.name}/{key}") for group in groups for key in group["params"]}
+        is_split = self.name not in offer.values
+        groups = whole(
+            split_groups.joined(offer) if is_split else offer.value(self.name)["param_groups"]
+        )
+        keys = (key for group in groups for key in group["params"])
+        states = {key: whole(offer.value(f"{self.name}/{key}")) for key in keys}
         return {"state": {key: s for key, s in states.items() if s}, "param_groups": groups}
 
     def warn_if_it_trains_nothing(self) -> None:
@@ -164,8 +180,38 @@ class TrackedOptimizer(Tracked):
                 *(self.name, trained[0].name),
             )
 
-    def _describe_whole_weights(self) -> Description:
+    def _add_settings(self, description: Description, layout: Layout) -> None:
+        name = split_groups.name_of_part(self.name, layout) if layout.is_split else self.name
+        add_tree(description, name, self._settings(layout), Spread.REPLICATED, layout.context)
+        # A script may cast its model for a save. The lowest caller's value counts.
+        dtypes = self._dtypes if self._dtypes == layout.dtypes() else None
+        description.add_value(f"{name}/{optimizer_settings.DTYPES}", dtypes, Spread.SHARDED)
+
+    def _describe_compared(self) -> Description:
+        """The weights that other ranks may have too."""
         layout, description = self._layout(), Description(self.name, Kind.OPTIMIZER)
+        for model in layout.models:
+            for key in model.structure.first_keys.values():
+                weight = model.structure.weights[key]
+                tensor = weight.tensor()
+                is_held = layout.is_split or dtensor.is_on_submesh(tensor)
+                is_due = tensor.requires_grad or not self.has_stepped
+                if (
+                    is_held
+                    and is_due
+                    and not is_lazy(tensor)
+                    and (layout.is_split or weight.is_sharded())
+                ):
+                    name = f"{self.name}/{layout.key_in(model, key)}"
+                    description.add_piece(name, weight.piece(key))
+        if layout.is_split:
+            description.flags |= Flag.SPLIT
+        else:
+            self._add_whole_weights(description, layout)
+        return description
+
+    def _add_whole_weights(self, description: Description, layout: Layout) -> None:
+        before = len(description.tensors)
         unnamed: dict[Hashable, Weight] = {
             id(one): Weight(repeat(one).__next__) for one in layout.whole_tensors()
         }
@@ -183,8 +229,8 @@ class TrackedOptimizer(Tracked):
                 if not (tensor.requires_grad or weight.is_sharded() or is_lazy(tensor)):
                     name = f"{self.name}/{layout.key_in(model, key)} (frozen)"
                     _add_with_checksum(description, name, weight.piece(key))
-        self._is_compared |= bool(description.tensors) and not (self.engine or self.is_zero)
-        return description
+        has_any = len(description.tensors) > before
+        self._is_compared |= has_any and not (self.engine or self.is_zero)
 
     def _describe_whole_state(self, description: Description, key: str, weight: Weight) -> None:
         """It is saved once too, though it may differ where the weights do not."""
@@ -208,8 +254,8 @@ class TrackedOptimizer(Tracked):
         return [grad for engine in engines for grad in engine.gradients()]
 
     def _new_layout(self) -> Layout:
-        layout = Layout(self.name, self.optimizer, self.engine, self._models())
-        self._watch = StateWatch(self.name, layout.flat_shards, self.is_zero)
+        layout = Layout(self.name, self.optimizer, self.engine, self._models(), bool(self.siblings))
+        self._watch = StateWatch(self.name, layout.flat_shards, self.is_zero or layout.is_split)
         if self.is_zero and layout.flat_shards:
             raise RefusedError(
                 f"'{self.name}' shards what FSDP1 has sharded, which is not supported; use a "
@@ -233,22 +279,24 @@ class TrackedOptimizer(Tracked):
             self._memo = DescriptionMemo()
         return last[1]
 
-    def _describe_all_state(self, layout: Layout, as_caller: bool) -> Description:
-        is_cut = self.is_zero or bool(layout.flat_shards)
+    def _describe_all_state(self, layout: Layout, as_caller: bool, is_at_rest: bool) -> Description:
+        is_cut = self.is_zero or bool(layout.flat_shards) or layout.is_split
         is_sharded = is_cut or layout.has_sharded_dtensors
         extras = optimizer_extras.read(self.stateful) if as_caller or is_sharded else {}
         if not extras:
-            return self._recall_state(layout, as_caller, False)
+            return self._recall_state(layout, as_caller, False, is_at_rest)
         is_bound = (
             optimizer_extras.has_hidden_state(extras)
             if is_cut
             else optimizer_extras.depends_on_shards(extras, layout)
         )
-        description = self._recall_state(layout, as_caller, is_bound)
+        description = self._recall_state(layout, as_caller, is_bound, is_at_rest)
         optimizer_extras.describe(description, extras, layout, is_sharded)
         return description
 
-    def _recall_state(self, layout: Layout, as_caller: bool, is_bound: bool) -> Description:
+    def _recall_state(
+        self, layout: Layout, as_caller: bool, is_bound: bool, is_at_rest: bool
+    ) -> Description:
         live = dict(self.stateful.state)
         by_identity = dict(zip(map(id, live), live.values(), strict=True))
         states = list(map(by_identity.get, layout.identities, repeat(_NO_STATE)))
@@ -269,7 +317,9 @@ class TrackedOptimizer(Tracked):
 
         basis = layout, is_bound, list(map(len, states)), keys, kinds
         tensors = (*layout.described, *values)
-        description = self._memo.describe(as_caller, basis, tensors, describe, is_at_rest=as_caller)
+        description = self._memo.describe(
+            as_caller, basis, tensors, describe, is_at_rest=is_at_rest
+        )
         if has_counts:
             step_counts.fill_blanks(description, states)
         return description
@@ -277,7 +327,7 @@ class TrackedOptimizer(Tracked):
     def _start(self, layout: Layout) -> tuple[Names, Description]:
         """The description has all but the entries."""
         description = Description(self.name, Kind.OPTIMIZER, layout=layout.shards())
-        is_sharded = layout.flat_shards or layout.has_sharded_dtensors
+        is_sharded = layout.flat_shards or layout.has_sharded_dtensors or layout.is_split
         types = [model.distributed_type for model in layout.models if model.structure.sharded]
         if self.is_zero:
             description.distributed_type = "zero_redundancy"
@@ -289,6 +339,7 @@ class TrackedOptimizer(Tracked):
             description.distributed_type = layout.models[0].distributed_type
         if self.is_zero or is_sharded:
             description.flags |= Flag.SHARDED
+        description.flags |= Flag.SPLIT if layout.is_split else 0
         names = {identity: f"{self.name}/{key}" for identity, key in layout.keys.items()}
         return names, description
 
@@ -300,6 +351,7 @@ class TrackedOptimizer(Tracked):
         is_bound = is_bound or not optimizer_state.can_be_cut(self.stateful, layout.stepped, states)
         description.flags |= Flag.BOUND_TO_LAYOUT if is_bound else 0
         context = layout.state_context
+        times: Counter[str] = Counter()  # several parameters may be boxes of one weight
         for index, (one, state) in enumerate(zip(layout.stepped, states, strict=True)):
             masters.describe(description, names, one)
             if one.slots and is_bound:
@@ -321,7 +373,10 @@ class TrackedOptimizer(Tracked):
                 if id(one.tensor) in owned:
                     add_tree(description, name, state, Spread.SHARDED, context, like)
             elif dtensor.is_sharded(one.tensor):
-                optimizer_state.add_beside_shard(description, name, one.tensor, state, context)
+                suffix = optimizer_state.suffix_of(times, name)
+                optimizer_state.add_beside_shard(
+                    description, name, one.tensor, state, context, suffix
+                )
             elif as_caller:
                 add_tree(description, name, state, Spread.REPLICATED, context, like)
         if not as_caller:
@@ -336,7 +391,8 @@ class TrackedOptimizer(Tracked):
 def _add_with_checksum(description: Description, name: str, piece: Piece) -> None:
     """Core only samples, and ranks may differ in a few rows, as of an embedding."""
     description.add_piece(name, piece)
-    description.add_tensor(f"{name} (as a whole)", checksum_of(bits_of(piece.local)))
+    for path, leaf in leaves_of(piece.local).items():
+        description.add_tensor(f"{name}{path} (as a whole)", checksum_of(bits_of(leaf)))
 
 
 def _has_gradients(parameters: Iterable[torch.Tensor]) -> bool:

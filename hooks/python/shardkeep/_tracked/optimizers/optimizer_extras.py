@@ -22,6 +22,7 @@ from shardkeep._ffi.abi import Flag, Spread
 from shardkeep._tracked.models.extras import read_state_dict
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
 from shardkeep._tracked.optimizers.optimizer_state import Placer, add_dtensor
+from shardkeep._tracked.optimizers.split_groups import name_of_part
 from shardkeep._tracked.trees import Reader, add_tree
 from shardkeep.errors import MismatchError
 
@@ -48,7 +49,7 @@ def has_hidden_state(extras: Extras) -> bool:
 
 def describe(description: Description, extras: Extras, layout: Layout, is_sharded: bool) -> None:
     """If it is sharded then on every rank, and a rank gets back what it has unlike the others."""
-    name = f"{description.name}/{KEY}"
+    name = f"{description.name}/{KEY}{_place_of(description.flags & Flag.BOUND_TO_LAYOUT, layout)}"
     if not is_sharded:
         return add_tree(description, name, extras, Spread.REPLICATED, layout.context)
     spread = Spread.PRIVATE if description.flags & Flag.BOUND_TO_LAYOUT else Spread.LOCAL
@@ -83,7 +84,7 @@ def prepare_load(
     is_cut: bool,
 ) -> Callable[[], Extras]:
     """`is_cut` says that the optimizer steps only some of the weights, or flat parts of them."""
-    name = f"{offer.name}/{KEY}"
+    name = f"{offer.name}/{KEY}{_place_of(offer.flags & Flag.BOUND_TO_LAYOUT, layout)}"
     if name not in offer.values:
         return dict
     weights = layout.whole_tensors()
@@ -106,6 +107,11 @@ def prepare_load(
         return Placer(offer, destination, like)(name, node, stored, None)
 
     return reader.prepare(name, read(optimizer), layout.context, place)
+
+
+def _place_of(is_bound: int, layout: Layout) -> str:
+    """A rank may have several optimizers under one name."""
+    return name_of_part("", layout) if is_bound and layout.is_split else ""
 
 
 def _find_like(

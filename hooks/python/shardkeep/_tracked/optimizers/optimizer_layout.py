@@ -26,6 +26,7 @@ class Layout:
         optimizer: torch.optim.Optimizer,
         engine: deepspeed.Stepper | None,
         models: list[TrackedModel],
+        is_one_of_several: bool = False,
     ) -> None:
         packed = {id(one.tensor): one for model in models for one in model.look().stepped()}
         self.groups = (engine and engine.groups) or [
@@ -42,6 +43,11 @@ class Layout:
         self.weights: dict[Hashable, Weight] = {}  # of the models that have any of them
         self.frozen_keys: set[str] = set()
         self.models = self._find_models(models)
+        # Other optimizers, here or on other ranks, have the rest of its state.
+        of_split = (model.structure.is_split for model in self.models or models)
+        self.is_split = is_one_of_several or (
+            any(of_split) and bool(self.models or not self.stepped)
+        )
         self._name_weights()
         named = {self.keys[id(one)]: one for one in self.whole_tensors() if id(one) in self.keys}
         keys = {id(tensor): key for key, tensor in named.items()}
@@ -64,8 +70,11 @@ class Layout:
         return [one.tensor for one in self.stepped if not one.slots and not is_lazy(one.tensor)]
 
     def key_in(self, model: TrackedModel, key: str) -> str:
-        """It starts with the model's name if the optimizer spans several."""
-        return f"{model.name}/{key}" if len(self.models) > 1 else key
+        """Of a weight. It starts with the model's name if the optimizer spans several."""
+        name = model.structure.stored_name(key)
+        return (
+            f"{model.name}/{name}" if any(one.name != model.name for one in self.models) else name
+        )
 
     def dtypes(self) -> str | dict[str, list[str]]:
         """That of all that it steps, or else the keys for each."""

@@ -1,6 +1,7 @@
 """One load into an optimizer. Its state is set directly, as torch's load_state_dict() casts it."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,12 @@ class OptimizerLoad:
         with_extras = optimizer_extras.read(self.stateful) | live
         read_settings = reader.prepare(offer.name, with_extras, layout.context)
         read_extras = optimizer_extras.prepare_load(
-            offer, reader, destination, self.stateful, layout, is_flat or self._is_zero
+            offer,
+            reader,
+            destination,
+            self.stateful,
+            layout,
+            is_flat or self._is_zero or layout.is_split,
         )
         notes, outline = Notes.of(offer), optimizer_settings.outline(offer)
         match = optimizer_imported.match(offer, notes, layout, outline, names)
@@ -60,12 +66,13 @@ class OptimizerLoad:
         masters.prepare_stored(offer, destination, layout, names, loading)
         owned = {id(one) for group in self.stateful.param_groups for one in group["params"]}
         readers = []
+        times: Counter[str] = Counter()
         for index, one in enumerate(layout.stepped):
             is_unnamed = not one.slots and layout.keys[one.weight].startswith(UNNAMED)
             if is_unnamed and not notes.positional:
                 destination.add_tensor(names[one.weight], one.tensor)
             if not self._is_zero or id(one.tensor) in owned:
-                readers.append((one, self._prepare_state(reader, names, index)))
+                readers.append((one, self._prepare_state(reader, names, index, times)))
 
         def finish(_: Repair) -> None:
             stored = rewrite(read_settings())
@@ -85,7 +92,9 @@ class OptimizerLoad:
     def _is_zero(self) -> bool:
         return self.stateful is not self.optimizer
 
-    def _prepare_state(self, reader: Reader, names: Names, index: int) -> Callable[[], Any]:
+    def _prepare_state(
+        self, reader: Reader, names: Names, index: int, times: Counter[str]
+    ) -> Callable[[], Any]:
         offer, destination, one = self.offer, self.destination, self.layout.stepped[index]
         live = self.stateful.state.get(one.tensor)
         if one.slots and Flag.BOUND_TO_LAYOUT not in offer.flags:
@@ -94,7 +103,12 @@ class OptimizerLoad:
         # It is frozen and the saving engine dropped it, or core is about to refuse this layout.
         if name not in offer.values:
             return dict
-        place = None if one.slots else optimizer_state.Placer(offer, destination, one.tensor)
+        suffix = optimizer_state.suffix_of(times, name)
+        place = (
+            None if one.slots else optimizer_state.Placer(offer, destination, one.tensor, suffix)
+        )
+        if suffix:
+            reader = Reader(offer, destination)
         return reader.prepare(name, live, self.layout.state_context, place)
 
     def _adapted(self, states: list[tuple[Stepped, Any]]) -> dict[Any, Any]:

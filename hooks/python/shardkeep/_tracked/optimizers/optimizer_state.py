@@ -1,5 +1,6 @@
 """How one parameter's optimizer state is spread over the ranks."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from shardkeep import _tree
+from shardkeep._core import subclasses
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer, Stored
 from shardkeep._engines import dtensor
@@ -27,10 +29,21 @@ def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states:
         return False
     if is_narrow and any(one.slots or dtensor.is_sharded(one.tensor) for one in stepped):
         return False
+    if any(_is_quantized_on_some_ranks(optimizer, one.tensor) for one in stepped):
+        return False
     return all(
         flat_state.is_elementwise(one, state) if one.slots else _is_elementwise(one.tensor, state)
         for one, state in pairs
     )
+
+
+def _is_quantized_on_some_ranks(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> bool:
+    """torchao quantizes a shard's state only if that has whole blocks, and enough of them."""
+    if not (isinstance(parameter, DTensor) and type(optimizer).__module__.startswith("torchao.")):
+        return False
+    block = getattr(optimizer, "block_size", 0)
+    sizes = set(filter(None, dtensor.sizes_of_shards(parameter))) if block else set()
+    return len({size >= 4096 and size % block == 0 for size in sizes}) > 1
 
 
 def adapt(
@@ -57,6 +70,7 @@ def adapt(
         key: value
         for key, value in state.items()
         if isinstance(value, torch.Tensor) and value.dim() > 0 and value.is_floating_point()
+        if not subclasses.is_subclass(dtensor.local_of(value))
         if value.dtype != dtype and dtype.is_floating_point
     }
     state.update({key: value.to(dtype) for key, value in others.items()})
@@ -84,6 +98,9 @@ def _is_elementwise(parameter: torch.Tensor, state: Any) -> bool:
     if not dtensor.is_sharded(parameter):
         return True
     tensors = list(_tree.tensors_in(state))
+    for local in filter(subclasses.is_subclass, dtensor.locals_of(tensors)):
+        if not subclasses.can_be_cut(Piece(local, dtensor.shard_of("", parameter))):
+            return False
     return not any(map(dtensor.is_partial, tensors)) and all(
         tensor.shape == dtensor.local_of(parameter).shape
         and tensor.is_floating_point()
@@ -100,12 +117,26 @@ def add_dtensor(
     if dtensor.is_partial(tensor):
         description.add_tensor(name, dtensor.local_of(tensor), Spread.PRIVATE)
         return dtensor.describe_partial(tensor)
+    if description.flags & Flag.BOUND_TO_LAYOUT and like is not None and like.shape == tensor.shape:
+        description.add_tensor(name, dtensor.local_of(tensor), Spread.PRIVATE)
+        return {"own_shard": True} | _tree.form_of(tensor, like)
     description.add_tensor(name, tensor, Spread.LOCAL)
     return {"sharded_dims": dtensor.sharded_dims(tensor)} | _tree.form_of(tensor, like)
 
 
+def suffix_of(times: Counter[str], name: str) -> str:
+    """Tells a rank's further parameters of one name from its first."""
+    times[name] += 1
+    return f"@{times[name]}" if times[name] > 1 else ""
+
+
 def add_beside_shard(
-    description: Description, name: str, parameter: torch.Tensor, state: Any, context: _tree.Context
+    description: Description,
+    name: str,
+    parameter: torch.Tensor,
+    state: Any,
+    context: _tree.Context,
+    suffix: str,
 ) -> None:
     """Scalars are local: most count steps, but one may be of this shard alone."""
 
@@ -113,10 +144,11 @@ def add_beside_shard(
         if isinstance(tensor, DTensor):
             return add_dtensor(description, tensor_name, tensor, parameter)
         if tensor.dim() == 0:
-            description.add_tensor(tensor_name, tensor, Spread.LOCAL)
+            spread = Spread.PRIVATE if suffix else Spread.LOCAL
+            description.add_tensor(tensor_name + suffix, tensor, spread)
             return None
         if description.flags & Flag.BOUND_TO_LAYOUT:
-            description.add_tensor(tensor_name, tensor, Spread.PRIVATE)
+            description.add_tensor(tensor_name + suffix, tensor, Spread.PRIVATE)
             return _tree.form_of(tensor)
         description.add_piece(tensor_name, Piece(tensor, dtensor.shard_of(name, parameter)))
         return {"plain_shard": True}
@@ -129,31 +161,42 @@ def add_beside_shard(
 class Placer:
     """Finds the memory for a parameter's stored state, reusing what the optimizer has."""
 
-    def __init__(self, offer: Offer, destination: Description, parameter: torch.Tensor) -> None:
+    def __init__(
+        self, offer: Offer, destination: Description, parameter: torch.Tensor, suffix: str = ""
+    ) -> None:
         self._offer = offer
         self._destination = destination
+        self._suffix = suffix
         if torch.nn.parameter.is_lazy(parameter):
             parameter = torch.empty(())
+        self._shard = dtensor.shard_of("a parameter", parameter)
         self._parameter = parameter if isinstance(parameter, DTensor) else parameter.detach()
 
     def __call__(self, name: str, node: dict[str, Any], stored: Stored, live: Any) -> torch.Tensor:
-        parameter = self._parameter
-        if "placements" in node and isinstance(parameter, DTensor):
+        parameter, is_bound = self._parameter, Flag.BOUND_TO_LAYOUT in self._offer.flags
+        if self._suffix and (own := self._offer.find(name + self._suffix)):
+            name, stored = name + self._suffix, own
+        if node.keys() & {"placements", "own_shard"} and isinstance(parameter, DTensor):
             term = stored.allocate(parameter)
             self._destination.add_tensor(name, term)
+            if "own_shard" in node:
+                return self._like_parameter(term)
             return dtensor.as_partial(term, parameter.device_mesh, node)
-        follows_parameter = stored.shape == parameter.shape and len(stored.shape) > 0
+        piece = Piece(dtensor.local_of(parameter), self._shard)
+        follows_parameter = stored.shape == piece.shape and len(stored.shape) > 0
+        is_own = "sharded_dims" not in node and (not stored.shape or is_bound)
+        is_quantized = stored.outline or subclasses.is_subclass(piece.local)
+        if follows_parameter and is_quantized and not (self._shard and is_own):
+            return self._place_beside_subclass(name, stored, piece)
         shard = None
-        if not isinstance(parameter, DTensor):
+        if not (isinstance(parameter, DTensor) or self._shard):
             like = parameter if follows_parameter else None
-        elif "sharded_dims" not in node and (
-            not stored.shape or Flag.BOUND_TO_LAYOUT in self._offer.flags
-        ):
+        elif is_own:
             like = None
         elif not follows_parameter:
             like = self._other_dtensor(name, node, stored, parameter)
-        elif node.get("plain_shard") or type(live) is torch.Tensor:
-            like, shard = dtensor.local_of(parameter), dtensor.shard_of(name, parameter)
+        elif node.get("plain_shard") or type(live) is torch.Tensor or piece.local is parameter:
+            like, shard = piece
         else:
             like = parameter
 
@@ -170,12 +213,36 @@ class Placer:
         )
         return tensor
 
+    def _place_beside_subclass(self, name: str, stored: Stored, piece: Piece) -> torch.Tensor:
+        """Either the state or its weight is quantized."""
+        local, shard = piece
+        if not stored.outline:
+            tensor = torch.empty(local.shape, dtype=stored.dtype, device=local.device)
+        elif shard and local.numel() == 0:
+            return self._like_parameter(local.new_zeros(local.shape))
+        elif shard:
+            tensor = subclasses.make_part(name, stored.outline, stored.leaves, piece)
+        else:
+            tensor = stored.allocate(local)
+        self._destination.add_piece(name, Piece(tensor, shard))
+        return self._like_parameter(tensor)
+
+    def _like_parameter(self, local: torch.Tensor) -> torch.Tensor:
+        parameter = self._parameter
+        if not isinstance(parameter, DTensor):
+            return local
+        return dtensor.around(local, parameter.device_mesh, parameter.placements, parameter)
+
     @staticmethod
     def _other_dtensor(
-        name: str, node: dict[str, Any], stored: Stored, parameter: DTensor
+        name: str, node: dict[str, Any], stored: Stored, parameter: torch.Tensor
     ) -> torch.Tensor:
         dims = node.get("sharded_dims")
-        if dims is None or len(dims) != parameter.device_mesh.ndim:
+        if (
+            dims is None
+            or not isinstance(parameter, DTensor)
+            or len(dims) != parameter.device_mesh.ndim
+        ):
             raise MismatchError(
                 f"{name} is {list(stored.shape)} and its parameter {list(parameter.shape)}: state "
                 "that is not elementwise cannot be cut into this layout's shards. Resume on the "

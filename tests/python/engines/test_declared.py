@@ -1,0 +1,184 @@
+"""Sharding by hand, as in Megatron: plain tensors that are declared to be boxes of global ones."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+import shardkeep
+from ranks import error_of, logged, run
+from shardkeep import Box, declare_shard
+from training import assert_same, under
+
+EXPERTS = 4
+WHOLE = {
+    "column": torch.randn(8, 3, generator=(_generator := torch.Generator().manual_seed(0))),
+    "row": torch.randn(3, 8, generator=_generator),
+    "gate_up": torch.randn(16, 3, generator=_generator),
+    "norm": torch.randn(3, generator=_generator),
+    "stacked": torch.randn(EXPERTS, 2, 3, generator=_generator),
+    **{f"experts.{n}.weight": torch.randn(2, 3, generator=_generator) for n in range(EXPERTS)},
+}
+
+
+class Layer(nn.Module):
+    """One of `parts`. Its experts are numbered from 0. With one part, it declares nothing."""
+
+    def __init__(self, part=0, parts=1, scale=1.0, stacks=True):
+        super().__init__()
+        whole = {key: value * scale for key, value in WHOLE.items()}
+        width, count = 8 // parts, EXPERTS // parts
+        own, first = slice(part * width, (part + 1) * width), part * count
+        self.column = nn.Parameter(whole["column"][own].clone())
+        self.row = nn.Parameter(whole["row"][:, own].clone())
+        self.gate_up = nn.Parameter(torch.cat([half[own] for half in whole["gate_up"].chunk(2)]))
+        self.norm = nn.Parameter(whole["norm"])
+        self.experts = nn.ModuleList(nn.Linear(3, 2, bias=False) for _ in range(count))
+        for number, expert in enumerate(self.experts):
+            expert.weight.data = whole[f"experts.{first + number}.weight"]
+        if parts == 1:
+            self.stacked = nn.Parameter(whole["stacked"]) if stacks else None
+            return
+        declare_shard(self.column, (8, 3), (own.start, 0))
+        declare_shard(self.row, (3, 8), (0, own.start))
+        halves = (Box((8 * i + own.start, 0), (width, 3), (i * width, 0)) for i in range(2))
+        declare_shard(self.gate_up, (16, 3), *halves)
+        self.slices = nn.ParameterList(
+            one.clone() for one in whole["stacked"][first:][: count * stacks]
+        )
+        for number, expert in enumerate(self.experts):
+            declare_shard(expert.weight, name=f"experts.{first + number}.weight")
+        for number, one in enumerate(self.slices):
+            declare_shard(one, (EXPERTS, 2, 3), (first + number, 0, 0), name="stacked")
+
+
+def train(parts, steps, saver=0):
+    """Each element's gradient depends on that element alone, so all layouts agree in every bit."""
+
+    def script(rank):
+        model = Layer(rank % parts, parts, scale=0.0 if Path("checkpoints").exists() else 1.0)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=False)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            for _ in range(keeper.load(), steps):
+                sum(one.square().sum() for one in model.parameters()).backward()
+                optimizer.step(), optimizer.zero_grad()
+            if rank == saver:
+                keeper.save().wait()
+                assert_same(
+                    keeper.state_dict("model"), under("model", shardkeep.read("checkpoints"))
+                )
+            dist.barrier()
+        assert not [one for one in logged if "keep the world size" not in one]
+
+    return script
+
+
+def twin(steps):
+    model = Layer()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=False)
+    for _ in range(steps):
+        sum(one.square().sum() for one in model.parameters()).backward()
+        optimizer.step(), optimizer.zero_grad()
+    state = {f"model/{key}": one.detach() for key, one in model.named_parameters()}
+    for key, weight in model.named_parameters():
+        state |= {f"optimizer/{key}/{name}": t for name, t in optimizer.state[weight].items()}
+    return state
+
+
+def test_weights_and_moments_follow_their_boxes_to_any_layout():
+    for steps, (ranks, parts) in enumerate([(2, 2), (4, 4), (1, 1), (4, 2), (2, 2)], 1):
+        run(ranks, train(parts, steps, saver=ranks - 1))
+        torch.testing.assert_close(shardkeep.read("checkpoints"), twin(steps), rtol=1e-6, atol=0)
+
+
+def test_a_whole_copy_has_every_expert_unless_no_class_has_the_global_tensors():
+    def script(rank):
+        with shardkeep.Keeper() as keeper:
+            keeper.track(plain=Layer(rank, 2, stacks=False), stacking=Layer(rank, 2))
+            return keeper.gather("plain").state_dict(), error_of(keeper.gather, "stacking")
+
+    for state, error in run(2, script):
+        assert_same(state, {key: one for key, one in WHOLE.items() if key != "stacked"})
+        assert "load into it what state_dict() gathers" in error
+
+
+def test_a_checkpointable_tensor_with_padding_is_saved_as_dcp_saves_it():
+    def padded(rank, fill):
+        tensor = torch.full((6, 3), -1.0)
+        tensor[1:5] = WHOLE["column"][4 * rank :][:4] * fill
+        tensor.global_shape, tensor.global_offsets = (8, 3), ((4 * rank, 0),)
+        tensor.local_offsets, tensor.local_sizes = ((1, 0),), ((4, 3),)
+        assert isinstance(tensor, dcp.CheckpointableTensor)
+        return tensor
+
+    class Holder:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+        def state_dict(self):
+            return {"table": self.tensor}
+
+        def load_state_dict(self, state):
+            self.tensor.copy_(state["table"])
+
+    def script(rank):
+        holder, model = Holder(padded(rank, 1)), nn.Module()
+        model.register_buffer("table", padded(rank, 1))
+        dcp.save(holder.state_dict(), checkpoint_id="dcp")
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, holder=holder)
+            if rank == 0:
+                keeper.save("saved").wait()
+            dist.barrier()
+            holder.tensor[1:5], model.table[1:5] = 0, 0
+            keeper.load("saved")
+        assert torch.equal(holder.tensor, padded(rank, 1))
+        assert torch.equal(model.table, padded(rank, 1))
+
+    run(2, script)
+    theirs = {"table": torch.empty(8, 3)}
+    dcp.load(theirs, checkpoint_id="dcp", no_dist=True)
+    assert_same(
+        shardkeep.read("saved"), dict.fromkeys(("model/table", "holder/table"), theirs["table"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("second_offset", "words"),
+    [
+        (5, ["leave a gap", "at [0, 0] from rank 0", "at [5, 0] from rank 1"]),
+        (3, ["overlap", "at [0, 0] from rank 0", "at [3, 0] from rank 1"]),
+        (0, ["rank 0 and rank 1 both hold model/weight at [0, 0], with different values"]),
+    ],
+)
+def test_boxes_that_do_not_fit_together_commit_nothing(second_offset, words):
+    def script(rank):
+        model = nn.Linear(3, 4, bias=False)
+        model.weight.data.fill_(rank)
+        declare_shard(model.weight, (9, 3), (rank * second_offset, 0))
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model)
+            return error_of(keeper.save, "saved")
+
+    for error in run(2, script):
+        assert all(one in error for one in ("model/weight", *words)), error
+    assert not Path("saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (((8, 3), (5, 0)), "outside its global shape, [8, 3]"),
+        (((8, 3), (-1, 0)), "outside its global shape"),
+        (((8, 3), (4,)), "a number for each global dimension"),
+        (((8, 3), Box((0, 0), (4, 3), (1, 0))), "outside its local shape, [4, 3]"),
+        (((8, 3), 4, 0), "lists of integers"),
+        (((8.0, 3), (4, 0)), "lists of integers"),
+    ],
+)
+def test_an_impossible_declaration_is_refused_at_once(arguments, words):
+    assert words in error_of(declare_shard, torch.empty(4, 3), *arguments)
