@@ -34,6 +34,7 @@ nav:
       - guides/trainer.md
       - guides/diffusers.md
       - guides/own-loop.md
+      - guides/parallelism.md
       - guides/cpp.md
       - guides/moving.md
       - guides/cluster.md
@@ -47,6 +48,7 @@ nav:
       - reference/saving.md
       - reference/loading.md
       - Frameworks: reference/frameworks.md
+      - Parallel layouts: reference/parallelism.md
       - reference/run-directory.md
       - reference/preemption.md
       - Importing: reference/import.md

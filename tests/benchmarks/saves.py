@@ -40,6 +40,10 @@ def spread(figures, scale=1000):
     )
 
 
+def beside(ours, peers):
+    return spread(ours), spread(peers), f"{median(ours) / median(peers):.2f}"
+
+
 def table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
@@ -127,6 +131,31 @@ class Benchmark:
         saves = ["first lazy save, ms", "later ones, ms"]
         table(["engine", *saves, "added to a step, ms", "by the gate, ms"], rows)
 
+    def layouts(self):
+        import by_layout  # and so transformers
+
+        from layouts import ranks_for
+
+        def run_in(layout, job):
+            return self._run(functools.partial(job, layout), ranks_for(layout), folder)[0]
+
+        rows, ring = [], list(by_layout.RING)
+        for layout, following in zip(ring, ring[1:] + ring[:1], strict=True):
+            with self._folder() as folder:
+                self._run(by_layout.save_base, 1, folder)
+                saved, loaded = run_in(layout, by_layout.save), run_in(following, by_layout.load)
+            rows.append(
+                [
+                    by_layout.RING[layout],
+                    *beside(saved["call", "copy"], saved["copy", "raw"]),
+                    *beside(saved["commit", "copy"], saved["commit", "DCP"]),
+                    by_layout.RING[following],
+                    *beside(loaded["load", "copy"], loaded["load", "DCP"]),
+                ]
+            )
+        saves = ["saved in", "blocked, ms", "memcpy", "ratio", "commit, ms", "DCP", "ratio"]
+        table([*saves, "loaded in", "load, ms", "DCP", "ratio"], rows)
+
     def _folder(self):
         return tempfile.TemporaryDirectory(dir=self._arguments.dir)
 
@@ -152,7 +181,7 @@ class Benchmark:
 
 
 def main():
-    parts = ["training", "rest", "reshard", "lora", "scale", "engines"]
+    parts = ["training", "rest", "reshard", "lora", "scale", "engines", "layouts"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--only", nargs="+", choices=[*parts, "steps"], default=parts, help="scale ends with steps"

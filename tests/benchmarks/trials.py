@@ -15,8 +15,8 @@ from ranks import peak_growth
 
 
 class Trials:
-    def __init__(self, setting, folder):
-        self.workload = Workload(setting)
+    def __init__(self, setting, folder, kind=Workload):
+        self.workload = kind(setting)
         self.figures = defaultdict(list)
         self._path = folder / "checkpoint"
 
@@ -116,8 +116,12 @@ def save_for_others(setting, folder, _):
 
 def reshard(setting, folder, rounds):
     trials = Trials(setting, folder)
-    ours, peer = Shardkeep(trials.workload), Dcp(trials.workload)
+    return load_from_others(
+        trials, Shardkeep(trials.workload), Dcp(trials.workload), folder, rounds
+    )
 
+
+def load_from_others(trials, ours, peer, folder, rounds):
     def one_round():
         trials.load("DCP", peer, folder / "dcp")
         trials.workload.remember()
@@ -173,6 +177,6 @@ def plain_steps(setting, _, rounds):
     clock.close_around()
     for _ in range(2):  # FSDP2 and the keeper set themselves up
         workload.train()
-    steps = [clock.measure(workload.train) for _ in range(2 * rounds)]
+    steps = [clock.measure(workload.train) for _ in range(6 * rounds)]
     tensors = sum(tensor.dim() > 0 for tensor in workload.state())
     return tensors, {part: [step[part] for step in steps] for part in steps[0]}

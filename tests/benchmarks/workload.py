@@ -64,19 +64,8 @@ class Gpt2(nn.Module):
 class Workload:
     def __init__(self, setting):
         self.on_gpu = setting.device == "cuda"
-        with torch.device("meta"):
-            self.model = Gpt2(setting)
-        for name, weight in self.model.named_parameters():
-            weight.requires_grad_("lora" in name or not setting.adapter_rank)
-        mesh = DeviceMesh.from_group(dist.group.WORLD, setting.device)
-        for unit in (*self.model.blocks, self.model):
-            fully_shard(unit, mesh=mesh)
-        self.model.to_empty(device=setting.device)
-        torch.manual_seed(dist.get_rank())
-        for weight in self.model.parameters():
-            _local(weight).normal_(0, 0.02)
-        self._trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(self._trained, lr=1e-4, fused=True)
+        self.model, self.optimizer = self._build(setting)
+        self._trained = self.optimizer.param_groups[0]["params"]
         self._batch = torch.randint(VOCABULARY, setting.batch, device=setting.device)
         self._gradients = [weight.detach().clone() for weight in self._trained]
         # The benchmark's own traffic, apart from training's.
@@ -85,6 +74,21 @@ class Workload:
         self._twin = [
             torch.zeros_like(t, device="cpu", pin_memory=self.on_gpu) for t in self.state()
         ]
+
+    def _build(self, setting):
+        with torch.device("meta"):
+            model = Gpt2(setting)
+        for name, weight in model.named_parameters():
+            weight.requires_grad_("lora" in name or not setting.adapter_rank)
+        mesh = DeviceMesh.from_group(dist.group.WORLD, setting.device)
+        for unit in (*model.blocks, model):
+            fully_shard(unit, mesh=mesh)
+        model.to_empty(device=setting.device)
+        torch.manual_seed(dist.get_rank())
+        for weight in model.parameters():
+            _local(weight).normal_(0, 0.02)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        return model, torch.optim.AdamW(trained, lr=1e-4, fused=True)
 
     def state(self):
         """This rank's shards. The weights come first."""
