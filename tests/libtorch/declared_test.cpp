@@ -207,6 +207,7 @@ TEST(Declared, WhatIsImpossibleIsRefused) {
       {{{8, 3}, {4}}, "a number for each global dimension"},
       {{{12}}, "a number for each global dimension"},
       {{{8, 3}, {}, {{{0, 0}, {4, 3}, {1, 0}}}}, "outside its local shape, [4, 3]"},
+      {{{8, 3}, {}, {{{0, 0}, {2, 3}, {0, 0}}, {{4, 0}, {2, 3}, {1, 0}}}}, "overlap in its own"},
       {{{8, 3}, {0, 0}, {{{0, 0}, {4, 3}, {0, 0}}}}, "offsets or boxes, and not both"}};
   for (const auto& one : cases) {
     expect_error(one.second, [&] { declare_shard(torch::empty({4, 3}), one.first); });

@@ -11,7 +11,7 @@ from torch import nn
 import shardkeep
 from ranks import error_of, logged, run
 from shardkeep import Box, declare_shard
-from training import assert_same, under
+from training import assert_same, seeded, under
 
 EXPERTS = 4
 WHOLE = {
@@ -176,9 +176,62 @@ def test_boxes_that_do_not_fit_together_commit_nothing(second_offset, words):
         (((8, 3), (-1, 0)), "outside its global shape"),
         (((8, 3), (4,)), "a number for each global dimension"),
         (((8, 3), Box((0, 0), (4, 3), (1, 0))), "outside its local shape, [4, 3]"),
+        (((8, 3), Box((0, 0), (2, 3), (0, 0)), Box((4, 0), (2, 3), (1, 0))), "overlap in its own"),
         (((8, 3), 4, 0), "lists of integers"),
         (((8.0, 3), (4, 0)), "lists of integers"),
     ],
 )
 def test_an_impossible_declaration_is_refused_at_once(arguments, words):
     assert words in error_of(declare_shard, torch.empty(4, 3), *arguments)
+
+
+def test_padding_is_zero_in_the_memory_that_a_load_makes():
+    def script(rank):
+        torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+        for device in ("cpu", "meta"):
+            model = nn.Embedding(5, 3, device=device)
+            declare_shard(model.weight, (6, 3), Box((3 * rank, 0), (3, 3), (0, 0)))
+            optimizer = torch.optim.AdamW(model.parameters())
+            with shardkeep.Keeper() as keeper:
+                keeper.track(model=model, optimizer=optimizer)
+                if keeper.load() == 0:
+                    model.weight.sum().backward()
+                    optimizer.step(), optimizer.zero_grad()
+                    keeper.save().wait()
+        state = optimizer.state[model.weight]
+        for tensor in (model.weight, state["exp_avg"], state["exp_avg_sq"]):
+            assert tensor[:3].all()
+            assert tensor[3:].eq(0).all()
+
+    run(2, script)
+
+
+def test_a_renamed_expert_takes_its_buffers_and_its_factored_state_to_any_layout():
+    def script(last):
+        is_fresh = not Path("checkpoints").exists()
+
+        def rank_main(rank):
+            model, count = nn.Module(), 4 // dist.get_world_size()
+            numbers = range(rank * count, (rank + 1) * count)
+            model.experts = nn.ModuleList(seeded(lambda: nn.Linear(3, 2), n) for n in numbers)
+            for number, expert in zip(numbers, model.experts, strict=True):
+                expert.register_buffer("scale", torch.tensor(number * is_fresh))
+                declare_shard(expert.weight, name=f"experts.{number}.weight")
+            optimizer = torch.optim.Adafactor(model.parameters())
+            with shardkeep.Keeper() as keeper:
+                keeper.track(model=model, optimizer=optimizer)
+                for _ in range(keeper.load(), last):
+                    sum(one.square().sum() for one in model.parameters()).backward()
+                    optimizer.step(), optimizer.zero_grad()
+                if rank == 0:
+                    keeper.save().wait()
+
+        return rank_main
+
+    for last, ranks in enumerate([2, 1, 4], 1):
+        run(ranks, script(last))
+    resumed = shardkeep.read("checkpoints")
+    Path("checkpoints").rename("resumed")
+    run(1, script(3))
+    assert_same(resumed, shardkeep.read("checkpoints"))
+    assert resumed["model/experts.3.scale"] == 3

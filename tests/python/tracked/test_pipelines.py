@@ -1,11 +1,14 @@
 """Stages of a pipeline, which each rank tracks under one name."""
 
+import shutil
+
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import shardkeep
@@ -374,3 +377,102 @@ def test_names_for_modules_that_the_stage_lacks_and_a_list_of_others_are_refused
         assert "names for layer.0, which this stage" in error_of(keeper.track, model=stage)
         assert "is a list, which may have only" in error_of(keeper.track, model=[Tower(), 1])
     assert "takes a module or a PipelineStage" in error_of(shardkeep.stage, "layers")
+
+
+def scheduled_by_layer(cuts, last, as_tensors=False):
+    """Each of a rank's `cuts` has the layers of a stage. Each layer has a group of its own."""
+
+    def script(rank):
+        layers = seeded(lambda: {str(n): nn.Linear(2, 2) for n in range(5)})
+        parts = [nn.ModuleDict({n: layers[n] for n in own}) for own in cuts[rank]]
+        rate = torch.tensor if as_tensors else float
+        optimizers = [
+            torch.optim.SGD(
+                [{"params": m.parameters(), "lr": rate(0.01 + int(n) / 64)} for n, m in p.items()]
+            )
+            for p in parts
+        ]
+        schedulers = [torch.optim.lr_scheduler.LambdaLR(o, lambda s: 0.9**s) for o in optimizers]
+        objects = {"model": parts, "optimizer": optimizers, "scheduler": schedulers}
+        with shardkeep.Keeper() as keeper:
+            keeper.track(**{k: one if len(one) > 1 else one[0] for k, one in objects.items()})
+            for _ in range(keeper.load(), last):
+                for part, optimizer, scheduler in zip(*objects.values(), strict=True):
+                    sum(one.square().sum() for one in part.parameters()).backward()
+                    optimizer.step(), scheduler.step(), optimizer.zero_grad()
+            keeper.save().wait()
+        return {key: one for part in parts for key, one in part.state_dict().items()}
+
+    return merged(run(len(cuts), script))
+
+
+@pytest.mark.parametrize("as_tensors", [False, True])
+def test_a_schedule_by_group_follows_its_weights_wherever_the_stages_are_cut(as_tensors):
+    ring = [
+        [["01"], ["234"]],
+        [["012"], ["34"]],
+        [["0", "34"], ["1", "2"]],
+        [["01234"]],
+        [["0", "4"], ["12", "3"]],
+        [["01"], ["2"], ["34"]],
+    ]
+    for number, cuts in enumerate(ring, 1):
+        weights = scheduled_by_layer(cuts, 2 * number, as_tensors)
+    shutil.rmtree("checkpoints")
+    assert_same(weights, scheduled_by_layer([["01234"]], 2 * len(ring), as_tensors))
+
+
+@pytest.mark.parametrize("rate", [float, torch.tensor])
+def test_stages_at_other_learning_rates_do_not_load_into_one_group(rate):
+    def script(rank):
+        part = cut(seeded(Tower), rank, 2)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=part, optimizer=torch.optim.SGD(part.parameters(), rate(rank + 0.5)))
+            keeper.save().wait()
+
+    run(2, script)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=(whole := Tower()), optimizer=torch.optim.SGD(whole.parameters()))
+        assert "were saved with different options" in error_of(keeper.load)
+
+
+@pytest.mark.parametrize("is_tracked_first", [False, True])
+def test_stages_with_the_very_same_names_are_no_replicas(is_tracked_first):
+    def script(rank):
+        part = seeded(lambda: nn.Linear(2, 2), rank)
+        stages = [] if is_tracked_first else [pipelining.PipelineStage(part, rank, 2, "cpu")]
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=part)
+            stages = stages or [pipelining.PipelineStage(part, rank, 2, "cpu")]
+            return error_of(keeper.save)
+
+    assert all("give their global names with stage()" in one for one in run(2, script))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_zero_redundancy_over_some_ranks_resumes_in_one_process(stages):
+    def script(last):
+        def rank_main(rank):
+            model, kind, options = seeded(Tower), torch.optim.AdamW, {}
+            if dist.get_world_size() > 1:
+                group = dist.init_device_mesh("cpu", (2, 2)).get_group(1)
+                model = cut(model, rank // 2, 2) if stages > 1 else model
+                options = {"optimizer_class": kind, "process_group": group}
+                kind = ZeroRedundancyOptimizer
+            optimizer = kind(list(model.parameters()), lr=0.01, **options)
+            with shardkeep.Keeper() as keeper:
+                keeper.track(model=model, optimizer=optimizer)
+                for _ in range(keeper.load(), last):
+                    sum(one.square().sum() for one in model.parameters()).backward()
+                    optimizer.step(), optimizer.zero_grad()
+                if rank == 0:
+                    keeper.save().wait()
+
+        return rank_main
+
+    for last, ranks in enumerate([4, 4, 1, 4], 1):
+        run(ranks, script(last))
+    resumed = shardkeep.read("checkpoints")
+    shutil.rmtree("checkpoints")
+    run(1, script(4))
+    assert_same(resumed, shardkeep.read("checkpoints"))

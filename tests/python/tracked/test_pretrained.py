@@ -1,5 +1,6 @@
 """Hugging Face folders, read straight into shards and into models with no memory."""
 
+import copy
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
@@ -232,3 +234,22 @@ def test_smollm2_gives_its_logits_from_shards(layout):
         1, lambda _: from_pretrained(folder, dtype=torch.float32)(prompt).logits.detach()
     )
     torch.testing.assert_close(run(3, script, deadline=200)[2], expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("has_whole_config", [True, False])
+def test_stages_that_are_numbered_from_0_export_all_layers(has_whole_config):
+    whole = seeded(lambda: llama(num_hidden_layers=4))
+
+    def script(rank):
+        model = copy.deepcopy(whole)
+        model.model.layers = nn.ModuleList(model.model.layers[2 * rank :][:2])
+        model.config.num_hidden_layers = 4 if has_whole_config else 2
+        names = {f"model.layers.{i}": f"model.layers.{2 * rank + i}" for i in range(2)}
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=shardkeep.stage(model, names))
+            if rank == 0:
+                keeper.export("model", "out")
+
+    run(2, script)
+    assert_same(load_file("out/model.safetensors"), whole.state_dict())
+    assert Path("out/config.json").exists() == has_whole_config

@@ -73,6 +73,17 @@ void check_box(const Declaration& declaration, const char* kind, at::IntArrayRef
                        "; give a number for each global dimension"));
 }
 
+void check_apart(const Declaration& declaration, const ShardBox& one, const ShardBox& other) {
+  for (std::size_t d = 0; d < one.sizes.size(); ++d) {
+    const std::int64_t end =
+        std::min(one.local_offsets[d] + one.sizes[d], other.local_offsets[d] + other.sizes[d]);
+    if (std::max(one.local_offsets[d], other.local_offsets[d]) >= end) return;
+  }
+  throw Error(c10::str("two boxes of ", subject_of(declaration), " overlap in its own memory, at ",
+                       at::IntArrayRef(one.local_offsets), " and ",
+                       at::IntArrayRef(other.local_offsets), "; check their local_offsets"));
+}
+
 }  // namespace
 
 std::optional<Shard> declared_shard(const at::Tensor& tensor) {
@@ -117,6 +128,9 @@ void declare_shard(const at::Tensor& tensor, Declaration declaration) {
   for (const ShardBox& box : boxes) {
     detail::check_box(declaration, "global", box.offsets, box.sizes, shape);
     detail::check_box(declaration, "local", box.local_offsets, box.sizes, local);
+    for (const ShardBox* earlier = boxes.data(); earlier != &box; ++earlier) {
+      detail::check_apart(declaration, *earlier, box);
+    }
   }
   detail::declarations().add(tensor, std::move(declaration));
 }

@@ -31,7 +31,10 @@ PATCHES = {
         "torch.cuda:CUDAGraph.capture_end",
         "torch.cuda:CUDAGraph.replay",
     ],
-    "pipelines": ["torch.distributed.pipelining.schedules:PipelineSchedule*.step"],
+    "pipelines": [
+        "torch.distributed.pipelining.schedules:PipelineSchedule*.step",
+        "torch.distributed.pipelining.stage:_PipelineStageBase.__init__",
+    ],
     "new optimizers": ["torch.optim:Optimizer.__init__"],
     "uneven inputs": ["torch.distributed.algorithms.join:Join.__exit__"],
     "skipped steps": ["torch.amp:GradScaler.step"],

@@ -3,6 +3,7 @@
 They say it in the attributes of torch's CheckpointableTensor, so DCP takes them too.
 """
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -38,7 +39,7 @@ def declare_shard(
         The same tensor.
 
     Raises:
-        RefusedError: A box lies outside either tensor.
+        RefusedError: A box lies outside either tensor, or two overlap in this one.
 
     Example:
         shardkeep.declare_shard(layer.weight, (4096, 1024), (1024 * tp_rank, 0))
@@ -58,6 +59,13 @@ def declare_shard(
     if hasattr(tensor, "device_mesh"):
         raise RefusedError("declare_shard() takes a plain tensor; a DTensor says where it lies")
     _check_boxes(name or "the tensor", tensor, whole, given)
+    for one, other in itertools.combinations(given, 2):
+        if _overlap_locally(one, other):
+            raise RefusedError(
+                f"two boxes of {name or 'the tensor'} overlap in its own memory, at "
+                f"{list(one.local_offsets)} and {list(other.local_offsets)}; check their "
+                "local_offsets"
+            )
     own: Any = tensor
     own.global_shape, own.global_name = whole, name
     own.global_offsets, own.local_sizes, own.local_offsets = zip(*given, strict=True)
@@ -66,6 +74,13 @@ def declare_shard(
 
 def is_declared(tensor: object) -> bool:
     return hasattr(tensor, MARK) and hasattr(tensor, "global_shape")
+
+
+def is_whole(tensor: Any) -> bool:
+    """Whether its declaration gives it no more than a name."""
+    if not is_declared(tensor) or tuple(tensor.global_shape) != tensor.shape:
+        return False
+    return not shard_of("a tensor", tensor).boxes
 
 
 def name_of(tensor: object) -> str | None:
@@ -98,6 +113,11 @@ def _check_boxes(
                     f"{name} is declared to hold {list(sizes)} at {list(at)}, which lies outside "
                     f"its {kind} shape, {list(room)}; give a number for each global dimension"
                 )
+
+
+def _overlap_locally(one: Box, other: Box) -> bool:
+    sides = zip(one.local_offsets, one.sizes, other.local_offsets, other.sizes, strict=True)
+    return all(max(a, b) < min(a + m, b + n) for a, m, b, n in sides)
 
 
 def _with_leading_ones(tensor: torch.Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:

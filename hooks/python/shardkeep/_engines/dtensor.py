@@ -40,6 +40,11 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return not (is_everywhere and all(one.is_replicate() for one in tensor.placements))
 
 
+def is_cut(tensor: torch.Tensor) -> bool:
+    """Whether it is sharded, and not just held whole by only some ranks."""
+    return is_sharded(tensor) and not declared.is_whole(tensor)
+
+
 def is_on_submesh(tensor: torch.Tensor) -> bool:
     """Whether ranks outside its mesh may have a tensor of the same name."""
     return isinstance(tensor, DTensor) and not _has_all_ranks(tensor.device_mesh)

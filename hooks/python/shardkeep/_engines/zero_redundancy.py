@@ -22,13 +22,13 @@ def inner_optimizer(name: str, optimizer: Any) -> torch.optim.Optimizer | None:
             f"'{name}' steps inside backward (overlap_with_ddp), which is not supported; set that "
             "to False"
         )
-    if optimizer.world_size != dist.get_world_size():
-        raise RefusedError(
-            f"'{name}' is sharded over only some ranks, which is not supported; shard it over the "
-            "whole world size"
-        )
     inner: torch.optim.Optimizer = optimizer.optim
     return inner
+
+
+def is_on_subgroup(optimizer: Any) -> bool:
+    """Whether ranks of other groups may own the same weights, or other parts of the model."""
+    return bool(optimizer.world_size != dist.get_world_size())
 
 
 def pass_on_settings(optimizer: Any) -> None:

@@ -5,6 +5,7 @@ have begun the step, after which no save point lies.
 """
 
 import functools
+import gc
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardkeep._compat import c10d
 from shardkeep._compat.internals import known_internals
 from shardkeep._compat.patching import patch
 from shardkeep._gate import calls, gate, groups
+from shardkeep._tracked.models import naming
 
 _SCHEDULES = "torch.distributed.pipelining.schedules"
 _CALL = calls.Call("a pipeline's step")
@@ -47,6 +49,14 @@ def install_patches() -> None:
 def _patch_schedules() -> None:
     for kind in ("PipelineScheduleSingle", "PipelineScheduleMulti"):
         patch(f"{_SCHEDULES}:{kind}.step", _around_step)
+    patch("torch.distributed.pipelining.stage:_PipelineStageBase.__init__", _around_new_stage)
+    for one in filter(naming.is_pipeline_stage, gc.get_objects()):
+        naming.note_pipeline_stage(one)
+
+
+def _around_new_stage(original: Any, stage: Any, *args: Any, **kwargs: Any) -> None:
+    original(stage, *args, **kwargs)
+    naming.note_pipeline_stage(stage)
 
 
 def _around_step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,9 @@ from shardkeep._core.offer import Offer
 from shardkeep._ffi.abi import Part, Repair
 from shardkeep._tracked.export.layout import Layout
 
+# Where a parameter group was saved: the part of its optimizer, or "", and its number there.
+Home = tuple[str, int]
+
 
 @dataclass
 class Restoration:
@@ -29,6 +32,8 @@ class Loading:
     widened: set[Hashable] = field(default_factory=set)
     # By the identity of an optimizer's param_groups: the stored group of each.
     group_pairs: dict[int, dict[int, int]] = field(default_factory=dict)
+    # Likewise, if the layout divides the groups otherwise than the saved one did.
+    group_homes: dict[int, dict[int, Home]] = field(default_factory=dict)
     schedulers: set[str] = field(default_factory=set)  # the classes of those that are tracked
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # once all have finished
     undo: list[Callable[[], None]] = field(default_factory=list)  # if the load fails

@@ -23,8 +23,15 @@ from shardkeep._tracked.models.ties import Ties
 from shardkeep._tracked.optimizers import masters
 from shardkeep._tracked.optimizers.optimizer import TrackedOptimizer
 from shardkeep._tracked.random_streams import TrackedStreams
-from shardkeep._tracked.several import Schedulers, Several
-from shardkeep._tracked.stateful import PerRank, TrackedByStage, TrackedPerRank, TrackedStateful
+from shardkeep._tracked.schedules import Schedulers
+from shardkeep._tracked.several import Several
+from shardkeep._tracked.stateful import (
+    PerRank,
+    TrackedByStage,
+    TrackedPerRank,
+    TrackedScheduler,
+    TrackedStateful,
+)
 from shardkeep.errors import RefusedError
 
 # These have a position in the data, which moves on as soon as a peer fetches its next batch.
@@ -145,6 +152,9 @@ class Registry:
     def _has_stages(self) -> bool:
         return any(model.structure.is_split for model in self._models)
 
+    def _part_of(self, optimizer: Any) -> str | None:
+        return next((one.part() for one in self._optimizers if one.optimizer is optimizer), None)
+
     def _note_ties(self) -> None:
         ties = Ties({one.name: one.structure for one in self.models() if not one.look().is_split})
         for model in self.models():
@@ -213,12 +223,12 @@ class Registry:
         if isinstance(one, torch.nn.Module):
             return TrackedModel(name, one)
         if isinstance(one, torch.optim.lr_scheduler.LRScheduler | Schedulers):
-            return TrackedByStage(name, one, self._has_stages)
+            return TrackedScheduler(name, one, self._has_stages, self._part_of)
         return TrackedStateful(name, one)
 
     def _wrap_several(self, name: str, given: Sequence[Any]) -> Tracked:
         if all(isinstance(one, torch.optim.lr_scheduler.LRScheduler) for one in given):
-            return self._wrap(name, Schedulers(given))
+            return self._wrap(name, Schedulers(given, lambda one: bool(self._part_of(one))))
         if all(map(_is_model, given)):
             stages = (one if isinstance(one, Stage) else naming.stage(one) for one in given)
             return Several(name, [self._wrap(name, one) for one in stages])

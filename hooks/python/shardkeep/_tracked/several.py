@@ -1,4 +1,4 @@
-"""A list of a rank's stages, or of their optimizers or schedulers, as one tracked object."""
+"""A list of a rank's stages, or of their optimizers, as one tracked object."""
 
 import copy
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ from shardkeep._core.offer import Offer
 from shardkeep._ffi.abi import Part, Repair
 from shardkeep._tracked.base import Loading, Restoration, Tracked
 from shardkeep._tracked.export.layout import Layout
-from shardkeep.errors import MismatchError
 
 
 class Several(Tracked):
@@ -57,26 +56,3 @@ def _joined(descriptions: list[Description]) -> Description:
     for other in others:
         first.absorb(other)
     return first
-
-
-class Schedulers:
-    """Those of several optimizers. Equal states are stored once, so any number can load them."""
-
-    def __init__(self, schedulers: Sequence[Any]) -> None:
-        self._schedulers = schedulers
-        self.optimizer = schedulers[0].optimizer
-
-    def state_dict(self) -> Any:
-        first, *others = states = [one.state_dict() for one in self._schedulers]
-        return first if all(repr(one) == repr(first) for one in others) else states
-
-    def load_state_dict(self, state: Any) -> None:
-        states = state if isinstance(state, list) else [state] * len(self._schedulers)
-        if len(states) != len(self._schedulers):
-            raise MismatchError(
-                f"the checkpoint has {len(states)} different schedulers for a rank that now has "
-                f"{len(self._schedulers)}; resume on the same stages, or leave them out with "
-                "load(only=[...])"
-            )
-        for scheduler, own in zip(self._schedulers, states, strict=True):
-            scheduler.load_state_dict(copy.deepcopy(own))

@@ -16,6 +16,7 @@ from shardkeep._engines import declared
 from shardkeep._engines.dtensor import DTensor, is_sharded
 from shardkeep._engines.wrappers import optimizers_within
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
+from shardkeep._tracked import schedules
 from shardkeep._tracked.base import (
     Loading,
     Restoration,
@@ -24,7 +25,6 @@ from shardkeep._tracked.base import (
 from shardkeep._tracked.changes.marks import Marks
 from shardkeep._tracked.import_notes import UNKNOWN_SCHEDULER, Notes, unflatten
 from shardkeep._tracked.models.extras import read_state_dict, reading_safely
-from shardkeep._tracked.schedules import regroup
 from shardkeep._tracked.slow_copies import CopyTimer
 from shardkeep._tracked.trees import Reader, add_tree, whole_tree
 from shardkeep._tree import Context, tensors_in
@@ -124,13 +124,15 @@ class TrackedStateful(Tracked):
         notes = Notes.of(offer)
         if notes.of_engine:
             loading.schedulers.add(UNKNOWN_SCHEDULER)
+        schedules.check_count(offer, self._stateful)
         now = self._read()
         state = Reader(offer, destination).prepare(self.name, now, self._context, place)
 
         def finish(_: Repair) -> None:
             stored = unflatten(state(), now) if notes.flattened else state()
+            stored = schedules.regroup(self._stateful, stored, now, offer, loading)
             with _sharding_new_state(self._stateful):
-                self._stateful.load_state_dict(regroup(self._stateful, stored, now, loading))
+                self._stateful.load_state_dict(stored)
 
         return Restoration(destination, finish)
 
@@ -157,6 +159,27 @@ class TrackedByStage(TrackedStateful):
             return super().describe(parts, kept)
         description = Description(self.name, Kind.OTHER)
         add_tree(description, self.name, self._read(), Spread.LOCAL, self._context)
+        return description
+
+
+class TrackedScheduler(TrackedByStage):
+    """`part_of` gives the part that an optimizer is, if it is one."""
+
+    def __init__(
+        self,
+        name: str,
+        stateful: Any,
+        has_stages: Callable[[], bool],
+        part_of: Callable[[Any], str | None],
+    ) -> None:
+        super().__init__(name, stateful, has_stages)
+        self._part_of = part_of
+
+    def describe(self, parts: Part, kept: Any) -> Description:
+        description = super().describe(parts, kept)
+        for one in schedules.members_of(self._stateful) if Part.STEADY in parts else ():
+            if part := self._part_of(getattr(one, "optimizer", None)):
+                description.add_value(self.name + part, schedules.encode_lists(one), Spread.SHARDED)
         return description
 
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardkeep._engines import declared
 from shardkeep._engines.fsdp2 import Fsdp2
 from shardkeep._tracked.models.structure import ModelStructure
 
@@ -38,7 +39,9 @@ def device_for(structure: ModelStructure) -> torch.device:
 
 def _move(structure: ModelStructure, tensors: list[torch.Tensor], device: torch.device) -> None:
     for tensor in tensors:
-        moved = torch.empty_like(tensor, device=device)
+        # No load fills the padding between declared boxes.
+        make = torch.zeros_like if declared.is_declared(tensor) else torch.empty_like
+        moved = make(tensor, device=device)
         if isinstance(tensor, nn.Parameter):
             moved = nn.Parameter(moved, tensor.requires_grad)
         vars(moved).update(vars(tensor))

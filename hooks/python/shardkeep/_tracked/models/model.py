@@ -29,7 +29,7 @@ from shardkeep._tracked.export.layout import Layout
 from shardkeep._tracked.export.libraries import LayoutFinder
 from shardkeep._tracked.import_notes import Notes
 from shardkeep._tracked.memo import DescriptionMemo
-from shardkeep._tracked.models import meta, outlines
+from shardkeep._tracked.models import meta, naming, outlines
 from shardkeep._tracked.models.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
 from shardkeep._tracked.models.fingerprints import Fingerprints
@@ -84,8 +84,8 @@ class TrackedModel(Tracked):
         self._whole: tuple[ModelStructure, ModelStructure | None] | None = None
 
     def look(self) -> ModelStructure:
-        is_now_split = not (self._stage or self.structure.is_split) and self.is_found_split(
-            self.name
+        is_now_split = not (self._stage or self.structure.is_split) and (
+            self.module in naming.in_pipelines or self.is_found_split(self.name)
         )
         if is_now_split:
             self._stage = Stage(self.module)

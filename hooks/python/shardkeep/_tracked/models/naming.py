@@ -1,13 +1,19 @@
 """The names that a part of a model has in the whole."""
 
+import itertools
 import sys
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from shardkeep._engines import wrappers
 from shardkeep.errors import RefusedError
+
+# Even if all ranks' have the same names, these are no replicas.
+in_pipelines: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -18,12 +24,29 @@ class Stage:
     _index: int | None = None  # in its pipeline, if that is known
 
     def _name_of(self, key: str) -> str:
-        """Of a tensor or a module. The longest of the given paths that it begins with counts."""
-        parts = key.split(".") if key else []
-        for length in range(len(parts), -1, -1) if self._names else ():
-            if (name := self._names.get(".".join(parts[:length]))) is not None:
-                return ".".join(filter(None, [name, *parts[length:]]))
-        return key
+        """Of a tensor or a module."""
+        name = renamed(key, self._names)
+        return key if name is None else name
+
+
+def renamed(key: str, paths: Mapping[str, str]) -> str | None:
+    """The longest of the paths that it begins with counts."""
+    parts = key.split(".") if key else []
+    for length in range(len(parts), -1, -1) if paths else ():
+        if (name := paths.get(".".join(parts[:length]))) is not None:
+            return ".".join(filter(None, [name, *parts[length:]]))
+    return None
+
+
+def moved_modules(names: Mapping[str, str]) -> dict[str, str]:
+    """The paths in which weights' keys and their names differ."""
+    paths = {}
+    for key, name in names.items():
+        own, whole = key.split("."), name.split(".")
+        same = len([*itertools.takewhile(bool, map(str.__eq__, own[::-1], whole[::-1]))])
+        if 0 < same < len(own):
+            paths[".".join(own[:-same])] = ".".join(whole[:-same])
+    return paths
 
 
 def stage(
@@ -60,4 +83,9 @@ def stage(
 
 def is_pipeline_stage(one: object) -> bool:
     stages = sys.modules.get("torch.distributed.pipelining.stage")
-    return isinstance(one, getattr(stages, "_PipelineStageBase", ()))
+    return issubclass(type(one), getattr(stages, "_PipelineStageBase", ()))
+
+
+def note_pipeline_stage(one: Any) -> None:
+    if getattr(one, "num_stages", 1) > 1:
+        in_pipelines.update(wrappers.layers(one.submod))

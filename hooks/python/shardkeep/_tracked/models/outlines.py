@@ -6,7 +6,6 @@ job, as with torch's gather_object(), and no file ever has them.
 
 import functools
 import io
-import itertools
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -30,7 +29,7 @@ def add_to(description: Description, structure: ModelStructure) -> None:
         structure, structure.modules[0], functools.partial(placeholder, structure)
     ).copies
     twins = {prefix: copies[live] for prefix, live in structure.by_prefix.items()}
-    modules = {_global_path(structure, prefix[:-1]): twin for prefix, twin in twins.items()}
+    modules = {structure.path_of(prefix[:-1]): twin for prefix, twin in twins.items()}
     file = io.BytesIO()
     try:
         _Pickler(file).dump((structure.stage._index, modules))
@@ -98,17 +97,6 @@ def _link(candidates: dict[str, list[nn.Module]]) -> nn.Module:
                 sorted(module._modules.items(), key=lambda x: int(x[0]))
             )
     return chosen[""]
-
-
-def _global_path(structure: ModelStructure, path: str) -> str:
-    """A weight that is declared under another name takes its modules with it."""
-    for key, name in structure.declared_names.items():
-        own, whole = key.split("."), name.split(".")
-        same = len([*itertools.takewhile(bool, map(str.__eq__, own[::-1], whole[::-1]))])
-        here, there = (".".join(parts[: len(parts) - same]) for parts in (own, whole))
-        if same and here and f"{path}.".startswith(f"{here}."):
-            return there + path.removeprefix(here)
-    return structure.stage._name_of(path)
 
 
 def _refusal(name: str, why: str) -> RefusedError:

@@ -18,6 +18,7 @@ from shardkeep._engines.pieces import Stepped
 from shardkeep._engines.registry import ENGINES, find_engines
 from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._tracked.changes.watch import Watch
+from shardkeep._tracked.models import naming
 from shardkeep._tracked.models.naming import Stage
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
@@ -63,6 +64,10 @@ class ModelStructure:
         self.is_split = bool(stage) or any(map(declared.is_declared, tensors.values()))
         self.stage = stage or Stage(root)
         self.declared_names = {k: n for k, one in tensors.items() if (n := declared.name_of(one))}
+        self._moved_modules = naming.moved_modules(self.declared_names)
+        self._moved_whole = naming.moved_modules(
+            {k: name for k, name in self.declared_names.items() if declared.is_whole(tensors[k])}
+        )
         by_library = getattr(self.modules[0], "all_tied_weights_keys", None) if stage else None
         self._tied: dict[str, str] = {**(by_library or {}), **self.stage._tied}
         # Those that no calling rank can stand in for.
@@ -82,16 +87,17 @@ class ModelStructure:
         )
 
     def name_of(self, key: str) -> str:
-        return self.declared_names.get(key) or self.stage._name_of(key)
+        """A whole weight that is declared under another name takes its module's others along."""
+        name = self.declared_names.get(key) or naming.renamed(key, self._moved_whole)
+        return name or self.stage._name_of(key)
+
+    def path_of(self, module_path: str) -> str:
+        return naming.renamed(module_path, self._moved_modules) or self.stage._name_of(module_path)
 
     def stored_name(self, key: str) -> str:
         """Of a weight, which is another's if they are tied."""
         name = self.name_of(self.first_keys[self.weights[key].identity()])
         return self._tied.get(name, name)
-
-    @functools.cached_property
-    def is_renamed(self) -> bool:
-        return bool(self.declared_names or self.stage._names)
 
     @functools.cached_property
     def names_hash(self) -> int:

@@ -149,7 +149,7 @@ class TrackedOptimizer(Tracked):
             )
             restoration = load.prepare(names, self._settings(layout), loading)
         if numbers is not None:
-            loading.group_pairs[id(self.optimizer.param_groups)] = numbers
+            loading.group_homes[id(self.optimizer.param_groups)] = numbers
 
         def finish(repairs: Repair) -> None:
             optimizer_groups.add(self.optimizer, added)
@@ -169,6 +169,11 @@ class TrackedOptimizer(Tracked):
         states = {key: whole(offer.value(f"{self.name}/{key}")) for key in keys}
         return {"state": {key: s for key, s in states.items() if s}, "param_groups": groups}
 
+    def part(self) -> str | None:
+        """What follows its name in that of its settings, if it is one of several."""
+        layout = self._layout()
+        return split_groups.name_of_part("", layout) if layout.is_split else None
+
     def warn_if_it_trains_nothing(self) -> None:
         """After a step. An engine may have replaced the parameters that it was made with."""
         if self.engine or _has_gradients(self.parameters()) or self._layout().models:
@@ -183,6 +188,9 @@ class TrackedOptimizer(Tracked):
     def _add_settings(self, description: Description, layout: Layout) -> None:
         name = split_groups.name_of_part(self.name, layout) if layout.is_split else self.name
         add_tree(description, name, self._settings(layout), Spread.REPLICATED, layout.context)
+        scalars = split_groups.scalars_of(self.optimizer.param_groups) if layout.is_split else []
+        if any(scalars):
+            description.add_value(f"{name}/{split_groups.SCALARS}", scalars, Spread.SHARDED)
         # A script may cast its model for a save. The lowest caller's value counts.
         dtypes = self._dtypes if self._dtypes == layout.dtypes() else None
         description.add_value(f"{name}/{optimizer_settings.DTYPES}", dtypes, Spread.SHARDED)
@@ -254,7 +262,10 @@ class TrackedOptimizer(Tracked):
         return [grad for engine in engines for grad in engine.gradients()]
 
     def _new_layout(self) -> Layout:
-        layout = Layout(self.name, self.optimizer, self.engine, self._models(), bool(self.siblings))
+        is_part = bool(self.siblings) or (
+            self.is_zero and zero_redundancy.is_on_subgroup(self.optimizer)
+        )
+        layout = Layout(self.name, self.optimizer, self.engine, self._models(), is_part)
         self._watch = StateWatch(self.name, layout.flat_shards, self.is_zero or layout.is_split)
         if self.is_zero and layout.flat_shards:
             raise RefusedError(
@@ -369,10 +380,11 @@ class TrackedOptimizer(Tracked):
             name, like = names[one.weight], one.tensor if state else None
             if layout.keys[one.weight].startswith(UNNAMED):
                 description.add_tensor(name, one.tensor)
-            if self.is_zero:
-                if id(one.tensor) in owned:
-                    add_tree(description, name, state, Spread.SHARDED, context, like)
-            elif dtensor.is_sharded(one.tensor):
+            if self.is_zero and id(one.tensor) not in owned:
+                continue
+            if self.is_zero and not layout.is_split:
+                add_tree(description, name, state, Spread.SHARDED, context, like)
+            elif dtensor.is_cut(one.tensor):
                 suffix = optimizer_state.suffix_of(times, name)
                 optimizer_state.add_beside_shard(
                     description, name, one.tensor, state, context, suffix

@@ -27,7 +27,7 @@ def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states:
     # Adafactor takes a flat tensor for a vector, and keeps other state than for its weights.
     if type(optimizer).__name__ == "Adafactor" and any(one.slots for one in stepped):
         return False
-    if is_narrow and any(one.slots or dtensor.is_sharded(one.tensor) for one in stepped):
+    if is_narrow and any(one.slots or dtensor.is_cut(one.tensor) for one in stepped):
         return False
     if any(_is_quantized_on_some_ranks(optimizer, one.tensor) for one in stepped):
         return False
@@ -95,7 +95,7 @@ def _is_elementwise(parameter: torch.Tensor, state: Any) -> bool:
 
     Narrow ones are quantized, and mean nothing without scales that are by block or by shard.
     """
-    if not dtensor.is_sharded(parameter):
+    if not dtensor.is_cut(parameter):
         return True
     tensors = list(_tree.tensors_in(state))
     for local in filter(subclasses.is_subclass, dtensor.locals_of(tensors)):
@@ -169,7 +169,8 @@ class Placer:
         self._suffix = suffix
         if torch.nn.parameter.is_lazy(parameter):
             parameter = torch.empty(())
-        self._shard = dtensor.shard_of("a parameter", parameter)
+        is_cut = dtensor.is_cut(parameter)
+        self._shard = dtensor.shard_of("a parameter", parameter) if is_cut else None
         self._parameter = parameter if isinstance(parameter, DTensor) else parameter.detach()
 
     def __call__(self, name: str, node: dict[str, Any], stored: Stored, live: Any) -> torch.Tensor:
@@ -207,7 +208,8 @@ class Placer:
         elif Stored(stored.dtype, tuple(like.shape)).fits(live) and type(live) is type(like):
             tensor = live
         else:
-            tensor = torch.empty_like(like, dtype=stored.dtype)
+            make = torch.zeros_like if shard and shard.boxes else torch.empty_like  # for padding
+            tensor = make(like, dtype=stored.dtype)
         self._destination.add_piece(
             name, Piece(tensor, shard) if shard else dtensor.piece_of(name, tensor)
         )
@@ -217,7 +219,7 @@ class Placer:
         """Either the state or its weight is quantized."""
         local, shard = piece
         if not stored.outline:
-            tensor = torch.empty(local.shape, dtype=stored.dtype, device=local.device)
+            tensor = torch.zeros(local.shape, dtype=stored.dtype, device=local.device)
         elif shard and local.numel() == 0:
             return self._like_parameter(local.new_zeros(local.shape))
         elif shard:

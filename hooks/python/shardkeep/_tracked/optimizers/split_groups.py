@@ -9,14 +9,18 @@ import zlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch
+
 from shardkeep import _tree
 from shardkeep._core.names import list_some
 from shardkeep._core.offer import Offer
+from shardkeep._tracked.base import Home
 from shardkeep._tracked.optimizers.optimizer_layout import Layout
 from shardkeep._tracked.optimizers.optimizer_settings import DTYPES
 from shardkeep.errors import MismatchError
 
-_KEY = "@groups"
+KEY = "@groups"
+SCALARS = "@scalars"
 
 Node = dict[str, Any]
 
@@ -24,15 +28,31 @@ Node = dict[str, Any]
 def name_of_part(name: str, layout: Layout) -> str:
     """The same on the ranks that step the same weights."""
     text = json.dumps(layout.group_keys).encode()
-    return f"{name}/{_KEY}/{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+    return f"{name}/{KEY}/{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
+
+
+def scalars_of(groups: list[Node]) -> list[dict[str, float]]:
+    """The options that are tensors, which a load must compare before it has read any."""
+    return [
+        {
+            key: one.item()
+            for key, one in group.items()
+            if isinstance(one, torch.Tensor) and one.is_cpu and one.numel() == 1
+        }
+        for group in groups
+    ]
 
 
 def parts_of(offer: Offer) -> dict[str, Node]:
-    start = f"{offer.name}/{_KEY}/"
-    is_part = (
-        name for name in offer.values if name.startswith(start) and not name.endswith(DTYPES)
-    )
-    return {name: offer.values[name] for name in is_part} or {offer.name: offer.value(offer.name)}
+    start = f"{offer.name}/{KEY}/"
+    names = [n for n in offer.values if n.startswith(start) and "/" not in n.removeprefix(start)]
+    parts = {name: copy.deepcopy(offer.values[name]) for name in names}
+    for name, part in parts.items():
+        scalars = offer.values.get(f"{name}/{SCALARS}", ())
+        for group, numbers in zip(part["param_groups"], scalars, strict=False):
+            for key, number in numbers.items():
+                group[key]["value"] = number
+    return parts or {offer.name: offer.value(offer.name)}
 
 
 def joined(offer: Offer) -> list[Node]:
@@ -66,8 +86,8 @@ def _by_options(groups: Iterable[tuple[str, list[str]]]) -> set[frozenset[str]]:
 
 def fitted(
     offer: Offer, layout: Layout, stepped_by_others: Collection[str]
-) -> tuple[Offer, dict[int, int]]:
-    """The same, as if this very optimizer had saved it, and the number that each group had."""
+) -> tuple[Offer, dict[int, Home]]:
+    """The same, as if this very optimizer had saved it, and where each group was."""
     parts = parts_of(offer)
     homes = {
         key: (name, group, number)
@@ -91,7 +111,8 @@ def fitted(
                 "saving job did"
             )
         if keys and keys[0] in homes:
-            numbers[number] = homes[keys[0]][2]
+            part, _, place = homes[keys[0]]
+            numbers[number] = part.removeprefix(offer.name), place
         spare = parts[nearest]["param_groups"]
         source = found[0] if found else spare[min(number, len(spare) - 1)]
         groups.append(source | {"params": [k for k in keys if k in homes] + others * (not number)})
@@ -110,5 +131,8 @@ def fitted(
 
 def _options_of(group: Node) -> str:
     """A learning rate may be a tensor, which has another name in each part."""
-    options = {k: v for k, v in group.items() if not (isinstance(v, dict) and "$tensor" in v)}
+    options = {
+        key: one.get("value") if isinstance(one, dict) and "$tensor" in one else one
+        for key, one in group.items()
+    }
     return json.dumps(options | {"params": None}, sort_keys=True)

@@ -27,11 +27,20 @@ Constants = dict[tuple[str, str], torch.Tensor]  # by their module's prefix, and
 def whole_twin(structure: ModelStructure) -> Any:
     """Of a split model, on the meta device. None unless its config tells of all its parts."""
     root = structure.modules[0]
-    if structure.is_renamed or configs.library_of(root) != "transformers":
+    if structure.declared_names or configs.library_of(root) != "transformers":
         return None
     twin = conversions.on_meta(root)
     dtypes = (one.dtype for one in structure.tensors() if one.is_floating_point())
-    return twin.to(next(dtypes, None)) if twin.state_dict().keys() >= {*structure.keys} else None
+    if not twin.state_dict().keys() >= {*map(structure.name_of, structure.keys)}:
+        return None
+    # A stage that numbers its layers from 0 may have been built from a config with only those.
+    lists = {path.rpartition(".")[0] for path in structure.stage._names if path[-1:].isdigit()}
+    theirs = dict(twin.named_modules())
+    for path in lists:
+        own = structure.by_prefix[f"{path}." if path else ""]
+        if len(theirs.get(path, own)._modules) <= len(own._modules):
+            return None
+    return twin.to(next(dtypes, None))
 
 
 def convert(offer: Offer, destination: Description, structure: ModelStructure) -> Collection[str]:
