@@ -13,7 +13,7 @@ from shardkeep._compat.patching import PATCHES
 from shardkeep._compat.private_names import PRIVATE_NAMES
 from training import Job
 
-OF_FRAMEWORKS = {"Accelerator", "DeepSpeed", "Trainer"}
+OF_FRAMEWORKS = {"Accelerator", "DeepSpeed", "Trainer", "from_pretrained"}
 
 
 def assert_all_are_there(features):

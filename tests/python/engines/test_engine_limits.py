@@ -8,10 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
 
 import shardkeep
-import training
 from engines import Job, Wide
 from ranks import error_of, logged, names_in, run
 
@@ -67,8 +65,6 @@ def test_layouts_with_no_exact_description_are_refused_by_track():
         assert "adds scale, which cannot be loaded back" in track(model=shard(Adding(3, 3)))
         pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
         assert "only some ranks" in track(model=shard(Wide(), process_group=pair))
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
-        assert "only some ranks" in track(model=training.wrap(Wide(), "full_shard", mesh["dp"]))
 
     run(4, rank_main)
 

@@ -534,3 +534,32 @@ def test_a_rate_that_stays_as_it_was_is_not_announced():
     assert "which was 0.005, will be 0.0025 after" in warnings["falling"]
     assert warnings["constant"] == warnings["warmed up"] == ""
     assert "2 times for each optimizer step, and not 1. To follow" in warnings["later"]
+
+
+def test_a_pass_that_python_collects_during_the_next_leaves_its_place_alone():
+    def start():
+        accelerator = make_accelerator("local")
+        model = torch.nn.Linear(1, 1)
+        loader = torch.utils.data.DataLoader(torch.arange(4.0).unsqueeze(1))
+        return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)
+
+    def saving(rank):
+        accelerator, model, optimizer, loader = start()
+        passes = []
+        for count in (4, 2):
+            passes.append(iter(loader))
+            for number in range(count):
+                batch = next(passes[-1])
+                if len(passes) == 2 and number == 1:
+                    passes[0].close()
+                model(batch).sum().backward()
+                optimizer.step(), optimizer.zero_grad()
+        accelerator.save_state("saved")
+
+    def resuming(rank):
+        accelerator, _, _, loader = start()
+        accelerator.load_state("saved")
+        return [batch.item() for batch in loader]
+
+    run(1, saving)
+    assert run(1, resuming) == [[2, 3]]

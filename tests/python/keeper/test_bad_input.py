@@ -277,7 +277,7 @@ def test_weights_in_another_dtype_are_cast_with_a_warning(caplog):
         (lambda: Box(a=[object()]), "thing/a/0 is a object, which cannot be saved without pickle"),
         (lambda: Box(a=nn.ReLU()), "thing/a is a ReLU, which cannot be saved"),
         (lambda: Box(a=torch.ones(1, dtype=torch.complex128)), "thing/a is torch.complex128"),
-        (lambda: nn.Linear(1, 1, device="meta"), "thing/weight is on the meta device"),
+        (lambda: Box(a=torch.ones(1, device="meta")), "thing/a is on the meta device"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_when_it_is_tracked(make, expected):

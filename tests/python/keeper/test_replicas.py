@@ -16,19 +16,18 @@ def backward(model, step):
     model(batch(step, "ddp")).square().mean().backward()
 
 
-def test_stages_under_one_name_are_refused_by_a_save_on_any_rank():
+def test_stages_under_one_name_are_saved_whole_by_any_rank():
     def script(rank):
         with shardkeep.Keeper() as keeper:
-            keeper.track(model=nn.ModuleDict({f"layer{rank}": nn.Linear(3, 3)}))
+            keeper.track(model=nn.ModuleDict({f"layer{rank}": nn.Linear(3, 3, bias=False)}))
             if rank == 1:
-                return error_of(keeper.save)
+                keeper.save()
 
-    assert "other names or shapes on rank 0 than on rank 1" in run(2, script)[1]
-    assert names_in() == []
+    run(2, script)
+    assert sorted(shardkeep.read("checkpoints")) == ["model/layer0.weight", "model/layer1.weight"]
 
 
 DIFFERENCES = {
-    "names": (lambda rank: nn.ModuleDict({f"layer{rank}": Net()}), "has layer0.first.bias where"),
     "shapes": (lambda rank: nn.Linear(5, 2 + rank), "rank 0 and rank 1 differ at bias"),
     "values": (lambda rank: seeded(Net, rank), "rank 0 and rank 1 differ at first.bias"),
 }

@@ -35,9 +35,10 @@ def blocks(wanted):
 
 def test_no_block_is_of_a_language_that_nothing_checks():
     languages = [language for page in PAGES for language, _, _ in blocks_of(page)]
-    checked = {"bash", "cmake", "console", "cpp", "python", "sh", "text", "toml", "yaml"}
+    checked = {"bash", "c", "cmake", "console", "cpp", "python", "sh", "text", "toml", "yaml"}
     assert set(languages) == checked
-    assert languages.count("cpp") == 1  # tests/installed builds it
+    # tests/installed builds these.
+    assert (languages.count("c"), languages.count("cpp")) == (1, 2)
 
 
 @pytest.mark.parametrize("code", blocks("python"))

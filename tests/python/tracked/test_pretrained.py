@@ -1,6 +1,7 @@
 """Hugging Face folders, read straight into shards and into models with no memory."""
 
 import copy
+import ctypes
 import json
 import os
 import subprocess
@@ -188,10 +189,12 @@ def test_neither_a_load_nor_an_import_holds_the_model():
         with shardkeep.Keeper() as keeper:
             keeper.track(model=model)
             load(on_meta(llama), "small")  # which imports what a load needs
+            ctypes.CDLL(None).malloc_trim(0)  # or the weights may fit in what earlier tests freed
             return peak_growth(lambda: keeper.load("hf", only=["model"]))
 
     llama().save_pretrained("small")
-    assert all(96 <= growth < 96 + 32 for growth in run(2, script))
+    for growth in run(2, script):
+        assert 96 <= growth < 96 + 32
 
     def peak_of(folder):
         command = [Path(sys.executable).with_name("shardkeep"), "import", folder, f"{folder}-out"]

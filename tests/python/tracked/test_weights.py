@@ -131,10 +131,18 @@ def test_an_uninitialised_buffer_that_is_too_large_to_be_stored_is_refused():
     assert "compute them before the load: table" in error_of(move, saved, fresh)
 
 
-def test_a_buffer_that_no_load_would_give_memory_is_refused():
-    fresh = llama()
+def test_a_buffer_that_no_load_would_give_memory_is_computed_by_its_library_or_refused():
+    saved, fresh = llama(), llama()
     fresh.model.rotary_emb.to("meta")
-    assert "model.rotary_emb.inv_freq" in error_of(move, llama(), fresh)
+    move(saved, fresh)
+    assert torch.equal(fresh.model.rotary_emb.inv_freq, saved.model.rotary_emb.inv_freq)
+
+    def with_table(device):
+        module = nn.Linear(2, 2)
+        module.register_buffer("table", torch.ones(2, device=device), persistent=False)
+        return module
+
+    assert "table" in error_of(move, with_table("cpu"), with_table("meta"))
 
 
 def test_a_cache_in_a_non_persistent_buffer_is_not_warned_of(caplog):

@@ -32,7 +32,8 @@ PATCHES = {
         "torch.cuda:CUDAGraph.replay",
     ],
     "pipelines": [
-        "torch.distributed.pipelining.schedules:PipelineSchedule*.step",
+        "torch.distributed.pipelining.schedules:PipelineScheduleSingle.step",
+        "torch.distributed.pipelining.schedules:PipelineScheduleMulti.step",
         "torch.distributed.pipelining.stage:_PipelineStageBase.__init__",
     ],
     "new optimizers": ["torch.optim:Optimizer.__init__"],

@@ -42,10 +42,11 @@ class ForwardFinder:
     def current(self) -> Forward | None:
         depth, module_id = self._last
         try:
-            call = sys._getframe(depth)
+            # Never this frame, which would then keep itself and the forward alive.
+            call = sys._getframe(depth or 1)
+            variables = call.f_locals if call.f_code is _MODULE_CALL else None
         except ValueError:
-            call = sys._getframe()
-        variables = call.f_locals if call.f_code is _MODULE_CALL else None
+            variables = None
         if variables is None or id(variables["self"]) != module_id:
             variables = self._search(sys._getframe())
         return None if variables is None else variables.setdefault(_FORWARD, Forward())

@@ -321,11 +321,14 @@ class Position:
                 self._trained, self._ended = None, self._trained
         finally:
             self._settle()
-            self._latest = None
-            self._sampler_at_end = self._sampler.state_dict()
+            # Python may collect a pass only during a later one, whose place must stay.
+            newest = self._latest[0] if self._latest else self._trained
+            if newest is None or newest is before or newest.start is start:
+                self._latest = None
+                self._sampler_at_end = self._sampler.state_dict()
             if self._trained is before:
                 self._trained = earlier
-            else:
+            elif self._trained is None or self._trained.start is start:
                 self._left = start
 
     def _warn_if_fetched_ahead(self, firsts: list[int]) -> None:
