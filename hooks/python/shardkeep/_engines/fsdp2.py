@@ -118,12 +118,12 @@ def reading_shards(weights_of: Callable[[nn.Module], Mapping[str, Weight]]) -> I
     that are in use.
     """
     _install_patches()
-    outer, _reading.weights_of = dict(vars(_reading)), weights_of
+    outer = getattr(_reading, "weights_of", None)
     try:
+        _reading.weights_of = weights_of
         yield
     finally:
-        del _reading.weights_of
-        vars(_reading).update(outer)
+        _reading.weights_of = outer  # in one step, since Ctrl-C may fall anywhere
 
 
 @functools.cache
@@ -144,12 +144,12 @@ def _watch_replacements() -> None:
 @functools.cache
 def _install_patches() -> None:
     def to_sharded(original: Any, group: Any) -> None:
-        if not hasattr(_reading, "weights_of"):
+        if getattr(_reading, "weights_of", None) is None:
             original(group)
 
     def state_dict(unit: Any, *args: Any, **kwargs: Any) -> Any:
         state = super(FSDPModule, unit).state_dict(*args, **kwargs)
-        if hasattr(_reading, "weights_of"):
+        if getattr(_reading, "weights_of", None) is not None:
             prefix = kwargs.get("prefix", "")
             for key, weight in _reading.weights_of(unit).items():
                 if prefix + key in state:
