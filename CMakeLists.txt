@@ -32,6 +32,9 @@ endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(SHARDKEEP_PLUGIN_DIR lib/shardkeep/plugins)
 
+# What is installed, without the tests.
+add_custom_target(shardkeep_product)
+
 add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(plugins)
@@ -39,8 +42,6 @@ add_subdirectory(hooks/python/native)
 install(DIRECTORY hooks/libtorch hooks/nccl DESTINATION share/shardkeep)
 install(FILES LICENSE NOTICE DESTINATION share/doc/shardkeep)
 
-# What is installed, without the tests.
-add_custom_target(shardkeep_product)
 add_dependencies(shardkeep_product shardkeep shardkeep_cli shardkeep_python
   ddp zero shard_grad_op full_shard)
 

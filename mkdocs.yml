@@ -50,6 +50,7 @@ nav:
       - Frameworks: reference/frameworks.md
       - Parallel layouts: reference/parallelism.md
       - reference/run-directory.md
+      - reference/buckets.md
       - reference/preemption.md
       - Importing: reference/import.md
       - Sharding: reference/sharding.md
@@ -58,10 +59,12 @@ nav:
       - reference/libtorch.md
       - reference/c-api.md
       - reference/plugin-api.md
+      - reference/store-api.md
       - The format: reference/format.md
   - Internals:
       - internals/architecture.md
       - internals/commit.md
+      - internals/buckets.md
       - internals/gate.md
       - internals/trust.md
       - internals/testing.md

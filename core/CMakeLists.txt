@@ -3,7 +3,7 @@ include(layers.cmake)
 
 # What the library, the CLI and the unit tests share. All libraries but ZeroMQ are compiled in.
 add_library(shardkeep_core STATIC)
-# Three translation units, since most of the time goes into the JSON templates.
+# Four translation units, since most of the time goes into the JSON templates.
 set_target_properties(shardkeep_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 add_dependencies(shardkeep_core shardkeep_layers)
 function(add_to_core unit)
@@ -13,7 +13,8 @@ function(add_to_core unit)
   target_sources(shardkeep_core PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${unit})
 endfunction()
-add_to_core(storage io format snapshot store staging reading export retention pretrained)
+add_to_core(storage io format snapshot staging reading export retention pretrained)
+add_to_core(stores bucket store tier)
 add_to_core(requests trainer readiness agent ops keeper)
 add_to_core(rest base system device state config strategy training protocol net coordinator gate preemption)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

@@ -8,8 +8,8 @@ include(ShardkeepStrategy.cmake)
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(ShardkeepConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(DIRECTORY include/ DESTINATION include)
-install(DIRECTORY template DESTINATION share/shardkeep)
+install(DIRECTORY template store_template DESTINATION share/shardkeep)
 install(TARGETS shardkeep_sdk EXPORT ShardkeepTargets)
 install(EXPORT ShardkeepTargets NAMESPACE Shardkeep:: DESTINATION lib/cmake/Shardkeep)
-install(FILES ShardkeepConfig.cmake ShardkeepStrategy.cmake plugin.map
+install(FILES ShardkeepConfig.cmake ShardkeepStrategy.cmake plugin.map store.map
   "${CMAKE_CURRENT_BINARY_DIR}/ShardkeepConfigVersion.cmake" DESTINATION lib/cmake/Shardkeep)

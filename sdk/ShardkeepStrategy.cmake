@@ -1,6 +1,15 @@
 # shardkeep_add_strategy(<target> <source>...) builds a plugin that exports its entry point alone.
 function(shardkeep_add_strategy target)
-  set(exports "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.map")
+  _shardkeep_add_plugin(${target} plugin.map ${ARGN})
+endfunction()
+
+# shardkeep_add_store(<target> <source>...) does the same for a store.
+function(shardkeep_add_store target)
+  _shardkeep_add_plugin(${target} store.map ${ARGN})
+endfunction()
+
+function(_shardkeep_add_plugin target map)
+  set(exports "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${map}")
   add_library(${target} MODULE ${ARGN})
   target_link_libraries(${target} PRIVATE Shardkeep::sdk)
   target_compile_features(${target} PRIVATE $<$<BOOL:${CMAKE_CXX_COMPILER_LOADED}>:cxx_std_20>)

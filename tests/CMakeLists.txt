@@ -8,9 +8,14 @@ shardkeep_add_strategy(faulty plugins/faulty.c)
 # Tests build these two against an installed tree. Here they meet the warnings and clang-tidy.
 add_library(c_samples OBJECT ../samples/c/fit_cubic.c ../sdk/template/minimal.c)
 target_link_libraries(c_samples PRIVATE Shardkeep::sdk)
-foreach(target row_by_row one_owner faulty c_samples)
+shardkeep_add_store(flat ../sdk/store_template/flat.c)
+set_target_properties(flat PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test_stores")
+foreach(target flat row_by_row one_owner faulty c_samples)
   target_compile_options(${target} PRIVATE -pedantic-errors)
 endforeach()
+
+add_library(mount_rules MODULE plugins/mount_rules.c)
+set_target_properties(mount_rules PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test_preloads")
 
 function(add_impostor target entry)
   add_library(${target} MODULE plugins/impostor.c)
@@ -36,7 +41,8 @@ endif()
 target_compile_definitions(shardkeep_tests PRIVATE SHARDKEEP_SANITIZER="${SHARDKEEP_SANITIZER}"
   $<$<STREQUAL:${SHARDKEEP_SANITIZER},thread>:SHARDKEEP_SANITIZES_THREADS>)
 target_link_libraries(shardkeep_tests PRIVATE shardkeep_core shardkeep GTest::gmock_main)
-add_dependencies(shardkeep_tests ddp zero shard_grad_op full_shard)
+target_compile_definitions(shardkeep_tests PRIVATE SHARDKEEP_TEST_STORES="$<TARGET_FILE_DIR:flat>")
+add_dependencies(shardkeep_tests flat ddp zero shard_grad_op full_shard)
 # Their deadline is ctest's --timeout, which is longer for the soak.
 gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 

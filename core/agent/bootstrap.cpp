@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/checksum.h"
+#include "io/url.h"
 #include "net/network.h"
 
 namespace shardkeep {
@@ -39,6 +40,7 @@ Json make_card(const Config& config, const JobSetup& terms) {
           {"endpoint", terms.address.endpoint},
           {"token", terms.address.token},
           {"key", terms.address.keys.public_key},
+          {"local_dir", config.local_dir.string()},
           {"dir", config.checkpoint_dir.string()},
           {"start", terms.home.own_start.string()}};
 }
@@ -128,6 +130,7 @@ void find_neighbours(const std::vector<Json>& cards, int own_rank, JobSetup& ter
 }  // namespace
 
 Path RankPaths::spell(const Path& given) const {
+  if (is_url(given)) return Url(given).path();
   check_local_path(given);
   Path full = std::filesystem::absolute(given);
   if (host != 0 && given.is_relative()) full = first_start / full.lexically_relative(own_start);
@@ -166,6 +169,7 @@ JobSetup agree_on_terms(const Trainer& trainer, const Config& config,
   terms.address.endpoint = first.at("endpoint");
   terms.address.token = first.at("token");
   terms.checkpoint_dir = first.at("dir").get<std::string>();
+  terms.local_dir = first.at("local_dir").get<std::string>();
   terms.home.first_start = first.at("start").get<std::string>();
   if (remote_keys.empty()) return terms;
 

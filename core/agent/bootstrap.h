@@ -28,6 +28,7 @@ struct JobSetup {
   Address address;
   std::unique_ptr<SocketLoop> listener;  // on rank 0, and not started
   Path checkpoint_dir;                   // rank 0's
+  Path local_dir;                        // likewise
   RankPaths home;
   int ranks_on_host = 0;
   // For each rank, the lowest one that it can share memory with.

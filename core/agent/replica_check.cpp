@@ -87,8 +87,10 @@ void ReplicaCheck::before_step(const Object& optimizer) {
       const std::string lack =
           fmt::format("'{}' is not tracked on {}", optimizer.name, list_ranks(verdict.lacking));
       if (optimizer.has(SK_OBJECT_SHARDED)) {
-        throw Error(SK_ERROR_RANKS, "{}, and it is sharded; track it on all ranks. A stage with no trained "
-"weights can make one with an empty group, as in AdamW([{{\"params\": []}}])", lack);
+        throw Error(SK_ERROR_RANKS,
+                    "{}, and it is sharded; track it on all ranks. A stage with no trained "
+                    "weights can make one with an empty group, as in AdamW([{{\"params\": []}}])",
+                    lack);
       }
       if (!std::exchange(counts.has_warned, true)) {
         agent_.trainer().log(SK_LOG_WARNING, lack +

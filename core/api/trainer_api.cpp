@@ -1,11 +1,12 @@
 // shardkeep/trainer.h: checks arguments, and turns exceptions into errors.
 #include "api/handles.h"
 #include "base/given.h"
+#include "export/uploaded_folder.h"
 #include "keeper/keeper.h"
 #include "reading/read.h"
 #include "shardkeep/trainer.h"
 #include "state/abi_state.h"
-#include "store/posix/posix_store.h"
+#include "store/any/any_store.h"
 
 namespace shardkeep {
 namespace {
@@ -71,6 +72,12 @@ Config read_config(const sk_config* given) {
   return read_default_config(posix_file_system());
 }
 
+UrlSettings url_settings_of(const Config& config) {
+  return {config.plugin_dirs, config.timeout_seconds};
+}
+
+UrlSettings default_url_settings() { return url_settings_of(read_config(nullptr)); }
+
 }  // namespace
 }  // namespace shardkeep
 
@@ -108,9 +115,15 @@ sk_error* sk_counts_add(sk_counts* counts, const char* group, uint64_t collectiv
 sk_error* sk_keeper_create(const sk_config* config, const sk_trainer* trainer, sk_keeper** keeper) {
   return catch_errors([&] {
     required(keeper, "keeper");
-    *keeper = new sk_keeper(std::make_unique<Keeper>(
-        std::make_shared<PosixStore>(), [&] { return read_config(config); },
-        Trainer(required(trainer, "trainer"))));
+    const auto settings = std::make_shared<UrlSettings>();
+    const auto read = [&] {
+      Config given = read_config(config);
+      *settings = url_settings_of(given);
+      return given;
+    };
+    *keeper = new sk_keeper(
+        std::make_unique<Keeper>(std::make_shared<AnyStore>([settings] { return *settings; }), read,
+                                 Trainer(required(trainer, "trainer"))));
   });
 }
 
@@ -270,7 +283,10 @@ sk_error* sk_keeper_close(sk_keeper* keeper, const char* failure) {
 
 void sk_keeper_destroy(sk_keeper* keeper) { delete keeper; }
 
-const char* sk_saving_path(const sk_saving* saving) { return saving->unchecked().path().c_str(); }
+const char* sk_saving_path(const sk_saving* saving) {
+  return (saving->is_forked() ? saving->unchecked().own_path() : saving->unchecked().path())
+      .c_str();
+}
 
 uint32_t sk_saving_done(const sk_saving* saving) {
   return !saving->is_forked() && saving->unchecked().done() ? 1 : 0;
@@ -278,6 +294,10 @@ uint32_t sk_saving_done(const sk_saving* saving) {
 
 sk_error* sk_saving_wait(sk_saving* saving) {
   return catch_errors([&] { (*required(saving, "saving"))->wait(); });
+}
+
+sk_error* sk_saving_wait_locally(sk_saving* saving) {
+  return catch_errors([&] { (*required(saving, "saving"))->wait_locally(); });
 }
 
 uint32_t sk_saving_report(const sk_saving* saving, sk_save_report* report) {
@@ -292,11 +312,20 @@ uint32_t sk_saving_report(const sk_saving* saving, sk_save_report* report) {
 
 void sk_saving_destroy(sk_saving* saving) { delete saving; }
 
+sk_error* sk_upload_folder(const char* folder, const char* url) {
+  return catch_errors([&] {
+    UrlFiles bucket(default_url_settings);
+    const Path target = required(url, "url");
+    if (!is_url(target)) throw Error(SK_ERROR_CALL, "{} is no URL; give one", target.string());
+    upload_folder(absolute_path(required(folder, "folder")), bucket, Url(target).path());
+  });
+}
+
 sk_error* sk_read(const char* path, int64_t rank, const sk_receiver* receiver) {
   return catch_errors([&] {
     std::optional<int> own;
     if (rank >= 0) own = static_cast<int>(std::min<int64_t>(rank, INT32_MAX));
-    PosixStore store;
+    AnyStore store(default_url_settings);
     read_checkpoint(store, absolute_path(required(path, "path")), own, to_receiver(receiver));
   });
 }

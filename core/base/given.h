@@ -7,6 +7,7 @@
 #include "shardkeep/abi.hpp"
 #include "shardkeep/plugin.h"
 #include "shardkeep/sharding.h"
+#include "shardkeep/store.h"
 
 namespace shardkeep {
 
@@ -35,6 +36,8 @@ SHARDKEEP_LEAST(sk_parameter, module);
 SHARDKEEP_LEAST(sk_activity, of_unit);
 SHARDKEEP_LEAST(sk_lender, allocate);
 SHARDKEEP_LEAST(sk_plugin, plan_load);
+SHARDKEEP_LEAST(sk_store, end_upload);
+SHARDKEEP_LEAST(sk_entry, version);
 
 #undef SHARDKEEP_LEAST
 

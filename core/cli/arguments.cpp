@@ -226,10 +226,13 @@ class Arguments {
   void add_plugins() {
     add_config(add("plugins", list_plugins, "List the strategy plugins that are found",
                    {"plugins", "plugins --config runs/shardkeep.toml"}));
-    CLI::App& check = add("check-plugin", check_plugin, "Test a strategy plugin for conformance",
-                          {"check-plugin build/mine.so", "check-plugin mine.so --ranks 2,8"});
+    CLI::App& check =
+        add("check-plugin", check_plugin, "Test a strategy or a store plugin for conformance",
+            {"check-plugin build/mine.so", "check-plugin mine.so --ranks 2,8",
+             "check-plugin store.so --url mine://bucket/trial"});
     check.add_option("file", given_.path, "The plugin's .so file")->required();
     check.add_option("--config", given_.config, "A TOML file with its [strategy.options]");
+    check.add_option("--url", given_.second_path, "For a store: a place where it may write");
     check.add_option("--ranks", given_.rank_counts, "The numbers of ranks to try")
         ->delimiter(',')
         ->allow_extra_args(false)

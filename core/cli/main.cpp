@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cli/arguments.h"
+#include "cli/commands/commands.h"
 #include "cli/terminal/output.h"
 #include "cli/terminal/progress.h"
 #include "reading/held_files.h"
@@ -16,6 +17,10 @@ int run(int argc, char** argv, Invocation& invocation) {
   // Python ignores it for the programs that it starts, and then `| head` would end in an error.
   std::signal(SIGPIPE, SIG_DFL);
   const auto command = parse_arguments(argc, argv, invocation);
+  find_url_settings_by([&] {
+    const Config config = read_config(invocation);
+    return UrlSettings{config.plugin_dirs, config.timeout_seconds};
+  });
   int status = kExitBad;
   // None prints or publishes anything before its last read.
   retry_if_taken_away([&] { status = command(invocation); });

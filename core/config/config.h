@@ -47,6 +47,8 @@ struct Config {
 
   Path checkpoint_dir = absolute_path("checkpoints");
   bool names_checkpoint_dir = false;
+  Path local_dir;  // empty for none
+  std::int64_t local_copies = 3;
   Retention retention;
   Automatic automatic;
   bool verifies_hook_files = true;

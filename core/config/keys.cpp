@@ -96,13 +96,24 @@ constexpr std::array kKeys{
           if (found == nullptr) s.refuse(R"("bf16", "fp16" or "fp32")");
           c.compute_dtype = found->dtype;
         }},
-    // The run's directory, where `save()` writes and `load()` looks when they get no path. Rank 0's
-    // value counts for all ranks.
+    // The run's directory, where `save()` writes and `load()` looks when they get no path. It may
+    // be a URL, such as `"s3://bucket/run"`. Rank 0's value counts for all ranks.
     // Default: `checkpoints` in the working directory
     Key{"checkpoint", "dir",
         [](const Setting& s, Config& c) {
-          c.checkpoint_dir = s.path();
+          c.checkpoint_dir = s.path_or_url();
           c.names_checkpoint_dir = true;
+        }},
+    // A fast folder on each host, such as one under `/dev/shm`. A checkpoint of the run commits
+    // there first, and is copied to `dir` in the background. Rank 0's value counts for all ranks.
+    // Default: none
+    Key{"checkpoint", "local_dir", [](const Setting& s, Config& c) { c.local_dir = s.path(); }},
+    // The most checkpoints that `local_dir` holds at once, from 2. A save waits until there is
+    // room.
+    // Default: 3
+    Key{"checkpoint", "local_copies",
+        [](const Setting& s, Config& c) {
+          c.local_copies = s.integer(2, INT32_MAX, "a whole number from 2");
         }},
     // How many of the newest checkpoints are kept.
     // Default: all, or 1 beside another rule

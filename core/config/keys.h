@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "config/config.h"
+#include "io/url.h"
 
 namespace shardkeep {
 
@@ -50,6 +51,8 @@ class Setting {
     if (!(amount > 0)) refuse(fmt::format("a number of {} above 0", unit));
     return std::min(amount, kMaxDuration);
   }
+
+  Path path_or_url() const { return is_url(text()) ? Url(text()).path() : path(); }
 
   Path path() const {
     std::string given = text();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "export/uploaded_folder.h"
 #include "state/copy.h"
 
 namespace shardkeep {
@@ -29,16 +30,23 @@ std::vector<Header> divide(const ExportFolder& folder, std::uint64_t max_file_by
 }  // namespace
 
 Export::Export(FileSystem& files, const Path& directory, const ExportPlan& plan,
-               std::uint64_t max_file_bytes)
+               std::uint64_t max_file_bytes, Bucket* bucket)
     : directory_(directory) {
-  for (const ExportFolder& folder : plan) check_replaceable(files, directory, folder);
+  Files& there = bucket != nullptr ? static_cast<Files&>(*bucket) : files;
+  for (const ExportFolder& folder : plan) check_replaceable(there, directory, folder);
   // The folder that is loaded by default shows last.
   for (auto folder = plan.rbegin(); folder != plan.rend(); ++folder) {
-    stage(*folder, folders_.emplace_back(files, directory, *folder), max_file_bytes);
+    if (bucket != nullptr) {
+      folders_.push_back(std::make_unique<UploadedFolder>(*bucket, directory, *folder));
+    } else {
+      folders_.push_back(std::make_unique<StagedFolder>(files, directory, *folder));
+    }
+    stage(*folder, *folders_.back(), max_file_bytes);
   }
 }
 
-void Export::stage(const ExportFolder& folder, StagedFolder& staged, std::uint64_t max_file_bytes) {
+void Export::stage(const ExportFolder& folder, PendingFolder& staged,
+                   std::uint64_t max_file_bytes) {
   std::map<std::string_view, const Conversion*> sources;
   for (const auto& [info, source] : folder.tensors) sources[info.name] = &source;
   std::vector<Header> headers = divide(folder, max_file_bytes);
@@ -147,8 +155,8 @@ void Export::write_packed(const Place& place, const View& piece) {
 Names Export::publish() {
   for (const auto& output : outputs_) output->finish();
   Names paths;
-  for (StagedFolder& folder : folders_) {
-    for (const Path& path : folder.publish()) paths.push_back(path.lexically_relative(directory_));
+  for (const auto& folder : folders_) {
+    for (const Path& path : folder->publish()) paths.push_back(path.lexically_relative(directory_));
   }
   std::sort(paths.begin(), paths.end());
   return paths;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "bucket/bucket.h"
 #include "export/export_plan.h"
 #include "export/export_target.h"
 
@@ -19,9 +20,10 @@ inline constexpr std::uint64_t kMaxExportFileBytes = 5'000'000'000;
 // memory only while a conversion needs it. Nothing shows in the directory before `publish`.
 class Export {
  public:
-  // A tensor that is larger than `max_file_bytes` gets a file to itself.
+  // A tensor that is larger than `max_file_bytes` gets a file to itself. With a `bucket`, the
+  // directory is in that.
   Export(FileSystem& files, const Path& directory, const ExportPlan& plan,
-         std::uint64_t max_file_bytes = kMaxExportFileBytes);
+         std::uint64_t max_file_bytes = kMaxExportFileBytes, Bucket* bucket = nullptr);
 
   // The piece has the dtype that the plan gives. One of a tensor that is not in the plan is
   // ignored.
@@ -54,12 +56,12 @@ class Export {
   void plan_conversion(const Place& place, const Conversion& conversion);
   void hold(Held& held, const View& piece);
   void write_converted(const Converted& converted);
-  void stage(const ExportFolder& folder, StagedFolder& staged, std::uint64_t max_file_bytes);
+  void stage(const ExportFolder& folder, PendingFolder& staged, std::uint64_t max_file_bytes);
   static void write(const std::vector<Place>& places, const View& piece);
   static void write_packed(const Place& place, const View& piece);
 
   const Path directory_;
-  std::deque<StagedFolder> folders_;
+  std::vector<std::unique_ptr<PendingFolder>> folders_;
   std::vector<std::unique_ptr<OutputFile>> outputs_;
   std::map<std::string, std::vector<Place>> places_;  // by source
   std::deque<Converted> converted_;

@@ -4,17 +4,14 @@
 #include <set>
 
 #include "format/manifest.h"
+#include "io/url.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr std::string_view kPipelineIndex = "model_index.json";
 
-Path place_of(const Path& directory, const ExportFolder& folder) {
-  return folder.name.empty() ? directory : directory / folder.name;
-}
-
-Names list_if_directory(FileSystem& files, const Path& path) {
+Names list_if_directory(Files& files, const Path& path) {
   const std::optional<FileStatus> status = files.status(path);
   return status && status->is_directory ? files.list(path) : Names();
 }
@@ -67,7 +64,11 @@ class Moves {
 
 }  // namespace
 
-std::optional<std::string> find_rival_files(FileSystem& files, const Path& directory,
+Path place_of(const Path& directory, const ExportFolder& folder) {
+  return folder.name.empty() ? directory : directory / folder.name;
+}
+
+std::optional<std::string> find_rival_files(Files& files, const Path& directory,
                                             const ExportPlan& plan) {
   for (const ExportFolder& folder : plan) {
     const Path place = place_of(directory, folder);
@@ -82,7 +83,7 @@ std::optional<std::string> find_rival_files(FileSystem& files, const Path& direc
   return std::nullopt;
 }
 
-void check_replaceable(FileSystem& files, const Path& directory, const ExportFolder& folder) {
+void check_replaceable(Files& files, const Path& directory, const ExportFolder& folder) {
   const Path place = absolute_path(place_of(directory, folder));
   const Names there = list_if_directory(files, place);
   const auto is_code = [](const auto& file) { return is_code_name(file.first); };
@@ -105,7 +106,8 @@ void check_replaceable(FileSystem& files, const Path& directory, const ExportFol
                   (place / name).string());
     }
   }
-  for (Path above = place; !replaced.empty() && above.has_relative_path();
+  for (Path above = place;
+       !replaced.empty() && above.has_relative_path() && is_url(above) == is_url(place);
        above = above.parent_path()) {
     if (!files.status(above / kManifestName)) continue;
     const std::optional<Manifest> manifest = read_manifest_if_sound(files, above);
@@ -120,20 +122,17 @@ void check_replaceable(FileSystem& files, const Path& directory, const ExportFol
 }
 
 StagedFolder::StagedFolder(FileSystem& files, const Path& directory, const ExportFolder& folder)
-    : files_(files),
-      staging_(files, place_of(directory, folder)),
-      stem_(folder.stem),
-      configs_(folder.configs) {}
+    : PendingFolder(folder), files_(files), staging_(files, place_of(directory, folder)) {}
 
-std::unique_ptr<OutputFile> StagedFolder::add_weights(const std::vector<StoredPiece>& pieces,
-                                                      std::size_t count) {
+std::unique_ptr<OutputFile> PendingFolder::add_weights(const std::vector<StoredPiece>& pieces,
+                                                       std::size_t count) {
   for (const StoredPiece& piece : pieces) {
     file_of_key_[piece.name] = weights_.size();
     tensor_bytes_ += piece.bytes();
   }
   weights_.push_back(count == 1 ? single_file_name(stem_)
                                 : numbered_file_name(stem_, weights_.size() + 1, count));
-  return files_.create(staging_.path() / weights_.back());
+  return create(weights_.back());
 }
 
 std::vector<Path> StagedFolder::publish() {
@@ -156,7 +155,7 @@ std::vector<Path> StagedFolder::publish() {
   return paths;
 }
 
-std::string StagedFolder::encode_index(const Names& weights) const {
+std::string PendingFolder::encode_index(const Names& weights) const {
   SortedJson index;
   for (const auto& [key, file] : file_of_key_) index["weight_map"][key] = weights[file];
   index["metadata"]["total_size"] = tensor_bytes_;
@@ -171,12 +170,12 @@ Names StagedFolder::find_earlier() const {
   return names;
 }
 
-bool StagedFolder::changes_configs() const {
+bool PendingFolder::changes_configs(Files& files, const Path& target) const {
   return std::any_of(configs_.begin(), configs_.end(), [&](const auto& config) {
-    const Path path = staging_.target() / config.first;
-    const std::optional<FileStatus> status = files_.status(path);
+    const Path path = target / config.first;
+    const std::optional<FileStatus> status = files.status(path);
     return !status || status->size != config.second.size() ||
-           read_whole_file(files_, path, status->size) != config.second;
+           read_whole_file(files, path, status->size) != config.second;
   });
 }
 
@@ -212,7 +211,7 @@ void StagedFolder::replace_earlier(const Names& others, const std::string& recor
                                                               [&](const std::string& name) {
                                                                 return kept.contains(name);
                                                               });
-  const bool has_new_configs = changes_configs();
+  const bool has_new_configs = changes_configs(files_, target);
   Moves moves(files_, staging_.path() / "earlier");
   try {
     // 1. Nothing may lead a reader to a mixture of earlier and new files.

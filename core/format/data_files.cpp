@@ -58,7 +58,7 @@ std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces,
     int number = 0;
     for (Bin& bin : fill_bins(pieces, frozen)) {
       files.push_back(make_file(std::move(bin),
-                                fmt::format("{}{}", frozen ? "frozen" : "data", number++), {},
+                                fmt::format("{}{}", frozen ? kFrozenPart : "data", number++), {},
                                 headers.empty() ? "" : headers.at(files.size())));
     }
   }

@@ -14,6 +14,8 @@ namespace shardkeep {
 // few wrote, and one changed tensor does not make a large file unlinkable.
 inline constexpr std::uint64_t kTargetFileBytes = std::uint64_t{512} << 20;
 
+inline constexpr std::string_view kFrozenPart = "frozen";
+
 // Borrows the tensor's memory.
 struct OutgoingPiece {
   std::string name;

@@ -5,6 +5,25 @@
 
 namespace shardkeep {
 
+namespace {
+
+// Returns what is wrong, if anything.
+std::optional<std::string> open_with_size(Files& files, const Path& checkpoint,
+                                          const std::string& path, std::uint64_t bytes,
+                                          std::unique_ptr<InputFile>& input) {
+  try {
+    input = open_listed(files, checkpoint, path);
+  } catch (const Error& error) {
+    if (error.code() != SK_ERROR_DAMAGED) throw;
+    return error.what();
+  }
+  if (input->size() == bytes) return std::nullopt;
+  return fmt::format("{} is too {}: it has {} bytes of {}", path,
+                     input->size() < bytes ? "short" : "long", input->size(), bytes);
+}
+
+}  // namespace
+
 bool is_real_directory(const std::optional<FileStatus>& status) {
   return status && status->is_directory && !status->is_link;
 }
@@ -21,7 +40,7 @@ std::unique_ptr<InputFile> open_if_regular(Files& files, const Path& path,
                                            const FileStatus& status) {
   if (status.is_directory) return nullptr;
   try {
-    return files.open(path);
+    return files.open_known(path, status);
   } catch (const Error& error) {
     // Pipes, sockets and devices have no size, and only regular files can be opened.
     if (status.size > 0 || error.code() != SK_ERROR_IO) throw;
@@ -47,19 +66,17 @@ std::string checksum_of(InputFile& input, const OnChunk& on_chunk) {
   return sum.text();
 }
 
+std::optional<std::string> find_wrong_size(Files& files, const Path& checkpoint,
+                                           const std::string& path, std::uint64_t bytes) {
+  std::unique_ptr<InputFile> input;
+  return open_with_size(files, checkpoint, path, bytes, input);
+}
+
 std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
                                        const ExpectedFile& file, const OnChunk& on_chunk) {
   std::unique_ptr<InputFile> input;
-  try {
-    input = open_listed(files, checkpoint, file.path);
-  } catch (const Error& error) {
-    if (error.code() != SK_ERROR_DAMAGED) throw;
-    return error.what();
-  }
-  if (input->size() != file.bytes) {
-    return fmt::format("{} is too {}: it has {} bytes of {}", file.path,
-                       input->size() < file.bytes ? "short" : "long", input->size(), file.bytes);
-  }
+  if (auto problem = open_with_size(files, checkpoint, file.path, file.bytes, input))
+    return problem;
   if (checksum_of(*input, on_chunk) == file.checksum) return std::nullopt;
   return fmt::format("{} was altered: its checksum does not match", file.path);
 }

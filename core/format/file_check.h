@@ -38,6 +38,10 @@ struct ExpectedFile {
   const std::string& checksum;
 };
 
+// What is wrong with its size or its kind, if anything.
+std::optional<std::string> find_wrong_size(Files& files, const Path& checkpoint,
+                                           const std::string& path, std::uint64_t bytes);
+
 // What is wrong with the file, if anything. One of another size is not read.
 std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
                                        const ExpectedFile& file, const OnChunk& on_chunk = {});

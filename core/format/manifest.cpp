@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "format/file_check.h"
 #include "format/manifest_text.h"
+#include "format/safetensors.h"
 
 namespace shardkeep {
 namespace {
@@ -177,6 +178,9 @@ Json encode_other_members(const Manifest& manifest) {
 void to_json(Json& json, const FileRecord& file) {
   json = {{"name", file.name}, {"bytes", file.bytes}, {"checksum", file.checksum}};
   if (file.rank) json["rank"] = *file.rank;
+  if (file.chunks.empty()) return;
+  json["chunks"] = file.chunks;
+  json["header"] = {{"bytes", file.header_bytes}, {"checksum", file.header_checksum}};
 }
 
 void from_json(const Json& json, FileRecord& file) {
@@ -185,6 +189,11 @@ void from_json(const Json& json, FileRecord& file) {
   file.checksum = json.at("checksum");
   file.rank.reset();
   if (json.contains("rank")) file.rank = to_count(json.at("rank"), "a file's rank", INT32_MAX);
+  file.chunks = json.value("chunks", "");
+  if (file.chunks.empty()) return;
+  const Json& header = json.at("header");
+  file.header_bytes = to_count(header.at("bytes"), "a header's size", kMaxHeaderBytes + 8);
+  file.header_checksum = header.at("checksum");
 }
 
 std::uint64_t Manifest::bytes() const {

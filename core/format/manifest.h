@@ -29,6 +29,10 @@ struct FileRecord {
   std::uint64_t bytes = 0;
   std::string checksum;
   std::optional<int> rank;  // set if the file has that rank's own state
+  // So that a reader can verify a part of it: see chunks.h. All three, or none.
+  std::string chunks;  // the data file that has the checksums of its chunks
+  std::uint64_t header_bytes = 0;
+  std::string header_checksum;
 };
 
 void to_json(Json& json, const FileRecord& file);

@@ -26,6 +26,13 @@ std::string data_file_name(std::string_view id, int rank, std::string_view part)
   return fmt::format("{}{}-{:05}-{}{}", kCommittedPrefix, id, rank, part, kDataSuffix);
 }
 
+std::string part_in(std::string_view name, int rank) {
+  const std::string start = fmt::format("-{:05}-", rank);
+  const std::string_view rest = after_id(name);
+  if (!is_data_file_name(name) || !rest.starts_with(start)) return "";
+  return std::string(rest.substr(start.size(), rest.size() - start.size() - kDataSuffix.size()));
+}
+
 bool is_data_file_name(std::string_view name) {
   const std::string_view rest = after_id(name);
   return name.size() <= kMaxNameBytes && rest.starts_with('-') && rest.ends_with(kDataSuffix) &&
@@ -38,6 +45,15 @@ std::string pending_name(std::string_view id) {
 }
 
 bool is_pending_name(std::string_view name) { return after_id(name) == kPendingSuffix; }
+
+std::string id_in(std::string_view name) {
+  if (!is_data_file_name(name) && !is_pending_name(name)) return "";
+  return std::string(name.substr(kCommittedPrefix.size(), kIdDigits));
+}
+
+std::string marker_name(std::string_view id) {
+  return fmt::format("{}{}.json", kScratchPrefix, id);
+}
 
 bool is_reserved_name(std::string_view name) {
   return name == kManifestName || name == kReadmeName || is_scratch_name(name) ||

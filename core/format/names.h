@@ -43,12 +43,20 @@ bool is_scratch_name(std::string_view name);
 
 // The id makes the name unique, so that a new checkpoint's files can lie beside an old one's.
 std::string data_file_name(std::string_view id, int rank, std::string_view part);
+// What tells that file from the rank's others. Empty if it is not that rank's.
+std::string part_in(std::string_view name, int rank);
 bool is_data_file_name(std::string_view name);
 
 // The directory in a checkpoint where its attachments wait, from before the commit point until they
 // are in place.
 std::string pending_name(std::string_view id);
 bool is_pending_name(std::string_view name);
+
+// The id in the name of a data file or of a pending directory. Empty for any other.
+std::string id_in(std::string_view name);
+// Beside a checkpoint in a bucket, it says that the files with that id are being written or
+// removed.
+std::string marker_name(std::string_view id);
 
 // Any of the above.
 bool is_reserved_name(std::string_view name);

@@ -15,7 +15,6 @@ static_assert(std::endian::native == std::endian::little, "safetensors is little
 
 constexpr std::uint64_t kLengthBytes = 8;
 constexpr std::uint64_t kAlignment = 4096;
-constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the safetensors package's limit
 constexpr const char* kMetadata = "__metadata__";
 constexpr const char* kShardingInfo = "DCP_SHARDING_INFO";
 

@@ -11,6 +11,8 @@
 
 namespace shardkeep {
 
+inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the safetensors package's limit
+
 struct StoredPiece {
   std::string name;
   DType dtype;

@@ -5,15 +5,6 @@
 namespace shardkeep {
 namespace {
 
-void copy_content(InputFile& input, OutputFile& output) {
-  std::uint64_t done = 0;
-  input.scan(0, input.size(), [&](std::span<const std::byte> run) {
-    output.write(done, run.data(), run.size());
-    done += run.size();
-  });
-  output.finish();
-}
-
 // Null if it exists.
 std::unique_ptr<OutputFile> create_unless_there(Files& files, const Path& path) {
   try {
@@ -25,6 +16,15 @@ std::unique_ptr<OutputFile> create_unless_there(Files& files, const Path& path) 
 }
 
 }  // namespace
+
+void copy_content(InputFile& input, OutputFile& output) {
+  std::uint64_t done = 0;
+  input.scan(0, input.size(), [&](std::span<const std::byte> run) {
+    output.write(done, run.data(), run.size());
+    done += run.size();
+  });
+  output.finish();
+}
 
 void copy_file(Files& from, const Path& source, FileSystem& to, const Path& target) {
   create_directories(to, target.parent_path());

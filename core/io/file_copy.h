@@ -5,6 +5,9 @@
 
 namespace shardkeep {
 
+// Finishes the output.
+void copy_content(InputFile& input, OutputFile& output);
+
 // The file's directory is made if need be.
 void copy_file(Files& from, const Path& source, FileSystem& to, const Path& target);
 

@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "base/error.h"
+#include "io/url.h"
 
 namespace shardkeep {
 namespace {
@@ -21,6 +22,10 @@ Path resolve(const Path& path) {
 
 }  // namespace
 
+Error taken_away(const Path& path) {
+  return {kTakenAway, "{} was removed or changed while it was read", path.string()};
+}
+
 void InputFile::scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) {
   constexpr std::uint64_t kRunBytes = 256 << 10;  // stays in a core's own cache
   std::vector<std::byte> run;
@@ -34,20 +39,15 @@ void InputFile::scan(std::uint64_t offset, std::uint64_t bytes, const Visit& vis
 void check_local_path(const Path& path) {
   if (path.empty())
     throw Error(SK_ERROR_CALL, "the path is empty; give that of a file or a directory");
-  // One slash is enough, since Python's pathlib drops the second.
-  const std::string scheme = path.string().substr(0, path.string().find(":/"));
-  const auto fits = [](unsigned char c) { return std::isalnum(c) || c == '+' || c == '-'; };
-  if (scheme == path.string() || scheme.size() < 2 ||
-      !std::all_of(scheme.begin(), scheme.end(), fits))
-    return;
-  throw Error(
-      SK_ERROR_CALL,
-      "{} is a URL, and Shardkeep has no store for '{}'. Give a folder, such as one where "
-      "the storage is mounted; for a folder that has this very name, give its absolute path",
-      path.string(), scheme);
+  if (!is_url(path)) return;
+  throw Error(SK_ERROR_CALL,
+              "{} is a URL, where only a local path will do. For a folder that has this very name, "
+              "give its absolute path",
+              Url(path).path().string());
 }
 
 Path absolute_path(const Path& path) {
+  if (is_url(path)) return Url(path).path();
   check_local_path(path);
   try {
     const Path full = resolve(std::filesystem::absolute(path));

@@ -37,7 +37,7 @@ FileSystem& posix_file_system();
 // Throws if it is empty, or a URL, which would be taken for a folder on this host.
 void check_local_path(const Path& path);
 
-// The one spelling of a path: absolute, with links resolved and no slash at the end.
+// The one spelling of a path: a URL, or absolute with links resolved and no slash at the end.
 Path absolute_path(const Path& path);
 
 // With its parents, all durable.

@@ -14,11 +14,17 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
 #include "base/fields.h"
 
 namespace shardkeep {
 
 using Path = std::filesystem::path;
+
+// The code of an Error that stays within core: the checkpoint was pruned, saved over or written to
+// while it was read, so the reader begins again.
+inline constexpr std::uint32_t kTakenAway = 1000;
+Error taken_away(const Path& path);
 
 struct FileStatus {
   bool is_directory = false;  // after following links
@@ -27,9 +33,10 @@ struct FileStatus {
   std::uint64_t inode = 0;
   std::int64_t changed_ns = 0;
   std::int64_t modified_ns = 0;  // 0 if it is not known
+  std::string version;           // of an object in a bucket
 
   bool operator==(const FileStatus&) const = default;
-  SHARDKEEP_FIELDS(is_directory, is_link, size, inode, changed_ns, modified_ns)
+  SHARDKEEP_FIELDS(is_directory, is_link, size, inode, changed_ns, modified_ns, version)
 };
 
 // Differs for another file, and for one that has been written to. A new or lost name changes
@@ -47,7 +54,11 @@ class InputFile {
   virtual bool outlasts_removal() const { return true; }
   // Reads all of the bytes, or throws.
   virtual void read(std::uint64_t offset, void* data, std::size_t bytes) = 0;
-  // Likewise, but shows them to `visit` in runs, which may spare a copy. Each but the last is a
+  // Likewise, but never reads ahead or keeps a copy. For several threads at once.
+  virtual void fetch(std::uint64_t offset, void* data, std::size_t bytes) {
+    read(offset, data, bytes);
+  }
+  // As `read`, but shows them to `visit` in runs, which may spare a copy. Each but the last is a
   // multiple of 4096 bytes.
   using Visit = std::function<void(std::span<const std::byte> run)>;
   virtual void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit);
@@ -74,6 +85,10 @@ class Files {
   virtual std::vector<std::string> list(const Path& directory) = 0;
 
   virtual std::unique_ptr<InputFile> open(const Path& path) = 0;
+  // For one whose status is known, which spares a bucket a request.
+  virtual std::unique_ptr<InputFile> open_known(const Path& path, const FileStatus&) {
+    return open(path);
+  }
   // The file must be new.
   virtual std::unique_ptr<OutputFile> create(const Path& path) = 0;
   // It may exist already; its parent must.

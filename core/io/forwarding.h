@@ -15,6 +15,9 @@ class ForwardingInput : public InputFile {
   void read(std::uint64_t offset, void* data, std::size_t bytes) override {
     inner_->read(offset, data, bytes);
   }
+  void fetch(std::uint64_t offset, void* data, std::size_t bytes) override {
+    inner_->fetch(offset, data, bytes);
+  }
   void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
     inner_->scan(offset, bytes, visit);
   }

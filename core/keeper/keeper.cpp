@@ -5,6 +5,7 @@
 
 #include "agent/bootstrap.h"
 #include "base/thread.h"
+#include "io/url.h"
 #include "keeper/serve.h"
 #include "system/descriptors.h"
 #include "system/threads.h"
@@ -45,6 +46,7 @@ Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()
     require_descriptors(kSocketDescriptors + for_coordinator + kWorkingDescriptors, "a keeper");
     require_threads_for_a_keeper();
     config = read_config();
+    store->check_path(config.checkpoint_dir);
     job_ = std::make_shared<Job>(store, config, trainer.rank(), trainer.ranks());
   } catch (...) {
     failure = current_error();
@@ -53,6 +55,7 @@ Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()
   config_ = config;
   replica_check_.emplace(*agent_, config.checks_replicas);
   job_->config.checkpoint_dir = terms.checkpoint_dir;
+  if (!terms.local_dir.empty()) job_->tier.emplace(terms.local_dir, terms.checkpoint_dir);
   job_->home = terms.home;
   job_->ranks_on_host = terms.ranks_on_host;
   if (terms.listener) {
@@ -104,6 +107,7 @@ void Keeper::track(const Names& objects) {
     tracked.push_back(object.only({}));
     if (object.kind == SK_KIND_OPTIMIZER) optimizers.push_back(object.name);
   }
+  check_access(!optimizers.empty());
   for (const std::string& name : objects) {
     if (std::erase(not_loaded_, name) == 0) continue;
     trainer().log(SK_LOG_WARNING, fmt::format("'{}' is tracked only now, so the last load left out "
@@ -128,9 +132,19 @@ void Keeper::track(const Names& objects) {
   agent_->change([&](Board& board) { return board.progress.track(optimizers, std::move(mark)); });
   std::error_code ignored;
   // Scripts take the directory's being there for a sign to resume, so only a step may make it.
-  if (!optimizers.empty() && std::filesystem::exists(job_->config.checkpoint_dir, ignored)) {
+  const Path& run = job_->config.checkpoint_dir;
+  if (!optimizers.empty() && (is_url(run) || std::filesystem::exists(run, ignored))) {
     claim_named_directory();
   }
+}
+
+// A job without an optimizer may only be allowed to read.
+void Keeper::check_access(bool writes) {
+  if (checked_writing_ >= writes) return;
+  const std::optional<std::string> warning =
+      job_->store->check_access(job_->config.checkpoint_dir, writes);
+  if (warning && trainer().rank() == 0) trainer().log(SK_LOG_WARNING, *warning);
+  checked_writing_ = writes;
 }
 
 bool Keeper::is_split(const std::string& model) const {

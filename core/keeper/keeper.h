@@ -119,6 +119,7 @@ class Keeper {
   void save_unasked(const Unasked& how);
   [[noreturn]] void stop(const std::string& reason, bool has_saved);
   Samples sample_first_model();
+  void check_access(bool writes);
   void claim_named_directory();
   void throw_unseen_failure(std::size_t count);
   void leave(const std::string& failure);
@@ -134,6 +135,7 @@ class Keeper {
   bool catches_signals_ = false;
   Unasked unasked_;
   Samples model_when_due_;
+  std::optional<bool> checked_writing_;  // once it has checked reading
   bool has_tried_to_claim_ = false;
   Found found_;
   State tracked_;  // without tensors or values

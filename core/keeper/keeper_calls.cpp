@@ -17,11 +17,11 @@ Saving Keeper::save(const SaveOptions& options) {
             .keep = options.keep,
             .occasion = unasked_.occasion,
             .least_timeout_seconds = unasked_.least_timeout_seconds};
-  if (options.spared) spec.spared = job_->home.locate(*options.spared);
+  if (options.spared) spec.spared = job_->locate(*options.spared);
   const Path unnamed = spec.is_numbered()
                            ? config.checkpoint_dir
                            : config.checkpoint_dir / fmt::format("checkpoint-{}", step());
-  spec.path = job_->home.locate(options.path.value_or(unnamed));
+  spec.path = job_->locate(options.path.value_or(unnamed));
   spec.spelled_path = job_->home.spell(options.path.value_or(unnamed));
   if (!spec.is_numbered() && absolute_path(spec.path) == config.checkpoint_dir) {
     trainer().log(SK_LOG_WARNING,
@@ -112,6 +112,7 @@ void Keeper::export_to(const Selection& selection, const Path& directory,
                        const std::string& config_json) {
   const Entered entered(*this, true);
   check_tracked(selection.object);
+  job_->store->check_path(directory);
   Spec spec{RequestKind::kExport, absolute_path(directory), selection.object, selection.patterns};
   spec.spelled_path = job_->home.spell(directory);
   std::shared_ptr<Call> call = prepare_call(spec, {selection.object});
@@ -133,7 +134,8 @@ std::vector<int> Keeper::call_roll(const std::string& topic) {
 // A roll call with a path, in which rank 0 claims it.
 void Keeper::claim(const std::optional<Path>& directory) {
   const Entered entered(*this);
-  const Path path = job_->home.locate(directory.value_or(job_->config.checkpoint_dir));
+  const Path path = job_->locate(directory.value_or(job_->config.checkpoint_dir));
+  job_->store->check_access(path, true);
   Spec spec{.kind = RequestKind::kRollCall, .path = path, .object = "taking the run's directory"};
   std::shared_ptr<Call> call = prepare_call(spec, {});
   throw_if_it_failed(*agent_, *make_call(spec, std::move(call), Phase::kFinished));
@@ -142,6 +144,7 @@ void Keeper::claim(const std::optional<Path>& directory) {
 const Path& Keeper::find(const std::optional<Path>& path, const std::string& needed) {
   const Entered entered(*this);
   const Path source = found_.original_of(path.value_or(job_->config.checkpoint_dir));
+  job_->store->check_path(source);
   converse_to_load([&](Load& load) { found_ = load.find(source, needed); }, {});
   return found_.local();
 }
@@ -151,6 +154,7 @@ void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& o
   const Entered entered(*this);
   for (const std::string& name : only.value_or(Names())) check_tracked(name);
   const std::optional<Path> source = path ? std::optional(found_.original_of(*path)) : std::nullopt;
+  if (source) job_->store->check_path(*source);
   Load::Result result;
   converse_to_load([&](Load& load) { result = load.run(source, only, found_); }, receiver);
   not_loaded_ = result.untracked;

@@ -47,7 +47,13 @@ void serve(const std::shared_ptr<Job>& job, Agent& agent, const RequestPointer& 
       work.reset();
     }
   } catch (...) {
-    outcome = explain_failure(*job, spec, rounds.fail(current_error()));
+    const Error cause = rounds.fail(current_error());
+    outcome = agent.inspect([&](const Board&) { return request->is_committed_locally; })
+                  ? Error(cause.code(),
+                          "{} was not copied to {}, and stays in checkpoint.local_dir only until a "
+                          "later one is there: {}",
+                          spec.title(), job->config.checkpoint_dir.string(), cause.what())
+                  : explain_failure(*job, spec, cause);
     rounds.abandon();
     if (work) dispose_of(std::move(work));
   }

@@ -21,13 +21,14 @@ void for_each_run(const Box& box, const std::function<void(const Box&)>& visit) 
 
 }  // namespace
 
-bool is_pretrained(const Path& path) {
-  FileSystem& files = posix_file_system();
+bool is_pretrained(Files& files, const Path& path) {
+  if (files.status(path / kManifestName)) return false;
   const std::optional<FileStatus> status = files.status(path);
   if (!status || !status->is_directory) return false;
+  const Names names = files.list(path);
   const auto has_weights = [&](std::string_view stem) {
-    return !is_adapter_stem(stem) && (files.status(path / single_file_name(stem)) ||
-                                      files.status(path / index_file_name(stem)));
+    return !is_adapter_stem(stem) && (std::ranges::binary_search(names, single_file_name(stem)) ||
+                                      std::ranges::binary_search(names, index_file_name(stem)));
   };
   Catalog catalog(files);
   return std::ranges::any_of(kWeightStems, has_weights) && !catalog.look_at(path) &&

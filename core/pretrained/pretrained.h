@@ -14,12 +14,12 @@ namespace shardkeep {
 
 // Whether the path has a model's weights under their usual names, and neither is a checkpoint nor
 // has any.
-bool is_pretrained(const Path& path);
+bool is_pretrained(Files& files, const Path& path);
 
 // The set is sound. Its keys become names of `object`.
 class Pretrained final : public TensorSource {
  public:
-  Pretrained(WeightSet set, std::string object, Files& files = posix_file_system());
+  Pretrained(WeightSet set, std::string object, Files& files);
 
   // From now on it has these tensors in place of the stored ones. `sources` is JSON, with a list of
   // each one's key and source.

@@ -19,9 +19,9 @@ struct WeightIndex {
   std::optional<std::uint64_t> total_size;
 };
 
-WeightIndex read_weight_index(const Path& path) {
-  const SortedJson json = parse_sorted_json(
-      read_whole_file(posix_file_system(), path, kMaxIndexBytes), SK_ERROR_DAMAGED);
+WeightIndex read_weight_index(Files& files, const Path& path) {
+  const SortedJson json =
+      parse_sorted_json(read_whole_file(files, path, kMaxIndexBytes), SK_ERROR_DAMAGED);
   if (!json.contains("weight_map") || !json["weight_map"].is_object()) {
     throw Error(SK_ERROR_DAMAGED, "it has no weight_map");
   }
@@ -58,8 +58,8 @@ bool has_pieces(const std::string& name, const Header& header) {
 
 }  // namespace
 
-WeightSet::WeightSet(Path file_or_index) : path(std::move(file_or_index)) {
-  is_index_name(path.filename()) ? read_index() : read_file(path);
+WeightSet::WeightSet(Files& from, Path file_or_index) : path(std::move(file_or_index)) {
+  is_index_name(path.filename()) ? read_index(from) : read_file(from, path);
   std::set<std::string_view> keys;
   Names repeated;
   for (const Tensor& tensor : tensors) {
@@ -72,11 +72,11 @@ WeightSet::WeightSet(Path file_or_index) : path(std::move(file_or_index)) {
   });
 }
 
-void WeightSet::read_file(const Path& file) {
+void WeightSet::read_file(Files& from, const Path& file) {
   const std::string name = file.lexically_relative(path.parent_path());
   std::unique_ptr<InputFile> input;
   try {
-    input = open_listed(posix_file_system(), path.parent_path(), name);
+    input = open_listed(from, path.parent_path(), name);
     Header header = read_header(*input);
     if (has_pieces(file.filename(), header)) {
       problems.push_back(name + " has one rank's pieces of a checkpoint, and not whole tensors");
@@ -96,10 +96,10 @@ void WeightSet::read_file(const Path& file) {
   }
 }
 
-void WeightSet::read_index() {
+void WeightSet::read_index(Files& from) {
   WeightIndex index;
   try {
-    index = read_weight_index(path);
+    index = read_weight_index(from, path);
   } catch (const Error& error) {
     if (error.code() != SK_ERROR_DAMAGED) throw;
     return problems.push_back(fmt::format("the index is damaged: {}", error.what()));
@@ -109,7 +109,7 @@ void WeightSet::read_index() {
   for (auto& [name, keys] : listed) {
     const std::size_t first = tensors.size();
     const std::size_t files_before = files.size();
-    read_file(path.parent_path() / name);
+    read_file(from, path.parent_path() / name);
     if (files.size() == files_before) continue;
     Names unlisted;
     for (std::size_t i = first; i < tensors.size(); ++i) {
@@ -146,8 +146,8 @@ bool is_weight_set_name(const std::string& name) {
   return name.ends_with(kSafetensorsSuffix) || is_index_name(name);
 }
 
-WeightFolder::WeightFolder(const Path& directory) {
-  Names names = posix_file_system().list(directory);
+WeightFolder::WeightFolder(Files& files, const Path& directory) {
+  Names names = files.list(directory);
   // macOS leaves a "._" file beside each that it copies.
   std::erase_if(names, [](const auto& one) { return !is_weight_set_name(one) || one[0] == '.'; });
   std::set<std::string> listed;
@@ -156,7 +156,7 @@ WeightFolder::WeightFolder(const Path& directory) {
     has_index = true;
     sets.push_back(directory / name);
     try {
-      for (const auto& [key, file] : read_weight_index(sets.back()).file_of_key)
+      for (const auto& [key, file] : read_weight_index(files, sets.back()).file_of_key)
         listed.insert(file);
     } catch (const Error&) {
       continue;  // reading the set says what is wrong
@@ -174,11 +174,11 @@ WeightFolder::WeightFolder(const Path& directory) {
   }
 }
 
-Path choose_weight_set(const Path& path) {
-  const std::optional<FileStatus> status = posix_file_system().status(path);
+Path choose_weight_set(Files& files, const Path& path) {
+  const std::optional<FileStatus> status = files.status(path);
   if (!status) throw Error(SK_ERROR_CALL, "{} does not exist", path.string());
   if (!status->is_directory) return path;
-  const WeightFolder folder(path);
+  const WeightFolder folder(files, path);
   Names all;
   Names standard;
   for (const Path& set : folder.sets) {

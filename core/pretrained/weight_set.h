@@ -20,7 +20,7 @@ struct WeightSet {
   };
 
   // Reads the headers. What is damaged goes into `problems`.
-  explicit WeightSet(Path file_or_index);
+  WeightSet(Files& from, Path file_or_index);
 
   // Throws an Error with SK_ERROR_DAMAGED if there are problems.
   void require_sound() const;
@@ -34,13 +34,13 @@ struct WeightSet {
   Names warnings;
 
  private:
-  void read_file(const Path& file);
-  void read_index();
+  void read_file(Files& from, const Path& file);
+  void read_index(Files& from);
 };
 
 // What a directory has of them.
 struct WeightFolder {
-  explicit WeightFolder(const Path& directory);
+  WeightFolder(Files& files, const Path& directory);
 
   std::vector<Path> sets;
   Names strays;   // numbered files that no index lists
@@ -52,6 +52,6 @@ bool is_weight_set_name(const std::string& name);
 
 // The set that the path names, or the one that from_pretrained() would take from the directory.
 // Throws if there is none, or a choice to make.
-Path choose_weight_set(const Path& path);
+Path choose_weight_set(Files& files, const Path& path);
 
 }  // namespace shardkeep

@@ -99,10 +99,9 @@ void Board::receive(const Message& message) {
                   request->verdict = failure.error();
                   if (!request->failure) request->failure = request->verdict;
                 },
-                [&](const auto&) {
-                  (message.is<FileCall, FileReply>() ? request->file_messages : request->inbox)
-                      .push_back(message);
-                });
+                [&](const FileCall&) { request->file_calls.push_back(message); },
+                [&](const FileReply&) { request->file_replies.push_back(message); },
+                [&](const auto&) { request->inbox.push_back(message); });
 }
 
 RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) {

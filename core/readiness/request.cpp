@@ -23,11 +23,13 @@ void Request::release() {
 }
 
 void Request::finish(std::optional<Error> error) {
+  if (!is_skipped) successor.reset();
   phase_ = Phase::kFinished;
   if (!error) furthest_ = phase_;
   outcome = std::move(error);
   inbox.clear();
-  file_messages.clear();
+  file_calls.clear();
+  file_replies.clear();
 }
 
 std::optional<Message> Request::take(IsWanted is_wanted) {

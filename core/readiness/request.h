@@ -89,10 +89,16 @@ class Request {
   // place only when they have, since a rank may have another to make first.
   std::optional<std::uint64_t> place_in_line;
 
+  // For a save through the local tier. One that is skipped is as safe as its successor: the next
+  // that has committed there.
+  bool is_committed_locally = false;
+  bool is_skipped = false;
+  std::shared_ptr<Request> successor;
   Stopwatch stopwatch;
   Counts floor;
   std::deque<Message> inbox;
-  std::deque<Message> file_messages;
+  std::deque<Message> file_calls;
+  std::deque<Message> file_replies;
   std::optional<Error> failure;  // tells the request's thread to give up
   std::optional<Error> verdict;  // the failure that reached the coordinator first
   std::optional<Error> outcome;  // of a finished request, unless it succeeded

@@ -1,10 +1,14 @@
 #include "reading/checkpoint.h"
 
 #include <algorithm>
+#include <numeric>
+#include <set>
 
 #include "base/error.h"
+#include "base/thread.h"
 #include "format/data_files.h"
 #include "format/file_check.h"
+#include "io/url.h"
 #include "state/copy.h"
 #include "state/coverage.h"
 
@@ -40,12 +44,25 @@ Names check_share(const std::vector<Record>& records, int share, int shares, con
   return problems;
 }
 
+void for_each_at_once(std::size_t count, const std::function<void(std::size_t)>& action) {
+  std::vector<std::size_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  share_out(numbers, std::clamp<std::size_t>(count, 1, kParallelRequests) - 1, action);
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(Files& files, Path path)
     : files_(files), path_(std::move(path)), manifest_(read_manifest(files, path_)) {
   files_of_rank_.try_emplace(std::nullopt);
-  for (const FileRecord& file : manifest_.files) files_of_rank_[file.rank].push_back(&file);
+  std::set<std::string_view> of_sums;
+  for (const FileRecord& file : manifest_.files) of_sums.insert(file.chunks);
+  is_read_by_range_ = is_url(path_);
+  for (const FileRecord& file : manifest_.files) {
+    if (of_sums.contains(file.name)) continue;
+    files_of_rank_[file.rank].push_back(&file);
+    is_read_by_range_ = is_read_by_range_ && !file.chunks.empty();
+  }
 }
 
 std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, bool anchors) {
@@ -60,6 +77,7 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, boo
     throw;
   }
   checkpoint->arrived_ns_ = before.value_or(FileStatus()).changed_ns;
+  checkpoint->snapshot_ = store.snapshot(path);
   checkpoint->hold_files();
   // Otherwise a file that is missing, or has a hook's name, would say nothing of this checkpoint.
   if (!checkpoint->is_current()) throw taken_away(path);
@@ -68,7 +86,7 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, boo
 }
 
 void Checkpoint::hold_files() {
-  held_ = std::make_unique<HeldFiles>(files_, path_,
+  held_ = std::make_unique<HeldFiles>(snapshot_ ? *snapshot_ : files_, path_,
                                       manifest_.files.size() + manifest_.attached.size() + 1);
   held_->hold(kManifestName);
   for (const FileRecord& file : manifest_.files) held_->hold(file.name);
@@ -92,6 +110,51 @@ void Checkpoint::check_present() const {
 std::string Checkpoint::place_of(const Attachment& file) const {
   const std::string pending = pending_name(manifest_.id) + '/' + file.path;
   return find_listed(files(), path_, pending) ? pending : file.path;
+}
+
+Names Checkpoint::check_sizes(bool with_attachments) const {
+  Names problems;
+  const auto check = [&](const std::string& name, std::uint64_t bytes) {
+    if (auto problem = find_wrong_size(files(), path_, name, bytes)) problems.push_back(*problem);
+  };
+  for (const FileRecord& file : manifest_.files) check(file.name, file.bytes);
+  for (const Attachment& file : manifest_.attached) {
+    if (with_attachments && file.is_regular()) check(place_of(file), file.bytes);
+  }
+  return problems;
+}
+
+std::vector<ChunkSums> Checkpoint::fetch_sums(const std::vector<const FileRecord*>& files) const {
+  std::set<std::string_view> names;
+  for (const FileRecord* file : files) names.insert(file->chunks);
+  std::vector<const FileRecord*> holders;
+  for (const FileRecord& file : manifest_.files) {
+    if (names.contains(file.name)) holders.push_back(&file);
+  }
+  Metadata all;
+  for (Header& header : read_headers(holders)) all.merge(header.metadata);
+  std::vector<ChunkSums> sums;
+  sums.reserve(files.size());
+  for (const FileRecord* file : files) sums.push_back(decode_sums(all, *file));
+  return sums;
+}
+
+std::vector<Header> Checkpoint::read_headers(const std::vector<const FileRecord*>& records) const {
+  std::vector<Header> headers(records.size());
+  if (is_read_by_range_) {
+    for_each_at_once(records.size(), [&](std::size_t i) {
+      headers[i] = fetch_header(*files().open(path_ / records[i]->name), *records[i]);
+    });
+    return headers;
+  }
+  for (std::size_t i = 0; i < records.size(); ++i) {
+    try {
+      headers[i] = read_header(*files().open(path_ / records[i]->name));
+    } catch (const Error& error) {
+      throw error.within(records[i]->name);
+    }
+  }
+  return headers;
 }
 
 Names Checkpoint::check_files(int share, int shares, const OnChunk& on_chunk) const {
@@ -134,10 +197,11 @@ Checkpoint::Part Checkpoint::read_part(std::optional<int> rank) const {
   const std::string prefix = rank ? own_prefix(*rank) : "";
   const auto records = files_of_rank_.find(rank);
   if (records == files_of_rank_.end()) return part;
-  for (const FileRecord* record : records->second) {
-    const FileRecord& file = *record;
+  std::vector<Header> headers = read_headers(records->second);
+  for (std::size_t i = 0; i < headers.size(); ++i) {
+    const FileRecord& file = *records->second[i];
+    Header header = std::move(headers[i]);
     try {
-      Header header = read_header(*files().open(path_ / file.name));
       if (rank && header.metadata.contains(kOwnIndexKey)) {
         part.index = decode_own_index(header.metadata[kOwnIndexKey]);
       }
@@ -196,10 +260,40 @@ void Checkpoint::read(const TensorInfo& tensor, const View& destination) {
   }
 }
 
+std::vector<WantedBox> Checkpoint::expect(std::vector<WantedBox> reads, std::size_t room,
+                                          const Fetcher::OnWait& on_wait) {
+  if (!is_read_by_range_) return reads;
+  using Range = std::pair<std::uint64_t, std::uint64_t>;
+  std::map<const FileRecord*, std::multimap<Range, WantedBox>> by_file;
+  for (const auto& [tensor, destination] : reads) {
+    for (const auto& [file, piece] : pieces_.at(tensor->name)) {
+      const Box shared = intersect(piece.box, destination.box);
+      if (shared.volume() == 0) continue;
+      by_file[file].emplace(range_of(piece, shared), WantedBox{tensor, destination.part(shared)});
+    }
+  }
+  std::vector<const FileRecord*> needed;
+  needed.reserve(by_file.size());
+  for (const auto& [file, boxes] : by_file) needed.push_back(file);
+  std::vector<ChunkSums> sums = fetch_sums(needed);
+  std::vector<Fetcher::Source> sources;
+  reads.clear();
+  for (const auto& [file, boxes] : by_file) {
+    sources.push_back({file, files().open(path_ / file->name), std::move(sums[sources.size()])});
+    for (const auto& [range, box] : boxes) {
+      sources.back().ranges.push_back(range);
+      reads.push_back(box);
+    }
+  }
+  inputs_.clear();
+  fetcher_.emplace(std::move(sources), room, on_wait);
+  return reads;
+}
+
 InputFile& Checkpoint::input(const FileRecord& file) {
   if (!inputs_.contains(&file)) {
     if (inputs_.size() >= kMaxOpenFiles) inputs_.clear();
-    inputs_.emplace(&file, files().open(path_ / file.name));
+    inputs_.emplace(&file, fetcher_ ? fetcher_->open(file) : files().open(path_ / file.name));
   }
   return *inputs_.at(&file);
 }

@@ -44,6 +44,13 @@ class Checkpoint final : public TensorSource {
   const Path& path() const override { return path_; }
   const Manifest& manifest() const { return manifest_; }
 
+  // Whether it is in a bucket and has checksums by chunk. Then `open`, and the reads that `expect`
+  // has been told of, verify what they read, and `check_sizes` stands in for the other checks.
+  bool is_read_by_range() const { return is_read_by_range_; }
+  Names check_sizes(bool with_attachments) const;
+  // Of files that have chunks.
+  std::vector<ChunkSums> fetch_sums(const std::vector<const FileRecord*>& files) const;
+
   // Checks the sizes and checksums of one of `shares` equal shares of the data files, calling
   // `on_chunk` as it goes. Returns what is wrong with each bad file.
   Names check_files(int share, int shares, const OnChunk& on_chunk = {}) const;
@@ -62,6 +69,8 @@ class Checkpoint final : public TensorSource {
   const Index& index() const override { return index_; }
   const TensorInfo* find(const std::string& name) const override { return by_name_->find(name); }
   void read(const TensorInfo& tensor, const View& destination) override;
+  std::vector<WantedBox> expect(std::vector<WantedBox> reads, std::size_t room,
+                                const Fetcher::OnWait& on_wait) override;
 
  private:
   struct Located {
@@ -74,12 +83,15 @@ class Checkpoint final : public TensorSource {
   };
 
   void hold_files();
+  std::vector<Header> read_headers(const std::vector<const FileRecord*>& records) const;
   Part read_part(std::optional<int> rank) const;
   InputFile& input(const FileRecord& file);
 
   Files& files_;
   const Path path_;
   const Manifest manifest_;
+  bool is_read_by_range_ = false;
+  std::unique_ptr<Files> snapshot_;
   std::unique_ptr<HeldFiles> held_;
   std::uint64_t arrived_ns_ = 0;  // the one time that no copy keeps
   std::map<std::optional<int>, std::vector<const FileRecord*>> files_of_rank_;
@@ -87,6 +99,7 @@ class Checkpoint final : public TensorSource {
   Index index_;
   std::optional<TensorsByName> by_name_;
   std::map<std::string, std::vector<Located>> pieces_;
+  std::optional<Fetcher> fetcher_;
   std::map<const FileRecord*, std::unique_ptr<InputFile>> inputs_;
 };
 

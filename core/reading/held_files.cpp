@@ -9,10 +9,6 @@
 
 namespace shardkeep {
 
-Error taken_away(const Path& path) {
-  return {kTakenAway, "{} was removed or changed while it was read", path.string()};
-}
-
 void retry_if_taken_away(const std::function<void()>& attempt) {
   constexpr int kLeastAttempts = 5;
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);

@@ -10,13 +10,8 @@
 
 namespace shardkeep {
 
-// The code of an Error that stays within core: the checkpoint was pruned, saved over or written to
-// while it was read, so the reader begins again.
-inline constexpr std::uint32_t kTakenAway = 1000;
-Error taken_away(const Path& path);
-
-// Repeats `attempt` while it throws that. After a minute and several attempts, it throws an Error
-// with SK_ERROR_IO.
+// Repeats `attempt` while it throws taken_away. After a minute and several attempts, it throws an
+// Error with SK_ERROR_IO.
 void retry_if_taken_away(const std::function<void()>& attempt);
 
 // A file that is held opens as it was then, or throws taken_away. Thread-safe once all are held.

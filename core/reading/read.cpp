@@ -27,18 +27,24 @@ void read_once(Store& store, const Path& path, std::optional<int> rank, const sk
       throw Error(SK_ERROR_CALL, "there is no rank {} among its {}; give a lower one", *rank,
                   manifest.ranks);
     }
-    const Names damage = checkpoint.check_files(0, 1);
+    const Names damage = checkpoint.is_read_by_range() ? checkpoint.check_sizes(false)
+                                                       : checkpoint.check_files(0, 1);
     if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
     checkpoint.open(rank, true);
     if (std::exchange(has_offered, true)) begin_again(receiver);
     const Origin origin{manifest.step, manifest.ranks, rank.value_or(0)};
+    std::vector<WantedBox> reads;
     for (const Object& object :
          ask_for_destinations(receiver, checkpoint.index(), manifest.objects, origin)) {
       for (const Tensor& tensor : object.tensors) {
         const TensorInfo* stored = checkpoint.find(tensor.info.name);
         check_destination(stored, tensor);
-        for (const View& view : tensor.views) checkpoint.read(*stored, view);
+        for (const View& view : tensor.views) reads.push_back({stored, view});
       }
+    }
+    constexpr std::size_t kRoom = 96 << 20;
+    for (const auto& [tensor, view] : checkpoint.expect(reads, kRoom, [](auto, auto) {})) {
+      checkpoint.read(*tensor, view);
     }
     checkpoint.check_unchanged();
   } catch (const Error& error) {
@@ -59,6 +65,7 @@ void begin_again(const sk_receiver& receiver) {
 
 void read_checkpoint(Store& store, const Path& path, std::optional<int> rank,
                      const sk_receiver& receiver) {
+  store.check_path(path);
   bool has_offered = false;
   retry_if_taken_away([&] { read_once(store, path, rank, receiver, has_offered); });
 }

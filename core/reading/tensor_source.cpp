@@ -23,6 +23,12 @@ Shape last_element(const Box& box) {
 
 }  // namespace
 
+std::pair<std::uint64_t, std::uint64_t> range_of(const StoredPiece& piece, const Box& box) {
+  const std::int64_t width = piece.dtype.bytes;
+  return {piece.offset + flat_position(piece.box, box.offsets) * width,
+          piece.offset + (flat_position(piece.box, last_element(box)) + 1) * width};
+}
+
 void read_piece(InputFile& file, const StoredPiece& piece, const View& destination) {
   const Box& stored = piece.box;
   const std::int64_t width = destination.element_bytes;

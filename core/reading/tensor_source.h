@@ -5,9 +5,15 @@
 
 #include "format/safetensors.h"
 #include "io/files.h"
+#include "reading/fetcher.h"
 #include "state/index.h"
 
 namespace shardkeep {
+
+struct WantedBox {
+  const TensorInfo* tensor;  // as `find` gave it
+  View destination;
+};
 
 class TensorSource {
  public:
@@ -22,11 +28,20 @@ class TensorSource {
 
   // Lets it change its index to suit an object that is to be filled from it.
   virtual void suit(Object& /*destination*/) {}
+  // Takes all the reads that are to come, and gives them in the order in which to make them. It may
+  // download them ahead, in `room` bytes.
+  virtual std::vector<WantedBox> expect(std::vector<WantedBox> reads, std::size_t /*room*/,
+                                        const Fetcher::OnWait& /*on_wait*/) {
+    return reads;
+  }
   // Before reads that cannot be taken back: throws taken_away if a file is lost or was written to.
   virtual void check_present() const {}
   // After the last read: likewise if one was written to.
   virtual void check_unchanged() const {}
 };
+
+// The bytes of its file between which a box of the piece lies.
+std::pair<std::uint64_t, std::uint64_t> range_of(const StoredPiece& piece, const Box& box);
 
 // The destination is on the host, and lies within the piece.
 void read_piece(InputFile& file, const StoredPiece& piece, const View& destination);

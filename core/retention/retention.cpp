@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "format/file_check.h"
+#include "io/url.h"
 #include "reading/checkpoint.h"
 
 namespace shardkeep {
@@ -26,7 +27,7 @@ std::vector<Prunable> list_prunable(Files& files, Catalog& catalog, const Path& 
   const ListOptions list_options{.finds_lost_manifests = false, .checks_whole_manifests = true};
   for (Listing& listing : catalog.list(directory, list_options)) {
     if (listing.problem || !is_numbered_name(listing.path.filename().string()) ||
-        !is_real_directory(files.status(listing.path))) {
+        !(is_url(directory) || is_real_directory(files.status(listing.path)))) {
       continue;
     }
     const bool is_damaged = catalog.is_known_damaged(listing.id);

@@ -16,10 +16,13 @@ namespace shardkeep {
 // snapshot that is larger than the pool.
 class LinkingOutput {
  public:
+  // In place of comparing the bytes: whether all so far are the earlier file's.
+  using Matches = std::function<bool(const InputFile& earlier)>;
+
   // One call may have to copy all bytes before it, and then tells `on_progress` as it goes.
   LinkingOutput(
       Files& files, Path path, std::uint64_t bytes, const std::optional<Path>& earlier,
-      std::function<void()> on_progress = [] {});
+      std::function<void()> on_progress = [] {}, Matches matches = nullptr);
 
   void append(const std::byte* data, std::size_t bytes);
   void finish();
@@ -31,6 +34,7 @@ class LinkingOutput {
   Files& files_;
   const Path path_;
   const std::function<void()> on_progress_;
+  const Matches matches_;
   std::uint64_t position_ = 0;
   std::unique_ptr<InputFile> earlier_;  // set while all bytes so far match it
   std::unique_ptr<OutputFile> output_;  // set from then on

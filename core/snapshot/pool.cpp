@@ -76,6 +76,15 @@ void Pool::leave_room(std::size_t bytes) {
   }
 }
 
+std::size_t Pool::make_room() {
+  const std::lock_guard lock(mutex_);
+  update_limit();
+  for (std::byte* block : free_) unmap_blocks(block, kBlockBytes);
+  allocated_ -= std::exchange(free_, {}).size();
+  next_update_ = allocated_;
+  return most_blocks() * kBlockBytes;
+}
+
 std::size_t Pool::most_blocks() const {
   return std::min(limit_blocks_,
                   std::max(limit_blocks_, left_blocks_ + kLeastBlocks) - left_blocks_);

@@ -46,6 +46,9 @@ class Pool {
   // pool that is not pinned.
   void leave_room(std::size_t bytes);
 
+  // Frees the blocks that are not in use, for a load that may take this many bytes meanwhile.
+  std::size_t make_room();
+
   // Null if none came free within `patience`.
   Block take(std::chrono::milliseconds patience);
 

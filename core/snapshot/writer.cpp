@@ -2,10 +2,8 @@
 
 #include <algorithm>
 
-#include "base/checksum.h"
 #include "base/error.h"
 #include "base/thread.h"
-#include "snapshot/linking_output.h"
 #include "state/batches.h"
 #include "state/copy.h"
 
@@ -37,14 +35,10 @@ std::vector<const View*> strided_views_on_devices(const std::vector<DataFile>& f
 
 }  // namespace
 
-Writer::Writer(Files& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
-               std::optional<FileSet> earlier, double patience_seconds)
-    : files_(files),
-      pool_(pool),
+Writer::Writer(Pool& pool, std::vector<DataFile> data, DataOutput output, double patience_seconds)
+    : pool_(pool),
       data_(std::move(data)),
-      rank_(rank),
-      target_(std::move(target)),
-      earlier_(std::move(earlier)),
+      output_(std::move(output)),
       patience_seconds_(patience_seconds),
       watch_(DeviceWatch::current().patience_seconds()),
       thread_(start_thread("shardkeep-write", [this] { run(); })) {}
@@ -109,7 +103,8 @@ void Writer::check_progress() {
   throw Error(SK_ERROR_IO,
               "writing in {} has made no progress for {:.0f} s, with {}% done. If the file system "
               "is only slow, raise control.timeout",
-              target_.directory.parent_path().string(), idle_seconds_, written().percent());
+              output_.target().directory.parent_path().string(), idle_seconds_,
+              written().percent());
 }
 
 // A file's layout aligns every element, so none straddles two blocks.
@@ -186,30 +181,17 @@ Writer::Chunk Writer::pop() {
   return chunk;
 }
 
-FileRecord Writer::write_file(const DataFile& file) {
-  FileRecord record{.name = data_file_name(target_.id, rank_, file.part), .bytes = file.bytes};
-  std::optional<Path> earlier;
-  if (file.own) {
-    // Not linked: it is small, and damage to a shared one would cost both checkpoints.
-    record.rank = rank_;
-  } else if (earlier_) {
-    earlier = earlier_->directory / data_file_name(earlier_->id, rank_, file.part);
-  }
-  LinkingOutput output(files_, target_.directory / record.name, file.bytes, earlier,
-                       [this] { has_moved_ = true; });
-  Checksum sum;
+void Writer::write_file(const DataFile& file) {
+  output_.begin(file.part, file.own, file.bytes, [this] { has_moved_ = true; });
   for (std::uint64_t done = 0; done < file.bytes;) {
     const Chunk chunk = pop();
-    sum.add(chunk.block.get(), chunk.bytes);
-    output.append(chunk.block.get(), chunk.bytes);
+    output_.append({chunk.block.get(), chunk.bytes});
     done += chunk.bytes;
     written_bytes_ += chunk.bytes;
     has_moved_ = true;
   }
-  output.finish();
+  output_.end();
   has_moved_ = true;
-  record.checksum = sum.text();
-  return record;
 }
 
 void Writer::run() {
@@ -221,7 +203,8 @@ void Writer::run() {
     if (abandoned_) throw abandonment();
   });
   try {
-    for (const DataFile& file : data_) records.push_back(write_file(file));
+    for (const DataFile& file : data_) write_file(file);
+    records = output_.finish();
   } catch (...) {
     failure = std::current_exception();
   }

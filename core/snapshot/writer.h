@@ -17,6 +17,7 @@
 #include "format/data_files.h"
 #include "format/manifest.h"
 #include "io/files.h"
+#include "snapshot/data_output.h"
 #include "snapshot/pool.h"
 #include "store/store.h"
 #include "system/progress_bar.h"
@@ -29,10 +30,10 @@ class Writer {
   // Called now and then during a wait; throws to end it.
   using Check = std::function<void()>;
 
-  // Files that equal those of `earlier` are linked. A wait throws once the file system has taken no
-  // more bytes for `patience_seconds`, however long all of them take.
-  Writer(Files& files, Pool& pool, std::vector<DataFile> data, int rank, FileSet target,
-         std::optional<FileSet> earlier, double patience_seconds = HUGE_VAL);
+  // A wait throws once the store has taken no more bytes for `patience_seconds`, however long all
+  // of them take.
+  Writer(Pool& pool, std::vector<DataFile> data, DataOutput output,
+         double patience_seconds = HUGE_VAL);
   // Abandons what is not yet written.
   ~Writer();
   Writer(const Writer&) = delete;
@@ -65,15 +66,12 @@ class Writer {
   void check_progress();
   void push(Chunk& chunk);
   Chunk pop();
-  FileRecord write_file(const DataFile& file);
+  void write_file(const DataFile& file);
   void run();
 
-  Files& files_;
   Pool& pool_;
   const std::vector<DataFile> data_;
-  const int rank_;
-  const FileSet target_;
-  const std::optional<FileSet> earlier_;
+  DataOutput output_;
   const double patience_seconds_;
 
   std::set<Device*> devices_;  // that have been asked for a copy

@@ -119,8 +119,8 @@ bool is_symbolic_link(FileSystem& files, const Path& path) {
 
 }  // namespace
 
-Scratch::Scratch(FileSystem& files, const Path& parent)
-    : files_(files), id_(random_token(kIdDigits)), path_(scratch_path(parent, id_)) {
+Scratch::Scratch(FileSystem& files, const Path& parent, std::string id)
+    : files_(files), id_(std::move(id)), path_(scratch_path(parent, id_)) {
   try_to_clear_abandoned(files, parent);
   try {
     lock_ = wait_for_lock(files, with_suffix(path_, kLockSuffix), kLockPatience);

@@ -18,7 +18,7 @@ inline constexpr std::chrono::seconds kLockPatience{60};
 class Scratch {
  public:
   // Also clears what it can of what dead jobs left in `parent`.
-  Scratch(FileSystem& files, const Path& parent);
+  Scratch(FileSystem& files, const Path& parent, std::string id = random_token(kIdDigits));
   ~Scratch();
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;

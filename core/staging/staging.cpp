@@ -14,8 +14,10 @@ Path staging_parent(FileSystem& files, const Path& target) {
 
 }  // namespace
 
-Staging::Staging(FileSystem& files, Path target)
-    : files_(files), target_(std::move(target)), scratch_(files, staging_parent(files, target_)) {}
+Staging::Staging(FileSystem& files, Path target, std::string id)
+    : files_(files),
+      target_(std::move(target)),
+      scratch_(files, staging_parent(files, target_), std::move(id)) {}
 
 Path Staging::draft() const { return path() / kDraftParent / target_.filename(); }
 

@@ -14,7 +14,7 @@ namespace shardkeep {
 class Staging {
  public:
   // Stages inside the target if it exists, since it may be a mount point, and else beside it.
-  Staging(FileSystem& files, Path target);
+  Staging(FileSystem& files, Path target, std::string id = random_token(kIdDigits));
 
   const std::string& id() const { return scratch_.id(); }
   const Path& path() const { return scratch_.path(); }

@@ -4,7 +4,9 @@
 #include <tuple>
 
 #include "base/thread.h"
+#include "bucket/bucket.h"
 #include "format/names.h"
+#include "io/url.h"
 
 namespace shardkeep {
 namespace {
@@ -20,9 +22,16 @@ std::pair<std::string, std::string> split_path(const Path& path) {
   return {path.native().substr(0, name), path.native().substr(name)};
 }
 
-bool has_lost_its_manifest(const Names& names) {
-  return std::any_of(names.begin(), names.end(), is_data_file_name) &&
-         !std::binary_search(names.begin(), names.end(), kTombstoneName);
+bool has_lost_its_manifest(Files& files, const Path& checkpoint) {
+  const Names names = files.list(checkpoint);
+  if (std::ranges::binary_search(names, kTombstoneName)) return false;
+  std::set<std::string> ids;
+  for (const std::string& name : names) {
+    if (is_data_file_name(name)) ids.insert(id_in(name));
+  }
+  return std::ranges::any_of(ids, [&](const std::string& id) {
+    return !files.status(checkpoint.parent_path() / marker_name(id));
+  });
 }
 
 }  // namespace
@@ -61,10 +70,11 @@ std::optional<Listing> Catalog::look_once(const Path& checkpoint,
                                           const std::optional<FileStatus>& manifest,
                                           ListOptions list_options) {
   if (!manifest) {
-    if (!list_options.finds_lost_manifests) return std::nullopt;
+    // An upload may land in a bucket after its save has been given up.
+    if (!list_options.finds_lost_manifests || is_url(checkpoint)) return std::nullopt;
     const std::optional<FileStatus> directory = files_.status(checkpoint);
     if (!directory || !directory->is_directory) return std::nullopt;
-    if (!has_lost_its_manifest(files_.list(checkpoint))) return std::nullopt;
+    if (!has_lost_its_manifest(files_, checkpoint)) return std::nullopt;
     return Listing{ManifestHead(), checkpoint,
                    Error(SK_ERROR_DAMAGED, "{} is missing", kManifestName)};
   }
@@ -111,7 +121,10 @@ std::vector<Listing> Catalog::collect(const Path& directory, ListOptions list_op
     };
     if (wants_all) {
       listings.reserve(names.size());
-      share_out(names, std::min(names.size() / kNamesPerThread, kMostThreads), look);
+      share_out(names,
+                is_url(directory) ? std::min(names.size(), kParallelRequests)
+                                  : std::min(names.size() / kNamesPerThread, kMostThreads),
+                look);
     } else {
       for (const std::string& name : names) {
         look(name);

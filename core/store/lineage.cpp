@@ -93,7 +93,6 @@ bool Lineage::is_in_doubt(const Listing& checkpoint, Catalog& catalog) {
 
 void Lineage::commit(Transaction& transaction, Catalog& catalog, Manifest& manifest, bool adds) {
   manifest.id = transaction.files().id;
-  manifest.created = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr)));
   const Path directory = transaction.target().parent_path();
   place(manifest, directory, catalog.list(directory, {.finds_lost_manifests = false}));
   transaction.commit(manifest, adds);
@@ -110,6 +109,7 @@ void Lineage::place(Manifest& manifest, const Path& directory, const std::vector
     clock = std::max(clock, listing.moment.clock + 1);
     sequence = std::max(sequence, listing.sequence + 1);
   }
+  manifest.created = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr)));
   manifest.sequence = std::min(sequence, kMaxCount);
   manifest.moment = {job_, std::min(clock, kMaxCount)};
   ancestry_.add(manifest.moment);

@@ -32,11 +32,12 @@ class Lineage {
   // Whether a save over this checkpoint would replace one whose order is in doubt.
   bool is_in_doubt(const Listing& checkpoint, Catalog& catalog);
 
-  // Gives the manifest its id, its time and its place after the checkpoints beside it, and commits.
+  // Gives the manifest its time, and its place after the checkpoints `beside` it in the directory.
+  void place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside);
+  // Gives it those and its id, and commits.
   void commit(Transaction& transaction, Catalog& catalog, Manifest& manifest, bool adds = false);
 
  private:
-  void place(Manifest& manifest, const Path& directory, const std::vector<Listing>& beside);
   void meet(const Path& directory, const std::vector<Listing>& listings);
 
   Files& files_;

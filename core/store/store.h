@@ -11,9 +11,11 @@
 #include <string>
 
 #include "base/json.h"
+#include "bucket/bucket.h"
 #include "format/manifest.h"
-#include "io/files.h"
+#include "io/file_system.h"
 #include "store/catalog.h"
+#include "store/claim_record.h"
 
 namespace shardkeep {
 
@@ -45,7 +47,9 @@ class Transaction {
   virtual void commit(Manifest& manifest, bool adds) = 0;
   // After `commit` has thrown: whether it is the new one.
   virtual bool has_committed() = 0;
-  // After it has not: removes the files of the checkpoint that was replaced.
+  // If it is not: whether a request that got no answer may still make it so.
+  virtual bool may_yet_commit() const { return false; }
+  // After `commit` has returned: removes the files of the checkpoint that was replaced.
   virtual void remove_replaced(const Manifest& manifest) = 0;
 };
 
@@ -73,9 +77,23 @@ class Store {
 
   virtual Files& files() = 0;
 
-  virtual std::unique_ptr<Transaction> begin(const Path& target) = 0;
-  // For a rank that has lost rank 0. From now on that transaction cannot commit.
-  virtual void revoke(const FileSet& uncommitted) = 0;
+  // Throws if it cannot reach any path of that kind. It looks at no file.
+  virtual void check_path(const Path& path) { check_local_path(path); }
+  // Throws if a job could not read there, or write. Gives a warning if the place is unsafe.
+  virtual std::optional<std::string> check_access(const Path& /*run*/, bool /*writes*/) {
+    return std::nullopt;
+  }
+  // Null unless files there must be written as a bucket's are.
+  virtual Bucket* bucket_at(const Path&) { return nullptr; }
+
+  std::unique_ptr<Transaction> begin(const Path& target) {
+    return begin_as(target, random_token(kIdDigits));
+  }
+  // For a checkpoint that has its id already.
+  virtual std::unique_ptr<Transaction> begin_as(const Path& target, const std::string& id) = 0;
+  // For a rank that has lost rank 0. From now on that transaction cannot commit,
+  // unless the result is false: then its commit is under way.
+  virtual bool revoke(const FileSet& uncommitted) = 0;
   // Likewise, for one that has: rank 0 may have died before that was durable.
   virtual void make_durable(const Path& checkpoint) = 0;
   // Puts in place the attachments of a save that died just after its commit point.
@@ -89,11 +107,13 @@ class Store {
   // Throws an Error with SK_ERROR_CALL if another live job has the directory, and with SK_ERROR_IO
   // if it cannot be written in.
   virtual std::unique_ptr<Claim> claim(const Path& run) = 0;
-  // Whether a live job has it.
-  virtual bool is_claimed(const Path& run) = 0;
+  // Nothing if no job has claimed it. May take some seconds to tell whether the job lives.
+  virtual std::optional<Claimant> find_claimant(const Path& run) = 0;
   // Finishes or removes what dead saves and prunings have left in it.
   virtual void clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) = 0;
 
+  // Where that saves requests: the checkpoint's files as they are now, from one listing.
+  virtual std::unique_ptr<Files> snapshot(const Path& /*checkpoint*/) { return nullptr; }
   // Keeps these files readable on all hosts for as long as the result lives, if the store can.
   virtual std::shared_ptr<void> anchor(const Path& /*checkpoint*/, std::span<InputFile* const>) {
     return nullptr;

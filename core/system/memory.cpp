@@ -1,6 +1,7 @@
 #include "system/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -31,6 +32,13 @@ std::byte* map_blocks(std::size_t bytes) {
 }
 
 void unmap_blocks(std::byte* blocks, std::size_t bytes) { ::munmap(blocks, bytes); }
+
+Blocks make_blocks(std::size_t bytes) {
+  if (bytes < kBlockBytes) return std::make_unique_for_overwrite<std::byte[]>(bytes);
+  const auto page = static_cast<std::size_t>(::getpagesize());
+  const std::size_t mapped = (bytes + page - 1) / page * page;
+  return {map_blocks(mapped), [mapped](std::byte* blocks) { unmap_blocks(blocks, mapped); }};
+}
 
 // The C library does this only for copies that are larger than a block.
 void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) {

@@ -1,5 +1,7 @@
 #include "cli/commands/commands.h"
 
+#include "io/url.h"
+
 namespace shardkeep {
 
 Config read_config(const Invocation& invocation) {
@@ -13,6 +15,7 @@ Path chosen_path(const Invocation& invocation) {
 
 Path given_path(const Path& path) {
   Path resolved = absolute_path(path);
+  if (is_url(resolved)) return resolved;
   const std::optional<FileStatus> status = posix_file_system().status(resolved);
   if (!status || status->is_directory) return resolved;
   return absolute_path(std::filesystem::absolute(path).parent_path()) / path.filename();

@@ -74,7 +74,7 @@ ExportPlan plan_for(const Source& source, const std::string& object, const Invoc
 }
 
 void check_destination_folder(const Path& out, const ExportPlan& plan, Names& warnings) {
-  FileSystem& files = posix_file_system();
+  Files& files = metered_files();
   const std::optional<FileStatus> status = files.status(out);
   if (status && !status->is_directory) {
     throw Error(SK_ERROR_CALL, "{} is a file; an export is a directory, so give another path",
@@ -183,7 +183,8 @@ int export_model(const Invocation& invocation) {
     }
   }
 
-  Export output(posix_file_system(), out, plan, invocation.max_file_bytes);
+  Bucket* const bucket = metered_store().bucket_at(out);
+  Export output(posix_file_system(), out, plan, invocation.max_file_bytes, bucket);
   if (const Names overflowed = copy_tensors(source, plan, output); !overflowed.empty()) {
     warnings.push_back(
         fmt::format("numbers of {} are too large for that dtype, and became infinite; export with "
@@ -193,9 +194,11 @@ int export_model(const Invocation& invocation) {
   source.check_unchanged();
   Names files = output.publish();
   for (const auto& [file, text] : nested) {
-    create_directories(posix_file_system(), file.parent_path());
-    if (posix_file_system().status(file)) posix_file_system().remove(file);
-    write_whole_file(posix_file_system(), file, text);
+    if (bucket == nullptr) {
+      create_directories(posix_file_system(), file.parent_path());
+      posix_file_system().remove(file);
+    }
+    write_whole_file(bucket != nullptr ? *bucket : metered_files(), file, text);
     files.push_back(file.lexically_relative(out));
   }
 

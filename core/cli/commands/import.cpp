@@ -10,9 +10,10 @@
 #include "cli/sources/source.h"
 #include "cli/sources/ungathered.h"
 #include "cli/terminal/output.h"
+#include "cli/terminal/progress.h"
 #include "format/file_check.h"
+#include "io/url.h"
 #include "store/lineage.h"
-#include "store/posix/posix_store.h"
 #include "strategy/dispatcher.h"
 
 namespace shardkeep {
@@ -36,26 +37,31 @@ constexpr std::array kTrainingStateFiles{"trainer_state.json",
 constexpr std::array kPickleSuffixes{".bin", ".pt", ".pth", ".ckpt"};
 
 bool has_pickles_to_import(const Path& source) {
-  if (!std::filesystem::is_directory(source)) {
+  if (!is_folder(source)) {
     return std::count(kPickleSuffixes.begin(), kPickleSuffixes.end(), source.extension()) > 0;
   }
-  const Names names = posix_file_system().list(source);
+  const Names names = metered_files().list(source);
   const auto has = [&](const char* pattern) {
     return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
       return ::fnmatch(pattern, name.c_str(), 0) == 0;
     });
   };
   return std::any_of(kTrainingStateFiles.begin(), kTrainingStateFiles.end(), has) ||
-         std::filesystem::is_regular_file(source / "latest") ||
+         (has("latest") && !is_folder(source / "latest")) ||
          (has("pytorch_model.bin*") && !has("*.safetensors"));
 }
 
 void check_source(const Path& source) {
-  if (!posix_file_system().status(source)) {
+  if (!metered_files().status(source)) {
     throw Error(SK_ERROR_CALL, "{} does not exist", source.string());
   }
-  if (Catalog(posix_file_system()).look_at(source)) {
+  if (Catalog(metered_files()).look_at(source)) {
     throw Error(SK_ERROR_CALL, "{} is a Shardkeep checkpoint already; load it as it is",
+                source.string());
+  }
+  if (is_url(source) && has_pickles_to_import(source)) {
+    throw Error(SK_ERROR_MISMATCH,
+                "{} has pickles, which are read only from a folder; download it first",
                 source.string());
   }
   if (has_pickles_to_import(source)) {
@@ -64,7 +70,7 @@ void check_source(const Path& source) {
                 "run its command: python -m shardkeep import",
                 source.string());
   }
-  if (!std::filesystem::is_directory(source) && !is_weight_set_name(source.filename())) {
+  if (!is_folder(source) && !is_weight_set_name(source.filename())) {
     throw Error(SK_ERROR_MISMATCH,
                 "{} is of no known format: its name ends in none of .safetensors, "
                 ".safetensors.index.json, {}. Give such a file, or the folder of a checkpoint",
@@ -77,9 +83,9 @@ void check_out(const Path& out, const Path& source) {
     throw Error(SK_ERROR_CALL, "{} overlaps the source, {}; choose a folder beside it",
                 out.string(), source.string());
   }
-  const std::optional<FileStatus> status = posix_file_system().status(out);
+  const std::optional<FileStatus> status = metered_files().status(out);
   if (!status) return;
-  const Names names = status->is_directory ? posix_file_system().list(out) : Names();
+  const Names names = status->is_directory ? metered_files().list(out) : Names();
   if (status->is_directory && std::all_of(names.begin(), names.end(), is_scratch_name)) return;
   throw Error(SK_ERROR_CALL, "{} exists and is not an empty folder; remove it or choose another",
               out.string());
@@ -87,7 +93,7 @@ void check_out(const Path& out, const Path& source) {
 
 Names find_left_out(const Path& folder, const WeightSet& set, const ImportedModel& model) {
   const std::set<Path> read(set.files.begin(), set.files.end());
-  Names names = posix_file_system().list(folder);
+  Names names = metered_files().list(folder);
   std::erase_if(names, [&](const std::string& name) {
     return name.starts_with('.') || model.has_config(name) || folder / name == set.path ||
            read.contains(folder / name);
@@ -116,7 +122,7 @@ Names find_import_warnings(const Path& source, const WeightSet& set, const Impor
 }  // namespace
 
 int import_safetensors(const Invocation& invocation) {
-  FileSystem& files = posix_file_system();
+  Files& files = metered_files();
   const std::string name = invocation.object.value_or(kDefaultObject);
   if (name.empty() || name.starts_with('@') || name.find('/') != std::string::npos) {
     throw Error(SK_ERROR_CALL, "'{}' cannot name an object: use no '/' and no leading '@'", name);
@@ -125,7 +131,7 @@ int import_safetensors(const Invocation& invocation) {
   const Path out = absolute_path(invocation.second_path);
   check_source(source);
   check_out(out, source);
-  const WeightSet set(choose_weight_set(source));
+  const WeightSet set(files, choose_weight_set(files, source));
   set.require_sound();
   const Json conversion =
       invocation.sources
@@ -138,15 +144,17 @@ int import_safetensors(const Invocation& invocation) {
 
   const Object object{.name = name, .kind = SK_KIND_MODEL, .distributed_type = "local"};
   Manifest manifest{{.step = invocation.step}};
-  manifest.objects.push_back({.name = name,
-                              .kind = object.kind,
-                              .distributed_type = object.distributed_type,
-                              .strategy = Dispatcher(files, Config(), 0, 1).choose(object).name(),
-                              .without_frozen = model.is_adapter()});
-  const std::unique_ptr<Transaction> transaction = PosixStore(files).begin(out);
+  manifest.objects.push_back(
+      {.name = name,
+       .kind = object.kind,
+       .distributed_type = object.distributed_type,
+       .strategy = Dispatcher(posix_file_system(), Config(), 0, 1).choose(object).name(),
+       .without_frozen = model.is_adapter()});
+  const std::unique_ptr<Transaction> transaction = metered_store().begin(out);
   model.write(transaction->files(), manifest);
   Catalog catalog(files);
   Lineage(files).commit(*transaction, catalog, manifest);
+  transaction->remove_replaced(manifest);
 
   const std::size_t tensors = manifest.index.tensors.size();
   if (invocation.json) {

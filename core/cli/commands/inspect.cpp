@@ -5,6 +5,7 @@
 #include "cli/sources/source.h"
 #include "cli/sources/ungathered.h"
 #include "cli/terminal/output.h"
+#include "cli/terminal/progress.h"
 #include "state/patterns.h"
 #include "store/catalog.h"
 
@@ -41,8 +42,7 @@ std::map<std::string, Tally, std::less<>> tally_objects(const Path& path, const 
   for (const FileRecord& file : manifest.files) {
     if (!file.rank) continue;
     try {
-      for (const StoredPiece& piece :
-           read_header(*posix_file_system().open(path / file.name)).pieces) {
+      for (const StoredPiece& piece : read_header(*metered_files().open(path / file.name)).pieces) {
         tallies[std::string(object_of(key_of(piece.name)))].own_bytes += piece.bytes();
       }
     } catch (const Error& error) {
@@ -106,13 +106,13 @@ void add_sharing(Inspection& report, const Path& path, const Manifest& manifest)
   Json entries = Json::array();
   std::vector<Names> rows{{"SHARED WITH", "FILES", "SIZE"}};
   std::vector<Listing> siblings;
-  if (!linked.empty()) siblings = Catalog(posix_file_system()).list(path.parent_path());
+  if (!linked.empty()) siblings = Catalog(metered_files()).list(path.parent_path());
   for (const Listing& sibling : siblings) {
     if (sibling.problem || is_same_file(sibling.path, path)) continue;
     std::size_t count = 0;
     std::uint64_t bytes = 0;
     // It may have been pruned since it was listed.
-    const auto theirs = read_manifest_if_sound(posix_file_system(), sibling.path);
+    const auto theirs = read_manifest_if_sound(metered_files(), sibling.path);
     for (const FileRecord& file : theirs ? theirs->files : std::vector<FileRecord>()) {
       const auto [begin, end] = linked.equal_range(file.checksum);
       const auto is_it = [&](const auto& mine) {

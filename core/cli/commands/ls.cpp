@@ -3,6 +3,7 @@
 
 #include "cli/commands/commands.h"
 #include "cli/terminal/output.h"
+#include "cli/terminal/progress.h"
 #include "store/catalog.h"
 
 namespace shardkeep {
@@ -108,8 +109,8 @@ Json make_report(const std::vector<Listing>& listings) {
 
 int list_checkpoints(const Invocation& invocation) {
   const Path path = chosen_path(invocation);
-  Catalog catalog(posix_file_system());
-  const std::optional<FileStatus> status = posix_file_system().status(path);
+  Catalog catalog(metered_files());
+  const std::optional<FileStatus> status = metered_files().status(path);
   if (!status || !status->is_directory) {
     throw Error(SK_ERROR_CALL, "{} {}", path.string(),
                 status ? "is not a directory" : "does not exist");

@@ -1,6 +1,7 @@
 // `shardkeep plugins` and `shardkeep check-plugin`.
 #include <array>
 
+#include "bucket/store_plugin.h"
 #include "cli/commands/commands.h"
 #include "cli/conformance/conformance.h"
 #include "cli/terminal/output.h"
@@ -9,10 +10,14 @@
 namespace shardkeep {
 
 int list_plugins(const Invocation& invocation) {
-  const Registry registry =
-      Registry::scan(posix_file_system(), read_config(invocation).plugin_dirs);
-  Json report = {
-      {"plugins", Json::array()}, {"problems", registry.problems}, {"searched", Names()}};
+  const std::vector<Path> directories = read_config(invocation).plugin_dirs;
+  Registry registry = Registry::scan(posix_file_system(), directories);
+  const StoreRegistry stores(posix_file_system(), directories);
+  std::ranges::copy(stores.problems, std::back_inserter(registry.problems));
+  Json report = {{"plugins", Json::array()},
+                 {"stores", Json::array()},
+                 {"problems", registry.problems},
+                 {"searched", Names()}};
   for (const Path& directory : registry.searched) report["searched"].push_back(directory.string());
   for (const LoadedPlugin& plugin : registry.plugins) {
     report["plugins"].push_back(
@@ -26,6 +31,15 @@ int list_plugins(const Invocation& invocation) {
     print_line("  serves {}", fmt::join(plugin.distributed_types, ", "));
     print_line("  {}", plugin.file.string());
   }
+  for (const auto& [file, hooks] : stores.plugins) {
+    report["stores"].push_back({{"scheme", hooks.scheme},
+                                {"summary", hooks.summary},
+                                {"abi", fmt::format("{}.{}", SK_ABI_MAJOR, hooks.abi_minor)},
+                                {"file", file.string()}});
+    if (invocation.json) continue;
+    print_line("{}://: {}", hooks.scheme, hooks.summary);
+    print_line("  {}", file.string());
+  }
   if (invocation.json) {
     print_json(report);
   } else {
@@ -35,7 +49,9 @@ int list_plugins(const Invocation& invocation) {
 }
 
 int check_plugin(const Invocation& invocation) {
+  check_local_path(invocation.path.value());
   conformance::PluginUnderTest subject{.file = absolute_path(invocation.path.value()),
+                                       .url = invocation.second_path,
                                        .rank_counts = invocation.rank_counts,
                                        .timeout_seconds = invocation.timeout_seconds,
                                        .only = invocation.only};

@@ -3,17 +3,17 @@
 
 #include "cli/commands/commands.h"
 #include "cli/terminal/output.h"
+#include "cli/terminal/progress.h"
 #include "protocol/heartbeat.h"
 #include "protocol/message.h"
-#include "store/posix/claim.h"
 
 namespace shardkeep {
 
 int show_status(const Invocation& invocation) {
   const Path directory = chosen_path(invocation);
-  const std::optional<Claimant> job = find_claimant(directory);
+  const std::optional<Claimant> job = metered_store().find_claimant(directory);
   if (!job || !job->status.is_object()) {
-    throw Error(posix_file_system().status(directory) ? SK_ERROR_ABSENT : SK_ERROR_CALL,
+    throw Error(metered_files().status(directory) ? SK_ERROR_ABSENT : SK_ERROR_CALL,
                 "no job is using {}. A job shows there once it has named it in its configuration, "
                 "resumed from it or saved in it",
                 directory.string());

@@ -39,7 +39,7 @@ Finding verify_checkpoint(const Path& path) {
 Finding verify_unless_pruned(const Path& path) {
   Finding finding;
   retry_if_taken_away([&] {
-    if (Catalog(posix_file_system()).look_at(path)) finding = verify_checkpoint(path);
+    if (Catalog(metered_files()).look_at(path)) finding = verify_checkpoint(path);
   });
   return finding;
 }
@@ -50,7 +50,7 @@ using Check = std::function<Finding()>;
 std::vector<Check> check_checkpoints(const Path& path, bool all) {
   std::vector<Check> checks;
   bool has_newest = false;
-  for (const Listing& listing : Catalog(posix_file_system()).resolve(path)) {
+  for (const Listing& listing : Catalog(metered_files()).resolve(path)) {
     if (has_newest) {
       checks.emplace_back([older = listing.path] { return verify_unless_pruned(older); });
       continue;
@@ -64,7 +64,7 @@ std::vector<Check> check_checkpoints(const Path& path, bool all) {
 }
 
 Finding verify_weight_set(const Path& path) {
-  const WeightSet set(path);
+  const WeightSet set(metered_files(), path);
   Finding finding{path,
                   fmt::format("{} in {}, {}", show_count(set.tensors.size(), "tensor"),
                               show_count(set.files.size(), "file"), show_bytes(set.tensor_bytes())),
@@ -118,12 +118,12 @@ int verify_checkpoints(const Invocation& invocation) {
   std::vector<Check> checks;
   if (!is_safetensors_path(path)) {
     checks = check_checkpoints(path, invocation.all);
-  } else if (!std::filesystem::is_directory(path)) {
+  } else if (!is_folder(path)) {
     checks.emplace_back([path] { return verify_weight_set(path); });
   }
-  if (std::filesystem::is_directory(path)) {
+  if (is_folder(path)) {
     for (const Path& directory : find_weight_folders(path)) {
-      const WeightFolder folder(directory);
+      const WeightFolder folder(metered_files(), directory);
       checks.emplace_back([directory, folder] { return verify_neighbours(directory, folder); });
       for (const Path& set : folder.sets)
         checks.emplace_back([set] { return verify_weight_set(set); });

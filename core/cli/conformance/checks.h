@@ -8,6 +8,7 @@ namespace shardkeep::conformance {
 // entry_checks.cpp
 Verdict check_loading(const Candidate& candidate);
 Verdict check_exports(const Candidate& candidate);
+Verdict check_exports_of(const Path& file, const char* entry, const char* builder);
 Verdict check_creation(const Candidate& candidate);
 Verdict check_options(const Candidate& candidate);
 

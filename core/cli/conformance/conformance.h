@@ -12,6 +12,7 @@ namespace shardkeep::conformance {
 
 struct PluginUnderTest {
   Path file;
+  Path url;  // for a store: a place that the checks may write in
   std::vector<Option> options;
   std::vector<int> rank_counts;
   double timeout_seconds = 0;     // for each check
@@ -23,6 +24,12 @@ enum class Outcome { kPassed, kSkipped, kFailed };
 struct Verdict {
   Outcome outcome = Outcome::kPassed;
   std::string detail;
+};
+
+struct Check {
+  const char* name;
+  std::function<Verdict(const PluginUnderTest&)> run;
+  bool is_needed_by_the_rest = false;
 };
 
 // Reports each check as it ends. No code of the plugin runs in this process, which must have one

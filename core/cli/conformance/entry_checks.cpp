@@ -1,44 +1,11 @@
 // Checks of what a plugin shows before it is given any tensor.
 #include <dlfcn.h>
-#include <elf.h>
 
 #include "cli/conformance/checks.h"
 #include "cli/conformance/isolation.h"
+#include "io/shared_library.h"
 
 namespace shardkeep::conformance {
-namespace {
-
-template <typename T>
-std::vector<T> read_array(InputFile& file, std::uint64_t offset, std::uint64_t bytes) {
-  std::vector<T> values(bytes / sizeof(T));
-  file.read(offset, values.data(), values.size() * sizeof(T));
-  return values;
-}
-
-// Boost.DLL's library_info reads the static symbol table, which a stripped file lacks.
-Names exported_symbols(const Path& path) {
-  const auto file = posix_file_system().open(path);
-  const Elf64_Ehdr header = read_array<Elf64_Ehdr>(*file, 0, sizeof(Elf64_Ehdr)).front();
-  const auto sections =
-      read_array<Elf64_Shdr>(*file, header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr));
-  for (const Elf64_Shdr& table : sections) {
-    if (table.sh_type != SHT_DYNSYM) continue;
-    const Elf64_Shdr& strings = sections.at(table.sh_link);
-    const auto text = read_array<char>(*file, strings.sh_offset, strings.sh_size);
-    Names names;
-    for (const Elf64_Sym& symbol : read_array<Elf64_Sym>(*file, table.sh_offset, table.sh_size)) {
-      // The absolute ones are the names of symbol versions.
-      const bool is_defined = symbol.st_shndx != SHN_UNDEF && symbol.st_shndx != SHN_ABS;
-      if (is_defined && ELF64_ST_BIND(symbol.st_info) != STB_LOCAL) {
-        names.emplace_back(&text.at(symbol.st_name));
-      }
-    }
-    return names;
-  }
-  fail_check("its section headers are stripped, so its exports cannot be listed");
-}
-
-}  // namespace
 
 Verdict check_loading(const Candidate& candidate) {
   const LoadedPlugin& plugin = candidate.plugin;
@@ -59,12 +26,15 @@ Verdict check_loading(const Candidate& candidate) {
 }
 
 Verdict check_exports(const Candidate& candidate) {
-  Names others = exported_symbols(candidate.subject.file);
+  return check_exports_of(candidate.subject.file, kStrategyEntry, "shardkeep_add_strategy()");
+}
+
+Verdict check_exports_of(const Path& file, const char* entry, const char* builder) {
+  Names others = exported_symbols(posix_file_system(), file);
   // One file may serve several majors.
-  std::erase_if(others,
-                [](const auto& symbol) { return symbol.starts_with("shardkeep_plugin_v"); });
+  std::erase_if(others, [&](const auto& symbol) { return symbol.starts_with(entry); });
   if (!others.empty()) {
-    fail_check("it also exports {}; build it with shardkeep_add_strategy()", list_names(others));
+    fail_check("it also exports {}; build it with {}", list_names(others), builder);
   }
   // This program has core compiled in, so only the plugin can have brought the library.
   if (::dlopen("libshardkeep.so", RTLD_NOW | RTLD_NOLOAD) != nullptr) {

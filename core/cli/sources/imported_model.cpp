@@ -82,9 +82,9 @@ void ImportedModel::read_configs() {
   for (const std::string_view name : kConfigNames) {
     const Path path = set_.path.parent_path() / name;
     if ((name == kAdapterConfig) != (folder_.stem == kAdapterStem)) continue;
-    if (!posix_file_system().status(path)) continue;
+    if (!metered_files().status(path)) continue;
     std::string& text = folder_.configs[std::string(name)];
-    text = read_whole_file(posix_file_system(), path, kMaxConfigBytes);
+    text = read_whole_file(metered_files(), path, kMaxConfigBytes);
     try {
       std::ignore = Json(text).dump();
     } catch (const Json::exception&) {
@@ -113,14 +113,16 @@ void ImportedModel::write(const FileSet& staging, Manifest& manifest) {
     index.aliases.push_back({name_of(key), name_of(kept)});
 
   const Progress progress("importing", set_.tensor_bytes());
+  DataOutput output(metered_files(), 0, staging);
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    const std::string name = data_file_name(staging.id, 0, fmt::format("data{}", i));
-    manifest.files.push_back(write_file(staging.directory / name, std::move(parts[i])));
+    write_file(output, fmt::format("data{}", i), std::move(parts[i]));
   }
+  manifest.files = output.finish();
   add_notes(index);
 }
 
-FileRecord ImportedModel::write_file(const Path& path, std::vector<TensorInfo> tensors) {
+void ImportedModel::write_file(DataOutput& output, const std::string& part,
+                               std::vector<TensorInfo> tensors) {
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const TensorInfo& one) { return one.dtype.bytes; });
   Header header;
@@ -130,15 +132,10 @@ FileRecord ImportedModel::write_file(const Path& path, std::vector<TensorInfo> t
   }
   add_sharding_info(header);
 
-  const auto output = posix_file_system().create(path);
-  Checksum of_file;
-  std::uint64_t written = 0;
-  const auto append = [&](const void* data, std::size_t bytes) {
-    output->write(std::exchange(written, written + bytes), data, bytes);
-    of_file.add(data, bytes);
-  };
   const std::string start = encode_header(header);
-  append(start.data(), start.size());
+  const StoredPiece& last = header.pieces.back();
+  output.begin(part, false, last.offset + last.bytes());
+  output.append(std::as_bytes(std::span(start)));
   std::vector<std::byte> run(kBlockBytes);
   for (const TensorInfo& tensor : tensors) {
     const std::int64_t width = tensor.dtype.bytes;
@@ -149,14 +146,13 @@ FileRecord ImportedModel::write_file(const Path& path, std::vector<TensorInfo> t
            packed_views(run.data(), Box::whole(tensor.shape), done / width, bytes / width, width)) {
         weights_.read(tensor, part);
       }
-      append(run.data(), bytes);
+      output.append(std::span(run).first(bytes));
       of_tensor.add(run.data(), bytes);
     }
     keys_by_content_[{tensor.dtype.name, tensor.shape, of_tensor.value()}].push_back(
         bare_key(tensor.name));
   }
-  output->finish();
-  return {path.filename(), written, of_file.text()};
+  output.end();
 }
 
 void ImportedModel::add_notes(Index& index) const {

@@ -11,6 +11,7 @@
 #include "export/export_plan.h"
 #include "format/manifest.h"
 #include "pretrained/pretrained.h"
+#include "snapshot/data_output.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -29,7 +30,7 @@ class ImportedModel {
 
  private:
   void read_configs();
-  FileRecord write_file(const Path& path, std::vector<TensorInfo> tensors);
+  void write_file(DataOutput& output, const std::string& part, std::vector<TensorInfo> tensors);
   void add_notes(Index& index) const;
   std::string name_of(const std::string& key) const { return object_ + '/' + key; }
   const std::string& bare_key(const std::string& name) const {

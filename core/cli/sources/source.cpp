@@ -12,17 +12,17 @@ namespace {
 
 bool has_weights(const Path& directory) {
   try {
-    const Names names = posix_file_system().list(directory);
+    const Names names = metered_files().list(directory);
     return std::any_of(names.begin(), names.end(), is_weight_set_name);
   } catch (const Error&) {
     return false;  // a file, or another user's directory
   }
 }
 
-bool is_run(const Path& directory) { return Catalog(posix_file_system()).has_any(directory); }
+bool is_run(const Path& directory) { return Catalog(metered_files()).has_any(directory); }
 
 std::unique_ptr<Checkpoint> hold_newest(const Path& path, Names& warnings) {
-  const std::vector<Listing> listings = Catalog(posix_file_system()).resolve(path);
+  const std::vector<Listing> listings = Catalog(metered_files()).resolve(path);
   for (auto listing = listings.begin();; ++listing) {
     try {
       if (listing->problem) throw Error(*listing->problem);
@@ -55,11 +55,14 @@ bool may_have_any(Files& files, const Path& file, const std::set<std::string>& t
 
 }  // namespace
 
+bool is_folder(const Path& path) {
+  return metered_files().status(path).value_or(FileStatus()).is_directory;
+}
+
 std::vector<Path> find_weight_folders(const Path& directory) {
-  if (Catalog(posix_file_system()).look_at(directory)) return {};
+  if (Catalog(metered_files()).look_at(directory)) return {};
   std::vector<Path> folders{directory};
-  for (const std::string& name :
-       is_run(directory) ? Names() : posix_file_system().list(directory)) {
+  for (const std::string& name : is_run(directory) ? Names() : metered_files().list(directory)) {
     if (!is_scratch_name(name) && !name.starts_with('.')) folders.push_back(directory / name);
   }
   std::erase_if(folders, [](const Path& folder) { return !has_weights(folder); });
@@ -67,7 +70,7 @@ std::vector<Path> find_weight_folders(const Path& directory) {
 }
 
 bool is_safetensors_path(const Path& path) {
-  const std::optional<FileStatus> status = posix_file_system().status(path);
+  const std::optional<FileStatus> status = metered_files().status(path);
   if (!status) return false;
   return status->is_directory ? !is_run(path) && !find_weight_folders(path).empty()
                               : is_weight_set_name(path.filename());
@@ -82,7 +85,7 @@ Source::Source(const Path& path, Names& warnings) {
                     path.string(), checkpoint_->path().filename().string()));
     return;
   }
-  weights_ = std::make_unique<WeightSet>(choose_weight_set(path));
+  weights_ = std::make_unique<WeightSet>(metered_files(), choose_weight_set(metered_files(), path));
   weights_->require_sound();
   warnings.insert(warnings.end(), weights_->warnings.begin(), weights_->warnings.end());
   const auto name_of = [](const std::string& key) { return kDefaultObject + ('/' + key); };

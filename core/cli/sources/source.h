@@ -14,6 +14,8 @@
 
 namespace shardkeep {
 
+bool is_folder(const Path& path);
+
 inline constexpr const char* kDefaultObject = "model";
 
 // How many elements are read at once, of up to 8 bytes each.

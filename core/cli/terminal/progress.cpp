@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "io/forwarding.h"
+#include "store/any/any_store.h"
 
 namespace shardkeep {
 namespace {
@@ -32,6 +33,11 @@ class MeteredFiles final : public ForwardingFiles {
   }
 };
 
+std::function<UrlSettings()>& url_settings() {
+  static std::function<UrlSettings()> find;
+  return find;
+}
+
 }  // namespace
 
 Progress::Progress(std::string label, std::uint64_t bytes)
@@ -52,14 +58,14 @@ void Progress::note_read(std::uint64_t bytes) {
   }
 }
 
-FileSystem& metered_files() {
-  static MeteredFiles files;
-  return files;
-}
+void find_url_settings_by(std::function<UrlSettings()> find) { url_settings() = std::move(find); }
 
 Store& metered_store() {
-  static PosixStore store(metered_files());
-  return store;
+  static MeteredFiles files;
+  // Never destroyed, which would be after the statics of the plugins' libraries.
+  static auto* const store =
+      new AnyStore([] { return url_settings()(); }, files, Progress::note_read);
+  return *store;
 }
 
 }  // namespace shardkeep

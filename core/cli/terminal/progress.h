@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "store/posix/posix_store.h"
+#include "bucket/url_files.h"
 #include "system/progress_bar.h"
 #include "system/signals.h"
 
@@ -34,8 +34,9 @@ class Progress {
   SignalCatcher catcher_{{SIGINT, SIGTERM}};
 };
 
-// The machine's files, with each read counted as progress.
-FileSystem& metered_files();
+// Every folder and URL, with each read counted as progress. Call the first before the others.
+void find_url_settings_by(std::function<UrlSettings()> find);
 Store& metered_store();
+inline Files& metered_files() { return metered_store().files(); }
 
 }  // namespace shardkeep

@@ -196,7 +196,7 @@ void Gather::open_export(const Index& index) {
   const Call& call = *rounds_.call();
   ExportPlan plan = plan_export(index, rounds_.spec().object);
   if (!call.config_json.empty()) plan[0].configs[kModelConfig] = call.config_json;
-  if (const auto rivals = find_rival_files(posix_file_system(), call.directory, plan)) {
+  if (const auto rivals = find_rival_files(job_.files, call.directory, plan)) {
     // Bare weights are what a framework's own save_model() writes, wherever it is told to.
     if (!rounds_.spec().patterns.empty() || !call.config_json.empty()) {
       throw Error(SK_ERROR_CALL, "{}", *rivals);
@@ -204,7 +204,8 @@ void Gather::open_export(const Index& index) {
     rounds_.trainer().log(SK_LOG_WARNING, *rivals);
   }
   export_.emplace(posix_file_system(), call.directory, plan,
-                  call.max_file_bytes > 0 ? call.max_file_bytes : kMaxExportFileBytes);
+                  call.max_file_bytes > 0 ? call.max_file_bytes : kMaxExportFileBytes,
+                  job_.store->bucket_at(call.directory));
 }
 
 void Gather::put_own(const std::vector<HeldPiece>& pieces) {

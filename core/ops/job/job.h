@@ -10,11 +10,13 @@
 #include "ops/job/claims.h"
 #include "ops/plans/plan_cache.h"
 #include "ops/plans/replicas.h"
+#include "snapshot/data_output.h"
 #include "snapshot/pool.h"
 #include "snapshot/writer.h"
 #include "store/catalog.h"
 #include "store/lineage.h"
 #include "strategy/dispatcher.h"
+#include "tier/local_tier.h"
 
 namespace shardkeep {
 
@@ -42,12 +44,18 @@ class Job {
   Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
 
   RankPaths home;
+  std::optional<LocalTier> tier;
   std::shared_ptr<Claims> claims;  // on rank 0
 
   // On rank 0: takes a run's directory for this job. Throws if a live one has it. What dead ones
   // left there is cleared at once if one has died with the claim, and otherwise before the first
   // save.
   void claim(const Path& directory, const Trainer& trainer, bool is_for_save = false);
+  // As `home` does, but first throws if no store has such a path.
+  Path locate(const Path& given) const {
+    store->check_path(given);
+    return home.locate(given);
+  }
   bool holds(const Path& directory) const { return claims && claims->holds(directory); }
 
   // Whether that has not been said before.
@@ -74,10 +82,17 @@ class Job {
   // For loads: another job has saved over a checkpoint under this one's hooks. A job that saves
   // under one name claims no directory, so nothing else tells of it.
   bool has_met_a_save = false;
+
+  // For the one save that writes to the store at a time, on every rank.
+  KnownFiles frozen_files;
   // For the one save that runs at a time, on rank 0: the last request that drafted, and its target.
   std::pair<std::uint64_t, Path> last_drafted;
-  // Likewise: where and what the last commit saved.
-  std::pair<Position, Path> last_committed;
+  // Likewise: what the last save has written, though it may have failed to commit.
+  struct {
+    Position position;
+    Path path;
+    std::string id;
+  } last_saved;
   // Likewise, on every rank: the last plan, and the digest and headers of the last shared files.
   PlanCache plans;
   KnownHolders holders;

@@ -1,5 +1,7 @@
 #include "ops/load/candidates.h"
 
+#include "io/url.h"
+
 #include <algorithm>
 
 namespace shardkeep {
@@ -40,6 +42,7 @@ std::vector<int> choose_listers(const std::vector<AskedPath>& asked) {
 }
 
 DirectoryView look_at_directory(const Job& job, const Path& directory) {
+  if (is_url(directory)) return std::nullopt;  // all hosts see the same
   try {
     const std::optional<FileStatus> status = job.files.status(directory);
     return status ? DirectoryView({job.home.host, status->inode}) : std::nullopt;

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <map>
 
+#include "io/url.h"
 #include "ops/load/candidates.h"
+#include "ops/load/local_copy.h"
 
 namespace shardkeep {
 namespace {
@@ -23,6 +25,29 @@ struct AllCopies {
   std::string damage;
   SHARDKEEP_FIELDS(copies, damage)
 };
+
+// What reading by range has found, by the stamp of the very objects that were read. It is the
+// process's, since a framework tries again with a new keeper.
+class KnownDamage {
+ public:
+  void add(std::uint64_t stamp, const std::string& damage) {
+    const std::lock_guard lock(mutex_);
+    by_stamp_[stamp] = damage;
+  }
+  std::optional<std::string> find(std::uint64_t stamp) {
+    const std::lock_guard lock(mutex_);
+    return by_stamp_.contains(stamp) ? std::optional(by_stamp_.at(stamp)) : std::nullopt;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::string> by_stamp_;
+};
+
+KnownDamage& known_damage() {
+  static auto* const all = new KnownDamage;  // a keeper may outlive the statics
+  return *all;
+}
 
 void warn_of_foreign_checkpoints(Job& job, Rounds& rounds) {
   const Path& directory = job.config.checkpoint_dir;
@@ -44,7 +69,7 @@ OwnCopy open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& ch
     if (choice.checkpoint->manifest().id != candidate.id) throw taken_away(candidate.path);
     return {choice.checkpoint->stamp()};
   } catch (const Error& error) {
-    if (!is_lister) return {};
+    if (!is_lister && !is_url(candidate.path)) return {};
     if (error.code() != SK_ERROR_DAMAGED) throw;
     return {.damage = error.what()};
   }
@@ -63,6 +88,11 @@ AllCopies tell_copies_apart(const std::vector<OwnCopy>& seen) {
 // The ranks that see a copy share its files out.
 Names check_own_share(Job& job, Rounds& rounds, const Checkpoint& checkpoint,
                       const Copies& copies) {
+  if (checkpoint.is_read_by_range()) {
+    if (copies[rounds.rank()] != rounds.rank()) return {};
+    if (auto damage = known_damage().find(checkpoint.stamp())) return {std::move(*damage)};
+    return checkpoint.check_sizes(job.config.verifies_hook_files);
+  }
   const auto mine = copies.begin() + rounds.rank();
   const auto share = static_cast<int>(std::count(copies.begin(), mine, *mine));
   const auto shares = static_cast<int>(std::count(copies.begin(), copies.end(), *mine));
@@ -124,7 +154,9 @@ std::optional<std::string> try_candidate(Job& job, Rounds& rounds, const Candida
 
   const auto is_whole = [&](int copy) { return copy != kNoCopy && !damage.contains(copy); };
   const auto source = std::find_if(copies.begin(), copies.end(), is_whole);
-  if (source == copies.end()) {
+  // A bucket has one copy, which ranks see differently only while somebody changes it.
+  if (source == copies.end() ||
+      (is_url(candidate.path) && !std::ranges::all_of(copies, is_whole))) {
     job.catalog.note_damaged(candidate.id);
     return damage.empty() ? held.damage : list_names(damage.begin()->second, 4);
   }
@@ -151,9 +183,23 @@ std::optional<std::string> try_candidate(Job& job, Rounds& rounds, const Candida
 void open_choice(const Rounds& rounds, const Candidate& candidate, Choice& choice) {
   if (choice.remote)
     choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, candidate.path);
-  const int saved_by = choice.checkpoint->manifest().ranks;
-  choice.checkpoint->open(rounds.rank() % saved_by, saved_by == rounds.ranks());
+  open_for_rank(rounds, *choice.checkpoint);
   choice.is_named = candidate.is_named;
+}
+
+std::string damage_in(const std::function<void()>& work) {
+  try {
+    work();
+    return "";
+  } catch (const Error& error) {
+    if (error.code() != SK_ERROR_DAMAGED) throw;
+    return error.what();
+  }
+}
+
+std::string first_of(const Names& damage) {
+  const auto first = std::ranges::find_if_not(damage, &std::string::empty);
+  return first != damage.end() ? *first : "";
 }
 
 }  // namespace
@@ -164,8 +210,31 @@ void Choice::clear() {
   remote.reset();
 }
 
+void open_for_rank(const Rounds& rounds, Checkpoint& checkpoint) {
+  const int saved_by = checkpoint.manifest().ranks;
+  checkpoint.open(rounds.rank() % saved_by, saved_by == rounds.ranks());
+}
+
+std::string find_first_damage(Rounds& rounds, const std::function<void()>& work) {
+  return rounds.decide(damage_in(work), first_of);
+}
+
+void read_on_all(Rounds& rounds, const Choice& choice, const Path& path,
+                 const std::function<void()>& work) {
+  const auto attempt = [&] {
+    if (choice.checkpoint && choice.checkpoint->is_read_by_range()) return damage_in(work);
+    work();
+    return std::string();
+  };
+  const std::string damage = decide_unless_taken_away(rounds, path, attempt, first_of);
+  if (damage.empty()) return;
+  known_damage().add(choice.checkpoint->stamp(), damage);
+  throw taken_away(path);
+}
+
 void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path, Choice& choice) {
   choice.clear();
+  if (job.tier && choose_local_copy(job, rounds, path, choice)) return;
   Candidates candidates(job, rounds, path);
   Names damaged;
   bool is_named = false;
@@ -176,10 +245,8 @@ void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path
       choice.clear();
       continue;
     }
-    decide_unless_taken_away(rounds, candidate->path, [&] {
-      open_choice(rounds, *candidate, choice);
-      return Nothing();
-    });
+    read_on_all(rounds, choice, candidate->path, [&] { open_choice(rounds, *candidate, choice); });
+
     const Path taken = candidate->path;
     for (const std::string& passed : damaged) {
       rounds.trainer().log(SK_LOG_WARNING,

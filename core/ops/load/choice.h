@@ -25,6 +25,17 @@ struct Choice {
 // all ranks or none.
 void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path, Choice& choice);
 
+void open_for_rank(const Rounds& rounds, Checkpoint& checkpoint);
+
+// All ranks: a round that gives the first damage that the `work` of any throws, or "".
+std::string find_first_damage(Rounds& rounds, const std::function<void()>& work);
+
+// All ranks, for work that reads the choice, or some other source if there is none. All throw
+// taken_away if any does, and also if any finds damage by reading ranges, so that the next choice
+// passes over that checkpoint.
+void read_on_all(Rounds& rounds, const Choice& choice, const Path& path,
+                 const std::function<void()>& work);
+
 // All ranks: a round in which all throw taken_away if the `work` of any does. Otherwise as
 // Rounds::decide.
 template <typename Work, typename Judge = NoJudge>

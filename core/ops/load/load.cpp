@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <deque>
 
+#include "format/data_files.h"
+#include "io/url.h"
 #include "ops/load/left_out.h"
 #include "ops/load/match.h"
 #include "pretrained/pretrained.h"
@@ -11,6 +13,29 @@
 #include "state/batches.h"
 
 namespace shardkeep {
+
+namespace {
+
+// Those that this rank would write again.
+KnownFiles find_frozen_files(const Checkpoint& checkpoint, int rank) {
+  if (!checkpoint.is_read_by_range()) return {};
+  std::vector<const FileRecord*> frozen;
+  for (const FileRecord& file : checkpoint.manifest().files) {
+    if (part_in(file.name, rank).starts_with(kFrozenPart)) frozen.push_back(&file);
+  }
+  KnownFiles known;
+  FirstFailure costs_only_an_upload;
+  costs_only_an_upload.attempt([&] {
+    std::vector<ChunkSums> sums = checkpoint.fetch_sums(frozen);
+    for (std::size_t i = 0; i < frozen.size(); ++i) {
+      const FileStamp stamp = checkpoint.files().open(checkpoint.path() / frozen[i]->name)->stamp();
+      known[frozen[i]->name] = {stamp, std::move(sums[i])};
+    }
+  });
+  return known;
+}
+
+}  // namespace
 
 Load::Result Load::run(const std::optional<Path>& path, const std::optional<Names>& only,
                        Found& found) {
@@ -61,6 +86,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
       result.untracked.push_back(saved.name);
     }
     job_.set_latest({checkpoint->path(), checkpoint->manifest().id});
+    job_.frozen_files = find_frozen_files(*checkpoint, rounds_.rank());
   }
   rounds_.conclude();
   return result;
@@ -86,7 +112,7 @@ void Load::refuse_files_of_hooks(const Found& found) {
 
 bool Load::restore_pretrained(const std::optional<Path>& path, const std::optional<Names>& only) {
   const Path located = path ? job_.home.locate(*path) : Path();
-  if (rounds_.decide(!path || !is_pretrained(located), are_all_true)) return false;
+  if (rounds_.decide(!path || !is_pretrained(job_.files, located), are_all_true)) return false;
   State wanted = tracked_;
   std::erase_if(wanted, [&](const Object& one) {
     return only ? std::ranges::count(*only, one.name) == 0 : one.name.starts_with('@');
@@ -97,9 +123,9 @@ bool Load::restore_pretrained(const std::optional<Path>& path, const std::option
                 "only=[\"model\"], or convert it with `shardkeep import`",
                 located.string());
   }
-  WeightSet set(choose_weight_set(located));
+  WeightSet set(job_.files, choose_weight_set(job_.files, located));
   set.require_sound();
-  Pretrained source(std::move(set), wanted[0].name);
+  Pretrained source(std::move(set), wanted[0].name, job_.files);
   restore(source, {{wanted[0].name, SK_KIND_MODEL, "pretrained"}}, {0, 1, 0});
   return true;
 }
@@ -130,14 +156,19 @@ Found Load::find(const Path& path, const std::string& needed) {
     const bool is_read = !needed.empty() && !checkpoint.manifest().attached.empty();
     if (is_read) found.id_read_by_hooks = checkpoint.manifest().id;
     const Path run = found.original.parent_path();
-    const bool may_be_pruned = rounds_.decide(Nothing(), [&](const auto&) {
-      return is_read && !job_.holds(run) && (job_.has_met_a_save || job_.store->is_claimed(run));
+    const bool may_move = rounds_.decide(Nothing(), [&](const auto&) {
+      if (!is_read || is_url(run)) return false;
+      if (job_.files.status(found.original / pending_name(checkpoint.manifest().id))) return true;
+      return !job_.holds(run) &&
+             (job_.has_met_a_save || job_.store->find_claimant(run).value_or(Claimant()).is_alive);
     });
-    decide_unless_taken_away(rounds_, found.original, [&] {
-      if (choice_.remote || may_be_pruned) {
-        found.mirror = std::make_unique<Mirror>(checkpoint, needed, !choice_.remote);
+    read_on_all(rounds_, choice_, found.original, [&] {
+      const bool is_elsewhere = choice_.remote || is_url(found.original);
+      if (!is_elsewhere && !may_move) return;
+      found.mirror = std::make_unique<Mirror>(checkpoint, needed, !is_elsewhere);
+      if (checkpoint.is_read_by_range() && job_.config.verifies_hook_files) {
+        found.mirror->verify(checkpoint.manifest());
       }
-      return Nothing();
     });
   });
   rounds_.conclude();
@@ -210,29 +241,38 @@ void Load::restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& obje
                    const Origin& origin) {
   std::deque<Object> destinations;
   const std::vector<HeldPiece> pieces = match(checkpoint, objects, origin, destinations);
-  decide_unless_taken_away(rounds_, checkpoint.path(), [&] {
+  ProgressBar bar(job_.config.shows_progress && rounds_.rank() == 0);
+  const std::string name = checkpoint.path().filename();
+  const Fetcher::OnWait on_wait = [&](std::uint64_t fetched, std::uint64_t of) {
+    rounds_.check();
+    bar.show("downloading " + name, {fetched, of});
+  };
+  std::vector<WantedBox> reads;
+  reads.reserve(pieces.size());
+  for (const HeldPiece& piece : pieces)
+    reads.push_back({checkpoint.find(piece.tensor->info.name), piece.view});
+  read_on_all(rounds_, choice_, checkpoint.path(), [&] {
     checkpoint.check_present();
-    return Nothing();
+    const std::size_t room = is_url(checkpoint.path()) ? job_.pool.make_room() : 0;
+    reads = checkpoint.expect(std::move(reads), room, on_wait);
   });
 
   overwritten_ = true;
-  decide_unless_taken_away(rounds_, checkpoint.path(), [&] {
-    ProgressBar bar(job_.config.shows_progress && rounds_.rank() == 0);
-    const std::string label = "loading " + checkpoint.path().filename().string();
+  read_on_all(rounds_, choice_, checkpoint.path(), [&] {
+    const std::string label = "loading " + name;
     WorkDone work;
-    for (const HeldPiece& piece : pieces) work.of += piece.view.bytes();
+    for (const WantedBox& one : reads) work.of += one.destination.bytes();
     BatchedWriter writer;
-    for (const HeldPiece& piece : pieces) {
+    for (const WantedBox& one : reads) {
       rounds_.check();
       bar.show(label, work);
-      work.bytes += piece.view.bytes();
-      const TensorInfo& stored = *checkpoint.find(piece.tensor->info.name);
-      writer.fill(piece.view, [&](const View& part) { checkpoint.read(stored, part); });
+      work.bytes += one.destination.bytes();
+      writer.fill(one.destination, [&](const View& part) { checkpoint.read(*one.tensor, part); });
     }
     writer.flush();
     checkpoint.check_unchanged();
-    return Nothing();
   });
+
   const auto is_optimizer = [](const auto& object) { return object.kind == SK_KIND_OPTIMIZER; };
   const bool weights_only = std::count_if(objects.begin(), objects.end(), is_optimizer) <
                             std::count_if(tracked_.begin(), tracked_.end(), is_optimizer);

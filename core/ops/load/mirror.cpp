@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include "format/file_check.h"
 #include "format/names.h"
 #include "io/file_copy.h"
 
@@ -59,6 +60,16 @@ Mirror::Mirror(const Checkpoint& checkpoint, const std::string& needed, bool see
     }
   }
   if (sees_original) lead_on(files, checkpoint.path().parent_path(), scratch_->path());
+}
+
+void Mirror::verify(const Manifest& manifest) const {
+  FileSystem& local = posix_file_system();
+  for (const Attachment& one : manifest.attached) {
+    if (!one.is_regular() || !local.status(path_ / one.path)) continue;
+    if (const auto damage = find_damage(local, path_, {one.path, one.bytes, one.checksum})) {
+      throw Error(SK_ERROR_DAMAGED, "{}", *damage);
+    }
+  }
 }
 
 }  // namespace shardkeep

@@ -16,6 +16,9 @@ class Mirror {
   // where it may, so that hard links spare the copies, and it leads on to all else that is there.
   Mirror(const Checkpoint& checkpoint, const std::string& needed, bool sees_original);
 
+  // Throws an Error with SK_ERROR_DAMAGED if any of the hooks' files that it has was altered.
+  void verify(const Manifest& manifest) const;
+
   // It has the checkpoint's name.
   const Path& path() const { return path_; }
 

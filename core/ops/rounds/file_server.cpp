@@ -12,6 +12,11 @@ bool is_served_from(const Path& directory, const Path& path) {
   return !directory.empty() && path == path.lexically_normal() && is_within(path, directory);
 }
 
+bool is_served_from(const std::vector<Path>& directories, const Path& path) {
+  return std::ranges::any_of(directories,
+                             [&](const Path& one) { return is_served_from(one, path); });
+}
+
 void check_allowed(bool is_allowed, const Path& path) {
   if (!is_allowed) throw Error(SK_ERROR_IO, "{} is no part of the checkpoint", path.string());
 }
@@ -19,7 +24,7 @@ void check_allowed(bool is_allowed, const Path& path) {
 }  // namespace
 
 FileServer::FileServer(Files& files, std::shared_ptr<Agent> agent, RequestPointer request,
-                       Path writable, Path readable)
+                       std::vector<Path> writable, Path readable)
     : files_(files),
       agent_(std::move(agent)),
       request_(std::move(request)),
@@ -33,7 +38,7 @@ FileServer::~FileServer() {
 }
 
 void FileServer::run() {
-  std::deque<Message>& calls = request_->file_messages;
+  std::deque<Message>& calls = request_->file_calls;
   while (true) {
     std::optional<Message> call;
     const auto has_news = [&](const Board&) {
@@ -44,7 +49,7 @@ void FileServer::run() {
     };
     while (!agent_->wait_for(std::chrono::seconds(1), has_news)) continue;
     if (!call) return;
-    if (call->is<FileCall>()) agent_->post(answer(call->as<FileCall>(), *call->payload));
+    agent_->post(answer(call->as<FileCall>(), *call->payload));
   }
 }
 

@@ -14,9 +14,9 @@ namespace shardkeep {
 // It never calls the trainer.
 class FileServer {
  public:
-  // Other ranks may read in both directories, and write in the first. Either may be empty.
-  FileServer(Files& files, std::shared_ptr<Agent> agent, RequestPointer request, Path writable,
-             Path readable);
+  // Other ranks may read in all these directories, and write in the `writable` ones.
+  FileServer(Files& files, std::shared_ptr<Agent> agent, RequestPointer request,
+             std::vector<Path> writable, Path readable);
   ~FileServer();
   FileServer(const FileServer&) = delete;
   FileServer& operator=(const FileServer&) = delete;
@@ -30,7 +30,7 @@ class FileServer {
   Files& files_;
   const std::shared_ptr<Agent> agent_;
   const RequestPointer request_;
-  const Path writable_;
+  const std::vector<Path> writable_;
   const Path readable_;
   std::map<Path, std::unique_ptr<OutputFile>> outputs_;
   bool is_over_ = false;  // guarded by the agent's mutex

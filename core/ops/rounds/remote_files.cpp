@@ -101,9 +101,9 @@ class RemoteFiles final : public Files {
     Message reply;
     const auto has_come = [&](const Board&) {
       if (request_->failure) throw Error(*request_->failure);
-      if (request_->file_messages.empty()) return false;
-      reply = std::move(request_->file_messages.front());
-      request_->file_messages.pop_front();
+      if (request_->file_replies.empty()) return false;
+      reply = std::move(request_->file_replies.front());
+      request_->file_replies.pop_front();
       return true;
     };
     do {

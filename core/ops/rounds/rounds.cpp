@@ -180,16 +180,49 @@ std::unique_ptr<Files> Rounds::files_of(int holder) const {
   return make_remote_files(agent_.shared_from_this(), request_, holder, interruptible_);
 }
 
-std::unique_ptr<FileServer> Rounds::serve_files(Files& files, Path writable, Path readable) const {
+std::unique_ptr<FileServer> Rounds::serve_files(Files& files, std::vector<Path> writable,
+                                                Path readable) const {
   return std::make_unique<FileServer>(files, agent_.shared_from_this(), request_,
                                       std::move(writable), std::move(readable));
 }
 
-void Rounds::wait_in_line() {
-  wait_for_others([&](const Request& other) {
-    return other.spec.kind == RequestKind::kSave && other.place_in_line &&
-           other.place_in_line < request_->place_in_line;
+bool Rounds::is_behind(const Request& other) const {
+  return other.spec.kind == RequestKind::kSave && !other.is_finished() && other.place_in_line &&
+         other.place_in_line < request_->place_in_line;
+}
+
+void Rounds::wait_in_line(std::int64_t most_draining) {
+  wait([&](const Board& board) {
+    std::int64_t draining = 0;
+    return std::ranges::all_of(board.requests(), [&](const RequestPointer& other) {
+      return !is_behind(*other) || (other->is_committed_locally && ++draining <= most_draining);
+    });
   });
+}
+
+void Rounds::note_committed_locally() {
+  agent_.change([&](Board& board) {
+    request_->is_committed_locally = true;
+    for (const RequestPointer& other : board.requests()) {
+      if (is_behind(*other) && !other->successor) other->successor = request_;
+    }
+  });
+}
+
+bool Rounds::wait_to_drain(bool may_be_skipped) {
+  bool is_skipped = false;
+  wait([&](const Board& board) {
+    is_skipped = may_be_skipped && request_->successor;
+    const auto is_first = [&](const RequestPointer& other) { return is_behind(*other); };
+    return is_skipped || std::ranges::none_of(board.requests(), is_first);
+  });
+  return is_skipped;
+}
+
+// Rank 0 may have heard of the successor first.
+void Rounds::note_skipped() {
+  wait([&](const Board&) { return request_->successor != nullptr; });
+  agent_.change([&](Board&) { request_->is_skipped = true; });
 }
 
 void Rounds::wait_for_others(const std::function<bool(const Request&)>& matters) {

@@ -69,10 +69,18 @@ class Rounds {
 
   // For ranks that cannot see a directory. Neither uses this object afterwards.
   std::unique_ptr<Files> files_of(int holder) const;
-  std::unique_ptr<FileServer> serve_files(Files& files, Path writable, Path readable) const;
+  std::unique_ptr<FileServer> serve_files(Files& files, std::vector<Path> writable,
+                                          Path readable) const;
 
-  // Waits for the saves that are before this one in line.
-  void wait_in_line();
+  // Waits for the saves that are before this one in line, but for so many that are committed
+  // locally.
+  void wait_in_line(std::int64_t most_draining = 0);
+  // Lets the next save begin.
+  void note_committed_locally();
+  // Waits for all saves before this one, or if it `may_be_skipped`, for a later local commit.
+  // Returns whether there has been one.
+  bool wait_to_drain(bool may_be_skipped);
+  void note_skipped();
   // Waits until no other request for which `matters` holds is unfinished.
   void wait_for_others(const std::function<bool(const Request&)>& matters);
 
@@ -101,6 +109,7 @@ class Rounds {
   Description describe_as_peer(const Names& objects);
   void wait(const std::function<bool(const Board&)>& condition);
   Message receive(Request::IsWanted is_wanted);
+  bool is_behind(const Request& other) const;
   void drop_state();
 
   template <typename Report, typename Judge>

@@ -30,45 +30,35 @@ Object without_frozen(Object object) {
 // A final fsync can take this long on a busy disk that is sound.
 constexpr double kLeastWritePatienceSeconds = 60;
 
-bool can_see(Files& files, const Path& directory) {
-  try {
-    return files.status(directory).has_value();
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 }  // namespace
 
 void Save::run() {
   // One save at a time bounds the memory, orders the commits, and gives this one the last to link
   // from.
-  rounds_.wait_in_line();
+  if (Drain::is_for(job_, rounds_.spec())) drain_.emplace(job_, rounds_, delivery_);
+  rounds_.wait_in_line(drain_ ? job_.config.local_copies - 1 : 0);
   if (is_passed_over()) return;
   if (rounds_.spec().drafts) draft();
-  FileSet target;
+  Destination destination;
   Changes changes;
   {
     // 1. Roles: who writes what, and where.
     const Description state = rounds_.own_state(rounds_.mark().objects);
     const SaveSetup setup =
         rounds_.decide(summarize(state.objects), [&](auto all) { return stage(std::move(all)); });
-    target_ = setup.target;
+    destination = setup.destination;
+    target_ = destination.target;
     for (const std::string& warning : setup.roles.warnings) {
       if (rounds_.call() == nullptr) break;
       rounds_.trainer().log(SK_LOG_WARNING,
                             fmt::format("{}: {}", target_.filename().string(), warning));
     }
-    target = setup.staging;
-    if (own_draft_ || (rounds_.rank() != 0 && !can_see(job_.files, target.directory))) {
-      remote_ = rounds_.files_of(0);
-    }
 
     // 2. Copy this rank's pieces into the pool.
     std::vector<DataFile> files = plan(state.objects, setup);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
-    writer_.emplace(remote_ ? *remote_ : job_.files, pool, std::move(files), rounds_.rank(), target,
-                    setup.earlier,
+    writer_.emplace(pool, std::move(files),
+                    drain_ ? drain_->output_to(destination) : delivery_.output_to(destination),
                     std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
     writer_->copy([&] { attend(); });
     changes = rounds_.report_changes(state.objects);
@@ -81,22 +71,22 @@ void Save::run() {
   rounds_.advance(&Request::note_all_copied);
 
   // 4. Write, and commit.
-  const CommitOutcome outcome = conclude(write(), target);
-  const bool is_trial = rounds_.spec().occasion == Occasion::kTrial;
-  if (!is_trial) job_.set_latest({target_, target.id});
-  if (outcome.flaw) {
-    return rounds_.qualify_outcome(
-        Error(SK_ERROR_IO,
-              "{} was saved, but {}. Nothing was pruned for it. Check the disk, and save again",
-              target_.filename().string(), *outcome.flaw));
+  commit(destination);
+}
+
+void Save::commit(const Destination& destination) {
+  if (rounds_.rank() == 0) delivery_.manifest.index = job_.plans.index();
+  const WrittenFiles written = write();
+  if (rounds_.spec().occasion != Occasion::kTrial) {
+    job_.last_saved = {rounds_.spec().position, lacks_an_optimizer_ ? Path() : target_,
+                       destination.staging.id};
   }
-  const SaveReport report = rounds_.stop_stopwatch(outcome.bytes);
-  if (rounds_.rank() != rounds_.callers().front()) return;
-  rounds_.trainer().log(
-      SK_LOG_INFO,
-      fmt::format("{} {} (step {}): {}, blocked for {:.3f} s, {:.3f} s in all",
-                  is_trial ? "tried" : "saved", target_.string(), rounds_.spec().step,
-                  show_bytes(report.bytes), report.blocked_seconds, report.total_seconds));
+  if (!drain_) {
+    delivery_.conclude(written, destination);
+    return;
+  }
+  drain_->commit_locally(written);
+  drain_->deliver(written);
 }
 
 bool Save::is_passed_over() {
@@ -104,7 +94,7 @@ bool Save::is_passed_over() {
   const std::optional<Path> path = rounds_.decide(
       rounds_.call()->has_other_model, [&](const std::vector<bool>& all) -> std::optional<Path> {
         // The script's own save of this step is no worse, and may have the files of hooks.
-        if (is_made_already()) return job_.last_committed.second;
+        if (is_made_already()) return job_.last_saved.path;
         if (std::count(all.begin(), all.end(), true) == 0) return std::nullopt;
         rounds_.trainer().log(
             SK_LOG_WARNING,
@@ -124,16 +114,17 @@ bool Save::is_passed_over() {
 
 bool Save::is_made_already() const {
   const Spec& spec = rounds_.spec();
-  const auto& [position, path] = job_.last_committed;
+  const auto& [position, path, id] = job_.last_saved;
   const bool is_there =
       absolute_path(spec.path) == (spec.is_numbered() ? path.parent_path() : path);
-  return position == spec.position && is_there && job_.catalog.look_at(path);
+  return position == spec.position && is_there && find_commit(job_.files, path, id);
 }
 
 void Save::draft() {
   const DraftPaths paths = rounds_.decide(Nothing(), [&](const auto&) {
-    Transaction& transaction = begin(choose_target());
-    return DraftPaths{transaction.target(), transaction.make_draft()};
+    const Path target = choose_target();
+    return DraftPaths{target,
+                      drain_ ? drain_->make_draft(target) : delivery_.begin(target).make_draft()};
   });
   target_ = paths.target;
   Path own = draft_ = paths.draft;
@@ -145,45 +136,14 @@ void Save::draft() {
   rounds_.await_attachments(target_, own);
 }
 
-Transaction& Save::begin(const Path& target) {
-  if (transaction_) return *transaction_;
-  claim_run_of(target);
-  if (rounds_.spec().occasion != Occasion::kTrial) move_other_branch_away(target);
-  transaction_ = job_.store->begin(target);
-  return *transaction_;
-}
-
-// A job reaches the number of a checkpoint that was copied in without anybody's meaning to replace
-// it.
-void Save::move_other_branch_away(const Path& target) {
-  const std::string name = target.filename();
-  if (!is_numbered_name(name)) return;
-  const std::optional<Listing> there =
-      job_.catalog.look_at(target, {.finds_lost_manifests = false});
-  if (!there || !job_.lineage.is_in_doubt(*there, job_.catalog)) return;
-  const Path aside = target.parent_path() / fmt::format("other-{}-{:.8}", name, there->id);
-  job_.store->move(target, aside);
-  rounds_.trainer().log(SK_LOG_WARNING,
-                        fmt::format("{} held a checkpoint of another run, which was moved to {}. "
-                                    "Remove it if it is not needed",
-                                    name, aside.string()));
-}
-
-void Save::claim_run_of(const Path& target) {
-  const Path directory = target.parent_path();
-  if (is_numbered_name(target.filename().string()) || directory == job_.config.checkpoint_dir) {
-    job_.claim(directory, rounds_.trainer(), true);
-  }
-}
-
 Path Save::choose_target() {
   const Spec& spec = rounds_.spec();
   auto& [last_id, target] = job_.last_drafted;
-  is_repeat_ = spec.repeats != 0 && spec.repeats == last_id;
+  delivery_.is_repeat = spec.repeats != 0 && spec.repeats == last_id;
   const Path path = absolute_path(spec.path);
   if (!spec.is_numbered()) {
     target = path;
-  } else if (!is_repeat_) {
+  } else if (!delivery_.is_repeat) {
     const std::int64_t number =
         std::max(spec.least_number, next_checkpoint_number(job_.files, path));
     target = path / fmt::format("checkpoint_{}", number);
@@ -225,34 +185,34 @@ StateReport Save::summarize(const State& state) const {
 }
 
 SaveSetup Save::stage(std::vector<StateReport> reports) {
+  Manifest& manifest = delivery_.manifest;
   std::vector<std::vector<Summary>> summaries;
   for (StateReport& report : reports) {
     summaries.push_back(std::move(report.objects));
-    manifest_.metrics.merge(report.metrics);
+    manifest.metrics.merge(report.metrics);
   }
   Roles roles = assign_roles(summaries, rounds_.callers());
   const std::string& metric = job_.config.retention.metric;
-  if (!metric.empty() && !manifest_.metrics.empty() && !manifest_.metrics.contains(metric)) {
+  if (!metric.empty() && !manifest.metrics.empty() && !manifest.metrics.contains(metric)) {
     roles.warnings.push_back(
         fmt::format("it has metrics, but no finite '{}', so it cannot be kept as one of the best. "
                     "Check the spelling of checkpoint.metric",
                     metric));
   }
-  manifest_.step = rounds_.spec().step;
-  manifest_.ranks = rounds_.ranks();
-  for (const Role& role : roles.objects) manifest_.objects.push_back(role.info);
+  manifest.step = rounds_.spec().step;
+  manifest.ranks = rounds_.ranks();
+  for (const Role& role : roles.objects) manifest.objects.push_back(role.info);
   lacks_an_optimizer_ = std::any_of(summaries[0].begin(), summaries[0].end(), [&](const auto& one) {
-    return one.info.kind == SK_KIND_OPTIMIZER && manifest_.find_object(one.info.name) == nullptr;
+    return one.info.kind == SK_KIND_OPTIMIZER && manifest.find_object(one.info.name) == nullptr;
   });
 
-  const Transaction& transaction = begin(absolute_path(target_));
-  const FileSet staging = transaction.files();
-  const std::optional<FileSet> latest = job_.latest();
-  if (rounds_.ranks() > 1) {
-    server_ =
-        rounds_.serve_files(job_.files, staging.directory, latest ? latest->directory : Path());
-  }
-  return {std::move(roles), transaction.target(), staging, latest,
+  const Path target = absolute_path(target_);
+  const Destination destination = drain_ ? drain_->open(target) : delivery_.open(target);
+  std::vector<Path> written_by_others;
+  if (!drain_) written_by_others.push_back(destination.staging.directory);
+  if (!draft_.empty()) written_by_others.push_back(draft_.parent_path());
+  delivery_.serve(written_by_others, destination.earlier.value_or(FileSet()).directory);
+  return {std::move(roles), destination,
           std::ranges::any_of(reports, &StateReport::finds_replicas)};
 }
 
@@ -325,7 +285,8 @@ WrittenFiles Save::write() {
   WrittenFiles files = writer_->finish([&] { attend(); });
   if (own_draft_) {
     const Path parent = draft_.parent_path();
-    add_tree(posix_file_system(), own_draft_->path() / parent.filename(), *remote_, parent);
+    add_tree(posix_file_system(), own_draft_->path() / parent.filename(),
+             delivery_.files_of_rank_0(), parent);
   }
   attend();
   return files;

@@ -24,13 +24,19 @@ struct StateReport {
   SHARDKEEP_FIELDS(objects, metrics, finds_replicas)
 };
 
-struct SaveSetup {
-  Roles roles;
+// Where all ranks write their files.
+struct Destination {
   Path target;
   FileSet staging;
   std::optional<FileSet> earlier;  // whose files may be linked
-  bool finds_replicas = false;     // on some rank
-  SHARDKEEP_FIELDS(roles, target, staging, earlier, finds_replicas)
+  SHARDKEEP_FIELDS(target, staging, earlier)
+};
+
+struct SaveSetup {
+  Roles roles;
+  Destination destination;
+  bool finds_replicas = false;  // on some rank
+  SHARDKEEP_FIELDS(roles, destination, finds_replicas)
 };
 
 // Unless all ranks have a cached plan, a round of PlanReports follows.
@@ -45,7 +51,8 @@ using WrittenFiles = std::vector<FileRecord>;
 struct CommitOutcome {
   std::uint64_t bytes = 0;
   std::optional<std::string> flaw;  // what failed after the commit point
-  SHARDKEEP_FIELDS(bytes, flaw)
+  bool is_in_doubt = false;         // whether that point was passed
+  SHARDKEEP_FIELDS(bytes, flaw, is_in_doubt)
 };
 
 }  // namespace shardkeep

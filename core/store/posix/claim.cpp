@@ -17,10 +17,8 @@
 namespace shardkeep {
 namespace {
 
-constexpr std::uint64_t kMaxClaimBytes = 64 << 20;
 constexpr std::chrono::milliseconds kWatchInterval{100};
 constexpr int kWatches = 50;
-constexpr double kDownSeconds = 60;
 constexpr int kClaimFlags = O_NOFOLLOW | O_NONBLOCK;
 
 // The directories that this process has claims on.
@@ -32,10 +30,6 @@ struct OwnClaims {
 OwnClaims& own_claims() {
   static auto* const all = new OwnClaims;  // a keeper may outlive the statics
   return *all;
-}
-
-double unix_seconds() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
 // A POSIX lock, unlike flock's, is not passed on by fork.
@@ -52,36 +46,16 @@ std::string read_claim(const Path& path) {
   }
 }
 
-struct Record {
-  Claimant claimant;
-  bool is_of_this_kernel = false;
-  std::string identity;
-  std::string directory;
-};
-
-// Nothing for one that is being written, or that a crash has torn.
-std::optional<Record> decode_record(const std::string& text) {
-  try {
-    const Json json = parse_json(text, SK_ERROR_DAMAGED);
-    const Claimant claimant{json.at("host"), json.at("process"), false,
-                            unix_seconds() - json.at("time").get<double>(), json.at("status")};
-    return Record{claimant, json.at("boot").get<std::string>() == boot_id(),
-                  json.value("identity", ""), json.value("directory", "")};
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
-}
-
-std::optional<Record> read_record(const Path& path) {
+std::optional<ClaimRecord> read_record(const Path& path) {
   for (std::string text, last; (text = read_claim(path)) != last; last = text) {
-    if (std::optional<Record> record = decode_record(text)) return record;
+    if (std::optional<ClaimRecord> record = decode_claim(text)) return record;
   }
   return std::nullopt;
 }
 
-bool keeps_changing(const Path& path) {
+bool keeps_changing(const Path& path, int watches = kWatches) {
   const std::string first = read_claim(path);
-  for (int watch = 0; watch < kWatches; ++watch) {
+  for (int watch = 0; watch < watches; ++watch) {
     std::this_thread::sleep_for(kWatchInterval);
     const std::string now = read_claim(path);
     if (now != first) return !now.empty();
@@ -89,15 +63,7 @@ bool keeps_changing(const Path& path) {
   return false;
 }
 
-[[noreturn]] void refuse(const Path& path) {
-  std::string who;
-  if (const std::optional<Record> record = read_record(path)) {
-    who = fmt::format(" (process {} on {})", record->claimant.process, record->claimant.host);
-  }
-  throw Error(SK_ERROR_CALL,
-              "another live job{} is using {}. Stop that job, or give this one another directory",
-              who, path.parent_path().string());
-}
+[[noreturn]] void refuse(const Path& path) { refuse_claim(path.parent_path(), read_record(path)); }
 
 }  // namespace
 
@@ -138,7 +104,7 @@ bool ClaimFile::try_to_take() {
   file_ = open_descriptor(path_, O_RDWR | O_CREAT | O_EXCL | kClaimFlags);
   const bool is_new = file_ >= 0;
   if (!is_new && errno != EEXIST) fail_to("write in", directory_);
-  std::optional<Record> before;
+  std::optional<ClaimRecord> before;
   if (!is_new) {
     before = read_record(path_);
     file_ = open_descriptor(path_, O_RDWR | kClaimFlags);
@@ -177,15 +143,7 @@ void ClaimFile::beat(Json status) noexcept {
     // Closing any descriptor of the file drops the lock, as when the script copies the directory.
     struct flock lock = whole_file();
     if (has_lock_) ::fcntl(file_, F_SETLK, &lock);
-    const Json record = {{"host", host_name()},
-                         {"boot", boot_id()},
-                         {"process", ::getpid()},
-                         {"beat", ++beats_},
-                         {"identity", process_identity()},
-                         {"directory", directory_.string()},
-                         {"time", unix_seconds()},
-                         {"status", std::move(status)}};
-    std::string text = record.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+    std::string text = encode_claim(directory_, false, ++beats_, std::move(status));
     // Rewritten in place, since names that come and go would trip a script that walks the
     // directory.
     text.resize(std::max<off_t>(std::ssize(text), ::lseek(file_, 0, SEEK_END)), ' ');
@@ -197,21 +155,22 @@ void ClaimFile::beat(Json status) noexcept {
   }
 }
 
-bool is_claimed_by_this_process(const Path& directory) {
-  const std::lock_guard lock(own_claims().mutex);
-  return own_claims().directories.contains(directory);
-}
-
 std::optional<Claimant> find_claimant(const Path& directory) {
+  // Closing the file would drop this process's lock.
+  if (const std::lock_guard lock(own_claims().mutex);
+      own_claims().directories.contains(directory)) {
+    return Claimant{host_name(), ::getpid(), true};
+  }
   const Path path = directory / kClaimName;
-  std::optional<Record> record = read_record(path);
+  std::optional<ClaimRecord> record = read_record(path);
   if (!record) return std::nullopt;
   const int file = open_descriptor(path, O_RDONLY | kClaimFlags);
   struct flock lock = whole_file();
   const bool has_locks = ::fcntl(file, F_GETLK, &lock) == 0;
   ::close(file);
   const bool is_held = has_locks && lock.l_type != F_UNLCK;
-  const bool beats = !(has_locks && record->is_of_this_kernel) && keeps_changing(path);
+  const bool beats = !(has_locks && record->is_of_this_kernel) &&
+                     keeps_changing(path, record->is_in_bucket ? 2 * kWatches : kWatches);
   if (beats) record->claimant.silent_seconds = 0;  // whatever the two hosts' clocks say
   record->claimant.is_alive = is_held || beats;
   return record->claimant;

@@ -1,5 +1,5 @@
-// The file by which a live job holds a run's directory, and tells how it is doing. It is no part of
-// any checkpoint and is never synced, so it does not go through FileSystem.
+// A claim in a folder. It is no part of any checkpoint and is never synced, so it does not go
+// through FileSystem.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,6 @@
 #include "staging/scratch.h"
 
 namespace shardkeep {
-
-inline constexpr const char* kClaimName = "_shardkeep-job.json";
 
 class ClaimFile final : public Claim {
  public:
@@ -43,18 +41,7 @@ class ClaimFile final : public Claim {
   std::int64_t beats_ = 0;
 };
 
-struct Claimant {
-  std::string host;
-  std::int64_t process = 0;
-  bool is_alive = false;
-  double silent_seconds = 0;  // by its clock and ours
-  Json status;
-};
-
-bool is_claimed_by_this_process(const Path& directory);
-
-// Nothing if no job has claimed the directory. Takes a few seconds if only waiting can tell whether
-// the job lives. Not for a process that holds the claim, which would lose its lock.
+// As Store::find_claimant.
 std::optional<Claimant> find_claimant(const Path& directory);
 
 }  // namespace shardkeep

@@ -13,7 +13,8 @@ namespace {
 
 class StagedSave final : public Transaction {
  public:
-  StagedSave(FileSystem& files, const Path& target) : files_(files), staging_(files, target) {}
+  StagedSave(FileSystem& files, const Path& target, const std::string& id)
+      : files_(files), staging_(files, target, id) {}
 
   const Path& target() const override { return staging_.target(); }
   FileSet files() const override { return {staging_.path(), staging_.id()}; }
@@ -40,12 +41,13 @@ class StagedSave final : public Transaction {
 
 }  // namespace
 
-std::unique_ptr<Transaction> PosixStore::begin(const Path& target) {
-  return std::make_unique<StagedSave>(files_, target);
+std::unique_ptr<Transaction> PosixStore::begin_as(const Path& target, const std::string& id) {
+  return std::make_unique<StagedSave>(files_, target, id);
 }
 
-void PosixStore::revoke(const FileSet& uncommitted) {
+bool PosixStore::revoke(const FileSet& uncommitted) {
   revoke_scratch(files_, uncommitted.directory);
+  return true;
 }
 
 void PosixStore::make_durable(const Path& checkpoint) {
@@ -82,10 +84,8 @@ std::unique_ptr<Claim> PosixStore::claim(const Path& run) {
   return std::make_unique<ClaimFile>(run);
 }
 
-bool PosixStore::is_claimed(const Path& run) {
-  if (is_claimed_by_this_process(run)) return true;
-  const std::optional<Claimant> claimant = find_claimant(run);
-  return claimant && claimant->is_alive;
+std::optional<Claimant> PosixStore::find_claimant(const Path& run) {
+  return shardkeep::find_claimant(run);
 }
 
 void PosixStore::clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) {

@@ -74,6 +74,8 @@ std::filesystem::path Saving::wait() const {
   return path();
 }
 
+void Saving::wait_locally() const { check(sk_saving_wait_locally(handle_.get())); }
+
 std::optional<sk_save_report> Saving::report() const {
   auto report = make_sized<sk_save_report>();
   return sk_saving_report(handle_.get(), &report) != 0 ? std::optional(report) : std::nullopt;

@@ -19,8 +19,8 @@ from shardkeep._frameworks import folders, script_repairs, several_models
 from shardkeep._frameworks.counters import warn_of_other_ranks
 from shardkeep._frameworks.folders import StrPath
 from shardkeep._frameworks.prepared import Prepared
-from shardkeep.errors import RefusedError, StorageError
-from shardkeep.extend import Callers, Moment, Omit, bare_module, layers, run_on_lowest
+from shardkeep.errors import DamagedError, RefusedError, StorageError
+from shardkeep.extend import Callers, Moment, Omit, bare_module, layers, local_folder, run_on_lowest
 
 __all__ = ["Accelerator"]
 
@@ -222,15 +222,7 @@ class Accelerator(accelerate.Accelerator):
             prepared.note_stock_load()
         else:
             hooks = list(self._load_model_state_pre_hook.values())
-            folder = self._run_load_hooks(hooks, source, claims=input_dir is None)
-            try:
-                self.keeper.load(folder)
-            except StorageError:
-                if not hooks:
-                    raise
-                # If a live job has taken it away, the hooks now get files that it cannot reach.
-                folder = self._run_load_hooks(hooks, source, claims=False)
-                self.keeper.load(folder)
+            folder = self._load(hooks, source, claims=input_dir is None)
             saved_by = prepared.counters.loaded_ranks or self.num_processes
             if saved_by != self.num_processes and self.is_main_process:
                 warn_of_other_ranks(self, saved_by, prepared.positions)
@@ -314,20 +306,22 @@ class Accelerator(accelerate.Accelerator):
         """
         tracked, save_directory = self._prepared.model(model), os.path.expanduser(save_directory)
         if tracked is None:
-            super().save_model(model, save_directory, max_shard_size, safe_serialization)
+            with local_folder(save_directory) as folder:
+                super().save_model(model, folder, max_shard_size, safe_serialization)
             return
         limit = convert_file_size_to_int(max_shard_size)
 
         def write() -> None:
             if safe_serialization and tracked.try_export(save_directory, limit):
                 return
-            os.makedirs(save_directory, exist_ok=True)
-            huggingface_hub.save_torch_state_dict(
-                _without_slices(self.get_state_dict(model)),
-                save_directory,
-                max_shard_size=limit,
-                safe_serialization=safe_serialization,
-            )
+            with local_folder(save_directory) as folder:
+                os.makedirs(folder, exist_ok=True)
+                huggingface_hub.save_torch_state_dict(
+                    _without_slices(self.get_state_dict(model)),
+                    folder,
+                    max_shard_size=limit,
+                    safe_serialization=safe_serialization,
+                )
 
         run_on_lowest(tracked.callers("save_model()"), write)
 
@@ -368,6 +362,25 @@ class Accelerator(accelerate.Accelerator):
         is_plain = self.distributed_type.name.startswith("MULTI_")
         trains = any(parameter.requires_grad for parameter in model.parameters())
         return is_plain and trains and self._prepared.integration.names_a_strategy
+
+    def _load(self, hooks: list[Any], source: Path | None, *, claims: bool) -> Path:
+        may_be_taken = bool(hooks)
+        while True:
+            folder = self._run_load_hooks(hooks, source, claims=claims)
+            claims = False
+            try:
+                self.keeper.load(folder)
+            except DamagedError:
+                # In a bucket damage shows only now. The next search passes over it, or raises.
+                if self._prepared.integration.find(source, None).name == folder.name:
+                    raise
+            except StorageError:
+                # If a live job has taken it away, the hooks now get files that it cannot reach.
+                if not may_be_taken:
+                    raise
+                may_be_taken = False
+            else:
+                return folder
 
     def _run_load_hooks(self, hooks: list[Any], source: Path | None, *, claims: bool) -> Path:
         prepared = self._prepared

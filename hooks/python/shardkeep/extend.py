@@ -1,6 +1,7 @@
 """Teaching Shardkeep an engine or a framework. See docs/reference/extend.md."""
 
 from shardkeep._core.handle import Callers
+from shardkeep._core.uploads import local_folder
 from shardkeep._engines.engine import Engine
 from shardkeep._engines.pieces import Piece, Shard, Slot, Stepped
 from shardkeep._engines.registry import register_engine
@@ -36,6 +37,7 @@ __all__ = [
     "bare_module",
     "copy_without_autocast",
     "layers",
+    "local_folder",
     "register_engine",
     "register_wrapper",
     "run_on_lowest",

@@ -16,6 +16,7 @@ from shardkeep._core.offer import Offer, make_receiver
 from shardkeep._core.saving import Saving
 from shardkeep._ffi import dtypes
 from shardkeep._ffi.abi import Repair
+from shardkeep._ffi.urls import Url, is_url
 from shardkeep._gate import groups
 from shardkeep._runtime.tracking import Tracking
 from shardkeep._sharding.groups import Groups
@@ -250,7 +251,9 @@ class Keeper:
             self._core.export(name, _as_list(keys), directory)
         else:
             raise RefusedError("export() takes keys or a submodule, but not both")
-        return Path(os.path.expanduser(directory)).resolve()
+        return (
+            Url(directory) if is_url(directory) else Path(os.path.expanduser(directory)).resolve()
+        )
 
     def mark(self) -> None:
         """Says, on all ranks, that the loop body is over and this rank's state is in place.

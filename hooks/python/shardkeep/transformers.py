@@ -25,8 +25,17 @@ from shardkeep._frameworks.companions import track_companions
 from shardkeep._frameworks.data import loaders
 from shardkeep._frameworks.prepared import Prepared
 from shardkeep.accelerate import Accelerator
-from shardkeep.errors import NoCheckpointError
-from shardkeep.extend import Callers, Model, Moment, Omit, RandomStates, bare_module, run_on_lowest
+from shardkeep.errors import DamagedError, NoCheckpointError
+from shardkeep.extend import (
+    Callers,
+    Model,
+    Moment,
+    Omit,
+    RandomStates,
+    bare_module,
+    local_folder,
+    run_on_lowest,
+)
 
 __all__ = ["Trainer"]
 
@@ -101,23 +110,44 @@ class Trainer(transformers.Trainer):
         Example:
             trainer.train(resume_from_checkpoint=True)
         """
-        if self.args.save_strategy != "no":
-            self._prepared.integration.claim(self.args.output_dir)
-        takes_newest = resume_from_checkpoint is True
-        folder = folders.highest(self.args.output_dir) if takes_newest else resume_from_checkpoint
+        while True:
+            # Upstream would do so next, and the old keeper would take with it what it had found.
+            if resume_from_checkpoint:
+                self._prepared.release()
+            if self.args.save_strategy != "no":
+                self._prepared.integration.claim(self.args.output_dir)
+            found = self._find_checkpoint(resume_from_checkpoint)
+            try:
+                return self._train_from(found, resume_from_checkpoint, *args, **kwargs)
+            except DamagedError:
+                # In a bucket damage shows only now. The next search passes over it, or raises.
+                again = self._loads_later and self._find_checkpoint(resume_from_checkpoint)
+                if not (found and again) or again.name == found.name:
+                    raise
+            finally:
+                self._loads_later = False
+
+    def _find_checkpoint(self, asked: Any) -> Path | None:
+        """Before upstream reads its state from there. A damaged newest one is passed over."""
         # A rank that sees no folder may be on another host than the checkpoint.
-        if resume_from_checkpoint and not folders.is_stock(folder):
-            source = self.args.output_dir if takes_newest else folder
-            # Before upstream reads its state from there. A damaged newest one is passed over.
-            with contextlib.suppress(NoCheckpointError):
-                found = self._prepared.integration.find(source, TRAINER_STATE_NAME)
-                resume_from_checkpoint, self._loads_later = os.fspath(found), True
-        self._saved = frozenset()
+        if not asked or folders.is_stock(self._folder_to_resume(asked)):
+            return None
+        source = self.args.output_dir if asked is True else asked
+        try:
+            return self._prepared.integration.find(source, TRAINER_STATE_NAME)
+        except NoCheckpointError:
+            return None
+
+    def _folder_to_resume(self, asked: Any) -> Any:
+        return folders.highest(self.args.output_dir) if asked is True else asked
+
+    def _train_from(self, found: Path | None, asked: Any, *args: Any, **kwargs: Any) -> Any:
+        self._saved, self._loads_later = frozenset(), found is not None
+        folder = self._folder_to_resume(asked)
         with contextlib.ExitStack() as stack:
             if folder and folders.is_stock(folder):
                 stack.enter_context(folders.loading_stock(folder, self.accelerator))
-            stack.callback(setattr, self, "_loads_later", False)
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            return super().train(os.fspath(found) if found else asked, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes the model for `from_pretrained`, from any rank or all, under any engine.
@@ -132,10 +162,11 @@ class Trainer(transformers.Trainer):
             trainer.save_model("final")
         """
         tracked = self._prepared.model(self.model)
-        if tracked is None:
-            super().save_model(output_dir, _internal_call)
-            return
         directory = self.args.output_dir if output_dir is None else output_dir
+        if tracked is None:
+            with local_folder(directory) as folder:
+                super().save_model(folder, _internal_call)
+            return
         if self._is_writer is not None:
             callers = Callers(are_all=False, is_lowest=self._is_writer)
         else:
@@ -161,12 +192,13 @@ class Trainer(transformers.Trainer):
             accelerator._models = [self.model_wrapped, *others]
             accelerator._schedulers = [self.lr_scheduler]
         track_companions(prepared.integration, self)
-        self._loaded_streams, self._loads_later, self._next_epoch = None, False, None
+        self._loaded_streams, self._next_epoch = None, None
         if ours and "optimizer" in folders.objects_in(ours):
             self._keeper.load(ours)
             self._loaded_streams = RandomStates(RandomStates.GLOBAL).state_dict()
         elif ours:
             self._keeper.load(ours, only=["model"])
+        self._loads_later = False
         return result
 
     def _run_epoch(self, **loop: Any) -> None:
@@ -337,6 +369,7 @@ class Trainer(transformers.Trainer):
                 self.args.distributed_state = None
                 for module in self.model.modules():
                     module.should_save_on_this_rank = bool
-            self._save(directory)
+            with local_folder(directory) as folder:
+                self._save(folder)
         finally:
             self.model, self.args = model, args

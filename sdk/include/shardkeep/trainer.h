@@ -385,8 +385,12 @@ SK_EXPORT void sk_keeper_destroy(sk_keeper* keeper);
 SK_EXPORT const char* sk_saving_path(const sk_saving* saving);
 SK_EXPORT uint32_t sk_saving_done(const sk_saving* saving);
 /* Returns once the checkpoint is committed and durable. The message of an error says whether it is
- * there all the same. */
+ * there all the same. Through checkpoint.local_dir, a later checkpoint may have taken its place,
+ * whose path sk_saving_path then gives. */
 SK_EXPORT sk_error* sk_saving_wait(sk_saving* saving);
+/* Waits only for the commit in checkpoint.local_dir, if the save goes through that. Since ABI 1.1.
+ */
+SK_EXPORT sk_error* sk_saving_wait_locally(sk_saving* saving);
 
 typedef struct sk_save_report {
   uint32_t struct_size;
@@ -405,6 +409,10 @@ SK_EXPORT void sk_saving_destroy(sk_saving* saving);
  * rank's own state is offered too. In a run's directory it takes the newest, and fails if that
  * is damaged, or if a damaged one may be the newest. */
 SK_EXPORT sk_error* sk_read(const char* path, int64_t rank, const sk_receiver* receiver);
+
+/* Copies a local folder to a URL, for a model that a library's own code has saved. It replaces the
+ * weights of an earlier export there. Since ABI 1.1. */
+SK_EXPORT sk_error* sk_upload_folder(const char* folder, const char* url);
 
 #ifdef __cplusplus
 }

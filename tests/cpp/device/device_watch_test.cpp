@@ -37,7 +37,7 @@ class OnAStalledGpu : public InDirectory {
     files_to_write[0].header = header;
     files_to_write[0].views = {view};
     files_to_write[0].bytes = header.size() + bytes;
-    Writer writer(files, pool, files_to_write, 0, {root, std::to_string(++snapshots)}, {});
+    Writer writer(pool, files_to_write, {files, 0, {root, std::to_string(++snapshots)}});
     writer.copy([] {});
     std::ifstream file(root / writer.finish([] {}).at(0).name);
     return {std::istreambuf_iterator<char>(file), {}};

@@ -171,12 +171,9 @@ class Writing : public InDirectory {
     numbers.resize(blocks * kBlockBytes / sizeof numbers[0]);
     const Shape shape{std::ssize(numbers)};
     const TensorInfo info = make_tensor_info("model/w", "I64", shape, SK_ERROR_CALL);
-    return {disk,
-            pool,
+    return {pool,
             lay_out_shared({{info.name, info.dtype, view_of(numbers, Box::whole(shape))}}),
-            0,
-            {root, std::string(kIdDigits, 'a')},
-            std::nullopt,
+            {disk, 0, {root, std::string(kIdDigits, 'a')}},
             kPatienceSeconds};
   }
 

@@ -108,8 +108,7 @@ class Resharding : public InDirectory {
     }
     const std::unique_ptr<Transaction> transaction = PosixStore(files).begin(root / "saved");
     for (int rank = 0; rank < ranks; ++rank) {
-      Writer writer(files, pool, lay_out_shared(outgoing[rank]), rank, transaction->files(),
-                    std::nullopt);
+      Writer writer(pool, lay_out_shared(outgoing[rank]), {files, rank, transaction->files()});
       writer.copy([] {});
       for (const FileRecord& file : writer.finish([] {})) manifest.files.push_back(file);
     }

@@ -1,5 +1,5 @@
 // What every store must do. A new one is added at the end of this file.
-#include "store/bucket_store.h"
+#include "store/any/any_store.h"
 #include "support/row_trainer.h"
 #include "support/sample_checkpoint.h"
 
@@ -9,10 +9,11 @@ namespace {
 struct StoreKind {
   std::string name;
   std::function<std::shared_ptr<Store>()> make;
+  bool takes_urls = false;
   friend void PrintTo(const StoreKind& kind, std::ostream* out) { *out << kind.name; }
 };
 
-class AnyStore : public InDirectory, public ::testing::WithParamInterface<StoreKind> {
+class EveryStore : public InDirectory, public ::testing::WithParamInterface<StoreKind> {
  protected:
   Manifest save(const SavePlan& plan) { return save_sample(*store, files, plan); }
   std::int64_t whole_step(const Path& path) { return step_of_whole_sample(stored, path); }
@@ -22,13 +23,19 @@ class AnyStore : public InDirectory, public ::testing::WithParamInterface<StoreK
     return steps;
   }
 
+  // The template's buckets are folders in the working directory.
+  EveryStore() { std::filesystem::current_path(InDirectory::root.parent_path()); }
+
+  const Path root = GetParam().takes_urls
+                        ? Path("flat://" + InDirectory::root.filename().string() + "/run")
+                        : InDirectory::root;
   const std::shared_ptr<Store> store = GetParam().make();
   Files& stored = store->files();
   const Path first = root / "checkpoint-1";
   const Path second = root / "checkpoint-2";
 };
 
-TEST_P(AnyStore, ACheckpointIsAbsentUntilItsCommitAndWholeFromThen) {
+TEST_P(EveryStore, ACheckpointIsAbsentUntilItsCommitAndWholeFromThen) {
   save({.target = first,
         .step = 1,
         .before_commit = [&](const FileSet&) { EXPECT_THAT(listed_steps(), IsEmpty()); },
@@ -36,29 +43,29 @@ TEST_P(AnyStore, ACheckpointIsAbsentUntilItsCommitAndWholeFromThen) {
   EXPECT_THAT(stored.list(root), ElementsAre("checkpoint-1"));
 }
 
-TEST_P(AnyStore, ASaveThatIsGivenUpLeavesNothing) {
+TEST_P(EveryStore, ASaveThatIsGivenUpLeavesNothing) {
   const auto give_up = [](const FileSet&) { throw Error(SK_ERROR_RANKS, "given up"); };
   EXPECT_EQ(message_of([&] { save({.target = first, .before_commit = give_up}); }), "given up");
   EXPECT_THAT(stored.list(root), IsEmpty());
 }
 
-TEST_P(AnyStore, ASaveOverAnotherReplacesItAtTheCommit) {
+TEST_P(EveryStore, ASaveOverAnotherReplacesItAtTheCommit) {
   save({.target = first, .step = 1, .hook_files = {{"old", "1"}}});
   save({.target = first, .step = 2, .before_commit = [&](const FileSet&) {
           EXPECT_EQ(whole_step(first), 1);
         }});
   EXPECT_EQ(whole_step(first), 2);
-  EXPECT_EQ(stored.list(first).size(), kSampleFiles);
+  EXPECT_EQ(stored.list(first).size(), kSampleFiles + (GetParam().takes_urls ? 1 : 0));
 }
 
-TEST_P(AnyStore, ARevokedSaveCannotCommit) {
+TEST_P(EveryStore, ARevokedSaveCannotCommit) {
   save({.target = first, .step = 1});
   const auto revoke = [&](const FileSet& staged) { store->revoke(staged); };
   EXPECT_THROW(save({.target = first, .step = 2, .before_commit = revoke}), Error);
   EXPECT_EQ(whole_step(first), 1);
 }
 
-TEST_P(AnyStore, ASaveThatLacksAFileCannotCommit) {
+TEST_P(EveryStore, ASaveThatLacksAFileCannotCommit) {
   const std::unique_ptr<Transaction> transaction = store->begin(first);
   Manifest manifest;
   manifest.files.push_back({.name = data_file_name(transaction->files().id, 0, "0"), .bytes = 8});
@@ -68,7 +75,7 @@ TEST_P(AnyStore, ASaveThatLacksAFileCannotCommit) {
   EXPECT_THAT(listed_steps(), IsEmpty());
 }
 
-TEST_P(AnyStore, TheFilesOfHooksCommitWithItAndMayBeAddedTo) {
+TEST_P(EveryStore, TheFilesOfHooksCommitWithItAndMayBeAddedTo) {
   save({.target = first, .hook_files = {{"adapter/config.json", "{}"}}});
   save({.target = first, .hook_files = {{"note", "late"}}, .adds = true});
   store->complete(Catalog(stored).resolve(first).front());
@@ -77,7 +84,7 @@ TEST_P(AnyStore, TheFilesOfHooksCommitWithItAndMayBeAddedTo) {
   EXPECT_EQ(read_whole_file(stored, first / "note", 10), "late");
 }
 
-TEST_P(AnyStore, AReusedFileOutlivesTheCheckpointThatItCameFrom) {
+TEST_P(EveryStore, AReusedFileOutlivesTheCheckpointThatItCameFrom) {
   const Manifest earlier = save({.target = first, .step = 1});
   save({.target = second,
         .step = 2,
@@ -87,7 +94,7 @@ TEST_P(AnyStore, AReusedFileOutlivesTheCheckpointThatItCameFrom) {
   EXPECT_EQ(whole_step(second), 2);
 }
 
-TEST_P(AnyStore, ARangeIsReadWholeOrNotAtAll) {
+TEST_P(EveryStore, ARangeIsReadWholeOrNotAtAll) {
   save({.target = first, .hook_files = {{"letters", "abcdef"}}});
   const std::unique_ptr<InputFile> input = stored.open(first / "letters");
   std::string range(3, ' ');
@@ -96,13 +103,13 @@ TEST_P(AnyStore, ARangeIsReadWholeOrNotAtAll) {
   EXPECT_THROW(input->read(4, range.data(), range.size()), Error);
 }
 
-TEST_P(AnyStore, TheListGoesByTheOrderOfCommits) {
+TEST_P(EveryStore, TheListGoesByTheOrderOfCommits) {
   save({.target = second, .step = 2});
   save({.target = first, .step = 1});
   EXPECT_THAT(listed_steps(), ElementsAre(1, 2));
 }
 
-TEST_P(AnyStore, RemovingTakesOthersFilesOnlyIfItIsToldTo) {
+TEST_P(EveryStore, RemovingTakesOthersFilesOnlyIfItIsToldTo) {
   for (const bool takes : {false, true}) {
     const Path& path = takes ? second : first;
     save({.target = path});
@@ -113,14 +120,14 @@ TEST_P(AnyStore, RemovingTakesOthersFilesOnlyIfItIsToldTo) {
   EXPECT_THAT(listed_steps(), IsEmpty());
 }
 
-TEST_P(AnyStore, ACheckpointCanBeMoved) {
+TEST_P(EveryStore, ACheckpointCanBeMoved) {
   save({.target = first, .step = 1, .hook_files = {{"note", "x"}}});
   store->move(first, root / "aside");
   EXPECT_THAT(stored.list(root), ElementsAre("aside"));
   EXPECT_EQ(whole_step(root / "aside"), 1);
 }
 
-TEST_P(AnyStore, ClearingSparesCheckpointsAndLiveSaves) {
+TEST_P(EveryStore, ClearingSparesCheckpointsAndLiveSaves) {
   save({.target = first, .step = 1});
   Catalog catalog(stored);
   const auto clear = [&](const FileSet&) { store->clear_leftovers(catalog, root, std::nullopt); };
@@ -128,7 +135,7 @@ TEST_P(AnyStore, ClearingSparesCheckpointsAndLiveSaves) {
   EXPECT_THAT(listed_steps(), ElementsAre(2, 1));
 }
 
-TEST_P(AnyStore, AJobSavesFromOneRankPrunesAndResumes) {
+TEST_P(EveryStore, AJobSavesFromOneRankPrunesAndResumes) {
   const Config config{.checkpoint_dir = root, .retention = {.newest = 2}};
   ThreadGroup::run(3, [&](ThreadGroup& group, int rank) {
     RowTrainer trainer(group, rank, store, config, 4);
@@ -147,10 +154,22 @@ TEST_P(AnyStore, AJobSavesFromOneRankPrunesAndResumes) {
   });
 }
 
+template <bool RenamesFiles>
+std::shared_ptr<Store> make_mounted() {
+  static MountedBucket bucket(posix_file_system(), {RenamesFiles});
+  return std::make_shared<BucketStore>(bucket);
+}
+
+std::shared_ptr<Store> make_with_template() {
+  return std::make_shared<AnyStore>([] { return UrlSettings{{SHARDKEEP_TEST_STORES}, 60}; });
+}
+
 INSTANTIATE_TEST_SUITE_P(
-    Stores, AnyStore,
+    Stores, EveryStore,
     ::testing::Values(StoreKind{"posix", [] { return std::make_shared<PosixStore>(); }},
-                      StoreKind{"bucket", [] { return std::make_shared<BucketStore>(); }}));
+                      StoreKind{"mounted", make_mounted<true>},
+                      StoreKind{"mounted_without_renames", make_mounted<false>},
+                      StoreKind{"plugin", make_with_template, true}));
 
 }  // namespace
 }  // namespace shardkeep

@@ -89,7 +89,7 @@ inline Manifest save_sample(Store& store, Files& local, const SavePlan& plan) {
       write_tree(local, draft, plan.hook_files);
       if (plan.hook) plan.hook(draft);
     }
-    Writer writer(store.files(), pool, std::move(data), 0, transaction->files(), plan.earlier);
+    Writer writer(pool, std::move(data), {store.files(), 0, transaction->files(), plan.earlier});
     writer.copy([] {});
     manifest.files = writer.finish([] {});
     if (plan.before_commit) plan.before_commit(transaction->files());

@@ -66,7 +66,7 @@ class SimulatedJob {
             {"model", SK_KIND_MODEL, "dtensor", "full_shard"}, false, 0, digest(Object())};
         report(Round::kRoles, StateReport{{summary}});
       } else if (round_ == Round::kRoles) {
-        staging_ = decode_payload<SaveSetup>(message.payload).staging;
+        staging_ = decode_payload<SaveSetup>(message.payload).destination.staging;
         report(Round::kCachedPlan, CopyReport{.plan = plans_.report({}, 0)});
       } else if (round_ == Round::kCachedPlan && !decode_payload<bool>(message.payload)) {
         report(Round::kPlan, plan());

@@ -287,7 +287,7 @@ def test_what_cannot_be_saved_is_refused_when_it_is_tracked(make, expected):
     assert [one["name"] for one in saved["objects"]] == ["model", "optimizer", "@random"]
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "git+ssh://host/run"])
+@pytest.mark.parametrize("url", ["az://bucket/run", Path("gs://bucket/run"), "git+ssh://host/run"])
 def test_a_url_is_not_taken_for_a_folder(url):
     assert "is a URL" in error_of(shardkeep.Keeper, {"checkpoint": {"dir": url}})
     with Job("local").keeper() as keeper:

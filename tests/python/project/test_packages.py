@@ -86,6 +86,8 @@ def test_the_wheel_is_self_contained_and_serves_the_oldest_torch(
     checkout, environment, monkeypatch
 ):
     monkeypatch.setenv("PATH", f"{TOOLS}:{os.environ['PATH']}")
+    for variable in ("CMAKE_PREFIX_PATH", "AWS_PREFIX"):
+        monkeypatch.setenv(variable, str(ROOT / "build/aws"))
     slowly("pip", "wheel", "--no-deps", "--no-build-isolation", "-w", "plain", checkout)
     slowly(checkout / "tools/repair-wheel", *Path("plain").iterdir(), "dist")
     (wheel,) = Path("dist").iterdir()
@@ -93,6 +95,7 @@ def test_the_wheel_is_self_contained_and_serves_the_oldest_torch(
     with zipfile.ZipFile(wheel) as archive:
         names = {Path(name).name for name in archive.namelist()}
     assert names >= {"py.typed", "LICENSE", "NOTICE", "SOURCES", "libzmq5.copyright", "LGPL-3"}
+    assert names >= {"s3.so", "aws-c-s3.LICENSE", "libssl3.copyright"}
 
     add(environment, f"torch=={OLDEST_TORCH}.*", wheel.resolve(), "pytest", "pytest-timeout")
     # That torch has no hooks on process groups, so the gate sees collectives in another way.

@@ -15,6 +15,7 @@ NOT_FOR_THE_PAGE = re.compile(
     r"core/(api|base|cli/(arguments|conformance|engine_config|commands/supervise|sources/imported)|pretrained/weight"
     r"|format/(manifest|safetensors)|gate/gate|net/auth|ops/rounds/file_server|readiness/request"
     r"|reading/checkpoint|state/(abi_state|conversion|index|state)|strategy/registry"
+    r"|io/shared_library|bucket/(store_plugin|upload)|reading/fetcher|export/ordered_output"
     r"|training/units|trainer/(trainer|collectives)|coordinator/gate_relay)"
 )
 

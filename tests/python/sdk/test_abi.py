@@ -13,6 +13,7 @@ from ranks import BUILD
 FIRST_RELEASE = ROOT / "tests/abi/1.0"
 RELEASES = sorted(FIRST_RELEASE.parent.iterdir())
 ENTRY = "shardkeep_plugin_v1"
+STORE_ENTRY = "shardkeep_store_v1"
 
 
 def exports_of(library):
@@ -122,7 +123,7 @@ def test_each_header_stands_alone_as_c99_with_no_implicit_padding(header):
 
 def test_the_library_exports_what_the_headers_declare_and_nothing_else():
     exports = exports_of(BUILD / "lib/libshardkeep.so")
-    assert set(exports) == set(functions_in(declarations(HEADERS))) - {ENTRY}
+    assert set(exports) == set(functions_in(declarations(HEADERS))) - {ENTRY, STORE_ENTRY}
     first = set(functions_in(declarations(FIRST_RELEASE))) - {ENTRY}
     assert {exports[name] for name in first} == {"SHARDKEEP_1.0"}
 
@@ -130,6 +131,10 @@ def test_the_library_exports_what_the_headers_declare_and_nothing_else():
 @pytest.mark.parametrize("name", ["ddp", "zero", "shard_grad_op", "full_shard"])
 def test_a_plugin_exports_its_entry_point_alone(name):
     assert list(exports_of(BUILD / f"lib/shardkeep/plugins/{name}.so")) == [ENTRY]
+
+
+def test_the_s3_store_exports_nothing_of_its_libraries():
+    assert list(exports_of(BUILD / "lib/shardkeep/plugins/s3.so")) == [STORE_ENTRY]
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)

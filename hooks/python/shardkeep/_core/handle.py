@@ -19,6 +19,7 @@ from shardkeep._ffi import abi
 from shardkeep._ffi.abi import array_of, lib, names_to_c, path_to_c, to_c
 from shardkeep._ffi.calls import callback, check, summarize
 from shardkeep._ffi.crossings import direct
+from shardkeep._ffi.urls import to_path
 from shardkeep.errors import ConfigError, Error, RefusedError
 
 StrPath = str | os.PathLike[str]
@@ -202,7 +203,7 @@ class Core:
     def find(self, path: StrPath | None, needed: str | None) -> Path:
         found = c_char_p()
         check(lib.sk_keeper_find(self._handle, _optional_path(path), _optional(needed), found))
-        return Path(os.fsdecode(found.value or b""))
+        return to_path(os.fsdecode(found.value or b""))
 
     def load(self, path: StrPath | None, only: list[str] | None, receiver: abi.Receiver) -> None:
         names = None if only is None else names_to_c(only)

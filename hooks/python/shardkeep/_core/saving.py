@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shardkeep._ffi.abi import SaveReport, lib
 from shardkeep._ffi.calls import check
+from shardkeep._ffi.urls import to_path
 
 
 class Saving:
@@ -20,7 +21,7 @@ class Saving:
 
     def __init__(self, handle: c_void_p) -> None:
         self._handle = handle
-        self.path = Path(os.fsdecode(lib.sk_saving_path(handle)))
+        self.path = self._read_path()
         # Not at exit: a script's own exit handler may still wait for it.
         weakref.finalize(self, lib.sk_saving_destroy, handle).atexit = False
 
@@ -33,8 +34,14 @@ class Saving:
         """
         return bool(lib.sk_saving_done(self._handle))
 
-    def wait(self) -> Path:
+    def wait(self, *, local: bool = False) -> Path:
         """Returns the path once the checkpoint is committed and durable.
+
+        With `checkpoint.local_dir`, a later checkpoint may have been committed in its place, and
+        `path` is then that one's.
+
+        Args:
+            local: If True, it waits only for the commit in `checkpoint.local_dir`, if there is one.
 
         Raises:
             StorageError: It could not be written.
@@ -43,7 +50,8 @@ class Saving:
         Example:
             path = keeper.save().wait()
         """
-        check(lib.sk_saving_wait(self._handle))
+        check((lib.sk_saving_wait_locally if local else lib.sk_saving_wait)(self._handle))
+        self.path = self._read_path()
         return self.path
 
     @property
@@ -60,6 +68,9 @@ class Saving:
     def total_seconds(self) -> float | None:
         """The time from this rank's call to the commit."""
         return report.total_seconds if (report := self._report()) else None
+
+    def _read_path(self) -> Path:
+        return to_path(os.fsdecode(lib.sk_saving_path(self._handle)))
 
     def _report(self) -> SaveReport | None:
         report = SaveReport()

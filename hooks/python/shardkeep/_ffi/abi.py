@@ -314,6 +314,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_saving_path": (c_char_p, _HANDLE),
     "sk_saving_done": (c_uint32, _HANDLE),
     "sk_saving_wait": (_ERROR, _HANDLE),
+    "sk_saving_wait_locally": (_ERROR, _HANDLE),
+    "sk_upload_folder": (_ERROR, c_char_p, c_char_p),
     "sk_saving_report": (c_uint32, _HANDLE, POINTER(SaveReport)),
     "sk_saving_destroy": (None, _HANDLE),
     "sk_read": (_ERROR, c_char_p, c_int64, POINTER(Receiver)),

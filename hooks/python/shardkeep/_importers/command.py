@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shardkeep._core.names import check_object_name
+from shardkeep._ffi.urls import Url, is_url
 from shardkeep._importers import formats
 from shardkeep._importers.request import CallError, Request
 from shardkeep.errors import Error
@@ -39,7 +40,8 @@ def parse(arguments: list[str]) -> Request | None:
     found = formats.detect(Path(source)) if source and out else None
     if found is None:
         return None
-    return Request(Path(os.path.realpath(source)), Path(os.path.realpath(out)), found, **options)
+    place = Url(out) if is_url(out) else Path(os.path.realpath(out))
+    return Request(Path(os.path.realpath(source)), place, found, **options)
 
 
 def hand_over(request: Request) -> list[str] | None:
@@ -87,12 +89,18 @@ def _check(request: Request) -> None:
         raise CallError(f"--step is {request.step}, but steps count from 0 to 2**53")
     if out.is_relative_to(source) or source.is_relative_to(out):
         raise CallError(f"{out} overlaps the source, {source}; choose a folder beside it")
-    if out.exists() and not (out.is_dir() and all(map(_is_staging, out.iterdir()))):
+    if not _is_vacant(out):
         raise CallError(f"{out} exists and is not an empty folder; remove it or choose another")
 
 
-def _is_staging(path: Path) -> bool:
-    return path.name.startswith("_shardkeep")
+def _is_vacant(out: Path) -> bool:
+    if is_url(out):
+        from shardkeep._importers import written  # every command's start would pay for it
+
+        return written.is_vacant(out)
+    return not out.exists() or (
+        out.is_dir() and all(p.name.startswith("_shardkeep") for p in out.iterdir())
+    )
 
 
 def _show(report: dict[str, Any], as_json: bool) -> None:

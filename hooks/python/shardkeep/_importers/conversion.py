@@ -1,11 +1,10 @@
 """One import, from the request to the report."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardkeep._importers import dcp, deepspeed, frameworks, plain, writer
+from shardkeep._importers import dcp, deepspeed, frameworks, plain, writer, written
 from shardkeep._importers.contents import Contents, Model, Optimizer
 from shardkeep._importers.reading import Reading
 from shardkeep._importers.request import CallError, Request
@@ -36,15 +35,11 @@ def convert(request: Request) -> dict[str, Any]:
     contents.step = _step(contents, reading) if request.step is None else request.step
     writer.write(contents, request.out, reading.warn)
 
-    manifest = json.loads((request.out / "shardkeep.json").read_bytes())
     return {
         "path": str(request.out),
         "source": str(request.source),
         "format": request.format,
-        "step": manifest["step"],
-        "objects": [one["name"] for one in manifest["objects"] if not one["name"].startswith("@")],
-        "tensors": len(manifest["tensors"]),
-        "bytes": sum(file["bytes"] for file in manifest["files"]),
+        **written.summarize(request.out),
         "warnings": reading.warnings,
     }
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardkeep._ffi.urls import is_url
 from shardkeep._importers import unpickling
 from shardkeep.errors import Error
 
@@ -23,7 +24,8 @@ class Reading:
         self.allow_pickle = allow_pickle
         self.warnings: list[str] = []
         # Not the system's temporary folder, which may be small or be memory.
-        self._scratch_folder = next(folder for folder in (out, *out.parents) if folder.is_dir())
+        nearest = (folder for folder in (out, *out.parents) if folder.is_dir())
+        self._scratch_folder = Path() if is_url(out) else next(nearest)
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def warn(self, message: str) -> None:

@@ -16,8 +16,10 @@ from torch import nn
 from shardkeep._core.names import list_some
 from shardkeep._core.offer import Offer
 from shardkeep._core.read import read_object
+from shardkeep._core.uploads import local_folder
 from shardkeep._engines.pieces import Piece
 from shardkeep._ffi.abi import Flag
+from shardkeep._ffi.urls import is_url
 from shardkeep._merging import base_model
 from shardkeep._tracked.export.adapters import PEFT_PREFIX
 from shardkeep._tracked.export.layout import KEY
@@ -41,7 +43,21 @@ def merge(exported: dict[str, Any], options: Namespace, scratch: Path) -> dict[s
         nn.Module.to(merged, getattr(torch, dtype))
     vars(merged).pop("peft_config", None)
 
-    out = Path(os.path.expanduser(options.out)).absolute()
+    with local_folder(os.path.expanduser(options.out)) as folder:
+        out = Path(folder).absolute()
+        report = _write(merged, dtype, adapted, exported, options, scratch, out)
+    return report | ({"path": options.out} if is_url(options.out) else {})
+
+
+def _write(
+    merged: Any,
+    dtype: str | None,
+    adapted: dict[str, Any],
+    exported: dict[str, Any],
+    options: Any,
+    scratch: Path,
+    out: Path,
+) -> dict[str, Any]:
     earlier = set(out.glob("*"))
     with Keeper({}) as keeper:
         keeper.track(model=merged)

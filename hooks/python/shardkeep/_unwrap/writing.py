@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardkeep._core.handle import Callers, Core, StrPath
+from shardkeep._core.uploads import local_folder
 from shardkeep._ffi.calls import summarize
 from shardkeep._gate import groups
 from shardkeep._tracked.base import Tracked
@@ -78,7 +79,11 @@ def export(
 
 def _save_copy(whole: WholeModel, submodule: str | None, directory: str) -> None:
     module = whole.tracked.structure.by_prefix[f"{submodule}." if submodule else ""]
-    model: Any = whole.for_saving(module)
+    with local_folder(directory) as folder:
+        _save(whole.for_saving(module), folder)
+
+
+def _save(model: Any, directory: str) -> None:
     if hasattr(model, "save_pretrained"):
         model.save_pretrained(directory)
         return

@@ -60,6 +60,8 @@ class Saving {
   bool done() const;
   // Returns the path once the checkpoint is committed, or throws why it never will be.
   std::filesystem::path wait() const;
+  // Waits only for the commit in checkpoint.local_dir, if the save goes through that.
+  void wait_locally() const;
   // Its bytes and times, once it is committed.
   std::optional<sk_save_report> report() const;
 

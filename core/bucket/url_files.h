@@ -1,0 +1,60 @@
+// The files at all URLs, through the store plugins.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "bucket/bucket.h"
+#include "bucket/download.h"
+#include "bucket/store_plugin.h"
+
+namespace shardkeep {
+
+struct UrlSettings {
+  std::vector<Path> plugin_dirs;
+  double timeout_seconds = 0;
+};
+
+// A directory is there while any key begins with it.
+class UrlFiles final : public Bucket {
+ public:
+  // The settings are asked for, and the plugins loaded, only once a URL is used.
+  explicit UrlFiles(std::function<UrlSettings()> find_settings, Downloads::OnRead on_read = {})
+      : find_settings_(std::move(find_settings)), downloads_(std::move(on_read)) {}
+
+  // Throws if no plugin serves it, and makes no request.
+  void check_scheme(const Url& url);
+  // Tries them in that directory, once for each bucket. Throws if it cannot be written in.
+  bool honours_conditions(const Path& directory);
+
+  std::optional<FileStatus> status(const Path& path) override;
+  std::vector<std::string> list(const Path& directory) override;
+  std::unique_ptr<InputFile> open(const Path& path) override;
+  std::unique_ptr<InputFile> open_known(const Path& path, const FileStatus& status) override;
+  std::unique_ptr<OutputFile> create(const Path& path) override;
+  void create_directory(const Path&) override {}
+  void remove(const Path& path) override;
+  void sync_file(const Path&) override {}
+
+  Tree list_tree(const Path& directory) override;
+  void remove_file(const Path& path) override;
+  void copy(const Path& from, const Path& to) override;
+  void abort_uploads(const Path& prefix) override;
+  std::optional<Record> put_if(const Path& path, std::string content,
+                               const std::optional<Record>& expected) override;
+
+ private:
+  const StorePlugin& plugin_for(const Url& url);
+  Connection& connect(const Url& url);
+
+  const std::function<UrlSettings()> find_settings_;
+  std::mutex mutex_;
+  UrlSettings settings_;
+  std::optional<StoreRegistry> registry_;
+  std::map<std::string, Connection> connections_;  // by origin
+  std::map<std::string, bool> conditional_;        // likewise
+  Downloads downloads_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,12 @@
+// The checks of a store plugin. docs/reference/store-api.md describes each.
+#pragma once
+
+#include <vector>
+
+#include "cli/conformance/conformance.h"
+
+namespace shardkeep::conformance {
+
+std::vector<Check> checks_of_a_store();
+
+}  // namespace shardkeep::conformance

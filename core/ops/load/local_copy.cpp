@@ -1,0 +1,183 @@
+#include "ops/load/local_copy.h"
+
+#include <set>
+
+#include "format/file_check.h"
+
+namespace shardkeep {
+namespace {
+
+// The files of a copy that a rank can see. The clock is 0 unless the manifest is among them.
+struct SeenCopy {
+  Path path;
+  std::int64_t clock = 0;
+  Names names;
+  SHARDKEEP_FIELDS(path, clock, names)
+};
+
+struct SeenCopies {
+  std::vector<SeenCopy> copies;
+  std::int64_t drained_clock = 0;
+  SHARDKEEP_FIELDS(copies, drained_clock)
+};
+
+// For each name in a copy, the rank that verifies it, and serves it to those that lack it.
+struct SpreadCopy {
+  Path path;
+  std::map<std::string, int> holders;
+  SHARDKEEP_FIELDS(path, holders)
+};
+
+// A rank reads its own host's file only if it is the very one that was verified.
+class SpreadFiles final : public Files {
+ public:
+  SpreadFiles(const Rounds& rounds, SpreadCopy copy, const std::set<int>& neighbours)
+      : copy_(std::move(copy)) {
+    for (const auto& [name, rank] : copy_.holders) {
+      if (!neighbours.contains(rank) && !others_.contains(rank))
+        others_[rank] = rounds.files_of(rank);
+    }
+  }
+
+  std::optional<FileStatus> status(const Path& path) override { return at(path).status(path); }
+  Names list(const Path& path) override { return at(path).list(path); }
+  std::unique_ptr<InputFile> open(const Path& path) override { return at(path).open(path); }
+  std::unique_ptr<OutputFile> create(const Path& path) override { return at(path).create(path); }
+  void create_directory(const Path& path) override { at(path).create_directory(path); }
+  void remove(const Path& path) override { at(path).remove(path); }
+  void sync_file(const Path& path) override { at(path).sync_file(path); }
+
+ private:
+  Files& at(const Path& path) {
+    const Path within = path.lexically_relative(copy_.path);
+    const auto holder = copy_.holders.find(within.empty() ? "" : *within.begin());
+    if (holder == copy_.holders.end() || !others_.contains(holder->second))
+      return posix_file_system();
+    return *others_.at(holder->second);
+  }
+
+  const SpreadCopy copy_;
+  std::map<int, std::unique_ptr<Files>> others_;
+};
+
+SeenCopies look_at_tier(const LocalTier& tier, const std::optional<Path>& only) {
+  FileSystem& files = posix_file_system();
+  SeenCopies seen{.drained_clock = tier.drained_clock()};
+  for (const std::string& id : files.list(tier.folder())) {
+    for (const std::string& name : is_id(id) ? files.list(tier.folder() / id) : Names()) {
+      const Path path = tier.place_of(name, id).directory;
+      if (is_scratch_name(name) || path != only.value_or(path)) continue;
+      const std::optional<Listing> head = find_commit(files, path, id);
+      seen.copies.push_back({path, head ? head->moment.clock : 0, files.list(path)});
+    }
+  }
+  return seen;
+}
+
+// A directory that lacks what was drained to it has been emptied or set back on purpose.
+std::int64_t find_least_clock(Job& job, const std::vector<SeenCopies>& all) {
+  std::int64_t newest = 0;
+  bool has_damage = false;  // which may hide what was drained
+  for (const Listing& one : job.catalog.list(job.config.checkpoint_dir)) {
+    newest = std::max(newest, one.moment.clock);
+    has_damage = has_damage || one.problem;
+  }
+  const auto was_set_back = [&](const SeenCopies& one) {
+    return one.drained_clock > newest && !has_damage;
+  };
+  return std::ranges::any_of(all, was_set_back) ? INT64_MAX : std::max<std::int64_t>(newest, 1);
+}
+
+// Newest first.
+std::vector<SpreadCopy> spread_copies(const std::vector<SeenCopies>& all,
+                                      std::int64_t least_clock) {
+  std::map<std::int64_t, Path, std::greater<>> by_clock;
+  std::map<Path, std::map<std::string, std::vector<int>>> seers;
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    for (const auto& [path, clock, names] : all[rank].copies) {
+      if (clock >= least_clock) by_clock[clock] = path;
+      for (const std::string& name : names) seers[path][name].push_back(rank);
+    }
+  }
+  std::vector<SpreadCopy> copies;
+  for (const auto& [clock, path] : by_clock) {
+    SpreadCopy& copy = copies.emplace_back(SpreadCopy{path});
+    for (const auto& [name, ranks] : seers[path]) {
+      const auto wrote_it = [&name = name](int rank) { return !part_in(name, rank).empty(); };
+      const auto writer = std::ranges::find_if(ranks, wrote_it);
+      copy.holders[name] =
+          writer != ranks.end() ? *writer : ranks[copy.holders.size() % ranks.size()];
+    }
+  }
+  return copies;
+}
+
+// A name that nobody holds is missing for rank 0.
+std::string find_own_damage(const Rounds& rounds, const SpreadCopy& copy, const Manifest& manifest,
+                            const OnChunk& on_chunk) {
+  std::vector<ExpectedFile> expected;
+  expected.reserve(manifest.files.size());
+  for (const FileRecord& one : manifest.files)
+    expected.push_back({one.name, one.bytes, one.checksum});
+  for (const Attachment& one : manifest.attached) {
+    if (one.is_regular()) expected.push_back({one.path, one.bytes, one.checksum});
+  }
+  for (const ExpectedFile& file : expected) {
+    const auto holder = copy.holders.find(file.path.substr(0, file.path.find('/')));
+    if ((holder != copy.holders.end() ? holder->second : 0) != rounds.rank()) continue;
+    if (auto damage = find_damage(posix_file_system(), copy.path, file, on_chunk)) return *damage;
+  }
+  return "";
+}
+
+// Returns what is wrong with it, if anything.
+std::string try_copy(Job& job, Rounds& rounds, const SpreadCopy& copy, Choice& choice) {
+  choice.clear();
+  choice.server = rounds.serve_files(posix_file_system(), {}, copy.path);
+  const std::vector<int> hosts =
+      rounds.decide(job.home.host, [](std::vector<int> all) { return all; });
+  std::set<int> neighbours;
+  for (int rank = 0; rank < rounds.ranks(); ++rank) {
+    if (hosts[rank] == job.home.host) neighbours.insert(rank);
+  }
+  choice.remote = std::make_unique<SpreadFiles>(rounds, copy, neighbours);
+  return find_first_damage(rounds, [&] {
+    choice.checkpoint = std::make_unique<Checkpoint>(*choice.remote, copy.path);
+    const Manifest& manifest = choice.checkpoint->manifest();
+    const std::string damage =
+        find_own_damage(rounds, copy, manifest, [&](std::uint64_t) { rounds.check(); });
+    if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", damage);
+  });
+}
+
+}  // namespace
+
+bool choose_local_copy(Job& job, Rounds& rounds, const std::optional<Path>& path, Choice& choice) {
+  const LocalTier& tier = job.tier.value();
+  // A framework names what it has found.
+  const std::optional<Path> named = path && is_within(*path, tier.folder()) ? path : std::nullopt;
+  const bool applies = named || !path || job.home.locate(*path) == job.config.checkpoint_dir;
+  if (!rounds.decide(applies, are_all_true)) return false;
+  const std::vector<SpreadCopy> copies =
+      rounds.decide(look_at_tier(tier, named), [&](const std::vector<SeenCopies>& all) {
+        return spread_copies(all, named ? 1 : find_least_clock(job, all));
+      });
+  for (const SpreadCopy& copy : copies) {
+    const std::string damage = try_copy(job, rounds, copy, choice);
+    if (damage.empty()) {
+      open_for_rank(rounds, *choice.checkpoint);
+      choice.is_named = false;
+      return true;
+    }
+    if (rounds.rank() != 0) continue;
+    rounds.trainer().log(
+        SK_LOG_WARNING,
+        fmt::format("the hosts no longer have all of {} in checkpoint.local_dir ({}), "
+                    "so it is not loaded from there. No action is needed",
+                    copy.path.filename().string(), damage));
+  }
+  choice.clear();
+  return false;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,159 @@
+#include "reading/fetcher.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/thread.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::uint64_t kSegmentBytes = 8 << 20;
+constexpr std::uint64_t kLeastRoom = 4 * kSegmentBytes;
+constexpr std::size_t kFetchingThreads = 16;
+
+}  // namespace
+
+class Fetcher::Input final : public InputFile {
+ public:
+  Input(Fetcher& fetcher, std::size_t source) : fetcher_(fetcher), source_(source) {}
+
+  std::uint64_t size() const override { return fetcher_.sources_[source_].file->bytes; }
+  void read(std::uint64_t offset, void* data, std::size_t bytes) override {
+    scan(offset, bytes, [&](auto run) { data = ::mempcpy(data, run.data(), run.size()); });
+  }
+  // A run ends at a chunk's end, which splits no element.
+  void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
+    for (const std::uint64_t end = offset + bytes; offset < end;) {
+      const Segment segment = fetcher_.take(source_, offset);
+      const std::uint64_t count = std::min(end, segment.offset + segment.size) - offset;
+      visit({segment.bytes.get() + (offset - segment.offset), count});
+      offset += count;
+    }
+  }
+  bool link(const Path&) override { return false; }
+
+ private:
+  Fetcher& fetcher_;
+  const std::size_t source_;
+};
+
+Fetcher::Fetcher(std::vector<Source> sources, std::size_t room, OnWait on_wait)
+    : sources_(std::move(sources)),
+      on_wait_(std::move(on_wait)),
+      room_(std::max(room, kLeastRoom)) {
+  for (std::size_t source = 0; source < sources_.size(); ++source) cut(source);
+  try {
+    while (threads_.size() < std::min(kFetchingThreads, segments_.size())) {
+      threads_.push_back(start_thread("shardkeep-fetch", [this] { work(); }));
+    }
+    std::unique_lock lock(mutex_);
+    if (total_ <= room_) wait(lock, [&] { return fetched_ == total_; });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+void Fetcher::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_stopped_ = true;
+  }
+  changed_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Fetcher::cut(std::size_t source) {
+  std::uint64_t covered = 0;
+  for (const auto& [first, last] : sources_[source].ranges) {
+    const std::uint64_t end = std::min((last + kChunkBytes - 1) / kChunkBytes * kChunkBytes,
+                                       sources_[source].file->bytes);
+    for (covered = std::max(covered, first / kChunkBytes * kChunkBytes); covered < end;) {
+      const bool goes_on = !segments_.empty() && segments_.back().source == source &&
+                           segments_.back().offset + segments_.back().size == covered &&
+                           segments_.back().size < kSegmentBytes;
+      Segment& segment =
+          goes_on ? segments_.back() : segments_.emplace_back(Segment{source, covered, 0});
+      const std::uint64_t more = std::min(end - covered, kSegmentBytes - segment.size);
+      segment.size += more;
+      covered += more;
+      total_ += more;
+    }
+  }
+}
+
+Blocks Fetcher::fetch(const Segment& segment) const {
+  const Source& source = sources_[segment.source];
+  Blocks bytes = make_blocks(segment.size);
+  source.input->fetch(segment.offset, bytes.get(), segment.size);
+  check_chunks(*source.file, source.sums, segment.offset, {bytes.get(), segment.size});
+  return bytes;
+}
+
+void Fetcher::work() {
+  std::unique_lock lock(mutex_);
+  const auto is_over = [&] { return is_stopped_ || failure_ || next_ == segments_.size(); };
+  while (true) {
+    changed_.wait(lock, [&] { return is_over() || held_ + segments_[next_].size <= room_; });
+    if (is_over()) return;
+    Segment& segment = segments_[next_++];
+    held_ += segment.size;
+    lock.unlock();
+    try {
+      Blocks bytes = fetch(segment);
+      lock.lock();
+      segment.bytes = std::move(bytes);
+      fetched_ += segment.size;
+    } catch (...) {
+      lock.lock();
+      if (!failure_) failure_ = std::current_exception();
+    }
+    changed_.notify_all();
+  }
+}
+
+void Fetcher::wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition) {
+  constexpr std::chrono::milliseconds kInterval{50};
+  for (auto due = std::chrono::steady_clock::now(); !condition(); due += kInterval) {
+    if (failure_) std::rethrow_exception(failure_);
+    if (changed_.wait_until(lock, due + kInterval, [&] { return condition() || failure_; }))
+      continue;
+    const std::uint64_t fetched = fetched_;
+    lock.unlock();
+    on_wait_(fetched, total_);
+    lock.lock();
+  }
+}
+
+Fetcher::Segment Fetcher::take(std::size_t source, std::uint64_t offset) {
+  std::unique_lock lock(mutex_);
+  const auto found = std::ranges::partition_point(segments_, [&](const Segment& one) {
+    return std::pair(one.source, one.offset + one.size) <= std::pair(source, offset);
+  });
+  if (found == segments_.end() || found->source != source || found->offset > offset) {
+    throw Error(SK_ERROR_INTERNAL, "a range of {} was not fetched", sources_[source].file->name);
+  }
+  const auto place = static_cast<std::size_t>(found - segments_.begin());
+  // Two boxes of one piece may interleave.
+  if (place < passed_) {
+    lock.unlock();
+    return {source, found->offset, found->size, fetch(*found)};
+  }
+  for (; total_ > room_ && passed_ < place; ++passed_) {
+    Segment& old = segments_[passed_];
+    wait(lock, [&] { return old.bytes != nullptr; });
+    old.bytes.reset();
+    held_ -= old.size;
+    changed_.notify_all();
+  }
+  wait(lock, [&] { return found->bytes != nullptr; });
+  return *found;
+}
+
+std::unique_ptr<InputFile> Fetcher::open(const FileRecord& file) {
+  return std::make_unique<Input>(
+      *this, std::ranges::find(sources_, &file, &Source::file) - sources_.begin());
+}
+
+}  // namespace shardkeep

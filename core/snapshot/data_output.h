@@ -1,0 +1,67 @@
+// One rank's data files on their way into a store, and their records for the manifest.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+
+#include "format/chunks.h"
+#include "snapshot/linking_output.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+// A frozen file in a bucket, whose bytes would take as long to compare as to upload.
+struct KnownFile {
+  FileStamp stamp{};
+  ChunkSums sums;
+};
+using KnownFiles = std::map<std::string, KnownFile>;  // by name
+
+// In a bucket the files get checksums by chunk.
+class DataOutput {
+ public:
+  // Files that equal those of `earlier` are linked, or in a bucket copied by the server if they are
+  // `known`. `finish` replaces that by the new ones.
+  DataOutput(Files& files, int rank, FileSet target, std::optional<FileSet> earlier = std::nullopt,
+             KnownFiles* known = nullptr);
+
+  const FileSet& target() const { return target_; }
+
+  // One file after another. A long call tells `on_progress` as it goes.
+  void begin(
+      const std::string& part, bool is_own, std::uint64_t bytes,
+      std::function<void()> on_progress = [] {});
+  void append(std::span<const std::byte> run);
+  // The file is then durable.
+  const FileRecord& end();
+
+  std::vector<FileRecord> finish();
+
+ private:
+  LinkingOutput::Matches compare_with(const std::string& earlier_name);
+  void write_sums();
+
+  Files* files_;
+  int rank_;
+  FileSet target_;
+  std::optional<FileSet> earlier_;
+  KnownFiles* known_;
+
+  std::vector<FileRecord> records_;
+  KnownFiles now_known_;
+  Metadata unwritten_sums_;
+  std::size_t unwritten_bytes_ = 0;
+  int files_of_sums_ = 0;
+
+  struct Current {
+    bool is_frozen = false;
+    Checksum sum;
+    std::optional<ChunkSummer> chunks;
+    std::optional<LinkingOutput> output;
+  };
+  std::unique_ptr<Current> current_;
+};
+
+}  // namespace shardkeep

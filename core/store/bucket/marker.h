@@ -1,0 +1,57 @@
+// What a save or a removal in a bucket leaves in the run's directory while it is under way, so that
+// a later job can finish it or undo it. docs/internals/buckets.md has the steps.
+#pragma once
+
+#include <string>
+
+#include "bucket/bucket.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+struct Marker {
+  enum class State { kWriting, kCommitting, kRevoked, kRemoving };
+
+  // Of this process, now.
+  static Marker begin(const FileSet& files, State state);
+  static std::optional<Marker> decode(const std::string& text);
+  std::string encode() const;
+
+  State state = State::kWriting;
+  std::string name;  // of the checkpoint's directory
+  std::string id;
+  std::string identity;
+  double time = 0;
+  Names replaced;  // the ids whose files go once it has committed
+  Names attached;  // what a removal takes beside the files with its id
+  SHARDKEEP_FIELDS(state, name, id, identity, time, replaced, attached)
+};
+
+inline constexpr std::uint64_t kMaxMarkerBytes = kMaxManifestBytes;
+
+Path marker_path(const FileSet& files);
+
+// Several at once.
+void remove_files(Bucket& bucket, const Path& directory, const Names& paths);
+
+// For a checkpoint that is committed, of which `tree` is a listing. It can be run again.
+void place_attachments(Bucket& bucket, const Path& checkpoint, const Manifest& manifest,
+                       const Bucket::Tree& tree);
+
+// Never fails: a job may save without the permission for this.
+void abort_uploads_of(Bucket& bucket, const FileSet& files);
+
+// Removes the files with these ids.
+void remove_ids(Bucket& bucket, const Path& checkpoint, const Names& ids, const Bucket::Tree& tree);
+
+// For a marker whose work can no longer commit, or has: brings the directory in line with its
+// manifest, and removes the marker.
+void settle(Bucket& bucket, const Path& run, const Marker& marker);
+
+// Settles the markers of jobs that are dead.
+void clear_markers(Bucket& bucket, const Path& run, const DeadJob& dead);
+
+// As Store::revoke.
+bool revoke_marker(Bucket& bucket, const FileSet& files);
+
+}  // namespace shardkeep

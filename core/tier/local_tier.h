@@ -1,0 +1,51 @@
+// A run's latest checkpoints in a fast folder on each host, on their way to the run's directory.
+// A host has the data files that its ranks wrote, and rank 0's also has the manifest.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "format/manifest.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+// One rank's view. Thread-safe.
+class LocalTier {
+ public:
+  LocalTier(const Path& local_dir, const Path& run);
+
+  // It has a directory for each copy's id, and in that one with the checkpoint's name.
+  const Path& folder() const { return folder_; }
+  FileSet place_of(const std::string& name, const std::string& id) const;
+  // Makes the folder in which hooks write. It has that name too.
+  Path make_draft(const FileSet& copy) const;
+  Path draft_of(const FileSet& copy) const;
+
+  // On rank 0, once all ranks' files are durable. It takes in what the draft has.
+  void commit(const FileSet& copy, Manifest& manifest) const;
+
+  // The newest copy stays for a restart, and others only until they are released. These two return
+  // the directories that are no longer needed, which at first are those of earlier jobs.
+  std::vector<Path> note_committed(const FileSet& copy);
+  std::vector<Path> release(const std::string& id);
+  std::optional<FileSet> newest() const;
+
+  // On rank 0. Whether it is the first that this job saves at or after a multiple of those steps.
+  bool is_milestone(std::int64_t step, std::int64_t every_steps);
+
+  // The clock of the last checkpoint that has gone from this host to the run's directory, or 0.
+  std::int64_t drained_clock() const;
+  void note_drained(std::int64_t clock) const;
+
+ private:
+  const Path folder_;
+  mutable std::mutex mutex_;
+  std::optional<FileSet> newest_;
+  bool is_newest_released_ = false;
+  std::int64_t last_step_ = 0;
+};
+
+}  // namespace shardkeep
