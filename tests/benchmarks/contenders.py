@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import shardkeep
 
 
-def _finished():
+def finished():
     future = Future()
     future.set_result(None)
     return future
@@ -69,7 +69,7 @@ class Dcp(Contender):
 
     def save(self, path):
         dcp.save(self._state(), **self._options(path))
-        return _finished()
+        return finished()
 
     def load(self, path):
         """In place, so with no set_state_dict()."""
@@ -79,9 +79,12 @@ class Dcp(Contender):
         weights, state = get_state_dict(self.workload.model, self.workload.optimizer)
         return {"model": weights, "optimizer": state}
 
+    def _storage_writer(self, path):
+        return dcp.FileSystemWriter(path)
+
     def _options(self, path):
         return {
-            "storage_writer": dcp.FileSystemWriter(path),
+            "storage_writer": self._storage_writer(path),
             "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
             "process_group": self._group,
         }
@@ -137,7 +140,7 @@ class Gather(Contender):
                 torch.save(state, file)
                 file.flush()
                 os.fsync(file.fileno())
-        return _finished()
+        return finished()
 
     def load(self, path):
         weights, state = torch.load(path / "state.pt", mmap=True)
@@ -159,7 +162,7 @@ class Raw(Contender):
             file.writelines(self.workload.twin())
             file.flush()
             os.fsync(file.fileno())
-        return _finished()
+        return finished()
 
     def load(self, path):
         with open(path / str(dist.get_rank()), "rb") as file:
