@@ -1,5 +1,7 @@
 #include "bucket/store_plugin.h"
 
+#include <mutex>
+
 #include "base/given.h"
 #include "base/thread.h"
 #include "io/shared_library.h"
@@ -41,6 +43,8 @@ bool take_if(sk_error*& error, std::uint32_t code) {
 
 StorePlugin::StorePlugin(Files& files, Path from) : file(std::move(from)) {
   static constexpr sk_store_host kHost{sizeof kHost, SK_ABI_MINOR, create_error, add_entry};
+  static std::mutex mutex;  // an entry point stores the host's table
+  const std::lock_guard lock(mutex);
   using Entry = const sk_store* (*)(const sk_store_host*);
   const sk_store* table = reinterpret_cast<Entry>(find_entry(files, file, kStoreEntry))(&kHost);
   if (table == nullptr) throw Error(SK_ERROR_PLUGIN, "its entry point returned NULL");

@@ -1,6 +1,7 @@
 #include "strategy/registry.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/error.h"
 #include "base/given.h"
@@ -24,6 +25,8 @@ void add(Registry& registry, LoadedPlugin plugin) {
 }  // namespace
 
 LoadedPlugin load_plugin(FileSystem& files, const Path& file) {
+  static std::mutex mutex;  // an entry point stores the host's table
+  const std::lock_guard lock(mutex);
   using Entry = const sk_plugin* (*)(const sk_host*);
   const sk_plugin* table =
       reinterpret_cast<Entry>(find_entry(files, file, kStrategyEntry))(&host_table());
