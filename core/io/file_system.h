@@ -34,6 +34,9 @@ class FileSystem : public Files {
 
 FileSystem& posix_file_system();
 
+// Writes a file anew, in order, over the pages that it has. Nobody may be reading it.
+std::unique_ptr<OutputFile> write_over(const Path& path);
+
 // Throws if it is empty, or a URL, which would be taken for a folder on this host.
 void check_local_path(const Path& path);
 

@@ -140,8 +140,10 @@ class PosixInput final : public InputFile {
 
 class PosixOutput final : public OutputFile {
  public:
-  explicit PosixOutput(Path path)
-      : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | O_EXCL) {
+  PosixOutput(Path path, bool is_new)
+      : path_(std::move(path)),
+        file_(path_, O_WRONLY | (is_new ? O_CREAT | O_EXCL : O_NOFOLLOW)),
+        is_new_(is_new) {
     if (!file_.is_open()) fail_to("create", path_);
     // Over a network each direct write would wait for a round trip.
     may_be_direct_ = is_on_local_disk(file_);
@@ -162,11 +164,13 @@ class PosixOutput final : public OutputFile {
         fail_to("write", path_);
       }
     }
+    end_ = offset + bytes;
     if (!is_direct_ && (unflushed_ += bytes) >= kFlushBytes) flush();
   }
 
   void finish() override {
-    if (::fsync(file_.number()) != 0 || !file_.close()) fail_to("write", path_);
+    const bool is_cut = is_new_ || ::ftruncate(file_.number(), static_cast<off_t>(end_)) == 0;
+    if (!is_cut || ::fsync(file_.number()) != 0 || !file_.close()) fail_to("write", path_);
   }
 
  private:
@@ -190,6 +194,8 @@ class PosixOutput final : public OutputFile {
 
   Path path_;
   Descriptor file_;
+  const bool is_new_;
+  std::uint64_t end_ = 0;
   bool may_be_direct_ = false;
   bool is_direct_ = false;
   std::uint64_t unflushed_ = 0;
@@ -233,7 +239,7 @@ class PosixFileSystem final : public FileSystem {
   }
 
   std::unique_ptr<OutputFile> create(const Path& path) override {
-    return std::make_unique<PosixOutput>(path);
+    return std::make_unique<PosixOutput>(path, true);
   }
 
   void create_directory(const Path& path) override {
@@ -295,6 +301,10 @@ class PosixFileSystem final : public FileSystem {
 };
 
 }  // namespace
+
+std::unique_ptr<OutputFile> write_over(const Path& path) {
+  return std::make_unique<PosixOutput>(path, false);
+}
 
 FileSystem& posix_file_system() {
   // Never destroyed: a keeper's threads may still run while the process exits.

@@ -55,7 +55,8 @@ Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()
   config_ = config;
   replica_check_.emplace(*agent_, config.checks_replicas);
   job_->config.checkpoint_dir = terms.checkpoint_dir;
-  if (!terms.local_dir.empty()) job_->tier.emplace(terms.local_dir, terms.checkpoint_dir);
+  if (!terms.local_dir.empty())
+    job_->tier.emplace(terms.local_dir, terms.checkpoint_dir, trainer.rank());
   job_->home = terms.home;
   job_->ranks_on_host = terms.ranks_on_host;
   if (terms.listener) {

@@ -114,6 +114,7 @@ class Keeper {
   void attach(const SaveOptions& options, const Spec& spec, const RequestPointer& request,
               const Call& first);
   void converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver);
+  void drain_left_over(const FileSet& copy, bool is_last);
   void warn_if_step_is_stuck(const Spec& spec, const Call& call);
   void catch_signals();
   void save_unasked(const Unasked& how);

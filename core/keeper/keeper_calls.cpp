@@ -1,4 +1,5 @@
 #include "agent/take_call.h"
+#include "io/url.h"
 #include "keeper/keeper.h"
 #include "keeper/serve.h"
 #include "staging/staging.h"
@@ -54,7 +55,12 @@ Saving Keeper::save(const SaveOptions& options) {
   }
   own_saves_.push_back(request);
   Saving saving(agent_, request);
-  if (unasked_.is_awaited || (options.awaited && !config.asynchronous)) saving.wait();
+  if (unasked_.is_awaited) {
+    saving.wait();
+  } else if (options.awaited && !config.asynchronous) {
+    // A script may go on to use the folder, unless that is in a bucket.
+    is_url(spec.path) ? saving.wait_locally() : saving.wait();
+  }
   agent_->change([&](Board&) { request->own_call = OwnCall::kReturned; });
   // An earlier failure has been logged, and must not keep the job from stopping in good order.
   if (!unasked_.is_awaited) throw_unseen_failure(own_saves_.size() - 1);
@@ -159,6 +165,22 @@ void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& o
   converse_to_load([&](Load& load) { result = load.run(source, only, found_); }, receiver);
   not_loaded_ = result.untracked;
   note_load(result);
+  for (const FileSet& copy : result.left_over)
+    drain_left_over(copy, &copy == &result.left_over.back());
+}
+
+// The failure of one before the last is only logged, since the job does not depend on it.
+void Keeper::drain_left_over(const FileSet& copy, bool is_last) {
+  Spec spec{.path = job_->config.checkpoint_dir / copy.directory.filename(),
+            .object = copy.id,
+            .occasion = Occasion::kLeftOver};
+  std::shared_ptr<Call> call = prepare_call(spec, {});
+  const RequestPointer request = make_call(spec, std::move(call), Phase::kCopied);
+  agent_->change([&](Board& board) {
+    request->own_call = OwnCall::kReturned;
+    board.activity.leave_call();
+  });
+  if (is_last) own_saves_.push_back(request);
 }
 
 void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver) {

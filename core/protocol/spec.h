@@ -12,14 +12,15 @@ namespace shardkeep {
 
 enum class RequestKind { kSave, kGather, kExport, kLoad, kRollCall };
 
-// Why a save is made. For the last two, all ranks call in their turn.
-enum class Occasion { kCalled, kDue, kTrial };
+// Why a save is made. For all but the first, all ranks call in their turn. The last only drains a
+// copy that an earlier job has left in the local tier.
+enum class Occasion { kCalled, kDue, kTrial, kLeftOver };
 
 // What the first caller tells all ranks.
 struct Spec {
   RequestKind kind = RequestKind::kSave;
   std::string path;
-  std::string object;  // or a roll call's topic
+  std::string object;  // or a roll call's topic, or the id of a left-over copy
   Names patterns;
   // A save whose callers write files of their own in it first.
   bool drafts = false;

@@ -9,6 +9,7 @@
 #include "format/data_files.h"
 #include "format/file_check.h"
 #include "io/url.h"
+#include "reading/verified_input.h"
 #include "state/copy.h"
 #include "state/coverage.h"
 
@@ -260,7 +261,7 @@ void Checkpoint::read(const TensorInfo& tensor, const View& destination) {
   }
 }
 
-std::vector<WantedBox> Checkpoint::expect(std::vector<WantedBox> reads, std::size_t room,
+std::vector<WantedBox> Checkpoint::expect(std::vector<WantedBox> reads, const Fetcher::Room& room,
                                           const Fetcher::OnWait& on_wait) {
   if (!is_read_by_range_) return reads;
   using Range = std::pair<std::uint64_t, std::uint64_t>;
@@ -293,9 +294,17 @@ std::vector<WantedBox> Checkpoint::expect(std::vector<WantedBox> reads, std::siz
 InputFile& Checkpoint::input(const FileRecord& file) {
   if (!inputs_.contains(&file)) {
     if (inputs_.size() >= kMaxOpenFiles) inputs_.clear();
-    inputs_.emplace(&file, fetcher_ ? fetcher_->open(file) : files().open(path_ / file.name));
+    inputs_.emplace(&file, open_input(file));
   }
   return *inputs_.at(&file);
+}
+
+std::unique_ptr<InputFile> Checkpoint::open_input(const FileRecord& file) {
+  if (fetcher_) return fetcher_->open(file);
+  std::unique_ptr<InputFile> input = files().open(path_ / file.name);
+  if (!is_read_by_range_) return input;
+  if (!sums_.contains(&file)) sums_[&file] = fetch_sums({&file}).front();
+  return verify_reads(std::move(input), file, sums_.at(&file));
 }
 
 }  // namespace shardkeep

@@ -44,8 +44,8 @@ class Checkpoint final : public TensorSource {
   const Path& path() const override { return path_; }
   const Manifest& manifest() const { return manifest_; }
 
-  // Whether it is in a bucket and has checksums by chunk. Then `open`, and the reads that `expect`
-  // has been told of, verify what they read, and `check_sizes` stands in for the other checks.
+  // Whether it is in a bucket and has checksums by chunk. Then `open` and `read`
+  // verify what they read, and `check_sizes` stands in for the other checks.
   bool is_read_by_range() const { return is_read_by_range_; }
   Names check_sizes(bool with_attachments) const;
   // Of files that have chunks.
@@ -69,7 +69,7 @@ class Checkpoint final : public TensorSource {
   const Index& index() const override { return index_; }
   const TensorInfo* find(const std::string& name) const override { return by_name_->find(name); }
   void read(const TensorInfo& tensor, const View& destination) override;
-  std::vector<WantedBox> expect(std::vector<WantedBox> reads, std::size_t room,
+  std::vector<WantedBox> expect(std::vector<WantedBox> reads, const Fetcher::Room& room,
                                 const Fetcher::OnWait& on_wait) override;
 
  private:
@@ -86,6 +86,7 @@ class Checkpoint final : public TensorSource {
   std::vector<Header> read_headers(const std::vector<const FileRecord*>& records) const;
   Part read_part(std::optional<int> rank) const;
   InputFile& input(const FileRecord& file);
+  std::unique_ptr<InputFile> open_input(const FileRecord& file);
 
   Files& files_;
   const Path path_;
@@ -100,6 +101,7 @@ class Checkpoint final : public TensorSource {
   std::optional<TensorsByName> by_name_;
   std::map<std::string, std::vector<Located>> pieces_;
   std::optional<Fetcher> fetcher_;
+  std::map<const FileRecord*, ChunkSums> sums_;  // for reads without that
   std::map<const FileRecord*, std::unique_ptr<InputFile>> inputs_;
 };
 

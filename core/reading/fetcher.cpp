@@ -25,9 +25,9 @@ class Fetcher::Input final : public InputFile {
   // A run ends at a chunk's end, which splits no element.
   void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {
     for (const std::uint64_t end = offset + bytes; offset < end;) {
-      const Segment segment = fetcher_.take(source_, offset);
-      const std::uint64_t count = std::min(end, segment.offset + segment.size) - offset;
-      visit({segment.bytes.get() + (offset - segment.offset), count});
+      const std::span<const std::byte> rest = fetcher_.take(source_, offset);
+      const std::uint64_t count = std::min(end - offset, rest.size());
+      visit(rest.first(count));
       offset += count;
     }
   }
@@ -38,17 +38,16 @@ class Fetcher::Input final : public InputFile {
   const std::size_t source_;
 };
 
-Fetcher::Fetcher(std::vector<Source> sources, std::size_t room, OnWait on_wait)
-    : sources_(std::move(sources)),
-      on_wait_(std::move(on_wait)),
-      room_(std::max(room, kLeastRoom)) {
+Fetcher::Fetcher(std::vector<Source> sources, const Room& room, OnWait on_wait)
+    : sources_(std::move(sources)), on_wait_(std::move(on_wait)) {
   for (std::size_t source = 0; source < sources_.size(); ++source) cut(source);
+  lay_out_ring(room);
   try {
     while (threads_.size() < std::min(kFetchingThreads, segments_.size())) {
       threads_.push_back(start_thread("shardkeep-fetch", [this] { work(); }));
     }
     std::unique_lock lock(mutex_);
-    if (total_ <= room_) wait(lock, [&] { return fetched_ == total_; });
+    if (total_ == ring_bytes_) wait(lock, [&] { return fetched_ == total_; });
   } catch (...) {
     stop();
     throw;
@@ -83,27 +82,43 @@ void Fetcher::cut(std::size_t source) {
   }
 }
 
-Blocks Fetcher::fetch(const Segment& segment) const {
+// No segment lies across its end.
+void Fetcher::lay_out_ring(const Room& room) {
+  ring_bytes_ = std::min(total_, std::max(room.bytes, kLeastRoom));
+  ring_ = room.take(ring_bytes_);
+  std::uint64_t end = 0;
+  for (Segment& segment : segments_) {
+    const std::uint64_t left = ring_bytes_ - end % ring_bytes_;
+    segment.start = segment.size <= left ? end : end + left;
+    end = segment.start + segment.size;
+  }
+}
+
+std::byte* Fetcher::memory_of(const Segment& segment) const {
+  return ring_.get() + segment.start % ring_bytes_;
+}
+
+void Fetcher::fetch(const Segment& segment, std::byte* bytes) const {
   const Source& source = sources_[segment.source];
-  Blocks bytes = make_blocks(segment.size);
-  source.input->fetch(segment.offset, bytes.get(), segment.size);
-  check_chunks(*source.file, source.sums, segment.offset, {bytes.get(), segment.size});
-  return bytes;
+  source.input->fetch(segment.offset, bytes, segment.size);
+  check_chunks(*source.file, source.sums, segment.offset, {bytes, segment.size});
 }
 
 void Fetcher::work() {
   std::unique_lock lock(mutex_);
   const auto is_over = [&] { return is_stopped_ || failure_ || next_ == segments_.size(); };
+  const auto has_room = [&] {
+    return segments_[next_].start + segments_[next_].size <= segments_[passed_].start + ring_bytes_;
+  };
   while (true) {
-    changed_.wait(lock, [&] { return is_over() || held_ + segments_[next_].size <= room_; });
+    changed_.wait(lock, [&] { return is_over() || has_room(); });
     if (is_over()) return;
     Segment& segment = segments_[next_++];
-    held_ += segment.size;
     lock.unlock();
     try {
-      Blocks bytes = fetch(segment);
+      fetch(segment, memory_of(segment));
       lock.lock();
-      segment.bytes = std::move(bytes);
+      segment.is_verified = true;
       fetched_ += segment.size;
     } catch (...) {
       lock.lock();
@@ -126,7 +141,7 @@ void Fetcher::wait(std::unique_lock<std::mutex>& lock, const std::function<bool(
   }
 }
 
-Fetcher::Segment Fetcher::take(std::size_t source, std::uint64_t offset) {
+std::span<const std::byte> Fetcher::take(std::size_t source, std::uint64_t offset) {
   std::unique_lock lock(mutex_);
   const auto found = std::ranges::partition_point(segments_, [&](const Segment& one) {
     return std::pair(one.source, one.offset + one.size) <= std::pair(source, offset);
@@ -135,20 +150,23 @@ Fetcher::Segment Fetcher::take(std::size_t source, std::uint64_t offset) {
     throw Error(SK_ERROR_INTERNAL, "a range of {} was not fetched", sources_[source].file->name);
   }
   const auto place = static_cast<std::size_t>(found - segments_.begin());
+  const auto rest_in = [&](const std::byte* bytes) {
+    return std::span(bytes, found->size).subspan(offset - found->offset);
+  };
   // Two boxes of one piece may interleave.
   if (place < passed_) {
     lock.unlock();
-    return {source, found->offset, found->size, fetch(*found)};
+    refetched_ = make_blocks(found->size);
+    fetch(*found, refetched_.get());
+    return rest_in(refetched_.get());
   }
-  for (; total_ > room_ && passed_ < place; ++passed_) {
-    Segment& old = segments_[passed_];
-    wait(lock, [&] { return old.bytes != nullptr; });
-    old.bytes.reset();
-    held_ -= old.size;
+  while (total_ > ring_bytes_ && passed_ < place) {
+    wait(lock, [&] { return segments_[passed_].is_verified; });
+    ++passed_;
     changed_.notify_all();
   }
-  wait(lock, [&] { return found->bytes != nullptr; });
-  return *found;
+  wait(lock, [&] { return found->is_verified; });
+  return rest_in(memory_of(*found));
 }
 
 std::unique_ptr<InputFile> Fetcher::open(const FileRecord& file) {

@@ -43,7 +43,7 @@ void read_once(Store& store, const Path& path, std::optional<int> rank, const sk
       }
     }
     constexpr std::size_t kRoom = 96 << 20;
-    for (const auto& [tensor, view] : checkpoint.expect(reads, kRoom, [](auto, auto) {})) {
+    for (const auto& [tensor, view] : checkpoint.expect(reads, {kRoom}, [](auto, auto) {})) {
       checkpoint.read(*tensor, view);
     }
     checkpoint.check_unchanged();

@@ -29,8 +29,8 @@ class TensorSource {
   // Lets it change its index to suit an object that is to be filled from it.
   virtual void suit(Object& /*destination*/) {}
   // Takes all the reads that are to come, and gives them in the order in which to make them. It may
-  // download them ahead, in `room` bytes.
-  virtual std::vector<WantedBox> expect(std::vector<WantedBox> reads, std::size_t /*room*/,
+  // download them ahead, into `room`.
+  virtual std::vector<WantedBox> expect(std::vector<WantedBox> reads, const Fetcher::Room& /*room*/,
                                         const Fetcher::OnWait& /*on_wait*/) {
     return reads;
   }

@@ -76,13 +76,26 @@ void Pool::leave_room(std::size_t bytes) {
   }
 }
 
-std::size_t Pool::make_room() {
+std::size_t Pool::room() {
   const std::lock_guard lock(mutex_);
   update_limit();
-  for (std::byte* block : free_) unmap_blocks(block, kBlockBytes);
-  allocated_ -= std::exchange(free_, {}).size();
-  next_update_ = allocated_;
   return most_blocks() * kBlockBytes;
+}
+
+Blocks Pool::lend(std::size_t bytes) {
+  if (bytes < kBlockBytes) return make_blocks(bytes);
+  const std::size_t count = (bytes + kBlockBytes - 1) / kBlockBytes;
+  const auto moved = std::make_shared<std::size_t>();
+  // The rest is not kept, since the job may never save from this pool.
+  const Blocks piece(map_blocks(count * kBlockBytes), [this, count, moved](std::byte* first) {
+    for (std::size_t i = 0; i < *moved; ++i) give_back(first + i * kBlockBytes);
+    unmap_blocks(first + *moved * kBlockBytes, (count - *moved) * kBlockBytes);
+  });
+  const std::lock_guard lock(mutex_);
+  for (; *moved < count && !free_.empty(); ++*moved, free_.pop_back()) {
+    move_block(free_.back(), piece.get() + *moved * kBlockBytes);
+  }
+  return piece;
 }
 
 std::size_t Pool::most_blocks() const {

@@ -46,8 +46,10 @@ class Pool {
   // pool that is not pinned.
   void leave_room(std::size_t bytes);
 
-  // Frees the blocks that are not in use, for a load that may take this many bytes meanwhile.
-  std::size_t make_room();
+  // For a load, while no save uses a pool that is not pinned: the most bytes that it may take, and
+  // some of them in one piece. That is made of the free blocks, as far as they go.
+  std::size_t room();
+  Blocks lend(std::size_t bytes);
 
   // Null if none came free within `patience`.
   Block take(std::chrono::milliseconds patience);

@@ -76,6 +76,18 @@ void Writer::copy(const Check& check) {
   for (Chunk& queued : queue_) queued.filled.clear();
 }
 
+void Writer::copy_files(Files& files, const std::vector<Path>& sources, const Check& check) {
+  start_writing();
+  for (std::size_t i = 0; i < data_.size(); ++i) {
+    const std::unique_ptr<InputFile> input = files.open(sources.at(i));
+    for (std::uint64_t at = 0; at < data_[i].bytes; at += kBlockBytes) {
+      Chunk chunk{take_block(check), std::min(kBlockBytes, data_[i].bytes - at)};
+      input->read(at, chunk.block.get(), chunk.bytes);
+      push(chunk);
+    }
+  }
+}
+
 std::vector<FileRecord> Writer::finish(const Check& check) {
   start_writing();
   while (true) {

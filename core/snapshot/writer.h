@@ -44,6 +44,9 @@ class Writer {
   // of the DeviceWatch under which the writer was made. For a device, the pool must be pinned.
   void copy(const Check& check);
 
+  // In place of that, for data that has only sizes: takes each file's bytes from one of these.
+  void copy_files(Files& files, const std::vector<Path>& sources, const Check& check);
+
   // Starts the writing, unless a full pool has. Until then it would slow the copies of all ranks.
   // Waits until the files are durable.
   std::vector<FileRecord> finish(const Check& check);

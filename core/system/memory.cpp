@@ -14,13 +14,18 @@
 #endif
 
 namespace shardkeep {
+namespace {
+
+[[noreturn]] void fail_to_map() {
+  throw Error(SK_ERROR_INTERNAL, "no memory for the snapshot; lower checkpoint.pool_mib");
+}
+
+}  // namespace
 
 std::byte* map_blocks(std::size_t bytes) {
   void* mapped = ::mmap(nullptr, bytes + kBlockBytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) {
-    throw Error(SK_ERROR_INTERNAL, "no memory for the snapshot; lower checkpoint.pool_mib");
-  }
+  if (mapped == MAP_FAILED) fail_to_map();
   const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % kBlockBytes;
   std::byte* blocks = static_cast<std::byte*>(mapped) + before;
   if (before > 0) ::munmap(mapped, before);
@@ -32,6 +37,11 @@ std::byte* map_blocks(std::size_t bytes) {
 }
 
 void unmap_blocks(std::byte* blocks, std::size_t bytes) { ::munmap(blocks, bytes); }
+
+void move_block(std::byte* from, std::byte* to) {
+  if (::mremap(from, kBlockBytes, kBlockBytes, MREMAP_MAYMOVE | MREMAP_FIXED, to) != to)
+    fail_to_map();
+}
 
 Blocks make_blocks(std::size_t bytes) {
   if (bytes < kBlockBytes) return std::make_unique_for_overwrite<std::byte[]>(bytes);

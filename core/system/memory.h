@@ -12,6 +12,8 @@ inline constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
 // A whole number of aligned blocks, which a forked child does not get.
 std::byte* map_blocks(std::size_t bytes);
 void unmap_blocks(std::byte* blocks, std::size_t bytes);
+// Gives a block's pages the address of another, and leaves nothing at its own.
+void move_block(std::byte* from, std::byte* to);
 
 // Owns memory of any size, which is mapped in that way if it is large enough. It is not zeroed.
 using Blocks = std::shared_ptr<std::byte[]>;

@@ -10,6 +10,8 @@ namespace shardkeep {
 namespace {
 
 constexpr const char* kDrainedName = "drained";
+constexpr const char* kKeptName = "_shardkeep-kept";
+constexpr const char* kStagedName = "_shardkeep-new";
 
 // Several users may share /dev/shm, and several runs a host.
 std::string folder_name(const Path& run) {
@@ -20,7 +22,7 @@ std::string folder_name(const Path& run) {
 
 void replace_file(const Path& path, std::string_view content) {
   FileSystem& files = posix_file_system();
-  const Path staged = path.parent_path() / fmt::format("{}new", kScratchPrefix);
+  const Path staged = path.parent_path() / kStagedName;
   files.remove(staged);
   write_whole_file(files, staged, content);
   files.rename(staged, path);
@@ -29,8 +31,8 @@ void replace_file(const Path& path, std::string_view content) {
 
 }  // namespace
 
-LocalTier::LocalTier(const Path& local_dir, const Path& run)
-    : folder_(local_dir / folder_name(run)) {}
+LocalTier::LocalTier(const Path& local_dir, const Path& run, int rank)
+    : folder_(local_dir / folder_name(run)), spares_(folder_, rank) {}
 
 FileSet LocalTier::place_of(const std::string& name, const std::string& id) const {
   return {folder_ / id / name, id};
@@ -45,9 +47,37 @@ Path LocalTier::make_draft(const FileSet& copy) const {
   return draft_of(copy);
 }
 
-// The draft stays as it is, for the drain.
-void LocalTier::commit(const FileSet& copy, Manifest& manifest) const {
+// They go before the first write, or there might never be room for it.
+Files& LocalTier::begin(const FileSet& copy) {
   FileSystem& files = posix_file_system();
+  std::unique_lock lock(mutex_);
+  Names left = std::exchange(last_begun_, copy.id) ? Names() : files.list(folder_);
+  std::erase_if(left, [&](const std::string& name) {
+    return name == kDrainedName || name == kStagedName || name == copy.id ||
+           committed_.contains(name);
+  });
+  lock.unlock();
+  FirstFailure all_ranks_of_the_host_try;
+  for (const std::string& name : left) {
+    all_ranks_of_the_host_try.attempt([&] { files.remove(folder_ / name); });
+  }
+  create_directories(files, copy.directory);
+  return spares_;
+}
+
+bool LocalTier::has_begun() const {
+  const std::lock_guard lock(mutex_);
+  return last_begun_.has_value();
+}
+
+bool LocalTier::must_be_drained(const FileSet& copy) const {
+  return posix_file_system().status(folder_ / copy.id / kKeptName).has_value();
+}
+
+// The draft stays as it is, for the drain.
+void LocalTier::commit(const FileSet& copy, Manifest& manifest, bool must_be_drained) const {
+  FileSystem& files = posix_file_system();
+  if (must_be_drained) replace_file(folder_ / copy.id / kKeptName, "");
   const Path draft = draft_of(copy);
   if (files.status(draft)) manifest.attached = seal_attachments(files, draft);
   for (const Attachment& file : manifest.attached) {
@@ -60,26 +90,31 @@ void LocalTier::commit(const FileSet& copy, Manifest& manifest) const {
   replace_file(copy.directory / kManifestName, encode_manifest(manifest));
 }
 
-std::vector<Path> LocalTier::note_committed(const FileSet& copy) {
-  const std::lock_guard lock(mutex_);
-  std::vector<Path> spent;
-  if (!newest_) {
-    for (const std::string& name : posix_file_system().list(folder_)) {
-      if (is_id(name) && name != copy.id) spent.push_back(folder_ / name);
-    }
-  } else if (is_newest_released_) {
-    spent.push_back(folder_ / newest_->id);
+void LocalTier::note_committed(const FileSet& copy) {
+  std::unique_lock lock(mutex_);
+  committed_.emplace(copy.id, copy.id == last_begun_);
+  const std::optional<FileSet> before = std::exchange(newest_, copy);
+  if (std::exchange(is_newest_released_, false) && before && before->id != copy.id) {
+    remove(*before, std::move(lock));
   }
-  newest_ = copy;
-  is_newest_released_ = false;
-  return spent;
 }
 
-std::vector<Path> LocalTier::release(const std::string& id) {
-  const std::lock_guard lock(mutex_);
-  if (!newest_ || newest_->id != id) return {folder_ / id};
+void LocalTier::release(const FileSet& copy) {
+  std::unique_lock lock(mutex_);
+  if (!newest_ || newest_->id != copy.id) return remove(copy, std::move(lock));
   is_newest_released_ = true;
-  return {};
+}
+
+// The last rank of the host to take its files removes the rest. What stays goes with the next job's
+// first save.
+void LocalTier::remove(const FileSet& copy, std::unique_lock<std::mutex> lock) {
+  const auto known = committed_.extract(copy.id);
+  lock.unlock();
+  FirstFailure ignored;
+  bool is_in_use = false;
+  if (known && known.mapped())
+    ignored.attempt([&] { is_in_use = spares_.take_from(copy.directory); });
+  if (!is_in_use) ignored.attempt([&] { posix_file_system().remove(folder_ / copy.id); });
 }
 
 std::optional<FileSet> LocalTier::newest() const {

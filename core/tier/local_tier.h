@@ -9,13 +9,14 @@
 
 #include "format/manifest.h"
 #include "store/store.h"
+#include "tier/spare_files.h"
 
 namespace shardkeep {
 
 // One rank's view. Thread-safe.
 class LocalTier {
  public:
-  LocalTier(const Path& local_dir, const Path& run);
+  LocalTier(const Path& local_dir, const Path& run, int rank);
 
   // It has a directory for each copy's id, and in that one with the checkpoint's name.
   const Path& folder() const { return folder_; }
@@ -24,13 +25,17 @@ class LocalTier {
   Path make_draft(const FileSet& copy) const;
   Path draft_of(const FileSet& copy) const;
 
+  // For the data files of a new copy. The first call removes what earlier jobs have left, unless
+  // this one has noted it.
+  Files& begin(const FileSet& copy);
+  bool has_begun() const;
   // On rank 0, once all ranks' files are durable. It takes in what the draft has.
-  void commit(const FileSet& copy, Manifest& manifest) const;
+  void commit(const FileSet& copy, Manifest& manifest, bool must_be_drained) const;
+  bool must_be_drained(const FileSet& copy) const;
 
-  // The newest copy stays for a restart, and others only until they are released. These two return
-  // the directories that are no longer needed, which at first are those of earlier jobs.
-  std::vector<Path> note_committed(const FileSet& copy);
-  std::vector<Path> release(const std::string& id);
+  // The newest copy stays for a restart, and others only until they are released.
+  void note_committed(const FileSet& copy);
+  void release(const FileSet& copy);
   std::optional<FileSet> newest() const;
 
   // On rank 0. Whether it is the first that this job saves at or after a multiple of those steps.
@@ -41,8 +46,14 @@ class LocalTier {
   void note_drained(std::int64_t clock) const;
 
  private:
+  void remove(const FileSet& copy, std::unique_lock<std::mutex> lock);
+
   const Path folder_;
+  SpareFiles spares_;
   mutable std::mutex mutex_;
+  // By id, with whether this job wrote it. Only then is it known that nobody reads it.
+  std::map<std::string, bool> committed_;
+  std::optional<std::string> last_begun_;
   std::optional<FileSet> newest_;
   bool is_newest_released_ = false;
   std::int64_t last_step_ = 0;

@@ -21,7 +21,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from contenders import Dcp, Shardkeep, finished
 from saves import DEADLINE, spread, table
-from torch.distributed.checkpoint import _fsspec_filesystem as over_fsspec
+from torch.distributed.checkpoint import fsspec_filesystem as over_fsspec
 from workload import Setting, Workload
 
 import buckets

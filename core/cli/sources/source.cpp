@@ -132,17 +132,24 @@ void Source::open(std::set<std::string> tensors) {
   std::vector<const FileRecord*> needed;
   std::uint64_t bytes = 0;
   for (const FileRecord& file : checkpoint_->manifest().files) {
-    if (file.rank || !may_have_any(checkpoint_->files(), path() / file.name, tensors)) continue;
+    if (file.rank || checkpoint_->is_read_by_range()) continue;
+    if (!may_have_any(checkpoint_->files(), path() / file.name, tensors)) continue;
     bytes += needed.emplace_back(&file)->bytes;
   }
   const Progress progress("verifying", bytes);
-  try {
+  explaining_damage([&] {
     for (const FileRecord* file : needed) {
       const auto damage =
           find_damage(checkpoint_->files(), path(), {file->name, file->bytes, file->checksum});
       if (damage) throw Error(SK_ERROR_DAMAGED, "{}", *damage);
     }
     checkpoint_->open(std::nullopt, false);
+  });
+}
+
+void Source::explaining_damage(const std::function<void()>& work) const {
+  try {
+    work();
   } catch (const Error& error) {
     if (error.code() != SK_ERROR_DAMAGED) throw;
     check_unchanged();
@@ -167,7 +174,7 @@ void Source::read(const TensorInfo& tensor, std::int64_t begin, std::int64_t cou
   }
   if (checkpoint_) {
     for (const View& part : packed_views(packed, Box::whole(tensor.shape), begin, count, width)) {
-      checkpoint_->read(tensor, part);
+      explaining_damage([&] { checkpoint_->read(tensor, part); });
     }
     return;
   }

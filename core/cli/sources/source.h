@@ -57,6 +57,8 @@ class Source {
   void check_unchanged() const;
 
  private:
+  void explaining_damage(const std::function<void()>& work) const;
+
   std::unique_ptr<Checkpoint> checkpoint_;
   std::map<std::string, ExportedTensor> converted_;
   std::pair<std::string, std::vector<std::byte>> last_converted_;

@@ -58,6 +58,9 @@ class Job {
   }
   bool holds(const Path& directory) const { return claims && claims->holds(directory); }
 
+  // For a store that takes no bytes. A final fsync can take a minute on a busy disk that is sound.
+  double write_patience_seconds() const { return std::max(config.timeout_seconds, 60.0); }
+
   // Whether that has not been said before.
   bool is_news(const std::string& topic) {
     const std::lock_guard lock(mutex_);

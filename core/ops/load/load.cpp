@@ -6,6 +6,7 @@
 #include "format/data_files.h"
 #include "io/url.h"
 #include "ops/load/left_out.h"
+#include "ops/load/local_copy.h"
 #include "ops/load/match.h"
 #include "pretrained/pretrained.h"
 #include "reading/read.h"
@@ -87,6 +88,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     }
     job_.set_latest({checkpoint->path(), checkpoint->manifest().id});
     job_.frozen_files = find_frozen_files(*checkpoint, rounds_.rank());
+    result.left_over = find_left_over(job_, rounds_, *checkpoint);
   }
   rounds_.conclude();
   return result;
@@ -253,8 +255,9 @@ void Load::restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& obje
     reads.push_back({checkpoint.find(piece.tensor->info.name), piece.view});
   read_on_all(rounds_, choice_, checkpoint.path(), [&] {
     checkpoint.check_present();
-    const std::size_t room = is_url(checkpoint.path()) ? job_.pool.make_room() : 0;
-    reads = checkpoint.expect(std::move(reads), room, on_wait);
+    const std::size_t room = is_url(checkpoint.path()) ? job_.pool.room() : 0;
+    const auto lend = std::bind_front(&Pool::lend, &job_.pool);
+    reads = checkpoint.expect(std::move(reads), {room, lend}, on_wait);
   });
 
   overwritten_ = true;

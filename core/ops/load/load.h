@@ -35,6 +35,7 @@ class Load {
     std::optional<std::int64_t> step;           // if the whole job was loaded
     std::map<std::string, std::int64_t> steps;  // of the optimizers that were
     Names untracked;                            // what a load of the whole job had no object for
+    std::vector<FileSet> left_over;             // local copies that are yet to be drained
   };
 
   // Only the names and kinds of `tracked` are read.

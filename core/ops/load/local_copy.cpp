@@ -12,7 +12,8 @@ struct SeenCopy {
   Path path;
   std::int64_t clock = 0;
   Names names;
-  SHARDKEEP_FIELDS(path, clock, names)
+  bool must_be_drained = false;
+  SHARDKEEP_FIELDS(path, clock, names, must_be_drained)
 };
 
 struct SeenCopies {
@@ -65,13 +66,21 @@ SeenCopies look_at_tier(const LocalTier& tier, const std::optional<Path>& only) 
   SeenCopies seen{.drained_clock = tier.drained_clock()};
   for (const std::string& id : files.list(tier.folder())) {
     for (const std::string& name : is_id(id) ? files.list(tier.folder() / id) : Names()) {
-      const Path path = tier.place_of(name, id).directory;
+      const FileSet copy = tier.place_of(name, id);
+      const Path& path = copy.directory;
       if (is_scratch_name(name) || path != only.value_or(path)) continue;
       const std::optional<Listing> head = find_commit(files, path, id);
-      seen.copies.push_back({path, head ? head->moment.clock : 0, files.list(path)});
+      seen.copies.push_back(
+          {path, head ? head->moment.clock : 0, files.list(path), tier.must_be_drained(copy)});
     }
   }
   return seen;
+}
+
+// Another job that is alive removes its copies at any time, and writes over their files.
+bool is_in_use(Job& job) {
+  const Path& run = job.config.checkpoint_dir;
+  return !job.holds(run) && job.store->find_claimant(run).value_or(Claimant()).is_alive;
 }
 
 // A directory that lacks what was drained to it has been emptied or set back on purpose.
@@ -94,9 +103,9 @@ std::vector<SpreadCopy> spread_copies(const std::vector<SeenCopies>& all,
   std::map<std::int64_t, Path, std::greater<>> by_clock;
   std::map<Path, std::map<std::string, std::vector<int>>> seers;
   for (int rank = 0; rank < std::ssize(all); ++rank) {
-    for (const auto& [path, clock, names] : all[rank].copies) {
-      if (clock >= least_clock) by_clock[clock] = path;
-      for (const std::string& name : names) seers[path][name].push_back(rank);
+    for (const SeenCopy& copy : all[rank].copies) {
+      if (copy.clock >= least_clock) by_clock[copy.clock] = copy.path;
+      for (const std::string& name : copy.names) seers[copy.path][name].push_back(rank);
     }
   }
   std::vector<SpreadCopy> copies;
@@ -160,6 +169,7 @@ bool choose_local_copy(Job& job, Rounds& rounds, const std::optional<Path>& path
   if (!rounds.decide(applies, are_all_true)) return false;
   const std::vector<SpreadCopy> copies =
       rounds.decide(look_at_tier(tier, named), [&](const std::vector<SeenCopies>& all) {
+        if (is_in_use(job)) return std::vector<SpreadCopy>();
         return spread_copies(all, named ? 1 : find_least_clock(job, all));
       });
   for (const SpreadCopy& copy : copies) {
@@ -178,6 +188,36 @@ bool choose_local_copy(Job& job, Rounds& rounds, const std::optional<Path>& path
   }
   choice.clear();
   return false;
+}
+
+std::vector<FileSet> find_left_over(Job& job, Rounds& rounds, const Checkpoint& loaded) {
+  if (!job.tier || !is_within(loaded.path(), job.tier->folder())) return {};
+  const Path& run = job.config.checkpoint_dir;
+  if (!rounds.decide(Nothing(), [&](const auto&) { return job.holds(run); })) return {};
+  const auto choose = [&](const std::vector<SeenCopies>& all) {
+    std::int64_t arrived = 0;
+    for (const Listing& one : job.catalog.list(run)) arrived = std::max(arrived, one.moment.clock);
+    std::map<std::int64_t, FileSet> by_clock;
+    for (const SeenCopies& seen : all) {
+      for (const SeenCopy& copy : seen.copies) {
+        const bool is_wanted = copy.must_be_drained || copy.path == loaded.path();
+        if (!is_wanted || copy.clock <= arrived || copy.clock > loaded.manifest().moment.clock)
+          continue;
+        by_clock[copy.clock] = {copy.path, copy.path.parent_path().filename()};
+      }
+    }
+    std::vector<FileSet> copies;
+    copies.reserve(by_clock.size());
+    for (const auto& [clock, copy] : by_clock) copies.push_back(copy);
+    return copies;
+  };
+  std::vector<FileSet> copies = rounds.decide(look_at_tier(*job.tier, std::nullopt), choose);
+  if (copies.empty()) {
+    const FileSet drained{loaded.path(), loaded.manifest().id};
+    job.tier->note_committed(drained);
+    job.tier->release(drained);
+  }
+  return copies;
 }
 
 }  // namespace shardkeep

@@ -67,10 +67,10 @@ Files& Delivery::files_of_rank_0() {
   return *remote_;
 }
 
-DataOutput Delivery::output_to(const Destination& destination) {
+DataOutput Delivery::output_to(const Destination& destination, int writer) {
   const Path& directory = destination.staging.directory;
   writes_remotely_ = rounds_.rank() != 0 && !is_url(directory) && !can_see(job_.files, directory);
-  return {writes_remotely_ ? files_of_rank_0() : job_.files, rounds_.rank(), destination.staging,
+  return {writes_remotely_ ? files_of_rank_0() : job_.files, writer, destination.staging,
           destination.earlier, &job_.frozen_files};
 }
 

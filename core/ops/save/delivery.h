@@ -24,7 +24,8 @@ class Delivery {
   void serve(std::vector<Path> directories, const Path& readable = {});
 
   // All ranks. The store's files, or rank 0's for a rank that cannot see the destination.
-  DataOutput output_to(const Destination& destination);
+  // They are named as those of the rank `writer`.
+  DataOutput output_to(const Destination& destination, int writer);
   Files& files_of_rank_0();
   // The last round. Returns whether all went well, and otherwise qualifies the request's outcome.
   bool conclude(const WrittenFiles& written, const Destination& destination);

@@ -1,15 +1,8 @@
 #include "ops/save/drain.h"
 
+#include "ops/save/left_over.h"
+
 namespace shardkeep {
-namespace {
-
-// All ranks of a host try, and what stays goes with the next job's first save.
-void remove_copies(const std::vector<Path>& directories) {
-  FirstFailure ignored;
-  for (const Path& one : directories) ignored.attempt([&] { posix_file_system().remove(one); });
-}
-
-}  // namespace
 
 // A repeat adds to the files of the save before it, which must therefore be in place.
 bool Drain::is_for(const Job& job, const Spec& spec) {
@@ -22,7 +15,7 @@ bool Drain::is_for(const Job& job, const Spec& spec) {
 
 Drain::~Drain() {
   try {
-    if (!local_.staging.id.empty()) remove_copies(tier_.release(local_.staging.id));
+    if (!local_.staging.id.empty()) tier_.release(local_.staging);
   } catch (...) {
     return;
   }
@@ -30,24 +23,39 @@ Drain::~Drain() {
 
 Destination Drain::open(const Path& target) {
   if (!local_.staging.id.empty()) return local_;
+  is_first_ = !tier_.has_begun();
   // Or the copies here could be those of a live job.
-  if (!tier_.newest()) job_.claim(target.parent_path(), rounds_.trainer(), true);
+  if (is_first_) job_.claim(target.parent_path(), rounds_.trainer(), true);
   local_ = {target, tier_.place_of(target.filename(), random_token(kIdDigits)), tier_.newest()};
   return local_;
 }
 
 DataOutput Drain::output_to(const Destination& local) {
   local_ = local;
-  create_directories(posix_file_system(), local_.staging.directory);
-  return {posix_file_system(), rounds_.rank(), local_.staging, local_.earlier};
+  return {tier_.begin(local_.staging), rounds_.rank(), local_.staging, local_.earlier};
 }
 
 void Drain::commit_locally(const WrittenFiles& written) {
   posix_file_system().sync_directory(local_.staging.directory);
   rounds_.decide(written, [&](const auto& all) { commit_on_rank_0(all); });
-  const std::vector<Path> spent = tier_.note_committed(local_.staging);
+  tier_.note_committed(local_.staging);
   rounds_.note_committed_locally();
-  remove_copies(spent);
+}
+
+// The trainers wait until it is noted, so that several are noted in their order.
+void Drain::take_over() {
+  const Spec& spec = rounds_.spec();
+  rounds_.release();
+  local_ = {spec.path, tier_.place_of(Path(spec.path).filename(), spec.object)};
+  tier_.note_committed(local_.staging);
+  const FilesByWriter files =
+      share_out_left_over(rounds_, tier_, local_.staging, delivery_.manifest);
+  // What the dead job had uploaded under the old one may be cleared at any time.
+  delivery_.manifest.id = random_token(kIdDigits);
+  rounds_.note_committed_locally();
+  rounds_.advance(&Request::note_all_copied);
+  if (rounds_.rank() == 0) job_.claim(local_.target.parent_path(), rounds_.trainer(), true);
+  deliver(files);
 }
 
 void Drain::commit_on_rank_0(const std::vector<WrittenFiles>& written) {
@@ -59,26 +67,32 @@ void Drain::commit_on_rank_0(const std::vector<WrittenFiles>& written) {
   manifest.id = local_.staging.id;
   // Only the first waits for a listing. What comes there later is in doubt either way.
   const Path run = local_.target.parent_path();
-  job_.lineage.place(manifest, run,
-                     tier_.newest() ? std::vector<Listing>()
-                                    : job_.catalog.list(run, {.finds_lost_manifests = false}));
-  tier_.commit(local_.staging, manifest);
-
+  job_.lineage.place(
+      manifest, run,
+      is_first_ ? job_.catalog.list(run, {.finds_lost_manifests = false}) : std::vector<Listing>());
   const Retention& retention = job_.config.retention;
-  const bool may_be_best = manifest.metrics.contains(retention.metric);
+  const std::string& spared = rounds_.spec().spared;
+  const bool may_be_best = manifest.metrics.contains(retention.metric) ||
+                           (!spared.empty() && local_.target == absolute_path(spared));
   may_be_skipped_ = !tier_.is_milestone(manifest.step, retention.every_steps) && !may_be_best;
+  tier_.commit(local_.staging, manifest, !may_be_skipped_);
 }
 
-void Drain::deliver(const WrittenFiles& written) {
+void Drain::deliver(const FilesByWriter& written) {
   const std::optional<Destination> far =
       rounds_.decide(Nothing(), [&](const auto&) { return open_unless_skipped(); });
   if (!far) {
     rounds_.note_skipped();
     rounds_.conclude();
-  } else if (delivery_.conclude(copy_files(written, *far), *far) && rounds_.rank() == 0) {
-    FirstFailure only_a_precaution;
-    only_a_precaution.attempt([&] { tier_.note_drained(delivery_.manifest.moment.clock); });
+    return;
   }
+  WrittenFiles copied;
+  for (const auto& [writer, files] : written) {
+    std::ranges::move(copy_files(writer, files, *far), std::back_inserter(copied));
+  }
+  if (!delivery_.conclude(copied, *far) || rounds_.rank() != 0) return;
+  FirstFailure only_a_precaution;
+  only_a_precaution.attempt([&] { tier_.note_drained(delivery_.manifest.moment.clock); });
 }
 
 std::optional<Destination> Drain::open_unless_skipped() {
@@ -94,23 +108,29 @@ std::optional<Destination> Drain::open_unless_skipped() {
   return far;
 }
 
-WrittenFiles Drain::copy_files(const WrittenFiles& written, const Destination& far) {
-  DataOutput output = delivery_.output_to(far);
-  WorkDone work;
-  for (const FileRecord& file : written) work.of += file.bytes;
+WrittenFiles Drain::copy_files(int writer, const WrittenFiles& written, const Destination& far) {
+  std::vector<DataFile> files;
+  std::vector<Path> sources;
   for (const FileRecord& file : written) {
-    const Path path = local_.staging.directory / file.name;
-    output.begin(part_in(file.name, rounds_.rank()), file.rank.has_value(), file.bytes);
-    posix_file_system().open(path)->scan(0, file.bytes, [&](std::span<const std::byte> run) {
-      output.append(run);
-      work.bytes += run.size();
-      rounds_.report_work(work);
-      rounds_.check();
-    });
-    if (output.end().checksum == file.checksum) continue;
-    throw Error(SK_ERROR_IO, "{} has changed since it was written; check that disk", path.string());
+    files.push_back({part_in(file.name, writer), file.rank.has_value(), "", {}, file.bytes});
+    sources.push_back(local_.staging.directory / file.name);
   }
-  return output.finish();
+  Writer& output = writer_.emplace(pool_, files, delivery_.output_to(far, writer),
+                                   job_.write_patience_seconds());
+  const auto attend = [&] {
+    rounds_.report_work(output.written());
+    rounds_.check();
+  };
+  output.copy_files(posix_file_system(), sources, attend);
+  WrittenFiles copied = output.finish(attend);
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const std::string name = data_file_name(far.staging.id, writer, files[i].part);
+    if (std::ranges::find(copied, name, &FileRecord::name)->checksum == written[i].checksum)
+      continue;
+    throw Error(SK_ERROR_IO, "{} has changed since it was written; check that disk",
+                sources[i].string());
+  }
+  return copied;
 }
 
 }  // namespace shardkeep

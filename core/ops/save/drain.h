@@ -25,19 +25,25 @@ class Drain {
   // All ranks, in this order.
   DataOutput output_to(const Destination& local);
   void commit_locally(const WrittenFiles& written);
-  void deliver(const WrittenFiles& written);
+  void deliver(const FilesByWriter& written);
+
+  // In place of all that, for a request about a left-over copy.
+  void take_over();
 
  private:
   void commit_on_rank_0(const std::vector<WrittenFiles>& written);
   std::optional<Destination> open_unless_skipped();
-  WrittenFiles copy_files(const WrittenFiles& written, const Destination& far);
+  WrittenFiles copy_files(int writer, const WrittenFiles& written, const Destination& far);
 
   Job& job_;
   LocalTier& tier_;
   Rounds& rounds_;
   Delivery& delivery_;
   Destination local_;
+  bool is_first_ = false;        // of the job, on rank 0
   bool may_be_skipped_ = false;  // on rank 0
+  Pool pool_{8 * kBlockBytes};   // the job's is for the saves that go on meanwhile
+  std::optional<Writer> writer_;
 };
 
 }  // namespace shardkeep

@@ -27,12 +27,12 @@ Object without_frozen(Object object) {
   return object;
 }
 
-// A final fsync can take this long on a busy disk that is sound.
-constexpr double kLeastWritePatienceSeconds = 60;
-
 }  // namespace
 
 void Save::run() {
+  if (rounds_.spec().occasion == Occasion::kLeftOver) {
+    return drain_.emplace(job_, rounds_, delivery_).take_over();
+  }
   // One save at a time bounds the memory, orders the commits, and gives this one the last to link
   // from.
   if (Drain::is_for(job_, rounds_.spec())) drain_.emplace(job_, rounds_, delivery_);
@@ -57,9 +57,10 @@ void Save::run() {
     // 2. Copy this rank's pieces into the pool.
     std::vector<DataFile> files = plan(state.objects, setup);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
-    writer_.emplace(pool, std::move(files),
-                    drain_ ? drain_->output_to(destination) : delivery_.output_to(destination),
-                    std::max(job_.config.timeout_seconds, kLeastWritePatienceSeconds));
+    writer_.emplace(
+        pool, std::move(files),
+        drain_ ? drain_->output_to(destination) : delivery_.output_to(destination, rounds_.rank()),
+        job_.write_patience_seconds());
     writer_->copy([&] { attend(); });
     changes = rounds_.report_changes(state.objects);
     rounds_.trainer().confirm(state);
@@ -86,7 +87,7 @@ void Save::commit(const Destination& destination) {
     return;
   }
   drain_->commit_locally(written);
-  drain_->deliver(written);
+  drain_->deliver({{rounds_.rank(), written}});
 }
 
 bool Save::is_passed_over() {

@@ -47,6 +47,7 @@ struct CopyReport {
 };
 
 using WrittenFiles = std::vector<FileRecord>;
+using FilesByWriter = std::map<int, WrittenFiles>;
 
 struct CommitOutcome {
   std::uint64_t bytes = 0;

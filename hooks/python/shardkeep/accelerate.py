@@ -173,7 +173,7 @@ class Accelerator(accelerate.Accelerator):
 
         Returns:
             The folder, once it is on disk. With `checkpoint.asynchronous`, the call returns as soon
-            as the state is copied.
+            as the state is copied, and for a URL with `checkpoint.local_dir`, once it is in that.
 
         Raises:
             RefusedError: The state cannot be saved just now, as during gradient accumulation.

@@ -17,7 +17,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
-from shardkeep import Keeper
+from shardkeep import Keeper, Saving
 from shardkeep._compat.internals import require
 from shardkeep._frameworks import folders
 from shardkeep._frameworks.adoption import adopted
@@ -57,6 +57,7 @@ class Trainer(transformers.Trainer):
     _next_epoch: int | None = None  # of the data, after a resume that has restored its position
     _trial: Any = None  # upstream's, in a hyperparameter search
     _saved: frozenset[str] = frozenset()  # folders, which another host may have
+    _saving: Saving | None = None  # the last
     _is_writer: bool | None = None  # in a save hook: whether this rank writes the files
     _is_made = False
     _saves_only_model: bool | None = None  # the argument, while upstream is told otherwise
@@ -142,12 +143,15 @@ class Trainer(transformers.Trainer):
         return folders.highest(self.args.output_dir) if asked is True else asked
 
     def _train_from(self, found: Path | None, asked: Any, *args: Any, **kwargs: Any) -> Any:
-        self._saved, self._loads_later = frozenset(), found is not None
+        self._saved, self._saving, self._loads_later = frozenset(), None, found is not None
         folder = self._folder_to_resume(asked)
         with contextlib.ExitStack() as stack:
             if folder and folders.is_stock(folder):
                 stack.enter_context(folders.loading_stock(folder, self.accelerator))
-            return super().train(os.fspath(found) if found else asked, *args, **kwargs)
+            result = super().train(os.fspath(found) if found else asked, *args, **kwargs)
+        if self._saving:
+            self._saving.wait()
+        return result
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes the model for `from_pretrained`, from any rank or all, under any engine.
@@ -304,8 +308,9 @@ class Trainer(transformers.Trainer):
 
         folder = self._folder_of(self.state.global_step, trial)
         keep, spared = self.args.save_total_limit, self.state.best_model_checkpoint
-        # Callbacks and uploads go on to read the folder.
-        self._prepared.save(attach, folder, keep=keep, spared=spared).wait()
+        self._saving = self._prepared.save(attach, folder, keep=keep, spared=spared)
+        # Even if saves are asynchronous, since callbacks and uploads go on to read the folder.
+        self._saving.wait(local=not self.args.push_to_hub)
 
     # The checkpoint has these. A subclass that extends one still gets to add its files.
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

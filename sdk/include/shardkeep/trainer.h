@@ -302,7 +302,8 @@ typedef struct sk_callers {
 enum {
   /* The path is a directory, and the save becomes checkpoint_N in it, with N above any there. */
   SK_SAVE_NUMBERED = 1,
-  /* Returns once the checkpoint is committed, unless checkpoint.asynchronous is set. */
+  /* Returns once the checkpoint is committed, unless checkpoint.asynchronous is set. For a URL, the
+   * commit in checkpoint.local_dir will do. */
   SK_SAVE_AWAITED = 2
 };
 

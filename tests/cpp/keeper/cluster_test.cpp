@@ -212,5 +212,16 @@ TEST_F(Writing, OneThatIsStuckFailsAndSaysHowFarItGot) {
   writes_allowed.release();
 }
 
+TEST_F(Writing, OneThatDrainsFilesHasTheSameDeadline) {
+  const std::string content(20 * kBlockBytes, 'x');
+  write_whole_file(posix_file_system(), root / "local", content);
+  disk.before_write = [&] { writes_allowed.acquire(); };
+  Writer writer(pool, {{.part = "data0", .bytes = content.size()}},
+                {disk, 0, {root, std::string(kIdDigits, 'a')}}, kPatienceSeconds);
+  EXPECT_THAT(message_of([&] { writer.copy_files(posix_file_system(), {root / "local"}, [] {}); }),
+              HasSubstr("has made no progress for"));
+  writes_allowed.release(20);
+}
+
 }  // namespace
 }  // namespace shardkeep

@@ -1,13 +1,17 @@
 """checkpoint.local_dir, in front of a bucket or a folder."""
 
 import os
+import resource
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
+import transformers
 
+import shardkeep
 from counting import Counting, step_in
 from ranks import Signal, dawdle, error_of, launch, logged, names_in, run
 from sandbox import Hosts, sandboxed
@@ -16,6 +20,11 @@ from trainers import losses_of, make_trainer
 
 def copies(folder="fast"):
     return sorted(path.name for path in Path(folder).glob("*/*/checkpoint*"))
+
+
+def committed_in(bucket):
+    """The proxy lets the writes of a dead job through late, which leaves other files there."""
+    return [key.split("/")[0] for key in bucket.sizes("run/") if key.endswith("/shardkeep.json")]
 
 
 def test_saves_go_on_while_the_bucket_is_stuck_and_the_drain_skips_to_the_newest(bucket):
@@ -77,18 +86,122 @@ def test_a_restart_takes_the_local_copy_if_it_is_whole_and_the_run_was_not_empti
         with Counting(**settings) as job:
             return job.load(), bucket.proxy.fetched.value > 2**20
 
+    def restore():
+        shutil.rmtree("fast")
+        shutil.copytree("spare", "fast")
+
     launch(2, dying)
     assert saved.is_set()
     bucket.proxy.holds_data.value = False
-    assert run(3, restart) == [(2, False)] * 3
     shutil.copytree("fast", "spare")
     next(Path("fast").glob("*/*/checkpoint-2/*00001-data0*")).unlink()
     for older in Path("fast").glob("*/*/checkpoint-1"):
         shutil.rmtree(older)
     assert run(1, restart) == [(1, True)]
-    shutil.copytree("spare", "fast", dirs_exist_ok=True)
+    restore()
+    assert run(3, restart) == [(2, False)] * 3
+    assert step_in(f"{bucket.run}/checkpoint-2") == 2
     bucket.empty()
     assert run(1, restart) == [(0, False)]
+
+
+def die_with_undrained_copies(bucket, settings, steps):
+    def script(rank):
+        job = Counting(**settings)
+        bucket.proxy.holds_data.value = True
+        for _ in range(steps):
+            job.step()
+            job.keeper.save().wait(local=True)
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    launch(2, script)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_restart_drains_what_a_dead_job_owed_while_it_trains(bucket, ranks):
+    settings = {"dir": bucket.run, "local_dir": "fast", "keep_every_steps": 3, "local_copies": 4}
+
+    def restart(rank):
+        with Counting(**settings, keep=9) as job:
+            assert job.load() == 5
+            job.step()
+            assert committed_in(bucket) == []
+            dist.barrier()
+            bucket.proxy.holds_data.value = False
+        assert [line for line in logged if "saved on 2 ranks" not in line] == []
+
+    die_with_undrained_copies(bucket, settings, 5)
+    run(ranks, restart)
+    assert committed_in(bucket) == ["checkpoint-3", "checkpoint-5"]
+    assert [step_in(f"{bucket.run}/checkpoint-{step}") for step in (3, 5)] == [3, 5]
+    assert bucket.uploads() == []
+
+
+def test_the_copies_of_a_dead_job_go_before_the_first_of_the_next_is_whole(bucket):
+    settings = {"dir": bucket.run, "local_dir": "fast", "local_copies": 2}
+
+    def run_out_of_room(rank):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        with Counting(**settings) as job:
+            assert "was not saved" in error_of(lambda: job.keeper.save().wait())
+
+    die_with_undrained_copies(bucket, settings, 2)
+    assert copies() == ["checkpoint-1", "checkpoint-2"]
+    run(1, run_out_of_room)
+    assert copies() == []
+
+
+def test_copies_take_over_the_files_of_earlier_ones_and_leave_none_behind(bucket):
+    def data_files():
+        return {path.stat().st_ino for path in Path("fast").rglob("*data0*")}
+
+    with Counting(frozen_mib=1, dir=bucket.run, local_dir="fast", keep=9) as job:
+        held = []  # so that no number is given out again
+        for step in range(1, 7):
+            job.step()
+            if step == 4:
+                job.model.base.data = job.model.base[:1000].clone()
+                job.keeper.track(model=job.model)
+            job.keeper.save().wait()
+            held += [path.open() for path in Path("fast").rglob("*data0*")]
+            assert copies() == [f"checkpoint-{step}"]
+        assert len({os.fstat(file.fileno()).st_ino for file in held}) == 2
+    assert len(data_files()) == 1
+    assert [step_in(f"{bucket.run}/checkpoint-{step}") for step in range(1, 7)] == [*range(1, 7)]
+    assert step_in(next(Path("fast").glob("*/*/checkpoint-6"))) == 6
+
+
+def test_a_reader_beside_the_live_job_keeps_to_the_runs_directory(bucket):
+    settings = {"dir": bucket.run, "local_dir": "fast"}
+    saved, read = Signal(), Signal()
+
+    def train():
+        with Counting(**settings) as job:
+            job.step()
+            job.keeper.save().wait()
+            bucket.proxy.holds_data.value = True
+            job.step()
+            job.keeper.save().wait(local=True)
+            saved.set()
+            read.wait()
+            bucket.proxy.holds_data.value = False
+
+    def evaluate():
+        saved.wait()
+        with shardkeep.Keeper({"checkpoint": settings}) as keeper:
+            model = torch.nn.ParameterDict({"weight": torch.zeros(2**15).double()})
+            keeper.track(model=model)
+            keeper.load(only=["model"])
+        read.set()
+        return int(model["weight"][0])
+
+    def on_its_own(rank):
+        dist.destroy_process_group()
+        return (train, evaluate)[rank]()
+
+    assert run(2, on_its_own)[1] == 1
 
 
 def test_a_local_copy_stands_in_for_a_far_one_with_a_damaged_manifest(bucket):
@@ -161,3 +274,44 @@ def test_trainers_own_files_go_through_it():
     assert (resumed[:2], len(resumed)) == (losses, 3)
     assert Path("run/checkpoint-2/trainer_state.json").read_text() == "damaged"
     assert copies() == ["checkpoint-3"]
+
+
+def test_trainer_goes_on_while_the_bucket_is_stuck(bucket):
+    class Releasing(transformers.TrainerCallback):
+        def on_train_end(self, *_, **__):
+            assert committed_in(bucket) == []
+            bucket.proxy.holds_data.value = False
+
+    def script(rank):
+        options = {"output_dir": bucket.run, "max_steps": 4, "save_steps": 1}
+        make_trainer("ddp", callbacks=[Releasing()] if rank == 0 else [], **options).train()
+        assert "checkpoint-4/trainer_state.json" in bucket.sizes("run/")
+
+    Path("shardkeep.toml").write_text(f'[checkpoint]\ndir = "{bucket.run}"\nlocal_dir = "fast"\n')
+    bucket.proxy.holds_data.value = True
+    run(2, script)
+    assert committed_in(bucket) == ["checkpoint-1", "checkpoint-4"]
+
+
+def test_what_is_left_over_is_drained_with_its_hooks_files_though_rank_0_is_on_another_host():
+    def script(resumes):
+        def rank_main(rank):
+            trainer = make_trainer("ddp", seed=resumes, max_steps=2)
+            trainer.train(resume_from_checkpoint=bool(resumes) or None)
+            trainer.accelerator.free_memory()
+
+        return rank_main
+
+    def main():
+        hosts = Hosts(2)
+        run(2, script(0), place=hosts.placing(0, 1))
+        state = Path("run/checkpoint-2/trainer_state.json").read_text()
+        # As if the job had died before its first drain.
+        shutil.rmtree("run")
+        next(Path("disk0/fast").glob("*/drained")).unlink()
+        run(2, script(1), place=hosts.placing(1, 0))
+        return state
+
+    Path("shardkeep.toml").write_text('[checkpoint]\ndir = "run"\nlocal_dir = "disk/fast"\n')
+    assert sandboxed(main) == Path("run/checkpoint-2/trainer_state.json").read_text()
+    assert "model/lm_head.weight" in shardkeep.read("run/checkpoint-2")

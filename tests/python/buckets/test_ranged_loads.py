@@ -1,12 +1,15 @@
 """A load from a bucket fetches what a rank needs, and verifies that."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import shardkeep
 from counting import Counting
-from native import ROOT
-from ranks import error_of, logged, peak_growth, run
+from native import ROOT, attempt, output_of
+from ranks import BUILD, error_of, logged, peak_growth, run
 
 
 def save_steps(bucket, ranks, mib, steps):
@@ -86,3 +89,25 @@ def test_the_fixture_of_chunks_loads_by_ranges(bucket):
         assert job.load(f"{bucket.url}/one") == 1
     # Without its chunks' checksums, each file would be fetched twice.
     assert bucket.proxy.fetched.value < 1.5 * sum(file.stat().st_size for file in files)
+
+
+def test_an_export_fetches_each_byte_once_and_verifies_it(bucket):
+    save_steps(bucket, 3, 48, 1)
+    bucket.proxy.heal()
+    output_of(BUILD / "bin/shardkeep", "export", bucket.run, "sound")
+    assert 1 <= bucket.proxy.fetched.value / (48 << 20) < 1.05
+    weight = load_file("sound/model.safetensors")["weight"]
+    assert torch.equal(weight, torch.arange(len(weight)).double() + 1)
+    bucket.damage("run/checkpoint-1/", "00002-data0")
+    failed = attempt(BUILD / "bin/shardkeep", "export", bucket.run, "damaged")
+    assert "checkpoint-1 is damaged" in failed.stderr
+    assert not Path("damaged/model.safetensors").exists()
+
+
+def test_a_load_borrows_the_memory_of_the_saves_and_gives_it_back(bucket):
+    def script(rank):
+        with Counting(120, dir=bucket.run) as job:
+            job.keeper.save().wait()
+            return peak_growth(job.keeper.load), peak_growth(lambda: job.keeper.save("here").wait())
+
+    assert max(run(1, script)[0]) < 16
