@@ -11,7 +11,7 @@ from torch import nn
 import shardkeep
 from ranks import error_of, logged, run
 from shardkeep import Box, declare_shard
-from training import assert_same, seeded, under
+from training import assert_same, resume_and_shrink, seeded, under
 
 EXPERTS = 4
 WHOLE = {
@@ -218,13 +218,7 @@ def test_a_renamed_expert_takes_its_buffers_and_its_factored_state_to_any_layout
                 expert.register_buffer("scale", torch.tensor(number * is_fresh))
                 declare_shard(expert.weight, name=f"experts.{number}.weight")
             optimizer = torch.optim.Adafactor(model.parameters())
-            with shardkeep.Keeper() as keeper:
-                keeper.track(model=model, optimizer=optimizer)
-                for _ in range(keeper.load(), last):
-                    sum(one.square().sum() for one in model.parameters()).backward()
-                    optimizer.step(), optimizer.zero_grad()
-                if rank == 0:
-                    keeper.save().wait()
+            resume_and_shrink(model, optimizer, last)
 
         return rank_main
 

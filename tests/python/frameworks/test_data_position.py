@@ -1,13 +1,8 @@
 """Where an Accelerate script's loaders go on after a resume."""
 
-import collections
-import itertools
 import random
-import types
-from pathlib import Path
 
 import datasets
-import numpy as np
 import pytest
 import torch
 from accelerate.utils import DataLoaderConfiguration
@@ -17,6 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from frameworks import Script, make_accelerator
 from loops import SAMPLES, Loop, Noisy, after, shuffled, streamed
 from ranks import logged, run
+from samplers import Balanced, ByName, Counting, Rebuilt
 
 STATEFUL = DataLoaderConfiguration(use_stateful_dataloader=True)
 
@@ -30,92 +26,6 @@ def resumable(buffer=0):
     stream = datasets.Dataset.from_dict({"index": range(SAMPLES)}).to_iterable_dataset()
     stream = stream.shuffle(seed=1, buffer_size=buffer) if buffer else stream
     return data.DataLoader(stream, batch_size=2, collate_fn=collate)
-
-
-class Counting(data.Sampler):
-    """Its order follows from the passes before, by a count and by a list that it keeps."""
-
-    def __init__(self):
-        self.passes, self.order = 0, list(range(SAMPLES))
-
-    def __len__(self):
-        return SAMPLES
-
-    def __iter__(self):
-        self.passes += 1
-        random.Random(self.passes).shuffle(self.order)
-        return iter(self.order)
-
-
-class ByName(data.Sampler):
-    """Its state is text, objects, a queue, and a sampler within it that has generators."""
-
-    def __init__(self):
-        self.files = [Path(str(index)) for index in range(SAMPLES)]
-        self.phase, self.recent = "first", collections.deque(maxlen=2)
-        self.inner = {"only": Drawing()}
-
-    def __len__(self):
-        return SAMPLES
-
-    def __iter__(self):
-        self.phase += "+"
-        self.recent.append((self.phase, frozenset(itertools.islice(self.inner["only"], 1))))
-        random.Random(str(self.recent)).shuffle(self.files)
-        return (int(file.name) for file in self.files)
-
-
-class Drawing:
-    def __init__(self):
-        self.generators = [np.random.default_rng(1), random.Random(2), torch.Generator()]
-
-    def __iter__(self):
-        first, second, third = self.generators
-        yield first.random() + second.random() + torch.rand((), generator=third).item()
-
-
-class Rebuilt(data.Sampler):
-    """It has a helper, a parameter and a table, and makes an inner sampler and a generator late."""
-
-    def __init__(self):
-        self.helper, self.rng = types.SimpleNamespace(passes=0), None
-        self.shift = torch.nn.Parameter(torch.zeros((), dtype=torch.int64), requires_grad=False)
-        self.table = np.array([(i, b"x") for i in range(SAMPLES)], [("index", int), ("tag", "S1")])
-        self.inner = data.SequentialSampler(range(SAMPLES))
-
-    def __len__(self):
-        return SAMPLES
-
-    def __iter__(self):
-        self.helper.passes += 1
-        self.shift += self.helper.passes
-        self.rng = np.random.default_rng(int(self.shift))
-        self.rng.shuffle(self.table)
-        self.inner = data.SequentialSampler(range(SAMPLES))
-        return (int(self.table["index"][place]) for place in self.inner)
-
-
-class Pool:
-    def __init__(self, indices):
-        self.indices, self.taken = list(indices), 0
-
-    def take(self):
-        self.taken += 1
-        return self.indices[self.taken % len(self.indices)]
-
-
-class Balanced(data.Sampler):
-    """It draws from helpers in a list, whose order changes too."""
-
-    def __init__(self):
-        self.pools = [Pool(range(7)), Pool(range(7, SAMPLES))]
-
-    def __len__(self):
-        return SAMPLES
-
-    def __iter__(self):
-        self.pools.reverse()
-        return (self.pools[place % 2].take() for place in range(SAMPLES))
 
 
 LOADERS = {
@@ -188,116 +98,6 @@ def test_a_loader_in_one_process_resumes_too(loader):
     assert run(1, lambda rank: list(resumed(rank))) == [
         [after(step, unbroken)[0] for step in (3, 10, 13)]
     ]
-
-
-def test_a_list_that_a_sampler_shares_stays_shared_and_the_scripts_settings_stay_its_own():
-    def loop(note):
-        sampler, settings = Counting(), {"note": note}
-        sampler.settings, order = settings, sampler.order
-        made = Loop("local", 0, loader=lambda: data.DataLoader(Noisy(), 2, sampler=sampler))
-        settings["steps"] = 12
-        return made, sampler, order, settings
-
-    def resume(_):
-        made, sampler, order, settings = loop("second")
-        made.accelerator.load_state("step-12")
-        assert sampler.order is order
-        assert sampler.settings is settings
-        return order != sorted(order), settings["note"]
-
-    run(1, lambda _: loop("first")[0].run_to(12, None, (12,)))
-    assert run(1, resume) == [(True, "second")]
-
-
-@pytest.mark.parametrize("is_lazy", [False, True])
-def test_weights_that_the_loop_gives_its_sampler_are_restored(is_lazy):
-    class Hard(Counting):
-        def __init__(self):
-            self.weights, self.generator = torch.ones(SAMPLES), torch.Generator()
-
-        def __iter__(self):
-            def draw():
-                return int(torch.multinomial(self.weights, 1, generator=self.generator))
-
-            draws = (draw() for _ in range(SAMPLES))
-            return draws if is_lazy else iter(list(draws))
-
-    def train(first):
-        accelerator, sampler, bare = make_accelerator("local"), Hard(), torch.nn.Linear(1, 1)
-        loader = data.DataLoader(range(SAMPLES), 4, sampler=sampler)
-        optimizer = torch.optim.SGD(bare.parameters())
-        _, optimizer, loader = accelerator.prepare(bare, optimizer, loader)
-        if first:
-            accelerator.load_state(f"step-{first}")
-        seen = []
-        while first + len(seen) < 3 * len(loader):
-            for indices in loader:
-                seen.append(indices.tolist())
-                optimizer.step()
-                sampler.weights[7 * (first + len(seen)) % SAMPLES] += 20
-                if not first and len(seen) in saves:
-                    accelerator.save_state(f"step-{len(seen)}")
-        return seen
-
-    saves = 3, SAMPLES // 4, SAMPLES // 4 + 5
-    [unbroken] = run(1, lambda _: train(0))
-    for first in saves:
-        assert run(1, lambda _, first=first: train(first)) == [unbroken[first:]], first
-
-
-class Pile:
-    def __init__(self):
-        self.taken = 0
-
-    def take(self):
-        self.taken += 1
-        return self.taken % SAMPLES
-
-
-class WithIterator(Counting):
-    def __init__(self):
-        self.indices = iter([7 * number % (SAMPLES - 1) for number in range(9 * SAMPLES)])
-
-    def __iter__(self):
-        return itertools.islice(self.indices, SAMPLES)
-
-
-class WithManyHelpers(Counting):
-    def __init__(self):
-        self.piles = [Pile() for _ in range(5000)]
-
-    def __iter__(self):
-        return (self.piles[-1 - number % 3].take() for number in range(SAMPLES))
-
-
-@pytest.mark.parametrize("sampler", [WithIterator, WithManyHelpers])
-def test_a_sampler_goes_on_from_a_running_iterator_and_from_thousands_of_helpers(sampler):
-    def loop():
-        return Loop("local", 0, loader=lambda: data.DataLoader(Noisy(), 2, sampler=sampler()))
-
-    def resumed(rank):
-        made = loop()
-        made.accelerator.load_state("step-12")
-        return made.run_to(24), logged
-
-    unbroken = run(1, lambda _: loop().run_to(24, None, (12,)))
-    assert run(1, resumed) == [(after(12, unbroken)[0], [])]
-
-
-def test_a_sampler_whose_place_cannot_be_stored_gets_a_warning():
-    class Endless(Counting):
-        def __init__(self):
-            self.indices = itertools.cycle(range(SAMPLES - 1))
-
-        def __iter__(self):
-            return itertools.islice(self.indices, SAMPLES)
-
-    def loop():
-        return Loop("local", 0, loader=lambda: data.DataLoader(Noisy(), 2, sampler=Endless()))
-
-    run(1, lambda _: loop().run_to(12, None, (12,)))
-    [[warning]] = run(1, lambda _: (loop().accelerator.load_state("step-12"), logged)[1])
-    assert "sampler.indices cannot be stored" in warning
 
 
 def test_a_stream_with_a_state_is_not_read_again_and_one_that_is_over_gives_nothing():

@@ -217,3 +217,14 @@ def train_and_save(ranks, strategy, **options):
             return job.held()
 
     return stitch(run(ranks, script))
+
+
+def resume_and_shrink(model, optimizer, last):
+    """Up to that step, which rank 0 saves. No weight's gradient depends on another, or on data."""
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=model, optimizer=optimizer)
+        for _ in range(keeper.load(), last):
+            sum(one.square().sum() for one in model.parameters()).backward()
+            optimizer.step(), optimizer.zero_grad()
+        if dist.get_rank() == 0:
+            keeper.save().wait()

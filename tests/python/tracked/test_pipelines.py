@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardkeep
 from ranks import error_of, launch, logged, manifest_of, run
-from training import assert_near, assert_same, seeded, under
+from training import assert_near, assert_same, resume_and_shrink, seeded, under
 
 LAYERS = 8
 MICROBATCHES = 4
@@ -460,13 +460,7 @@ def test_zero_redundancy_over_some_ranks_resumes_in_one_process(stages):
                 options = {"optimizer_class": kind, "process_group": group}
                 kind = ZeroRedundancyOptimizer
             optimizer = kind(list(model.parameters()), lr=0.01, **options)
-            with shardkeep.Keeper() as keeper:
-                keeper.track(model=model, optimizer=optimizer)
-                for _ in range(keeper.load(), last):
-                    sum(one.square().sum() for one in model.parameters()).backward()
-                    optimizer.step(), optimizer.zero_grad()
-                if rank == 0:
-                    keeper.save().wait()
+            resume_and_shrink(model, optimizer, last)
 
         return rank_main
 
