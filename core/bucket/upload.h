@@ -1,14 +1,32 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
+#include <semaphore>
 #include <string>
 
 #include "bucket/store_plugin.h"
+#include "system/memory.h"
 
 namespace shardkeep {
 
-// It takes its bytes in order, and has several parts under way, in at most 88 MiB. The connection
-// outlives it.
-std::unique_ptr<OutputFile> make_upload(Connection& connection, std::string key);
+// Files on their way into buckets. Together they have ten parts under way, in 88 MiB that are kept
+// for the next. Thread-safe.
+class Uploads {
+ public:
+  // It takes its bytes in order. This and the connection outlive it.
+  std::unique_ptr<OutputFile> create(Connection& connection, std::string key);
+
+ private:
+  class Output;
+  static constexpr int kPartsUnderWay = 10;
+
+  Blocks take_buffer();
+  void give_back(Blocks buffer);
+
+  std::counting_semaphore<kPartsUnderWay> turns_{kPartsUnderWay};
+  std::mutex mutex_;
+  std::vector<Blocks> buffers_;
+};
 
 }  // namespace shardkeep

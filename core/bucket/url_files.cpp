@@ -3,7 +3,6 @@
 #include <set>
 
 #include "base/thread.h"
-#include "bucket/upload.h"
 #include "format/names.h"
 #include "io/file_system.h"
 
@@ -121,7 +120,7 @@ std::unique_ptr<InputFile> UrlFiles::open_known(const Path& path, const FileStat
 
 std::unique_ptr<OutputFile> UrlFiles::create(const Path& path) {
   const Url url(path);
-  return make_upload(connect(url), url.key);
+  return uploads_.create(connect(url), url.key);
 }
 
 void UrlFiles::remove_file(const Path& path) {

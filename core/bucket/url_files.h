@@ -8,6 +8,7 @@
 #include "bucket/bucket.h"
 #include "bucket/download.h"
 #include "bucket/store_plugin.h"
+#include "bucket/upload.h"
 
 namespace shardkeep {
 
@@ -55,6 +56,7 @@ class UrlFiles final : public Bucket {
   std::map<std::string, Connection> connections_;  // by origin
   std::map<std::string, bool> conditional_;        // likewise
   Downloads downloads_;
+  Uploads uploads_;
 };
 
 }  // namespace shardkeep

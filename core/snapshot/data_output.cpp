@@ -8,6 +8,7 @@ namespace {
 
 // A reader fetches such a file whole.
 constexpr std::size_t kMostBytesOfSums = 4 << 20;
+constexpr std::size_t kMostEndings = 2;
 
 }  // namespace
 
@@ -59,22 +60,27 @@ void DataOutput::append(std::span<const std::byte> run) {
   current_->output.value().append(run.data(), run.size());
 }
 
-const FileRecord& DataOutput::end() {
-  const std::unique_ptr<Current> file = std::move(current_);
-  const std::size_t place = records_.size() - 1;
-  FileRecord& record = records_[place];
-  file->output.value().finish();
+void DataOutput::end() {
+  std::unique_ptr<Current> file = std::move(current_);
+  FileRecord& record = records_.back();
   record.checksum = file->sum.text();
-  if (!file->chunks) return record;
+  if (!file->chunks) return file->output.value().finish();
   file->chunks->describe_header(record);
   record.chunks = data_file_name(target_.id, rank_, fmt::format("chunks{}", files_of_sums_));
   unwritten_bytes_ += (unwritten_sums_[record.name] = encode_sums(file->chunks->sums())).size();
-  if (file->is_frozen) {
-    now_known_[record.name] = {files_->open(target_.directory / record.name)->stamp(),
-                               file->chunks->sums()};
-  }
+  if (file->is_frozen) now_known_[record.name].sums = file->chunks->sums();
+  await_endings(kMostEndings - 1);
+  endings_.push_back(
+      std::async(std::launch::async, [file = std::move(file)] { file->output.value().finish(); }));
   if (unwritten_bytes_ >= kMostBytesOfSums) write_sums();
-  return records_[place];
+}
+
+void DataOutput::await_endings(std::size_t most_left) {
+  while (endings_.size() > most_left) {
+    std::future<void> oldest = std::move(endings_.front());
+    endings_.pop_front();
+    oldest.get();
+  }
 }
 
 void DataOutput::write_sums() {
@@ -91,6 +97,9 @@ void DataOutput::write_sums() {
 
 std::vector<FileRecord> DataOutput::finish() {
   if (!unwritten_sums_.empty()) write_sums();
+  await_endings(0);
+  for (auto& [name, file] : now_known_)
+    file.stamp = files_->open(target_.directory / name)->stamp();
   if (known_ != nullptr) *known_ = std::move(now_known_);
   return std::move(records_);
 }

@@ -1,7 +1,9 @@
 // One rank's data files on their way into a store, and their records for the manifest.
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <future>
 #include <map>
 #include <optional>
 #include <span>
@@ -34,14 +36,15 @@ class DataOutput {
       const std::string& part, bool is_own, std::uint64_t bytes,
       std::function<void()> on_progress = [] {});
   void append(std::span<const std::byte> run);
-  // The file is then durable.
-  const FileRecord& end();
+  void end();
 
+  // The files are then durable.
   std::vector<FileRecord> finish();
 
  private:
   LinkingOutput::Matches compare_with(const std::string& earlier_name);
   void write_sums();
+  void await_endings(std::size_t most_left);
 
   Files* files_;
   int rank_;
@@ -62,6 +65,8 @@ class DataOutput {
     std::optional<LinkingOutput> output;
   };
   std::unique_ptr<Current> current_;
+  // In a bucket a file ends while the next begins, or the line would be idle in between.
+  std::deque<std::future<void>> endings_;
 };
 
 }  // namespace shardkeep

@@ -3,6 +3,7 @@
 #include <aws/common/uri.h>
 #include <aws/http/connection.h>
 #include <aws/http/request_response.h>
+#include <aws/io/channel.h>
 #include <aws/io/channel_bootstrap.h>
 #include <aws/io/event_loop.h>
 #include <aws/io/host_resolver.h>
@@ -25,7 +26,8 @@ namespace {
 
 constexpr std::uint16_t kMostThreads = 4;
 constexpr std::uint32_t kConnections = 32;
-constexpr std::uint64_t kLargestRead = 16 << 20;  // which then takes one request
+constexpr std::uint64_t kLargestRead = 16 << 20;     // which then takes one request
+constexpr std::size_t kSocketCallBytes = 256 << 10;  // by default 16 KiB, which costs more calls
 constexpr int kOwnAttempts = 4;
 constexpr int kTimeoutsPerRequest = 5;
 
@@ -118,6 +120,7 @@ void start_runtime() {
   static std::once_flag started;
   // It is never cleaned up, which is what crashes AWS's C++ SDK at exit.
   std::call_once(started, [] {
+    g_aws_channel_max_fragment_size = kSocketCallBytes;
     aws_s3_library_init(allocator());
     // Each of its threads joins the one that ended before it, which in a child would be the
     // parent's.

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import secrets
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -128,8 +129,9 @@ class Bucket:
 class Proxy:
     """A process of its own, which the test and its ranks steer through shared memory."""
 
-    def __init__(self, server_port):
-        self.server_port = server_port
+    def __init__(self, server_port, certificate=None):
+        """With a file that has a certificate and its key, it speaks TLS."""
+        self.server_port, self._certificate = server_port, certificate
         self.requests, self.uploaded, self.fetched = (_fork.Value("q") for _ in range(3))
         self.fault, self.first, self.last = (_fork.RawValue("q") for _ in range(3))
         self.delay = _fork.RawValue("d")
@@ -140,6 +142,10 @@ class Proxy:
     def __enter__(self):
         listener = _Listener(("127.0.0.1", 0), _Handler)
         listener.proxy, self.port = self, listener.server_port
+        if self._certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self._certificate)
+            listener.socket = context.wrap_socket(listener.socket, server_side=True)
         self._process = _fork.Process(target=listener.serve_forever)
         self._process.start()
         listener.socket.close()
