@@ -251,6 +251,7 @@ class PosixFileSystem final : public FileSystem {
   }
 
   void remove(const Path& path) override {
+    if (::unlink(path.c_str()) == 0) return;  // which needs no descriptor
     std::error_code error;
     // Another rank may still be creating a file in the tree, or be removing it too.
     for (int pass = 0; pass < kRemovalPasses; ++pass) {

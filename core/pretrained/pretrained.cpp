@@ -21,18 +21,22 @@ void for_each_run(const Box& box, const std::function<void(const Box&)>& visit) 
 
 }  // namespace
 
+bool has_model_files(Files& files, const Path& directory) {
+  const Names names = files.list(directory);
+  return std::ranges::any_of(kWeightStems, [&](std::string_view stem) {
+    return !is_adapter_stem(stem) && (std::ranges::binary_search(names, single_file_name(stem)) ||
+                                      std::ranges::binary_search(names, index_file_name(stem)));
+  });
+}
+
 bool is_pretrained(Files& files, const Path& path) {
   if (files.status(path / kManifestName)) return false;
   const std::optional<FileStatus> status = files.status(path);
-  if (!status || !status->is_directory) return false;
-  const Names names = files.list(path);
-  const auto has_weights = [&](std::string_view stem) {
-    return !is_adapter_stem(stem) && (std::ranges::binary_search(names, single_file_name(stem)) ||
-                                      std::ranges::binary_search(names, index_file_name(stem)));
-  };
+  if (!status) return false;
+  const std::string name = path.filename();
+  if (!status->is_directory) return is_weight_set_name(name) && !is_data_file_name(name);
   Catalog catalog(files);
-  return std::ranges::any_of(kWeightStems, has_weights) && !catalog.look_at(path) &&
-         !catalog.has_any(path);
+  return has_model_files(files, path) && !catalog.look_at(path) && !catalog.has_any(path);
 }
 
 Pretrained::Pretrained(WeightSet set, std::string object, Files& files)

@@ -86,11 +86,10 @@ void keep_milestones(std::vector<Prunable>& all, std::int64_t every_steps) {
 }
 
 // A copy that was still on its way in when a load passed over it lacks some bytes, or none any
-// more. One that lacks some and is of a job that this one has resumed is taken for that job's own.
-bool may_be_a_copy(Files& files, const Path& path, const Ancestry& ancestry) {
+// more.
+bool may_be_a_copy(Files& files, const Path& path) {
   Checkpoint checkpoint(files, path);
   if (checkpoint.verify().empty()) return true;
-  if (ancestry.clocks().contains(checkpoint.manifest().moment.job)) return false;
   const auto lacks = [&](const std::string& name, std::uint64_t bytes) {
     const std::optional<FileStatus> status = find_listed(files, path, name);
     return !status || status->size < bytes;
@@ -132,7 +131,7 @@ void prune(Store& store, Catalog& catalog, const Path& saved, const Ancestry& an
   for (const Prunable& one : all) {
     if (one.stays) continue;
     failure.attempt([&] {
-      if (one.is_in_doubt && may_be_a_copy(files, one.listing.path, ancestry)) {
+      if (one.is_in_doubt && may_be_a_copy(files, one.listing.path)) {
         return catalog.forget_damage(one.listing.id);
       }
       store.remove(one.listing, retention.takes_foreign_files);

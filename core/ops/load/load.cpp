@@ -72,6 +72,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     restore(*choice_.checkpoint, objects,
             {manifest.step, manifest.ranks, rounds_.rank() % manifest.ranks});
   });
+  if (rounds_.rank() == 0 && path && only && !resumes) warn_of_model_beside(*path);
   if (rounds_.rank() == 0) note_descent(resumes, is_found ? found.is_named : choice_.is_named);
   found.is_named = true;
   if (Checkpoint* const checkpoint = choice_.checkpoint.get()) {
@@ -130,6 +131,16 @@ bool Load::restore_pretrained(const std::optional<Path>& path, const std::option
   Pretrained source(std::move(set), wanted[0].name, job_.files);
   restore(source, {{wanted[0].name, SK_KIND_MODEL, "pretrained"}}, {0, 1, 0});
   return true;
+}
+
+// Trainer's output_dir has both, and from_pretrained would take the other.
+void Load::warn_of_model_beside(const Path& path) {
+  if (!choice_.checkpoint || choice_.is_named) return;
+  if (!has_model_files(job_.files, job_.home.locate(path))) return;
+  rounds_.trainer().log(
+      SK_LOG_WARNING,
+      fmt::format("{} stands for {}; for the safetensors beside that, name their file or index",
+                  path.string(), choice_.checkpoint->path().filename().string()));
 }
 
 void Load::note_descent(bool resumes, bool is_named) {

@@ -1,5 +1,6 @@
 """Sharding by hand, as in Megatron: plain tensors that are declared to be boxes of global ones."""
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import shardkeep
 from ranks import error_of, logged, run
@@ -55,11 +57,16 @@ class Layer(nn.Module):
             declare_shard(one, (EXPERTS, 2, 3), (first + number, 0, 0), name="stacked")
 
 
-def train(parts, steps, saver=0):
+def train(parts, steps, saver=0, cuts_further=False):
     """Each element's gradient depends on that element alone, so all layouts agree in every bit."""
 
     def script(rank):
         model = Layer(rank % parts, parts, scale=0.0 if Path("checkpoints").exists() else 1.0)
+        if cuts_further:
+            fully_shard(
+                model,
+                mesh=dist.init_device_mesh("cpu", (2, parts), mesh_dim_names=("dp", "tp"))["dp"],
+            )
         optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=False)
         with shardkeep.Keeper() as keeper:
             keeper.track(model=model, optimizer=optimizer)
@@ -93,6 +100,50 @@ def test_weights_and_moments_follow_their_boxes_to_any_layout():
     for steps, (ranks, parts) in enumerate([(2, 2), (4, 4), (1, 1), (4, 2), (2, 2)], 1):
         run(ranks, train(parts, steps, saver=ranks - 1))
         torch.testing.assert_close(shardkeep.read("checkpoints"), twin(steps), rtol=1e-6, atol=0)
+
+
+def test_fsdp2_may_cut_declared_weights_further():
+    for steps, (ranks, parts) in enumerate([(4, 2), (1, 1), (4, 2), (4, 4)], 1):
+        run(ranks, train(parts, steps, cuts_further=ranks == 2 * parts))
+        torch.testing.assert_close(shardkeep.read("checkpoints"), twin(steps), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_deep_copy_of_a_declared_model_or_a_stage_is_saved_whole(is_wrapped):
+    def copy_of(model):
+        return torch.optim.swa_utils.AveragedModel(model) if is_wrapped else copy.deepcopy(model)
+
+    def script(rank):
+        model, part = Layer(rank, 2), nn.Sequential(seeded(lambda: nn.Linear(2, 2), rank))
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, part=shardkeep.stage(part, {"0": str(rank)}))
+            keeper.track(of_model=copy_of(model), of_part=copy_of(part))
+            if rank == 1:
+                keeper.save().wait()
+            dist.barrier()
+
+    run(2, script)
+    saved = shardkeep.read("checkpoints")
+    for name in ("model", "part"):
+        copied = {k.removeprefix("module."): one for k, one in under(f"of_{name}", saved).items()}
+        copied.pop("n_averaged", None)
+        assert_same(copied, under(name, saved))
+
+
+def test_a_declared_buffer_stays_so_when_the_script_replaces_it():
+    def script(rank):
+        model = nn.Module()
+        model.register_buffer("count", declare_shard(torch.zeros(2), (4,), (2 * rank,)))
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model)
+            model.count = model.count + rank + 1
+            keeper.mark()
+            if rank == 0:
+                keeper.save().wait()
+            dist.barrier()
+
+    run(2, script)
+    assert shardkeep.read("checkpoints")["model/count"].tolist() == [1, 1, 2, 2]
 
 
 def test_a_whole_copy_has_every_expert_unless_no_class_has_the_global_tensors():

@@ -13,7 +13,7 @@ from layouts import llama, qwen_moe, ranks_for, sharded_at_load, sizes_in, token
 from ranks import logged, run
 from shardkeep.accelerate import Accelerator
 from shardkeep.transformers import Trainer
-from trainers import losses_of, weights_in
+from trainers import losses_of, make_trainer, weights_in
 from training import assert_near, assert_same, seeded, under
 
 ROWS = [{"input_ids": row, "labels": row} for step in range(8) for row in tokens(step)]
@@ -122,6 +122,7 @@ def test_a_pipeline_of_transformers_own_is_gathered_and_exported_whole():
         {"tp_size": 2},
         slow({"dp_replicate_size": 2, "dp_shard_size": 2}),
         slow({"dp_shard_size": 2, "cp_size": 2}),
+        slow({"dp_replicate_size": 2, "dp_shard_size": 2, "cp_size": 2}),
     ],
     ids=str,
 )
@@ -162,3 +163,20 @@ def test_accelerator_saves_from_one_rank_and_resumes_under_a_parallelism_config(
     assert_same(script(0), stock)
     assert_same(script(1), stock)
     assert_same(weights_in("out"), under("model", shardkeep.read("saved")))
+
+
+@pytest.mark.variant
+def test_trainer_resumes_under_a_parallelism_config():
+    def train(make, source=None, **options):
+        def rank_main(rank):
+            config = accelerate.ParallelismConfig(dp_replicate_size=2, dp_shard_size=2)
+            trainer = make_trainer("fsdp2", make, max_steps=3, parallelism_config=config, **options)
+            trainer.train(source)
+            assert trainer.model.lm_head.weight.device_mesh.shape == (2, 2)
+            return losses_of(trainer)
+
+        return run(4, rank_main, deadline=120)[0]
+
+    stock = train(transformers.Trainer, save_strategy="no")
+    assert train(Trainer) == stock
+    assert train(Trainer, "run/checkpoint-1", output_dir="again") == stock

@@ -256,3 +256,14 @@ def test_stages_that_are_numbered_from_0_export_all_layers(has_whole_config):
     run(2, script)
     assert_same(load_file("out/model.safetensors"), whole.state_dict())
     assert Path("out/config.json").exists() == has_whole_config
+
+
+def test_the_model_beside_a_runs_checkpoints_is_pointed_out_and_loads_by_its_files_name(caplog):
+    final, earlier = seeded(llama), seeded(llama, 1)
+    with shardkeep.Keeper({"checkpoint": {"dir": "hf"}}) as keeper:
+        keeper.track(model=earlier)
+        keeper.save()
+    final.save_pretrained("hf")
+    assert_same(load(llama()).state_dict(), earlier.state_dict())
+    assert "hf stands for checkpoint-0; for the safetensors beside that" in caplog.text
+    assert_same(load(llama(), "hf/model.safetensors").state_dict(), final.state_dict())

@@ -214,3 +214,28 @@ def test_a_buffer_that_is_a_conjugate_or_negated_view_is_loaded_in_place(view):
     move(saved, fresh)
     assert fresh.waves is buffer
     assert torch.equal(buffer, saved.waves)
+
+
+@pytest.mark.parametrize("garbage", [0.0, 3e-12])
+def test_a_librarys_scale_that_to_empty_has_lost_is_restored(garbage):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
+    saved, fresh = (
+        transformers.Gemma3TextModel(transformers.Gemma3TextConfig(**sizes)) for _ in "ab"
+    )
+    fresh.embed_tokens.embed_scale.fill_(garbage)
+    move(saved, fresh)
+    assert fresh.embed_tokens.embed_scale == 4
+
+
+def test_a_buffer_that_only_a_fresh_start_fills_is_restored():
+    def start():
+        job = Job("local")
+        job.bare.register_buffer("table", torch.zeros(3), persistent=False)
+        with job.keeper() as keeper:
+            if keeper.load() == 0:
+                job.bare.table += torch.arange(3)
+            job.train(2)
+            keeper.save()
+        return job.bare.table.tolist()
+
+    assert start() == start() == start() == [0, 1, 2]

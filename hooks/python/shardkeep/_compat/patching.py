@@ -43,6 +43,7 @@ PATCHES = {
         f"{_FSDP2}._fsdp_param:FSDPParam.reset_sharded_param",
         f"{_FSDP2}._fsdp_param_group:FSDPParamGroup._to_sharded",
     ],
+    "declare_shard": [f"{_FSDP2}._fsdp_param:FSDPParam._init_sharded_param"],
     "DeepSpeed": [
         "deepspeed.runtime.engine:DeepSpeedEngine._take_model_step",
         "deepspeed.runtime.engine:DeepSpeedEngine._backward_epilogue",

@@ -34,15 +34,15 @@ def locals_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    if not isinstance(tensor, DTensor):
-        return declared.is_declared(tensor)
+    if (is_declared := declared.is_declared(tensor)) or not isinstance(tensor, DTensor):
+        return is_declared
     is_everywhere = _has_all_ranks(tensor.device_mesh._get_root_mesh())
     return not (is_everywhere and all(one.is_replicate() for one in tensor.placements))
 
 
 def is_cut(tensor: torch.Tensor) -> bool:
     """Whether it is sharded, and not just held whole by only some ranks."""
-    return is_sharded(tensor) and not declared.is_whole(tensor)
+    return is_sharded(tensor) and (isinstance(tensor, DTensor) or not declared.is_whole(tensor))
 
 
 def is_on_submesh(tensor: torch.Tensor) -> bool:
@@ -56,6 +56,13 @@ def shard_of(name: str, tensor: torch.Tensor) -> Shard | None:
         return None
     if not isinstance(tensor, DTensor):
         return declared.shard_of(name, tensor)
+    shard = _placed_shard(name, tensor)
+    if declared.is_declared(tensor):
+        return declared.shard_of(name, tensor, Piece(tensor._local_tensor, shard))
+    return shard
+
+
+def _placed_shard(name: str, tensor: DTensor) -> Shard:
     mesh, local = tensor.device_mesh, tensor._local_tensor
     coordinate = mesh.get_coordinate()
     if coordinate is None:
@@ -134,7 +141,7 @@ def _chunk(runs: Runs, place: int, count: int) -> Runs:
 def _in_order(cuts: tuple[tuple[Any, int, int], ...]) -> list[tuple[Any, int, int, int]]:
     """Each also with the number of strips, of each of which a rank gets a chunk."""
     first: list[tuple[Any, int, int, int]] = []
-    last = first.copy()
+    last: list[tuple[Any, int, int, int]] = []
     for index, (placement, place, count) in enumerate(cuts):
         if type(placement) is dt.Shard or placement.is_replicate():
             first.append((placement, place, count, 1))

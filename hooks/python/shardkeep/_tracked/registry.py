@@ -1,6 +1,7 @@
 """A keeper's tracked objects, and what concerns several of them."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -114,6 +115,8 @@ class Registry:
         if not stepped.has_stepped:
             stepped.has_stepped = True
             self._note_ties()  # a script may tie weights after it has prepared the model
+            for model in self._models if self.steps_seen == 1 else ():
+                model.notes.note_late_constants(model.structure)
             stepped.note_dtypes()
             stepped.warn_if_it_trains_nothing()
         self.buckets.after_step()
@@ -168,6 +171,9 @@ class Registry:
         under_zero = {p for one in self.optimizers() if one.is_zero for p in one.parameters()}
         for model in self.models():
             model.is_found_split = self.is_found_split
+        for copy, original in itertools.permutations(self.models(), 2):
+            copy.follow(original)
+        for model in self.models():
             model.buffer_copies.policy = self.copy_policy
             weights = model.look().weights.values()
             model.has_zero_optimizer = any(weight.tensor() in under_zero for weight in weights)

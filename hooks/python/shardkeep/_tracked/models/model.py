@@ -56,6 +56,7 @@ class TrackedModel(Tracked):
     ) -> None:
         super().__init__(name)
         self._stage = stage
+        self._is_placed = stage is not None  # its names in the whole are known
         self.is_found_split: Callable[[str], bool] = lambda name: False  # by core
         self.may_be_on_meta = False  # until a load
         self._is_fixed = is_fixed
@@ -90,10 +91,26 @@ class TrackedModel(Tracked):
         if is_now_split:
             self._stage = Stage(self.module)
         if is_now_split or not self.structure.is_current():
-            self.structure = ModelStructure(self.name, self.module, self._around, self._stage)
-            self._memo = DescriptionMemo()
-            self.layouts, self._moving_extras = LayoutFinder(self.name), None
+            self.structure.declare_again()
+            self._look_anew()
         return self.structure
+
+    def _look_anew(self) -> None:
+        self.structure = ModelStructure(self.name, self.module, self._around, self._stage)
+        self._memo = DescriptionMemo()
+        self.layouts, self._moving_extras = LayoutFinder(self.name), None
+
+    def follow(self, original: "TrackedModel") -> None:
+        """If it has a copy of that split model, as an EMA has, it is split in the same way."""
+        theirs, own = original.look(), self.look()
+        if self._is_placed or own.declarations or not theirs.is_split:
+            return
+        if (prefix := theirs.find_copy_in(own)) is None:
+            return
+        self._is_placed = True
+        theirs.declare_in(own, prefix)
+        self._stage = theirs.stage._moved(self.module, prefix)
+        self._look_anew()
 
     def keep(self) -> tuple[KeptBuffers, dict[str, Any]]:
         structure, buffers = self.structure, _NO_BUFFERS
@@ -268,7 +285,8 @@ class TrackedModel(Tracked):
         return self._start(self.structure).distributed_type
 
     def _is_frozen(self, weight: Weight) -> bool:
-        return self._is_fixed or not weight.tensor().requires_grad
+        is_still = self._is_fixed or not weight.tensor().requires_grad
+        return is_still and weight.identity() not in self.structure.replaced_by_adapters
 
     def _find_layout(self, structure: ModelStructure) -> Layout | None:
         whole = self._whole_of(structure) if structure.is_split else structure

@@ -28,6 +28,14 @@ class Stage:
         name = renamed(key, self._names)
         return key if name is None else name
 
+    def _moved(self, module: nn.Module, prefix: str) -> "Stage":
+        """For a module that has a copy of this one under that prefix."""
+        names, tied = (
+            {(prefix + key).rstrip("."): (prefix + name).rstrip(".") for key, name in some.items()}
+            for some in (self._names, self._tied)
+        )
+        return Stage(module, names, tied)
+
 
 def renamed(key: str, paths: Mapping[str, str]) -> str | None:
     """The longest of the paths that it begins with counts."""

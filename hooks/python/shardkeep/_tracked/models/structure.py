@@ -62,6 +62,9 @@ class ModelStructure:
         }
         tensors = {key: weight.tensor() for key, weight in self.weights.items()}
         self.is_split = bool(stage) or any(map(declared.is_declared, tensors.values()))
+        self.declarations = {
+            k: d for k, one in tensors.items() if (d := declared.declaration_of(one))
+        }
         self.stage = stage or Stage(root)
         self.declared_names = {k: n for k, one in tensors.items() if (n := declared.name_of(one))}
         self._moved_modules = naming.moved_modules(self.declared_names)
@@ -85,6 +88,32 @@ class ModelStructure:
             and _signature_of(self._with_wrappers) == self._signature
             and list(map(id, self.tensors())) == self._identities
         )
+
+    def declare_again(self) -> None:
+        """Those that the script has put in the place of declared ones, as with `x = x + 1`."""
+        for key, declaration in self.declarations.items():
+            declared.pass_on(declaration, self.weights[key].tensor())
+
+    def find_copy_in(self, other: "ModelStructure") -> str | None:
+        """The prefix of a module there that is built as this model is, as a deep copy would be."""
+        kind = wrappers.bare_class(self.modules[0])
+        shapes = self._shapes_under("")
+        found = (key for key, one in other.by_prefix.items() if wrappers.bare_class(one) is kind)
+        return next((key for key in found if other._shapes_under(key) == shapes), None)
+
+    def declare_in(self, other: "ModelStructure", prefix: str) -> None:
+        for key, declaration in self.declarations.items():
+            shape, attributes = declaration
+            name = attributes["global_name"]
+            moved = shape, attributes | {"global_name": name and prefix + name}
+            declared.pass_on(moved, other._getter_of(prefix + key)())
+
+    def _getter_of(self, key: str) -> Getter:
+        return self.weights[key].tensor if key in self.weights else self.buffers[key]
+
+    def _shapes_under(self, prefix: str) -> dict[str, torch.Size | None]:
+        tensors = {key: self._getter_of(key)() for key in self.keys if key.startswith(prefix)}
+        return {k.removeprefix(prefix): None if is_lazy(t) else t.shape for k, t in tensors.items()}
 
     def name_of(self, key: str) -> str:
         """A whole weight that is declared under another name takes its module's others along."""
@@ -135,6 +164,11 @@ class ModelStructure:
 
     def buffer_dtypes(self) -> dict[str, torch.dtype]:
         return next(filter(None, (engine.buffer_dtypes() for engine in self.engines)), {})
+
+    @functools.cached_property
+    def replaced_by_adapters(self) -> set[Hashable]:
+        """PEFT keeps the module that it trains a copy of, which in a new head is random."""
+        return {one.identity() for key, one in self.weights.items() if ".original_module." in key}
 
     def stored_keys(self, prefix: str = "") -> list[str]:
         """Of the weights under a module, in order and each once."""

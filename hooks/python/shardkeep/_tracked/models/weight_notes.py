@@ -16,6 +16,7 @@ from shardkeep._ffi.abi import Spread
 from shardkeep._tracked.base import Loading
 from shardkeep._tracked.changes.samples import sample_places
 from shardkeep._tracked.export.adapters import configs_of
+from shardkeep._tracked.export.configs import library_of
 from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep._tracked.models.ties import Ties
 from shardkeep._tree.leaves import name_in_torch
@@ -42,6 +43,17 @@ class WeightNotes:
             for key, buffer in structure.unsaved_buffers().items()
             if _can_be_sampled(buffer)
         }
+
+    def note_late_constants(self, structure: ModelStructure) -> None:
+        """After the first step: those that the script filled only once it had found no checkpoint.
+
+        They may also be caches, so they count only where they look uninitialised.
+        """
+        early = self._constants
+        self._note_constants(structure)
+        for key, (identity, version, sample) in self._constants.items():
+            if key not in early or early[key][:2] != (identity, version) or "late" in early[key][2]:
+                sample["late"] = True
 
     def add_to(
         self, description: Description, structure: ModelStructure, trained: list[bool]
@@ -86,7 +98,9 @@ class WeightNotes:
             k for k, one in structure.unsaved_buffers().items() if one.is_meta and k not in known
         ]
         keys += [
-            key for key, _, note in self._uninitialised(offer, structure) if "bytes" not in note
+            key
+            for key, _, note in self._uninitialised(offer, structure)
+            if not note.keys() & {"bytes", "late"}
         ]
         if keys:
             raise MismatchError(
@@ -95,9 +109,20 @@ class WeightNotes:
                 f"load: {list_some(keys)}"
             )
 
+    def _find_changed(self, offer: Offer, structure: ModelStructure) -> dict[str, dict[str, Any]]:
+        """The notes of the non-persistent buffers that have other values than at the save."""
+        notes = self._stored(offer).get("buffers", {})
+        buffers = structure.unsaved_buffers() if notes else {}
+        return {
+            key: note
+            for key, note in notes.items()
+            if key in buffers and _can_be_sampled(buffers[key])
+            if _differ(note, _sample(buffers[key]))
+        }
+
     def restore_buffers(self, offer: Offer, structure: ModelStructure) -> None:
         """Those that to_empty() has left uninitialised."""
-        lost = self._uninitialised(offer, structure)
+        lost = [one for one in self._uninitialised(offer, structure) if "bytes" in one[2]]
         for _, buffer, note in lost:
             content = bytearray(base64.b64decode(note["bytes"]))
             stored = torch.frombuffer(content, dtype=getattr(torch, note["dtype"]))
@@ -114,15 +139,11 @@ class WeightNotes:
     def _uninitialised(
         self, offer: Offer, structure: ModelStructure
     ) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
-        notes = self._stored(offer).get("buffers", {})
-        buffers = structure.unsaved_buffers() if notes else {}
-        return [
-            (key, buffers[key], note)
-            for key, note in notes.items()
-            if key in buffers and _can_be_sampled(buffers[key])
-            if _differ(note, now := _sample(buffers[key]))
-            if _is_new_memory(buffers[key], now["values"], note["values"])
-        ]
+        changed = self._find_changed(offer, structure)
+        buffers = structure.unsaved_buffers() if changed else {}
+        has_settings = library_of(structure.modules[0]) is None
+        found = ((key, buffers[key], note) for key, note in changed.items())
+        return [one for one in found if _is_new_memory(*one[1:], has_settings)]
 
     def warn_of_differences(
         self, offer: Offer, structure: ModelStructure, loading: Loading
@@ -132,19 +153,14 @@ class WeightNotes:
         self.ties.warn_of_lost(self._name, stored)
         if "ties" in notes:
             self.ties.warn_of_new(self._name, stored, loading.includes)
-        self._warn_of_other_buffers(notes.get("buffers", {}), structure)
+        self._warn_of_other_buffers(offer, structure)
         self._warn_of_other_scales(notes.get("scales", {}), structure)
         if loading.group_pairs and "frozen" in notes:  # an optimizer is loaded too
             self._warn_of_other_frozen_weights(set(notes["frozen"]), structure)
 
-    def _warn_of_other_buffers(self, stored: dict[str, Any], structure: ModelStructure) -> None:
-        buffers = structure.unsaved_buffers() if stored else {}
-        keys = [
-            key
-            for key, sample in stored.items()
-            if key in buffers and _can_be_sampled(buffers[key])
-            if _differ(sample, _sample(buffers[key]))
-        ]
+    def _warn_of_other_buffers(self, offer: Offer, structure: ModelStructure) -> None:
+        keys = {k for k, note in self._find_changed(offer, structure).items() if "late" not in note}
+        keys.update(key for key, _, _ in self._uninitialised(offer, structure))
         if keys:
             logger.warning(
                 "'%s' has non-persistent buffers with other values than when it was saved: %s. If "
@@ -211,17 +227,19 @@ def _sample(buffer: torch.Tensor) -> dict[str, Any]:
     return note
 
 
-def _is_new_memory(buffer: torch.Tensor, now: list[Any], saved: list[Any]) -> bool:
-    """That has zeros, or bits that are no sensible numbers. A single zero is a setting."""
+def _is_new_memory(buffer: torch.Tensor, note: dict[str, Any], has_settings: bool) -> bool:
+    """That has zeros, or bits that are no sensible numbers. A single zero may be a setting."""
+    now, saved = _sample(buffer)["values"], note["values"]
 
     def is_odd(number: float | None) -> bool:
         return number is None or not (number == 0 or 1e-25 < abs(number) < 1e12)
 
     if any(one and abs(one) <= 1e-25 for one in saved):
         return False  # it is scratch space, and was as empty then
-    is_zero = buffer.numel() > 1 and set(now) == {0} and not buffer.any()
+    is_zero = (buffer.numel() > 1 or not has_settings) and set(now) == {0} and not buffer.any()
     return is_zero or any(
-        is_odd(new) and not is_odd(old) for new, old in zip(now, saved, strict=True)
+        (is_odd(new) and not is_odd(old)) or (new and old and not 1e-8 < abs(new / old) < 1e8)
+        for new, old in zip(now, saved, strict=True)
     )
 
 

@@ -11,12 +11,12 @@ from shardkeep import _tree
 from shardkeep._core import subclasses
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer, Stored
-from shardkeep._engines import dtensor
+from shardkeep._engines import declared, dtensor
 from shardkeep._engines.pieces import Piece, Stepped
 from shardkeep._ffi.abi import Flag, Spread
 from shardkeep._tracked.optimizers import flat_state
 from shardkeep._tree.leaves import name_in_torch
-from shardkeep.errors import MismatchError
+from shardkeep.errors import MismatchError, RefusedError
 
 
 def can_be_cut(optimizer: torch.optim.Optimizer, stepped: list[Stepped], states: list[Any]) -> bool:
@@ -120,6 +120,13 @@ def add_dtensor(
     if description.flags & Flag.BOUND_TO_LAYOUT and like is not None and like.shape == tensor.shape:
         description.add_tensor(name, dtensor.local_of(tensor), Spread.PRIVATE)
         return {"own_shard": True} | _tree.form_of(tensor, like)
+    if like is not None and declared.is_declared(like):
+        if tensor.dim() > 0 and tensor.shape != like.shape:
+            raise RefusedError(
+                f"{name} has another shape than its weight, which is both declared and a DTensor, "
+                "so its place in the whole is unknown. Use an elementwise optimizer"
+            )
+        declared.pass_on(declared.declaration_of(like), tensor)
     description.add_tensor(name, tensor, Spread.LOCAL)
     return {"sharded_dims": dtensor.sharded_dims(tensor)} | _tree.form_of(tensor, like)
 
@@ -208,8 +215,12 @@ class Placer:
         elif Stored(stored.dtype, tuple(like.shape)).fits(live) and type(live) is type(like):
             tensor = live
         else:
-            make = torch.zeros_like if shard and shard.boxes else torch.empty_like  # for padding
-            tensor = make(like, dtype=stored.dtype)
+            may_be_padded = self._shard and self._shard.boxes
+            tensor = (torch.zeros_like if may_be_padded else torch.empty_like)(
+                like, dtype=stored.dtype
+            )
+        if like is parameter and isinstance(like, DTensor):
+            declared.pass_on(declared.declaration_of(like), tensor)
         self._destination.add_piece(
             name, Piece(tensor, shard) if shard else dtensor.piece_of(name, tensor)
         )

@@ -73,7 +73,7 @@ def is_divided_otherwise(offer: Offer, layout: Layout, live: list[dict[str, Any]
     if len(stored) == len(live) or not all("params" in group for group in stored):
         return False
     there = _by_options((_options_of(group), group["params"]) for group in stored)
-    options = (repr({k: v for k, v in group.items() if "param" not in k}) for group in live)
+    options = (repr(group | {"params": None, "param_names": None}) for group in live)
     return there == _by_options(zip(options, layout.group_keys, strict=False))
 
 
@@ -98,8 +98,8 @@ def fitted(
     live = {key for keys in layout.group_keys for key in keys}
     held = {layout.key_in(one, key) for one in layout.models for key in one.structure.weights}
     # The check of the groups then names these.
-    others = [k for k in homes if k not in live and (k in held or not layout.is_split)]
-    others = [key for key in others if key not in stepped_by_others]
+    unstepped = (key for key in homes if key not in live and key not in stepped_by_others)
+    others = [key for key in unstepped if key in held or not layout.is_split]
     nearest = next((homes[key][0] for key in sorted(live) if key in homes), next(iter(parts)))
     groups, numbers = [], {}
     for number, keys in enumerate(layout.group_keys):
@@ -115,7 +115,8 @@ def fitted(
             numbers[number] = part.removeprefix(offer.name), place
         spare = parts[nearest]["param_groups"]
         source = found[0] if found else spare[min(number, len(spare) - 1)]
-        groups.append(source | {"params": [k for k in keys if k in homes] + others * (not number)})
+        added = others if number == 0 else []
+        groups.append(source | {"params": [key for key in keys if key in homes] + added})
     fit = copy.copy(offer)
     dtypes: dict[str | None, list[str]] = {}
     for key, (name, _, _) in homes.items():
