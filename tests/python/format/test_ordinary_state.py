@@ -1,14 +1,18 @@
 """State that torch.save takes comes back as it was, with no pickle."""
 
 import argparse
+import array
 import collections
 import dataclasses
 import datetime
 import decimal
 import enum
 import fractions
+import functools
 import io
+import os
 import random
+import re
 import subprocess
 import types
 import uuid
@@ -326,3 +330,57 @@ def test_an_optimizer_with_views_in_its_state_resumes_exactly(steps_before_the_l
         after = [state["both"] for state in resumed.optimizer.state.values()]
         assert all(old is new for old, new in zip(before, after, strict=False))
         assert resumed.train(3) == expected
+
+
+def test_rarer_values_of_python_numpy_and_torch_come_back():
+    ones = torch.ones(2, 3)
+    values = {
+        "python": [
+            slice(1, None, 2),
+            datetime.time(1, 2),
+            re.compile("a+", re.I),
+            array.array("h", [1]),
+        ],
+        "mappings": [collections.defaultdict(collections.deque, a=1), collections.UserDict(b=2)],
+        "records": np.array([(1.5, True)], [("seen", "f4"), ("done", "?")]),
+        "numpy": [np.array([[None], ["a"]]), np.array([b"ab"]), np.datetime64("2026-01-02")],
+        "kinds": [np.dtype(">f4"), torch.per_tensor_affine, torch.channels_last, torch.strided],
+        "result": ones.topk(1),
+        "quantized": [
+            torch.quantize_per_tensor(ones, 0.3, 1, torch.qint8),
+            torch.quantize_per_channel(
+                ones, torch.rand(3) + 0.1, torch.ones(3).long(), 1, torch.quint8
+            ),
+        ],
+    }
+    assert repr(round_trip(**values)) == repr(values)
+
+
+class WithUnit(torch.Tensor):
+    pass
+
+
+def test_a_subclass_of_tensor_keeps_its_class_and_attributes():
+    length = torch.arange(3.0).as_subclass(WithUnit)
+    length.unit = "metre"
+    loaded = round_trip(length=length)["length"]
+    assert (type(loaded), vars(loaded), loaded.tolist()) == (WithUnit, {"unit": "metre"}, [0, 1, 2])
+
+
+def test_a_function_that_training_has_changed_comes_back_unless_it_is_a_librarys(caplog):
+    def state(loss, own, factor, other):
+        return Box(
+            loss=loss, own=own, weigh=functools.partial(torch.mul, other=factor), other=other
+        )
+
+    fresh = state(nn.functional.mse_loss, round_trip, 1.0, os.getcwd)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(thing=state(nn.functional.l1_loss, comparable_values, 0.5, os.abort))
+        keeper.save()
+        keeper.track(thing=fresh)
+        keeper.load()
+    loss, own, weigh, other = fresh.state.values()
+    assert (loss, own, other) == (nn.functional.l1_loss, comparable_values, os.getcwd)
+    assert weigh(torch.tensor(4)) == 2
+    (warning,) = caplog.messages
+    assert "had the function posix:abort" in warning

@@ -102,7 +102,19 @@ def test_a_script_that_counts_epochs_by_steps_reaches_its_last_on_fewer_ranks(
     assert (step, seen[: 25 - 4 * saved_at]) == (last, [*range(4 * saved_at, 24), 0])
 
 
+class Table(data.Dataset):
+    def __init__(self, first):
+        self.rows = torch.arange(first, first + 40)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
 OTHER_DATA = {
+    "the script's own class": (lambda: Table(0), lambda: Table(100)),
     "a stream": (lambda: Counting(0, 40), lambda: Counting(100, 140)),
     "as many samples": (lambda: torch.arange(40), lambda: torch.arange(100, 140)),
 }
@@ -125,6 +137,17 @@ def test_other_data_gets_no_position(kind, has_optimizer):
 
     save_after(5, 2, lambda: data.DataLoader(trained_on(), 2))
     assert in_order(run(2, evaluate)) == list(range(100, 140))
+
+
+def test_other_data_gets_no_position_on_fewer_ranks_either():
+    def resume(rank):
+        accelerator = Script("local").accelerator
+        loader = accelerator.prepare(data.DataLoader(torch.arange(100, 140), 4))
+        accelerator.load_state("saved")
+        return next(iter(loader)).tolist()
+
+    save_after(5, 2, lambda: data.DataLoader(torch.arange(40), 2))
+    assert run(1, resume) == [[100, 101, 102, 103]]
 
 
 class WithPositions(Counting):

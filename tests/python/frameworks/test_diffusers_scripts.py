@@ -219,3 +219,22 @@ def test_a_list_of_parameters_from_before_prepare_is_clipped_under_fsdp2(models)
     first, second = norms("ddp")
     assert first > 1
     assert norms("fsdp2") == pytest.approx([first, second], rel=1e-4)
+
+
+def test_a_t5_encoder_trains_beside_the_unet_under_fsdp2():
+    def script(kind):
+        def rank_main(rank):
+            sizes = {"vocab_size": 9, "d_model": 6, "d_kv": 3, "d_ff": 8, "num_heads": 2}
+            config = transformers.T5Config(**sizes, num_layers=1, dropout_rate=0.0)
+            models = seeded(tiny_unet), seeded(lambda: transformers.T5EncoderModel(config))
+            optimizer = adam(itertools.chain(*(one.parameters() for one in models)))
+            accelerator = make_accelerator(kind, units=UNET_UNITS)
+            unet, encoder, optimizer = accelerator.prepare(*models, optimizer)
+            hidden = encoder(torch.arange(3)[None]).last_hidden_state
+            accelerator.backward(unet(torch.ones(1, 4, 4, 4), 0, hidden).sample.square().mean())
+            optimizer.step()
+            return accelerator.get_state_dict(encoder)
+
+        return rank_main
+
+    assert_near(run(2, script("fsdp2"))[0], run(1, script("local"))[0])

@@ -5,13 +5,14 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import shardkeep
 from frameworks import Script, language_loss
-from ranks import error_of, logged, manifest_of, run
+from ranks import error_of, logged, manifest_of, report, run
 from shardkeep.transformers import Trainer
-from trainers import losses_of, make_trainer, untied_gpt
-from training import local, seeded
+from trainers import ROWS, losses_of, make_trainer, untied_gpt
+from training import assert_same, local, seeded
 
 BASE = "base_model.model.transformer.h.1.mlp.c_fc.weight"
 
@@ -137,6 +138,45 @@ def test_a_trainers_second_model_is_stored_once_it_moves_and_until_then_must_be_
     assert run(2, train("run/checkpoint-3", teacher_seed=6)) == expected
     errors = run(2, lambda rank: error_of(train("run/checkpoint-2", teacher_seed=6), rank))
     assert "leaves out the frozen weights of 'teacher'" in errors[0]
+
+
+def test_a_second_model_in_a_dict_that_shares_a_weight_with_the_first_is_stored_too():
+    class Sharing(Distilling):
+        teacher = property(
+            lambda self: self.teachers["mean"],
+            lambda self, one: vars(self).update(teachers={"mean": one}),
+        )
+
+    def train(source):
+        trainer = make_trainer(
+            "local", Sharing, max_steps=5, output_dir="again" if source else "run"
+        )
+        trainer.teacher.transformer.wpe = trainer.model.transformer.wpe.requires_grad_(False)
+        trainer.train(source)
+        return losses_of(trainer)
+
+    assert run(1, lambda _: train(None)) == run(1, lambda _: train("run/checkpoint-3"))
+
+
+def test_an_adapter_with_a_new_head_resumes_and_merges_whatever_the_seed():
+    def train(source):
+        def adapted():
+            load = transformers.AutoModelForSequenceClassification.from_pretrained
+            base = load("base", num_labels=3, pad_token_id=0)
+            options = {"task_type": "SEQ_CLS", "fan_in_fan_out": True}
+            return peft.get_peft_model(base, peft.LoraConfig(r=2, **options))
+
+        folder = "again" if source else "run"
+        trainer = make_trainer("local", model=adapted, seed=int(bool(source)), output_dir=folder)
+        trainer.train_dataset = [row | {"labels": n % 3} for n, row in enumerate(ROWS)]
+        trainer.train(source)
+        return losses_of(trainer), trainer.model.merge_and_unload().state_dict()
+
+    seeded(untied_gpt).save_pretrained("base")
+    [(losses, merged)] = run(1, lambda _: train(None))
+    assert run(1, lambda _: train("run/checkpoint-1"))[0][0] == losses
+    report("export", "run", "out", "--merge-adapter")
+    assert_same(load_file("out/model.safetensors"), merged)
 
 
 def test_a_second_model_that_moved_in_an_earlier_train_call_is_still_stored():

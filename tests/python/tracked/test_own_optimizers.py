@@ -36,6 +36,26 @@ class Delegating(torch.optim.Optimizer):
             part.load_state_dict({key: state[key][index] for key in state})
 
 
+class Listing(Delegating):
+    def state_dict(self):
+        return [part.state_dict() for part in self.parts]
+
+    def load_state_dict(self, states):
+        for part, state in zip(self.parts, states, strict=True):
+            part.load_state_dict(state)
+
+
+class Clipping(torch.optim.SGD):
+    def __init__(self, parameters, limit=1e9):
+        super().__init__(parameters)
+        self.most = limit
+
+    def step(self):
+        for group in self.param_groups:
+            nn.utils.clip_grad_norm_(group["params"], self.most)
+        super().step()
+
+
 def lookahead(parameters, lr):
     optimizer = pytorch_optimizer.Lookahead(torch.optim.AdamW(parameters, lr), k=2)
 
@@ -62,7 +82,7 @@ def go_on(strategy, kind, last):
     return script
 
 
-@pytest.mark.parametrize("kind", [Delegating, lookahead])
+@pytest.mark.parametrize("kind", [Delegating, Listing, lookahead])
 def test_state_that_only_its_state_dict_gives_moves_between_layouts(kind):
     for ranks, strategy, last in ((2, "ddp", 1), (2, "full_shard", 3), (3, "full_shard", 5)):
         run(ranks, go_on(strategy, kind, last))
@@ -345,6 +365,7 @@ NOT_ELEMENTWISE = [
     *(torch.optim.Adafactor, torch.optim.LBFGS, transformers.Adafactor),
     *(pytorch_optimizer.Lamb, pytorch_optimizer.LARS, pytorch_optimizer.StableAdamW),
     *(pytorch_optimizer.Shampoo, pytorch_optimizer.SOAP, pytorch_optimizer.Prodigy),
+    pytorch_optimizer.AdamP,
 ]
 
 
@@ -360,6 +381,7 @@ def test_an_optimizer_is_tried_before_it_steps_slices():
             for kind in NOT_ELEMENTWISE:
                 message = error_of(kind(model.parameters()).step, torch.ones)
                 assert f"{kind.__name__} does not work element by element" in message
+            assert "element by element" in error_of(Clipping(model.parameters(), 0.5).step)
             assert torch.equal(torch.get_rng_state(), streams)
             assert not logged
             Delegating(model.parameters(), 0.1).step()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from shardkeep.errors import Error, RefusedError
-from shardkeep.extend import Integration, Untrained
+from shardkeep.extend import Integration, Untrained, bare_module
 
 logger = logging.getLogger("shardkeep")
 
@@ -15,9 +15,10 @@ logger = logging.getLogger("shardkeep")
 def track_companions(integration: Integration, trainer: Any) -> None:
     """Once its model and optimizer are tracked."""
     known = set(map(id, integration.parameters()))
+    trained = {bare_module(trainer.model)}
     for name, module in _modules_of(trainer):
         own = set(map(id, module.parameters()))
-        if not own or own & known:
+        if own <= known or not trained.isdisjoint(module.modules()):
             continue
         known |= own
         try:
@@ -37,6 +38,7 @@ def _modules_of(trainer: Any) -> Iterator[tuple[str, nn.Module]]:
     for name, value in list(vars(trainer).items()):
         if isinstance(value, nn.Module):
             yield name, value
-        elif isinstance(value, list | tuple) and not name.endswith("dataset"):
-            found = (one for one in enumerate(value) if isinstance(one[1], nn.Module))
-            yield from ((f"{name}_{index}", module) for index, module in found)
+        elif isinstance(value, list | tuple | dict) and not name.endswith("dataset"):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            found = (one for one in items if isinstance(one[1], nn.Module))
+            yield from ((f"{name}_{key}".replace("/", "_"), module) for key, module in found)

@@ -70,6 +70,7 @@ def _under_fsdp2(
             for index, one in enumerate(group["params"])
             if id(one) in keys
         ]
+        _join_embeddings(model)
         with _wrapping_policy_for(accelerator.state.fsdp_plugin, model):
             prepared.append(stock(model))
         _keep_recording_outputs(model)
@@ -79,6 +80,15 @@ def _under_fsdp2(
     # Loaders and optimizers go before schedulers, as in Accelerate's own two passes.
     others = [accelerator._prepare_one(one, first_pass=True) for one in others]
     return prepared, [accelerator._prepare_one(one) for one in others]
+
+
+def _join_embeddings(model: nn.Module) -> None:
+    """T5 has two modules with one weight, and Accelerate would put them in different units."""
+    first: Any = getattr(model, "get_input_embeddings", lambda: None)()
+    for parent in list(model.modules()) if type(first) is nn.Embedding else ():
+        for key, child in parent._modules.items():
+            if type(child) is nn.Embedding and child.weight is first.weight:
+                parent._modules[key] = first
 
 
 @contextlib.contextmanager

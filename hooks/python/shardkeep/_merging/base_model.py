@@ -38,7 +38,10 @@ def load_pretrained(adapted: dict[str, Any], source: str | None) -> nn.Module:
         )
     trained = json.loads(adapted.get("configs", {}).get("config.json", "{}"))
     precision = {"dtype": trained["dtype"]} if trained.get("dtype") else {}
-    model: Any = kind.from_pretrained(source, **precision)
+    # The checkpoint has the head, which may be of another size than the base's.
+    head = {"num_labels": len(trained.get("id2label", range(2))), "ignore_mismatched_sizes": True}
+    is_classifier = kind.__name__.endswith("Classification")
+    model: Any = kind.from_pretrained(source, **precision, **head if is_classifier else {})
     size = trained.get("vocab_size")
     if size and size != model.config.vocab_size:  # the script has added tokens
         model.resize_token_embeddings(size, mean_resizing=False)

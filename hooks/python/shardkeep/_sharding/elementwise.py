@@ -73,6 +73,11 @@ class _Trial:
         self._start, *self._gradients = (
             [list(map(draw, some)) for some in shapes] for _ in range(_STEPS + 1)
         )
+        # As before a norm, where optimizers such as AdamP do otherwise.
+        for weight, gradient in zip(chain(*self._start), chain(*self._gradients[0]), strict=True):
+            if weight.dim() > 1:
+                rows, own = weight.flatten(1), gradient.flatten(1)
+                own -= rows * ((rows * own).sum(1) / rows.square().sum(1))[:, None]
 
     def updates(self, ranks: int) -> torch.Tensor:
         """Of all elements, in the same order for any number of ranks."""
@@ -102,7 +107,10 @@ class _Trial:
     def _make(self, weights: Weights) -> Any:
         """A new one of the same class and options."""
         original = self._optimizer
-        known = vars(original) | original.defaults
+        attributes = vars(original)
+        known = (
+            {k.lstrip("_"): one for k, one in attributes.items()} | attributes | original.defaults
+        )
         _, *names = inspect.signature(type(original)).parameters
         arguments = {name: known[name] for name in names if name in known and name != "defaults"}
         if any(isinstance(one, Optimizer | torch.nn.Module) for one in leaves_in(arguments)):
@@ -114,7 +122,10 @@ class _Trial:
             | {"params": some}
             for group, some in zip(self._groups, weights, strict=True)
         ]
-        return type(original)(groups, **copy.deepcopy(arguments))
+        made = type(original)(groups, **copy.deepcopy(arguments))
+        # It may keep an argument under any name.
+        vars(made).update({k: one for k, one in attributes.items() if type(one) in (float, str)})
+        return made
 
 
 def _small_shape(parameter: torch.Tensor) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardkeep._tree import generators, instances, leaves
+from shardkeep._tree import arrays, functions, generators, instances, leaves
 from shardkeep.errors import MismatchError, RefusedError
 
 # Takes a tensor and its name. Returns what else the tensor's node should note.
@@ -36,11 +36,27 @@ _MAPPINGS: dict[str, type] = {
     "$dict": dict,
     "$ordered_dict": collections.OrderedDict,
     "$counter": collections.Counter,
+    "$user_dict": collections.UserDict,
 }
+_RESULTS = {kind.__name__: kind for kind in torch.return_types.all_return_types}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _GENERATORS = {kind: name for name, kind in generators.KINDS.items()}
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, staticmethod, type)
-_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
+_FACTORIES = {
+    kind.__name__: kind
+    for kind in (
+        list,
+        dict,
+        set,
+        tuple,
+        bool,
+        int,
+        float,
+        str,
+        collections.deque,
+        *_MAPPINGS.values(),
+    )
+}
 
 
 @dataclass(frozen=True)
@@ -79,7 +95,7 @@ def decode(
     loads: bool = False,
     made: dict[str, Any] | None = None,
 ) -> Any:
-    """`live` is the object's state as it is now. Functions are not stored, but taken from it.
+    """`live` is the object's state as it is now. Most functions are taken from it.
 
     Unless it `is_final`, the tensors have no values yet, so no object is made. Only if it `loads`
     are the objects within `live` changed, and otherwise their states stand for them. Trees that may
@@ -117,9 +133,11 @@ class _Encoder:
             tag, write = leaves.WRITERS[kind]
             return {tag: self.encode(write(value), name, depth)}
         if isinstance(value, torch.Tensor):
-            return self._encode_tensor(value, name)
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
+            return self._encode_any_tensor(value, name, depth)
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             return self._encode_numpy(value, name)
+        if isinstance(value, np.dtype) and not value.hasobject:
+            return {"$numpy_dtype": arrays.to_npy(np.empty(0, value))}
         if depth >= _MAX_DEPTH:
             raise RefusedError(
                 f"{name} is nested more than {_MAX_DEPTH} deep, or contains itself; "
@@ -148,7 +166,13 @@ class _Encoder:
             # Sorted, since each process has an order of its own for a set of strings.
             return {_TAGS[kind]: items(sorted(value, key=repr))}
         if kind in _TAGS:
-            return {_TAGS[kind]: pairs() if isinstance(value, dict) else items(value)}
+            return {_TAGS[kind]: pairs() if isinstance(value, Mapping) else items(value)}
+        if kind is np.ndarray and value.dtype == object:
+            return {"$objects": items(list(value.flat)), "shape": list(value.shape)}
+        if _RESULTS.get(kind.__name__) is kind:
+            return {"$result": items(value), "of": kind.__name__}
+        if settings := functions.settings_of(value):
+            return {"$partial": items(settings)}
         if kind is collections.deque:
             return {"$deque": items(value), "maxlen": value.maxlen}
         if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
@@ -168,7 +192,7 @@ class _Encoder:
             }
         if isinstance(value, _CODE) or (callable(value) and getattr(value, "__dict__", 0) == {}):
             if context.is_there_before_load or not self._instances:
-                return {"$code": None}
+                return {"$code": functions.name_of(value)}
         elif (
             instances.is_stateful(value)
             and context.owner is not None
@@ -196,15 +220,29 @@ class _Encoder:
     def _encode_numpy(self, value: Any, name: str) -> Any:
         if value.dtype.kind == "U":
             return {"$strings": self.encode(value.tolist(), name, 0), "shape": list(value.shape)}
+        if value.dtype.kind not in "biufc":
+            return {"$npy": arrays.to_npy(value), "scalar": isinstance(value, np.generic)}
         if isinstance(value, np.generic):
             return {"$numpy": self.encode(value.item(), name, 0), "dtype": value.dtype.name}
         copy = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="K"))
         return {"$array": self._encode_tensor(copy, name)}
 
+    def _encode_any_tensor(self, tensor: torch.Tensor, name: str, depth: int) -> Any:
+        if tensor.is_quantized and tensor.dtype in (torch.qint8, torch.quint8, torch.qint32):
+            return {"$quantized": self.encode(arrays.quantized_parts(tensor), name, depth)}
+        node, kind = self._encode_tensor(tensor, name), type(tensor)
+        is_thin = (
+            kind is not torch.Tensor and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        )
+        if not is_thin or "$tensor" not in node or not instances.can_be_made(kind, kind):
+            return node
+        attributes = self.encode(vars(tensor), f"{name}/@attributes", depth + 1)
+        return {"$subclass": node, "class": instances.name_of(kind), "attributes": attributes}
+
     def _encode_tensor(self, tensor: torch.Tensor, name: str) -> Any:
         if id(tensor) in self._context.parameter_keys:
             return {"$parameter": self._context.parameter_keys[id(tensor)]}
-        if tensor.layout != torch.strided and (parts := _sparse_parts(tensor.detach())):
+        if tensor.layout != torch.strided and (parts := arrays.sparse_parts(tensor.detach())):
             nodes = [self._encode_tensor(part, f"{name}/{key}") for key, part in parts.items()]
             node = {"$sparse": nodes, "shape": list(tensor.shape)}
             if tensor.is_sparse:
@@ -244,7 +282,23 @@ class _Decoder:
             case "$array":
                 return self.source(content, None).numpy()
             case "$sparse":
-                return self._sparse(node)
+                parts = [self.source(part, None) for part in content]
+                return arrays.sparse_of(parts, node, self.is_final)
+            case "$quantized":
+                parts = self.decode(content)
+                return arrays.quantized_of(parts) if self.is_final else None
+            case "$subclass":
+                return self._subclass(node, live)
+            case "$npy":
+                return arrays.from_npy(content)[() if node["scalar"] else ...]
+            case "$numpy_dtype":
+                return arrays.from_npy(content).dtype
+            case "$objects":
+                return arrays.of_objects(self.decode(content), node["shape"])
+            case "$result":
+                return _RESULTS[node["of"]](self._items(content, live))
+            case "$partial":
+                return self._partial(content, live)
             case "$parameter":
                 return self._parameter(content)
             case "$numpy":
@@ -261,7 +315,7 @@ class _Decoder:
             case "$stateful":
                 return self._stateful(content, live)
             case "$code":
-                return live
+                return functions.choose(content, live, self.loads)
             case _ if tag in leaves.READERS:
                 return leaves.READERS[tag](self.decode(content))
             case _ if tag in _SEQUENCES:
@@ -284,17 +338,15 @@ class _Decoder:
         keyed = ((whole.decode(key), item) for key, item in pairs)
         return {key: self.decode(item, _live_child(live, key)) for key, item in keyed}
 
-    def _sparse(self, node: dict[str, Any]) -> torch.Tensor:
-        *indices, values = [self.source(part, None) for part in node["$sparse"]]
-        if "layout" not in node:
-            options = {"is_coalesced": node["coalesced"], "check_invariants": self.is_final}
-            return torch.sparse_coo_tensor(indices[0], values, node["shape"], **options)
-        layout = leaves.find_in_torch(torch.layout, node["layout"])
-        return torch.sparse_compressed_tensor(
-            *(indices[0], indices[1], values, node["shape"]),
-            layout=layout,
-            check_invariants=self.is_final,
-        )
+    def _subclass(self, node: dict[str, Any], live: Any) -> torch.Tensor:
+        kind = instances.find_tensor_class(node["class"])
+        tensor: torch.Tensor = self.source(node["$subclass"], live).as_subclass(kind)
+        vars(tensor).update(self.decode(node["attributes"], getattr(live, "__dict__", None)))
+        return tensor
+
+    def _partial(self, content: Any, live: Any) -> Any:
+        function, arguments, keywords = self.decode(content, functions.settings_of(live))
+        return functools.partial(function, *arguments, **keywords) if function else live
 
     def _parameter(self, key: str) -> Any:
         parameters = self.context.parameters
@@ -331,18 +383,6 @@ class _Decoder:
         if self.is_final and node["id"] not in self.made:
             self.made[node["id"]] = make()
         return self.made.get(node["id"])
-
-
-def _sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    if tensor.is_sparse:
-        return {"indices": tensor._indices(), "values": tensor._values()}
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        starts, indices = tensor.crow_indices(), tensor.col_indices()
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        starts, indices = tensor.ccol_indices(), tensor.row_indices()
-    else:
-        return {}
-    return {"starts": starts, "indices": indices, "values": tensor.values()}
 
 
 def _are_plain(items: Any) -> bool:

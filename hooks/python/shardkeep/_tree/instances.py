@@ -37,11 +37,11 @@ def name_of(kind: type) -> str:
 
 
 def can_be_made(kind: type, owner: object) -> bool:
-    return _look_up(name_of(kind)) is kind and (_holds_data(kind) or _is_trusted(kind, owner))
+    return look_up(name_of(kind)) is kind and (_holds_data(kind) or _is_trusted(kind, owner))
 
 
 def find_class(name: str, owner: object) -> Any:
-    kind = _look_up(name)
+    kind = look_up(name)
     if not isinstance(kind, type):
         raise MismatchError(f"the checkpoint has a {name}; import that class before the load")
     if not can_be_made(kind, owner):
@@ -53,12 +53,12 @@ def find_class(name: str, owner: object) -> Any:
 
 
 def is_imported(name: str) -> bool:
-    return _look_up(name) is not None
+    return look_up(name) is not None
 
 
 def find_tensor_class(name: str) -> Any:
     """A subclass from any package but torch itself."""
-    kind = _look_up(name)
+    kind = look_up(name)
     is_tensor = isinstance(kind, type) and issubclass(kind, torch.Tensor)
     return find_class(name, kind if is_tensor else None)
 
@@ -126,7 +126,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     return (leaf for leaf in leaves_in(value) if isinstance(leaf, torch.Tensor))
 
 
-def _look_up(name: str) -> Any:
+def look_up(name: str) -> Any:
     """Without getattr, which may import."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
@@ -142,13 +142,18 @@ def _holds_data(kind: type) -> bool:
     return is_record or issubclass(kind, enum.Enum) or kind in _NAMESPACES
 
 
+def is_scripts_own(module: str) -> bool:
+    if module.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy"):
+        return False
+    file = getattr(sys.modules[module], "__file__", None) or ""
+    is_installed = not file or any(folder in file for folder in _LIBRARY_FOLDERS)
+    return module == "__main__" or not is_installed
+
+
 def _is_trusted(kind: type, owner: object) -> bool:
     package = kind.__module__.partition(".")[0]
     if owner is None or package in sys.stdlib_module_names or package in ("torch", "numpy"):
         return False
-    file = getattr(sys.modules[kind.__module__], "__file__", None) or ""
-    is_own = package == "__main__" or (
-        bool(file) and not any(folder in file for folder in _LIBRARY_FOLDERS)
-    )
+    is_own = is_scripts_own(kind.__module__)
     bases = (owner if isinstance(owner, type) else type(owner)).mro()
     return is_own or any(base.__module__.partition(".")[0] == package for base in bases)

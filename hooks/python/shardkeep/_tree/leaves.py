@@ -1,9 +1,11 @@
 """Values that one text or one short list stands for."""
 
+import array
 import base64
 import datetime
 import decimal
 import fractions
+import functools
 import io
 import pathlib
 import re
@@ -28,7 +30,7 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or _SURROGATE.search(text) is None
 
 
-def name_in_torch(constant: torch.dtype | torch.layout) -> str:
+def name_in_torch(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 
 
@@ -72,6 +74,24 @@ _LEAVES: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     ),
     ("$dtype", torch.dtype, name_in_torch, lambda name: find_in_torch(torch.dtype, name)),
     ("$device", torch.device, str, torch.device),
+    *(
+        (f"${kind.__name__}", kind, name_in_torch, functools.partial(find_in_torch, kind))
+        for kind in (torch.layout, torch.memory_format, torch.qscheme)
+    ),
+    ("$time", datetime.time, str, datetime.time.fromisoformat),
+    ("$slice", slice, lambda one: [one.start, one.stop, one.step], lambda ends: slice(*ends)),
+    (
+        "$pattern",
+        re.Pattern,
+        lambda one: [one.pattern, one.flags],
+        lambda given: re.compile(*given),
+    ),
+    (
+        "$typed_array",
+        array.array,
+        lambda one: [one.typecode, one.tobytes()],
+        lambda given: array.array(*given),
+    ),
 ]
 WRITERS = {kind: (tag, write) for tag, kind, write, _ in _LEAVES}
 READERS = {tag: back for tag, _, _, back in _LEAVES}

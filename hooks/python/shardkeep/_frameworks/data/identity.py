@@ -23,16 +23,23 @@ def identify(loader: Any) -> dict[str, Any]:
         "dataset": type(dataset).__name__,
         "is_in_order": sampler is None or isinstance(sampler, data.SequentialSampler),
         "ends": [digests_of(_plain_item(dataset, at)) for at in (0, -1)],
+        "tables": _digests_of_tables(dataset),
         "indices": _outline(sampler.indices)
         if isinstance(sampler, data.SubsetRandomSampler)
         else [],
     }
 
 
-def is_same(stored: dict[str, Any], live: dict[str, Any], has_same_ranks: bool) -> bool:
-    """A script may give each rank other samples. Format 1 has only the length."""
-    keys = ["dataset", "is_in_order", *["ends", "indices"] * has_same_ranks]
-    return all(stored.get(key, live[key]) == live[key] for key in keys)
+def is_same(stored: dict[str, Any], live: dict[str, Any], has_own_states: bool) -> bool:
+    """Format 1 has only the length.
+
+    A script may give each rank other samples, so those count only if every rank `has_own_states`.
+    """
+    keys = ["dataset", "is_in_order", *["ends", "indices"] * has_own_states]
+    # One of them will do, since another may be a cache.
+    tables = [set(one.get("tables", ())) for one in (stored, live)]
+    has_other_tables = has_own_states and all(tables) and not tables[0] & tables[1]
+    return not has_other_tables and all(stored.get(key, live[key]) == live[key] for key in keys)
 
 
 def digests_of(value: Any) -> list[int]:
@@ -70,6 +77,14 @@ def _leaves_in(value: Any, depth: int = 4) -> Iterator[Any]:
     elif depth:
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves_in(item, depth - 1)
+
+
+def _digests_of_tables(dataset: Any) -> list[int]:
+    """Of the ends of each tensor or array that a dataset of the script's own class holds."""
+    held = getattr(dataset, "__dict__", {}).values()
+    tables = (one for one in held if type(one) in (torch.Tensor, np.ndarray) and one.ndim)
+    ends = (digests_of([_plain_item(one, at) for at in (0, -1)]) for one in tables)
+    return [zlib.crc32(repr(digests).encode()) for digests in ends if digests]
 
 
 def _plain_item(dataset: Any, at: int) -> Any:

@@ -128,8 +128,8 @@ class Position:
         return state
 
     def matches(self, state: State) -> bool:
-        has_same_ranks = state.get("ranks") == self._ranks
-        is_same = identity.is_same(state.get("identity", {}), self._identity, has_same_ranks)
+        has_own_states = self._ranks <= state.get("ranks", 0)
+        is_same = identity.is_same(state.get("identity", {}), self._identity, has_own_states)
         return is_same and state["length"] == loaders.length_of(self.loader)
 
     def forget(self) -> None:

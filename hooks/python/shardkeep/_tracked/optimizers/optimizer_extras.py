@@ -27,6 +27,7 @@ from shardkeep._tracked.trees import Reader, add_tree
 from shardkeep.errors import MismatchError
 
 KEY = "@extra"
+_WHOLE = "@whole"  # stands for a state_dict() that is no dict
 _USUAL = ("state", "param_groups")
 
 Extras = dict[str, Any]  # "state" and "extra", unless they are empty
@@ -35,6 +36,7 @@ Extras = dict[str, Any]  # "state" and "extra", unless they are empty
 def read(optimizer: Optimizer) -> Extras:
     other = {key: one for key, one in list(optimizer.state.items()) if not torch.is_tensor(key)}
     own = read_state_dict("", optimizer) if _saves_by_itself(optimizer) else {}
+    own = own if isinstance(own, dict) else {_WHOLE: own}
     if own and _repeats_state(optimizer, own):
         own = {key: own[key] for key in own if key not in _USUAL}
     return {key: part for key, part in (("state", other), ("extra", own)) if part}
@@ -43,7 +45,7 @@ def read(optimizer: Optimizer) -> Extras:
 def has_hidden_state(extras: Extras) -> bool:
     """Whether it may keep state for its parameters where their names do not tell which."""
     own = extras.get("extra", {})
-    nested = (key in _USUAL or _is_state_dict(one) for key, one in own.items())
+    nested = (key in (*_USUAL, _WHOLE) or _is_state_dict(one) for key, one in own.items())
     return any(nested) or any(map(_may_follow_a_weight, _tree.tensors_in(extras)))
 
 
@@ -134,7 +136,8 @@ def load(optimizer: Optimizer, extras: Extras, is_flat: bool) -> bool:
     with contextlib.ExitStack() as stack:
         for one in (optimizer, *optimizers_within(optimizer)):
             stack.enter_context(_keeping_containers(vars(one)))
-        optimizer.load_state_dict(read_state_dict("", optimizer) | own)
+        whole = own[_WHOLE] if _WHOLE in own else read_state_dict("", optimizer) | own
+        optimizer.load_state_dict(whole)
     return True
 
 

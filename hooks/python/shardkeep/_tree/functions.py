@@ -1,0 +1,51 @@
+"""Functions in state. A resumed object keeps its own, unless training had put another there.
+
+A checkpoint must not choose what the script calls next, so that other must be the script's own, or
+one of torch.nn.functional.
+"""
+
+import functools
+import logging
+from typing import Any
+
+from shardkeep._tree import instances
+
+logger = logging.getLogger("shardkeep")
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def name_of(code: Any) -> str | None:
+    """None for one that pickle could not find either, such as a lambda."""
+    module, own, path = (getattr(code, f"__{key}__", "") for key in ("module", "name", "qualname"))
+    names = f"torch.nn.functional:{own}", f"{module}:{path}"
+    return next((name for name in names if own and instances.look_up(name) is code), None)
+
+
+def settings_of(code: Any) -> list[Any] | None:
+    """The function and the arguments of a partial, if those are plain."""
+    if type(code) is not functools.partial:
+        return None
+    are_plain = all(type(one) in _PLAIN for one in (*code.args, *code.keywords.values()))
+    return [code.func, code.args, code.keywords] if are_plain else None
+
+
+def choose(name: str | None, live: Any, warns: bool) -> Any:
+    # The same file may be __main__ in one job, and imported in another.
+    if name is None or name.partition(":")[2] == (name_of(live) or "").partition(":")[2]:
+        return live
+    found = instances.look_up(name)
+    if callable(found) and name == name_of(found) and _may_be_chosen(name):
+        return found
+    if warns:
+        logger.warning(
+            "the saved state had the function %s, which a load does not put in the place of %r. If "
+            "training had changed it, change it again",
+            *(name, live),
+        )
+    return live
+
+
+def _may_be_chosen(name: str) -> bool:
+    module = name.partition(":")[0]
+    return module == "torch.nn.functional" or instances.is_scripts_own(module)
