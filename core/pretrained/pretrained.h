@@ -12,8 +12,8 @@
 
 namespace shardkeep {
 
-// Whether the path has a model's weights under their usual names, and neither is a checkpoint nor
-// has any.
+// Whether the path is a file of weights or their index, or has a model's weights under their usual
+// names and neither is a checkpoint nor has any.
 bool is_pretrained(Files& files, const Path& path);
 // As a run's directory may have too, beside its checkpoints.
 bool has_model_files(Files& files, const Path& directory);

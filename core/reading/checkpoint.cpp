@@ -17,6 +17,8 @@ namespace shardkeep {
 namespace {
 
 constexpr std::size_t kMaxOpenFiles = 8;
+// The checksums of all chunks then add under 1% to a rank's share, and need not wait for its plan.
+constexpr int kMostRanksForAllSums = 16;
 
 Index decode_own_index(const std::string& text) {
   try {
@@ -53,8 +55,8 @@ void for_each_at_once(std::size_t count, const std::function<void(std::size_t)>&
 
 }  // namespace
 
-Checkpoint::Checkpoint(Files& files, Path path)
-    : files_(files), path_(std::move(path)), manifest_(read_manifest(files, path_)) {
+Checkpoint::Checkpoint(Files& files, Path path, Manifest manifest)
+    : files_(files), path_(std::move(path)), manifest_(std::move(manifest)) {
   files_of_rank_.try_emplace(std::nullopt);
   std::set<std::string_view> of_sums;
   for (const FileRecord& file : manifest_.files) of_sums.insert(file.chunks);
@@ -68,16 +70,25 @@ Checkpoint::Checkpoint(Files& files, Path path)
 
 std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, bool anchors) {
   Files& files = store.files();
-  const std::optional<FileStatus> before = files.status(path / kManifestName);
+  // In a bucket, one request then tells of all its files.
+  std::unique_ptr<Files> listed = is_url(path) ? store.snapshot(path) : nullptr;
+  Files& first = listed ? *listed : files;
+  const std::optional<FileStatus> before = first.status(path / kManifestName);
   std::unique_ptr<Checkpoint> checkpoint;
   try {
-    checkpoint = std::make_unique<Checkpoint>(files, path);
+    checkpoint.reset(new Checkpoint(files, path, read_manifest(first, path)));
   } catch (const Error&) {
     const bool is_gone = !before && !Catalog(files).look_at(path);
     if (is_gone || files.status(path / kManifestName) != before) throw taken_away(path);
     throw;
   }
   checkpoint->arrived_ns_ = before.value_or(FileStatus()).changed_ns;
+  checkpoint->snapshot_ = std::move(listed);
+  // Data files have its id in their names, so they cannot be another's.
+  if (checkpoint->snapshot_ && checkpoint->manifest_.attached.empty() && checkpoint->hold_files()) {
+    return checkpoint;
+  }
+  checkpoint->held_.reset();
   checkpoint->snapshot_ = store.snapshot(path);
   checkpoint->hold_files();
   // Otherwise a file that is missing, or has a hook's name, would say nothing of this checkpoint.
@@ -86,16 +97,19 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, boo
   return checkpoint;
 }
 
-void Checkpoint::hold_files() {
+// Returns whether it has found every data file.
+bool Checkpoint::hold_files() {
   held_ = std::make_unique<HeldFiles>(snapshot_ ? *snapshot_ : files_, path_,
                                       manifest_.files.size() + manifest_.attached.size() + 1);
   held_->hold(kManifestName);
-  for (const FileRecord& file : manifest_.files) held_->hold(file.name);
+  bool has_all = true;
+  for (const FileRecord& file : manifest_.files) has_all = held_->hold(file.name) && has_all;
   // In the order in which a commit moves them.
   for (const Attachment& file : manifest_.attached) {
     if (!file.is_regular() || held_->hold(pending_name(manifest_.id) + '/' + file.path)) continue;
     held_->hold(file.path);
   }
+  return has_all;
 }
 
 bool Checkpoint::is_current() const { return find_commit(files_, path_, manifest_.id).has_value(); }
@@ -125,9 +139,11 @@ Names Checkpoint::check_sizes(bool with_attachments) const {
   return problems;
 }
 
-std::vector<ChunkSums> Checkpoint::fetch_sums(const std::vector<const FileRecord*>& files) const {
+std::vector<ChunkSums> Checkpoint::fetch_sums(const std::vector<const FileRecord*>& files) {
   std::set<std::string_view> names;
-  for (const FileRecord* file : files) names.insert(file->chunks);
+  for (const FileRecord* file : files) {
+    if (!sums_.contains(file)) names.insert(file->chunks);
+  }
   std::vector<const FileRecord*> holders;
   for (const FileRecord& file : manifest_.files) {
     if (names.contains(file.name)) holders.push_back(&file);
@@ -136,7 +152,10 @@ std::vector<ChunkSums> Checkpoint::fetch_sums(const std::vector<const FileRecord
   for (Header& header : read_headers(holders)) all.merge(header.metadata);
   std::vector<ChunkSums> sums;
   sums.reserve(files.size());
-  for (const FileRecord* file : files) sums.push_back(decode_sums(all, *file));
+  for (const FileRecord* file : files) {
+    if (!sums_.contains(file)) sums_[file] = decode_sums(all, *file);
+    sums.push_back(sums_.at(file));
+  }
   return sums;
 }
 
@@ -238,9 +257,21 @@ Checkpoint::Part Checkpoint::read_part(std::optional<int> rank) const {
 }
 
 void Checkpoint::open(std::optional<int> rank, bool prefer_own) {
-  Part whole = read_part(std::nullopt);
+  Part whole;
+  Part own;
+  std::vector<std::function<void()>> reads{[&] { whole = read_part(std::nullopt); }};
+  if (rank) reads.emplace_back([&] { own = read_part(rank); });
+  if (rank && is_read_by_range_ && manifest_.ranks <= kMostRanksForAllSums) {
+    reads.emplace_back([&] {
+      std::vector<const FileRecord*> all = files_of_rank_.at(std::nullopt);
+      if (const auto its = files_of_rank_.find(rank); its != files_of_rank_.end()) {
+        all.insert(all.end(), its->second.begin(), its->second.end());
+      }
+      fetch_sums(all);
+    });
+  }
+  share_out(reads, is_read_by_range_ ? reads.size() - 1 : 0, [](const auto& read) { read(); });
   if (rank) {
-    Part own = read_part(rank);
     whole.index.merge(own.index, prefer_own);
     if (prefer_own) std::swap(whole.pieces, own.pieces);
     whole.pieces.merge(own.pieces);
@@ -303,7 +334,7 @@ std::unique_ptr<InputFile> Checkpoint::open_input(const FileRecord& file) {
   if (fetcher_) return fetcher_->open(file);
   std::unique_ptr<InputFile> input = files().open(path_ / file.name);
   if (!is_read_by_range_) return input;
-  if (!sums_.contains(&file)) sums_[&file] = fetch_sums({&file}).front();
+  fetch_sums({&file});
   return verify_reads(std::move(input), file, sums_.at(&file));
 }
 

@@ -23,7 +23,8 @@ namespace shardkeep {
 class Checkpoint final : public TensorSource {
  public:
   // Reads the manifest only.
-  Checkpoint(Files& files, Path path);
+  Checkpoint(Files& files, const Path& path)
+      : Checkpoint(files, path, read_manifest(files, path)) {}
 
   // For a reader beside a live job: also opens every file, so that what is verified is what is
   // read. This and all later calls may throw taken_away. One reader of several `anchors` the files.
@@ -49,7 +50,7 @@ class Checkpoint final : public TensorSource {
   bool is_read_by_range() const { return is_read_by_range_; }
   Names check_sizes(bool with_attachments) const;
   // Of files that have chunks.
-  std::vector<ChunkSums> fetch_sums(const std::vector<const FileRecord*>& files) const;
+  std::vector<ChunkSums> fetch_sums(const std::vector<const FileRecord*>& files);
 
   // Checks the sizes and checksums of one of `shares` equal shares of the data files, calling
   // `on_chunk` as it goes. Returns what is wrong with each bad file.
@@ -82,7 +83,9 @@ class Checkpoint final : public TensorSource {
     std::map<std::string, std::vector<Located>> pieces;
   };
 
-  void hold_files();
+  Checkpoint(Files& files, Path path, Manifest manifest);
+
+  bool hold_files();
   std::vector<Header> read_headers(const std::vector<const FileRecord*>& records) const;
   Part read_part(std::optional<int> rank) const;
   InputFile& input(const FileRecord& file);
@@ -101,7 +104,7 @@ class Checkpoint final : public TensorSource {
   std::optional<TensorsByName> by_name_;
   std::map<std::string, std::vector<Located>> pieces_;
   std::optional<Fetcher> fetcher_;
-  std::map<const FileRecord*, ChunkSums> sums_;  // for reads without that
+  std::map<const FileRecord*, ChunkSums> sums_;  // that have been fetched
   std::map<const FileRecord*, std::unique_ptr<InputFile>> inputs_;
 };
 

@@ -184,13 +184,13 @@ bool Catalog::is_known_damaged(const std::string& id) {
 }
 
 std::vector<Listing> Catalog::resolve(const Path& path) {
+  if (auto listing = look_at(path)) return {std::move(*listing)};
   const std::optional<FileStatus> status = files_.status(path);
   if (!status) throw Error(SK_ERROR_CALL, "{} does not exist", path.string());
   if (!status->is_directory) {
     throw Error(SK_ERROR_CALL, "{} is a file; a checkpoint is a directory, so give that",
                 path.string());
   }
-  if (auto listing = look_at(path)) return {std::move(*listing)};
   std::vector<Listing> listings = list(path);
   if (listings.empty()) {
     if (!files_.status(path)) throw Error(SK_ERROR_CALL, "{} does not exist", path.string());

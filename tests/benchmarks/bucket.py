@@ -192,7 +192,7 @@ def main():
     parts = ["direct", "delayed", "tier"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=3, help="that are timed")
+    parser.add_argument("--rounds", type=int, default=5, help="that are timed")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     with (

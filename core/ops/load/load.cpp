@@ -18,7 +18,7 @@ namespace shardkeep {
 namespace {
 
 // Those that this rank would write again.
-KnownFiles find_frozen_files(const Checkpoint& checkpoint, int rank) {
+KnownFiles find_frozen_files(Checkpoint& checkpoint, int rank) {
   if (!checkpoint.is_read_by_range()) return {};
   std::vector<const FileRecord*> frozen;
   for (const FileRecord& file : checkpoint.manifest().files) {
@@ -34,6 +34,18 @@ KnownFiles find_frozen_files(const Checkpoint& checkpoint, int rank) {
     }
   });
   return known;
+}
+
+// A bucket is listed while the load goes on.
+std::future<std::vector<Listing>> list_beside(Catalog& catalog, const Path& checkpoint) {
+  const std::launch when = is_url(checkpoint) ? std::launch::async : std::launch::deferred;
+  return std::async(when, [&catalog, directory = checkpoint.parent_path()] {
+    try {
+      return catalog.list(directory, {.finds_lost_manifests = false});
+    } catch (const Error&) {
+      return std::vector<Listing>();  // what cannot be listed is not set aside
+    }
+  });
 }
 
 }  // namespace
@@ -57,6 +69,8 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
   bool has_choice = take_found(path, found, !hooks_id.empty());
   bool has_offered = false;
   std::vector<ObjectInfo> objects;
+  const auto is_named = [&] { return is_found ? found.is_named : choice_.is_named; };
+  std::future<std::vector<Listing>> beside;
   retry_if_taken_away([&] {
     if (!std::exchange(has_choice, false)) choose_checkpoint(job_, rounds_, path, choice_);
     if (!choice_.checkpoint) {
@@ -66,6 +80,9 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     if (is_found && !hooks_id.empty() && hooks_id != choice_.checkpoint->manifest().id) {
       refuse_files_of_hooks(found);
     }
+    if (rounds_.rank() == 0 && resumes && is_named()) {
+      beside = list_beside(job_.catalog, choice_.checkpoint->path());
+    }
     objects = choose_objects(*choice_.checkpoint, only);
     if (std::exchange(has_offered, true)) begin_again(receiver_);
     const Manifest& manifest = choice_.checkpoint->manifest();
@@ -73,7 +90,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
             {manifest.step, manifest.ranks, rounds_.rank() % manifest.ranks});
   });
   if (rounds_.rank() == 0 && path && only && !resumes) warn_of_model_beside(*path);
-  if (rounds_.rank() == 0) note_descent(resumes, is_found ? found.is_named : choice_.is_named);
+  if (rounds_.rank() == 0) note_descent(resumes, is_named(), std::move(beside));
   found.is_named = true;
   if (Checkpoint* const checkpoint = choice_.checkpoint.get()) {
     warn_of_other_ranks(*checkpoint, objects);
@@ -115,12 +132,15 @@ void Load::refuse_files_of_hooks(const Found& found) {
 
 bool Load::restore_pretrained(const std::optional<Path>& path, const std::optional<Names>& only) {
   const Path located = path ? job_.home.locate(*path) : Path();
-  if (rounds_.decide(!path || !is_pretrained(job_.files, located), are_all_true)) return false;
   State wanted = tracked_;
   std::erase_if(wanted, [&](const Object& one) {
     return only ? std::ranges::count(*only, one.name) == 0 : one.name.starts_with('@');
   });
-  if (!path || wanted.size() != 1 || wanted[0].kind != SK_KIND_MODEL) {
+  const bool is_one_model = wanted.size() == 1 && wanted[0].kind == SK_KIND_MODEL;
+  // A resume from a bucket should not wait for a request that could only improve an error.
+  const bool may_be = path && (is_one_model || !is_url(located));
+  if (rounds_.decide(!may_be || !is_pretrained(job_.files, located), are_all_true)) return false;
+  if (!path || !is_one_model) {
     throw Error(SK_ERROR_MISMATCH,
                 "{} has only a model's weights. On all ranks, load it into one model, as with "
                 "only=[\"model\"], or convert it with `shardkeep import`",
@@ -143,20 +163,14 @@ void Load::warn_of_model_beside(const Path& path) {
                   path.string(), choice_.checkpoint->path().filename().string()));
 }
 
-void Load::note_descent(bool resumes, bool is_named) {
+void Load::note_descent(bool resumes, bool is_named, std::future<std::vector<Listing>> beside) {
   const Checkpoint* const checkpoint = choice_.checkpoint.get();
   if (checkpoint != nullptr) job_.lineage.add(checkpoint->manifest());
   if (checkpoint != nullptr && !resumes) job_.lineage.note_start(checkpoint->path().parent_path());
   if (!resumes) return;
   if (checkpoint == nullptr || !is_named) return job_.lineage.note_resume();
-  const Path directory = checkpoint->path().parent_path();
-  std::vector<Listing> beside;
-  try {
-    beside = job_.catalog.list(directory, {.finds_lost_manifests = false});
-  } catch (const Error&) {
-    beside.clear();  // what cannot be listed is not set aside
-  }
-  job_.lineage.note_rollback(checkpoint->manifest(), directory, beside);
+  job_.lineage.note_rollback(checkpoint->manifest(), checkpoint->path().parent_path(),
+                             beside.get());
 }
 
 Found Load::find(const Path& path, const std::string& needed) {

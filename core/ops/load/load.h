@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <future>
 #include <map>
 #include <optional>
 #include <string>
@@ -57,7 +58,7 @@ class Load {
   bool take_found(const std::optional<Path>& path, Found& found, bool was_read_by_hooks);
   [[noreturn]] void refuse_files_of_hooks(const Found& found);
   void warn_of_model_beside(const Path& path);
-  void note_descent(bool resumes, bool is_named);
+  void note_descent(bool resumes, bool is_named, std::future<std::vector<Listing>> beside);
   bool restore_pretrained(const std::optional<Path>& path, const std::optional<Names>& only);
   void restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
                const Origin& origin);
