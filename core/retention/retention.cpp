@@ -86,10 +86,12 @@ void keep_milestones(std::vector<Prunable>& all, std::int64_t every_steps) {
 }
 
 // A copy that was still on its way in when a load passed over it lacks some bytes, or none any
-// more.
-bool may_be_a_copy(Files& files, const Path& path) {
+// more. One that lacks some is not needed if it `is_redone`: this job has resumed the one that
+// saved it, and has got as far.
+bool may_be_a_copy(Files& files, const Path& path, bool is_redone) {
   Checkpoint checkpoint(files, path);
   if (checkpoint.verify().empty()) return true;
+  if (is_redone) return false;
   const auto lacks = [&](const std::string& name, std::uint64_t bytes) {
     const std::optional<FileStatus> status = find_listed(files, path, name);
     return !status || status->size < bytes;
@@ -127,11 +129,16 @@ void prune(Store& store, Catalog& catalog, const Path& saved, const Ancestry& an
   keep_best(all, retention);
   if (retention.every_steps > 0) keep_milestones(all, retention.every_steps);
 
+  const auto own = std::ranges::find(all, saved, [](const auto& one) { return one.listing.path; });
+  const auto is_redone = [&](const Listing& other) {
+    return ancestry.clocks().contains(other.moment.job) && own != all.end() &&
+           other.step <= own->listing.step;
+  };
   FirstFailure failure;
   for (const Prunable& one : all) {
     if (one.stays) continue;
     failure.attempt([&] {
-      if (one.is_in_doubt && may_be_a_copy(files, one.listing.path)) {
+      if (one.is_in_doubt && may_be_a_copy(files, one.listing.path, is_redone(one.listing))) {
         return catalog.forget_damage(one.listing.id);
       }
       store.remove(one.listing, retention.takes_foreign_files);

@@ -129,6 +129,22 @@ TEST_F(Descending, WhatALoadFoundDamagedStaysIfItMayBeACopyOnItsWay) {
   EXPECT_THAT(steps(), ElementsAre(3, 6, 5));
 }
 
+TEST_F(Descending, SoDoesALaterOneOfTheJobThatWasResumed) {
+  save(start(), "scratch", {2, 6});
+  copy(at("scratch", 2), at("store", 2));
+  Lineage* job = resume("store");
+  copy(at("scratch", 6), at("store", 6));
+  const Manifest arriving = read_manifest(disk, at("store", 6));
+  disk.remove(at("store", 6) / arriving.files[0].name);
+  Catalog catalog(disk);
+  catalog.note_damaged(arriving.id);
+  save(job, "store", {3});
+  PosixStore store(disk);
+  prune(store, catalog, at("store", 3), read_manifest(disk, at("store", 3)).ancestry,
+        {.newest = 1});
+  EXPECT_THAT(steps(), ElementsAre(3, 6));
+}
+
 TEST_F(Descending, Format1GoesByItsTimeAndIsInDoubtIfItsSequenceDisagrees) {
   const auto as_format_1 = [&](int step, const char* time, int sequence) {
     edit(at("store", step), [&](Manifest& manifest) {

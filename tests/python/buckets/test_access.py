@@ -101,26 +101,31 @@ def test_a_server_that_ignores_conditions_is_found_out_and_still_serves_one_job(
     assert bucket.names() == ["last"]
 
 
-def test_over_tls_a_server_is_trusted_only_by_the_given_authority(bucket, monkeypatch):
+@pytest.fixture
+def tls_proxy(bucket, monkeypatch):
     names = "-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"
     files = "-keyout", "key.pem", "-out", "authority.pem"
     output_of("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, *files)
     Path("both.pem").write_text(Path("key.pem").read_text() + Path("authority.pem").read_text())
-
-    def save_and_load():
-        with Counting(40, dir=bucket.run) as job:
-            job.step()
-            job.keeper.save().wait()
-            job.step()
-            return job.load()
-
     with Proxy(bucket.server.port, "both.pem") as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://localhost:{proxy.port}")
         for variable in ("NO_PROXY", "no_proxy"):
             monkeypatch.setenv(variable, "localhost")
-        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-        assert "TLS" in error_of(save_and_load)
-        assert proxy.requests.value == 0
-        monkeypatch.delenv("AWS_MAX_ATTEMPTS")
-        monkeypatch.setenv("AWS_CA_BUNDLE", "authority.pem")
-        assert save_and_load() == 1
+        yield proxy
+
+
+def test_a_job_resumes_over_tls_with_an_authority_of_its_own(bucket, tls_proxy, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", "authority.pem")
+    with Counting(40, dir=bucket.run) as job:
+        job.step()
+        job.keeper.save().wait()
+        job.step()
+        assert job.load() == 1
+    assert tls_proxy.fetched.value > 40 << 20
+
+
+@pytest.mark.variant  # the library waits up to 30 s after a failed handshake
+def test_a_server_with_an_unknown_certificate_gets_no_request(bucket, tls_proxy, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    assert "TLS" in error_of(Counting, dir=bucket.run)
+    assert tls_proxy.requests.value == 0

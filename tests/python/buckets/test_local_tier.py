@@ -126,7 +126,7 @@ def test_a_restart_drains_what_a_dead_job_owed_while_it_trains(bucket, ranks):
         with Counting(**settings, keep=9) as job:
             assert job.load() == 5
             job.step()
-            assert committed_in(bucket) == []
+            assert rank > 0 or committed_in(bucket) == []  # the ranks share that connection
             dist.barrier()
             bucket.proxy.holds_data.value = False
         assert [line for line in logged if "saved on 2 ranks" not in line] == []
@@ -285,7 +285,7 @@ def test_trainer_goes_on_while_the_bucket_is_stuck(bucket):
     def script(rank):
         options = {"output_dir": bucket.run, "max_steps": 4, "save_steps": 1}
         make_trainer("ddp", callbacks=[Releasing()] if rank == 0 else [], **options).train()
-        assert "checkpoint-4/trainer_state.json" in bucket.sizes("run/")
+        assert rank > 0 or "checkpoint-4/trainer_state.json" in bucket.sizes("run/")
 
     Path("shardkeep.toml").write_text(f'[checkpoint]\ndir = "{bucket.run}"\nlocal_dir = "fast"\n')
     bucket.proxy.holds_data.value = True

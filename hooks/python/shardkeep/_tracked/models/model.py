@@ -122,7 +122,7 @@ class TrackedModel(Tracked):
     def note_frozen_weights(self) -> None:
         """From now on a save leaves them out, if asked to, only while they are as they are now."""
         rank = process_group.rank_and_ranks()[0]
-        self._fingerprints = Fingerprints(self.name, rank, self.structure, self._is_frozen)
+        self._fingerprints = Fingerprints(self.name, rank, self.structure, self._may_be_left_out)
 
     def add_fingerprints(self, description: Description) -> None:
         if self._fingerprints:
@@ -285,8 +285,11 @@ class TrackedModel(Tracked):
         return self._start(self.structure).distributed_type
 
     def _is_frozen(self, weight: Weight) -> bool:
-        is_still = self._is_fixed or not weight.tensor().requires_grad
-        return is_still and weight.identity() not in self.structure.replaced_by_adapters
+        return self._is_fixed or not weight.tensor().requires_grad
+
+    def _may_be_left_out(self, weight: Weight) -> bool:
+        is_replaced = weight.identity() in self.structure.replaced_by_adapters
+        return self._is_frozen(weight) and not is_replaced
 
     def _find_layout(self, structure: ModelStructure) -> Layout | None:
         whole = self._whole_of(structure) if structure.is_split else structure
@@ -339,7 +342,9 @@ class TrackedModel(Tracked):
                 f"{self.name}/{one}" for one in (structure.name_of(key), structure.stored_name(key))
             )
             if structure.first_keys[weight.identity()] == key:
-                description.add_piece(stored, weight.piece(name), frozen=self._is_frozen(weight))
+                description.add_piece(
+                    stored, weight.piece(name), frozen=self._may_be_left_out(weight)
+                )
             if name != stored:
                 description.add_alias(name, stored)
         return description
