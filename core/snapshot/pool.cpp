@@ -87,7 +87,7 @@ Blocks Pool::lend(std::size_t bytes) {
   const std::size_t count = (bytes + kBlockBytes - 1) / kBlockBytes;
   const auto moved = std::make_shared<std::size_t>();
   // The rest is not kept, since the job may never save from this pool.
-  const Blocks piece(map_blocks(count * kBlockBytes), [this, count, moved](std::byte* first) {
+  Blocks piece(map_blocks(count * kBlockBytes), [this, count, moved](std::byte* first) {
     for (std::size_t i = 0; i < *moved; ++i) give_back(first + i * kBlockBytes);
     unmap_blocks(first + *moved * kBlockBytes, (count - *moved) * kBlockBytes);
   });
