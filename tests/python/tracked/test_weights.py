@@ -216,7 +216,7 @@ def test_a_buffer_that_is_a_conjugate_or_negated_view_is_loaded_in_place(view):
     assert torch.equal(buffer, saved.waves)
 
 
-@pytest.mark.parametrize("garbage", [0.0, 3e-12])
+@pytest.mark.parametrize("garbage", [0.0, 3e-12, 4e-8])
 def test_a_librarys_scale_that_to_empty_has_lost_is_restored(garbage):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
     saved, fresh = (

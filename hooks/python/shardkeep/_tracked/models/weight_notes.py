@@ -237,8 +237,11 @@ def _is_new_memory(buffer: torch.Tensor, note: dict[str, Any], has_settings: boo
     if any(one and abs(one) <= 1e-25 for one in saved):
         return False  # it is scratch space, and was as empty then
     is_zero = (buffer.numel() > 1 or not has_settings) and set(now) == {0} and not buffer.any()
+    # A single number has no neighbours to give it away.
+    factor = 1e8 if buffer.numel() > 1 or has_settings else 1e3
     return is_zero or any(
-        (is_odd(new) and not is_odd(old)) or (new and old and not 1e-8 < abs(new / old) < 1e8)
+        (is_odd(new) and not is_odd(old))
+        or (new and old and not 1 / factor < abs(new / old) < factor)
         for new, old in zip(now, saved, strict=True)
     )
 
