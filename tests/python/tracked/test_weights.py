@@ -26,7 +26,9 @@ def llama(device="cpu"):
 
 
 def test_what_to_empty_loses_is_restored_or_warned_of(caplog):
-    move(llama(), llama().bfloat16().float())
+    first = llama()
+    caplog.clear()  # of what its imports have logged
+    move(first, llama().bfloat16().float())
     assert not caplog.messages
     emptied = llama("meta").to_empty(device="cpu")
     emptied.lm_head.weight = nn.Parameter(emptied.lm_head.weight.clone())
