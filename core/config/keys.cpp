@@ -189,7 +189,7 @@ constexpr std::array kKeys{
           c.lazy = mode == "lazy";
         }},
     // With `true`, `Accelerator.save_state` returns as `keeper.save` does, before the commit and so
-    // before the folder exists. `Trainer` always waits.
+    // before the folder exists. `Trainer` still waits, with `local_dir` only for the commit there.
     // Default: `false`
     Key{"checkpoint", "asynchronous",
         [](const Setting& s, Config& c) { c.asynchronous = s.boolean(); }},

@@ -173,7 +173,8 @@ class Accelerator(accelerate.Accelerator):
 
         Returns:
             The folder, once it is on disk. With `checkpoint.asynchronous`, the call returns as soon
-            as the state is copied, and for a URL with `checkpoint.local_dir`, once it is in that.
+            as the state is copied. A save to a URL through `checkpoint.local_dir` returns once the
+            checkpoint is in that local folder.
 
         Raises:
             RefusedError: The state cannot be saved just now, as during gradient accumulation.

@@ -39,8 +39,8 @@ def choose(name: str | None, live: Any, warns: bool) -> Any:
         return found
     if warns:
         logger.warning(
-            "the saved state had the function %s, which a load does not put in the place of %r. If "
-            "training had changed it, change it again",
+            "the saved state had the function %s where this job has %r. A load does not restore a "
+            "library's function, so if training had changed it, set it again after the load",
             *(name, live),
         )
     return live

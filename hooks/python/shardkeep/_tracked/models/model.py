@@ -102,10 +102,10 @@ class TrackedModel(Tracked):
 
     def follow(self, original: "TrackedModel") -> None:
         """If it has a copy of that split model, as an EMA has, it is split in the same way."""
-        theirs, own = original.look(), self.look()
-        if self._is_placed or own.declarations or not theirs.is_split:
+        if self._is_placed or not (theirs := original.look()).is_split:
             return
-        if (prefix := theirs.find_copy_in(own)) is None:
+        own = self.look()
+        if own.declarations or (prefix := theirs.find_copy_in(own)) is None:
             return
         self._is_placed = True
         theirs.declare_in(own, prefix)
