@@ -273,10 +273,10 @@ RequestPointer Keeper::make_call(const Spec& spec, std::shared_ptr<Call> call, P
   }
   if (!call->is_late) call.reset();
   await(spec, *request, awaited);
-  // The failure of a request that it had no part in is no answer to a late call, which may be a
-  // retry that came before the news.
-  const bool failed = agent_->inspect([&](const Board&) { return request->outcome.has_value(); });
-  return call && failed ? make_call(spec, std::move(call), awaited) : request;
+  // A retry may have joined before the news of the failure came.
+  const bool is_unanswered = agent_->inspect(
+      [&](const Board&) { return request->outcome && !request->answers_with_failure(spec); });
+  return call && is_unanswered ? make_call(spec, std::move(call), awaited) : request;
 }
 
 void Keeper::await(const Spec& spec, Request& request, Phase awaited) {

@@ -129,10 +129,12 @@ RequestPointer Board::join(const Spec& spec, const std::shared_ptr<Call>& call) 
 
 bool Board::can_share(const Request& request, const Spec& spec, Call& call) const {
   const Spec& first = request.spec;
-  if (!takes_late_callers(request) || first.drafts || first.is_in_turn() || request.failure ||
-      spec.mark_index > first.mark_index || !agree(call.samples, request.served)) {
+  if (!takes_late_callers(request) || first.drafts || first.is_in_turn() ||
+      spec.mark_index > first.mark_index) {
     return false;
   }
+  if (request.failure) return request.answers_with_failure(spec);
+  if (!agree(call.samples, request.served)) return false;
   const bool is_same =
       call.moved.empty() && std::includes(first.replicated.begin(), first.replicated.end(),
                                           spec.replicated.begin(), spec.replicated.end());

@@ -52,6 +52,10 @@ class Request {
     return spec.kind != RequestKind::kSave || !has_reached(Phase::kCopied);
   }
   bool is_called() const { return own_call != OwnCall::kNotMade; }
+  // Callers at one line hear the same. After a collective, a late call may be a retry.
+  bool answers_with_failure(const Spec& late) const {
+    return has_reached(Phase::kAllReady) && !goes_beyond(late.counts, spec.counts);
+  }
 
   // The transitions. Those that do not end the request throw in a phase that they do not leave.
   void make_ready(MarkPointer at);

@@ -271,6 +271,25 @@ def test_a_retry_on_all_ranks_does_not_inherit_the_failure():
     assert_same(shardkeep.read("out"), twin(0))
 
 
+def test_a_late_caller_at_the_same_line_hears_of_the_failure_and_can_retry():
+    has_failed = Signal()
+
+    def script(rank):
+        with Job("full_shard").keeper() as keeper:
+            keeper.mark()
+            if rank == 1:
+                has_failed.wait()
+            said = error_of(keeper.save, "out")
+            if rank == 0:
+                Path("out").unlink()
+                has_failed.set()
+            return said, manifest_of(keeper.save("out").wait())["id"]
+
+    Path("out").touch()
+    first, late = run(2, script)
+    assert first == late
+
+
 def test_a_peer_that_only_serves_keeps_no_threads():
     def script(rank):
         with Job("full_shard").keeper() as keeper:
