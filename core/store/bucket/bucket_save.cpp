@@ -19,8 +19,10 @@ void run_both(const std::function<void()>& one, const std::function<void()>& oth
 
 }  // namespace
 
-BucketSave::BucketSave(Bucket& bucket, FileSet files, const std::function<void()>& meanwhile)
+BucketSave::BucketSave(Bucket& bucket, Unsettled& unsettled, FileSet files,
+                       const std::function<void()>& meanwhile)
     : bucket_(bucket),
+      unsettled_(unsettled),
       files_(std::move(files)),
       marker_(Marker::begin(files_, Marker::State::kWriting)) {
   if (is_url(target()) && Url(target()).key.empty()) {
@@ -48,7 +50,7 @@ BucketSave::~BucketSave() {
     if (!is_committed_) marker_.state = Marker::State::kRevoked;
     settle(bucket_, target().parent_path(), marker_);
   } catch (...) {
-    return;  // the marker stays, for a later job
+    unsettled_.add(target().parent_path(), marker_);
   }
 }
 
@@ -103,7 +105,8 @@ Names BucketSave::find_replaced(const std::optional<Manifest>& old) {
   for (const auto& [path, status] : tree_) ids.insert(id_in(path.substr(0, path.find('/'))));
   std::erase_if(ids, [&](const std::string& id) {
     if (id.empty() || id == files_.id) return true;
-    return !(old && old->id == id) && bucket_.status(marker_path({target(), id}));
+    if ((old && old->id == id) || unsettled_.has(id)) return false;
+    return bucket_.status(marker_path({target(), id})).has_value();
   });
   return {ids.begin(), ids.end()};
 }
@@ -168,6 +171,8 @@ void BucketSave::remove_replaced(const Manifest& /*manifest*/) {
   run_both([&] { abort_uploads_of(bucket_, files_); },
            [&] { bucket_.remove_file(marker_path(files_)); });
   is_settled_ = true;
+  FirstFailure is_for_the_next;
+  is_for_the_next.attempt([&] { unsettled_.settle_all(bucket_); });
 }
 
 }  // namespace shardkeep

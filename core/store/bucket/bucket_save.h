@@ -15,7 +15,8 @@ class BucketSave final : public Transaction {
  public:
   // With a URL it makes no request on this thread, for which the trainer is waiting. It calls
   // `meanwhile` once it has begun.
-  BucketSave(Bucket& bucket, FileSet files, const std::function<void()>& meanwhile);
+  BucketSave(Bucket& bucket, Unsettled& unsettled, FileSet files,
+             const std::function<void()>& meanwhile);
   ~BucketSave() override;
   BucketSave(const BucketSave&) = delete;
   BucketSave& operator=(const BucketSave&) = delete;
@@ -37,6 +38,7 @@ class BucketSave final : public Transaction {
   bool try_to_commit(Manifest& manifest, bool adds);
 
   Bucket& bucket_;
+  Unsettled& unsettled_;
   const FileSet files_;
   Marker marker_;
   std::optional<Bucket::Record> stored_marker_;

@@ -42,7 +42,7 @@ class ListedFiles final : public Files {
 
 std::unique_ptr<Transaction> BucketStore::begin_as(const Path& target, const std::string& id) {
   // A job that saves under one name claims no directory, so nothing else would clear it.
-  return std::make_unique<BucketSave>(bucket_, FileSet{target, id}, [this, target] {
+  return std::make_unique<BucketSave>(bucket_, unsettled_, FileSet{target, id}, [this, target] {
     if (!is_first_in(target.parent_path())) return;
     FirstFailure is_for_the_next;
     is_for_the_next.attempt([&] { clear_markers(bucket_, target.parent_path(), std::nullopt); });

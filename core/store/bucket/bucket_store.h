@@ -4,7 +4,7 @@
 #include <mutex>
 #include <set>
 
-#include "store/store.h"
+#include "store/bucket/marker.h"
 
 namespace shardkeep {
 
@@ -35,6 +35,7 @@ class BucketStore final : public Store {
   bool is_first_in(const Path& run);
 
   Bucket& bucket_;
+  Unsettled unsettled_;
   std::mutex mutex_;
   std::set<Path> cleared_;
 };

@@ -108,6 +108,23 @@ void settle(Bucket& bucket, const Path& run, const Marker& marker) {
   bucket.remove_file(marker_path({checkpoint, marker.id}));
 }
 
+void Unsettled::add(const Path& run, const Marker& marker) {
+  const std::lock_guard lock(mutex_);
+  by_id_[marker.id] = {run, marker};
+}
+
+bool Unsettled::has(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  return by_id_.contains(id);
+}
+
+void Unsettled::settle_all(Bucket& bucket) {
+  const std::lock_guard lock(mutex_);
+  for (auto one = by_id_.begin(); one != by_id_.end(); one = by_id_.erase(one)) {
+    settle(bucket, one->second.first, one->second.second);
+  }
+}
+
 void clear_markers(Bucket& bucket, const Path& run, const DeadJob& dead) {
   FirstFailure failure;
   for (const std::string& name : bucket.list(run)) {

@@ -2,6 +2,8 @@
 // a later job can finish it or undo it. docs/internals/buckets.md has the steps.
 #pragma once
 
+#include <map>
+#include <mutex>
 #include <string>
 
 #include "bucket/bucket.h"
@@ -47,6 +49,19 @@ void remove_ids(Bucket& bucket, const Path& checkpoint, const Names& ids, const 
 // For a marker whose work can no longer commit, or has: brings the directory in line with its
 // manifest, and removes the marker.
 void settle(Bucket& bucket, const Path& run, const Marker& marker);
+
+// The markers that this process could not settle, as in an outage. Thread-safe.
+class Unsettled {
+ public:
+  void add(const Path& run, const Marker& marker);
+  bool has(const std::string& id);
+  // Stops at the first that fails again.
+  void settle_all(Bucket& bucket);
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::pair<Path, Marker>> by_id_;
+};
 
 // Settles the markers of jobs that are dead.
 void clear_markers(Bucket& bucket, const Path& run, const DeadJob& dead);

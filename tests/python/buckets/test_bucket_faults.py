@@ -12,7 +12,7 @@ import torch.distributed as dist
 import shardkeep
 from buckets import FAULTS, environment
 from counting import Counting, step_in
-from ranks import IS_SOAK, launch, run
+from ranks import IS_SOAK, error_of, launch, run
 
 MIB = 17  # so that each of two ranks has a file of several parts
 DEADLINE = 3000 if IS_SOAK else 200
@@ -110,6 +110,18 @@ def test_after_an_outage_from_any_request_on_all_hear_what_the_bucket_has(
     assert bucket.names() == ["last"]
     assert len({name.split("-")[1] for name in bucket.names("run/last/") if "-0" in name}) == 1
     assert bucket.uploads() == []
+
+
+def test_what_an_outage_left_is_cleared_by_the_next_save_of_the_same_job(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with Counting(MIB) as job:
+        job.keeper.save(f"{bucket.run}/first").wait()
+        bucket.proxy.fail("reset", 5, 10**6)
+        assert "was not saved" in error_of(lambda: job.keeper.save(f"{bucket.run}/lost").wait())
+        assert bucket.names() != ["first"]
+        bucket.proxy.heal()
+        job.keeper.save(f"{bucket.run}/next").wait()
+        assert (bucket.names(), bucket.uploads()) == (["first", "next"], [])
 
 
 @pytest.mark.soak

@@ -90,6 +90,7 @@ class Bucket:
         self.url, self.run = f"s3://{self.name}", f"s3://{self.name}/run"
         self.s3 = server.client()
         self.s3.create_bucket(Bucket=self.name)
+        self._others_uploads = self._all_uploads()  # MinIO lists those of every bucket
 
     def sizes(self, prefix=""):
         pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
@@ -100,9 +101,11 @@ class Bucket:
         return sorted({key.partition("/")[0] for key in self.sizes(prefix)})
 
     def uploads(self):
-        return [
-            u["Key"] for u in self.s3.list_multipart_uploads(Bucket=self.name).get("Uploads", ())
-        ]
+        return [key for key, number in self._all_uploads() - self._others_uploads]
+
+    def _all_uploads(self):
+        listing = self.s3.list_multipart_uploads(Bucket=self.name)
+        return {(one["Key"], one["UploadId"]) for one in listing.get("Uploads", ())}
 
     def get(self, key):
         return self.s3.get_object(Bucket=self.name, Key=key)["Body"].read()
