@@ -34,6 +34,7 @@ class Checkpoint final : public TensorSource {
   bool is_current() const;
   // Equal for readers that hold the same files.
   std::uint64_t stamp() const { return held_ ? held_->stamp() ^ arrived_ns_ : 0; }
+  bool may_be_lost() const override { return held_ && held_->may_be_lost(); }
   void check_unchanged() const override;
   void check_present() const override;
 

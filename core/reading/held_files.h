@@ -23,6 +23,8 @@ class HeldFiles final : public Files {
   // False if the file cannot be opened, of which a later use says more.
   bool hold(const std::string& path);
   void anchor(Store& store);
+  // Whether some have no descriptor, or could not be anchored.
+  bool may_be_lost() const { return spare_descriptors_ < 0 || !anchors_; }
 
   // Equal for readers that hold the same files.
   std::uint64_t stamp() const;
@@ -53,7 +55,8 @@ class HeldFiles final : public Files {
   Files& inner_;
   const Path checkpoint_;
   std::int64_t spare_descriptors_;
-  std::shared_ptr<void> anchors_;  // outlives the files, or NFS would keep their names in it
+  // Outlives the files, or NFS would keep their names in it.
+  Store::Anchors anchors_ = nullptr;
   std::map<Path, FileStatus> statuses_;
   std::map<Path, Held> held_;
 };

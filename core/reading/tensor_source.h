@@ -34,6 +34,8 @@ class TensorSource {
                                         const Fetcher::OnWait& /*on_wait*/) {
     return reads;
   }
+  // Whether its files would go from under it if they were removed.
+  virtual bool may_be_lost() const { return false; }
   // Before reads that cannot be taken back: throws taken_away if a file is lost or was written to.
   virtual void check_present() const {}
   // After the last read: likewise if one was written to.

@@ -114,8 +114,9 @@ class Store {
 
   // Where that saves requests: the checkpoint's files as they are now, from one listing.
   virtual std::unique_ptr<Files> snapshot(const Path& /*checkpoint*/) { return nullptr; }
-  // Keeps these files readable on all hosts for as long as the result lives, if the store can.
-  virtual std::shared_ptr<void> anchor(const Path& /*checkpoint*/, std::span<InputFile* const>) {
+  // Keeps these files readable on all hosts for as long as the result lives. Nothing if it cannot.
+  using Anchors = std::optional<std::shared_ptr<void>>;
+  virtual Anchors anchor(const Path& /*checkpoint*/, std::span<InputFile* const>) {
     return nullptr;
   }
   // The mount, if what is durable there may yet be lost with this host.

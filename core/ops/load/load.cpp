@@ -12,6 +12,7 @@
 #include "reading/read.h"
 #include "state/abi_state.h"
 #include "state/batches.h"
+#include "state/copy.h"
 
 namespace shardkeep {
 
@@ -264,6 +265,29 @@ std::vector<HeldPiece> Load::match(TensorSource& checkpoint, const std::vector<O
   return pieces;
 }
 
+// Whether another job could take it away in the middle of the reads.
+bool Load::is_exposed(const TensorSource& checkpoint) {
+  if (is_url(checkpoint.path())) return false;
+  return rounds_.decide(!checkpoint.may_be_lost(), [&](const std::vector<bool>& are_safe) {
+    return !are_all_true(are_safe) && !job_.holds(checkpoint.path().parent_path());
+  });
+}
+
+// Most often no job is there, so a lack of room is no reason to refuse.
+std::optional<Spool> Load::make_spool(const TensorSource& checkpoint,
+                                      std::span<const WantedBox> reads, const Fetcher::Room& room) {
+  try {
+    return Spool(reads, room);
+  } catch (const std::exception& error) {
+    const Path run = checkpoint.path().parent_path();
+    if (!job_.store->find_claimant(run).value_or(Claimant()).is_alive) return std::nullopt;
+    throw Error(SK_ERROR_IO,
+                "a job may prune {}, and there is no room for a private copy of this rank's part "
+                "({}). Raise checkpoint.pool_mib, or set TMPDIR to a larger disk",
+                checkpoint.path().string(), error.what());
+  }
+}
+
 void Load::restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
                    const Origin& origin) {
   std::deque<Object> destinations;
@@ -278,27 +302,40 @@ void Load::restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& obje
   reads.reserve(pieces.size());
   for (const HeldPiece& piece : pieces)
     reads.push_back({checkpoint.find(piece.tensor->info.name), piece.view});
+  const auto read_each = [&](const auto& read) {
+    const std::string label = "loading " + name;
+    WorkDone work;
+    for (const WantedBox& one : reads) work.of += one.destination.bytes();
+    for (std::size_t i = 0; i < reads.size(); ++i) {
+      rounds_.check();
+      bar.show(label, work);
+      work.bytes += reads[i].destination.bytes();
+      read(i);
+    }
+  };
+  const bool spools = is_exposed(checkpoint);
+  std::optional<Spool> spool;
   read_on_all(rounds_, choice_, checkpoint.path(), [&] {
     checkpoint.check_present();
-    const std::size_t room = is_url(checkpoint.path()) ? job_.pool.room() : 0;
-    const auto lend = std::bind_front(&Pool::lend, &job_.pool);
-    reads = checkpoint.expect(std::move(reads), {room, lend}, on_wait);
+    const Fetcher::Room room{spools || is_url(checkpoint.path()) ? job_.pool.room() : 0,
+                             std::bind_front(&Pool::lend, &job_.pool)};
+    reads = checkpoint.expect(std::move(reads), room, on_wait);
+    if (spools) spool = make_spool(checkpoint, reads, room);
+    if (!spool) return;
+    read_each([&](std::size_t i) { checkpoint.read(*reads[i].tensor, (*spool)[i]); });
+    checkpoint.check_unchanged();
   });
 
   overwritten_ = true;
   read_on_all(rounds_, choice_, checkpoint.path(), [&] {
-    const std::string label = "loading " + name;
-    WorkDone work;
-    for (const WantedBox& one : reads) work.of += one.destination.bytes();
     BatchedWriter writer;
-    for (const WantedBox& one : reads) {
-      rounds_.check();
-      bar.show(label, work);
-      work.bytes += one.destination.bytes();
-      writer.fill(one.destination, [&](const View& part) { checkpoint.read(*one.tensor, part); });
-    }
+    read_each([&](std::size_t i) {
+      writer.fill(reads[i].destination, [&](const View& part) {
+        spool ? copy_shared((*spool)[i], part) : checkpoint.read(*reads[i].tensor, part);
+      });
+    });
     writer.flush();
-    checkpoint.check_unchanged();
+    if (!spool) checkpoint.check_unchanged();
   });
 
   const auto is_optimizer = [](const auto& object) { return object.kind == SK_KIND_OPTIMIZER; };

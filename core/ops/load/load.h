@@ -12,6 +12,7 @@
 #include "ops/load/mirror.h"
 #include "ops/rounds/rounds.h"
 #include "reading/checkpoint.h"
+#include "reading/spool.h"
 #include "state/abi_state.h"
 
 namespace shardkeep {
@@ -60,6 +61,9 @@ class Load {
   void warn_of_model_beside(const Path& path);
   void note_descent(bool resumes, bool is_named, std::future<std::vector<Listing>> beside);
   bool restore_pretrained(const std::optional<Path>& path, const std::optional<Names>& only);
+  bool is_exposed(const TensorSource& checkpoint);
+  std::optional<Spool> make_spool(const TensorSource& checkpoint, std::span<const WantedBox> reads,
+                                  const Fetcher::Room& room);
   void restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
                const Origin& origin);
   std::vector<HeldPiece> match(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,

@@ -48,8 +48,7 @@ class AnyStore final : public Store, private Files {
   std::unique_ptr<Files> snapshot(const Path& checkpoint) override {
     return to_read(checkpoint).snapshot(checkpoint);
   }
-  std::shared_ptr<void> anchor(const Path& checkpoint,
-                               std::span<InputFile* const> inputs) override {
+  Anchors anchor(const Path& checkpoint, std::span<InputFile* const> inputs) override {
     return to_read(checkpoint).anchor(checkpoint, inputs);
   }
   std::optional<std::string> find_write_back(const Path& run) override {

@@ -93,18 +93,17 @@ void PosixStore::clear_leftovers(Catalog& catalog, const Path& run, const DeadJo
 }
 
 // Where an open file does not outlast its removal, as on NFS, it gets a second name.
-std::shared_ptr<void> PosixStore::anchor(const Path& checkpoint,
-                                         std::span<InputFile* const> inputs) {
+Store::Anchors PosixStore::anchor(const Path& checkpoint, std::span<InputFile* const> inputs) {
   std::shared_ptr<Scratch> links;
   try {
     int number = 0;
     for (InputFile* input : inputs) {
       if (input->outlasts_removal()) continue;
       if (!links) links = std::make_shared<Scratch>(files_, checkpoint.parent_path());
-      if (!input->link(links->path() / std::to_string(number++))) break;
+      if (!input->link(links->path() / std::to_string(number++))) return std::nullopt;
     }
   } catch (const Error&) {
-    return links;  // a read that fails for that is made again, on a newer checkpoint
+    return std::nullopt;
   }
   return links;
 }

@@ -20,7 +20,7 @@ class PosixStore final : public Store {
   std::unique_ptr<Claim> claim(const Path& run) override;
   std::optional<Claimant> find_claimant(const Path& run) override;
   void clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) override;
-  std::shared_ptr<void> anchor(const Path& checkpoint, std::span<InputFile* const> inputs) override;
+  Anchors anchor(const Path& checkpoint, std::span<InputFile* const> inputs) override;
   std::optional<std::string> find_write_back(const Path& run) override;
 
  private:

@@ -17,6 +17,7 @@ class SharedDisk final : public ForwardingFiles {
   explicit SharedDisk(bool is_nfs) : ForwardingFiles(posix_file_system()), is_nfs_(is_nfs) {}
 
   std::function<void()> before_operation = [] {};
+  bool is_read_only = false;
 
   std::optional<FileStatus> status(const Path& path) override {
     before_operation();
@@ -40,6 +41,9 @@ class SharedDisk final : public ForwardingFiles {
           twin_(std::fopen(path.c_str(), "r"), std::fclose) {}
 
     bool outlasts_removal() const override { return !disk_.is_nfs_; }
+    bool link(const Path& name) override {
+      return !disk_.is_read_only && ForwardingInput::link(name);
+    }
     void read(std::uint64_t offset, void* data, std::size_t bytes) override {
       disk_.before_operation();
       struct stat info {};
@@ -108,6 +112,17 @@ TEST_F(BesideAJob, WhatIsHeldIsReadToItsEndAndLeavesNothingBehind) {
     EXPECT_EQ(step_of_whole_sample(*held), step - 1);
     held.reset();
     EXPECT_EQ(files.list(root).size(), 1);
+  }
+}
+
+TEST_F(BesideAJob, OnlyAReaderThatCannotLinkOverNfsMayLoseItsFiles) {
+  save(false);
+  for (const bool is_nfs : {false, true}) {
+    for (const bool is_read_only : {false, true}) {
+      SharedDisk disk(is_nfs);
+      disk.is_read_only = is_read_only;
+      EXPECT_EQ(hold_newest(disk)->may_be_lost(), is_nfs && is_read_only);
+    }
   }
 }
 

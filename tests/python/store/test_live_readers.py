@@ -3,14 +3,16 @@
 import os
 import resource
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 import shardkeep
+from counting import Counting
 from frameworks import Script, load_under_saves
-from ranks import IS_SOAK, Signal, logged, run
+from ranks import IS_SOAK, Signal, error_of, logged, run
 from stamped import Stamped, by_export, by_load, by_read, by_verify
 from training import Box
 
@@ -196,6 +198,66 @@ def test_a_checkpoint_with_more_files_than_the_limit_on_descriptors_is_loaded(ma
             return by_load(keeper, job, "many"), resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 300
 
     assert run(1, script) == [(1, may_be_raised)]
+
+
+def spare_no_descriptors():
+    limit = len(os.listdir("/proc/self/fd")) + 20
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+
+
+@pytest.mark.parametrize("pool_mib", [16, 512])
+def test_files_that_cannot_be_held_are_read_before_the_model_is_touched(pool_mib):
+    def save(rank):
+        with Counting(256) as job:
+            job.step()
+            job.keeper.save("named").wait()
+
+    def load(rank):
+        def remove_at_the_first_change():
+            while job.model.weight[0] == 0:
+                continue
+            shutil.rmtree("named")
+
+        with Counting(256, pool_mib=pool_mib) as job:
+            spare_no_descriptors()
+            threading.Thread(target=remove_at_the_first_change, daemon=True).start()
+            return job.load("named")
+
+    run(2, save)
+    assert run(1, load) == [1]
+
+
+def test_with_no_room_for_that_a_load_is_refused_only_beside_a_job():
+    started, enough = Signal(), Signal()
+
+    def train():
+        with Counting(32, dir="run") as job:
+            job.step()
+            job.keeper.save().wait()
+            started.set()
+            enough.wait()
+
+    def load(rank):
+        os.environ["TMPDIR"] = "/proc"
+        with Counting(32, pool_mib=16) as job:
+            spare_no_descriptors()
+            return job.load("idle") if rank is None else error_of(job.load, "run")
+
+    def either(rank):
+        dist.destroy_process_group()
+        if rank == 0:
+            return train()
+        started.wait()
+        try:
+            return load(rank)
+        finally:
+            enough.set()
+
+    said = run(2, either)[1]
+    assert said.startswith("nothing was loaded")
+    assert "set TMPDIR to a larger disk" in said
+    Path("run").rename("idle")
+    assert run(1, lambda _: load(None)) == [1]
 
 
 @pytest.mark.parametrize("insists", [True, False])
