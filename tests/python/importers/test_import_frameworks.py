@@ -1,6 +1,8 @@
 """`shardkeep import` of what stock Accelerate and Trainer write."""
 
+import ctypes
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -12,11 +14,16 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.distributed import fsdp
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import ConversionOps, WeightConverter
 
 import shardkeep
 from frameworks import Script, assert_runs_as, tiny_gpt
 from importing import Awkward, cut, import_, refusal, values_in
+from layouts import llama
 from ranks import cli, logged, run
+from shardkeep._importers import converted
+from shardkeep._importers.reading import Reading
 from shardkeep.accelerate import Accelerator
 from trainers import losses_of, make_trainer, untied_gpt, weights_in
 from training import Box, assert_near, assert_same, seeded, under
@@ -265,6 +272,35 @@ def test_weights_that_transformers_converts_on_saving_are_converted_back(make):
     assert_same(model.state_dict(), original.state_dict())
     assert cli("export", "out", "back").returncode == 0
     assert_same(weights_in("back"), original.state_dict())
+
+
+def test_a_conversion_that_computes_values_holds_no_model_in_memory():
+    class Double(ConversionOps):
+        def convert(self, input_dict, source_patterns, target_patterns, **_):
+            held.append(anonymous_bytes())
+            return {target_patterns[0]: 2 * input_dict[source_patterns[0]][0]}
+
+    def anonymous_bytes():
+        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    def script(rank):
+        converter = WeightConverter("halved.weight", "up_proj.weight", [Double()])
+        register_checkpoint_conversion_mapping("llama", [converter], overwrite=True)
+        ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD, so that freed memory shows
+        stored = load_file("hf/model.safetensors")
+        live = converted.as_live(Path("hf"), stored, Reading(Path("out"), False))
+        assert_same(live, original)
+        return max(held[-24:]) - held[-24]
+
+    held = []
+    model = seeded(lambda: llama(hidden_size=64, intermediate_size=8192, num_hidden_layers=24))
+    original = model.state_dict()
+    model.save_pretrained("hf")
+    halved = {
+        k.replace("up_proj", "halved"): t / (1 + ("up_proj" in k)) for k, t in original.items()
+    }
+    save_file(halved, "hf/model.safetensors")
+    assert run(1, script)[0] < 16 << 20  # of 48 MiB that are computed
 
 
 @pytest.mark.parametrize(

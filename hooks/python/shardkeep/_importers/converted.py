@@ -1,6 +1,7 @@
 """Models that transformers stores under other keys than they have live, or with tensors split."""
 
 import collections
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,7 @@ def as_live(folder: Path, stored: dict[str, Any], reading: Reading) -> dict[str,
         return stored
     reading.warnings += found.warnings
     if found.sources is None:
-        return _load_whole(found.model_class, folder, stored)
+        return _compute(found.model_class, folder, stored, reading)
     return {key: _make(source, stored, reading) for key, source in found.sources.items()}
 
 
@@ -86,16 +87,28 @@ def _make(source: Source, stored: dict[str, Any], reading: Reading) -> torch.Ten
     return torch.cat(parts, source["dim"], out=reading.allocate(shape, parts[0].dtype))
 
 
-def _load_whole(model_class: Any, folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
+def _compute(
+    model_class: Any, folder: Path, stored: dict[str, Any], reading: Reading
+) -> dict[str, Any]:
+    """from_pretrained() converts one weight at a time, and each then moves to a file."""
+
+    def move_to_file(_module: object, _name: str, weight: torch.Tensor) -> None:
+        if not weight.is_meta and weight.data_ptr() not in moved:
+            weight.data = reading.allocate(weight.shape, weight.dtype).copy_(weight.data)
+            moved.add(weight.data_ptr())
+
+    moved: set[int] = set()
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or it reads all of them ahead
     elements = collections.Counter[torch.dtype]()
     for tensor in filter(torch.is_floating_point, stored.values()):
         elements[tensor.dtype] += tensor.numel()
-    model, found = model_class.from_pretrained(
-        folder,
-        config=_read_config(model_class, folder),
-        dtype=elements.most_common(1)[0][0],
-        output_loading_info=True,
-    )
+    with torch.nn.modules.module.register_module_parameter_registration_hook(move_to_file):
+        model, found = model_class.from_pretrained(
+            folder,
+            config=_read_config(model_class, folder),
+            dtype=elements.most_common(1)[0][0],
+            output_loading_info=True,
+        )
     return {key: one for key, one in model.state_dict().items() if key not in found["missing_keys"]}
 
 
