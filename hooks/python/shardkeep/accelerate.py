@@ -95,6 +95,7 @@ class Accelerator(accelerate.Accelerator):
             result = super().prepare(*args, device_placement=device_placement)
             if isinstance(result, nn.Module):
                 self._prepared.note_wrapper(result)
+            self._prepared.positions.note_results(result)
             return result
 
     def prepare_model(

@@ -22,7 +22,7 @@ from shardkeep._compat.internals import require
 from shardkeep._frameworks import folders
 from shardkeep._frameworks.adoption import adopted
 from shardkeep._frameworks.companions import track_companions
-from shardkeep._frameworks.data import loaders
+from shardkeep._frameworks.data import loaders, ulysses
 from shardkeep._frameworks.prepared import Prepared
 from shardkeep.accelerate import Accelerator
 from shardkeep.errors import DamagedError, NoCheckpointError
@@ -190,6 +190,7 @@ class Trainer(transformers.Trainer):
             result = super()._prepare_for_training(
                 max_steps, train_dataloader, None if ours else resume_from_checkpoint
             )
+            prepared.positions.note_results(result)
             # It prepares no scheduler, and no model that an earlier call has wrapped.
             bare = bare_module(self.model_wrapped)
             others = [model for model in accelerator._models if bare_module(model) is not bare]
@@ -236,6 +237,20 @@ class Trainer(transformers.Trainer):
                 return
             skipped = 0
             self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """As in transformers, which cannot resume under sequence parallelism.
+
+        Args:
+            dataloader: That of the training.
+            num_batches: How many of its epoch have been trained on.
+
+        Example:
+            rest = trainer.get_resumed_dataloader(trainer.get_train_dataloader(), 100)
+        """
+        if ulysses.is_adapter(dataloader) and self._next_epoch is not None:
+            return dataloader  # the load has put it there
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         is_ours = folders.is_ours(resume_from_checkpoint)

@@ -1,19 +1,21 @@
 """transformers' DistributedConfig and Accelerate's ParallelismConfig."""
 
+import os
+
 import accelerate
 import pytest
 import torch
 import transformers
-from accelerate.utils import FullyShardedDataParallelPlugin
+from accelerate.utils import DeepSpeedSequenceParallelConfig, FullyShardedDataParallelPlugin
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 import shardkeep
-from frameworks import pretend_to_have_gpus
+from frameworks import make_accelerator, pretend_to_have_gpus
 from layouts import llama, qwen_moe, ranks_for, sharded_at_load, sizes_in, tokens, whole
 from ranks import logged, run
 from shardkeep.accelerate import Accelerator
 from shardkeep.transformers import Trainer
-from trainers import losses_of, make_trainer, weights_in
+from trainers import arguments, losses_of, make_trainer, weights_in
 from training import assert_near, assert_same, seeded, under
 
 ROWS = [{"input_ids": row, "labels": row} for step in range(8) for row in tokens(step)]
@@ -32,7 +34,7 @@ def train(layout, make=Trainer, resumed=None, **options):
             else transformers.AutoModelForCausalLM.from_pretrained("base")
         )
         sizes = sizes_in(layout)
-        arguments = transformers.TrainingArguments(
+        given = transformers.TrainingArguments(
             **{"output_dir": "run"} | options,
             use_cpu=not layout,
             per_device_train_batch_size=8 // sizes.get("fsdp", 1) // sizes.get("dp", 1),
@@ -46,7 +48,7 @@ def train(layout, make=Trainer, resumed=None, **options):
             dataloader_pin_memory=False,
             report_to=[],
         )
-        trainer = make(model, arguments, train_dataset=ROWS)
+        trainer = make(model, given, train_dataset=ROWS)
         trainer.train(resumed)
         if make is Trainer and rank == 0:
             trainer.save_model("final")
@@ -120,6 +122,10 @@ def test_a_pipeline_of_transformers_own_is_gathered_and_exported_whole():
     "sizes",
     [
         {"tp_size": 2},
+        slow({"dp_replicate_size": 2}),
+        slow({"dp_shard_size": 2}),
+        slow({"cp_size": 2}),
+        slow({"dp_replicate_size": 2, "tp_size": 2}),
         slow({"dp_replicate_size": 2, "dp_shard_size": 2}),
         slow({"dp_shard_size": 2, "cp_size": 2}),
         slow({"dp_replicate_size": 2, "dp_shard_size": 2, "cp_size": 2}),
@@ -133,8 +139,9 @@ def test_accelerator_saves_from_one_rank_and_resumes_under_a_parallelism_config(
     def script(first, make=Accelerator):
         def rank_main(rank):
             pretend_to_have_gpus("fsdp2")
+            os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is given a GPU's number
             wrapping = {"auto_wrap_policy": "transformer_based_wrap"}
-            is_sharded = "dp_shard_size" in sizes
+            is_sharded = sizes.keys() & {"dp_shard_size", "cp_size"}
             plugin = (
                 FullyShardedDataParallelPlugin(fsdp_version=2, **wrapping) if is_sharded else None
             )
@@ -180,3 +187,67 @@ def test_trainer_resumes_under_a_parallelism_config():
     stock = train(transformers.Trainer, save_strategy="no")
     assert train(Trainer) == stock
     assert train(Trainer, "run/checkpoint-1", output_dir="again") == stock
+
+
+def sequence_parallel(replicas=1):
+    handler = DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
+    return accelerate.ParallelismConfig(dp_replicate_size=replicas, sp_size=2, sp_handler=handler)
+
+
+def rows_with_positions(count):
+    return [one | {"position_ids": torch.arange(6)} for one in ROWS[:count]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "replicas", "accumulation"),
+    [("deepspeed 3", 1, 1), slow("deepspeed 2", 2, 1), slow("deepspeed 1", 1, 3)],
+)
+def test_trainer_resumes_under_sequence_parallelism(kind, replicas, accumulation):
+    def train(make, source=None, **options):
+        def rank_main(rank):
+            given = arguments(
+                kind,
+                max_steps=4,
+                parallelism_config=sequence_parallel(replicas),
+                per_device_train_batch_size=1,
+                gradient_accumulation_steps=accumulation,
+                remove_unused_columns=False,
+                **options,
+            )
+            rows = rows_with_positions(4 * replicas * accumulation)
+            trainer = make(seeded(llama), given, train_dataset=rows)
+            trainer.train(source)
+            assert not logged
+            return losses_of(trainer)
+
+        return run(2 * replicas, rank_main, deadline=120)[0]
+
+    stock = train(transformers.Trainer, save_strategy="no")
+    assert train(Trainer) == stock
+    for step in (1, 2, 3):
+        assert train(Trainer, f"run/checkpoint-{step}", output_dir="again") == stock
+
+
+@pytest.mark.variant
+def test_accelerator_resumes_within_a_batch_under_sequence_parallelism():
+    def script(first):
+        def rank_main(rank):
+            accelerator = make_accelerator("deepspeed 2", parallelism_config=sequence_parallel())
+            model, seen = seeded(llama), []
+            loader = torch.utils.data.DataLoader(rows_with_positions(8), shuffle=True)
+            optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+            model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+            if first:
+                accelerator.load_state("saved")
+            for step, batch in enumerate(loader, first + 1):
+                logits = model(batch["input_ids"], position_ids=batch["position_ids"]).logits
+                accelerator.backward(logits.square().mean())
+                seen.append(logits.sum().item())
+                if (step, rank) == (3, 0):
+                    accelerator.save_state("saved")
+            return seen
+
+        return run(2, rank_main, deadline=120)
+
+    unbroken = script(0)
+    assert script(3) == [seen[3:] for seen in unbroken]

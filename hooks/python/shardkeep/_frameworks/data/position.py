@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from shardkeep._compat.patching import patch
-from shardkeep._frameworks.data import identity, loaders, replay, workers
+from shardkeep._frameworks.data import identity, loaders, replay, ulysses, workers
 from shardkeep._frameworks.data.feedback import Feedback
 from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
 from shardkeep._frameworks.data.samplers import SamplerState
@@ -64,6 +64,7 @@ class Position:
     def __init__(self, loader: Any, loop: Loop) -> None:
         _install_patches()
         self.loader = loader
+        self.adapter: Any = None  # of sequence parallelism, through which the loop takes it
         self._loop = loop
         self._ranks = dist.get_world_size() if dist.is_initialized() else 1
         self._identity = identity.identify(loader)
@@ -86,8 +87,9 @@ class Position:
         """Shares nothing that changes later. docs/reference/format.md has the members."""
         self._settle()
         unstepped = self._unstepped if self._loop.count_steps() == 0 else None
+        unused = ulysses.unused_of(self.adapter) if self.adapter is not None else {}
         if self._loaded and not unstepped:
-            return self._loaded
+            return self._loaded | unused
         loader, place = self.loader, unstepped or self._trained
         state = {
             "length": loaders.length_of(loader),
@@ -125,7 +127,7 @@ class Position:
                 "own_place": place.own_place,
                 "left": place.start is self._left,
             }
-        return state
+        return state | unused
 
     def matches(self, state: State) -> bool:
         has_own_states = self._ranks <= state.get("ranks", 0)
@@ -147,6 +149,8 @@ class Position:
                 state["batches"],
             )
         self._cap = state["cap"]
+        if self.adapter is not None:
+            ulysses.restore(self.adapter, state, state.get("ranks") == self._ranks)
         if loader.persistent_workers and workers.can_be_followed(loader):
             loader.base_dataloader._iterator = None  # so that new ones start, with those streams
             self._persistent = workers.Persistent(state.get("persistent_workers", []))
@@ -176,6 +180,8 @@ class Position:
 
     def resume_point(self) -> tuple[int, int] | None:
         """The epoch and the batches in it, if a load has set them and training has not gone on."""
+        if self._loaded and self.adapter is not None:
+            return ulysses.in_parts(self.adapter, self._loaded["epoch"], self._loaded["batches"])
         if self._loaded and self._loaded["batches"] % self._loop.accumulation():
             self._loaded = self._resized(self._loaded)
         return (self._loaded["epoch"], self._loaded["batches"]) if self._loaded else None
@@ -297,7 +303,7 @@ class Position:
                 self._latest = place, steps_before
                 if steps_before == 0 and batches > skipped + 1:
                     self._unstepped = place
-                if steps_before != seen and len(firsts) < 2:
+                if steps_before != seen and len(firsts) < 2 and self.adapter is None:
                     seen = steps_before
                     firsts.append(batches - 1 - skipped - sum(firsts))
                     self._warn_if_fetched_ahead(firsts)

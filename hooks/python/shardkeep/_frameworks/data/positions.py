@@ -5,7 +5,7 @@ import math
 import weakref
 from typing import Any
 
-from shardkeep._frameworks.data import loaders
+from shardkeep._frameworks.data import loaders, ulysses
 from shardkeep._frameworks.data.position import Position
 from shardkeep._frameworks.data.replay import State
 from shardkeep.extend import Progress
@@ -22,6 +22,7 @@ class Positions:
         # A Trainer's, which asks for the position and runs as many epochs as it then needs.
         self.trainers_accumulation: int | None = None
         self._positions: list[Position] = []
+        self._new_adapters: list[Any] = []
         self._unclaimed: list[State] = []
         self._claimed: list[tuple[State, Position]] = []
 
@@ -29,12 +30,23 @@ class Positions:
         known = {id(position.loader): position for position in self._positions}
         ours = [one for one in prepared if type(one) in loaders.PREPARED]
         self._positions = [known.get(id(one)) or Position(one, self) for one in ours]
+        for adapter in self._new_adapters:
+            if position := self.of(adapter):
+                position.adapter = adapter
+                adapter.iter = iter(adapter.dl)  # its first is from before there was a position
+        self._new_adapters = []
         # A script may prepare its loaders after the load.
         for position in self._positions:
             if id(position.loader) not in known:
                 self._claim(position, only_within_an_epoch=True)
 
+    def note_results(self, prepared: Any) -> None:
+        """What prepare() gives, before `follow`. Accelerate lists no adapter among its loaders."""
+        results = prepared if isinstance(prepared, tuple) else [prepared]
+        self._new_adapters += filter(ulysses.is_adapter, results)
+
     def of(self, loader: Any) -> Position | None:
+        loader = loader.dl if ulysses.is_adapter(loader) else loader
         return next((one for one in self._positions if one.loader is loader), None)
 
     def forget_load(self) -> None:
