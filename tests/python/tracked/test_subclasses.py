@@ -1,5 +1,6 @@
 """Tensor subclasses that flatten to plain tensors, and other quantized weights."""
 
+import functools
 from pathlib import Path
 
 import bitsandbytes
@@ -18,7 +19,7 @@ from torchao.quantization import to_nf4
 import shardkeep
 from layouts import llama, tokens
 from ranks import error_of, manifest_of, run
-from training import assert_same, local, seeded
+from training import assert_same, local, seeded, under
 
 X = torch.randn(4, 128, generator=torch.Generator().manual_seed(0))
 
@@ -155,38 +156,69 @@ def test_a_plain_model_refuses_quantized_weights():
         assert "Missing from the checkpoint: 0.weight" in error_of(keeper.load)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
-def test_qlora_resumes_exactly_with_its_4_bit_base(engine):
+def quantized_base():
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_quant_storage=torch.float32,
+    )
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    base = load("base", quantization_config=settings, device_map="cpu")
+    assert type(base.model.layers[0].mlp.up_proj.weight) is bitsandbytes.nn.Params4bit
+    return base
+
+
+def train_qlora(engine, last, then=lambda keeper: None):
+    def rank_main(rank):
+        lora, base = peft.LoraConfig(r=4, target_modules=["q_proj"]), quantized_base()
+        model = seeded(lambda: peft.get_peft_model(base, lora), int(has_saved())).train()
+        wrap = {"fsdp2": fully_shard, "ddp": nn.parallel.DistributedDataParallel}
+        model = wrap[engine](model) if engine else model
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.01)
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            for step in range(keeper.load(), last):
+                model(tokens(step), labels=tokens(step)).loss.backward()
+                optimizer.step(), optimizer.zero_grad()
+            result = (keeper.save().wait(), then(keeper))[1] if rank == 0 else None
+            dist.barrier()
+        return result
+
+    return rank_main
+
+
+@pytest.fixture
+def _base():
     seeded(lambda: llama(hidden_size=64, intermediate_size=64)).save_pretrained("base")
 
-    def script(last):
-        def rank_main(rank):
-            settings = transformers.BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_use_double_quant=True,
-                bnb_4bit_quant_storage=torch.float32,
-            )
-            load = transformers.AutoModelForCausalLM.from_pretrained
-            base = load("base", quantization_config=settings, device_map="cpu")
-            assert type(base.model.layers[0].mlp.up_proj.weight) is bitsandbytes.nn.Params4bit
-            config = peft.LoraConfig(r=2, target_modules=["q_proj"])
-            model = seeded(lambda: peft.get_peft_model(base, config), int(has_saved()))
-            model.train()
-            is_sharded = engine == "fsdp2"
-            model = fully_shard(model) if is_sharded else nn.parallel.DistributedDataParallel(model)
-            optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.01)
-            with shardkeep.Keeper() as keeper:
-                keeper.track(model=model, optimizer=optimizer)
-                for step in range(keeper.load(), last):
-                    model(tokens(step), labels=tokens(step)).loss.backward()
-                    optimizer.step(), optimizer.zero_grad()
-                if rank == 0:
-                    keeper.save().wait()
-                dist.barrier()
 
-        return rank_main
+@pytest.mark.usefixtures("_base")
+def test_qlora_goes_round_other_layouts_and_is_gathered_and_exported():
+    def look(keeper):
+        keeper.export("model", "adapter")
+        gathered = keeper.gather("model").eval()
+        served = peft.PeftModel.from_pretrained(quantized_base(), "adapter")
+        assert torch.equal(gathered(tokens(0)).logits, served(tokens(0)).logits)
 
+    for steps, (ranks, engine) in enumerate([(2, "fsdp2"), (1, ""), (2, "ddp"), (4, "fsdp2")], 1):
+        run(ranks, train_qlora(engine, steps, look))
+    assert_same(*unbroken(1, train_qlora("", 4)))
+
+
+@pytest.mark.usefixtures("_base")
+def test_a_4_bit_base_comes_back_with_its_scales():
+    run(2, train_qlora("fsdp2", 1))
+    saved = flat(under("model", shardkeep.read("checkpoints")))
+    seeded(lambda: llama(hidden_size=64, intermediate_size=64), 1).save_pretrained("base")
+    assert any(key.endswith("absmax") for key in saved)
+    assert_same(run(1, train_qlora("", 1, lambda keeper: keeper.state_dict("model")))[0], saved)
+
+
+@pytest.mark.usefixtures("_base")
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_qlora_resumes_exactly_with_its_4_bit_base(engine):
+    script = functools.partial(train_qlora, engine)
     run(2, script(1))
     run(2, script(3))
     assert_same(*unbroken(2, script(3)))

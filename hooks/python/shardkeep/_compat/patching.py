@@ -35,6 +35,7 @@ PATCHES = {
         "torch.distributed.pipelining.schedules:PipelineScheduleSingle.step",
         "torch.distributed.pipelining.schedules:PipelineScheduleMulti.step",
         "torch.distributed.pipelining.stage:_PipelineStageBase.__init__",
+        "torch.distributed.pipelining.stage:_PipelineStage.__init__",
     ],
     "new optimizers": ["torch.optim:Optimizer.__init__"],
     "uneven inputs": ["torch.distributed.algorithms.join:Join.__exit__"],

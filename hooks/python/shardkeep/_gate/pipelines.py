@@ -49,7 +49,8 @@ def install_patches() -> None:
 def _patch_schedules() -> None:
     for kind in ("PipelineScheduleSingle", "PipelineScheduleMulti"):
         patch(f"{_SCHEDULES}:{kind}.step", _around_step)
-    patch("torch.distributed.pipelining.stage:_PipelineStageBase.__init__", _around_new_stage)
+    for kind in ("_PipelineStageBase", "_PipelineStage"):  # the second is of a trace
+        patch(f"torch.distributed.pipelining.stage:{kind}.__init__", _around_new_stage)
     for one in filter(naming.is_pipeline_stage, gc.get_objects()):
         naming.note_pipeline_stage(one)
 

@@ -15,7 +15,7 @@ from shardkeep._core.handle import Callers, Core
 from shardkeep._core.subclasses import is_subclass
 from shardkeep._gate import groups
 from shardkeep._tracked.changes.samples import samples_of, signature_of
-from shardkeep._tracked.models import outlines, redirection
+from shardkeep._tracked.models import outlines, redirection, traced_stages
 from shardkeep._tracked.models.model import TrackedModel
 from shardkeep._tracked.models.skeleton import Skeleton, placeholder
 from shardkeep._tracked.pretrained import loading as pretrained
@@ -107,6 +107,8 @@ class WholeModel:
         if twin is not None and twin.state_dict().keys() == state.keys():
             pretrained.compute_constants(twin)
             model = outlines.fill(twin, state).train(structure.modules[0].training)
+        elif joined := traced_stages.join(structure.modules[0], state):
+            model = outlines.fill(joined, state)
         else:
             model = outlines.join(name, self._core.gather(name, [outlines.PATTERN])[1], state)
         devices = [one.compute_device() for one in structure.sharded[:1] if to_run]

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from shardkeep._engines import fsdp2, wrappers
 from shardkeep._engines.dtensor import local_of
+from shardkeep._tracked.models.scales import Scales
 from shardkeep._tracked.models.skeleton import Skeleton, placeholder
 from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep.errors import RefusedError
@@ -45,12 +46,13 @@ class Extras:
         self._name = name
         self._structure = structure
         self._is_custom = is_any_custom(structure.modules)
+        self.scales = Scales(structure.by_prefix if self._is_custom else {})
 
     def read(self) -> dict[str, Any]:
         sparse = {
             key: one._buffers[name] for key, (one, name) in self._structure.sparse_buffers.items()
         }
-        return self._read_custom() | sparse if self._is_custom else sparse
+        return self._read_custom() | self.scales.read() | sparse if self._is_custom else sparse
 
     def _read_custom(self) -> dict[str, Any]:
         if self._structure.hides_weights:
@@ -64,6 +66,8 @@ class Extras:
         for key, (module, name) in self._structure.sparse_buffers.items():
             if key in extras:
                 module._buffers[name] = extras.pop(key).to(module.get_buffer(name).device)
+        self.scales.load(extras)
+        extras = {key: value for key, value in extras.items() if not self.scales.has(key)}
         if self._structure.hides_weights:
             for key, value in extras.items():
                 self._structure.by_prefix[key.removesuffix(EXTRA_STATE)].set_extra_state(value)

@@ -29,7 +29,7 @@ from shardkeep._tracked.export.layout import Layout
 from shardkeep._tracked.export.libraries import LayoutFinder
 from shardkeep._tracked.import_notes import Notes
 from shardkeep._tracked.memo import DescriptionMemo
-from shardkeep._tracked.models import meta, naming, outlines
+from shardkeep._tracked.models import meta, naming, outlines, traced_stages
 from shardkeep._tracked.models.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
 from shardkeep._tracked.models.fingerprints import Fingerprints
@@ -152,6 +152,8 @@ class TrackedModel(Tracked):
         if Part.STEADY in parts:
             description = self._recall_weights(structure, parts)
             description.names_hash = structure.names_hash
+            if structure.is_traced:
+                description.add_value(f"{self.name}/{traced_stages.NOTE}", True)
         else:
             description = self._start(structure)
         if Part.WATCH in parts:
@@ -218,6 +220,12 @@ class TrackedModel(Tracked):
         structure, notes = self.look(), Notes.of(offer)
         destination = self._start(structure)
         optional = pretrained.convert(offer, destination, structure) if offer.is_pretrained else ()
+        was_traced = f"{self.name}/{traced_stages.NOTE}" in offer.values
+        if structure.is_traced and not was_traced:
+            optional = {*optional, *structure.buffers}
+        for key in traced_stages.constants_of(structure.by_prefix) if was_traced else ():
+            if offer.find(self._name_of(key)):
+                destination.add_value(self._name_of(key), None)
         constants = pretrained.find_constants(structure, offer.is_pretrained)
         self.notes.refuse_lost_buffers(offer, structure, constants)
         custom, reader = Extras(self.name, structure), Reader(offer, destination)
@@ -226,7 +234,8 @@ class TrackedModel(Tracked):
         extras: dict[str, Callable[[], Any]] = {}
         for key, live in live_extras.items():
             name = self._name_of(key)
-            if name in offer.values or not (notes.is_partial or offer.is_pretrained):
+            is_optional = notes.is_partial or offer.is_pretrained or custom.scales.has(key)
+            if name in offer.values or not is_optional:
                 destination.add_value(name, None)
             if name in offer.values:
                 extras[key] = reader.prepare(name, live, self._context)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from shardkeep._engines import wrappers
+from shardkeep._tracked.models import traced_stages
 from shardkeep.errors import RefusedError
 
 # Even if all ranks' have the same names, these are no replicas.
@@ -25,6 +26,7 @@ class Stage:
 
     def _name_of(self, key: str) -> str:
         """Of a tensor or a module."""
+        key = traced_stages.untraced(key) if traced_stages.is_traced(self._module) else key
         name = renamed(key, self._names)
         return key if name is None else name
 
@@ -97,3 +99,4 @@ def is_pipeline_stage(one: object) -> bool:
 def note_pipeline_stage(one: Any) -> None:
     if getattr(one, "num_stages", 1) > 1:
         in_pipelines.update(wrappers.layers(one.submod))
+        traced_stages.note(one)

@@ -18,7 +18,7 @@ from shardkeep._engines.pieces import Stepped
 from shardkeep._engines.registry import ENGINES, find_engines
 from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._tracked.changes.watch import Watch
-from shardkeep._tracked.models import naming
+from shardkeep._tracked.models import naming, traced_stages
 from shardkeep._tracked.models.naming import Stage
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
@@ -62,6 +62,7 @@ class ModelStructure:
         }
         tensors = {key: weight.tensor() for key, weight in self.weights.items()}
         self.is_split = bool(stage) or any(map(declared.is_declared, tensors.values()))
+        self.is_traced = self.is_split and traced_stages.is_traced(self.modules[0])
         self.declarations = {
             k: d for k, one in tensors.items() if (d := declared.declaration_of(one))
         }
