@@ -369,6 +369,17 @@ NOT_ELEMENTWISE = [
 ]
 
 
+class FromAModel(torch.optim.Adafactor):
+    def __init__(self, model):
+        super().__init__(model.parameters())
+        self.model = model
+
+
+class ThroughAModel(FromAModel):
+    def step(self):
+        self.model.zero_grad()
+
+
 def test_an_optimizer_is_tried_before_it_steps_slices():
     def script(_):
         with shardkeep.Keeper() as keeper:
@@ -383,9 +394,17 @@ def test_an_optimizer_is_tried_before_it_steps_slices():
                 assert f"{kind.__name__} does not work element by element" in message
             assert "element by element" in error_of(Clipping(model.parameters(), 0.5).step)
             assert torch.equal(torch.get_rng_state(), streams)
-            assert not logged
             Delegating(model.parameters(), 0.1).step()
-            assert "Delegating could not be tried" in logged[0]
+            pytorch_optimizer.Lookahead(torch.optim.AdamW(model.parameters())).step()
+            for optimizer in (
+                pytorch_optimizer.Lookahead(pytorch_optimizer.Lamb(model.parameters())),
+                FromAModel(model),
+            ):
+                torch.optim.lr_scheduler.StepLR(optimizer, 1)
+                assert "element by element" in error_of(optimizer.step)
+            assert not logged
+            ThroughAModel(model).step()
+            assert "ThroughAModel could not be tried" in logged[0]
             wrapper = sharing(model.parameters(), 0.1)
             sharded.loss_of(model, 0).backward()
             wrapper.step()

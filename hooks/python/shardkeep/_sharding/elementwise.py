@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from shardkeep._engines.own import own_weight
+from shardkeep._engines.wrappers import optimizers_within
 from shardkeep._tracked.random_streams import ProcessStreams
 from shardkeep._tree import leaves_in
 from shardkeep.errors import RefusedError
@@ -22,9 +25,9 @@ logger = logging.getLogger("shardkeep")
 _STEPS = 12  # RAdam and its kin begin as plain SGD
 _MOST_GROUPS = 4
 _SHAPES = {0: (), 1: (24,), 2: (12, 16), 3: (4, 6, 8), 4: (4, 4, 3, 3)}
-_KNOWN_OTHERWISE = {"Adafactor", "LBFGS", "Muon"}  # for subclasses that cannot be tried
 _TOLERANCE = 1e-3  # of the largest update
 
+Groups = list[dict[str, Any]]
 Weights = list[list[torch.Tensor]]  # by group
 
 
@@ -36,12 +39,10 @@ def refuse_unless_elementwise(optimizer: Optimizer) -> None:
     )
     groups = [group for group in optimizer.param_groups if group["params"]][:_MOST_GROUPS]
     with _leaving_no_trace(groups[0]["params"][0].device):
-        trial = _Trial(optimizer, groups)
         try:
-            whole, again = trial.updates(1), trial.updates(1)
+            trial, whole, again = _try_whole(optimizer, groups)
         except Exception as error:
-            if _KNOWN_OTHERWISE & {kind.__name__ for kind in type(optimizer).__mro__}:
-                raise refusal from None
+            # Version 0.1 took these, and those that work element by element must go on working.
             return logger.warning(
                 "%s could not be tried on small weights (%r). It gets a flat slice of each "
                 "weight, so its results are wrong unless it works element by element. If it does "
@@ -56,10 +57,23 @@ def refuse_unless_elementwise(optimizer: Optimizer) -> None:
     raise refusal
 
 
+def _try_whole(optimizer: Optimizer, groups: Groups) -> tuple["_Trial", torch.Tensor, torch.Tensor]:
+    try:
+        trial = _Trial(optimizer, groups, _construct)
+        return trial, trial.updates(1), trial.updates(1)
+    except Exception:
+        trial = _Trial(optimizer, groups, _clone)
+        return trial, trial.updates(1), trial.updates(1)
+
+
 class _Trial:
-    def __init__(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
-        self._optimizer = optimizer
-        self._groups = groups
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        groups: Groups,
+        make: Callable[[Optimizer, Groups, Weights], Any],
+    ) -> None:
+        self._make = functools.partial(make, optimizer, groups)
         draws = torch.Generator().manual_seed(0)
         device = groups[0]["params"][0].device
 
@@ -104,28 +118,54 @@ class _Trial:
             optimizer.step(*[lambda: torch.ones(())] * needs_closure)
         return [now.detach() - then for now, then in zip(weights, share(self._start), strict=True)]
 
-    def _make(self, weights: Weights) -> Any:
-        """A new one of the same class and options."""
-        original = self._optimizer
-        attributes = vars(original)
-        known = (
-            {k.lstrip("_"): one for k, one in attributes.items()} | attributes | original.defaults
-        )
-        _, *names = inspect.signature(type(original)).parameters
-        arguments = {name: known[name] for name in names if name in known and name != "defaults"}
-        if any(isinstance(one, Optimizer | torch.nn.Module) for one in leaves_in(arguments)):
-            raise TypeError("it is made from a model or another optimizer")
-        groups = [
-            copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
-            # A warm-up may begin at 0, and too small an update would be lost in rounding.
-            | ({"lr": max(float(group["lr"]), 0.01)} if group.get("lr") is not None else {})
-            | {"params": some}
-            for group, some in zip(self._groups, weights, strict=True)
-        ]
-        made = type(original)(groups, **copy.deepcopy(arguments))
-        # It may keep an argument under any name.
-        vars(made).update({k: one for k, one in attributes.items() if type(one) in (float, str)})
-        return made
+
+def _construct(original: Optimizer, groups: Groups, weights: Weights) -> Any:
+    """A new one of the same class and options, so with any state that its constructor makes."""
+    attributes = vars(original)
+    known = {k.lstrip("_"): one for k, one in attributes.items()} | attributes | original.defaults
+    first, *names = inspect.signature(type(original)).parameters
+    arguments = {name: known[name] for name in names if name in known and name != "defaults"}
+    if any(isinstance(one, Optimizer | torch.nn.Module) for one in leaves_in(arguments)):
+        raise TypeError("it is made from a model or another optimizer")
+    if isinstance(known.get(first), Optimizer):
+        stepped = _construct(known[first], groups, weights)
+    else:
+        stepped = list(map(_small_group, groups, weights))
+    made = type(original)(stepped, **copy.deepcopy(arguments))
+    # It may keep an argument under any name.
+    vars(made).update({k: one for k, one in attributes.items() if type(one) in (float, str)})
+    return made
+
+
+def _clone(original: Optimizer, groups: Groups, weights: Weights) -> Any:
+    """A copy of it and of those within it, with no state, and no way to the real weights."""
+    family = [original]
+    for one in family:
+        family += (inner for inner in optimizers_within(one) if inner not in family)
+    small = {
+        id(g["params"]): _small_group(g, some) for g, some in zip(groups, weights, strict=True)
+    }
+    memo: dict[int, Any] = {}
+    for one in family:
+        memo |= {id(one): object.__new__(type(one)), id(one.state): defaultdict(dict)}
+        for group in one.param_groups:
+            memo[id(group)] = small.get(id(group["params"])) or _small_group(group, [])
+            memo[id(group["params"])] = memo[id(group)]["params"]
+            memo |= {id(real): torch.nn.Parameter() for real in group["params"]}
+    for one in family:
+        # A scheduler puts a step() there that leads back to the original.
+        own = {k: v for k, v in vars(one).items() if not callable(getattr(type(one), k, None))}
+        own |= {key: OrderedDict() for key in own if key.endswith("_hooks")}
+        memo |= {id(v): None for v in leaves_in(own) if isinstance(v, torch.nn.Module)}
+        vars(memo[id(one)]).update(copy.deepcopy(own, memo))
+    return memo[id(original)]
+
+
+def _small_group(group: dict[str, Any], weights: list[torch.Tensor]) -> dict[str, Any]:
+    options = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
+    # A warm-up may begin at 0, and too small an update would be lost in rounding.
+    rate = {"lr": max(float(group["lr"]), 0.01)} if group.get("lr") is not None else {}
+    return options | rate | {"params": weights}
 
 
 def _small_shape(parameter: torch.Tensor) -> tuple[int, ...]:
