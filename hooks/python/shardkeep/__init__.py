@@ -1,8 +1,10 @@
 """Checkpoints that any rank can save and any layout can resume."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from shardkeep._compat import emptied
 from shardkeep._frameworks.adoption import patch
 from shardkeep.errors import (
     ConfigError,
@@ -57,6 +59,10 @@ _HOMES = {
     "per_rank": "_tracked.stateful",
     "read": "_core.read",
 }
+
+# A script calls to_empty() before it makes its keeper.
+if "torch" in sys.modules:
+    emptied.install_patches()
 
 
 def __dir__() -> list[str]:

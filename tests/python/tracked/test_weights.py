@@ -41,6 +41,25 @@ def test_what_to_empty_loses_is_restored_or_warned_of(caplog):
     assert_same(dict(emptied.named_buffers()), dict(llama().named_buffers()))
 
 
+@pytest.mark.parametrize("size", [4, 4096])
+def test_what_to_empty_has_left_is_known_though_it_looks_sensible(size, caplog):
+    def make(value):
+        model = nn.Linear(2, 2)
+        model.register_buffer("table", torch.full((size,), value), persistent=False)
+        return model
+
+    emptied, refilled = (make(1.0).to_empty(device="cpu") for _ in range(2))
+    emptied.table.data.fill_(2)  # as memory that another table had
+    refilled.table.fill_(2)
+    move(make(1.0), refilled)
+    assert (refilled.table[0], "other values than when it was saved" in caplog.text) == (2, True)
+    if size == 4:
+        move(make(1.0), emptied)
+        assert emptied.table.tolist() == [1] * 4
+    else:
+        assert "are uninitialised" in error_of(move, make(1.0), emptied)
+
+
 TIES = {
     "none": lambda weight: nn.Parameter(weight.clone()),
     "parameter": lambda weight: weight,

@@ -37,6 +37,7 @@ PATCHES = {
         "torch.distributed.pipelining.stage:_PipelineStageBase.__init__",
         "torch.distributed.pipelining.stage:_PipelineStage.__init__",
     ],
+    "uninitialised buffers": ["torch.nn:Module.to_empty"],
     "new optimizers": ["torch.optim:Optimizer.__init__"],
     "uneven inputs": ["torch.distributed.algorithms.join:Join.__exit__"],
     "skipped steps": ["torch.amp:GradScaler.step"],
@@ -61,6 +62,7 @@ PATCHES = {
     "Accelerator": [
         "accelerate.data_loader:DataLoaderShard.__iter__",
         "accelerate.data_loader:DataLoaderDispatcher.__iter__",
+        "accelerate.data_loader:DataLoaderAdapter.__init__",
         "shutil:rmtree",
     ],
 }

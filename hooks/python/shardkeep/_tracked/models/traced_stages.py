@@ -56,7 +56,9 @@ class _Joined(nn.Module):
 
     def __init__(self, pipeline: Any, state: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        self._graphs = {path: getattr(one, "graph", None) for path, one in pipeline.named_modules()}
+        self._graphs: dict[str, Any] = {
+            path: getattr(one, "graph", None) for path, one in pipeline.named_modules()
+        }
         trained = pipeline.named_parameters(remove_duplicate=False)
         parameters = {_key_of(path): one for path, one in trained}
         for key, tensor in state.items():

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardkeep._compat import emptied
 from shardkeep._core.description import Description
 from shardkeep._core.names import list_some, shown
 from shardkeep._core.offer import Offer
@@ -33,6 +34,7 @@ _TOLERANCE = 0.01  # another device or dtype computes a table a little different
 class WeightNotes:
     def __init__(self, name: str, structure: ModelStructure) -> None:
         self._name = name
+        emptied.install_patches()
         self.ties = Ties({})
         self._note_constants(structure)
 
@@ -143,7 +145,11 @@ class WeightNotes:
         buffers = structure.unsaved_buffers() if changed else {}
         has_settings = library_of(structure.modules[0]) is None
         found = ((key, buffers[key], note) for key, note in changed.items())
-        return [one for one in found if _is_new_memory(*one[1:], has_settings)]
+        return [
+            one
+            for one in found
+            if emptied.is_emptied(one[1]) or _is_new_memory(*one[1:], has_settings)
+        ]
 
     def warn_of_differences(
         self, offer: Offer, structure: ModelStructure, loading: Loading
@@ -228,7 +234,10 @@ def _sample(buffer: torch.Tensor) -> dict[str, Any]:
 
 
 def _is_new_memory(buffer: torch.Tensor, note: dict[str, Any], has_settings: bool) -> bool:
-    """That has zeros, or bits that are no sensible numbers. A single zero may be a setting."""
+    """For memory that to_empty() was not seen to make, as that of torch.empty().
+
+    It has zeros, or bits that are no sensible numbers. A single zero may be a setting.
+    """
     now, saved = _sample(buffer)["values"], note["values"]
 
     def is_odd(number: float | None) -> bool:
