@@ -150,6 +150,18 @@ def test_other_data_gets_no_position_on_fewer_ranks_either():
     assert run(1, resume) == [[100, 101, 102, 103]]
 
 
+@pytest.mark.parametrize(("first", "expected"), [(0, 20), (100, 100)])
+def test_on_more_ranks_only_the_same_data_gets_the_position(first, expected):
+    def resume(rank):
+        accelerator = Script("ddp").accelerator
+        loader = accelerator.prepare(data.DataLoader(torch.arange(first, first + 40), 1))
+        accelerator.load_state("saved")
+        return next(iter(loader)).item()
+
+    save_after(5, 2, lambda: data.DataLoader(torch.arange(40), 2))
+    assert run(4, resume) == [*range(expected, expected + 4)]
+
+
 class WithPositions(Counting):
     def __iter__(self):
         return ({"number": number, "places": torch.arange(3)} for number in self.numbers)

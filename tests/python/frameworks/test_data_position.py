@@ -1,6 +1,7 @@
 """Where an Accelerate script's loaders go on after a resume."""
 
 import random
+import re
 
 import datasets
 import pytest
@@ -50,6 +51,15 @@ LOADERS = {
         "loader": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True),
         "dataloader_config": STATEFUL,
     },
+    "stateful workers": {"loader": lambda: shuffled(num_workers=2), "dataloader_config": STATEFUL},
+    "torchdata's workers": {
+        "loader": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True, num_workers=3),
+        "dataloader_config": STATEFUL,
+    },
+    "stateful, persistent": {
+        "loader": lambda: shuffled(num_workers=2, persistent_workers=True),
+        "dataloader_config": STATEFUL,
+    },
     "persistent": {"loader": lambda: shuffled(num_workers=3, persistent_workers=True)},
     "workers": {"loader": lambda: shuffled(num_workers=2)},
     "default": {},
@@ -82,7 +92,8 @@ def test_each_loader_resumes_wherever_it_was_whether_or_not_the_script_skips(loa
 
 
 @pytest.mark.parametrize(
-    "loader", ["stateful", "stateful stream", "torchdata's", "workers", "persistent", "default"]
+    "loader",
+    [key for key in LOADERS if re.search("stateful|torchdata|workers|persistent|default", key)],
 )
 def test_a_loader_in_one_process_resumes_too(loader):
     def resumed(rank):

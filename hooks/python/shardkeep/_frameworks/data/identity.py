@@ -30,16 +30,18 @@ def identify(loader: Any) -> dict[str, Any]:
     }
 
 
-def is_same(stored: dict[str, Any], live: dict[str, Any], has_own_states: bool) -> bool:
-    """Format 1 has only the length.
+def is_same(stored: dict[str, Any], live: dict[str, Any], saved_by: int) -> bool:
+    """All ranks. Format 1 has only the length.
 
-    A script may give each rank other samples, so those count only if every rank `has_own_states`.
+    A script may give each rank other samples, so ranks that the saving job lacked have no say.
     """
-    keys = ["dataset", "is_in_order", *["ends", "indices"] * has_own_states]
+    keys = "dataset", "is_in_order", "ends", "indices"
     # One of them will do, since another may be a cache.
     tables = [set(one.get("tables", ())) for one in (stored, live)]
-    has_other_tables = has_own_states and all(tables) and not tables[0] & tables[1]
-    return not has_other_tables and all(stored.get(key, live[key]) == live[key] for key in keys)
+    has_other_tables = all(tables) and not tables[0] & tables[1]
+    own = not has_other_tables and all(stored.get(key, live[key]) == live[key] for key in keys)
+    has_new_ranks = stored and dist.is_initialized() and dist.get_world_size() > saved_by
+    return all(_of_all_ranks(own)[:saved_by]) if has_new_ranks else own
 
 
 def digests_of(value: Any) -> list[int]:
@@ -59,11 +61,15 @@ def digests_of(value: Any) -> list[int]:
 
 def begins_alike(stored: list[int] | None, live: list[int]) -> bool:
     """All ranks. A part of the first batch will do, since the rest may be random."""
-    verdicts = [not stored or bool(set(stored) & set(live))]
+    return any(_of_all_ranks(not stored or bool(set(stored) & set(live))))
+
+
+def _of_all_ranks(own: bool) -> list[bool]:
+    verdicts = [own]
     if dist.is_initialized():
-        verdicts, own = verdicts * dist.get_world_size(), verdicts[0]
+        verdicts *= dist.get_world_size()
         dist.all_gather_object(verdicts, own)
-    return any(verdicts)
+    return verdicts
 
 
 def _outline(indices: Any) -> list[int]:

@@ -130,8 +130,7 @@ class Position:
         return state | unused
 
     def matches(self, state: State) -> bool:
-        has_own_states = self._ranks <= state.get("ranks", 0)
-        is_same = identity.is_same(state.get("identity", {}), self._identity, has_own_states)
+        is_same = identity.is_same(state.get("identity", {}), self._identity, state.get("ranks", 0))
         return is_same and state["length"] == loaders.length_of(self.loader)
 
     def forget(self) -> None:
@@ -152,7 +151,7 @@ class Position:
         if self.adapter is not None:
             ulysses.restore(self.adapter, state, state.get("ranks") == self._ranks)
         if loader.persistent_workers and workers.can_be_followed(loader):
-            loader.base_dataloader._iterator = None  # so that new ones start, with those streams
+            replay.drop_iterator(loader)  # so that new ones start, with those streams
             self._persistent = workers.Persistent(state.get("persistent_workers", []))
         self._sampler.load_state_dict(state.get("sampler"))
         self._feedback.restore(state.get("feedback"))
@@ -174,7 +173,8 @@ class Position:
             logger.warning(
                 "the epoch goes on with the same samples, but what the dataloader's workers draw "
                 "at random is not restored, so the resume may not be exact. For an exact one, "
-                "keep num_workers and in_order=True, and turn use_stateful_dataloader off"
+                "keep num_workers and in_order=True, and give an iterable dataset neither "
+                "persistent_workers nor use_stateful_dataloader"
             )
         self._loaded = state
 

@@ -5,7 +5,7 @@ import math
 import weakref
 from typing import Any
 
-from shardkeep._frameworks.data import loaders, ulysses
+from shardkeep._frameworks.data import loaders, ulysses, workers
 from shardkeep._frameworks.data.position import Position
 from shardkeep._frameworks.data.replay import State
 from shardkeep.extend import Progress
@@ -17,6 +17,7 @@ class Positions:
     """A saved one goes to the first loader that matches it and has none yet."""
 
     def __init__(self, accelerator: Any) -> None:
+        workers.install_patches()
         self._accelerator: Any = weakref.proxy(accelerator)
         self.progress: Progress | None = None
         # A Trainer's, which asks for the position and runs as many epochs as it then needs.

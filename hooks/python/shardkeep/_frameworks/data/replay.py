@@ -37,6 +37,12 @@ def set_generators(loader: Any, states: State) -> None:
     loaders.generators_of(loader).load_state_dict(states)
 
 
+def drop_iterator(loader: Any) -> None:
+    if loader.use_stateful_dataloader:
+        loader.base_dataloader.load_state_dict({})
+    loader.base_dataloader._iterator = None
+
+
 def _set_streams(loader: Any, streams: State) -> None:
     set_generators(loader, streams["generators"])
     _process.load_state_dict(streams["process"])
@@ -54,6 +60,7 @@ class Pass:
         self._workers: workers.WorkerStreams | None = None
         self._earlier: list[State] = []
         self._fetched = 0  # or passed over
+        self._is_replay = False
         self._keeps_own_place = loaders.keeps_own_place(loader)
         # torchdata's latest states, each with the batches that the loader had read by then.
         self._own_places: list[tuple[int, State]] = []
@@ -107,11 +114,15 @@ class Pass:
         It loads the last two again, for what they fetch ahead. False for another stream.
         """
         loader, now = self.loader, read_streams(self.loader)
-        stored = state["start"]
+        stored, self._is_replay = state["start"], True
         is_exact = batches == state["batches"] and state["before_fetch"] is not None
         self._earlier = stored.get("workers", []) if is_exact else []
         own = self._choose_own_place(state, batches)
-        unloaded = own[0] if own else self._choose_unloaded(state, batches, is_exact)
+        unloaded = self._choose_unloaded(state, batches, is_exact)
+        # The workers' streams are known only from two batches back.
+        if own and state.get("workers") and is_exact and own[0] != unloaded:
+            own = None
+        unloaded = own[0] if own else unloaded
         if loader.use_stateful_dataloader:
             # Either drops an early iterator.
             loader.base_dataloader.load_state_dict(copy.deepcopy(own[1]) if own else {})
@@ -150,12 +161,22 @@ class Pass:
             if self.start.get("is_early"):
                 # That one had drawn its base seed before the start, so a new one draws elsewhere.
                 stack.enter_context(loaders.swapped(base, generator=torch.Generator()))
-            if loader.persistent_workers and base._iterator is not None:
+            if (
+                self.start.get("is_unsynchronized")
+                and self._is_replay
+                and "rng_types" in vars(loader)
+            ):
+                # Each rank had drawn its order before Accelerate gave it rank 0's generator.
+                stack.enter_context(loaders.swapped(loader, rng_types=None))
+            is_unstarted = getattr(base, "_initial_iter_for_state_dict", False)
+            if loader.persistent_workers and base._iterator is not None and not is_unstarted:
                 self._workers = self._persistent.running
             elif workers.can_be_followed(loader):
                 skipped = self._fetched * loaders.draws_per_batch(loader)
                 earlier = self._earlier if len(self._earlier) == loader.num_workers else []
-                self._workers = workers.WorkerStreams(loader, earlier, skipped)
+                self._workers = workers.WorkerStreams(
+                    loader, earlier, skipped, getattr(base, "next_iter_state", None) is not None
+                )
                 self._persistent.running = self._workers if loader.persistent_workers else None
                 stack.enter_context(self._workers.starting())
             yield
@@ -224,6 +245,9 @@ class Pass:
             states = self.start["generators"]
             current = generator.get_state()
             states |= {key: seeded for key, one in states.items() if current.equal(one)}
+        if early := workers.early_start_of(self.loader):
+            self.start |= {"process": early.process, "is_unsynchronized": True}
+            self.start["generators"] |= early.generators
 
 
 @contextlib.contextmanager

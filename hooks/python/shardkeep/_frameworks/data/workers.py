@@ -5,19 +5,30 @@ from there, and need not load the whole epoch again.
 """
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from shardkeep._compat.patching import patch
 from shardkeep._frameworks.data import loaders
 from shardkeep.extend import RandomStates
 
 State = dict[str, Any]
+_EARLY = "_shardkeep_early"
 _ROOM = 64 * 1024  # for the pickle that goes from a worker to its own parent
+
+
+class Early(NamedTuple):
+    slots: Any
+    # The streams from which its order and its workers' seeds were drawn.
+    process: State
+    generators: State
 
 
 def can_be_followed(loader: Any) -> bool:
@@ -25,34 +36,69 @@ def can_be_followed(loader: Any) -> bool:
     is_in_order = getattr(loader, "in_order", True) and not loaders.is_stream(loader)
     # A dispatcher's last batch may take any number of draws.
     is_counted = not (loader.persistent_workers and loaders.dispatches(loader))
-    return bool(
-        loader.num_workers and is_in_order and is_counted and not loader.use_stateful_dataloader
+    return bool(loader.num_workers and is_in_order and is_counted)
+
+
+@functools.cache
+def install_patches() -> None:
+    patch("accelerate.data_loader:DataLoaderAdapter.__init__", _around_new_loader)
+
+
+def _around_new_loader(original: Any, loader: Any, *args: Any, **options: Any) -> None:
+    """A stateful one starts its first workers as it is made."""
+    collate = options.get("collate_fn")
+    if not (options.get("use_stateful_dataloader") and options.get("num_workers") and collate):
+        return original(loader, *args, **options)  # type: ignore[no-any-return]
+    draws = dist.get_world_size() if dist.is_initialized() else 1
+    slots = _make_slots(options["num_workers"], options.get("prefetch_factor") or 2, draws)
+    own = {"loader": options["generator"]} if options.get("generator") else {}
+    early = Early(
+        slots, RandomStates(RandomStates.GLOBAL).state_dict(), RandomStates(own).state_dict()
     )
+    original(loader, *args, **options | {"collate_fn": _Collate(collate, slots)})
+    loader.base_dataloader.collate_fn = collate
+    vars(loader.base_dataloader._iterator)[_EARLY] = early
+    return None
+
+
+def early_start_of(loader: Any) -> Early | None:
+    """If the workers that it made at first are still to be used."""
+    base = loader.base_dataloader
+    is_unused = getattr(base, "_initial_iter_for_state_dict", False)
+    return vars(base._iterator).get(_EARLY) if is_unused else None
+
+
+def _make_slots(workers: int, prefetched: int, draws: int) -> Any:
+    """Accelerate fetches one batch ahead of the script, and the workers some ahead of that."""
+    depth = prefetched + 2 * draws + 2
+    return torch.zeros(workers, depth, _ROOM, dtype=torch.uint8).share_memory_()
 
 
 class WorkerStreams:
     """Of workers that start after `skipped` draws of a pass.
 
     `earlier` has the streams that they start with: those after each of the draws just before.
+    torchdata's go on with the worker whose turn it was if they are `resumed` from its own state.
     """
 
-    def __init__(self, loader: Any, earlier: list[State], skipped: int) -> None:
+    def __init__(self, loader: Any, earlier: list[State], skipped: int, resumed: bool) -> None:
         self._loader = loader
         self._workers = loader.num_workers
         self._draws = loaders.draws_per_batch(loader)
-        self._earlier = earlier
+        self._first = skipped % self._workers if resumed else 0
+        self._earlier = earlier[-self._first :] + earlier[: -self._first] if resumed else earlier
         self._skipped = skipped
         self._taken = 0  # in this pass
         self._turns = [0] * self._workers  # in all
-        # Accelerate fetches one batch ahead of the script, and the workers some ahead of that.
-        depth = loader.prefetch_factor + 2 * self._draws + 2
-        self._slots = torch.zeros(self._workers, depth, _ROOM, dtype=torch.uint8).share_memory_()
+        self._slots = _make_slots(self._workers, loader.prefetch_factor, self._draws)
         self.recent = list(earlier)  # enough to load the last two batches again
         self.is_between_passes = False
 
     def starting(self) -> contextlib.AbstractContextManager[None]:
         """For the time in which the loader starts its workers."""
         base = self._loader.base_dataloader
+        if early := early_start_of(self._loader):
+            self._slots = early.slots
         return loaders.swapped(
             base,
             collate_fn=_Collate(base.collate_fn, self._slots),
@@ -62,8 +108,9 @@ class WorkerStreams:
     def note_batch(self) -> None:
         if self.is_between_passes:
             self.recent, self._skipped, self._taken = self.by_worker(), 0, 0
+            self._first = 0
         for draw in range(self._taken, self._taken + self._draws):
-            worker = draw % self._workers
+            worker = (self._first + draw) % self._workers
             slot = self._slots[worker, self._turns[worker] % self._slots.shape[1]].numpy()
             self._turns[worker] += 1
             state = pickle.loads(slot) if slot[0] else {}
