@@ -190,16 +190,6 @@ def test_a_second_model_that_moved_in_an_earlier_train_call_is_still_stored():
     assert "@teacher/lm_head.weight" in str(manifest_of("second/checkpoint-1")["tensors"])
 
 
-def test_an_offloaded_second_model_only_gets_a_warning():
-    def rank_main(rank):
-        trainer = make_trainer("local", max_steps=1)
-        trainer.teacher = accelerate.cpu_offload(untied_gpt(), "cpu")
-        trainer.train()
-        return logged
-
-    assert "a change of the Trainer's teacher" in run(1, rank_main)[0][0]
-
-
 def test_adalora_resumes_before_and_after_its_ranks_are_cut():
     class Allocates(transformers.TrainerCallback):
         def on_optimizer_step(self, args, state, control, model, **_):
@@ -236,3 +226,29 @@ def test_an_adapter_with_another_alpha_gets_a_warning(caplog):
             assert ("scaled otherwise than when it was saved: default" in caplog.text) == (
                 alpha == 16
             )
+
+
+@pytest.mark.parametrize("where", ["cpu", "disk"])
+def test_an_offloaded_teacher_has_its_fingerprint_too(where):
+    def train(source, seed, is_offloaded=True):
+        def make(*args, **kwargs):
+            trainer = Distilling(*args, teacher_seed=seed, **kwargs)
+            if is_offloaded and where == "cpu":
+                accelerate.cpu_offload(trainer.teacher, torch.device("cpu"))
+            elif is_offloaded:
+                accelerate.disk_offload(trainer.teacher, f"offload-{seed}", torch.device("cpu"))
+            return trainer
+
+        def rank_main(rank):
+            try:
+                make_trainer("local", make, max_steps=2).train(source)
+            except shardkeep.MismatchError as error:
+                return str(error)
+            return logged
+
+        return run(1, rank_main)[0]
+
+    assert (
+        train(None, 5) == train("run/checkpoint-1", 5) == train("run/checkpoint-1", 5, False) == []
+    )
+    assert "other values than in the job that saved it" in train("run/checkpoint-1", 6)

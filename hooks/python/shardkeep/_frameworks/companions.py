@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from accelerate.utils.modeling import get_state_dict_offloaded_model
 from torch import nn
 
-from shardkeep.errors import Error, RefusedError
+from shardkeep.errors import Error
 from shardkeep.extend import Integration, Untrained, bare_module
 
 logger = logging.getLogger("shardkeep")
@@ -22,9 +23,9 @@ def track_companions(integration: Integration, trainer: Any) -> None:
             continue
         known |= own
         try:
-            if any(one.is_meta for one in module.parameters()):
-                raise RefusedError("some of its weights are offloaded")
-            integration.track({f"@{name}": Untrained(module)})
+            is_offloaded = any(one.is_meta for one in module.parameters())
+            held = _with_offloaded_weights(module) if is_offloaded else module
+            integration.track({f"@{name}": Untrained(held)})
         except Error as error:
             logger.warning(
                 "checkpoints will not notice a change of the Trainer's %s: %s. Make sure "
@@ -32,6 +33,21 @@ def track_companions(integration: Integration, trainer: Any) -> None:
                 name,
                 str(error).replace(f"@{name}", name),
             )
+
+
+def _with_offloaded_weights(module: nn.Module) -> nn.Module:
+    """Has them under the same keys. Those on a disk stay mapped."""
+    root, weights = nn.Module(), dict(module.named_parameters(remove_duplicate=False))
+    for key, tensor in get_state_dict_offloaded_model(module).items():
+        *path, last = key.split(".")
+        owner: Any = root
+        for part in path:
+            owner = owner._modules.setdefault(part, nn.Module())
+        if key in weights:
+            owner.register_parameter(last, nn.Parameter(tensor, weights[key].requires_grad))
+        else:
+            owner.register_buffer(last, tensor)
+    return root
 
 
 def _modules_of(trainer: Any) -> Iterator[tuple[str, nn.Module]]:
