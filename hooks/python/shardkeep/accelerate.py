@@ -238,7 +238,7 @@ class Accelerator(accelerate.Accelerator):
         Args:
             model: A prepared model.
             keep_fp32_wrapper: Whether its forward still runs under autocast.
-            keep_torch_compile: Whether one whose weights are whole stays compiled.
+            keep_torch_compile: Whether it stays within torch.compile's wrapper.
 
         Returns:
             The bare module. For a sharded model it is a view, on which `state_dict`,
@@ -253,8 +253,11 @@ class Accelerator(accelerate.Accelerator):
         bare = self._prepared.unwrap(model, keep_fp32_wrapper)
         compiled = [one for one in layers(model) if isinstance(one, OptimizedModule)]
         tracked = self._prepared.model(model)
-        if not (keep_torch_compile and compiled) or (tracked and not tracked.is_plain):
+        if not (keep_torch_compile and compiled):
             return bare
+        if tracked and not tracked.is_plain:
+            # A view runs on a new copy each time, which would be compiled anew.
+            return OptimizedModule(bare, torch.compiler.disable())
         if compiled[0]._orig_mod is bare:
             return compiled[0]
         return OptimizedModule(bare, compiled[0].dynamo_ctx)

@@ -10,6 +10,7 @@ import enum
 import fractions
 import functools
 import io
+import math
 import os
 import random
 import re
@@ -384,3 +385,13 @@ def test_a_function_that_training_has_changed_comes_back_unless_it_is_a_librarys
     assert weigh(torch.tensor(4)) == 2
     (warning,) = caplog.messages
     assert "had the function posix:abort" in warning
+
+
+def test_an_operator_that_training_has_chosen_comes_back():
+    fresh = Box(squash=torch.sigmoid, shape=math.cos)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(thing=Box(squash=torch.tanh, shape=math.sin))
+        keeper.save()
+        keeper.track(thing=fresh)
+        keeper.load()
+    assert fresh.state == {"squash": torch.tanh, "shape": math.sin}

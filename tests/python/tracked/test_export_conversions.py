@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import diffusers
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -163,6 +164,36 @@ def test_a_trainers_checkpoint_can_be_served_and_its_export_has_the_tokenizer():
     weights = load_file("out/model.safetensors")
     assert index["weight_map"] == dict.fromkeys(weights, "model.safetensors")
     assert index["metadata"]["total_size"] == sum(one.nbytes for one in weights.values())
+
+
+def test_the_export_of_a_trainers_checkpoint_has_its_processor():
+    def rank_main(rank):
+        trainer = make_trainer("local", max_steps=1)
+        sound = transformers.WhisperFeatureExtractor(feature_size=7)
+        trainer.processing_class = transformers.WhisperProcessor(sound, trainer.processing_class)
+        trainer.train()
+
+    run(1, rank_main)
+    report("export", "run", "out")
+    processor = transformers.AutoProcessor.from_pretrained("out")
+    assert processor.feature_extractor.feature_size == 7
+    assert processor.tokenizer("3 4").input_ids == [3, 4]
+
+
+class OnTheHub(nn.Module, huggingface_hub.PyTorchModelHubMixin):
+    def __init__(self, width: int = 2):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(5, width), nn.Linear(width, 5)
+        self.head.weight = self.embed.weight
+
+
+def test_a_model_with_the_hubs_mixin_is_exported_as_it_saves_itself():
+    model = OnTheHub(width=3)
+    model.save_pretrained("stock")
+    save(model=model)
+    assert report("export", "saved", "out")["warnings"] == []
+    assert_same_folder("out", "stock")
+    assert_same(OnTheHub.from_pretrained("out").state_dict(), model.state_dict())
 
 
 def own_layers():

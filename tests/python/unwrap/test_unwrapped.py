@@ -457,6 +457,24 @@ def test_a_copy_that_would_enter_the_live_model_raises_and_training_goes_on(way)
     assert_near(run(2, rank_main)[0], twin(2).state_dict())
 
 
+def test_a_sharded_model_stays_in_the_compilers_wrapper_if_the_script_asks():
+    def script(rank):
+        accelerator, whole = (
+            make_accelerator("fsdp2"),
+            torch.nn.Sequential(seeded(lambda: torch.nn.Linear(2, 4))),
+        )
+        model = copy.deepcopy(whole)
+        model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+        kept = accelerator.unwrap_model(torch.compile(model, backend="eager"), True, True)
+        if rank == 0:
+            assert kept._orig_mod is accelerator.unwrap_model(model)
+            assert_same(kept.state_dict(), torch.compile(whole).state_dict())
+            assert torch.equal(kept(torch.ones(2)), whole(torch.ones(2)))
+        accelerator.end_training()
+
+    run(2, script)
+
+
 @pytest.mark.parametrize("wrapper", [lambda model: model, torch.nn.DataParallel])
 def test_a_model_with_whole_weights_stays_compiled_if_the_script_asks(wrapper):
     def script(_):

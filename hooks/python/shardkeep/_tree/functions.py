@@ -1,12 +1,14 @@
 """Functions in state. A resumed object keeps its own, unless training had put another there.
 
 A checkpoint must not choose what the script calls next, so that other must be the script's own, or
-one of torch.nn.functional.
+a mathematical one.
 """
 
 import functools
 import logging
 from typing import Any
+
+import torch
 
 from shardkeep._tree import instances
 
@@ -18,7 +20,7 @@ _PLAIN = (bool, int, float, str, type(None))
 def name_of(code: Any) -> str | None:
     """None for one that pickle could not find either, such as a lambda."""
     module, own, path = (getattr(code, f"__{key}__", "") for key in ("module", "name", "qualname"))
-    names = f"torch.nn.functional:{own}", f"{module}:{path}"
+    names = f"torch.nn.functional:{own}", f"{module}:{path}", f"torch:{own}"
     return next((name for name in names if own and instances.look_up(name) is code), None)
 
 
@@ -47,5 +49,8 @@ def choose(name: str | None, live: Any, warns: bool) -> Any:
 
 
 def _may_be_chosen(name: str) -> bool:
-    module = name.partition(":")[0]
-    return module == "torch.nn.functional" or instances.is_scripts_own(module)
+    module, _, own = name.partition(":")
+    is_operator = module == "torch" and hasattr(torch.ops.aten, own) and own != "from_file"
+    return (
+        is_operator or module in ("torch.nn.functional", "math") or instances.is_scripts_own(module)
+    )

@@ -1,5 +1,6 @@
 """The config files that transformers and diffusers write beside a model's weights."""
 
+import dataclasses
 import json
 import sys
 import tempfile
@@ -23,9 +24,16 @@ def writer_of(model: nn.Module) -> Any:
     return next((one for one in holders if hasattr(type(one), "to_json_string")), None)
 
 
+def has_hub_mixin(model: nn.Module) -> bool:
+    mixins = sys.modules.get("huggingface_hub.hub_mixin")
+    return isinstance(model, getattr(mixins, "PyTorchModelHubMixin", ()))
+
+
 def texts_of(model: Any, dtype: str | None) -> dict[str, str]:
     """By file name."""
     writer, library = writer_of(model), library_of(model)
+    if library is None and has_hub_mixin(model):
+        return _texts_of_mixin(model)
     if writer is None:
         return {}
     text, class_name = str(writer.to_json_string()), wrappers.bare_class(model).__name__
@@ -36,6 +44,13 @@ def texts_of(model: Any, dtype: str | None) -> dict[str, str]:
     code, members = _own_code_of(model)
     amended = _amended(text, architectures=[class_name], dtype=dtype, **members)
     return {"config.json": amended} | generation_texts_of(model) | code
+
+
+def _texts_of_mixin(model: Any) -> dict[str, str]:
+    if (config := model._hub_mixin_config) is None:
+        return {}
+    members = dataclasses.asdict(config) if dataclasses.is_dataclass(config) else config  # type: ignore[arg-type]
+    return {"config.json": json.dumps(members, indent=2, sort_keys=True)}
 
 
 def _own_code_of(model: Any) -> tuple[dict[str, str], dict[str, Any]]:

@@ -167,6 +167,7 @@ def _find_parts(structure: ModelStructure) -> list[str]:
         if (
             prefix in adapted
             or configs.library_of(module)
+            or configs.has_hub_mixin(module)
             or (prefix in ("", _AVERAGED_PREFIX) and configs.writer_of(module))
         ):
             parts.append(prefix)
