@@ -1,11 +1,13 @@
 // `shardkeep supervise`: hands a scheduler's signal to the ranks, past the launcher, so that no
 // launcher's patience runs out and none of their exit statuses hides the outcome.
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <optional>
+#include <set>
 #include <span>
 
 #include "cli/commands/commands.h"
@@ -86,12 +88,42 @@ class Relay {
     for (const RankNews& rank : news_) is_taken = send(signal, rank) || is_taken;
     if (is_taken) {
       signal_ = signal;
+      if (!is_users(signal) && std::getenv("SLURM_STEP_ID") != nullptr) suspend_launchers();
     } else {
       ::kill(launcher_, signal);
     }
   }
 
+  // Whether a rank that has had the signal is still on its way to a save.
+  bool is_saving() const {
+    return signal_ && std::ranges::any_of(news_, [&](const RankNews& rank) {
+             const auto is_its_stop = [&](const RankNews& other) {
+               return other.has_stopped && other.process.id == rank.process.id;
+             };
+             return is_running(rank.process) && std::ranges::none_of(news_, is_its_stop);
+           });
+  }
+
+  void resume_launchers() {
+    for (const pid_t launcher : std::exchange(suspended_, {})) ::kill(launcher, SIGCONT);
+  }
+
  private:
+  // Slurm signals every process of a step, and a launcher would kill the ranks within seconds.
+  void suspend_launchers() {
+    for (const RankNews& rank : news_) {
+      std::vector<pid_t> above;
+      std::optional<Process> process =
+          is_running(rank.process) ? find_process(rank.process.id) : std::nullopt;
+      for (; process && process->parent != ::getpid(); process = find_process(process->parent)) {
+        above.push_back(process->parent);
+      }
+      if (process) suspended_.insert(above.begin(), above.end());
+    }
+    for (const RankNews& rank : news_) suspended_.erase(rank.process.id);
+    for (const pid_t launcher : suspended_) ::kill(launcher, SIGSTOP);
+  }
+
   static bool send(int signal, const RankNews& rank) {
     return std::ranges::count(rank.signals, signal) > 0 && is_running(rank.process) &&
            ::kill(rank.process.id, signal) == 0;
@@ -100,6 +132,7 @@ class Relay {
   const pid_t launcher_;
   std::vector<RankNews> news_;
   std::optional<int> signal_;
+  std::set<pid_t> suspended_;
   bool has_ended_launcher_ = false;
 };
 
@@ -115,22 +148,30 @@ int supervise_launcher(const Invocation& invocation) {
   for (const auto& [name, signal] : preemption_signals()) sigaddset(&awaited, signal);
   for (const int signal : {SIGINT, SIGCHLD}) sigaddset(&awaited, signal);
   ::sigprocmask(SIG_BLOCK, &awaited, &before);
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);  // ranks stay below it if their launcher dies
   const NewsFile news;
   const pid_t launcher = start_launcher(invocation.command, news, before);
 
   Relay relay(launcher);
-  int status = 0;
-  while (::waitpid(launcher, &status, WNOHANG) == 0) {
+  std::optional<int> status;
+  while (true) {
+    int of_child = 0;
+    while (const pid_t child = std::max(::waitpid(-1, &of_child, WNOHANG), 0)) {
+      if (child == launcher) status = of_child;
+    }
     siginfo_t info{};
     const int signal = ::sigtimedwait(&awaited, &info, &kLookInterval);
     relay.hear(read_rank_news(news.path()));
     // A terminal has sent its Ctrl-C to the launcher too.
     const bool is_typed = signal == SIGINT && info.si_code == SI_KERNEL;
     if (signal > 0 && signal != SIGCHLD && !is_typed) relay.pass_on(signal);
+    if (relay.is_saving()) continue;
+    relay.resume_launchers();
+    if (status) break;
   }
   if (std::ranges::any_of(read_rank_news(news.path()), &RankNews::has_stopped))
     return SK_EXIT_PREEMPTED;
-  return WIFSIGNALED(status) ? kExitBySignal + WTERMSIG(status) : WEXITSTATUS(status);
+  return WIFSIGNALED(*status) ? kExitBySignal + WTERMSIG(*status) : WEXITSTATUS(*status);
 }
 
 }  // namespace shardkeep

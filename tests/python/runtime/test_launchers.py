@@ -137,15 +137,19 @@ def test_with_no_rank_to_save_the_command_gets_the_signal_and_gives_the_status()
 @slow
 @pytest.mark.skipif(os.getuid() != 0, reason="slurmd sets groups, which takes root")
 @pytest.mark.parametrize(
-    ("launcher", "tracking"),
+    ("launcher", "tracking", "sent"),
     [
-        (None, "linuxproc"),
-        ("accelerate", "pgid"),
-        ("accelerate alone", "linuxproc"),
-        ("deepspeed", "pgid"),
+        (None, "linuxproc", "USR1"),
+        ("accelerate", "pgid", "USR1"),
+        ("accelerate alone", "linuxproc", "USR1"),
+        ("deepspeed", "pgid", "USR1"),
+        (None, "linuxproc", "TERM"),
+        ("accelerate", "pgid", "TERM"),
+        ("accelerate alone", "linuxproc", "TERM"),
+        ("deepspeed", "linuxproc", "TERM"),
     ],
 )
-def test_the_manuals_batch_script_saves_and_is_requeued(launcher, tracking, monkeypatch):
+def test_the_manuals_batch_script_saves_and_is_requeued(launcher, tracking, sent, monkeypatch):
     script = re.search(r"```bash\n(#!/bin/bash\n.*?)```", MANUAL.read_text(), re.DOTALL)[1]
     script = re.sub("#SBATCH --gpus.*\n", "", script).replace("-per-node=gpu", "-per-node=2")
     if launcher:
@@ -161,7 +165,7 @@ def test_the_manuals_batch_script_saves_and_is_requeued(launcher, tracking, monk
                 return f"JobState={state}" in slurm.output_of("scontrol", "show", "job", job)
 
             wait_until(Path("in-long-step").exists, 2 * DEADLINE)
-            slurm.output_of("scancel", "--signal=USR1", job)  # as --signal does
+            slurm.output_of("scancel", f"--signal={sent}", job)  # as --signal or preemption
             wait_until(lambda: is_in("PENDING"), 2 * DEADLINE)
             assert_saved(Path("log").read_text())
             # In place of two minutes. Slurm refuses a start in the second of the last end.
