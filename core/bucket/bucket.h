@@ -25,6 +25,8 @@ class Bucket : public Files {
 
   // All files below it.
   virtual Tree list_tree(const Path& directory) = 0;
+  // At least those that are right in it.
+  virtual Tree list_top(const Path& directory) { return list_tree(directory); }
   // It need not exist.
   virtual void remove_file(const Path& path) = 0;
   // Where directories are real: removes this one if it has no files.

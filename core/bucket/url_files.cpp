@@ -93,11 +93,11 @@ std::vector<std::string> UrlFiles::list(const Path& directory) {
   return {names.begin(), names.end()};
 }
 
-Bucket::Tree UrlFiles::list_tree(const Path& directory) {
+Bucket::Tree UrlFiles::list_files(const Path& directory, bool recurses) {
   const Url url(directory);
   const std::string prefix = prefix_of(url);
   Tree tree;
-  for (const auto& [key, status] : connect(url).list(prefix, true)) {
+  for (const auto& [key, status] : connect(url).list(prefix, recurses)) {
     const std::string rest = key.substr(prefix.size());
     const std::string framed = '/' + rest + '/';
     const auto has = [&](const char* text) { return framed.find(text) != std::string::npos; };

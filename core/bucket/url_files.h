@@ -38,7 +38,8 @@ class UrlFiles final : public Bucket {
   void remove(const Path& path) override;
   void sync_file(const Path&) override {}
 
-  Tree list_tree(const Path& directory) override;
+  Tree list_tree(const Path& directory) override { return list_files(directory, true); }
+  Tree list_top(const Path& directory) override { return list_files(directory, false); }
   void remove_file(const Path& path) override;
   void copy(const Path& from, const Path& to) override;
   void abort_uploads(const Path& prefix) override;
@@ -46,6 +47,7 @@ class UrlFiles final : public Bucket {
                                const std::optional<Record>& expected) override;
 
  private:
+  Tree list_files(const Path& directory, bool recurses);
   const StorePlugin& plugin_for(const Url& url);
   Connection& connect(const Url& url);
 

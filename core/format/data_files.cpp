@@ -32,9 +32,11 @@ std::vector<Bin> fill_bins(const std::vector<OutgoingPiece>& pieces, bool frozen
 }
 
 DataFile make_file(Bin bin, std::string part, Metadata metadata, std::string known_header = "") {
-  // Widest first keeps every element aligned, with no gaps, which safetensors forbids.
-  std::stable_sort(bin.pieces.begin(), bin.pieces.end(),
-                   [](const auto* a, const auto* b) { return a->dtype.bytes > b->dtype.bytes; });
+  // Widest first keeps every element aligned, with no gaps, which safetensors forbids. Every rank
+  // reads the scalars, such as counts of steps, so they lie together and take one request.
+  std::ranges::stable_sort(bin.pieces, std::greater(), [](const OutgoingPiece* piece) {
+    return std::pair(piece->dtype.bytes, piece->view.box.volume() == 1);
+  });
   DataFile file{.part = std::move(part), .header = std::move(known_header)};
   for (const OutgoingPiece* piece : bin.pieces) file.views.push_back(piece->view);
   if (file.header.empty()) {

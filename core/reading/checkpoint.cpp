@@ -71,7 +71,7 @@ Checkpoint::Checkpoint(Files& files, Path path, Manifest manifest)
 std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, bool anchors) {
   Files& files = store.files();
   // In a bucket, one request then tells of all its files.
-  std::unique_ptr<Files> listed = is_url(path) ? store.snapshot(path) : nullptr;
+  std::unique_ptr<Files> listed = is_url(path) ? store.snapshot(path, false) : nullptr;
   Files& first = listed ? *listed : files;
   const std::optional<FileStatus> before = first.status(path / kManifestName);
   std::unique_ptr<Checkpoint> checkpoint;
@@ -89,7 +89,7 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, boo
     return checkpoint;
   }
   checkpoint->held_.reset();
-  checkpoint->snapshot_ = store.snapshot(path);
+  checkpoint->snapshot_ = store.snapshot(path, true);
   checkpoint->hold_files();
   // Otherwise a file that is missing, or has a hook's name, would say nothing of this checkpoint.
   if (!checkpoint->is_current()) throw taken_away(path);

@@ -113,7 +113,9 @@ class Store {
   virtual void clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) = 0;
 
   // Where that saves requests: the checkpoint's files as they are now, from one listing.
-  virtual std::unique_ptr<Files> snapshot(const Path& /*checkpoint*/) { return nullptr; }
+  virtual std::unique_ptr<Files> snapshot(const Path& /*checkpoint*/, bool /*with_folders*/) {
+    return nullptr;
+  }
   // Keeps these files readable on all hosts for as long as the result lives. Nothing if it cannot.
   using Anchors = std::optional<std::shared_ptr<void>>;
   virtual Anchors anchor(const Path& /*checkpoint*/, std::span<InputFile* const>) {

@@ -1,6 +1,7 @@
 #include "ops/load/choice.h"
 
 #include <algorithm>
+#include <future>
 #include <map>
 
 #include "io/url.h"
@@ -60,12 +61,38 @@ void warn_of_foreign_checkpoints(Job& job, Rounds& rounds) {
                                    directory.string(), list_names(foreign)));
 }
 
+// A path in a bucket is mostly a checkpoint's, so each rank opens it while rank 0 finds that out.
+class EarlyHold {
+ public:
+  EarlyHold(Job& job, const std::optional<Path>& path) {
+    if (!path || !is_url(*path)) return;
+    held_ = std::async(std::launch::async, [&store = *job.store, located = job.home.locate(*path)] {
+      std::unique_ptr<Checkpoint> checkpoint;
+      FirstFailure is_told_by_the_next_look;
+      is_told_by_the_next_look.attempt([&] { checkpoint = Checkpoint::hold(store, located); });
+      return checkpoint;
+    });
+  }
+
+  // Null unless it is that one.
+  std::unique_ptr<Checkpoint> take(const Candidate& candidate) {
+    if (!held_.valid() || !candidate.is_named) return nullptr;
+    std::unique_ptr<Checkpoint> checkpoint = held_.get();
+    return checkpoint && checkpoint->manifest().id == candidate.id ? std::move(checkpoint)
+                                                                   : nullptr;
+  }
+
+ private:
+  std::future<std::unique_ptr<Checkpoint>> held_;
+};
+
 OwnCopy open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& choice) {
   const bool is_lister = rank == candidate.lister;
   try {
     // Nobody prunes a run that this job holds.
     const bool anchors = is_lister && !job.holds(Path(candidate.path).parent_path());
-    choice.checkpoint = Checkpoint::hold(*job.store, candidate.path, anchors);
+    if (!choice.checkpoint)
+      choice.checkpoint = Checkpoint::hold(*job.store, candidate.path, anchors);
     if (choice.checkpoint->manifest().id != candidate.id) throw taken_away(candidate.path);
     return {choice.checkpoint->stamp()};
   } catch (const Error& error) {
@@ -235,11 +262,13 @@ void read_on_all(Rounds& rounds, const Choice& choice, const Path& path,
 void choose_checkpoint(Job& job, Rounds& rounds, const std::optional<Path>& path, Choice& choice) {
   choice.clear();
   if (job.tier && choose_local_copy(job, rounds, path, choice)) return;
+  EarlyHold early(job, path);
   Candidates candidates(job, rounds, path);
   Names damaged;
   bool is_named = false;
   while (const std::optional<Candidate> candidate = candidates.next()) {
     is_named = candidate->is_named;
+    choice.checkpoint = early.take(*candidate);
     if (const std::optional<std::string> damage = try_candidate(job, rounds, *candidate, choice)) {
       damaged.push_back(fmt::format("{} is damaged ({})", candidate->path, *damage));
       choice.clear();

@@ -22,6 +22,12 @@ Transaction& Delivery::begin(const Path& target) {
   }
   transaction_ =
       manifest.id.empty() ? job_.store->begin(target) : job_.store->begin_as(target, manifest.id);
+  // A bucket is listed during the upload. What comes there meanwhile is in doubt either way.
+  const bool is_ahead = is_url(target) && manifest.id.empty();
+  beside_ = std::async(is_ahead ? std::launch::async : std::launch::deferred,
+                       [&catalog = job_.catalog, run = transaction_->target().parent_path()] {
+                         return catalog.list(run, {.finds_lost_manifests = false});
+                       });
   return *transaction_;
 }
 
@@ -158,8 +164,11 @@ CommitOutcome Delivery::commit_checkpoint(const std::vector<WrittenFiles>& writt
   claim_run_of(target_);
   if (is_url(target_)) move_other_branch_away(target_);
   try {
-    manifest.id.empty() ? job_.lineage.commit(*transaction_, job_.catalog, manifest, is_repeat)
-                        : transaction_->commit(manifest, false);
+    if (manifest.id.empty()) {
+      manifest.id = transaction_->files().id;
+      job_.lineage.place(manifest, transaction_->target().parent_path(), beside_.get());
+    }
+    transaction_->commit(manifest, is_repeat);
   } catch (...) {
     outcome.flaw = current_error().what();
     if (!transaction_->has_committed()) {

@@ -2,6 +2,7 @@
 // rank reports is what the store has.
 #pragma once
 
+#include <future>
 #include <memory>
 #include <optional>
 
@@ -47,6 +48,7 @@ class Delivery {
   Rounds& rounds_;
   Path target_;
   std::unique_ptr<Transaction> transaction_;  // on rank 0
+  std::future<std::vector<Listing>> beside_;  // likewise
   std::unique_ptr<FileServer> server_;        // on rank 0
   std::unique_ptr<Files> remote_;
   bool writes_remotely_ = false;

@@ -45,8 +45,8 @@ class AnyStore final : public Store, private Files {
     to_write(run).clear_leftovers(catalog, run, dead);
   }
 
-  std::unique_ptr<Files> snapshot(const Path& checkpoint) override {
-    return to_read(checkpoint).snapshot(checkpoint);
+  std::unique_ptr<Files> snapshot(const Path& checkpoint, bool with_folders) override {
+    return to_read(checkpoint).snapshot(checkpoint, with_folders);
   }
   Anchors anchor(const Path& checkpoint, std::span<InputFile* const> inputs) override {
     return to_read(checkpoint).anchor(checkpoint, inputs);

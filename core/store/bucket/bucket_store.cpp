@@ -10,8 +10,8 @@ namespace {
 // Only for reading the files in one directory.
 class ListedFiles final : public Files {
  public:
-  ListedFiles(Bucket& bucket, const Path& directory) : bucket_(bucket) {
-    for (const auto& [name, status] : bucket.list_tree(directory)) {
+  ListedFiles(Bucket& bucket, const Path& directory, const Bucket::Tree& tree) : bucket_(bucket) {
+    for (const auto& [name, status] : tree) {
       for (Path above = Path(name).parent_path(); !above.empty(); above = above.parent_path()) {
         statuses_[directory / above] = {.is_directory = true};
       }
@@ -99,8 +99,10 @@ void BucketStore::clear_leftovers(Catalog& /*catalog*/, const Path& run, const D
   clear_markers(bucket_, run, dead);
 }
 
-std::unique_ptr<Files> BucketStore::snapshot(const Path& checkpoint) {
-  return std::make_unique<ListedFiles>(bucket_, checkpoint);
+std::unique_ptr<Files> BucketStore::snapshot(const Path& checkpoint, bool with_folders) {
+  return std::make_unique<ListedFiles>(
+      bucket_, checkpoint,
+      with_folders ? bucket_.list_tree(checkpoint) : bucket_.list_top(checkpoint));
 }
 
 }  // namespace shardkeep

@@ -29,7 +29,7 @@ class BucketStore final : public Store {
   std::optional<Claimant> find_claimant(const Path& run) override;
   void clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) override;
 
-  std::unique_ptr<Files> snapshot(const Path& checkpoint) override;
+  std::unique_ptr<Files> snapshot(const Path& checkpoint, bool with_folders) override;
 
  private:
   bool is_first_in(const Path& run);
