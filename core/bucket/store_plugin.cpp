@@ -95,9 +95,14 @@ const StorePlugin& StoreRegistry::find(const Url& url) const {
       problems.empty() ? "" : "; " + list_names(problems));
 }
 
-Connection::Connection(const sk_store& hooks, const Url& url, double timeout_seconds)
-    : hooks_(hooks), origin_(url.origin()) {
-  const sk_bucket_setup setup{sizeof setup, 0, url.bucket.c_str(), timeout_seconds};
+Connection::Connection(const sk_store& hooks, const Url& url, double timeout_seconds,
+                       std::function<bool()> is_hurried)
+    : hooks_(hooks), origin_(url.origin()), is_hurried_(std::move(is_hurried)) {
+  const auto ask = [](void* context) -> std::uint32_t {
+    const auto& own = static_cast<Connection*>(context)->is_hurried_;
+    return own && own() ? 1 : 0;
+  };
+  const sk_bucket_setup setup{sizeof setup, 0, url.bucket.c_str(), timeout_seconds, ask, this};
   sk_error* error = nullptr;
   // So that the threads which it starts take none of the trainer's signals.
   start_thread("shardkeep-store", [&] { error = hooks_.open(&setup, &bucket_); }).join();

@@ -42,7 +42,8 @@ class Connection {
   };
   using Upload = std::unique_ptr<sk_upload, void (*)(sk_upload*)>;
 
-  Connection(const sk_store& hooks, const Url& url, double timeout_seconds);
+  Connection(const sk_store& hooks, const Url& url, double timeout_seconds,
+             std::function<bool()> is_hurried = nullptr);
   ~Connection() { hooks_.close(bucket_); }
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
@@ -71,6 +72,7 @@ class Connection {
 
   const sk_store hooks_;
   const std::string origin_;
+  const std::function<bool()> is_hurried_;
   sk_bucket* bucket_ = nullptr;
 };
 

@@ -44,7 +44,7 @@ void UrlFiles::check_scheme(const Url& url) {
 Connection& UrlFiles::connect(const Url& url) {
   const std::lock_guard lock(mutex_);
   const sk_store& hooks = plugin_for(url).hooks;
-  return connections_.try_emplace(url.origin(), hooks, url, settings_.timeout_seconds)
+  return connections_.try_emplace(url.origin(), hooks, url, settings_.timeout_seconds, is_hurried_)
       .first->second;
 }
 

@@ -24,6 +24,8 @@ class UrlFiles final : public Bucket {
   explicit UrlFiles(std::function<UrlSettings()> find_settings, Downloads::OnRead on_read = {})
       : find_settings_(std::move(find_settings)), downloads_(std::move(on_read)) {}
 
+  // Before any URL is used.
+  void hurry_if(std::function<bool()> is_hurried) { is_hurried_ = std::move(is_hurried); }
   // Throws if no plugin serves it, and makes no request.
   void check_scheme(const Url& url);
   // Tries them in that directory, once for each bucket. Throws if it cannot be written in.
@@ -52,6 +54,7 @@ class UrlFiles final : public Bucket {
   Connection& connect(const Url& url);
 
   const std::function<UrlSettings()> find_settings_;
+  std::function<bool()> is_hurried_;
   std::mutex mutex_;
   UrlSettings settings_;
   std::optional<StoreRegistry> registry_;

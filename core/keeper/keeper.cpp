@@ -37,7 +37,8 @@ Keeper::Entered::~Entered() {
 
 Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()>& read_config,
                const Trainer& trainer)
-    : agent_(std::make_shared<Agent>(trainer)) {
+    : agent_(std::make_shared<Agent>(trainer)), hurry_(std::make_shared<Hurry>(trainer)) {
+  store->hurry_if([hurry = hurry_] { return hurry->is_on(); });
   Config config;
   std::optional<Error> failure;
   try {
@@ -89,6 +90,7 @@ std::unique_ptr<Sharding> Keeper::shard(const sk_model& model, const sk_lender& 
 
 void Keeper::track(const Names& objects) {
   const Entered entered(*this);
+  const Hurry::Scope interruptible(*hurry_);
   wait_until_unread();
   Names names = tracked_names();
   for (const std::string& name : objects) {
@@ -145,6 +147,7 @@ void Keeper::check_access(bool writes) {
   const std::optional<std::string> warning =
       job_->store->check_access(job_->config.checkpoint_dir, writes);
   if (warning && trainer().rank() == 0) trainer().log(SK_LOG_WARNING, *warning);
+  if (writes && job_->tier) job_->tier->check_access();
   checked_writing_ = writes;
 }
 
@@ -328,6 +331,7 @@ void Keeper::throw_unseen_failure(std::size_t count) {
 
 void Keeper::leave(const std::string& failure) {
   closed_ = true;
+  if (!failure.empty()) hurry_->begin_for_good();
   agent_->leave(failure);
   if (job_->claims) dispose_of(std::move(job_->claims));
   found_ = {};

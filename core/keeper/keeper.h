@@ -14,6 +14,7 @@
 #include "agent/replica_check.h"
 #include "agent/saving.h"
 #include "coordinator/coordinator_thread.h"
+#include "keeper/hurry.h"
 #include "ops/job/job.h"
 #include "ops/load/load.h"
 #include "training/sharding.h"
@@ -128,6 +129,7 @@ class Keeper {
   std::shared_ptr<Job> job_;
   std::shared_ptr<CoordinatorThread> coordinator_;  // on rank 0
   const std::shared_ptr<Agent> agent_;
+  const std::shared_ptr<Hurry> hurry_;
 
   std::atomic<bool> entered_ = false;
   std::atomic<bool> attaching_ = false;

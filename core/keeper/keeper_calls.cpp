@@ -191,6 +191,7 @@ void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_r
 
   Rounds rounds(*agent_, request, true);
   const DeviceWatch::Scope deadlines(agent_->trainers_watch(), [&] { rounds.check(); });
+  const Hurry::Scope interruptible(*hurry_);
   Load load(*job_, rounds, tracked_, receiver);
   try {
     part(load);

@@ -112,6 +112,8 @@ class Store {
   // Finishes or removes what dead saves and prunings have left in it.
   virtual void clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) = 0;
 
+  // Before any use: while this holds, requests to a server that does not answer are given up.
+  virtual void hurry_if(const std::function<bool()>& /*is_hurried*/) {}
   // Where that saves requests: the checkpoint's files as they are now, from one listing.
   virtual std::unique_ptr<Files> snapshot(const Path& /*checkpoint*/, bool /*with_folders*/) {
     return nullptr;

@@ -34,6 +34,17 @@ void replace_file(const Path& path, std::string_view content) {
 LocalTier::LocalTier(const Path& local_dir, const Path& run, int rank)
     : folder_(local_dir / folder_name(run)), spares_(folder_, rank) {}
 
+void LocalTier::check_access() const {
+  const Path given = folder_.parent_path();
+  std::error_code failure;
+  std::filesystem::create_directories(given, failure);
+  if (!failure && ::access(given.c_str(), W_OK | X_OK) == 0) return;
+  throw Error(
+      SK_ERROR_CONFIG,
+      "checkpoint.local_dir is {}, which is no folder that this job may write in; name another",
+      given.string());
+}
+
 FileSet LocalTier::place_of(const std::string& name, const std::string& id) const {
   return {folder_ / id / name, id};
 }

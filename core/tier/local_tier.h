@@ -20,6 +20,8 @@ class LocalTier {
 
   // It has a directory for each copy's id, and in that one with the checkpoint's name.
   const Path& folder() const { return folder_; }
+  // Throws if this user cannot make folders in local_dir.
+  void check_access() const;
   FileSet place_of(const std::string& name, const std::string& id) const;
   // Makes the folder in which hooks write. It has that name too.
   Path make_draft(const FileSet& copy) const;

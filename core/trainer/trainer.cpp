@@ -110,6 +110,7 @@ Driver::Stream Trainer::current_stream(const Device& device) const {
 
 void Trainer::check_interrupt() const {
   if (table_.interrupted != nullptr && table_.interrupted(table_.context) != 0) {
+    *was_interrupted = true;
     throw Error(SK_ERROR_INTERRUPTED, "the wait was interrupted");
   }
 }

@@ -2,6 +2,7 @@
 // waits for the interpreter's lock.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -65,6 +66,8 @@ class Trainer {
 
   // Throws an Error with SK_ERROR_INTERRUPTED if the trainer wants its wait to end.
   void check_interrupt() const;
+  // Set whenever that throws.
+  const std::shared_ptr<std::atomic<bool>> was_interrupted = std::make_shared<std::atomic<bool>>();
 
   void log(std::uint32_t level, const std::string& message) const;
 

@@ -30,6 +30,9 @@ constexpr std::uint64_t kLargestRead = 16 << 20;     // which then takes one req
 constexpr std::size_t kSocketCallBytes = 256 << 10;  // by default 16 KiB, which costs more calls
 constexpr int kOwnAttempts = 4;
 constexpr int kTimeoutsPerRequest = 5;
+// Even a job that is failing clears up in a bucket that answers.
+constexpr std::chrono::milliseconds kLeastPatience{2000};
+constexpr std::chrono::milliseconds kLookInterval{100};
 
 // Its waiter may destroy it as soon as it returns.
 class Signal {
@@ -158,9 +161,10 @@ Client::Threads::~Threads() {
   if (are_started) ended.get_future().wait();
 }
 
-Client::Client(std::string bucket, double timeout_seconds)
+Client::Client(std::string bucket, double timeout_seconds, std::function<bool()> is_hurried)
     : bucket_((start_runtime(), std::move(bucket))),
       timeout_seconds_(timeout_seconds),
+      is_hurried_(std::move(is_hurried)),
       settings_(Settings::read()),
       region_(settings_.region) {
   const aws_shutdown_callback_options on_end{
@@ -305,7 +309,12 @@ Response Client::send_once(const Request& request, const std::string& region) {
   }
   auto running =
       own(aws_s3_client_make_meta_request(client_.get(), &options), aws_s3_meta_request_release);
-  const bool is_late = !exchange.finished.try_acquire_for(timeout * kTimeoutsPerRequest);
+  const auto deadline = std::chrono::steady_clock::now() + timeout * kTimeoutsPerRequest;
+  bool is_late = false;
+  for (auto pause = kLeastPatience; !is_late && !exchange.finished.try_acquire_for(pause);
+       pause = kLookInterval) {
+    is_late = is_hurried_() || std::chrono::steady_clock::now() > deadline;
+  }
   if (is_late) aws_s3_meta_request_cancel(running.get());
   // Only then has the library let go of the caller's memory.
   running.reset();

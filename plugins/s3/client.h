@@ -3,6 +3,7 @@
 
 #include <aws/s3/s3_client.h>
 
+#include <functional>
 #include <future>
 #include <map>
 #include <mutex>
@@ -45,7 +46,7 @@ std::string encode(const std::string& text, bool is_path);
 // Thread-safe. Its threads do not survive a fork, so a child makes a client of its own.
 class Client {
  public:
-  Client(std::string bucket, double timeout_seconds);
+  Client(std::string bucket, double timeout_seconds, std::function<bool()> is_hurried);
 
   // Throws if no answer came.
   Response send(const Request& request);
@@ -67,6 +68,7 @@ class Client {
   Threads threads_;
   const std::string bucket_;
   const double timeout_seconds_;
+  const std::function<bool()> is_hurried_;
   const Settings settings_;
   std::shared_ptr<aws_client_bootstrap> network_;
   std::shared_ptr<aws_tls_ctx> tls_;

@@ -62,7 +62,8 @@ std::string_view view_of(const void* data, std::uint64_t bytes) {
 
 void open_bucket(const sk_bucket_setup* given, sk_bucket** bucket) {
   const sk_bucket_setup setup = shardkeep::read_sized(given);
-  *bucket = new sk_bucket(setup.name, setup.timeout_seconds);
+  *bucket = new sk_bucket(setup.name, setup.timeout_seconds,
+                          [setup] { return setup.is_hurried(setup.context) != 0; });
 }
 
 void look_up(sk_bucket* bucket, const char* key, sk_entries* found) {

@@ -20,7 +20,7 @@ def describe_keys() -> str:
     source = (ROOT / "core/config/keys.cpp").read_text()
     entries = []
     for comment, table, name in re.findall(r'((?: *//.*\n)*) *Key\{"(\w+)", "(\w+)"', source):
-        text, default = " ".join(comment.replace("//", "").split()).split(" Default: ")
+        text, default = " ".join(re.sub("(?m)^ *//", "", comment).split()).split(" Default: ")
         entries.append(f"| `{table}.{name}` | {default} | {text} |")
     return "\n".join(["| key | default | meaning |", "|---|---|---|", *entries])
 

@@ -165,18 +165,27 @@ bool choose_local_copy(Job& job, Rounds& rounds, const std::optional<Path>& path
   const LocalTier& tier = job.tier.value();
   // A framework names what it has found.
   const std::optional<Path> named = path && is_within(*path, tier.folder()) ? path : std::nullopt;
-  const bool applies = named || !path || job.home.locate(*path) == job.config.checkpoint_dir;
+  const Path& run = job.config.checkpoint_dir;
+  const Path asked = path ? job.home.locate(*path) : run;
+  const bool is_one_of_run =
+      asked.parent_path() == run && is_numbered_name(asked.filename().string());
+  const bool applies = named || asked == run || is_one_of_run;
   if (!rounds.decide(applies, are_all_true)) return false;
   const std::vector<SpreadCopy> copies =
       rounds.decide(look_at_tier(tier, named), [&](const std::vector<SeenCopies>& all) {
         if (is_in_use(job)) return std::vector<SpreadCopy>();
-        return spread_copies(all, named ? 1 : find_least_clock(job, all));
+        if (is_one_of_run && job.catalog.look_at(asked)) return std::vector<SpreadCopy>();
+        std::vector<SpreadCopy> found = spread_copies(all, named ? 1 : find_least_clock(job, all));
+        std::erase_if(found, [&](const SpreadCopy& one) {
+          return is_one_of_run && one.path.filename() != asked.filename();
+        });
+        return found;
       });
   for (const SpreadCopy& copy : copies) {
     const std::string damage = try_copy(job, rounds, copy, choice);
     if (damage.empty()) {
       open_for_rank(rounds, *choice.checkpoint);
-      choice.is_named = false;
+      choice.is_named = is_one_of_run;
       return true;
     }
     if (rounds.rank() != 0) continue;

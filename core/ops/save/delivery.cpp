@@ -5,6 +5,14 @@
 
 namespace shardkeep {
 
+namespace {
+
+std::vector<Listing> list_beside(Job& job, const Path& target) {
+  return job.catalog.list(target.parent_path(), {.finds_lost_manifests = false});
+}
+
+}  // namespace
+
 bool can_see(Files& files, const Path& directory) {
   try {
     return files.status(directory).has_value();
@@ -23,11 +31,10 @@ Transaction& Delivery::begin(const Path& target) {
   transaction_ =
       manifest.id.empty() ? job_.store->begin(target) : job_.store->begin_as(target, manifest.id);
   // A bucket is listed during the upload. What comes there meanwhile is in doubt either way.
-  const bool is_ahead = is_url(target) && manifest.id.empty();
-  beside_ = std::async(is_ahead ? std::launch::async : std::launch::deferred,
-                       [&catalog = job_.catalog, run = transaction_->target().parent_path()] {
-                         return catalog.list(run, {.finds_lost_manifests = false});
-                       });
+  if (is_url(target) && manifest.id.empty()) {
+    listed_ahead_ =
+        std::async(std::launch::async, [&job = job_, target] { return list_beside(job, target); });
+  }
   return *transaction_;
 }
 
@@ -165,8 +172,12 @@ CommitOutcome Delivery::commit_checkpoint(const std::vector<WrittenFiles>& writt
   if (is_url(target_)) move_other_branch_away(target_);
   try {
     if (manifest.id.empty()) {
+      std::optional<std::vector<Listing>> beside;
+      FirstFailure is_tried_again;
+      if (listed_ahead_.valid()) is_tried_again.attempt([&] { beside = listed_ahead_.get(); });
+      if (!beside) beside = list_beside(job_, target_);
       manifest.id = transaction_->files().id;
-      job_.lineage.place(manifest, transaction_->target().parent_path(), beside_.get());
+      job_.lineage.place(manifest, target_.parent_path(), *beside);
     }
     transaction_->commit(manifest, is_repeat);
   } catch (...) {

@@ -47,9 +47,9 @@ class Delivery {
   Job& job_;
   Rounds& rounds_;
   Path target_;
-  std::unique_ptr<Transaction> transaction_;  // on rank 0
-  std::future<std::vector<Listing>> beside_;  // likewise
-  std::unique_ptr<FileServer> server_;        // on rank 0
+  std::unique_ptr<Transaction> transaction_;        // on rank 0
+  std::future<std::vector<Listing>> listed_ahead_;  // likewise
+  std::unique_ptr<FileServer> server_;              // on rank 0
   std::unique_ptr<Files> remote_;
   bool writes_remotely_ = false;
 };

@@ -16,6 +16,7 @@ class AnyStore final : public Store, private Files {
       : local_(local), urls_(std::move(find_settings), std::move(on_read)) {}
 
   Files& files() override { return *this; }
+  void hurry_if(const std::function<bool()>& is_hurried) override { urls_.hurry_if(is_hurried); }
   void check_path(const Path& path) override;
   std::optional<std::string> check_access(const Path& run, bool writes) override;
   Bucket* bucket_at(const Path& path) override { return to_write(path).bucket_at(path); }

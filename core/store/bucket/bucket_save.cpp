@@ -172,7 +172,7 @@ void BucketSave::remove_replaced(const Manifest& /*manifest*/) {
            [&] { bucket_.remove_file(marker_path(files_)); });
   is_settled_ = true;
   FirstFailure is_for_the_next;
-  is_for_the_next.attempt([&] { unsettled_.settle_all(bucket_); });
+  is_for_the_next.attempt([&] { unsettled_.settle_in(bucket_, target().parent_path()); });
 }
 
 }  // namespace shardkeep

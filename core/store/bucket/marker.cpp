@@ -118,11 +118,13 @@ bool Unsettled::has(const std::string& id) {
   return by_id_.contains(id);
 }
 
-void Unsettled::settle_all(Bucket& bucket) {
+void Unsettled::settle_in(Bucket& bucket, const Path& run) {
   const std::lock_guard lock(mutex_);
-  for (auto one = by_id_.begin(); one != by_id_.end(); one = by_id_.erase(one)) {
-    settle(bucket, one->second.first, one->second.second);
-  }
+  std::erase_if(by_id_, [&](const auto& one) {
+    const auto& [place, marker] = one.second;
+    if (place == run) settle(bucket, run, marker);
+    return place == run;
+  });
 }
 
 void clear_markers(Bucket& bucket, const Path& run, const DeadJob& dead) {

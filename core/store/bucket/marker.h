@@ -55,8 +55,8 @@ class Unsettled {
  public:
   void add(const Path& run, const Marker& marker);
   bool has(const std::string& id);
-  // Stops at the first that fails again.
-  void settle_all(Bucket& bucket);
+  // Those of a run's directory that has just taken a save. It stops at the first that fails again.
+  void settle_in(Bucket& bucket, const Path& run);
 
  private:
   std::mutex mutex_;

@@ -43,6 +43,10 @@ typedef struct sk_bucket_setup {
   uint32_t reserved;
   const char* name;       /* what follows "://", up to the next '/' */
   double timeout_seconds; /* control.timeout, from which to derive every deadline */
+  /* Nonzero once the user has pressed Ctrl-C, or the job is failing. A hook that has waited for a
+   * few seconds should call it, on its own thread, several times a second, and then give up. */
+  uint32_t (*is_hurried)(void* context);
+  void* context; /* valid until `close` */
 } sk_bucket_setup;
 
 /* Hooks block, and are called from many threads at once. They retry what may pass, and fail with

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import shardkeep
 from buckets import FAULTS, environment
 from counting import Counting, step_in
-from ranks import IS_SOAK, error_of, launch, run
+from ranks import IS_SOAK, error_of, launch, run, wait_until
 
 MIB = 17  # so that each of two ranks has a file of several parts
 DEADLINE = 3000 if IS_SOAK else 200
@@ -116,12 +116,33 @@ def test_what_an_outage_left_is_cleared_by_the_next_save_of_the_same_job(bucket,
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     with Counting(MIB) as job:
         job.keeper.save(f"{bucket.run}/first").wait()
+        for _ in range(6):
+            assert "NoSuchBucket" in error_of(lambda: job.keeper.save("s3://no-such/last").wait())
         bucket.proxy.fail("reset", 5, 10**6)
         assert "was not saved" in error_of(lambda: job.keeper.save(f"{bucket.run}/lost").wait())
         assert bucket.names() != ["first"]
         bucket.proxy.heal()
         job.keeper.save(f"{bucket.run}/next").wait()
         assert (bucket.names(), bucket.uploads()) == (["first", "next"], [])
+
+
+@pytest.mark.parametrize("call", ["load", "named load", "save"])
+def test_ctrl_c_ends_a_call_that_waits_for_a_silent_server(bucket, call):
+    def interrupt():
+        wait_until(lambda: bucket.proxy.requests.value > 0)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def script(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt), Counting() as job:  # noqa: PT012
+            path = job.keeper.save(f"{bucket.run}/checkpoint-0").wait()
+            bucket.proxy.fail("stall", 1, 10**6)
+            threading.Thread(target=interrupt).start()
+            if call == "save":
+                job.keeper.save(path).wait()
+            job.keeper.load(path if call == "named load" else bucket.run)
+
+    run(1, script, deadline=28)  # a stalled connection is otherwise first replaced after 30 s
 
 
 @pytest.mark.soak

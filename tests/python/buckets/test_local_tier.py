@@ -138,6 +138,21 @@ def test_a_restart_drains_what_a_dead_job_owed_while_it_trains(bucket, ranks):
     assert bucket.uploads() == []
 
 
+def test_the_path_of_a_local_commit_can_be_loaded_after_a_kill(bucket):
+    settings = {"dir": bucket.run, "local_dir": "fast"}
+    die_with_undrained_copies(bucket, settings, 2)
+    with Counting(**settings) as job:
+        assert "does not exist" in error_of(job.load, f"{bucket.run}/checkpoint-7")
+        assert job.load(f"{bucket.run}/checkpoint-2") == 2
+        bucket.proxy.holds_data.value = False
+    assert step_in(f"{bucket.run}/checkpoint-2") == 2
+
+
+def test_a_local_dir_that_is_no_folder_is_named_at_the_start():
+    Path("fast").touch()
+    assert "checkpoint.local_dir is" in error_of(lambda: Counting(dir="run", local_dir="fast"))
+
+
 def test_the_copies_of_a_dead_job_go_before_the_first_of_the_next_is_whole(bucket):
     settings = {"dir": bucket.run, "local_dir": "fast", "local_copies": 2}
 
