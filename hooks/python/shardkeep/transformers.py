@@ -179,6 +179,11 @@ class Trainer(transformers.Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        """Upstream would drop a best checkpoint that is in a bucket, which is no directory."""
+        with folders.taking_urls_for_folders():
+            return super()._init_training_state(*args, **kwargs)
+
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> Any:

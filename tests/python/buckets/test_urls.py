@@ -236,3 +236,22 @@ def test_a_malformed_url_is_refused_without_its_secret(url, words):
     error = error_of(shardkeep.Keeper, {"checkpoint": {"dir": url}})
     assert words in error
     assert "hunter2" not in error
+
+
+def test_a_trainer_that_resumes_keeps_its_best_checkpoint_as_in_a_folder(bucket):
+    options = {"save_total_limit": 1, "eval_strategy": "steps", "eval_steps": 1}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+
+    def train(out, steps):
+        def rank_main(rank):
+            trainer = make_trainer(
+                "local", output_dir=out, max_steps=steps, greater_is_better=True, **options
+            )
+            trainer.train(resume_from_checkpoint=steps > 3 or None)
+            return Path(trainer.state.best_model_checkpoint).name, trainer.evaluate()["eval_loss"]
+
+        return run(1, rank_main)[0]
+
+    in_folder, in_bucket = ([train(out, 3), train(out, 5)] for out in ("run", bucket.run))
+    assert in_folder[1][0] < "checkpoint-4"
+    assert in_bucket == in_folder

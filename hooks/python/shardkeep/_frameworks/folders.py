@@ -64,6 +64,16 @@ def highest(run: StrPath) -> Path | None:
 
 
 @contextlib.contextmanager
+def taking_urls_for_folders() -> Iterator[None]:
+    is_folder = os.path.isdir
+    os.path.isdir = lambda s: "://" in str(s) or is_folder(s)
+    try:
+        yield
+    finally:
+        os.path.isdir = is_folder
+
+
+@contextlib.contextmanager
 def loading_stock(folder: StrPath, accelerator: Any) -> Iterator[None]:
     """Around stock code, which on another engine fails obscurely, or drops the optimizer."""
     source = Path(folder)
