@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <csignal>
 #include <optional>
 #include <set>
@@ -24,6 +25,11 @@ namespace {
 constexpr int kExitNotRun = 127;
 constexpr int kExitBySignal = 128;
 constexpr timespec kLookInterval{0, 200'000'000};
+
+// A rank may need its launcher in order to end, as for its store.
+constexpr std::chrono::seconds kClearingUp{30};
+
+using Clock = std::chrono::steady_clock;
 
 bool is_users(int signal) { return signal == SIGUSR1 || signal == SIGUSR2; }
 
@@ -90,18 +96,16 @@ class Relay {
       signal_ = signal;
       if (!is_users(signal) && std::getenv("SLURM_STEP_ID") != nullptr) suspend_launchers();
     } else {
+      resume_launchers();
       ::kill(launcher_, signal);
     }
   }
 
-  // Whether a rank that has had the signal is still on its way to a save.
-  bool is_saving() const {
-    return signal_ && std::ranges::any_of(news_, [&](const RankNews& rank) {
-             const auto is_its_stop = [&](const RankNews& other) {
-               return other.has_stopped && other.process.id == rank.process.id;
-             };
-             return is_running(rank.process) && std::ranges::none_of(news_, is_its_stop);
-           });
+  // Whether a rank that has had the signal is still saving, or clearing up after that.
+  bool is_ending() {
+    const auto is_alive = [](const RankNews& rank) { return is_running(rank.process); };
+    if (!has_stopped()) cleared_up_by_ = Clock::now() + kClearingUp;
+    return signal_ && std::ranges::any_of(news_, is_alive) && Clock::now() < cleared_up_by_;
   }
 
   void resume_launchers() {
@@ -133,6 +137,7 @@ class Relay {
   std::vector<RankNews> news_;
   std::optional<int> signal_;
   std::set<pid_t> suspended_;
+  Clock::time_point cleared_up_by_;
   bool has_ended_launcher_ = false;
 };
 
@@ -165,7 +170,7 @@ int supervise_launcher(const Invocation& invocation) {
     // A terminal has sent its Ctrl-C to the launcher too.
     const bool is_typed = signal == SIGINT && info.si_code == SI_KERNEL;
     if (signal > 0 && signal != SIGCHLD && !is_typed) relay.pass_on(signal);
-    if (relay.is_saving()) continue;
+    if (relay.is_ending()) continue;
     relay.resume_launchers();
     if (status) break;
   }

@@ -119,6 +119,20 @@ def test_a_launcher_that_starts_the_stopped_job_again_is_ended():
     assert output.count("so the job stops") <= 2
 
 
+def test_under_slurm_a_launcher_cannot_cut_a_ranks_save_or_its_clearing_up_short(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    Path("rank.py").write_text(
+        "import os, runpy, time\n"
+        "try:\n    runpy.run_path('train.py', run_name='__main__')\n"
+        "finally:\n"
+        "    time.sleep(0.5)\n"
+        "    state = open(f'/proc/{os.getppid()}/stat').read().rpartition(')')[2].split()[0]\n"
+        "    open('launcher', 'w').write(state)\n"
+    )
+    status, output = preempt("shardkeep supervise sh -c 'python rank.py; exit 1'")
+    assert (status, Path("launcher").read_text()) == (75, "T"), output
+
+
 def test_a_warning_that_comes_early_is_kept_and_the_command_runs_to_its_end():
     stages = "touch in-long-step; python train.py; sleep 0.5; touch copied"
     status, output = preempt(f"shardkeep supervise sh -c '{stages}'", signal.SIGUSR1)
