@@ -1,10 +1,9 @@
 """Checkpoints that any rank can save and any layout can resume."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from shardkeep._compat import emptied
+from shardkeep._compat import emptied, imports
 from shardkeep._frameworks.adoption import patch
 from shardkeep.errors import (
     ConfigError,
@@ -61,8 +60,7 @@ _HOMES = {
 }
 
 # A script calls to_empty() before it makes its keeper.
-if "torch" in sys.modules:
-    emptied.install_patches()
+imports.when_imported("torch.nn.modules.module", emptied.watch)
 
 
 def __dir__() -> list[str]:

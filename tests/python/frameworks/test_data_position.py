@@ -56,6 +56,12 @@ LOADERS = {
         "loader": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True, num_workers=3),
         "dataloader_config": STATEFUL,
     },
+    "stateful, seedable": {
+        "loader": lambda: shuffled(num_workers=2),
+        "dataloader_config": DataLoaderConfiguration(
+            use_stateful_dataloader=True, use_seedable_sampler=True
+        ),
+    },
     "stateful, persistent": {
         "loader": lambda: shuffled(num_workers=2, persistent_workers=True),
         "dataloader_config": STATEFUL,

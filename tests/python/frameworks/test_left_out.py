@@ -252,3 +252,13 @@ def test_an_offloaded_teacher_has_its_fingerprint_too(where):
         train(None, 5) == train("run/checkpoint-1", 5) == train("run/checkpoint-1", 5, False) == []
     )
     assert "other values than in the job that saved it" in train("run/checkpoint-1", 6)
+
+
+def test_a_second_model_with_no_weights_at_all_only_gets_a_warning():
+    def rank_main(rank):
+        trainer = make_trainer("local", max_steps=1)
+        trainer.teacher = untied_gpt().to("meta")
+        trainer.train()
+        return logged
+
+    assert "a change of the Trainer's teacher" in run(1, rank_main)[0][0]

@@ -1,5 +1,7 @@
 """Optimizers that are more than `state` and `step()`, and scripts that drive them in other ways."""
 
+import threading
+
 import pytest
 import pytorch_optimizer
 import torch
@@ -372,7 +374,17 @@ NOT_ELEMENTWISE = [
 class FromAModel(torch.optim.Adafactor):
     def __init__(self, model):
         super().__init__(model.parameters())
-        self.model = model
+        self.model, self.lock = model, threading.Lock()
+
+
+class WithItsOwnList(torch.optim.SGD):
+    def __init__(self, model):
+        self.weights = list(model.parameters())
+        super().__init__(self.weights)
+
+    def step(self):
+        for weight in (one for one in self.weights if one.grad is not None):
+            weight.data -= weight.grad / weight.grad.norm()
 
 
 class ThroughAModel(FromAModel):
@@ -399,6 +411,7 @@ def test_an_optimizer_is_tried_before_it_steps_slices():
             for optimizer in (
                 pytorch_optimizer.Lookahead(pytorch_optimizer.Lamb(model.parameters())),
                 FromAModel(model),
+                WithItsOwnList(model),
             ):
                 torch.optim.lr_scheduler.StepLR(optimizer, 1)
                 assert "element by element" in error_of(optimizer.step)

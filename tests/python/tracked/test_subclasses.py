@@ -18,7 +18,9 @@ from torchao.quantization import to_nf4
 
 import shardkeep
 from layouts import llama, tokens
-from ranks import error_of, manifest_of, run
+from ranks import error_of, manifest_of, report, run
+from shardkeep.transformers import Trainer
+from trainers import arguments, weights_in
 from training import assert_same, local, seeded, under
 
 X = torch.randn(4, 128, generator=torch.Generator().manual_seed(0))
@@ -204,6 +206,22 @@ def test_qlora_goes_round_other_layouts_and_is_gathered_and_exported():
     for steps, (ranks, engine) in enumerate([(2, "fsdp2"), (1, ""), (2, "ddp"), (4, "fsdp2")], 1):
         run(ranks, train_qlora(engine, steps, look))
     assert_same(*unbroken(1, train_qlora("", 4)))
+
+
+@pytest.mark.variant
+@pytest.mark.usefixtures("_base")
+def test_a_qlora_run_of_trainer_is_merged_into_its_unquantized_base():
+    def rank_main(rank):
+        lora = peft.LoraConfig(r=4, target_modules=["q_proj"])
+        rows = [{"input_ids": row, "labels": row} for row in tokens(0)]
+        model = peft.get_peft_model(quantized_base(), lora)
+        Trainer(model, arguments("local", max_steps=1), train_dataset=rows).train()
+
+    run(1, rank_main)
+    report("export", "run", "merged", "--merge-adapter", "--base", "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    expected = peft.PeftModel.from_pretrained(base, "run/checkpoint-1").merge_and_unload()
+    assert_same(weights_in("merged"), expected.state_dict())
 
 
 @pytest.mark.usefixtures("_base")

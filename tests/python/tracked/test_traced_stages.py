@@ -10,12 +10,12 @@ from torch.distributed import pipelining
 
 import shardkeep
 from layouts import llama, loss_of, tokens
-from ranks import run
+from ranks import error_of, run
 from training import assert_near, assert_same, seeded, under
 
 
 class Quirky(nn.Module):
-    """With constants of both kinds, and a module that is called twice."""
+    """With constants of three kinds, and a module that is called twice."""
 
     def __init__(self):
         super().__init__()
@@ -26,7 +26,7 @@ class Quirky(nn.Module):
         self.shift = torch.ones(6)
 
     def forward(self, x):
-        x = self.layers[0](self.embed(x) * self.scale + self.shift)
+        x = self.layers[0](self.embed(x) * self.scale + self.shift) * torch.tensor([2.0])
         return self.head(self.twice(self.twice(self.layers[1](x) + self.kept)))
 
 
@@ -82,3 +82,28 @@ def test_they_go_round_through_one_process_and_are_whole_on_any_rank(make, cut):
     assert_near(logits, resumed(example))
     shutil.rmtree("checkpoints")
     assert_near(alone(2, 0).state_dict(), resumed.state_dict())
+
+
+def test_a_tie_across_them_is_refused_until_it_is_named_and_is_then_stored_once():
+    def make():
+        model = Quirky()
+        model.head.weight = model.embed.weight
+        return model
+
+    def script(rank):
+        spec = {"layers.1": pipelining.SplitPoint.BEGINNING}
+        pipe = pipelining.pipeline(seeded(make), (tokens(0),), split_spec=spec)
+        stage = pipe.build_stage(rank, torch.device("cpu"))
+        with shardkeep.Keeper() as keeper:
+            if rank == 0:
+                assert "has left head.weight" in error_of(lambda: keeper.track(model=stage))
+                del stage.submod.head
+            keeper.track(model=shardkeep.stage(stage, tied={"head.weight": "embed.weight"}))
+            keeper.save().wait()
+
+    run(2, script)
+    model = seeded(make, 1)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=model)
+        keeper.load()
+    assert_same(model.state_dict(), seeded(make).state_dict())

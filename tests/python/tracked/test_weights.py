@@ -1,5 +1,8 @@
 """Weights and buffers that are not plain, and those that differ from what the save knew."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -42,15 +45,16 @@ def test_what_to_empty_loses_is_restored_or_warned_of(caplog):
 
 
 @pytest.mark.parametrize("size", [4, 4096])
-def test_what_to_empty_has_left_is_known_though_it_looks_sensible(size, caplog):
+def test_what_to_empty_has_left_is_known_though_it_looks_sensible(size, caplog, monkeypatch):
     def make(value):
         model = nn.Linear(2, 2)
         model.register_buffer("table", torch.full((size,), value), persistent=False)
         return model
 
-    emptied, refilled = (make(1.0).to_empty(device="cpu") for _ in range(2))
-    emptied.table.data.fill_(2)  # as memory that another table had
-    refilled.table.fill_(2)
+    with monkeypatch.context() as patches:  # as memory that another table had
+        patches.setattr(torch, "empty_like", lambda one, **_: torch.full_like(one, 3))
+        emptied, refilled = (make(1.0).to_empty(device="cpu").double() for _ in range(2))
+    refilled.table.data.fill_(2)
     move(make(1.0), refilled)
     assert (refilled.table[0], "other values than when it was saved" in caplog.text) == (2, True)
     if size == 4:
@@ -58,6 +62,18 @@ def test_what_to_empty_has_left_is_known_though_it_looks_sensible(size, caplog):
         assert emptied.table.tolist() == [1] * 4
     else:
         assert "are uninitialised" in error_of(move, make(1.0), emptied)
+
+
+def test_to_empty_is_watched_whichever_is_imported_first_and_hinders_no_swap():
+    script = """if True:
+        import shardkeep, torch
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        model = torch.nn.BatchNorm1d(2)
+        model.register_buffer("table", torch.ones(2), persistent=False)
+        model.to_empty(device="cpu").load_state_dict(torch.nn.BatchNorm1d(2).state_dict())
+        assert shardkeep._compat.emptied.is_emptied(model, "table")
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 TIES = {

@@ -14,8 +14,8 @@ from shardkeep._compat.internals import unknown_version
 _C10D = "torch.distributed.distributed_c10d"
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 
-# By the feature that needs them. The modules workers, interrupts, fsdp2, adoption and
-# script_repairs also put functions in place that wrap none, or not in this way.
+# By the feature that needs them. The modules workers, interrupts, fsdp2, adoption, emptied, folders
+# and script_repairs also put functions in place that wrap none, or not in this way.
 PATCHES = {
     "Ctrl-C": ["copyreg:_slotnames"],
     "process groups": [
@@ -37,7 +37,6 @@ PATCHES = {
         "torch.distributed.pipelining.stage:_PipelineStageBase.__init__",
         "torch.distributed.pipelining.stage:_PipelineStage.__init__",
     ],
-    "uninitialised buffers": ["torch.nn:Module.to_empty"],
     "new optimizers": ["torch.optim:Optimizer.__init__"],
     "uneven inputs": ["torch.distributed.algorithms.join:Join.__exit__"],
     "skipped steps": ["torch.amp:GradScaler.step"],

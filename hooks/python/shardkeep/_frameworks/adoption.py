@@ -2,10 +2,10 @@
 
 import functools
 import importlib
-import importlib.abc
-import sys
 from types import ModuleType
 from typing import Any
+
+from shardkeep._compat.imports import when_imported
 
 # By the module that defines it: the stock class, and the module of ours with that name.
 _STOCK = {
@@ -24,10 +24,8 @@ def patch() -> None:
         shardkeep.patch()
         trainer = trl.SFTTrainer(model, train_dataset=data)
     """
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
-    for name in _STOCK.keys() & sys.modules.keys():
-        _patch_module(sys.modules[name])
+    for name in _STOCK:
+        when_imported(name, _patch_module)
 
 
 @functools.cache
@@ -58,22 +56,3 @@ def _patch_module(module: ModuleType) -> None:
         return _revive(kind, getattr(importlib.import_module(home), name))
 
     stock.__new__ = staticmethod(functools.wraps(stock.__init__)(new))
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    """Importing the frameworks early would fix settings that a script sets in its first lines."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in _STOCK:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                _patch_module(module)
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec

@@ -26,7 +26,7 @@ def track_companions(integration: Integration, trainer: Any) -> None:
             is_offloaded = any(one.is_meta for one in module.parameters())
             held = _with_offloaded_weights(module) if is_offloaded else module
             integration.track({f"@{name}": Untrained(held)})
-        except Error as error:
+        except (Error, ValueError) as error:
             logger.warning(
                 "checkpoints will not notice a change of the Trainer's %s: %s. Make sure "
                 "yourself that a resumed job loads the same one",

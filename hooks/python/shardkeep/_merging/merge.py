@@ -157,7 +157,9 @@ def _build(
     absent = {key: one for key, one in live.items() if key not in state}
     if empty := [key for key, one in absent.items() if one.is_meta]:
         raise Error(f"the checkpoint lacks weights of the model: {list_some(empty)}")
-    pieces = [(prefix + key.removeprefix(start), Piece(one)) for key, one in absent.items()]
+    # Those that were trained in 4 bits have their scales there, and cannot be compared.
+    compared = ((key, one) for key, one in absent.items() if f"{key}.absmax" not in state)
+    pieces = [(prefix + key.removeprefix(start), Piece(one)) for key, one in compared]
     refuse_other_values(offer, pieces)
     # Tied names have one tensor, and so must get one parameter.
     parameters = {id(one): nn.Parameter(one, requires_grad=False) for one in state.values()}

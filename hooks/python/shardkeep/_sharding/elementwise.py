@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat, starmap
 from typing import Any
 
 import torch
@@ -96,7 +96,10 @@ class _Trial:
     def updates(self, ranks: int) -> torch.Tensor:
         """Of all elements, in the same order for any number of ranks."""
         by_rank = [self._train(rank, ranks) for rank in range(ranks)]
-        return torch.cat([part.flatten() for parts in zip(*by_rank, strict=True) for part in parts])
+        all_parts = [part.flatten() for parts in zip(*by_rank, strict=True) for part in parts]
+        if not (updates := torch.cat(all_parts)).any():
+            raise ValueError("it has moved none of them")
+        return updates
 
     def _train(self, rank: int, ranks: int) -> list[torch.Tensor]:
         def share(groups: Weights) -> list[torch.Tensor]:
@@ -151,13 +154,17 @@ def _clone(original: Optimizer, groups: Groups, weights: Weights) -> Any:
         for group in one.param_groups:
             memo[id(group)] = small.get(id(group["params"])) or _small_group(group, [])
             memo[id(group["params"])] = memo[id(group)]["params"]
-            memo |= {id(real): torch.nn.Parameter() for real in group["params"]}
+            stand_ins = chain(memo[id(group)]["params"], starmap(torch.nn.Parameter, repeat(())))
+            memo |= dict(zip(map(id, group["params"]), stand_ins, strict=False))
     for one in family:
         # A scheduler puts a step() there that leads back to the original.
         own = {k: v for k, v in vars(one).items() if not callable(getattr(type(one), k, None))}
         own |= {key: OrderedDict() for key in own if key.endswith("_hooks")}
         memo |= {id(v): None for v in leaves_in(own) if isinstance(v, torch.nn.Module)}
-        vars(memo[id(one)]).update(copy.deepcopy(own, memo))
+        for key, value in own.items():
+            with contextlib.suppress(TypeError):  # a lock or a file is shared
+                own[key] = copy.deepcopy(value, memo)
+        vars(memo[id(one)]).update(own)
     return memo[id(original)]
 
 

@@ -161,11 +161,7 @@ class Pass:
             if self.start.get("is_early"):
                 # That one had drawn its base seed before the start, so a new one draws elsewhere.
                 stack.enter_context(loaders.swapped(base, generator=torch.Generator()))
-            if (
-                self.start.get("is_unsynchronized")
-                and self._is_replay
-                and "rng_types" in vars(loader)
-            ):
+            if "first_order" in self.start and self._is_replay and "rng_types" in vars(loader):
                 # Each rank had drawn its order before Accelerate gave it rank 0's generator.
                 stack.enter_context(loaders.swapped(loader, rng_types=None))
             is_unstarted = getattr(base, "_initial_iter_for_state_dict", False)
@@ -235,19 +231,13 @@ class Pass:
 
     def _note_early_iterator(self) -> None:
         self._note_own_place(0)
-        sampler = loaders.sampler_of(self.loader)
-        generator = getattr(sampler, "generator", None)
-        if not self.loader.num_workers:
+        early = workers.early_start_of(self.loader)
+        if early is None:
             self.start["is_early"] = True
-        elif generator is not None:
-            # Its workers have their first indices already, from the generator as it was made.
-            seeded = type(generator)().manual_seed(generator.initial_seed()).get_state()
-            states = self.start["generators"]
-            current = generator.get_state()
-            states |= {key: seeded for key, one in states.items() if current.equal(one)}
-        if early := workers.early_start_of(self.loader):
-            self.start |= {"process": early.process, "is_unsynchronized": True}
-            self.start["generators"] |= early.generators
+            return
+        # Its workers have their seeds and their first indices already.
+        self.start |= {"process": early.process, "first_order": early.order}
+        self.start["generators"] |= early.generators
 
 
 @contextlib.contextmanager
@@ -257,6 +247,12 @@ def _in_saved_order(loader: Any, start: State) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # On several ranks Accelerate gives a sampler a generator, and in one process it has none.
         saved = start["generators"].get("sampler")
+        if "first_order" in start and (first := workers.first_sampler_of(loader)) is not None:
+            if first is not sampler:
+                stack.enter_context(loaders.swapped(loaders.batcher_of(loader), sampler=first))
+            sampler, saved = first, start["first_order"].get("sampler")
+            if saved is not None and getattr(sampler, "generator", None) is not None:
+                sampler.generator.set_state(saved)
         if type(sampler) is data.RandomSampler and (saved is None) != (sampler.generator is None):
             own = None if saved is None else torch.Generator().set_state(saved)
             stack.enter_context(loaders.swapped(sampler, generator=own))

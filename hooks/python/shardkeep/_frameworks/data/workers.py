@@ -20,7 +20,7 @@ from shardkeep._frameworks.data import loaders
 from shardkeep.extend import RandomStates
 
 State = dict[str, Any]
-_EARLY = "_shardkeep_early"
+_EARLY, _FIRST_SAMPLER = "_shardkeep_early", "_shardkeep_first_sampler"
 _ROOM = 64 * 1024  # for the pickle that goes from a worker to its own parent
 
 
@@ -29,6 +29,7 @@ class Early(NamedTuple):
     # The streams from which its order and its workers' seeds were drawn.
     process: State
     generators: State
+    order: State  # of the first sampler's generator, if it has one
 
 
 def can_be_followed(loader: Any) -> bool:
@@ -51,14 +52,26 @@ def _around_new_loader(original: Any, loader: Any, *args: Any, **options: Any) -
         return original(loader, *args, **options)  # type: ignore[no-any-return]
     draws = dist.get_world_size() if dist.is_initialized() else 1
     slots = _make_slots(options["num_workers"], options.get("prefetch_factor") or 2, draws)
-    own = {"loader": options["generator"]} if options.get("generator") else {}
-    early = Early(
-        slots, RandomStates(RandomStates.GLOBAL).state_dict(), RandomStates(own).state_dict()
-    )
+    sampler = options.get("batch_sampler") or options.get("sampler")
+    while inner := getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None):
+        sampler = inner
+    process = RandomStates(RandomStates.GLOBAL).state_dict()
+    own = _state_of("loader", options.get("generator"))
+    early = Early(slots, process, own, _state_of("sampler", getattr(sampler, "generator", None)))
     original(loader, *args, **options | {"collate_fn": _Collate(collate, slots)})
     loader.base_dataloader.collate_fn = collate
     vars(loader.base_dataloader._iterator)[_EARLY] = early
+    vars(loader)[_FIRST_SAMPLER] = sampler
     return None
+
+
+def _state_of(key: str, generator: object) -> State:
+    return {key: generator.get_state()} if isinstance(generator, torch.Generator) else {}
+
+
+def first_sampler_of(loader: Any) -> Any:
+    """Accelerate puts a seedable one in its place only after the first workers have started."""
+    return vars(loader).get(_FIRST_SAMPLER)
 
 
 def early_start_of(loader: Any) -> Early | None:

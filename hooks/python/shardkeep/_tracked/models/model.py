@@ -66,6 +66,8 @@ class TrackedModel(Tracked):
         self.structure = ModelStructure(name, module, self._around, stage)
         if stage:
             _refuse_unknown_paths(name, stage, self.structure)
+        if traced_stages.is_traced(module) and (stage or module in naming.in_pipelines):
+            traced_stages.refuse_unused_weights(name, module)
         self.has_zero_optimizer = False
         self.ddp_wrappers = dict(self.structure.ddp_wrappers)  # by prefix
         trains = any(weight.requires_grad for weight in module.parameters())
@@ -223,9 +225,12 @@ class TrackedModel(Tracked):
         was_traced = f"{self.name}/{traced_stages.NOTE}" in offer.values
         if structure.is_traced and not was_traced:
             optional = {*optional, *structure.buffers}
-        for key in traced_stages.constants_of(structure.by_prefix) if was_traced else ():
-            if offer.find(self._name_of(key)):
-                destination.add_value(self._name_of(key), None)
+        if was_traced and not structure.is_traced:
+            own = set(map(self._name_of, traced_stages.constants_of(structure.by_prefix)))
+            for name in (
+                one for one in offer.tensors if one in own or traced_stages.is_literal(one)
+            ):
+                destination.add_value(name, None)
         constants = pretrained.find_constants(structure, offer.is_pretrained)
         self.notes.refuse_lost_buffers(offer, structure, constants)
         custom, reader = Extras(self.name, structure), Reader(offer, destination)

@@ -6,12 +6,15 @@ Tracing makes a persistent buffer of every constant, and numbers a module that i
 import re
 import weakref
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from shardkeep._compat.internals import known_internals
+from shardkeep._core.names import list_some
+from shardkeep.errors import RefusedError
 
 NOTE = "@traced"
 _LATER_CALL = re.compile(r"@\d+(?=\.|$)")
@@ -43,6 +46,27 @@ def constants_of(modules: Mapping[str, nn.Module]) -> list[str]:
         if torch.is_tensor(value)
         and (key not in module._buffers or key in module._non_persistent_buffers_set)
     ]
+
+
+def is_literal(name: str) -> bool:
+    """Whether tracing has made it of a `torch.tensor(...)` in a forward."""
+    return bool(re.search(r"[./]lifted_tensor_\d+$", name))
+
+
+def refuse_unused_weights(name: str, part: Any) -> None:
+    """A weight that is tied to one of a later stage leaves such a copy, which is never trained."""
+    graphs = ((one, one.graph) for one in part.modules() if hasattr(one, "graph"))
+    used = {
+        id(attrgetter(node.target)(one))
+        for one, graph in graphs
+        for node in graph.find_nodes(op="get_attr")
+    }
+    if unused := [key for key, one in part.named_parameters() if id(one) not in used]:
+        raise RefusedError(
+            f"tracing has left {list_some(unused)} in a stage of '{name}' that does not use it, as "
+            "it does with tied weights. Delete it there before you make the optimizer, and name "
+            "the tie with stage(..., tied=...)"
+        )
 
 
 def join(part: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.Module | None:

@@ -34,7 +34,6 @@ _TOLERANCE = 0.01  # another device or dtype computes a table a little different
 class WeightNotes:
     def __init__(self, name: str, structure: ModelStructure) -> None:
         self._name = name
-        emptied.install_patches()
         self.ties = Ties({})
         self._note_constants(structure)
 
@@ -143,12 +142,16 @@ class WeightNotes:
     ) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
         changed = self._find_changed(offer, structure)
         buffers = structure.unsaved_buffers() if changed else {}
+        untouched = {
+            structure.name_of(prefix + key)
+            for prefix, module in (structure.by_prefix if changed else {}).items()
+            for key in module._non_persistent_buffers_set
+            if structure.name_of(prefix + key) in changed and emptied.is_emptied(module, key)
+        }
         has_settings = library_of(structure.modules[0]) is None
         found = ((key, buffers[key], note) for key, note in changed.items())
         return [
-            one
-            for one in found
-            if emptied.is_emptied(one[1]) or _is_new_memory(*one[1:], has_settings)
+            one for one in found if one[0] in untouched or _is_new_memory(*one[1:], has_settings)
         ]
 
     def warn_of_differences(
