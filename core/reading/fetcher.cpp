@@ -8,9 +8,15 @@
 namespace shardkeep {
 namespace {
 
-constexpr std::uint64_t kSegmentBytes = 8 << 20;
-constexpr std::uint64_t kLeastRoom = 4 * kSegmentBytes;
+constexpr std::uint64_t kLeastSegmentBytes = 8 << 20;
+constexpr std::uint64_t kLeastRoom = 4 * kLeastSegmentBytes;
 constexpr std::size_t kFetchingThreads = 16;
+
+// Larger requests cost the server less, but each thread needs room for one.
+std::uint64_t choose_segment_bytes(const Fetcher::Room& room) {
+  const std::uint64_t larger = 2 * kLeastSegmentBytes;
+  return room.bytes >= kFetchingThreads * larger ? larger : kLeastSegmentBytes;
+}
 
 }  // namespace
 
@@ -39,7 +45,9 @@ class Fetcher::Input final : public InputFile {
 };
 
 Fetcher::Fetcher(std::vector<Source> sources, const Room& room, OnWait on_wait)
-    : sources_(std::move(sources)), on_wait_(std::move(on_wait)) {
+    : sources_(std::move(sources)),
+      on_wait_(std::move(on_wait)),
+      segment_bytes_(choose_segment_bytes(room)) {
   for (std::size_t source = 0; source < sources_.size(); ++source) cut(source);
   lay_out_ring(room);
   try {
@@ -71,10 +79,10 @@ void Fetcher::cut(std::size_t source) {
     for (covered = std::max(covered, first / kChunkBytes * kChunkBytes); covered < end;) {
       const bool goes_on = !segments_.empty() && segments_.back().source == source &&
                            segments_.back().offset + segments_.back().size == covered &&
-                           segments_.back().size < kSegmentBytes;
+                           segments_.back().size < segment_bytes_;
       Segment& segment =
           goes_on ? segments_.back() : segments_.emplace_back(Segment{source, covered, 0});
-      const std::uint64_t more = std::min(end - covered, kSegmentBytes - segment.size);
+      const std::uint64_t more = std::min(end - covered, segment_bytes_ - segment.size);
       segment.size += more;
       covered += more;
       total_ += more;

@@ -62,6 +62,7 @@ class Fetcher {
 
   const std::vector<Source> sources_;
   const OnWait on_wait_;
+  const std::uint64_t segment_bytes_;
   std::uint64_t total_ = 0;
   std::uint64_t ring_bytes_ = 0;
   Blocks ring_;

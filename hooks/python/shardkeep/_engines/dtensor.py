@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from itertools import accumulate, product, repeat
 from typing import Any
@@ -22,6 +23,7 @@ from shardkeep.errors import Error, RefusedError
 # The indices along one dimension that a rank holds, in their local order.
 Runs = list[range]
 
+_shapes: weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]] = weakref.WeakKeyDictionary()
 _world_size = 0  # a rank serves the others after its process group is destroyed, too
 
 
@@ -67,7 +69,7 @@ def _placed_shard(name: str, tensor: DTensor) -> Shard:
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return Shard(tuple(tensor.shape), (0,) * tensor.dim())
-    cuts = tuple(zip(tensor.placements, coordinate, mesh.shape, strict=True))
+    cuts = tuple(zip(tensor.placements, coordinate, _shape_of(mesh), strict=True))
     try:
         shard, sizes = _cut(cuts, tensor.shape, is_on_submesh(tensor))
     except Error as error:
@@ -100,7 +102,14 @@ def _has_all_ranks(mesh: DeviceMesh) -> bool:
     global _world_size
     if dist.is_initialized():
         _world_size = dist.get_world_size()
-    return mesh.size() >= _world_size
+    return math.prod(_shape_of(mesh)) >= _world_size
+
+
+def _shape_of(mesh: DeviceMesh) -> tuple[int, ...]:
+    """A mesh works it out anew each time, and a load asks several times for each tensor."""
+    if (shape := _shapes.get(mesh)) is None:
+        shape = _shapes[mesh] = tuple(mesh.shape)
+    return shape
 
 
 @functools.lru_cache(maxsize=256)
