@@ -25,7 +25,10 @@ class UrlFiles final : public Bucket {
       : find_settings_(std::move(find_settings)), downloads_(std::move(on_read)) {}
 
   // Before any URL is used.
-  void hurry_if(std::function<bool()> is_hurried) { is_hurried_ = std::move(is_hurried); }
+  void hurry_if(std::function<bool()> is_hurried) {
+    const std::lock_guard lock(mutex_);
+    is_hurried_ = std::move(is_hurried);
+  }
   // Throws if no plugin serves it, and makes no request.
   void check_scheme(const Url& url);
   // Tries them in that directory, once for each bucket. Throws if it cannot be written in.
