@@ -45,12 +45,13 @@ BucketSave::BucketSave(Bucket& bucket, Unsettled& unsettled, FileSet files,
 BucketSave::~BucketSave() {
   if (beginner_.joinable()) beginner_.join();
   // Its manifest may still land, and would then need its files.
+  if (is_in_doubt_) unsettled_.add(target().parent_path(), marker_, true);
   if (is_settled_ || is_in_doubt_) return;
   try {
     if (!is_committed_) marker_.state = Marker::State::kRevoked;
     settle(bucket_, target().parent_path(), marker_);
   } catch (...) {
-    unsettled_.add(target().parent_path(), marker_);
+    unsettled_.add(target().parent_path(), marker_, false);
   }
 }
 
@@ -172,7 +173,7 @@ void BucketSave::remove_replaced(const Manifest& /*manifest*/) {
            [&] { bucket_.remove_file(marker_path(files_)); });
   is_settled_ = true;
   FirstFailure is_for_the_next;
-  is_for_the_next.attempt([&] { unsettled_.settle_in(bucket_, target().parent_path()); });
+  is_for_the_next.attempt([&] { unsettled_.settle_beside(bucket_, target()); });
 }
 
 }  // namespace shardkeep

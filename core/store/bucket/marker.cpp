@@ -108,9 +108,9 @@ void settle(Bucket& bucket, const Path& run, const Marker& marker) {
   bucket.remove_file(marker_path({checkpoint, marker.id}));
 }
 
-void Unsettled::add(const Path& run, const Marker& marker) {
+void Unsettled::add(const Path& run, const Marker& marker, bool may_yet_commit) {
   const std::lock_guard lock(mutex_);
-  by_id_[marker.id] = {run, marker};
+  by_id_[marker.id] = {run, marker, may_yet_commit};
 }
 
 bool Unsettled::has(const std::string& id) {
@@ -118,12 +118,14 @@ bool Unsettled::has(const std::string& id) {
   return by_id_.contains(id);
 }
 
-void Unsettled::settle_in(Bucket& bucket, const Path& run) {
+void Unsettled::settle_beside(Bucket& bucket, const Path& checkpoint) {
   const std::lock_guard lock(mutex_);
   std::erase_if(by_id_, [&](const auto& one) {
-    const auto& [place, marker] = one.second;
-    if (place == run) settle(bucket, run, marker);
-    return place == run;
+    const auto& [run, marker, may_yet_commit] = one.second;
+    const bool is_due =
+        may_yet_commit ? run / marker.name == checkpoint : run == checkpoint.parent_path();
+    if (is_due) settle(bucket, run, marker);
+    return is_due;
   });
 }
 

@@ -53,14 +53,22 @@ void settle(Bucket& bucket, const Path& run, const Marker& marker);
 // The markers that this process could not settle, as in an outage. Thread-safe.
 class Unsettled {
  public:
-  void add(const Path& run, const Marker& marker);
+  void add(const Path& run, const Marker& marker, bool may_yet_commit);
   bool has(const std::string& id);
-  // Those of a run's directory that has just taken a save. It stops at the first that fails again.
-  void settle_in(Bucket& bucket, const Path& run);
+  // Those beside a checkpoint that has just been committed. One that may yet commit waits for a
+  // commit under its own name, after which its condition fails. Stops at the first that fails
+  // again.
+  void settle_beside(Bucket& bucket, const Path& checkpoint);
 
  private:
+  struct Entry {
+    Path run;
+    Marker marker;
+    bool may_yet_commit;
+  };
+
   std::mutex mutex_;
-  std::map<std::string, std::pair<Path, Marker>> by_id_;
+  std::map<std::string, Entry> by_id_;
 };
 
 // Settles the markers of jobs that are dead.
