@@ -244,7 +244,7 @@ class Trainer(transformers.Trainer):
             self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """As in transformers, which cannot resume under sequence parallelism.
+        """As in transformers, but it also works under sequence parallelism.
 
         Args:
             dataloader: That of the training.

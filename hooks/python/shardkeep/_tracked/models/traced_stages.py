@@ -24,7 +24,7 @@ _pipelines: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionar
 
 
 def note(stage: Any) -> None:
-    if isinstance(stage.submod, fx.GraphModule) and hasattr(stage, "pipe_info"):
+    if is_traced(stage.submod) and hasattr(stage, "pipe_info"):
         with known_internals("pipelines"):
             _pipelines[stage.submod] = weakref.ref(stage.pipe_info.graph.owning_module)
 
