@@ -273,17 +273,26 @@ bool Load::is_exposed(const TensorSource& checkpoint) {
   });
 }
 
-// Most often no job is there, so a lack of room is no reason to refuse.
+// A job that only saves over one name claims nothing, so only the checkpoint's age tells of it.
+bool Load::may_have_live_job(const Path& checkpoint) const {
+  if (job_.store->find_claimant(checkpoint.parent_path()).value_or(Claimant()).is_alive)
+    return true;
+  if (is_numbered_name(checkpoint.filename().string())) return false;
+  const std::optional<FileStatus> manifest = job_.files.status(checkpoint / kManifestName);
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return !manifest || now - std::chrono::nanoseconds(manifest->modified_ns) < std::chrono::hours(1);
+}
+
+// With no room it reads straight into the model, if that is safe or has already begun.
 std::optional<Spool> Load::make_spool(const TensorSource& checkpoint,
                                       std::span<const WantedBox> reads, const Fetcher::Room& room) {
   try {
     return Spool(reads, room);
   } catch (const std::exception& error) {
-    const Path run = checkpoint.path().parent_path();
-    if (!job_.store->find_claimant(run).value_or(Claimant()).is_alive) return std::nullopt;
+    if (overwritten_ || !may_have_live_job(checkpoint.path())) return std::nullopt;
     throw Error(SK_ERROR_IO,
-                "a job may prune {}, and there is no room for a private copy of this rank's part "
-                "({}). Raise checkpoint.pool_mib, or set TMPDIR to a larger disk",
+                "a job may prune or save over {}, and there is no room for a private copy of this "
+                "rank's part ({}). Raise checkpoint.pool_mib, or set TMPDIR to a larger disk",
                 checkpoint.path().string(), error.what());
   }
 }

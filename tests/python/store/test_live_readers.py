@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -258,6 +259,25 @@ def test_with_no_room_for_that_a_load_is_refused_only_beside_a_job():
     assert "set TMPDIR to a larger disk" in said
     Path("run").rename("idle")
     assert run(1, lambda _: load(None)) == [1]
+
+
+def test_with_no_room_a_job_that_saves_over_one_name_is_known_by_its_last_save():
+    def save(rank):
+        with Counting(32) as job:
+            job.step()
+            job.keeper.save("out/last").wait()
+
+    def load(attempt):
+        os.environ["TMPDIR"] = "/proc"
+        with Counting(32, pool_mib=16) as job:
+            spare_no_descriptors()
+            return attempt(job)
+
+    run(2, save)
+    (said,) = run(1, lambda _: load(lambda job: error_of(job.load, "out/last")))
+    assert said.startswith("nothing was loaded: a job may prune or save over")
+    os.utime("out/last/shardkeep.json", (0, time.time() - 2 * 3600))
+    assert run(1, lambda _: load(lambda job: job.load("out/last"))) == [1]
 
 
 @pytest.mark.parametrize("insists", [True, False])
