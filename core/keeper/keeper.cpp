@@ -265,11 +265,14 @@ void Keeper::close(const std::optional<std::string>& failure) {
   const Entered entered(*this);
   if (failure) return leave(failure->empty() ? "no reason given" : *failure);
   try {
+    if (job_->tier && trainer().rank() == 0) drain_again_if_failed();
     agent_->wait_to_close();
   } catch (...) {
-    leave("it was interrupted while closing");
+    const Error cause = current_error();
+    leave(cause.code() == SK_ERROR_INTERRUPTED ? "it was interrupted while closing" : cause.what());
     throw;
   }
+  if (job_->tier && !job_->tier->undelivered()) forget_failed_drains();
   leave("");
   throw_unseen_failure(own_saves_.size());
 }

@@ -115,7 +115,9 @@ class Keeper {
   void attach(const SaveOptions& options, const Spec& spec, const RequestPointer& request,
               const Call& first);
   void converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver);
-  void drain_left_over(const FileSet& copy, bool is_last);
+  void drain_again_if_failed();
+  void forget_failed_drains();
+  RequestPointer begin_drain(const FileSet& copy, Occasion occasion);
   void warn_if_step_is_stuck(const Spec& spec, const Call& call);
   void catch_signals();
   void save_unasked(const Unasked& how);

@@ -165,22 +165,40 @@ void Keeper::load(const std::optional<Path>& path, const std::optional<Names>& o
   converse_to_load([&](Load& load) { result = load.run(source, only, found_); }, receiver);
   not_loaded_ = result.untracked;
   note_load(result);
-  for (const FileSet& copy : result.left_over)
-    drain_left_over(copy, &copy == &result.left_over.back());
+  for (const FileSet& copy : result.left_over) {
+    const RequestPointer request = begin_drain(copy, Occasion::kLeftOver);
+    // The failure of an older one is only logged, since the job does not depend on it.
+    if (&copy == &result.left_over.back()) own_saves_.push_back(request);
+  }
 }
 
-// The failure of one before the last is only logged, since the job does not depend on it.
-void Keeper::drain_left_over(const FileSet& copy, bool is_last) {
+RequestPointer Keeper::begin_drain(const FileSet& copy, Occasion occasion) {
   Spec spec{.path = job_->config.checkpoint_dir / copy.directory.filename(),
             .object = copy.id,
-            .occasion = Occasion::kLeftOver};
+            .occasion = occasion};
   std::shared_ptr<Call> call = prepare_call(spec, {});
-  const RequestPointer request = make_call(spec, std::move(call), Phase::kCopied);
+  RequestPointer request = make_call(spec, std::move(call), Phase::kCopied);
   agent_->change([&](Board& board) {
     request->own_call = OwnCall::kReturned;
     board.activity.leave_call();
   });
-  if (is_last) own_saves_.push_back(request);
+  return request;
+}
+
+// While the job runs, a later save makes up for a copy that has not reached the run's directory.
+void Keeper::drain_again_if_failed() {
+  const bool is_saving = agent_->inspect([](const Board& board) {
+    return std::ranges::any_of(board.requests(), [](const RequestPointer& one) {
+      return one->spec.kind == RequestKind::kSave && !one->is_finished();
+    });
+  });
+  const std::optional<FileSet> copy = job_->tier->undelivered();
+  if (copy && !is_saving) own_saves_.push_back(begin_drain(*copy, Occasion::kRetry));
+}
+
+// Their failures have been logged, and the newest has arrived since.
+void Keeper::forget_failed_drains() {
+  std::erase_if(own_saves_, [](const RequestPointer& save) { return save->is_committed_locally; });
 }
 
 void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver) {

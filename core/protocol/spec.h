@@ -12,9 +12,9 @@ namespace shardkeep {
 
 enum class RequestKind { kSave, kGather, kExport, kLoad, kRollCall };
 
-// Why a save is made. For all but the first, all ranks call in their turn. The last only drains a
-// copy that an earlier job has left in the local tier.
-enum class Occasion { kCalled, kDue, kTrial, kLeftOver };
+// Why a save is made. The last two only drain a copy in the local tier: one that an earlier job has
+// left, or one that this job has failed to drain.
+enum class Occasion { kCalled, kDue, kTrial, kLeftOver, kRetry };
 
 // What the first caller tells all ranks.
 struct Spec {
@@ -49,7 +49,9 @@ struct Spec {
   std::string spelled_path;          // with no links resolved, since hosts may differ in those
 
   bool depends_on_callers() const { return drafts || kind == RequestKind::kRollCall; }
-  bool is_in_turn() const { return occasion != Occasion::kCalled; }
+  // Whether all ranks call in their turn.
+  bool is_in_turn() const { return occasion != Occasion::kCalled && occasion != Occasion::kRetry; }
+  bool only_drains() const { return occasion >= Occasion::kLeftOver; }
   bool needs_all_callers() const { return kind == RequestKind::kLoad || is_in_turn(); }
   // Where a lone call would be refused, even a lazy one waits to hear who calls.
   bool returns_once_known() const { return lazy && !lacks_gate; }

@@ -133,6 +133,16 @@ std::optional<FileSet> LocalTier::newest() const {
   return newest_;
 }
 
+void LocalTier::note_delivered(const FileSet& copy) {
+  const std::lock_guard lock(mutex_);
+  delivered_id_ = copy.id;
+}
+
+std::optional<FileSet> LocalTier::undelivered() const {
+  const std::lock_guard lock(mutex_);
+  return newest_ && newest_->id != delivered_id_ ? newest_ : std::nullopt;
+}
+
 bool LocalTier::is_milestone(std::int64_t step, std::int64_t every_steps) {
   const std::lock_guard lock(mutex_);
   const std::int64_t before = std::exchange(last_step_, step);

@@ -39,6 +39,9 @@ class LocalTier {
   void note_committed(const FileSet& copy);
   void release(const FileSet& copy);
   std::optional<FileSet> newest() const;
+  void note_delivered(const FileSet& copy);
+  // The newest, unless that has reached the run's directory.
+  std::optional<FileSet> undelivered() const;
 
   // On rank 0. Whether it is the first that this job saves at or after a multiple of those steps.
   bool is_milestone(std::int64_t step, std::int64_t every_steps);
@@ -58,6 +61,7 @@ class LocalTier {
   std::optional<std::string> last_begun_;
   std::optional<FileSet> newest_;
   bool is_newest_released_ = false;
+  std::string delivered_id_;
   std::int64_t last_step_ = 0;
 };
 

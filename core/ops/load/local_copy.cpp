@@ -224,6 +224,7 @@ std::vector<FileSet> find_left_over(Job& job, Rounds& rounds, const Checkpoint& 
   if (copies.empty()) {
     const FileSet drained{loaded.path(), loaded.manifest().id};
     job.tier->note_committed(drained);
+    job.tier->note_delivered(drained);
     job.tier->release(drained);
   }
   return copies;

@@ -90,7 +90,9 @@ void Drain::deliver(const FilesByWriter& written) {
   for (const auto& [writer, files] : written) {
     std::ranges::move(copy_files(writer, files, *far), std::back_inserter(copied));
   }
-  if (!delivery_.conclude(copied, *far) || rounds_.rank() != 0) return;
+  if (!delivery_.conclude(copied, *far)) return;
+  tier_.note_delivered(local_.staging);
+  if (rounds_.rank() != 0) return;
   FirstFailure only_a_precaution;
   only_a_precaution.attempt([&] { tier_.note_drained(delivery_.manifest.moment.clock); });
 }

@@ -30,7 +30,7 @@ Object without_frozen(Object object) {
 }  // namespace
 
 void Save::run() {
-  if (rounds_.spec().occasion == Occasion::kLeftOver) {
+  if (rounds_.spec().only_drains()) {
     return drain_.emplace(job_, rounds_, delivery_).take_over();
   }
   // One save at a time bounds the memory, orders the commits, and gives this one the last to link

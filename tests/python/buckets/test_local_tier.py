@@ -13,7 +13,7 @@ import transformers
 
 import shardkeep
 from counting import Counting, step_in
-from ranks import Signal, dawdle, error_of, launch, logged, names_in, run
+from ranks import Signal, dawdle, error_of, launch, logged, names_in, run, wait_until
 from sandbox import Hosts, sandboxed
 from trainers import losses_of, make_trainer
 
@@ -103,6 +103,30 @@ def test_a_restart_takes_the_local_copy_if_it_is_whole_and_the_run_was_not_empti
     assert step_in(f"{bucket.run}/checkpoint-2") == 2
     bucket.empty()
     assert run(1, restart) == [(0, False)]
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+@pytest.mark.parametrize("recovers", [True, False])
+def test_closing_tries_again_to_copy_a_checkpoint_that_is_only_local(bucket, is_seen, recovers):
+    def script(rank):
+        job = Counting(dir=bucket.run, local_dir="fast")
+        job.step()
+        job.keeper.save().wait()
+        dist.barrier()
+        bucket.proxy.refuses_writes.value = True
+        job.step()
+        saving = job.keeper.save()
+        wait_until(saving.done)
+        assert not is_seen or "was not copied" in error_of(saving.wait)
+        dist.barrier()
+        job.step()
+        bucket.proxy.refuses_writes.value = not recovers
+        if recovers or (rank == 1 and is_seen):
+            return job.keeper.close()
+        return "was not copied" in error_of(job.keeper.close)
+
+    assert run(2, script) == ([None, None] if recovers else [True, None if is_seen else True])
+    assert step_in(bucket.run) == (2 if recovers else 1)
 
 
 def die_with_undrained_copies(bucket, settings, steps):
