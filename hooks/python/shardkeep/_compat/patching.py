@@ -62,6 +62,7 @@ PATCHES = {
         "accelerate.data_loader:DataLoaderShard.__iter__",
         "accelerate.data_loader:DataLoaderDispatcher.__iter__",
         "accelerate.data_loader:DataLoaderAdapter.__init__",
+        "torch.utils.data:_DatasetKind.create_fetcher",
         "shutil:rmtree",
     ],
 }

@@ -44,14 +44,15 @@ def is_same(stored: dict[str, Any], live: dict[str, Any], saved_by: int) -> bool
     return all(_of_all_ranks(own)[:saved_by]) if has_new_ranks else own
 
 
-def digests_of(value: Any) -> list[int]:
+def digests_of(value: Any, most_elements: int | None = None) -> list[int]:
     """Of each tensor or array in it whose elements are not all equal, and of all else together."""
     digests, rest = [], []
     for leaf in itertools.islice(_leaves_in(value), _MOST_LEAVES):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-            leaf = torch.tensor(np.frombuffer(leaf.tobytes(), np.uint8))
+            leaf = torch.tensor(np.frombuffer(leaf.flat[:most_elements].tobytes(), np.uint8))
         if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
-            flat = leaf.detach().reshape(-1).cpu().clone(memory_format=torch.contiguous_format)
+            flat = leaf.detach().reshape(-1)[:most_elements].cpu()
+            flat = flat.clone(memory_format=torch.contiguous_format)
             if len(flat) == 1 or not (flat == flat[:1]).all():
                 digests.append(zlib.crc32(flat.view(torch.uint8).numpy().data))
         elif isinstance(leaf, str | bytes | int | float):

@@ -51,6 +51,7 @@ class _Place:
     before_fetch: State | None = None
     workers: list[State] = field(default_factory=list)
     own_place: tuple[int, State] | None = None
+    resumption: State = field(default_factory=dict)
     is_last: bool = False
 
 
@@ -125,6 +126,7 @@ class Position:
                 "num_workers": loader.num_workers,
                 "workers": place.workers,
                 "own_place": place.own_place,
+                "resumption": place.resumption,
                 "left": place.start is self._left,
             }
         return state | unused
@@ -169,12 +171,12 @@ class Position:
             )
         if self._is_resized(state):
             state = self._resized(state)
-        elif state["batches"] and loader.num_workers and not _restores_workers(loader, state):
+        elif loader.num_workers and not _restores_workers(loader, state):
             logger.warning(
-                "the epoch goes on with the same samples, but what the dataloader's workers draw "
-                "at random is not restored, so the resume may not be exact. For an exact one, "
-                "keep num_workers and in_order=True, and give an iterable dataset neither "
-                "persistent_workers nor use_stateful_dataloader"
+                "the dataloader goes on with the same samples, but what its workers draw at random "
+                "is not restored, so the resume may not be exact. For an exact one, keep "
+                "num_workers and in_order=True, and use no persistent_workers in a loop that "
+                "leaves its epochs early"
             )
         self._loaded = state
 
@@ -297,6 +299,7 @@ class Position:
                     before_fetch,
                     current.worker_streams,
                     current.own_place,
+                    current.resumption,
                     is_last,
                 )
                 steps_before = self._loop.count_steps()
@@ -363,12 +366,15 @@ class Position:
 
 
 def _restores_workers(loader: Any, state: State) -> bool:
-    """A stream's workers are seeded as before, and load all of it again."""
-    is_replayed = loaders.is_stream(loader) and not (
-        loader.persistent_workers or state.get("own_place")
-    )
-    is_followed = workers.can_be_followed(loader) and bool(state.get("workers"))
-    return state.get("num_workers") == loader.num_workers and (is_replayed or is_followed)
+    # How far they fetch beyond such an epoch is known only once the next has begun.
+    if loader.persistent_workers and state["cap"]:
+        return False
+    if not state["batches"]:
+        carried = len(state.get("persistent_workers", ()))
+        return not (loader.persistent_workers and carried not in (0, loader.num_workers))
+    is_known = loaders.is_stream(loader) or bool(state.get("workers"))
+    is_alike = state.get("num_workers") == loader.num_workers
+    return is_known and is_alike and workers.can_be_followed(loader)
 
 
 def _warn_if_skipped_twice(taken: int, skipped: int, accumulation: int) -> None:

@@ -59,7 +59,10 @@ class Pass:
         self._batches: Generator[Any, None, None] | None = None
         self._workers: workers.WorkerStreams | None = None
         self._earlier: list[State] = []
+        self._resumption: State = {}
+        self._held: list[Any] = []  # a batch that was fetched only to draw the order
         self._fetched = 0  # or passed over
+        self._reloaded = workers.count_reloaded(loader)
         self._is_replay = False
         self._keeps_own_place = loaders.keeps_own_place(loader)
         # torchdata's latest states, each with the batches that the loader had read by then.
@@ -72,17 +75,26 @@ class Pass:
 
     @property
     def worker_streams(self) -> list[State]:
-        return self._workers.recent if self._workers else []
+        return self._workers.recent if self._workers and not loaders.is_stream(self.loader) else []
 
     @property
     def own_place(self) -> tuple[int, State] | None:
-        """From which the last two batches can be loaded again."""
-        places = (one for one in reversed(self._own_places) if one[0] <= max(self._fetched - 2, 0))
-        return next(places, None)
+        """From which the last batches can be loaded again."""
+        latest = max(self._fetched - self._reloaded, 0)
+        return next((one for one in reversed(self._own_places) if one[0] <= latest), None)
+
+    @property
+    def resumption(self) -> State:
+        """What a stream's workers need beside `own_place`."""
+        own = self.own_place
+        is_needed = own and own[0] and loaders.is_stream(self.loader)
+        return self._workers.resumption(own[0]) if own and is_needed and self._workers else {}
 
     def fetch(self) -> Any:
         """END after the last batch."""
         loader = self.loader
+        if self._held:
+            return self._held.pop()
         if self._batches is not None:
             self._note_own_place(self._fetched + 1)
             batch = next(self._batches, END)
@@ -111,18 +123,19 @@ class Pass:
     def replay(self, state: State, batches: int, feed_back: Callable[[State | None], None]) -> bool:
         """Draws the saved order, and goes on after that many batches.
 
-        It loads the last two again, for what they fetch ahead. False for another stream.
+        It loads the last few again, for what they fetch ahead. False for another stream.
         """
         loader, now = self.loader, read_streams(self.loader)
         stored, self._is_replay = state["start"], True
         is_exact = batches == state["batches"] and state["before_fetch"] is not None
-        self._earlier = stored.get("workers", []) if is_exact else []
+        self._earlier = stored.get("workers", [])
         own = self._choose_own_place(state, batches)
         unloaded = self._choose_unloaded(state, batches, is_exact)
         # The workers' streams are known only from two batches back.
         if own and state.get("workers") and is_exact and own[0] != unloaded:
             own = None
         unloaded = own[0] if own else unloaded
+        self._resumption = state.get("resumption", {}) if own else {}
         if loader.use_stateful_dataloader:
             # Either drops an early iterator.
             loader.base_dataloader.load_state_dict(copy.deepcopy(own[1]) if own else {})
@@ -147,7 +160,9 @@ class Pass:
                     _set_streams(loader, now)
                     return False
             if not batches:
-                self._start_without_yielding()
+                self._held = [self.fetch()]
+        if is_exact and self._resumption:
+            self._check_resumption(batches)
         _process.load_state_dict(now["process"])
         feed_back(state.get("feedback"))
         if is_exact:
@@ -156,7 +171,7 @@ class Pass:
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
-        loader, base = self.loader, self.loader.base_dataloader
+        loader, base, running = self.loader, self.loader.base_dataloader, None
         with contextlib.ExitStack() as stack:
             if self.start.get("is_early"):
                 # That one had drawn its base seed before the start, so a new one draws elsewhere.
@@ -166,43 +181,46 @@ class Pass:
                 stack.enter_context(loaders.swapped(loader, rng_types=None))
             is_unstarted = getattr(base, "_initial_iter_for_state_dict", False)
             if loader.persistent_workers and base._iterator is not None and not is_unstarted:
-                self._workers = self._persistent.running
+                self._workers = running = workers.running_in(loader)
             elif workers.can_be_followed(loader):
                 skipped = self._fetched * loaders.draws_per_batch(loader)
                 earlier = self._earlier if len(self._earlier) == loader.num_workers else []
-                self._workers = workers.WorkerStreams(
-                    loader, earlier, skipped, getattr(base, "next_iter_state", None) is not None
-                )
-                self._persistent.running = self._workers if loader.persistent_workers else None
-                stack.enter_context(self._workers.starting())
+                self._workers = workers.WorkerStreams(loader, earlier, skipped, self._resumption)
+                stack.enter_context(self._workers.starting(loader))
             yield
+        if running:
+            self.start["workers"] = running.note_next_pass()
 
     def _note_persistent_workers(self) -> None:
-        persistent = self._persistent
-        if persistent.running and not persistent.running.is_between_passes:
-            persistent.running, persistent.streams = None, []  # they had fetched further ahead
-        if persistent.streams or self.loader.base_dataloader._iterator is not None:
-            self._earlier = persistent.streams
-            self.start |= {"is_early": True, "workers": persistent.streams}
+        if self._persistent.streams or self.loader.base_dataloader._iterator is not None:
+            self._earlier = self._persistent.streams
+            self.start |= {"is_early": True, "workers": self._earlier}
 
-    def _start_without_yielding(self) -> None:
-        first, rest = self.fetch(), self._batches
-
-        def again() -> Generator[Any, None, None]:
-            yield from () if first is END else [first]
-            yield from rest or ()
-
-        self._batches, self._workers = again(), None
+    def _check_resumption(self, batches: int) -> None:
+        loader = self.loader
+        is_idle = loaders.dispatches(loader) and loader.state.process_index > 0
+        is_told = loaders.has_shuffle_buffer(loader)
+        if (
+            not (is_idle or is_told)
+            and self.resumption.get("digests") != self._resumption["digests"]
+        ):
+            logger.warning(
+                "an iterable dataset goes on from its own state after batch %d, but with other "
+                "batches than it gave before. Its state lacks something, such as samples that it "
+                "chose at random. Without use_stateful_dataloader it is read again up to there, "
+                "and resumes exactly",
+                batches,
+            )
 
     def _note_own_place(self, batches: int) -> None:
         if self._keeps_own_place and self.loader.use_stateful_dataloader:
             state = copy.deepcopy(self.loader.base_dataloader.state_dict())
-            self._own_places = [*self._own_places[-2:], (batches, state)]
+            self._own_places = [*self._own_places[-self._reloaded :], (batches, state)]
 
     def _choose_own_place(self, state: State, batches: int) -> tuple[int, State] | None:
         own: tuple[int, State] | None = state.get("own_place")
         is_usable = self._keeps_own_place and state.get("num_workers") == self.loader.num_workers
-        if not (own and is_usable and own[0] <= max(batches - 2, 0)):
+        if not (own and is_usable and own[0] <= max(batches - self._reloaded, 0)):
             return None
         if not loaders.has_shuffle_buffer(self.loader):
             return own

@@ -1,31 +1,32 @@
 """The random streams of a loader's worker processes, which transforms and collators draw from.
 
-Each worker leaves its streams in shared memory after every batch. So a resumed worker can go on
-from there, and need not load the whole epoch again.
+Each worker reports them after every batch. So a resumed worker can go on from there, and need not
+load the whole epoch again.
 """
 
 import contextlib
 import functools
-import pickle
-from collections.abc import Callable
+import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset
 
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks.data import loaders
+from shardkeep._frameworks.data.reports import Report, Reporter, Slots, State
 from shardkeep.extend import RandomStates
 
-State = dict[str, Any]
 _EARLY, _FIRST_SAMPLER = "_shardkeep_early", "_shardkeep_first_sampler"
-_ROOM = 64 * 1024  # for the pickle that goes from a worker to its own parent
+_RUNNING = "_shardkeep_running"
 
 
 class Early(NamedTuple):
-    slots: Any
+    slots: Slots
     # The streams from which its order and its workers' seeds were drawn.
     process: State
     generators: State
@@ -33,11 +34,18 @@ class Early(NamedTuple):
 
 
 def can_be_followed(loader: Any) -> bool:
-    """Whether batch n of a pass comes from worker n modulo their number."""
-    is_in_order = getattr(loader, "in_order", True) and not loaders.is_stream(loader)
-    # A dispatcher's last batch may take any number of draws.
-    is_counted = not (loader.persistent_workers and loaders.dispatches(loader))
-    return bool(loader.num_workers and is_in_order and is_counted)
+    """Whether it has workers that give their batches in turns."""
+    return bool(loader.num_workers and getattr(loader, "in_order", True))
+
+
+def count_reloaded(loader: Any) -> int:
+    """The batches that a resume loads again. Accelerate's own prefetch takes two.
+
+    A stream may draw as it starts. So its workers get their streams after one batch each, and
+    their next shows whether they go on as before.
+    """
+    is_in_turns = loaders.is_stream(loader) and can_be_followed(loader)
+    return max(2, math.ceil(2 * loader.num_workers / loaders.draws_per_batch(loader)) * is_in_turns)
 
 
 @functools.cache
@@ -45,21 +53,23 @@ def install_patches() -> None:
     patch("accelerate.data_loader:DataLoaderAdapter.__init__", _around_new_loader)
 
 
-def _around_new_loader(original: Any, loader: Any, *args: Any, **options: Any) -> None:
+def _around_new_loader(
+    original: Any, loader: Any, dataset: Any, *args: Any, **options: Any
+) -> None:
     """A stateful one starts its first workers as it is made."""
-    collate = options.get("collate_fn")
-    if not (options.get("use_stateful_dataloader") and options.get("num_workers") and collate):
-        return original(loader, *args, **options)  # type: ignore[no-any-return]
+    if not (options.get("use_stateful_dataloader") and options.get("num_workers")):
+        return original(loader, dataset, *args, **options)  # type: ignore[no-any-return]
     draws = dist.get_world_size() if dist.is_initialized() else 1
-    slots = _make_slots(options["num_workers"], options.get("prefetch_factor") or 2, draws)
+    prefetched, script_init = options.get("prefetch_factor") or 2, options.get("worker_init_fn")
+    slots = Slots(options["num_workers"], prefetched, draws, isinstance(dataset, IterableDataset))
     sampler = options.get("batch_sampler") or options.get("sampler")
     while inner := getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None):
         sampler = inner
     process = RandomStates(RandomStates.GLOBAL).state_dict()
     own = _state_of("loader", options.get("generator"))
     early = Early(slots, process, own, _state_of("sampler", getattr(sampler, "generator", None)))
-    original(loader, *args, **options | {"collate_fn": _Collate(collate, slots)})
-    loader.base_dataloader.collate_fn = collate
+    original(loader, dataset, *args, **options | {"worker_init_fn": Reporter(script_init, slots)})
+    loader.base_dataloader.worker_init_fn = script_init
     vars(loader.base_dataloader._iterator)[_EARLY] = early
     vars(loader)[_FIRST_SAMPLER] = sampler
     return None
@@ -81,64 +91,102 @@ def early_start_of(loader: Any) -> Early | None:
     return vars(base._iterator).get(_EARLY) if is_unused else None
 
 
-def _make_slots(workers: int, prefetched: int, draws: int) -> Any:
-    """Accelerate fetches one batch ahead of the script, and the workers some ahead of that."""
-    depth = prefetched + 2 * draws + 2
-    return torch.zeros(workers, depth, _ROOM, dtype=torch.uint8).share_memory_()
+def running_in(loader: Any) -> "WorkerStreams | None":
+    """Of its persistent workers."""
+    return getattr(loader.base_dataloader._iterator, _RUNNING, None)
 
 
 class WorkerStreams:
     """Of workers that start after `skipped` draws of a pass.
 
-    `earlier` has the streams that they start with: those after each of the draws just before.
-    torchdata's go on with the worker whose turn it was if they are `resumed` from its own state.
+    `earlier` has the streams that they start with: those after each of the draws just before, or
+    for a stream those with which the pass began. That takes the rest from its `resumption`.
     """
 
-    def __init__(self, loader: Any, earlier: list[State], skipped: int, resumed: bool) -> None:
-        self._loader = loader
-        self._workers = loader.num_workers
-        self._draws = loaders.draws_per_batch(loader)
-        self._first = skipped % self._workers if resumed else 0
-        self._earlier = earlier[-self._first :] + earlier[: -self._first] if resumed else earlier
-        self._skipped = skipped
-        self._taken = 0  # in this pass
-        self._turns = [0] * self._workers  # in all
-        self._slots = _make_slots(self._workers, loader.prefetch_factor, self._draws)
+    def __init__(self, loader: Any, earlier: list[State], skipped: int, resumption: State) -> None:
+        count, self._draws = loader.num_workers, loaders.draws_per_batch(loader)
+        self._kept = (count_reloaded(loader) + 1) * self._draws
+        self._after_first_fetch = resumption.get("streams", [])
         self.recent = list(earlier)  # enough to load the last two batches again
-        self.is_between_passes = False
+        # The worker whose turn it is, and how far skipping has shifted the workers' numbers.
+        first, self._shift = resumption.get("first", 0), 0
+        if not loaders.is_stream(loader):
+            # torchdata's keep their numbers if they are resumed from its own state.
+            is_resumed = getattr(loader.base_dataloader, "next_iter_state", None) is not None
+            first, self._shift = (skipped % count, 0) if is_resumed else (0, skipped % count)
+            earlier = _rotated(earlier, first)
+        self._carried = earlier or [{}] * count  # by worker, from before this pass
+        early = early_start_of(loader)
+        shape = count, loader.prefetch_factor, self._draws, loaders.is_stream(loader)
+        self._slots = early.slots if early else Slots(*shape)
+        self._passes = 0
+        self._begin_pass(skipped, first)
 
-    def starting(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def starting(self, loader: Any) -> Iterator[None]:
         """For the time in which the loader starts its workers."""
-        base = self._loader.base_dataloader
-        if early := early_start_of(self._loader):
-            self._slots = early.slots
-        return loaders.swapped(
-            base,
-            collate_fn=_Collate(base.collate_fn, self._slots),
-            worker_init_fn=_Start(base.worker_init_fn, base.collate_fn, self._earlier),
+        base = loader.base_dataloader
+        reporter = Reporter(
+            base.worker_init_fn, self._slots, self._carried, self._after_first_fetch
         )
+        with loaders.swapped(base, worker_init_fn=reporter):
+            yield
+        if loader.persistent_workers and base._iterator is not None:
+            setattr(base._iterator, _RUNNING, self)
+
+    def note_next_pass(self) -> list[State]:
+        """Once that has begun, since only then have they finished one that was cut short.
+
+        Returns the streams with which it began.
+        """
+        self.recent = self.by_worker()
+        self._passes += 1
+        self._begin_pass(0, 0)
+        return self.recent
 
     def note_batch(self) -> None:
-        if self.is_between_passes:
-            self.recent, self._skipped, self._taken = self.by_worker(), 0, 0
-            self._first = 0
-        for draw in range(self._taken, self._taken + self._draws):
-            worker = (self._first + draw) % self._workers
-            slot = self._slots[worker, self._turns[worker] % self._slots.shape[1]].numpy()
-            self._turns[worker] += 1
-            state = pickle.loads(slot) if slot[0] else {}
-            self.recent = [*self.recent, state][-self._workers - 2 * self._draws :]
-        self._taken += self._draws
-        self.is_between_passes = self._loader.end_of_dataloader
+        for _ in range(self._draws):
+            if report := self._take_report():
+                self._history.append((self._drawn, report))
+                self.recent = [*self.recent, report.streams][-len(self._turns) - 2 * self._draws :]
+            self._drawn += 1
 
     def by_worker(self) -> list[State]:
-        """The latest of each, in the order that they would have had with no draws skipped."""
-        end = self._skipped + self._taken
-        latest = dict(
-            zip(range(end - 1, end - 1 - self._workers, -1), self.recent[::-1], strict=False)
-        )
-        in_place = {draw % self._workers: state for draw, state in latest.items()}
-        return [in_place.get(worker, {}) for worker in range(self._workers)]
+        """After a pass, in the order that they would have had with no draws skipped."""
+        lasts = (self._slots.read(worker, self._passes) for worker in range(len(self._turns)))
+        pairs = zip(lasts, self._carried, strict=True)
+        self._carried = [last.streams if last else carried for last, carried in pairs]
+        return _rotated(self._carried, self._shift)
+
+    def resumption(self, batches: int) -> State:
+        """For a stream whose own state is from after that many batches."""
+        later = [report for draw, report in self._history if draw >= batches * self._draws]
+        streams = self._ended | {report.worker: report.streams for report in reversed(later)}
+        return {
+            "first": later[0].worker if later else 0,
+            "streams": [streams.get(worker, {}) for worker in range(len(self._turns))],
+            "digests": [report.digests for report in later[-len(self._turns) :]],
+        }
+
+    def _begin_pass(self, skipped: int, first: int) -> None:
+        count = len(self._carried)
+        self._order = deque(_rotated(list(range(count)), -first))  # of those that have not ended
+        self._turns = [0] * count
+        self._drawn = skipped
+        self._history: deque[tuple[int, Report]] = deque(maxlen=self._kept)
+        self._ended: dict[int, State] = {}
+
+    def _take_report(self) -> Report | None:
+        while self._order:
+            worker = self._order.popleft()
+            report = self._slots.read(worker, self._passes, self._turns[worker])
+            self._turns[worker] += 1
+            if not (report and report.is_end):
+                self._order.append(worker)
+                # Of a dispatcher's workers, only rank 0's get on.
+                return report or Report(worker, {}, [])
+            self._ended[worker] = report.streams
+        return None
 
 
 @dataclass
@@ -146,46 +194,7 @@ class Persistent:
     """What a loader's persistent workers carry from one pass to the next."""
 
     streams: list[State] = field(default_factory=list)  # by worker; empty unless they are known
-    running: WorkerStreams | None = None
 
 
-def _streams(collate: Any) -> RandomStates:
-    holders = {"dataset": get_worker_info().dataset, "collator": collate}  # type: ignore[union-attr]
-    return RandomStates(RandomStates.GLOBAL | loaders.generators_within(holders))
-
-
-@dataclass
-class _Collate:
-    collate: Callable[[Any], Any]
-    slots: torch.Tensor
-    turn: int = 0
-
-    def __call__(self, samples: Any) -> Any:
-        batch = self.collate(samples)
-        state = _streams(self.collate).state_dict()
-        # A tensor would be pickled with torch.save, which is slow.
-        plain = {k: v.numpy() if isinstance(v, torch.Tensor) else v for k, v in state.items()}
-        record = pickle.dumps(plain)
-        slot = self.slots[get_worker_info().id, self.turn % self.slots.shape[1]].numpy()  # type: ignore[union-attr]
-        if len(record) <= _ROOM:
-            slot.data[: len(record)] = record
-        self.turn += 1
-        return batch
-
-
-@dataclass
-class _Start:
-    start: Callable[[int], None] | None
-    collate: Callable[[Any], Any]
-    earlier: list[State]
-
-    def __call__(self, worker: int) -> None:
-        if self.start:
-            self.start(worker)
-        if self.earlier:
-            state = {
-                key: torch.from_numpy(one.copy()) if hasattr(one, "dtype") else one
-                for key, one in self.earlier[worker].items()
-            }
-            loaders.make_collators_generators(self.collate, state)
-            _streams(self.collate).load_state_dict(state)
+def _rotated(items: list[Any], places: int) -> list[Any]:
+    return items[-places:] + items[:-places]
