@@ -39,10 +39,11 @@ class HookClock:
     def close_around(self):
         # Engines have groups of their own. A group's hooks run in the order of their numbers.
         for group in list(c10d.watchers) if c10d.HAS_HOOKS else ():
-            # The clock warms itself up, and then times an empty stretch, which is subtracted.
-            for number, part in enumerate(("training", "training", "own")):
+            # The clock warms itself up. Its own cost is that of an empty stretch after the gate's,
+            # since an earlier one would be colder, and take too much away.
+            parts = {0: "training", 1: "training", 2: "training", 1 << 21: "gate"}
+            for number, part in (parts | {1 << 22: "own"}).items():
                 group.register_pre_hook(number - (1 << 20), functools.partial(self._stop, part))
-            group.register_pre_hook(1 << 20, functools.partial(self._stop, "gate"))
         if self._arounds:
             self._arounds.append(self._outside)
         else:
