@@ -26,6 +26,7 @@ LAUNCHERS = {
     "deepspeed": "deepspeed -H hosts --no_ssh_check --master_addr=127.0.0.1 --master_port={port}",
 }
 slow = pytest.mark.variant
+needs_root = pytest.mark.skipif(os.getuid() != 0, reason="slurmd sets groups, which takes root")
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -149,7 +150,38 @@ def test_with_no_rank_to_save_the_command_gets_the_signal_and_gives_the_status()
 
 
 @slow
-@pytest.mark.skipif(os.getuid() != 0, reason="slurmd sets groups, which takes root")
+@needs_root
+@pytest.mark.parametrize(
+    ("launcher", "setting", "warning"),
+    [
+        ("torchrun", "--shutdown-timeout=600", None),
+        ("accelerate", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600", None),
+        ("accelerate alone", "", "Run the script with python"),
+        ("deepspeed", "", "Put `shardkeep supervise`"),
+    ],
+)
+def test_under_srun_a_bare_launcher_waits_or_is_told_of(launcher, setting, warning):
+    is_option = setting.startswith("--")
+    command = command_of(launcher, setting) if is_option else f"{setting} {command_of(launcher)}"
+    Path("train.sbatch").write_text(f"#!/bin/bash\nsrun env {command}\n")
+
+    def story():
+        with slurm.running("linuxproc"):
+            job = slurm.output_of("sbatch", "--parsable", "-o", "log", "train.sbatch")
+            wait_until(Path("in-long-step").exists, 2 * DEADLINE)
+            said_at_the_start = Path("log").read_text()
+            slurm.output_of("scancel", "--signal=TERM", job)
+            wait_until(lambda: not slurm.output_of("squeue", "-h"), 2 * DEADLINE)
+        if warning:
+            assert said_at_the_start.count(warning) == 1, said_at_the_start
+        else:
+            assert_saved(Path("log").read_text())
+
+    isolated(story, 6 * DEADLINE)
+
+
+@slow
+@needs_root
 @pytest.mark.parametrize(
     ("launcher", "tracking", "sent"),
     [
