@@ -71,6 +71,7 @@ void Fetcher::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
+// At multiples of the size of an upload's parts, since a server reads whole blocks of those.
 void Fetcher::cut(std::size_t source) {
   std::uint64_t covered = 0;
   for (const auto& [first, last] : sources_[source].ranges) {
@@ -79,10 +80,10 @@ void Fetcher::cut(std::size_t source) {
     for (covered = std::max(covered, first / kChunkBytes * kChunkBytes); covered < end;) {
       const bool goes_on = !segments_.empty() && segments_.back().source == source &&
                            segments_.back().offset + segments_.back().size == covered &&
-                           segments_.back().size < segment_bytes_;
+                           covered % segment_bytes_ != 0;
       Segment& segment =
           goes_on ? segments_.back() : segments_.emplace_back(Segment{source, covered, 0});
-      const std::uint64_t more = std::min(end - covered, segment_bytes_ - segment.size);
+      const std::uint64_t more = std::min(end - covered, segment_bytes_ - covered % segment_bytes_);
       segment.size += more;
       covered += more;
       total_ += more;

@@ -10,6 +10,7 @@ import urllib.parse
 import warnings
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -82,6 +83,9 @@ class Raw:
 
         self._in_parallel(get)
 
+    def forget_memory(self):
+        self._bytes = memoryview(numpy.empty(len(self._bytes), "u1"))
+
 
 class DcpInBucket(Dcp):
     def __init__(self, workload, writer, reader):
@@ -138,7 +142,7 @@ def in_bucket(setting, bucket, port, rounds):
             if who != "raw":
                 workload.forget()
             bucket.proxy.heal()
-            load = workload.time(lambda: contender.load(url))  # noqa: B023
+            load = workload.time(partial(contender.load, url))
             workload.check()
             fetched = bucket.proxy.fetched.value / size / dist.get_world_size()
             found = {
@@ -148,6 +152,14 @@ def in_bucket(setting, bucket, port, rounds):
                 "load": load,
                 "bytes": fetched,
             }
+            if who == "raw":
+                contender.forget_memory()
+                found["restart"] = workload.time(partial(contender.load, url))
+            elif who == "Shardkeep":
+                workload.forget()
+                with (new := Shardkeep(workload)).keeper:
+                    found["restart"] = workload.time(partial(new.load, url))
+                workload.check()
             for measure, figure in found.items() if number else ():
                 figures[measure, who].append(figure)
     return dict(figures)
@@ -182,6 +194,8 @@ def show(title, figures):
     table([title, "call to commit, ms", "to raw", "load, ms", "to raw"], rows)
     call, memcpy, fetched = (figures[one, "Shardkeep"] for one in ("call", "memcpy", "bytes"))
     print(f"Blocked for {spread(call)} ms, beside a memcpy of {spread(memcpy)} ms.")
+    restart, ratio = cells("restart", "Shardkeep")
+    print(f"A new keeper loads in {restart} ms, {ratio} times a raw download into new memory.")
     print(f"Memory beyond the state: {figures['beyond the state, MiB'][0]:.0f} MiB.")
     if any(fetched):
         print(f"A load fetches {median(fetched):.4f} times the state.")
