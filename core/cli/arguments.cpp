@@ -204,6 +204,13 @@ class Arguments {
   }
 
   void add_setup() {
+    CLI::App& doctor =
+        add("doctor", examine_setup, "Check the installation and a run's directory before a job",
+            {"doctor", "doctor /scratch/runs/gpt", "doctor s3://my-bucket/runs/gpt --json"},
+            "It writes a small file there, and removes it again. The exit status is 1 if a job\n"
+            "would fail.");
+    add_optional_path(doctor, "A run's directory, which need not exist");
+    doctor.add_option("--packages", given_.packages)->group("");  // for the Python package
     add("config", show_config, "Check a shardkeep.toml, or print the one that matches an engine's",
         {"config shardkeep.toml", "config accelerate.yaml > shardkeep.toml",
          "config ds_config.json > shardkeep.toml"})

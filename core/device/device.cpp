@@ -83,24 +83,30 @@ void poll_until(std::string_view what, std::uint32_t device, const Condition& co
 }
 
 std::unique_ptr<Driver> open_cuda(int ordinal) {
-  const std::filesystem::path module = installed_tree() / SHARDKEEP_CUDA_MODULE;
-  if (!std::filesystem::exists(module)) {
+  OpenDriver* const open = load_cuda_module();
+  if (open == nullptr) {
     throw Error(SK_ERROR_CALL,
                 "a tensor is on a GPU, but this Shardkeep was built without the CUDA toolkit; "
                 "build it again with nvcc in PATH");
   }
+  return std::unique_ptr<Driver>(open(ordinal));
+}
+
+}  // namespace
+
+OpenDriver* load_cuda_module() {
+  const std::filesystem::path module = installed_tree() / SHARDKEEP_CUDA_MODULE;
+  if (!std::filesystem::exists(module)) return nullptr;
   void* library = ::dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* open = library != nullptr ? ::dlsym(library, kOpenDriver) : nullptr;
   if (open == nullptr) {
     throw Error(SK_ERROR_CALL,
-                "a tensor is on a GPU, but the CUDA module cannot be loaded: {}; check that "
-                "NVIDIA's driver is installed, and that the container has it",
+                "the CUDA module cannot be loaded: {}; for tensors on a GPU, check that NVIDIA's "
+                "driver is installed, and that the container has it",
                 ::dlerror());
   }
-  return std::unique_ptr<Driver>(reinterpret_cast<OpenDriver*>(open)(ordinal));
+  return reinterpret_cast<OpenDriver*>(open);
 }
-
-}  // namespace
 
 bool are_done(const Events& events) {
   return std::all_of(events.begin(), events.end(), [](const auto& event) {

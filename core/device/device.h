@@ -20,6 +20,9 @@ bool are_done(const Events& events);
 // Under this thread's DeviceWatch, whose error says that it waited for `what`.
 void wait_until_done(const Events& events, std::string_view what);
 
+// Null if this Shardkeep was built without it. Throws an Error with the reason if it cannot load.
+OpenDriver* load_cuda_module();
+
 // Thread-safe, and never destroyed. Its waits and its driver's calls are under the DeviceWatch of
 // the thread that makes them.
 class Device {

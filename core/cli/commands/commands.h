@@ -38,6 +38,7 @@ struct Invocation {
   double timeout_seconds = 30;
 
   Names command;
+  std::string packages = "{}";  // JSON, of what only Python can find
 };
 
 Config read_config(const Invocation& invocation);
@@ -53,6 +54,7 @@ int diff_checkpoints(const Invocation& invocation);
 int export_model(const Invocation& invocation);
 int import_safetensors(const Invocation& invocation);
 int show_config(const Invocation& invocation);
+int examine_setup(const Invocation& invocation);
 int show_status(const Invocation& invocation);
 int supervise_launcher(const Invocation& invocation);
 int list_plugins(const Invocation& invocation);
