@@ -34,6 +34,7 @@ nav:
       - guides/trainer.md
       - guides/diffusers.md
       - guides/own-loop.md
+      - guides/dcp.md
       - guides/parallelism.md
       - guides/cpp.md
       - guides/moving.md

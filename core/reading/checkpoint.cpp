@@ -178,7 +178,27 @@ std::vector<Header> Checkpoint::read_headers(const std::vector<const FileRecord*
 }
 
 Names Checkpoint::check_files(int share, int shares, const OnChunk& on_chunk) const {
-  Names problems = check_share(manifest_.files, share, shares, [&](const FileRecord& file) {
+  return check_share_of(manifest_.files, share, shares, on_chunk);
+}
+
+Names Checkpoint::check_files_of(const std::vector<WantedBox>& reads,
+                                 std::optional<int> rank) const {
+  std::set<std::string_view> touched;
+  for (const auto& [tensor, destination] : reads) {
+    for (const auto& [file, piece] : pieces_.at(tensor->name)) {
+      if (intersect(piece.box, destination.box).volume() > 0) touched.insert(file->name);
+    }
+  }
+  std::vector<FileRecord> records = manifest_.files;
+  std::erase_if(records, [&](const FileRecord& file) {
+    return !touched.contains(file.name) && !(rank && file.rank == rank);
+  });
+  return check_share_of(records, 0, 1, {});
+}
+
+Names Checkpoint::check_share_of(const std::vector<FileRecord>& records, int share, int shares,
+                                 const OnChunk& on_chunk) const {
+  Names problems = check_share(records, share, shares, [&](const FileRecord& file) {
     return find_damage(files(), path_, {file.name, file.bytes, file.checksum}, on_chunk);
   });
   if (!problems.empty()) check_unchanged();

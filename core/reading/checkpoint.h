@@ -68,6 +68,8 @@ class Checkpoint final : public TensorSource {
   void open(std::optional<int> rank, bool prefer_own);
 
   // The rest is for an open checkpoint.
+  // As check_files, for those that the reads touch, and for that rank's own, which have values.
+  Names check_files_of(const std::vector<WantedBox>& reads, std::optional<int> rank) const;
   const Index& index() const override { return index_; }
   const TensorInfo* find(const std::string& name) const override { return by_name_->find(name); }
   void read(const TensorInfo& tensor, const View& destination) override;
@@ -87,6 +89,8 @@ class Checkpoint final : public TensorSource {
   Checkpoint(Files& files, Path path, Manifest manifest);
 
   bool hold_files();
+  Names check_share_of(const std::vector<FileRecord>& records, int share, int shares,
+                       const OnChunk& on_chunk) const;
   std::vector<Header> read_headers(const std::vector<const FileRecord*>& records) const;
   Part read_part(std::optional<int> rank) const;
   InputFile& input(const FileRecord& file);

@@ -16,6 +16,10 @@ Path find_newest(Files& files, const Path& path) {
   }
 }
 
+void throw_if_any(const Names& damage) {
+  if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
+}
+
 void read_once(Store& store, const Path& path, std::optional<int> rank, const sk_receiver& receiver,
                bool& has_offered) {
   const Path newest = find_newest(store.files(), path);
@@ -27,12 +31,12 @@ void read_once(Store& store, const Path& path, std::optional<int> rank, const sk
       throw Error(SK_ERROR_CALL, "there is no rank {} among its {}; give a lower one", *rank,
                   manifest.ranks);
     }
-    const Names damage = checkpoint.is_read_by_range() ? checkpoint.check_sizes(false)
-                                                       : checkpoint.check_files(0, 1);
-    if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
+    const bool checks_late = (receiver.flags & SK_RECEIVER_READS_PART) != 0;
+    throw_if_any(checks_late || checkpoint.is_read_by_range() ? checkpoint.check_sizes(false)
+                                                              : checkpoint.check_files(0, 1));
     checkpoint.open(rank, true);
     if (std::exchange(has_offered, true)) begin_again(receiver);
-    const Origin origin{manifest.step, manifest.ranks, rank.value_or(0)};
+    const Origin origin{manifest.step, manifest.ranks, rank.value_or(0), manifest.id};
     std::vector<WantedBox> reads;
     for (const Object& object :
          ask_for_destinations(receiver, checkpoint.index(), manifest.objects, origin)) {
@@ -41,6 +45,9 @@ void read_once(Store& store, const Path& path, std::optional<int> rank, const sk
         check_destination(stored, tensor);
         for (const View& view : tensor.views) reads.push_back({stored, view});
       }
+    }
+    if (checks_late && !checkpoint.is_read_by_range()) {
+      throw_if_any(checkpoint.check_files_of(reads, rank));
     }
     constexpr std::size_t kRoom = 96 << 20;
     for (const auto& [tensor, view] : checkpoint.expect(reads, {kRoom}, [](auto, auto) {})) {

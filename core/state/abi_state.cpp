@@ -212,6 +212,7 @@ State ask_for_destinations(const sk_receiver& receiver, const Index& index,
   contents.step = origin.step;
   contents.ranks = static_cast<std::uint32_t>(origin.ranks);
   contents.source_rank = static_cast<std::uint32_t>(origin.source_rank);
+  contents.id = origin.id.c_str();
   contents.objects = offered.data();
   contents.object_count = static_cast<std::uint32_t>(offered.size());
 

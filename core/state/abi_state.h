@@ -25,6 +25,7 @@ struct Origin {
   std::int64_t step = 0;
   int ranks = 1;
   int source_rank = 0;
+  std::string id{};
 };
 
 // Offers a receiver what `index` has of the objects, and returns where it wants the tensors.

@@ -182,7 +182,14 @@ typedef struct sk_contents {
   uint32_t source_rank; /* whose private state this is */
   uint32_t object_count;
   const sk_object* objects;
+  const char* id; /* since ABI 1.1: in sk_read that of the save, and otherwise empty */
 } sk_contents;
+
+enum {
+  /* For sk_read: of the data files, it verifies only those that have what `prepare` asks for. It
+   * does so after that call, and before it writes to any destination. */
+  SK_RECEIVER_READS_PART = 1
+};
 
 typedef struct sk_receiver {
   uint32_t struct_size;
@@ -196,6 +203,7 @@ typedef struct sk_receiver {
   /* Optional, since ABI 1.1: a live job has taken the checkpoint away, so forget all offers so far;
    * those of a newer one follow. Without it, the load or the read fails at that point. */
   sk_error* (*begin_again)(void* context);
+  uint64_t flags; /* SK_RECEIVER_*, since ABI 1.1 */
 } sk_receiver;
 
 /* ---- The keeper ---- */

@@ -20,7 +20,16 @@ from native import ROOT, output_of
 from ranks import cli, names_in, run
 from sharded import Block, Net, loss_of
 
-PUBLIC_MODULES = ["accelerate", "diffusers", "errors", "extend", "keeper", "run", "transformers"]
+PUBLIC_MODULES = [
+    "accelerate",
+    "dcp",
+    "diffusers",
+    "errors",
+    "extend",
+    "keeper",
+    "run",
+    "transformers",
+]
 
 
 def blocks(wanted):

@@ -87,6 +87,7 @@ PRIVATE_NAMES = {
         "transformers.modeling_utils": """LoadStateDictConfig ._is_hf_initialized
             PreTrainedModel._adjust_missing_and_unexpected_keys""",
     },
+    "DCP's stagers": {"torch.distributed.checkpoint.staging": "._config"},
     "pipelines": {"torch.distributed.pipelining.schedules": "._has_backward ._stage ._stages"},
     "Trainer": {
         "transformers.trainer": """Trainer._determine_best_metric Trainer._get_output_dir

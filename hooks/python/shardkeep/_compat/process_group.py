@@ -2,7 +2,9 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -27,10 +29,27 @@ def rank_and_ranks() -> tuple[int, int]:
     return 0, 1
 
 
-def all_gather(mine: bytes) -> bytes:
-    everyone = [b""] * dist.get_world_size()
-    dist.all_gather_object(everyone, mine)
-    return b"".join(everyone)
+@dataclass(frozen=True)
+class Members:
+    """The ranks of one keeper. It does not keep their group alive."""
+
+    rank: int = 0
+    ranks: int = 1
+    _group: Callable[[], dist.ProcessGroup | None] = lambda: None
+
+    @classmethod
+    def of_job(cls) -> "Members":
+        return cls(*rank_and_ranks())
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> "Members":
+        return cls(group.rank(), group.size(), weakref.ref(group))
+
+    def all_gather(self, mine: Any) -> list[Any]:
+        everyone = [mine] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(everyone, mine, self._group())
+        return everyone
 
 
 def count_collectives() -> int:

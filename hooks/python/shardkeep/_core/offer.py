@@ -44,13 +44,15 @@ class Stored:
 
 
 class Offer:
-    def __init__(self, source: abi.Object, source_rank: int, step: int) -> None:
+    def __init__(self, source: abi.Object, contents: abi.Contents) -> None:
         self.name = from_c(source.name)
         self.kind = Kind(source.kind)
         self.flags = Flag(source.flags)
         self.is_pretrained = source.distributed_type == b"pretrained"
-        self.source_rank = source_rank
-        self.step = step
+        self.source_rank: int = contents.source_rank
+        self.step: int = contents.step
+        self.ranks: int = contents.ranks
+        self.id = from_c(contents.id)
         self.tensors: dict[str, Stored] = {}
         self.aliases: dict[str, str] = {}
         for tensor in source.tensors[: source.tensor_count]:
@@ -132,7 +134,7 @@ def make_receiver(
     def on_prepare(pointer: Any, state: int) -> None:
         contents = pointer.contents
         for source in contents.objects[: contents.object_count]:
-            if destination := prepare(Offer(source, contents.source_rank, contents.step)):
+            if destination := prepare(Offer(source, contents)):
                 destinations.append(destination)
                 destination.send(state)
 

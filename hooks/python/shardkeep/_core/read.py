@@ -1,11 +1,12 @@
 import os
+from collections.abc import Callable
 
 import torch
 
 from shardkeep._compat.interrupts import keep_interrupts
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer, make_receiver
-from shardkeep._ffi.abi import lib, path_to_c
+from shardkeep._ffi.abi import RECEIVER_READS_PART, lib, path_to_c
 from shardkeep._ffi.calls import check
 from shardkeep.errors import RefusedError
 
@@ -44,6 +45,19 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
     return tensors
 
 
+def read_part(
+    path: str | os.PathLike[str],
+    rank: int | None,
+    prepare: Callable[[Offer], Description | None],
+    begin_again: Callable[[], None] = lambda: None,
+) -> None:
+    """Verifies only the files that have what `prepare` asks for."""
+    keep_interrupts()
+    receiver = make_receiver(prepare, begin_again=begin_again)
+    receiver.flags = RECEIVER_READS_PART
+    check(lib.sk_read(path_to_c(path), -1 if rank is None else rank, receiver))
+
+
 def read_object(path: str, name: str) -> tuple[Offer, dict[str, torch.Tensor]]:
     """Likewise for one object that the checkpoint is known to have."""
     found: list[tuple[Offer, dict[str, torch.Tensor]]] = []
@@ -55,5 +69,5 @@ def read_object(path: str, name: str) -> tuple[Offer, dict[str, torch.Tensor]]:
         found.append((offer, whole))
         return destination
 
-    check(lib.sk_read(path_to_c(path), 0, make_receiver(prepare)))
+    read_part(path, 0, prepare)
     return found[-1]

@@ -40,6 +40,7 @@ SAVE_AWAITED = 2
 TRAINER_GATED = 1
 TRAINER_STEPPED = 2
 TRAINER_FINGERPRINTS = 4
+RECEIVER_READS_PART = 1
 SETTING_SAVES_UNASKED = 1
 SETTING_LAZY = 2
 BYPASS_WITHIN_PASS = 0
@@ -175,6 +176,7 @@ class Contents(Sized):
         ("source_rank", c_uint32),
         ("object_count", c_uint32),
         ("objects", POINTER(Object)),
+        ("id", c_char_p),
     )
 
 
@@ -229,6 +231,7 @@ class Receiver(Sized):
         ("prepare", Prepare),
         ("finish", Finish),
         ("begin_again", BeginAgain),
+        ("flags", c_uint64),
     )
 
 

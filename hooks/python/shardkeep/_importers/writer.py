@@ -3,18 +3,16 @@
 import contextlib
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from shardkeep._compat.process_group import Members
 from shardkeep._core.description import Description
 from shardkeep._core.handle import Core
-from shardkeep._core.offer import Offer
-from shardkeep._ffi.abi import Flag, Kind, Part
+from shardkeep._ffi.abi import Flag, Kind
 from shardkeep._importers import progress
 from shardkeep._importers.contents import Contents, Model, Optimizer, Other
 from shardkeep._runtime.callbacks import Callbacks
-from shardkeep._tracked.base import Loading, Restoration, Tracked
+from shardkeep._tracked.described import Described
 from shardkeep._tracked.registry import Registry
 from shardkeep._tree import tensors_in
 from shardkeep.errors import Error
@@ -23,32 +21,15 @@ _POOL_MIB = 64
 _COUNTER = "@steps"
 
 
-class _Described(Tracked):
-    def __init__(self, description: Description) -> None:
-        super().__init__(description.name)
-        self._description = description
-
-    def describe(self, parts: Part, kept: Any) -> Description:
-        if parts == Part.WATCH:
-            return Description(self.name, self._description.kind)
-        return replace(self._description)
-
-    def prepare_load(self, offer: Offer, loading: Loading) -> Restoration:
-        raise Error(f"'{self.name}' is being imported, so it cannot be loaded")
-
-    def assemble(self, offer: Offer, tensors: dict[str, Any]) -> Any:
-        raise Error(f"'{self.name}' is being imported, so it cannot be gathered")
-
-
 def write(contents: Contents, out: Path, warn: Callable[[str], None]) -> None:
     descriptions = _describe(contents, warn)
     steps = _count_steps(contents)
     if not steps:  # core takes the job's step from its first optimizer
         steps[_COUNTER] = contents.step or 0
         descriptions.append(Description(_COUNTER, Kind.OPTIMIZER, flags=Flag.LEFT_OUT))
-    registry = Registry()
-    registry.objects = {one.name: _Described(one) for one in descriptions}
-    core = Core({"checkpoint": {"pool_mib": _POOL_MIB}}, Callbacks(registry))
+    registry = Registry(0)
+    registry.objects = {one.name: Described(one) for one in descriptions}
+    core = Core({"checkpoint": {"pool_mib": _POOL_MIB}}, Callbacks(registry, Members()))
     try:
         core.track(list(registry.objects))
         for name, count in steps.items():

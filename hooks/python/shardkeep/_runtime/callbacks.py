@@ -1,6 +1,7 @@
 """The callbacks that a keeper's core calls, on any thread."""
 
 import ctypes
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -8,7 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardkeep._compat import c10d, process_group
+from shardkeep._compat import c10d
+from shardkeep._compat.process_group import Members
 from shardkeep._ffi import abi, devices
 from shardkeep._ffi.abi import Flag, Part, from_c
 from shardkeep._ffi.calls import callback, infallible, interrupt_poll
@@ -24,16 +26,17 @@ _FINGERPRINTS, _AT_MARK = int(Part.FINGERPRINTS), int(Part.WATCH)
 
 
 class Callbacks:
-    def __init__(self, registry: Registry, save: Callable[[bool], None] | None = None) -> None:
+    def __init__(
+        self, registry: Registry, members: Members, save: Callable[[bool], None] | None = None
+    ) -> None:
         self._registry = registry
         self.thread = threading.get_ident()
         self.uses_gpu = False
         self._held: dict[int, Any] = {}
-        rank, ranks = process_group.rank_and_ranks()
         self.table = abi.Trainer(
-            rank=rank,
-            ranks=ranks,
-            all_gather=abi.AllGather(callback(_all_gather)),
+            rank=members.rank,
+            ranks=members.ranks,
+            all_gather=abi.AllGather(callback(functools.partial(_all_gather, members))),
             interrupted=abi.Interrupted(interrupt_poll()),
             log=abi.Log(infallible(_log)),
             current_stream=abi.CurrentStream(callback(self._current_stream)),
@@ -99,8 +102,8 @@ class Callbacks:
         return bool(held)
 
 
-def _all_gather(mine: int, size: int, everyone: int) -> None:
-    gathered = process_group.all_gather(ctypes.string_at(mine, size))
+def _all_gather(members: Members, mine: int, size: int, everyone: int) -> None:
+    gathered = b"".join(members.all_gather(ctypes.string_at(mine, size)))
     ctypes.memmove(everyone, gathered, len(gathered))
 
 

@@ -26,10 +26,13 @@ _open: list["Lifetime"] = []
 class Lifetime:
     """Keeps what `let_go` is bound to alive, to serve the other ranks, and calls it at the end."""
 
-    def __init__(self, keeper: object, core: Core, let_go: Callable[[], None]) -> None:
+    def __init__(
+        self, keeper: object, core: Core, let_go: Callable[[], None], *, tracks: bool = True
+    ) -> None:
         self.keeper: weakref.ref[Any] = weakref.ref(keeper)
+        self.tracks = tracks  # the script's objects, as a Keeper does
         # Once it has been dropped, an optimizer's steps may still be all that a script needs of it.
-        self.serves_steps = core.saves_unasked
+        self.serves_steps = tracks and core.saves_unasked
         self.has_stepped = False
         # For calls of core that the script makes without the keeper, beside a closing thread.
         self.lock = threading.RLock()
@@ -117,7 +120,7 @@ class Lifetime:
 
 def open_keepers() -> list[Any]:
     """Those that the script still has."""
-    return [keeper for lifetime in list(_open) if (keeper := lifetime.keeper())]
+    return [keeper for one in list(_open) if one.tracks and (keeper := one.keeper())]
 
 
 def find_dropped() -> None:

@@ -32,7 +32,8 @@ class Tracking:
         graphs.install_patches()
         uneven.install_patches()
         lifetime.find_dropped()
-        self.registry = Registry()
+        members = process_group.Members.of_job()
+        self.registry = Registry(members.rank)
         watch_for_successors(self.registry)
         self.wholes: dict[str, WholeModel] = {}
         # A framework's way to make the saves that the configuration asks for.
@@ -42,7 +43,8 @@ class Tracking:
         self._stepped: dict[str, set[int]] = {}  # of a list of optimizers, in the step under way
         self._gates: Gates | None = None
         own = weakref.proxy(self)
-        trainer = Callbacks(self.registry, functools.partial(Tracking._save_unasked, own))
+        save = functools.partial(Tracking._save_unasked, own)
+        trainer = Callbacks(self.registry, members, save)
         self.core = core = Core(config, trainer)
         try:
             self.lifetime = lifetime.Lifetime(keeper, core, self._let_go)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from shardkeep._compat import process_group
 from shardkeep._core.offer import Offer
 from shardkeep._engines import deepspeed, wrappers
 from shardkeep._ffi.abi import Repair
@@ -40,8 +39,8 @@ _DATA_SOURCES = (data.DataLoader, data.Sampler, data.Dataset)
 
 
 class Registry:
-    def __init__(self) -> None:
-        self._rank = process_group.rank_and_ranks()[0]
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
         # Replaced, never changed, since other threads read it.
         self.objects: dict[str, Tracked] = {}
         self._models: list[TrackedModel] = []

@@ -64,7 +64,12 @@ class Reader:
         self, name: str, live: Any, context: Context, place: Place | None = None
     ) -> Callable[[], Any]:
         """Adds the value's tensors to the destination. The result gives it after the read."""
-        node = self._offer.value(name)
+        return self.prepare_node(self._offer.value(name), live, context, place)
+
+    def prepare_node(
+        self, node: Any, live: Any, context: Context, place: Place | None = None
+    ) -> Callable[[], Any]:
+        """Likewise for a part of a value."""
 
         def source(tensor_node: dict[str, Any], live_tensor: Any) -> torch.Tensor:
             own = tensor_node["$tensor"]

@@ -111,6 +111,18 @@ def member(node: dict[str, Any], key: str) -> Any:
     return next(item for name, item in node.get("$dict", node.items()) if name == key)
 
 
+def pairs_in(node: Any) -> list[tuple[Any, Any]] | None:
+    """The keys of any mapping or stateful object, each with its item's node. Otherwise None."""
+    if not isinstance(node, dict):
+        return None
+    tag = next((key for key in node if key.startswith("$")), None)
+    if tag == "$stateful":
+        return pairs_in(node[tag])
+    if tag in (*_MAPPINGS, "$defaultdict"):
+        return [(decode(key, lambda one, _: one["$tensor"]), item) for key, item in node[tag]]
+    return None if tag else list(node.items())
+
+
 class _Encoder:
     def __init__(self, sink: TensorSink, context: Context, seen: Seen) -> None:
         self._sink = sink

@@ -1,0 +1,55 @@
+"""What DCP's arguments mean here, and which of them are refused."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, staging
+
+from shardkeep._compat.internals import known_internals
+from shardkeep._ffi.urls import is_url
+from shardkeep.errors import RefusedError
+
+StrPath = str | os.PathLike[str]
+
+
+def path_of(checkpoint_id: StrPath | None, storage: Any) -> str:
+    if not (checkpoint_id or storage):
+        raise RefusedError("there is no checkpoint_id; give a folder or a URL")
+    return os.fspath(checkpoint_id or storage.path)
+
+
+def check_for_a_save(writer: Any, planner: Any, stager: Any = None) -> None:
+    """The other options of torch's own classes only tune how DCP works."""
+    stagers = staging.BlockingAsyncStager, staging.DefaultStager
+    for name, given, kinds in (
+        ("storage_writer", writer, (FileSystemWriter,)),
+        ("planner", planner, (DefaultSavePlanner,)),
+        ("async_stager", stager, stagers),
+    ):
+        if given is not None and type(given) not in kinds:
+            _refuse(f"{name}={type(given).__name__}(...)")
+    if writer and not writer.overwrite:
+        _refuse("storage_writer's overwrite=False")
+    if writer and writer.transforms.extensions:
+        _refuse("storage_writer's _extensions")
+
+
+def stages_in_background(stager: Any) -> bool:
+    with known_internals("DCP's stagers"):
+        return isinstance(stager, staging.DefaultStager) and stager._config.use_async_staging
+
+
+def is_torchs(path: str) -> bool:
+    """Whether DCP was the last to save in that folder."""
+    if is_url(path):
+        return False
+    files = [*Path(path).glob("*.metadata"), *Path(path).glob("shardkeep.json")]
+    return bool(files) and max(files, key=os.path.getmtime).name.endswith(".metadata")
+
+
+def _refuse(argument: str) -> None:
+    raise RefusedError(
+        f"shardkeep.dcp cannot honour {argument}; leave it out, or make this call with "
+        "torch.distributed.checkpoint"
+    )
