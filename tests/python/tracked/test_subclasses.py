@@ -201,7 +201,13 @@ def test_qlora_goes_round_other_layouts_and_is_gathered_and_exported():
         keeper.export("model", "adapter")
         gathered = keeper.gather("model").eval()
         served = peft.PeftModel.from_pretrained(quantized_base(), "adapter")
-        assert torch.equal(gathered(tokens(0)).logits, served(tokens(0)).logits)
+        # On some CPUs bitsandbytes has another kernel for inputs that need no gradient.
+        with torch.no_grad():
+            assert torch.equal(gathered(tokens(0)).logits, served(tokens(0)).logits)
+        # That one repacks the weight and its scales in place.
+        again = keeper.gather("model").eval()
+        with torch.no_grad():
+            assert torch.equal(again(tokens(0)).logits, served(tokens(0)).logits)
 
     for steps, (ranks, engine) in enumerate([(2, "fsdp2"), (1, ""), (2, "ddp"), (4, "fsdp2")], 1):
         run(ranks, train_qlora(engine, steps, look))

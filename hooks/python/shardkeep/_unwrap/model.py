@@ -49,6 +49,11 @@ class WholeModel:
     def find_callers(self, what: str) -> Callers:
         return self._core.find_callers(f"{what} of '{self.tracked.name}'")
 
+    @property
+    def is_edited(self) -> bool:
+        """On this rank alone."""
+        return bool(self.private or self._private_buffers)
+
     def forget(self) -> None:
         self.private, self._private_buffers, self._has_other_values = {}, {}, False
         self._cache = None, {}
@@ -126,7 +131,7 @@ class WholeModel:
         now = self._defer(trainable) if defer_all else self._fetch(trainable)
         return self._copy(module, now | self._defer(frozen)).root
 
-    def for_running(self, module: nn.Module) -> nn.Module:
+    def for_running(self, module: nn.Module, *, stands_in: bool = False) -> Skeleton:
         keys, structure = self._keys(module), self.tracked.structure
         shards = [weight.piece("").local for weight in structure.sharded]
         signature = list(map(signature_of, shards)), samples_of(shards)
@@ -136,7 +141,7 @@ class WholeModel:
         missing = [key for key in keys if key not in at_hand and key not in cached]
         cached.update(self._placed(self._gather(missing)))
         groups.attend_next_pass()  # which calls `before_pass`
-        return self._copy(module, cached | self._placed(at_hand)).root
+        return self._copy(module, cached | self._placed(at_hand), stands_in)
 
     def convert(
         self,
@@ -292,16 +297,17 @@ class WholeModel:
         weights = self.tracked.structure.weights
         return {k: nn.Parameter(t, weights[k].tensor().requires_grad) for k, t in tensors.items()}
 
-    def _copy(self, module: nn.Module | None, weights: Tensors) -> Skeleton:
+    def _copy(
+        self, module: nn.Module | None, weights: Tensors, stands_in: bool = False
+    ) -> Skeleton:
         structure = self.tracked.structure
-        copy = Skeleton(
-            structure, structure.modules[0] if module is None else module, weights.__getitem__
-        )
+        root = structure.modules[0] if module is None else module
+        copy = Skeleton(structure, root, weights.__getitem__, stands_in=stands_in)
         self._has_copied = True
         self._copies_since_step.update(copy.copies.values())
         for (live, name), buffer in self._private_buffers.items():
             if live in copy.copies:
-                copy.copies[live]._buffers[name] = buffer.clone()
+                copy.copies[live]._buffers[name] = buffer if stands_in else buffer.clone()
         return copy
 
     def _keep_private(self, weights: Tensors, copy: Skeleton) -> None:

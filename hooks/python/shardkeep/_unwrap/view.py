@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from shardkeep._engines import fsdp1, wrappers
+from shardkeep._tracked.models.write_back import writing_back
 from shardkeep._unwrap.model import WholeModel
 
 
@@ -133,8 +134,16 @@ def _runner(view: _View, method: str) -> Any:
 
 
 def _on_a_copy(view: _View, method: str) -> Any:
+    """A forward may leave something for the script or for the next one, as a cache does."""
     views, _, bare = view._viewed
-    copy, structure = views.whole.for_running(bare), views.whole.tracked.structure
+    stands_in = method != "generate"
+    copy = views.whole.for_running(bare, stands_in=stands_in)
+    run = _method_of(views, copy.root, method)
+    return writing_back(copy)(run) if stands_in and not views.whole.is_edited else run
+
+
+def _method_of(views: Views, copy: nn.Module, method: str) -> Any:
+    structure = views.whole.tracked.structure
     if not views.keeps_autocast:
         return views.whole.guarded(getattr(without_autocast(copy), method))
     # The engine would cast the weights and the inputs.

@@ -21,22 +21,30 @@ from shardkeep._tracked.models.structure import ModelStructure
 
 # Besides those of the engines.
 _FOREIGN_ATTRIBUTES = ("_compiled_call_impl", "_is_accelerate_prepared", "_orig_mod")
-_CONFIGS = ("config", "generation_config")
+# A model's code changes these in place. On some CPUs bitsandbytes repacks its scales in a forward.
+_SETTINGS = ("config", "generation_config", "quant_state")
 _ENTRANCES = ("forward", "_forward_hooks", "_forward_pre_hooks")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_CONTAINERS = (list, set, dict, collections.OrderedDict)
+CONTAINERS = (list, set, dict, collections.OrderedDict)
 
 
 class Skeleton:
     """Changing the copy leaves the model alone: it has its own buffers, containers and config.
 
-    `weight` takes the key that a weight is stored under, and is asked once for each.
+    `weight` takes the key that a weight is stored under, and is asked once for each. One that
+    `stands_in` for the model has the live buffers, so that what its code writes there stays.
     """
 
     def __init__(
-        self, structure: ModelStructure, root: nn.Module, weight: Callable[[str], torch.Tensor]
+        self,
+        structure: ModelStructure,
+        root: nn.Module,
+        weight: Callable[[str], torch.Tensor],
+        *,
+        stands_in: bool = False,
     ) -> None:
         self._structure = structure
+        self._stands_in = stands_in
         self._weight = functools.cache(weight)
         # Another's engine is trusted only with the models that it holds.
         kinds: list[type[Engine]] = [*BUILT_IN, *map(type, structure.engines)]
@@ -51,7 +59,7 @@ class Skeleton:
             id(value): type(value)()
             for live in self.copies
             for name, value in vars(live).items()
-            if type(value) in _CONTAINERS and name not in _OF_EVERY_MODULE
+            if type(value) in CONTAINERS and name not in _OF_EVERY_MODULE
             if not name.startswith(self._attributes)
         }
         self._redirect = Redirection(self.copies, self._containers)
@@ -92,18 +100,19 @@ class Skeleton:
 
     def _copy_buffer(self, buffer: torch.Tensor | None) -> torch.Tensor | None:
         if buffer is not None and id(buffer) not in self._shared:
-            self._shared[id(buffer)] = local_of(buffer).detach().clone()
+            own = local_of(buffer).detach()
+            self._shared[id(buffer)] = own if self._stands_in else own.clone()
         return self._shared.get(id(buffer))
 
     def _copy_attribute(self, name: str, value: Any, twin: nn.Module) -> Any:
-        if name in _CONFIGS:
+        if name in _SETTINGS:
             if id(value) not in self._shared:
                 config = self._shared[id(value)] = copy.copy(value)
                 # With it, transformers' save_pretrained() ends in a barrier.
                 if getattr(config, "distributed_config", None) is not None:
                     config.distributed_config = None
             return self._shared[id(value)]
-        if type(value) not in _CONTAINERS:
+        if type(value) not in CONTAINERS:
             return self._redirect.of_item(value)
         own = self._containers.get(id(value), type(value)())
         if not value or own:
@@ -128,7 +137,7 @@ class Skeleton:
     def may_reach_live_modules(self) -> bool:
         """Through code or objects that the script has put on its modules."""
         return any(
-            bool(value) if name in _ENTRANCES else name not in _CONFIGS and _is_an_object(value)
+            bool(value) if name in _ENTRANCES else name not in _SETTINGS and _is_an_object(value)
             for twin in self.copies.values()
             for name, value in vars(twin).items()
         )
