@@ -251,7 +251,7 @@ def test_a_class_that_a_load_would_not_make_is_refused_when_it_is_tracked():
         for value in (
             Local(),
             subprocess.CompletedProcess([], 0),
-            torch.distributions.Normal(0, 1),
+            torch.distributions.ExpTransform(),
         ):
             assert "cannot be saved without pickle" in error_of(keeper.track, thing=Box(a=value))
 

@@ -275,7 +275,7 @@ def test_weights_in_another_dtype_are_cast_with_a_warning(caplog):
         (lambda: 3, "lacks state_dict()"),
         (lambda: torch.utils.data.DataLoader([1]), "StatefulDataLoader"),
         (lambda: Box(a=[object()]), "thing/a/0 is a object, which cannot be saved without pickle"),
-        (lambda: Box(a=nn.ReLU()), "thing/a is a ReLU, which cannot be saved"),
+        (lambda: Box(a=nn.PReLU()), "thing/a is a PReLU, which cannot be saved"),
         (lambda: Box(a=torch.ones(1, dtype=torch.complex128)), "thing/a is torch.complex128"),
         (lambda: Box(a=torch.ones(1, device="meta")), "thing/a is on the meta device"),
     ],

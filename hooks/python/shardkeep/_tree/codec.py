@@ -1,7 +1,10 @@
 """From a value to its node, and back."""
 
 import collections
+import contextlib
 import functools
+import itertools
+import logging
 import math
 import types
 from collections.abc import Callable, Mapping
@@ -25,6 +28,7 @@ _MAX_DEPTH = 50
 # Core finds a key in a JSON object by a linear search.
 _MAX_OBJECT_KEYS = 64
 _INT64_LIMIT = 2**63
+_MOST_SPARE_BYTES = 64 * 1024
 
 _SEQUENCES: dict[str, type] = {
     "$tuple": tuple,
@@ -41,7 +45,8 @@ _MAPPINGS: dict[str, type] = {
 _RESULTS = {kind.__name__: kind for kind in torch.return_types.all_return_types}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _GENERATORS = {kind: name for name, kind in generators.KINDS.items()}
-_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, staticmethod, type)
+_FUNCTIONS = types.FunctionType, types.MethodType, types.BuiltinFunctionType, staticmethod
+_CODE = *_FUNCTIONS, type, logging.Logger
 _FACTORIES = {
     kind.__name__: kind
     for kind in (
@@ -129,7 +134,7 @@ class _Encoder:
         self._seen = seen
         self._context = context
         self._names: set[str] = set()
-        self._instances = 0  # that it is within
+        self._instances: list[int] = []  # that it is within
 
     def encode(self, value: Any, name: str, depth: int) -> Any:
         kind = type(value)
@@ -177,6 +182,9 @@ class _Encoder:
         if kind in (set, frozenset):
             # Sorted, since each process has an order of its own for a set of strings.
             return {_TAGS[kind]: items(sorted(value, key=repr))}
+        if kind is collections.OrderedDict and vars(value):  # as a module's state_dict() has
+            attributes = self.encode(vars(value), f"{name}/@attributes", depth)
+            return {_TAGS[kind]: pairs(), "attributes": attributes}
         if kind in _TAGS:
             return {_TAGS[kind]: pairs() if isinstance(value, Mapping) else items(value)}
         if kind is np.ndarray and value.dtype == object:
@@ -189,6 +197,8 @@ class _Encoder:
             return {"$deque": items(value), "maxlen": value.maxlen}
         if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
             return {"$defaultdict": pairs(), "factory": value.default_factory.__name__}
+        if kind is collections.defaultdict and self._context.is_there_before_load:
+            return {"$defaultdict": pairs(), "code": functions.name_of(value.default_factory)}
         return self._encode_instance(value, name, depth)
 
     def _encode_instance(self, value: Any, name: str, depth: int) -> Any:
@@ -210,20 +220,40 @@ class _Encoder:
             and context.owner is not None
             and context.is_there_before_load
         ):
-            return {"$stateful": self.encode(value.state_dict(), name, depth)}
-        elif instances.can_be_made(kind, context.owner) and (parts := instances.take_apart(value)):
-            self._instances += 1
-            node = {key: self.encode(part, name, depth) for key, part in parts.items()}
-            self._instances -= 1
-            return {
-                "$object": node,
-                "class": instances.name_of(kind),
-                **self._identify(value, name),
-            }
+            node = {"$stateful": self.encode(value.state_dict(), name, depth)}
+            return node | self._encode_spare(value, f"{name}/@spare", depth)
+        elif node := self._encode_parts(value, name, depth):
+            return node
         raise RefusedError(
             f"{name} is a {kind.__qualname__}, which cannot be saved without pickle; have "
             "state_dict() give tensors, numbers, strings, and lists or dicts of them"
         )
+
+    def _encode_parts(self, value: Any, name: str, depth: int) -> dict[str, Any]:
+        """Empty if a load could not make it."""
+        if id(value) in self._instances:  # as with a link to a parent
+            return {"$outer": self._identify(value, name)["id"]}
+        kind = type(value)
+        parts = instances.can_be_made(kind, self._context.owner) and instances.take_apart(value)
+        if not parts:
+            return {}
+        self._instances.append(id(value))
+        node = {key: self.encode(part, name, depth) for key, part in parts.items()}
+        self._instances.pop()
+        return {"$object": node, "class": instances.name_of(kind), **self._identify(value, name)}
+
+    def _encode_spare(self, value: Any, name: str, depth: int) -> dict[str, Any]:
+        """A small stateful object as a whole, for a job that has yet to make it, as a meter."""
+        owner = self._context.owner
+        if isinstance(owner, torch.nn.Module) or not instances.can_be_made(type(value), owner):
+            return {}
+        sizes = (getattr(one, "nbytes", 8) for one in instances.leaves_in(vars(value)))
+        if any(total > _MOST_SPARE_BYTES for total in itertools.accumulate(sizes)):
+            return {}
+        with contextlib.suppress(RefusedError):
+            if _Encoder(lambda *_: None, self._context, {})._encode_parts(value, name, depth):
+                return {"spare": self._encode_parts(value, name, depth)}
+        return {}
 
     def _identify(self, value: object, name: str) -> dict[str, str]:
         """Each place has all of a shared object, since a rank may load only some of them."""
@@ -320,10 +350,17 @@ class _Decoder:
             case "$deque":
                 return collections.deque(self._items(content, live), node["maxlen"])
             case "$defaultdict":
-                factory = _FACTORIES[node["factory"]]
+                own = getattr(live, "default_factory", None)
+                factory = _FACTORIES.get(node.get("factory", "")) or functions.choose(
+                    node["code"], own, self.loads
+                )
                 return collections.defaultdict(factory, self._mapping(content, live))
+            case "$outer":
+                return self.made.get(content)
             case "$generator" | "$object":
                 return self._instance(node, live)
+            case "$stateful" if "spare" in node and self._is_missed(live):
+                return self.decode(node["spare"])
             case "$stateful":
                 return self._stateful(content, live)
             case "$code":
@@ -333,7 +370,10 @@ class _Decoder:
             case _ if tag in _SEQUENCES:
                 return _SEQUENCES[tag](self._items(content, live))
             case _ if tag in _MAPPINGS:
-                return _MAPPINGS[tag](self._mapping(content, live))
+                mapping = _MAPPINGS[tag](self._mapping(content, live))
+                if "attributes" in node:
+                    vars(mapping).update(self.decode(node["attributes"]))
+                return mapping
         raise MismatchError(
             f"the checkpoint has a value tagged {tag}, which this Shardkeep does not know; "
             "upgrade Shardkeep"
@@ -369,13 +409,17 @@ class _Decoder:
             )
         return key if parameters is None else parameters[key]
 
+    def _is_missed(self, live: Any) -> bool:
+        """Whether a load finds no stateful object there."""
+        return (self.loads or not self.is_final) and not instances.is_stateful(live)
+
     def _stateful(self, content: Any, live: Any) -> Any:
+        if self._is_missed(live):
+            raise MismatchError(
+                f"the stored state of a {type(self.context.owner).__name__} has an object with "
+                f"a state_dict() where it now has {live!r}; make that object before the load"
+            )
         if not instances.is_stateful(live):
-            if self.loads or not self.is_final:
-                raise MismatchError(
-                    f"the stored state of a {type(self.context.owner).__name__} has an object with "
-                    f"a state_dict() where it now has {live!r}; make that object before the load"
-                )
             return self.decode(content)
         state = self.decode(content, live.state_dict())
         if not self.loads:
@@ -384,16 +428,21 @@ class _Decoder:
         return live
 
     def _instance(self, node: dict[str, Any], live: Any) -> Any:
+        is_new = self.is_final and node["id"] not in self.made
         if "$generator" in node:
             state = self.decode(node["$generator"])
-            make = functools.partial(generators.make, node["kind"], state, node.get("device"))
-        else:
-            kind = instances.find_class(node["class"], self.context.owner)
-            now = instances.take_apart(live) if type(live) is kind else None
-            parts = self._mapping(node["$object"].items(), now)
-            make = functools.partial(instances.put_together, kind, parts)
-        if self.is_final and node["id"] not in self.made:
-            self.made[node["id"]] = make()
+            if is_new:
+                self.made[node["id"]] = generators.make(node["kind"], state, node.get("device"))
+            return self.made.get(node["id"])
+        kind = instances.find_class(node["class"], self.context.owner)
+        now = instances.take_apart(live) if type(live) is kind else None
+        nodes = dict(node["$object"])
+        arguments = self.decode(nodes.pop("arguments", []), _live_child(now, "arguments"))
+        if is_new:  # before its parts, which may lead back to it
+            self.made[node["id"]] = instances.begin(kind, arguments)
+        parts = self._mapping(nodes.items(), now)
+        if is_new:
+            instances.complete(self.made[node["id"]], parts)
         return self.made.get(node["id"])
 
 

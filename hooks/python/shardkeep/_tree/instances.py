@@ -10,6 +10,7 @@ import collections
 import copyreg
 import dataclasses
 import enum
+import logging
 import sys
 import types
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ import torch
 from shardkeep.errors import MismatchError
 
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-_WHOLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, enum.Enum, type, types.ModuleType)
+_OF_TORCH = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
+_WHOLE = *_OF_TORCH, enum.Enum, type, types.ModuleType, logging.Logger
 _ACTIONS = {"__call__", "__del__", "__setstate__"}
 _NEW = vars(copyreg)["__newobj__"]
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
@@ -28,7 +30,8 @@ _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 
 def is_stateful(value: object) -> bool:
     """A model's or an optimizer's state_dict() may issue collectives, so they must be tracked."""
-    is_tracked = isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+    is_model = isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None
+    is_tracked = is_model or isinstance(value, torch.optim.Optimizer)
     return not is_tracked and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
@@ -86,10 +89,14 @@ def take_apart(value: Any) -> dict[str, Any] | None:
     return {key: part for key, part in parts.items() if part} | {"state": state}
 
 
-def put_together(kind: Any, parts: dict[str, Any]) -> Any:
+def begin(kind: Any, arguments: list[Any]) -> Any:
     if issubclass(kind, enum.Enum):
-        return kind(parts["arguments"][0])  # with more, it would make a class
-    value, state = kind.__new__(kind, *parts.get("arguments", ())), parts["state"]
+        return kind(arguments[0])  # with more, it would make a class
+    return kind.__new__(kind, *arguments)
+
+
+def complete(value: Any, parts: dict[str, Any]) -> None:
+    kind, state = type(value), parts.get("state")
     if state is not None and hasattr(kind, "__setstate__"):
         kind.__setstate__(value, state)
     elif state is not None:
@@ -102,24 +109,24 @@ def put_together(kind: Any, parts: dict[str, Any]) -> Any:
         list.extend(value, parts["items"])
     if "pairs" in parts:
         dict.update(value, parts["pairs"])
-    return value
 
 
-def leaves_in(value: Any, depth: int = 50) -> Iterator[Any]:
-    """Whatever is at the ends of its containers and attributes."""
-    if isinstance(value, dict):
-        children = list(value.values())
-    elif isinstance(value, list | tuple | collections.deque):
-        children = list(value)
-    elif isinstance(value, _WHOLE) or not hasattr(value, "__dict__"):
+def leaves_in(value: Any, depth: int = 50, met: dict[int, Any] | None = None) -> Iterator[Any]:
+    """Whatever is at the ends of its containers and attributes. It enters each of those once."""
+    is_container = isinstance(value, dict | list | tuple | collections.deque)
+    if not is_container and (isinstance(value, _WHOLE) or not hasattr(value, "__dict__")):
         yield value
         return
-    elif is_stateful(value):
-        children = [value.state_dict()]
+    met = {} if met is None else met
+    if id(value) in met or not depth:
+        return
+    met[id(value)] = value
+    if is_container:
+        children = list(value.values() if isinstance(value, dict) else value)
     else:
-        children = [vars(value)]
-    for child in children if depth else ():
-        yield from leaves_in(child, depth - 1)
+        children = [value.state_dict() if is_stateful(value) else vars(value)]
+    for child in children:
+        yield from leaves_in(child, depth - 1, met)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -139,7 +146,8 @@ def _holds_data(kind: type) -> bool:
     is_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     acts = any(vars(base).keys() & _ACTIONS for base in kind.__mro__)
     is_record = (is_tuple or dataclasses.is_dataclass(kind)) and not acts
-    return is_record or issubclass(kind, enum.Enum) or kind in _NAMESPACES
+    is_distribution = kind.__module__.startswith("torch.distributions.") and not acts
+    return is_record or is_distribution or issubclass(kind, enum.Enum) or kind in _NAMESPACES
 
 
 def is_scripts_own(module: str) -> bool:

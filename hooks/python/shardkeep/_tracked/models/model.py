@@ -33,6 +33,7 @@ from shardkeep._tracked.models import meta, naming, outlines, traced_stages
 from shardkeep._tracked.models.buffers import BufferCopies, KeptBuffers
 from shardkeep._tracked.models.extras import EXTRA_STATE, Extras
 from shardkeep._tracked.models.fingerprints import Fingerprints
+from shardkeep._tracked.models.grown import Grown
 from shardkeep._tracked.models.moving_extras import MovingExtras
 from shardkeep._tracked.models.naming import Stage
 from shardkeep._tracked.models.structure import ModelStructure
@@ -235,7 +236,10 @@ class TrackedModel(Tracked):
         self.notes.refuse_lost_buffers(offer, structure, constants)
         custom, reader = Extras(self.name, structure), Reader(offer, destination)
         live_extras = custom.read()
-        weights = WeightsLoad(structure, offer, destination, self._is_frozen, optional)
+        grown = Grown(structure, offer, destination, reader, live_extras)
+        weights = WeightsLoad(
+            structure, offer, destination, self._is_frozen, optional, grown.entries
+        )
         extras: dict[str, Callable[[], Any]] = {}
         for key, live in live_extras.items():
             name = self._name_of(key)
@@ -250,7 +254,9 @@ class TrackedModel(Tracked):
             pretrained.set_constants(structure, constants)
             for engine in structure.engines:
                 engine.after_load(Repair.DROP_GATHERED in repairs)
-            custom.load({key: value() for key, value in extras.items()})
+            grown.finish()
+            after = Extras(self.name, self.look()) if grown.entries else custom
+            after.load({key: value() for key, value in extras.items()})
             self.buffer_copies.forget()
             self.notes.restore_buffers(offer, structure)
             loading.afterwards.append(
@@ -258,8 +264,8 @@ class TrackedModel(Tracked):
             )
             if notes.by_hooks:
                 logger.warning(
-                    "'%s' was imported without weights, so they are not loaded. Load them from "
-                    "the imported folder's other files, as the script that saved it did",
+                    "'%s' was imported without weights. Unless a load hook has done so, load them "
+                    "from the imported folder's other files, as the script that saved it did",
                     self.name,
                 )
 

@@ -22,7 +22,10 @@ logger = logging.getLogger("shardkeep")
 
 
 class WeightsLoad:
-    """Making one adds them to `destination`, and changes nothing. `optional` are keys."""
+    """Making one adds them to `destination`, and changes nothing.
+
+    `optional` are keys, and so are those `left_to_others`.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,8 @@ class WeightsLoad:
         offer: Offer,
         destination: Description,
         is_frozen: Callable[[Weight], bool],
-        optional: Collection[str] = (),
+        optional: Collection[str],
+        left_to_others: Collection[str],
     ) -> None:
         self._optional = optional
         self._structure = structure
@@ -50,7 +54,8 @@ class WeightsLoad:
             ]
             destination.add_value(f"{offer.name}/{SUMS}", refuse_other_values(offer, pieces))
         for key, name, weight in self._choose_reads(destination):
-            self._add(destination, key, name, weight)
+            if key not in left_to_others:
+                self._add(destination, key, name, weight)
 
     def finish(self, loading: Loading) -> None:
         read, engines = self._read, self._structure.engines
