@@ -327,7 +327,7 @@ def test_a_whole_copy_is_placed_where_the_engine_computes_and_not_where_it_offlo
                     weight._unit.compute_device = elsewhere
                 else:
                     weight._parameter = Placeholder(weight._parameter, elsewhere)
-            running = whole.for_running(job.bare)
+            running = whole.for_running(job.bare).root
             kept = whole.private_copy(to_run=False)
             whole.show({"head.bias": torch.ones(1)})
             placed = [*running.parameters(), whole.private["head.bias"]]
@@ -353,7 +353,7 @@ def test_the_whole_weights_of_a_sampling_loop_are_freed_when_the_live_model_runs
             job.step()
             gc.disable()
             if rank == 0:
-                copy = keeper._wholes["model"].for_running(job.bare)
+                copy = keeper._wholes["model"].for_running(job.bare).root
                 copy.forward = copy.forward  # as Accelerate's wrapper makes a cycle
                 memory = weakref.ref(copy.first.weight.untyped_storage())
                 del copy

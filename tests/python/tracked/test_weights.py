@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -276,3 +277,59 @@ def test_a_buffer_that_only_a_fresh_start_fills_is_restored():
         return job.bare.table.tolist()
 
     assert start() == start() == start() == [0, 1, 2]
+
+
+class Positions(nn.Module):
+    def __init__(self, length=8):
+        super().__init__()
+        self.linear = nn.Linear(2, 2)
+        self.grow(length)
+
+    def grow(self, length):
+        self.register_buffer("table", torch.arange(length).cos(), persistent=False)
+
+
+def emptied(length):
+    with torch.device("meta"):
+        return Positions(length).to_empty(device="cpu")
+
+
+@pytest.mark.parametrize("change", ["longer context", "regrown", "written in place"])
+def test_a_buffer_that_is_left_empty_is_told_of_though_the_save_has_no_values_for_it(
+    change, caplog
+):
+    saved, fresh = Positions(), emptied(16 if change == "longer context" else 8)
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=saved)
+        if change == "regrown":
+            saved.grow(12)
+        elif change == "written in place":
+            saved.table += 1
+        keeper.save()
+        keeper.track(model=fresh)
+        if change == "written in place":
+            keeper.load()
+            assert "other values than when it was saved: table" in caplog.text
+            return
+        assert "compute them before the load: table" in error_of(keeper.load)
+        fresh.table.zero_()
+        keeper.load()
+
+
+@pytest.mark.parametrize("change", ["low frequencies", "rounded", "none"])
+def test_rotary_frequencies_are_compared_each_by_its_own_size(change, caplog):
+    saved, fresh = Positions(), Positions()
+    saved.table, fresh.table = (5e5 ** -torch.linspace(0, 1, 64) for _ in range(2))
+    if change == "low frequencies":
+        fresh.table[32:] /= 8
+    fresh.table = fresh.table.bfloat16() if change == "rounded" else fresh.table.double()
+    move(saved, fresh)
+    assert ("other values than when it was saved: table" in caplog.text) == (change != "none")
+
+
+def test_another_alpha_pattern_is_warned_of(caplog):
+    def adapted(**options):
+        return peft.get_peft_model(Net(), peft.LoraConfig(target_modules=["first"], **options))
+
+    move(adapted(alpha_pattern={"first": 64}), adapted())
+    assert "scaled otherwise than when it was saved: default" in caplog.text

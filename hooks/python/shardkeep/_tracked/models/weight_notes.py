@@ -28,7 +28,8 @@ logger = logging.getLogger("shardkeep")
 KEY = "@weights"
 _SAMPLES = 16
 _MOST_STORED_BYTES = 4096  # enough for rotary frequencies
-_TOLERANCE = 0.01  # another device or dtype computes a table a little differently
+_TOLERANCE = 0.01  # another device computes a table a little differently
+_TOLERANCE_ACROSS_DTYPES = 1e-5  # beyond which one of the two was rounded to 16 bits
 
 
 class WeightNotes:
@@ -73,6 +74,12 @@ class WeightNotes:
                 if id(buffers.get(key)) == identity and _version(buffers[key]) == version
             },
         }
+        if scratch := [
+            key
+            for key, (identity, version, _) in self._constants.items()
+            if id(buffers.get(key)) == identity and _version(buffers[key]) != version
+        ]:
+            notes["scratch"] = scratch
         if scales := _scales_of(structure):
             notes["scales"] = scales
         part = f"/{structure.names_hash:x}" if structure.is_split else ""
@@ -103,12 +110,24 @@ class WeightNotes:
             for key, _, note in self._uninitialised(offer, structure)
             if not note.keys() & {"bytes", "late"}
         ]
+        scratch = self._stored(offer).get("scratch", ())
+        keys += sorted(self._emptied_with_no_note(offer, structure) - {*known, *scratch})
         if keys:
             raise MismatchError(
                 f"'{shown(self._name)}' has non-persistent buffers that are uninitialised or on "
                 "the meta device, and the checkpoint lacks their values; compute them before the "
                 f"load: {list_some(keys)}"
             )
+
+    def _emptied_with_no_note(self, offer: Offer, structure: ModelStructure) -> set[str]:
+        """The saving job had another shape, or had replaced it, or wrote in it at every step."""
+        notes = self._stored(offer).get("buffers", {})
+        return {
+            key
+            for key, buffer in _emptied_buffers(structure).items()
+            if not (note := notes.get(key))
+            or not ("late" in note or note["shape"] == list(buffer.shape))
+        }
 
     def _find_changed(self, offer: Offer, structure: ModelStructure) -> dict[str, dict[str, Any]]:
         """The notes of the non-persistent buffers that have other values than at the save."""
@@ -142,12 +161,7 @@ class WeightNotes:
     ) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
         changed = self._find_changed(offer, structure)
         buffers = structure.unsaved_buffers() if changed else {}
-        untouched = {
-            structure.name_of(prefix + key)
-            for prefix, module in (structure.by_prefix if changed else {}).items()
-            for key in module._non_persistent_buffers_set
-            if structure.name_of(prefix + key) in changed and emptied.is_emptied(module, key)
-        }
+        untouched = _emptied_buffers(structure) if changed else {}
         has_settings = library_of(structure.modules[0]) is None
         found = ((key, buffers[key], note) for key, note in changed.items())
         return [
@@ -170,6 +184,7 @@ class WeightNotes:
     def _warn_of_other_buffers(self, offer: Offer, structure: ModelStructure) -> None:
         keys = {k for k, note in self._find_changed(offer, structure).items() if "late" not in note}
         keys.update(key for key, _, _ in self._uninitialised(offer, structure))
+        keys |= self._emptied_with_no_note(offer, structure)
         if keys:
             logger.warning(
                 "'%s' has non-persistent buffers with other values than when it was saved: %s. If "
@@ -182,7 +197,7 @@ class WeightNotes:
         if adapters := [name for name in stored if here.get(name, stored[name]) != stored[name]]:
             logger.warning(
                 "'%s' has adapters that are scaled otherwise than when it was saved: %s. If that "
-                "is not meant, set lora_alpha and use_rslora as the saving job did",
+                "is not meant, set lora_alpha, alpha_pattern and use_rslora as the saving job did",
                 *(shown(self._name), list_some(adapters)),
             )
 
@@ -202,10 +217,24 @@ class WeightNotes:
                 )
 
 
-def _scales_of(structure: ModelStructure) -> dict[str, list[float]]:
-    """By PEFT's adapter: the settings that weigh its output, and that no tensor has."""
+def _emptied_buffers(structure: ModelStructure) -> dict[str, torch.Tensor]:
     return {
-        name: [float(config.lora_alpha), getattr(config, "use_rslora", False)]
+        structure.name_of(prefix + key): module.get_buffer(key)
+        for prefix, module in structure.by_prefix.items()
+        for key in module._non_persistent_buffers_set
+        if emptied.is_emptied(module, key)
+    }
+
+
+def _scales_of(structure: ModelStructure) -> dict[str, list[Any]]:
+    """By PEFT's adapter: the settings that weigh its output, and that no tensor has."""
+
+    def patterns_of(config: Any) -> list[dict[str, float]]:
+        pattern = getattr(config, "alpha_pattern", None)
+        return [{key: float(alpha) for key, alpha in pattern.items()}] if pattern else []
+
+    return {
+        name: [float(config.lora_alpha), getattr(config, "use_rslora", False), *patterns_of(config)]
         for name, config in configs_of(structure.modules[0]).items()
         if getattr(config, "lora_alpha", None)
     }
@@ -262,9 +291,14 @@ def _differ(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """One of another shape is of another configuration, such as a longer context."""
     if first["shape"] != second["shape"]:
         return False
-    pairs = list(zip(first["values"], second["values"], strict=True))
-    scale = max(abs(one or 0) for one in first["values"])
+    numbers = [one for one in first["values"] if one is not None]
+    # Frequencies span many magnitudes. Of a wave, only the height is computed alike everywhere.
+    is_of_one_sign = all(one > 0 for one in numbers) or all(one < 0 for one in numbers)
+    height = 0 if is_of_one_sign else max(map(abs, numbers))
+    is_rounded = first.get("dtype") != second.get("dtype", first.get("dtype")) and "dtype" in first
+    tolerance = _TOLERANCE_ACROSS_DTYPES if is_rounded else _TOLERANCE
     return any(
-        one != other and (None in (one, other) or abs(one - other) > _TOLERANCE * scale)
-        for one, other in pairs
+        one != other
+        and (None in (one, other) or abs(one - other) > tolerance * (height or abs(one)))
+        for one, other in zip(first["values"], second["values"], strict=True)
     )
