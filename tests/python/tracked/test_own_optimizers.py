@@ -453,3 +453,56 @@ def test_a_wrapper_that_is_no_optimizer_resumes_under_fsdp2():
 
     unbroken, resumed = (run(2, lambda rank, r=r: rank_main(rank, r))[0] for r in (False, True))
     assert_same(resumed, unbroken)
+
+
+class ByOption(torch.optim.Optimizer):
+    """It goes by the whole weight only in some groups, or from some size."""
+
+    def __init__(self, groups, least=0):
+        super().__init__(groups, {"lr": 0.1, "adapts": False, "least": least})
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in (one for one in group["params"] if one.grad is not None):
+                is_large = weight.dim() == 2 and min(weight.shape) >= group["least"] > 0
+                scale = weight.grad.norm() if group["adapts"] or is_large else 1
+                weight.data -= group["lr"] * weight.grad / scale
+
+
+def test_the_trial_has_each_kind_of_group_and_a_large_matrix():
+    def script(_):
+        with shardkeep.Keeper() as keeper:
+            model = keeper.shard(nn.Sequential(*(nn.Linear(32, 32) for _ in range(12))))
+            groups = [{"params": [one], "lr": 0.9**n} for n, one in enumerate(model.parameters())]
+            ByOption([dict(one) for one in groups]).step()
+            assert "element by element" in error_of(ByOption(model.parameters(), least=16).step)
+            groups[-2]["adapts"] = True
+            assert "element by element" in error_of(ByOption(groups).step)
+
+    run(2, script)
+
+
+class WithoutInit(Delegating):
+    def __init__(self, parameters, lr):
+        first, *rest = parameters
+        self.parts = torch.optim.RMSprop([first], lr), torch.optim.AdamW(rest, lr)
+        self.param_groups = [part.param_groups[0] for part in self.parts]
+
+    def zero_grad(self):
+        for part in self.parts:
+            part.zero_grad()
+
+
+def test_one_that_leaves_out_torchs_constructor_is_counted_and_resumed():
+    def script(first):
+        job = engines.Job("local", seed=first, optimizer=WithoutInit)
+        torch.optim.lr_scheduler.ConstantLR(job.optimizer, 1)
+        with job.keeper() as keeper:
+            job.steps = keeper.load()
+            assert job.steps == first
+            if not first:
+                job.train(3)
+                keeper.save()
+            return job.train(2)
+
+    assert run(1, lambda _: script(0)) == run(1, lambda _: script(3))

@@ -23,8 +23,10 @@ from shardkeep.errors import RefusedError
 logger = logging.getLogger("shardkeep")
 
 _STEPS = 12  # RAdam and its kin begin as plain SGD
-_MOST_GROUPS = 4
+_MOST_GROUPS = 16
 _SHAPES = {0: (), 1: (24,), 2: (12, 16), 3: (4, 6, 8), 4: (4, 4, 3, 3)}
+# Some treat only large matrices as such. Its halves are whole blocks for those that quantize.
+_LARGE_SHAPE = 128, 128
 _TOLERANCE = 1e-3  # of the largest update
 
 Groups = list[dict[str, Any]]
@@ -37,7 +39,8 @@ def refuse_unless_elementwise(optimizer: Optimizer) -> None:
         f"{name} does not work element by element, so it cannot step this rank's slices; use the "
         "ddp strategy, or another optimizer"
     )
-    groups = [group for group in optimizer.param_groups if group["params"]][:_MOST_GROUPS]
+    by_kind = {_kind_of(one): one for one in reversed(optimizer.param_groups) if one["params"]}
+    groups = [*reversed(by_kind.values())][:_MOST_GROUPS]
     with _leaving_no_trace(groups[0]["params"][0].device):
         try:
             trial, whole, again = _try_whole(optimizer, groups)
@@ -55,6 +58,16 @@ def refuse_unless_elementwise(optimizer: Optimizer) -> None:
             if not ((trial.updates(2) - whole).abs() > limit).any():
                 return None
     raise refusal
+
+
+def _kind_of(group: dict[str, Any]) -> object:
+    """Groups that differ only in rates, as with a decay by layer, are stepped alike."""
+    options = [
+        (key, bool(one) if isinstance(one, float) else one)
+        for key, one in group.items()
+        if isinstance(one, int | float | str | None) and "name" not in key
+    ]
+    return *options, *_small_shapes(group)
 
 
 def _try_whole(optimizer: Optimizer, groups: Groups) -> tuple["_Trial", torch.Tensor, torch.Tensor]:
@@ -83,7 +96,7 @@ class _Trial:
             ramp = torch.linspace(0.2, 3, values.numel(), device="cpu").view(shape)
             return (values * ramp).to(device, torch.float32)
 
-        shapes = [sorted({_small_shape(one) for one in group["params"]}) for group in groups]
+        shapes = list(map(_small_shapes, groups))
         self._start, *self._gradients = (
             [list(map(draw, some)) for some in shapes] for _ in range(_STEPS + 1)
         )
@@ -175,9 +188,12 @@ def _small_group(group: dict[str, Any], weights: list[torch.Tensor]) -> dict[str
     return options | rate | {"params": weights}
 
 
-def _small_shape(parameter: torch.Tensor) -> tuple[int, ...]:
-    weight = own_weight(parameter)
-    return _SHAPES[min(len(weight.slot.shape) if weight else parameter.dim(), max(_SHAPES))]
+def _small_shapes(group: dict[str, Any]) -> list[tuple[int, ...]]:
+    weights = ((own_weight(one), one) for one in group["params"])
+    shapes = [weight.slot.shape if weight else one.shape for weight, one in weights]
+    small = {_SHAPES[min(len(shape), max(_SHAPES))] for shape in shapes}
+    has_large = any(len(shape) == 2 and min(shape) > min(_SHAPES[2]) for shape in shapes)
+    return sorted(small) + [_LARGE_SHAPE] * has_large
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from shardkeep._compat import step_hooks
 from shardkeep._core.offer import Offer
 from shardkeep._engines import deepspeed, wrappers
 from shardkeep._ffi.abi import Repair
@@ -208,7 +209,7 @@ class Registry:
                     f"'{name}' is an optimizer, which cannot be per-rank; track it as it is"
                 )
             engine = deepspeed.find_stepper(one)
-            if not engine and not hasattr(one, "_optimizer_step_pre_hooks"):
+            if not (engine or step_hooks.ensure(one)):
                 raise RefusedError(f"'{name}' wraps another optimizer; track the one that it wraps")
             return TrackedOptimizer(name, one, engine, self.models)
         if isinstance(one, random_streams.RandomStates.TYPES):
