@@ -21,8 +21,9 @@ from shardkeep import Keeper, Saving
 from shardkeep._compat.internals import require
 from shardkeep._frameworks import folders
 from shardkeep._frameworks.adoption import adopted
-from shardkeep._frameworks.companions import track_companions
+from shardkeep._frameworks.companions import Companions
 from shardkeep._frameworks.data import loaders, ulysses
+from shardkeep._frameworks.data.evaluation import StartedLoaders
 from shardkeep._frameworks.prepared import Prepared
 from shardkeep.accelerate import Accelerator
 from shardkeep.errors import DamagedError, NoCheckpointError
@@ -53,6 +54,8 @@ class Trainer(transformers.Trainer):
     args: Any
     control: Any
     _loaded_streams: dict[str, Any] | None = None
+    _companions: Companions | None = None
+    _started_loaders: StartedLoaders | None = None
     _loads_later = False
     _next_epoch: int | None = None  # of the data, after a resume that has restored its position
     _trial: Any = None  # upstream's, in a hyperparameter search
@@ -201,11 +204,16 @@ class Trainer(transformers.Trainer):
             others = [model for model in accelerator._models if bare_module(model) is not bare]
             accelerator._models = [self.model_wrapped, *others]
             accelerator._schedulers = [self.lr_scheduler]
-        track_companions(prepared.integration, self)
+        self._companions = Companions(prepared.integration, self)
+        self._started_loaders = StartedLoaders(self)
+        prepared.integration.track(
+            {"@late_models": self._companions, "@evaluation": self._started_loaders}
+        )
         self._loaded_streams, self._next_epoch = None, None
         if ours and "optimizer" in folders.objects_in(ours):
             self._keeper.load(ours)
             self._loaded_streams = RandomStates(RandomStates.GLOBAL).state_dict()
+            self._companions.restore_copies(ours)
         elif ours:
             self._keeper.load(ours, only=["model"])
         self._loads_later = False
@@ -280,7 +288,15 @@ class Trainer(transformers.Trainer):
         else:
             self._keeper.load(self.state.best_model_checkpoint, only=["model"])
 
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super()._get_dataloader(*args, **kwargs)
+        if self._started_loaders:
+            self._started_loaders.note_new()
+        return loader
+
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self._companions:
+            self._companions.follow()
         super()._maybe_log_save_evaluate(*args, **kwargs)
         is_last = self.control.should_training_stop
         self._prepared.end_step(Moment.AFTER_LAST_STEP if is_last else Moment.BETWEEN_STEPS)

@@ -52,6 +52,13 @@ class Thinned(StatefulShares):
             yield Noisy()[self.taken]
 
 
+class Unrepeatable(StatefulShares):
+    def __iter__(self):
+        while True:
+            yield Noisy()[self.taken]
+            self.taken += random.SystemRandom().randrange(1, 10**6)
+
+
 def of_datasets(**options):
     def collate(rows):
         return data.default_collate([Noisy()[row["index"]] for row in rows])
@@ -145,19 +152,23 @@ def test_persistent_workers_resume_after_a_look_at_the_data():
     assert run(1, resumed) == [([after(step, unbroken)[0] for step in (1, 4)], [])]
 
 
-def test_a_stream_whose_state_lacks_its_random_choices_is_warned_of():
+@pytest.mark.parametrize("kind", [Thinned, Unrepeatable])
+def test_a_stream_whose_state_lacks_its_random_choices_is_read_again_or_warned_of(kind):
     def start(seed):
-        return Loop("local", seed, lambda: shares(Thinned), dataloader_config=STATEFUL)
+        return Loop("local", seed, lambda: shares(kind), dataloader_config=STATEFUL)
 
     def resumed(rank):
         loop = start(1)
         loop.accelerator.load_state("step-8")
-        loop.run_to(9)
-        return logged
+        return loop.run_to(12), logged
 
-    run(1, lambda rank: start(0).run_to(8, None, [8]))
-    ((warning,),) = run(1, resumed)
-    assert "after batch 16, but with other batches than it gave before" in warning
+    unbroken = run(1, lambda rank: start(0).run_to(12, None, [8]))
+    ((seen, warnings),) = run(1, resumed)
+    if kind is Thinned:
+        assert ([seen], warnings) == (after(8, unbroken), [])
+    else:
+        (warning,) = warnings
+        assert "after batch 16, but with other batches than it gave before" in warning
 
 
 def test_persistent_workers_whose_epochs_are_cut_short_are_warned_of():

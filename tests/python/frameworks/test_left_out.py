@@ -1,5 +1,7 @@
 """Frozen weights and reference models, which a checkpoint leaves out only while they stay."""
 
+import copy
+
 import accelerate
 import peft
 import pytest
@@ -262,3 +264,72 @@ def test_a_second_model_with_no_weights_at_all_only_gets_a_warning():
         return logged
 
     assert "a change of the Trainer's teacher" in run(1, rank_main)[0][0]
+
+
+class Comparing(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        output = model(**inputs)
+        with torch.no_grad():
+            target = self.find_teacher()(**inputs).logits
+        return output.loss + 10 * (output.logits - target).square().mean()
+
+
+class Renewing(Comparing):
+    reference = None
+
+    def find_teacher(self):
+        if self.reference is None or self.state.global_step % 3 == 0:
+            self.reference = copy.deepcopy(self.model).eval()
+        return self.reference
+
+
+@pytest.mark.parametrize("is_there_at_first", [True, False])
+def test_a_reference_that_training_makes_or_replaces_is_stored(is_there_at_first):
+    def train(source):
+        trainer = make_trainer("local", Renewing, lambda: untied_gpt(0.3), max_steps=6)
+        if is_there_at_first:
+            trainer.reference = copy.deepcopy(trainer.model).eval()
+        trainer.train(source)
+        assert logged == []
+        return losses_of(trainer)
+
+    unbroken = run(1, lambda _: train(None))
+    for step in (2, 3, 4):
+        assert run(1, lambda _, step=step: train(f"run/checkpoint-{step}")) == unbroken
+
+
+class WithALoss(Comparing):
+    def find_teacher(self):
+        return self.loss["guide"]
+
+
+def test_another_teacher_within_a_loss_that_holds_the_model_is_refused():
+    def train(seed, source=None):
+        trainer = make_trainer("local", WithALoss)
+        trainer.loss = torch.nn.ModuleDict(
+            {"model": trainer.model, "guide": seeded(untied_gpt, seed)}
+        )
+        trainer.train(source)
+
+    run(1, lambda _: train(1))
+    run(1, lambda _: train(1, "run/checkpoint-2"))
+    assert "loss_guide" in run(1, lambda _: error_of(train, 2, "run/checkpoint-2"))[0]
+
+
+def test_another_model_that_is_made_during_training_is_warned_of_if_it_differs():
+    class Late(transformers.TrainerCallback):
+        def __init__(self, seed):
+            self.seed = seed
+
+        def on_step_begin(self, *args, **kwargs):
+            if not hasattr(self.trainer, "judge"):
+                self.trainer.judge = seeded(lambda: torch.nn.Linear(3, 3), self.seed)
+
+    def train(seed, source=None):
+        late = Late(seed)
+        late.trainer = make_trainer("local", callbacks=[late])
+        late.trainer.train(source)
+        return ["made its judge during training" in one for one in logged]
+
+    assert run(1, lambda _: train(1)) == run(1, lambda _: train(1, "run/checkpoint-2")) == [[]]
+    assert run(1, lambda _: train(2, "run/checkpoint-2")) == [[True]]

@@ -42,7 +42,7 @@ PRIVATE_NAMES = {
     "DataLoader": {
         "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
         "torch.utils.data._utils.worker": "_worker_loop",
-        "torch.utils.data.dataloader": "._iterator",
+        "torch.utils.data.dataloader": "._dataset_fetcher ._iterator",
     },
     "DDP": {
         "torch.nn.parallel.distributed": "._comm_hooks ._use_python_reducer",
@@ -79,6 +79,7 @@ PRIVATE_NAMES = {
         "accelerate.accelerator": """Accelerator._prepare_one ._custom_objects ._dataloaders
             ._load_model_state_pre_hook ._models ._optimizers ._original_forward
             ._save_model_state_pre_hook ._schedulers""",
+        "accelerate.data_loader": "._drop_last",
         "accelerate.state": "AcceleratorState._shared_state",
     },
     "from_pretrained": {
@@ -91,6 +92,7 @@ PRIVATE_NAMES = {
     "pipelines": {"torch.distributed.pipelining.schedules": "._has_backward ._stage ._stages"},
     "Trainer": {
         "transformers.trainer": """Trainer._determine_best_metric Trainer._get_output_dir
+            Trainer._get_dataloader ._eval_dataloaders
             Trainer._load_best_model Trainer._load_from_checkpoint Trainer._load_rng_state
             Trainer._maybe_log_save_evaluate Trainer._prepare_for_training
             Trainer._push_from_checkpoint Trainer._run_epoch Trainer._save Trainer._save_checkpoint

@@ -15,15 +15,18 @@ class Untrained(SelfTracking):
 
     Args:
         module: The model. A load fails if it has other weights than it had at the save.
+        has_changed: Whether it is already another than the script would make again.
 
     Example:
         keeper.track(reference=Untrained(reference))
     """
 
     module: nn.Module
+    has_changed: bool = False
 
     def _tracked_as(self, name: str) -> Tracked:
         tracked = TrackedModel(name, self.module, is_fixed=True)
-        tracked.omission = Flag.WITHOUT_FROZEN
-        tracked.note_frozen_weights()
+        if not self.has_changed:
+            tracked.omission = Flag.WITHOUT_FROZEN
+            tracked.note_frozen_weights()
         return tracked

@@ -1,9 +1,11 @@
 """The models that a Trainer holds and does not train, such as a reference or a teacher."""
 
 import logging
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from accelerate.utils.modeling import get_state_dict_offloaded_model
 from torch import nn
 
@@ -12,20 +14,97 @@ from shardkeep.extend import Integration, Untrained, bare_module
 
 logger = logging.getLogger("shardkeep")
 
+_SAMPLED_WEIGHTS = 16
 
-def track_companions(integration: Integration, trainer: Any) -> None:
-    """Once its model and optimizer are tracked."""
-    known = set(map(id, integration.parameters()))
-    trained = {bare_module(trainer.model)}
-    for name, module in _modules_of(trainer):
-        own = set(map(id, module.parameters()))
-        if own <= known or not trained.isdisjoint(module.modules()):
-            continue
-        known |= own
+
+class Companions:
+    """Its own state tells of those that the Trainer has made only during training.
+
+    A copy of the trained model is stored, and a load makes it again. The script makes any other.
+    """
+
+    def __init__(self, integration: Integration, trainer: Any) -> None:
+        """Once the Trainer's model and optimizer are tracked."""
+        self._integration, self._trainer = weakref.proxy(integration), weakref.proxy(trainer)
+        self._known = set(map(id, integration.parameters()))
+        self._held = dict(_modules_of(trainer))
+        self._first = self._find()
+        self._current = dict(self._first)
+        self._stored: dict[str, Any] = {}
+        for name, module in self._first.items():
+            self._track(name, module, has_changed=False)
+
+    def follow(self) -> None:
+        """After each step, since a Trainer may put a new model in the place of one."""
+        held = dict(_modules_of(self._trainer))
+        if held == self._held:
+            return
+        self._held = held
+        before, self._current = self._current, self._find()
+        for name, module in self._current.items():
+            if before.get(name) is module:
+                continue
+            if name in self._first or self._is_a_copy(name, module):
+                self._track(name, module, has_changed=True)
+            elif (saved := self._stored.pop(name, {}).get("samples")) and not torch.allclose(
+                torch.tensor(saved), torch.tensor(_sample(module)), rtol=0.01, equal_nan=True
+            ):
+                logger.warning(
+                    "the Trainer has made its %s during training, with other weights than the "
+                    "saving job's had. If training depends on it, make it before train()",
+                    name,
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        late = {name: one for name, one in self._current.items() if name not in self._first}
+        return self._stored | {name: self._describe(name, one) for name, one in late.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stored = {name: one for name, one in state.items() if name not in self._first}
+
+    def restore_copies(self, checkpoint: str) -> None:
+        """After the load. On all ranks."""
+        names = [name for name, one in self._stored.items() if "training" in one]
+        for name in names:
+            flags = self._stored.pop(name)
+            copy = self._integration.keeper.gather("model").train(flags["training"])
+            setattr(self._trainer, name, copy.requires_grad_(flags["requires_grad"]))
+        self.follow()
+        if names:
+            self._integration.keeper.load(checkpoint, only=[f"@{name}" for name in names])
+
+    def _describe(self, name: str, module: nn.Module) -> dict[str, Any]:
+        if not self._is_a_copy(name, module):
+            return {"samples": _sample(module)}
+        requires_grad = any(one.requires_grad for one in module.parameters())
+        return {"training": module.training, "requires_grad": requires_grad}
+
+    def _is_a_copy(self, name: str, module: nn.Module) -> bool:
+        trained = bare_module(self._trainer.model)
+        is_attribute = vars(self._trainer).get(name) is module
+        return (
+            is_attribute and isinstance(trained, type(module)) and _sizes(module) == _sizes(trained)
+        )
+
+    def _find(self) -> dict[str, nn.Module]:
+        trained, known = bare_module(self._trainer.model), set(self._known)
+        found, pending = {}, list(self._held.items())
+        for name, module in pending:
+            own = set(map(id, module.parameters()))
+            if own <= known or module is trained:
+                continue
+            if any(one is trained for one in module.modules()):  # as a loss may hold it
+                pending += ((f"{name}_{key}", one) for key, one in module.named_children())
+                continue
+            known |= own
+            found[name] = module
+        return found
+
+    def _track(self, name: str, module: nn.Module, *, has_changed: bool) -> None:
         try:
             is_offloaded = any(one.is_meta for one in module.parameters())
             held = _with_offloaded_weights(module) if is_offloaded else module
-            integration.track({f"@{name}": Untrained(held)})
+            self._integration.track({f"@{name}": Untrained(held, has_changed)})
         except (Error, ValueError) as error:
             logger.warning(
                 "checkpoints will not notice a change of the Trainer's %s: %s. Make sure "
@@ -33,6 +112,19 @@ def track_companions(integration: Integration, trainer: Any) -> None:
                 name,
                 str(error).replace(f"@{name}", name),
             )
+
+
+def _sizes(module: nn.Module) -> list[int]:
+    """DeepSpeed leaves a weight's size beside it."""
+    return [getattr(one, "ds_numel", one.numel()) for one in module.parameters()]
+
+
+def _sample(module: nn.Module) -> list[float]:
+    """The first element of some weights that are whole, and then zeros."""
+    whole = [one for one in module.parameters() if type(one) is nn.Parameter and one.numel()]
+    chosen = whole[:: len(whole) // _SAMPLED_WEIGHTS + 1]
+    firsts = [float(one.detach().flatten()[0].real) for one in chosen if not one.is_meta]
+    return firsts + [0.0] * (_SAMPLED_WEIGHTS - len(firsts))
 
 
 def _with_offloaded_weights(module: nn.Module) -> nn.Module:

@@ -18,6 +18,7 @@ _CONTAINERS = list, tuple, dict
 _FEW = 4096  # objects in one list or dict, which are looked into whatever they are
 _ITERATION = "__iter__", "__next__"
 _MOST_SETTINGS = 256
+_STREAM = "stream"
 
 
 class Holders:
@@ -29,6 +30,9 @@ class Holders:
     def __init__(self, loader: Any) -> None:
         self._dataset = loader.dataset
         self._outer = {"sampler": loaders.sampler_of(loader), "batcher": loaders.batcher_of(loader)}
+        stream = loaders.dataset_of(loader) if loaders.is_stream(loader) else None
+        is_own = hasattr(stream, "__dict__") and not hasattr(stream, "state_dict")
+        self._stream = {_STREAM: stream} if is_own else {}
         self._own: set[int] = set()  # the first values that nothing else held
         # A holder keeps its first name, wherever it moves in its list.
         self._first: dict[int, tuple[str, Any]] = {}
@@ -52,10 +56,12 @@ class Holders:
                     if id(one) not in seen and self._is_holder(one):
                         seen.add(id(one))
                         found.append(self._first.get(id(one), (f"{name}.{key}{place}", one)))
-        return dict(found)
+        return dict(found) | self._stream
 
     def is_state(self, name: str, value: Any, is_first: bool) -> bool:
         """Of an attribute of that holder. `is_first` says that it is the value that it had then."""
+        if name == _STREAM:  # it may count its passes, and the rest is its data
+            return type(value) in (int, float)
         # Such generators are restored with the loader's.
         if value is self._dataset or (
             name in self._outer and isinstance(value, RandomStates.TYPES)

@@ -1,8 +1,10 @@
 """Tells whether a loader is the one whose position was saved."""
 
 import itertools
+import os
 import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch.utils import data
 from shardkeep._frameworks.data import loaders
 
 _MOST_LEAVES = 4096
+MOST_DIGESTED = 4096  # elements of each tensor, of a batch that is looked at in every step
 
 
 def identify(loader: Any) -> dict[str, Any]:
@@ -23,7 +26,7 @@ def identify(loader: Any) -> dict[str, Any]:
         "dataset": type(dataset).__name__,
         "is_in_order": sampler is None or isinstance(sampler, data.SequentialSampler),
         "ends": [digests_of(_plain_item(dataset, at)) for at in (0, -1)],
-        "tables": _digests_of_tables(dataset),
+        "tables": _digests_of_tables(dataset, loaders.length_of(loader)),
         "indices": _outline(sampler.indices)
         if isinstance(sampler, data.SubsetRandomSampler)
         else [],
@@ -65,6 +68,10 @@ def begins_alike(stored: list[int] | None, live: list[int]) -> bool:
     return any(_of_all_ranks(not stored or bool(set(stored) & set(live))))
 
 
+def holds_on_all_ranks(own: bool) -> bool:
+    return all(_of_all_ranks(own))
+
+
 def _of_all_ranks(own: bool) -> list[bool]:
     verdicts = [own]
     if dist.is_initialized():
@@ -86,12 +93,23 @@ def _leaves_in(value: Any, depth: int = 4) -> Iterator[Any]:
             yield from _leaves_in(item, depth - 1)
 
 
-def _digests_of_tables(dataset: Any) -> list[int]:
-    """Of the ends of each tensor or array that a dataset of the script's own class holds."""
-    held = getattr(dataset, "__dict__", {}).values()
-    tables = (one for one in held if type(one) in (torch.Tensor, np.ndarray) and one.ndim)
-    ends = (digests_of([_plain_item(one, at) for at in (0, -1)]) for one in tables)
-    return [zlib.crc32(repr(digests).encode()) for digests in ends if digests]
+def _digests_of_tables(dataset: Any, samples: int | None) -> list[int]:
+    """Of the ends of each tensor, array, frame or list of samples in a dataset of the script's."""
+    ends = []
+    for held in getattr(dataset, "__dict__", {}).values():
+        if type(held) in (torch.Tensor, np.ndarray) and held.ndim:
+            ends.append([_plain_item(held, at) for at in (0, -1)])
+        elif type(held) in (list, tuple) and len(held) == samples and samples:
+            ends.append([_portable(held[at]) for at in (0, -1)])
+        elif type(held).__name__ == "DataFrame" and hasattr(held, "iloc") and len(held):
+            ends.append([_portable(held.iloc[at].tolist()) for at in (0, -1)])
+    return [zlib.crc32(repr(digests).encode()) for digests in map(digests_of, ends) if digests]
+
+
+def _portable(sample: Any) -> list[Any]:
+    """Its files may be in another folder on the next machine."""
+    leaves = _leaves_in(sample)
+    return [os.path.basename(one) if isinstance(one, str | PurePath) else one for one in leaves]
 
 
 def _plain_item(dataset: Any, at: int) -> Any:

@@ -1,9 +1,6 @@
 """What lies within one of Accelerate's data loaders."""
 
 import contextlib
-import functools
-import random
-import types
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -11,11 +8,10 @@ import torch
 from accelerate import data_loader
 from torch.utils import data
 
+from shardkeep._frameworks.data import generators
 from shardkeep.extend import RandomStates
 
 PREPARED = data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher
-_WRAPPED_AS = "dataset", "data_collator", "collator", "transform", "__self__", "func"
-_MOST_DEPTH = 6
 
 
 def is_stream(loader: Any) -> bool:
@@ -67,7 +63,10 @@ def sampler_of(loader: Any) -> Any:
 
 def dataset_of(loader: Any) -> Any:
     """The script's own."""
-    dataset = loader.dataset
+    return within_shard(loader.dataset)
+
+
+def within_shard(dataset: Any) -> Any:
     return dataset.dataset if isinstance(dataset, data_loader.IterableDatasetShard) else dataset
 
 
@@ -107,51 +106,13 @@ def generators_of(loader: Any) -> RandomStates:
     found = {key: getattr(holder, "generator", None) for key, holder in holders.items()}
     found["shared"] = getattr(loader, "synchronized_generator", None)
     found = {key: one for key, one in found.items() if isinstance(one, torch.Generator)}
+    return RandomStates(found | generators.find_within(parts_of(loader)))
+
+
+def parts_of(loader: Any) -> dict[str, Any]:
+    """Those that may have generators of the script's own."""
     own = {"sampler": sampler_of(loader), "batcher": batcher_of(loader)}
-    own |= {"dataset": loader.dataset, "collator": loader.collate_fn}
-    return RandomStates(found | generators_within(own))
-
-
-def generators_within(holders: dict[str, Any]) -> dict[str, Any]:
-    """Among their attributes, and those of what they wrap."""
-    return {
-        f"{path}.{key}": one
-        for path, holder in _with_wrapped(holders)
-        for key, one in _attributes_of(holder).items()
-        if isinstance(one, RandomStates.TYPES) and not isinstance(one, random.SystemRandom)
-    }
-
-
-def make_collators_generators(collator: Any, states: dict[str, Any]) -> None:
-    """transformers' collators make theirs at their first call."""
-    for path, holder in _with_wrapped({"collator": collator}):
-        if hasattr(holder, "create_rng") and isinstance(
-            states.get(f"{path}.generator"), torch.Tensor
-        ):
-            holder.create_rng("pt")
-
-
-def _with_wrapped(holders: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
-    for path, holder in holders.items() if depth < _MOST_DEPTH else ():
-        attributes = _attributes_of(holder)
-        yield path, holder
-        inner = {f"{path}.{key}": attributes[key] for key in _WRAPPED_AS if key in attributes}
-        yield from _with_wrapped(inner, depth + 1)
-
-
-def _attributes_of(holder: Any) -> dict[str, Any]:
-    """For a function, what it was bound to."""
-    if isinstance(holder, types.MethodType):
-        return {"__self__": holder.__self__}
-    if isinstance(holder, functools.partial):
-        given = {str(place): one for place, one in enumerate(holder.args)}
-        return given | holder.keywords | {"func": holder.func}
-    if isinstance(holder, types.FunctionType):
-        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
-        found = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-        shared = holder.__globals__
-        return found | {name: shared[name] for name in holder.__code__.co_names if name in shared}
-    return getattr(holder, "__dict__", {})
+    return own | {"dataset": loader.dataset, "collator": loader.collate_fn}
 
 
 @contextlib.contextmanager

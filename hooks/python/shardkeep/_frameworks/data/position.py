@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from shardkeep._compat.patching import patch
-from shardkeep._frameworks.data import identity, loaders, replay, ulysses, workers
+from shardkeep._frameworks.data import identity, loaders, padding, replay, ulysses, workers
 from shardkeep._frameworks.data.feedback import Feedback
 from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
 from shardkeep._frameworks.data.samplers import SamplerState
@@ -250,7 +250,8 @@ class Position:
         samples = state["start"].get("offset", 0) + state["batches"] * state["batch_size"]
         unit = self._loop.accumulation()
         steps, offset = divmod(samples, size * unit)
-        start = {k: v for k, v in state["start"].items() if k not in ("first", "extra", "end")}
+        of_old_size = "first", "extra", "end", padding.KEY
+        start = {k: v for k, v in state["start"].items() if k not in of_old_size}
         start["offset"] = offset if replay.can_start_within_a_batch(self.loader) else 0
         changes = {
             "batches": steps * unit,

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import logging
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -11,17 +12,18 @@ import torch
 from accelerate import data_loader
 from torch.utils import data
 
-from shardkeep._frameworks.data import identity, loaders, workers
+from shardkeep._frameworks.data import generators, identity, loaders, padding, workers
 from shardkeep.extend import RandomStates
 
 logger = logging.getLogger("shardkeep")
 
 State = dict[str, Any]
+FeedBack = Callable[[State | None], None]
 Iterate = Callable[[Any], Generator[Any, None, None]]
 
 _process = RandomStates(RandomStates.GLOBAL)
 END = object()
-# A stream with a shuffle buffer is read again for an exact resume, unless that would take too long.
+# A stream whose state lacks something is read again, unless that would take too long.
 _MOST_REREAD_BATCHES = 10_000
 
 
@@ -33,7 +35,7 @@ def read_streams(loader: Any) -> State:
 
 
 def set_generators(loader: Any, states: State) -> None:
-    loaders.make_collators_generators(loader.collate_fn, states)
+    generators.make_missing(loaders.parts_of(loader), states)
     loaders.generators_of(loader).load_state_dict(states)
 
 
@@ -64,6 +66,7 @@ class Pass:
         self._fetched = 0  # or passed over
         self._reloaded = workers.count_reloaded(loader)
         self._is_replay = False
+        self._last_digests: list[int] | None = None  # of what a stream with no workers gave last
         self._keeps_own_place = loaders.keeps_own_place(loader)
         # torchdata's latest states, each with the batches that the loader had read by then.
         self._own_places: list[tuple[int, State]] = []
@@ -85,10 +88,13 @@ class Pass:
 
     @property
     def resumption(self) -> State:
-        """What a stream's workers need beside `own_place`."""
+        """What a stream needs beside `own_place`, and what shows that it has gone on as before."""
         own = self.own_place
-        is_needed = own and own[0] and loaders.is_stream(self.loader)
-        return self._workers.resumption(own[0]) if own and is_needed and self._workers else {}
+        if not (own and own[0] and loaders.is_stream(self.loader)):
+            return {}
+        return (
+            self._workers.resumption(own[0]) if self._workers else {"digests": self._last_digests}
+        )
 
     def fetch(self) -> Any:
         """END after the last batch."""
@@ -104,8 +110,10 @@ class Pass:
                 self.start["first"] = [one for one in self.start["first"] if one not in usual]
         else:
             self._batches = self._iterate(loader)
-            with self._starting():
+            with self._starting(), padding.from_first_batch(loader, self.start, self._is_replay):
                 batch = next(self._batches, END)
+            if self._keeps_own_place and loaders.is_stream(loader) and not loader.num_workers:
+                self._watch_reads()
             if loaders.is_stream(loader) and not (loader.skip_batches or self._fetched):
                 self.start.setdefault("first", identity.digests_of(batch))
         self._fetched += 1
@@ -120,16 +128,43 @@ class Pass:
             self._batches.close()
             self.loader.end()
 
-    def replay(self, state: State, batches: int, feed_back: Callable[[State | None], None]) -> bool:
+    def replay(self, state: State, batches: int, feed_back: FeedBack) -> bool:
         """Draws the saved order, and goes on after that many batches.
 
         It loads the last few again, for what they fetch ahead. False for another stream.
         """
+        own, dataset = self._choose_own_place(state, batches), self.loader.dataset
+        is_checked = own and own[0] and state.get("resumption") and _is_exact(state, batches)
+        if not is_checked or loaders.has_shuffle_buffer(self.loader):
+            return self._replay_from(own, state, batches, feed_back)
+        # A state may lack what the stream has drawn at random, which reading it again draws too.
+        fresh = copy.deepcopy(dataset.state_dict())
+        if not self._replay_from(own, state, batches, feed_back):
+            return False
+        if self._goes_on_as_in(state["resumption"]):
+            return True
+        for place in (None, own) if batches <= _MOST_REREAD_BATCHES else ():
+            self.close()
+            self._batches = self._workers = None
+            dataset.load_state_dict(copy.deepcopy(fresh))
+            is_alike = self._replay_from(place, state, batches, feed_back)
+            if is_alike and self._goes_on_as_in(state["resumption"]):
+                return True
+        logger.warning(
+            "an iterable dataset goes on from its own state after batch %d, but with other "
+            "batches than it gave before. Its state lacks something, such as samples that it "
+            "chose at random; put that in its state_dict()",
+            batches,
+        )
+        return True
+
+    def _replay_from(
+        self, own: tuple[int, State] | None, state: State, batches: int, feed_back: FeedBack
+    ) -> bool:
         loader, now = self.loader, read_streams(self.loader)
         stored, self._is_replay = state["start"], True
-        is_exact = batches == state["batches"] and state["before_fetch"] is not None
+        is_exact = _is_exact(state, batches)
         self._earlier = stored.get("workers", [])
-        own = self._choose_own_place(state, batches)
         unloaded = self._choose_unloaded(state, batches, is_exact)
         # The workers' streams are known only from two batches back.
         if own and state.get("workers") and is_exact and own[0] != unloaded:
@@ -161,8 +196,6 @@ class Pass:
                     return False
             if not batches:
                 self._held = [self.fetch()]
-        if is_exact and self._resumption:
-            self._check_resumption(batches)
         _process.load_state_dict(now["process"])
         feed_back(state.get("feedback"))
         if is_exact:
@@ -196,21 +229,24 @@ class Pass:
             self._earlier = self._persistent.streams
             self.start |= {"is_early": True, "workers": self._earlier}
 
-    def _check_resumption(self, batches: int) -> None:
-        loader = self.loader
-        is_idle = loaders.dispatches(loader) and loader.state.process_index > 0
-        is_told = loaders.has_shuffle_buffer(loader)
-        if (
-            not (is_idle or is_told)
-            and self.resumption.get("digests") != self._resumption["digests"]
-        ):
-            logger.warning(
-                "an iterable dataset goes on from its own state after batch %d, but with other "
-                "batches than it gave before. Its state lacks something, such as samples that it "
-                "chose at random. Without use_stateful_dataloader it is read again up to there, "
-                "and resumes exactly",
-                batches,
-            )
+    def _goes_on_as_in(self, saved: State) -> bool:
+        """All ranks."""
+        is_idle = loaders.dispatches(self.loader) and self.loader.state.process_index > 0
+        return identity.holds_on_all_ranks(
+            is_idle or self.resumption.get("digests") == saved["digests"]
+        )
+
+    def _watch_reads(self) -> None:
+        """Accelerate holds the batch that was read last, which is the next to be trained on."""
+        fetcher = self.loader.base_dataloader._iterator._dataset_fetcher
+        collate, own = fetcher.collate_fn, weakref.proxy(self)
+
+        def watched(samples: Any) -> Any:
+            batch = collate(samples)
+            own._last_digests = identity.digests_of(batch, identity.MOST_DIGESTED)
+            return batch
+
+        fetcher.collate_fn = watched
 
     def _note_own_place(self, batches: int) -> None:
         if self._keeps_own_place and self.loader.use_stateful_dataloader:
@@ -256,6 +292,10 @@ class Pass:
         # Its workers have their seeds and their first indices already.
         self.start |= {"process": early.process, "first_order": early.order}
         self.start["generators"] |= early.generators
+
+
+def _is_exact(state: State, batches: int) -> bool:
+    return bool(batches == state["batches"] and state["before_fetch"] is not None)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ The reports lie in shared memory, so that the batches stay as the script made th
 """
 
 import functools
+import logging
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,12 +14,15 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardkeep._compat.patching import patch
-from shardkeep._frameworks.data import identity, loaders
+from shardkeep._frameworks.data import generators, identity, loaders
 from shardkeep.extend import RandomStates
 
+logger = logging.getLogger("shardkeep")
+
 State = dict[str, Any]
-_ROOM = 64 * 1024  # for the pickle that goes from a worker to its own parent
-_DIGESTED = 4096  # elements of each tensor
+# For the pickle that goes from a worker to its own parent: for each generator, and for the rest.
+_ROOM_FOR_ONE, _ROOM = 6 * 1024, 64 * 1024
+_COUNTERS = "counters"
 
 
 class Report(NamedTuple):
@@ -31,18 +35,29 @@ class Report(NamedTuple):
 class Slots:
     """A ring for each worker, and two more slots for the last reports of two passes."""
 
-    def __init__(self, workers: int, prefetched: int, draws: int, is_stream: bool) -> None:
+    def __init__(
+        self, workers: int, prefetched: int, draws: int, dataset: Any, collate: Any
+    ) -> None:
+        is_stream = isinstance(dataset, IterableDataset)
+        self._room = _ROOM + _ROOM_FOR_ONE * len(generators.find_within(_parts(dataset, collate)))
+        self._has_warned = False
         # Accelerate fetches one batch ahead of the script, and the workers some ahead of that.
         # A stream's last worker gets the tasks of those that have ended.
         self._depth = prefetched * (workers if is_stream else 1) + 2 * draws + 2
         shape = workers, self._depth + 2
-        self._records = torch.zeros(*shape, _ROOM, dtype=torch.uint8).share_memory_()
+        self._records = torch.zeros(*shape, self._room, dtype=torch.uint8).share_memory_()
         self._stamps = torch.full((*shape, 2), -1).share_memory_()
 
     def write(self, passes: int, turn: int, report: Report) -> None:
         record = pickle.dumps(report)
-        if len(record) > _ROOM:
+        if len(record) > self._room:
             record = pickle.dumps(report._replace(streams={}, digests=[]))
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "a dataloader's worker has made more random generators than a checkpoint has "
+                    "room for, so a resume will not be exact. Make them with the dataset"
+                )
         for one in (turn, None):
             room, stamp, wanted = self._slot(report.worker, passes, one)
             stamp[:] = -1
@@ -70,6 +85,7 @@ class Reporter:
     after_first_fetch: list[State] = field(default_factory=list)
     passes: int = -1
     turn: int = 0
+    first_numbers: State = field(default_factory=dict)  # of the dataset's attributes
 
     def __call__(self, worker: int) -> None:
         if self.script_init:
@@ -83,6 +99,8 @@ class Reporter:
         if dataset is not info.dataset:  # of a loader within the dataset
             return original(kind, dataset, batches, collate, *rest)
         self.passes, self.turn = self.passes + 1, 0
+        if not self.passes:
+            self.first_numbers = _numbers_of(dataset)
         if self.at_start and not self.passes:
             _restore(dataset, collate, self.at_start[info.id])
         fetcher = original(kind, dataset, batches, collate, *rest)
@@ -107,15 +125,30 @@ class Reporter:
         streams = _streams(dataset, collate).state_dict()
         # A tensor would be pickled with torch.save, which is slow.
         plain = {k: v.numpy() if isinstance(v, torch.Tensor) else v for k, v in streams.items()}
+        numbers = _numbers_of(dataset).items()
+        if counters := {k: one for k, one in numbers if self.first_numbers.get(k) != one}:
+            plain[_COUNTERS] = counters
         has_state = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
-        digests = identity.digests_of(batch, _DIGESTED) if has_state else []
+        digests = identity.digests_of(batch, identity.MOST_DIGESTED) if has_state else []
         self.slots.write(self.passes, self.turn, Report(info.id, plain, digests, is_end))
         self.turn += 1
 
 
+def _parts(dataset: Any, collate: Any) -> dict[str, Any]:
+    return {"dataset": dataset, "collator": collate}
+
+
 def _streams(dataset: Any, collate: Any) -> RandomStates:
-    own = loaders.generators_within({"dataset": dataset, "collator": collate})
-    return RandomStates(RandomStates.GLOBAL | own)
+    return RandomStates(RandomStates.GLOBAL | generators.find_within(_parts(dataset, collate)))
+
+
+def _numbers_of(dataset: Any) -> State:
+    """Such as a stream's count of its passes. One with a state of its own has them there."""
+    own = loaders.within_shard(dataset)
+    is_counted = isinstance(own, IterableDataset) and not hasattr(own, "state_dict")
+    return (
+        {k: one for k, one in vars(own).items() if type(one) in (int, float)} if is_counted else {}
+    )
 
 
 def _restore(dataset: Any, collate: Any, plain: State) -> None:
@@ -123,5 +156,7 @@ def _restore(dataset: Any, collate: Any, plain: State) -> None:
         key: torch.from_numpy(one.copy()) if hasattr(one, "dtype") else one
         for key, one in plain.items()
     }
-    loaders.make_collators_generators(collate, streams)
+    if counters := streams.pop(_COUNTERS, None):
+        vars(loaders.within_shard(dataset)).update(counters)
+    generators.make_missing(_parts(dataset, collate), streams)
     _streams(dataset, collate).load_state_dict(streams)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
 
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks.data import loaders
@@ -61,7 +60,7 @@ def _around_new_loader(
         return original(loader, dataset, *args, **options)  # type: ignore[no-any-return]
     draws = dist.get_world_size() if dist.is_initialized() else 1
     prefetched, script_init = options.get("prefetch_factor") or 2, options.get("worker_init_fn")
-    slots = Slots(options["num_workers"], prefetched, draws, isinstance(dataset, IterableDataset))
+    slots = Slots(options["num_workers"], prefetched, draws, dataset, options.get("collate_fn"))
     sampler = options.get("batch_sampler") or options.get("sampler")
     while inner := getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None):
         sampler = inner
@@ -117,7 +116,7 @@ class WorkerStreams:
             earlier = _rotated(earlier, first)
         self._carried = earlier or [{}] * count  # by worker, from before this pass
         early = early_start_of(loader)
-        shape = count, loader.prefetch_factor, self._draws, loaders.is_stream(loader)
+        shape = count, loader.prefetch_factor, self._draws, loader.dataset, loader.collate_fn
         self._slots = early.slots if early else Slots(*shape)
         self._passes = 0
         self._begin_pass(skipped, first)
