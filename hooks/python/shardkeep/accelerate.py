@@ -61,6 +61,8 @@ class Accelerator(accelerate.Accelerator):
         super().__init__(*args, **kwargs)
         if self.distributed_type == "DEEPSPEED":
             script_repairs.honour_zero3_init_flag()
+        if self.num_processes > 1 and self.project_dir:
+            script_repairs.let_all_ranks_remove_in(Path(self.project_dir))
 
     @functools.cached_property
     def _prepared(self) -> Prepared:
@@ -218,6 +220,8 @@ class Accelerator(accelerate.Accelerator):
         if source is None and self.project_configuration.automatic_checkpoint_naming:
             source = self._automatic_folder()
             folder = folders.highest(source)
+        if folder is not None and (imported := folders.find_import(folder, self)):
+            source = folder = imported
         if folder is not None and folders.is_stock(folder):
             with folders.loading_stock(folder, self):
                 super().load_state(os.fspath(folder), load_kwargs, **load_model_func_kwargs)
@@ -448,7 +452,7 @@ class Accelerator(accelerate.Accelerator):
     def _note_checkpoint(self, folder: Path, least: int) -> None:
         """After a save or a load. `least` is for the next automatic number."""
         if self.num_processes > 1:
-            script_repairs.let_all_ranks_remove(folder)
+            script_repairs.let_all_ranks_remove_in(folder.parent)
         project = self.project_configuration
         number = folders.number_of(folder) if project.automatic_checkpoint_naming else None
         project.iteration = least if number is None else max(least, number + 1)

@@ -73,16 +73,36 @@ def taking_urls_for_folders() -> Iterator[None]:
         os.path.isdir = is_folder
 
 
+def find_import(folder: Path, accelerator: Any) -> Path | None:
+    """That of another engine's stock folder. diffusers' scripts can name no other folder."""
+    manifest = _place_for_import(folder) / _MANIFEST
+    if not manifest.exists() or not is_stock(folder):
+        return None
+    is_current = all(one.stat().st_mtime <= manifest.stat().st_mtime for one in folder.iterdir())
+    saved, here = _engines_of(folder, accelerator)
+    return manifest.parent if is_current and saved != here else None
+
+
+def _place_for_import(folder: Path) -> Path:
+    return folder.parent / "imported" / folder.name
+
+
+def _engines_of(folder: StrPath, accelerator: Any) -> tuple[str, str]:
+    """That which saved it, and this job's."""
+    here = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP"}.get(accelerator.distributed_type, _PLAIN)
+    found = (name for name, signs in _ENGINE_SIGNS.items() if _has_any(folder, signs))
+    return next(found, here), here
+
+
 @contextlib.contextmanager
 def loading_stock(folder: StrPath, accelerator: Any) -> Iterator[None]:
     """Around stock code, which on another engine fails obscurely, or drops the optimizer."""
     source = Path(folder)
-    target = source.parent / "imported" / source.name
+    target = _place_for_import(source)
     command = shlex.join(["shardkeep", "import", str(source), str(target)])
     advice = f"Convert it, and resume from {target}: {command}"
-    saved = next((name for name, signs in _ENGINE_SIGNS.items() if _has_any(folder, signs)), None)
-    here = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP"}.get(accelerator.distributed_type, _PLAIN)
-    if saved not in (None, here):
+    saved, here = _engines_of(folder, accelerator)
+    if saved != here:
         raise MismatchError(
             f"{source} was saved without Shardkeep under {saved}, and this job runs {here}. "
             + advice

@@ -46,12 +46,12 @@ def _patch_transformers() -> None:
         setattr(PreTrainedModel, name, classmethod(wrapper))
 
 
-def let_all_ranks_remove(checkpoint: Path) -> None:
-    """From now on shutil.rmtree() of a checkpoint beside this one ignores files that are gone.
+def let_all_ranks_remove_in(run: Path) -> None:
+    """From now on shutil.rmtree() of a checkpoint there ignores files that are gone.
 
     Those scripts remove the oldest on every rank. Ranks that meet in it fail on each other's work.
     """
-    _runs.add(checkpoint.parent.resolve())
+    _runs.add(run.resolve())
     _patch_rmtree()
 
 

@@ -142,7 +142,9 @@ def read_accelerate(path: Path, reading: Reading) -> Contents:
 
     ranks = folder.take_all("random_states_*.pkl")
     if ranks:
-        counters = {"step": reading.load(ranks[0]).get("step", 0), "ranks": len(ranks)}
+        # One file tells nothing, since many scripts save on the main process alone.
+        count = len(ranks) if len(ranks) > 1 else None
+        counters = {"step": reading.load(ranks[0]).get("step", 0), "ranks": count}
         folder.contents.objects["@accelerator"] = Other(counters)
     else:
         reading.warn(
