@@ -18,10 +18,6 @@ struct WantedTensor {
   bool may_be_left_out = false;  // if another key has its tensor
 };
 
-std::string export_value_name(const std::string& object) {
-  return fmt::format("{}/{}", object, kExportKey);
-}
-
 // Those whose keys start with the prefix, without it.
 std::vector<WantedTensor> all_tensors_of(const Index& index, const std::string& object,
                                          const std::string& prefix = "") {
@@ -159,6 +155,10 @@ ExportPlan plan_plain_export(const Index& index, const std::string& object, cons
   ExportPlan plan(1);
   fill_folder(plan[0], std::move(wanted), index, object);
   return plan;
+}
+
+std::string export_value_name(const std::string& object) {
+  return fmt::format("{}/{}", object, kExportKey);
 }
 
 ExportPlan plan_export(const Index& index, const std::string& object,

@@ -16,6 +16,7 @@ namespace shardkeep {
 // The key of the value by which an object says how its library lays it out.
 // docs/reference/format.md has its members.
 inline constexpr std::string_view kExportKey = "@export";
+std::string export_value_name(const std::string& object);
 
 struct ExportedTensor {
   TensorInfo info;    // named by its key in the file

@@ -1,11 +1,14 @@
 // `shardkeep export`.
 #include <algorithm>
 
+#include "bucket/mounted_bucket.h"
 #include "cli/commands/commands.h"
 #include "cli/sources/source.h"
 #include "cli/sources/tokenizer_files.h"
 #include "cli/terminal/output.h"
 #include "cli/terminal/progress.h"
+#include "format/file_check.h"
+#include "io/file_copy.h"
 #include "numbers/cast.h"
 #include "state/patterns.h"
 #include "state/precision.h"
@@ -13,6 +16,8 @@
 
 namespace shardkeep {
 namespace {
+
+constexpr std::string_view kPipelineAdapters = "pytorch_lora_weights.safetensors";
 
 // Where the key's values start, the last first: a model's parts may each have one. In the text,
 // since Python writes configs that are no JSON, with Infinity.
@@ -142,6 +147,62 @@ Names copy_tensors(Source& source, const ExportPlan& plan, Export& output) {
   return overflowed;
 }
 
+Names find_other_models(const Manifest& manifest, const std::string& object) {
+  Names others;
+  for (const ObjectInfo& one : manifest.objects) {
+    const bool is_model = one.kind == SK_KIND_MODEL && !one.name.starts_with('@');
+    if (is_model && one.name != object) others.push_back(one.name);
+  }
+  return others;
+}
+
+// What the saving job knew that this export cannot do as the model's own code would.
+void warn_of_caveat(const Index& index, const std::string& object, Names& warnings) {
+  const auto value = std::ranges::find(index.values, export_value_name(object), &Value::name);
+  const Json layout = value != index.values.end() ? parse_value(*value) : Json::object();
+  if (layout.contains("caveat")) warnings.push_back(layout.at("caveat"));
+}
+
+// The hook of diffusers' scripts joins the adapters of several models, under a pipeline's names.
+// An import has nothing else.
+const Attachment* find_joined_adapters(const Source& source, const std::string& object,
+                                       const Invocation& invocation) {
+  const Manifest& manifest = *source.manifest();
+  const auto file = std::ranges::find(manifest.attached, kPipelineAdapters, &Attachment::path);
+  const bool has_options = invocation.object || invocation.dtype || !invocation.keys.empty() ||
+                           !invocation.submodule.empty();
+  if (has_options || file == manifest.attached.end() || !file->is_regular()) return nullptr;
+  const bool has_layout =
+      std::ranges::count(source.index().values, export_value_name(object), &Value::name) > 0;
+  return has_layout && find_other_models(manifest, object).empty() ? nullptr : &*file;
+}
+
+int copy_joined_adapters(const Source& source, const Attachment& file, const Path& out, bool json) {
+  const Checkpoint& checkpoint = *source.checkpoint();
+  const ExpectedFile expected{checkpoint.place_of(file), file.bytes, file.checksum};
+  if (const auto damage = find_damage(checkpoint.files(), source.path(), expected)) {
+    throw Error(SK_ERROR_DAMAGED, "{}", *damage);
+  }
+  Bucket* const bucket = metered_store().bucket_at(out);
+  MountedBucket replacing(posix_file_system(), {.renames_files = true});
+  copy_content(*open_listed(checkpoint.files(), source.path(), expected.path),
+               *(bucket != nullptr ? *bucket : replacing).create(out / file.path));
+  source.check_unchanged();
+  const std::int64_t step = source.manifest()->step;
+  if (json) {
+    print_json({{"path", out.string()},
+                {"source", source.path().string()},
+                {"step", step},
+                {"files", Names{file.path}},
+                {"bytes", file.bytes},
+                {"warnings", Names()}});
+  } else {
+    print_line("exported the adapters that the hook of {} (step {}) saved to {}: {}; {}",
+               source.path().string(), step, out.string(), show_bytes(file.bytes), file.path);
+  }
+  return kExitGood;
+}
+
 }  // namespace
 
 int export_model(const Invocation& invocation) {
@@ -163,6 +224,15 @@ int export_model(const Invocation& invocation) {
   Names warnings;
   Source source(path, warnings);
   const std::string object = source.choose_object(invocation.object);
+  if (const Attachment* file = find_joined_adapters(source, object, invocation)) {
+    return copy_joined_adapters(source, *file, out, invocation.json);
+  }
+  if (const Names others = find_other_models(*source.manifest(), object);
+      !invocation.object && !others.empty()) {
+    warnings.push_back(fmt::format(
+        "the checkpoint has further models ({}); export each with --object", list_names(others)));
+  }
+  if (invocation.keys.empty()) warn_of_caveat(source.index(), object, warnings);
   ExportPlan plan = plan_for(source, object, invocation, warnings);
   std::size_t tensors = 0;
   std::uint64_t bytes = 0;

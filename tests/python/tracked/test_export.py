@@ -18,7 +18,16 @@ from torch.optim.swa_utils import AveragedModel
 
 import shardkeep
 from exports import assert_same_folder, save
-from frameworks import UNET_UNITS, Script, denoising_loss, language_loss, tiny_gpt, tiny_unet, twin
+from frameworks import (
+    UNET_UNITS,
+    Script,
+    denoising_loss,
+    language_loss,
+    make_accelerator,
+    tiny_gpt,
+    tiny_unet,
+    twin,
+)
 from native import attempt
 from ranks import BUILD, error_of, names_in, report, run
 from shardkeep.diffusers import EMAModel
@@ -300,3 +309,44 @@ def test_a_tensor_is_never_whole_in_memory():
         result = attempt(BUILD / "bin/shardkeep", *command.split(), preexec_fn=cap_memory)
         assert result.returncode == 0, result.stdout + result.stderr
     assert under("model", shardkeep.read("again"))["weight"][1, -4] == 2**25 - 4
+
+
+class WithATower(transformers.GPT2LMHeadModel):
+    def save_pretrained(self, folder):
+        kept = {key: one for key, one in self.state_dict().items() if "tower" not in key}
+        super().save_pretrained(folder, state_dict=kept)
+
+
+def test_a_job_runs_a_models_own_save_pretrained_and_the_command_says_that_it_cannot():
+    model = WithATower(tiny_gpt(tied=False).config)
+    model.tower = nn.Linear(2, 2)
+    model.save_pretrained("own")
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=model)
+        keeper.save()
+        keeper.export("model", "live")
+    assert_same_folder("live", "own")
+    (warning,) = report("export", "checkpoints", "out")["warnings"]
+    assert "WithATower has a save_pretrained() of its own" in warning
+
+
+@pytest.mark.parametrize("has_hook", [True, False])
+def test_no_second_model_is_left_out_without_a_word(has_hook):
+    name, joined = "pytorch_lora_weights.safetensors", {"text_encoder.lora": torch.ones(2)}
+
+    def script(_):
+        accelerator = make_accelerator("local")
+        accelerator.prepare(tiny_gpt(), tiny_gpt())
+        if has_hook:
+            accelerator.register_save_state_pre_hook(
+                lambda *args: save_file(joined, f"{args[2]}/{name}")
+            )
+        accelerator.save_state("saved")
+
+    run(1, script)
+    warnings = report("export", "saved", "out")["warnings"]
+    assert ["further models (model_1)" in one for one in warnings] == [True] * (not has_hook)
+    if has_hook:
+        assert names_in("out") == [name]
+        assert_same(load_file(f"out/{name}"), joined)
+    assert report("export", "saved", "one", "--object", "model")["warnings"] == []

@@ -39,7 +39,8 @@ class Layout:
     object: str
     folders: list[Folder] = field(default_factory=list)
     refusal: str = ""
-    needs_whole_weights: bool = False  # is why it is refused
+    needs_whole_weights: bool = False  # is why it is refused, or has a caveat
+    caveat: str = ""  # for an export from a checkpoint
     adapted: dict[str, Any] = field(default_factory=dict)  # what --merge-adapter needs
     submodules: dict[str, "Layout"] = field(default_factory=dict)
     # These give the tensors that are stored only for an export.
@@ -85,6 +86,7 @@ class Layout:
     def _encode(self) -> dict[str, Any]:
         members = {
             "refusal": self.refusal,
+            "caveat": self.caveat,
             "folders": [
                 {key: value for key, value in vars(one).items() if value or key == "configs"}
                 for one in ([] if self.refusal else self.folders)

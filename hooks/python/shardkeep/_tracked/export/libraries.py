@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import sys
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
 from shardkeep._core.subclasses import is_subclass, unwrapped
+from shardkeep._engines import wrappers
 from shardkeep._tracked.export import adapters, configs
 from shardkeep._tracked.export.layout import Folder, Layout
 from shardkeep._tracked.export.saving_code import NeedsWholeWeightsError, SavingCode
@@ -19,6 +21,7 @@ from shardkeep._tracked.models.extras import is_any_custom
 from shardkeep._tracked.models.structure import ModelStructure
 
 _AVERAGED_PREFIX = "module."
+_LIBRARIES = "transformers", "diffusers", "peft", "huggingface_hub"
 
 
 class LayoutFinder:
@@ -71,6 +74,12 @@ class LayoutFinder:
         except Exception as error:  # the libraries' own code, which must not fail a save
             layout.refusal = str(error) or repr(error)
             layout.needs_whole_weights = isinstance(error, NeedsWholeWeightsError)
+        if _has_own_saving(model) and not structure.is_split:
+            layout.needs_whole_weights = True
+            layout.caveat = (
+                f"{wrappers.bare_class(model).__name__} has a save_pretrained() of its own, whose "
+                "files may differ from these. keeper.export() in the job runs that code"
+            )
         return layout
 
     def _find_folder(
@@ -155,6 +164,17 @@ def _as_transformers_saves(model: Any, tied: list[str]) -> dict[str, Any]:
     return loading.revert_weight_conversion(model, state) if loading else state
 
 
+def _has_own_saving(model: nn.Module) -> bool:
+    home = next((kind for kind in type(model).__mro__ if "save_pretrained" in vars(kind)), None)
+    if home is None or home.__module__.partition(".")[0] in _LIBRARIES:
+        return False
+    parameters = [*inspect.signature(vars(home)["save_pretrained"]).parameters.values()]
+    further = (
+        one for one in parameters[2:] if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    )
+    return len(parameters) > 1 and all(one.default is not one.empty for one in further)
+
+
 def _find_parts(structure: ModelStructure) -> list[str]:
     """The prefixes of the modules that a library could save by themselves."""
     parts: list[str] = []
@@ -169,6 +189,7 @@ def _find_parts(structure: ModelStructure) -> list[str]:
             or configs.library_of(module)
             or configs.has_hub_mixin(module)
             or (prefix in ("", _AVERAGED_PREFIX) and configs.writer_of(module))
+            or (not prefix and _has_own_saving(module))
         ):
             parts.append(prefix)
     return parts
