@@ -11,19 +11,25 @@ namespace {
 
 std::string prefix_of(const Url& url) { return url.key.empty() ? "" : url.key + '/'; }
 
-// Some servers ignore conditions, and some refuse them.
+bool obeys_conditions(Connection& connection, const std::string& key, const std::string& first) {
+  if (connection.write(key, "2", "")) return false;
+  // The write may have been made, and its answer lost.
+  connection.write(key, "3", first.c_str());
+  const std::optional<FileStatus> now = connection.look_up(key);
+  return now && now->version != first && !connection.write(key, "4", first.c_str());
+}
+
+// Some servers ignore conditions, and some refuse them, but then every time.
 bool try_conditions(Connection& connection, const std::string& key) {
-  const std::string first = connection.write(key, "1").value();
-  try {
-    if (connection.write(key, "2", "")) return false;
-    // The write may have been made, and its answer lost.
-    connection.write(key, "3", first.c_str());
-    const std::optional<FileStatus> now = connection.look_up(key);
-    return now && now->version != first && !connection.write(key, "4", first.c_str());
-  } catch (const Error&) {
-    connection.write(key, "5");  // or else the fault was not with the condition
-    return false;
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    const std::string first = connection.write(key, "1").value();
+    try {
+      return obeys_conditions(connection, key, first);
+    } catch (const Error&) {
+      connection.look_up(key);  // or else the fault was not with the condition
+    }
   }
+  return false;
 }
 
 }  // namespace
@@ -55,8 +61,11 @@ bool UrlFiles::honours_conditions(const Path& directory) {
   lock.unlock();
   const std::string key = fmt::format("{}{}{}{}", prefix_of(url), kScratchPrefix,
                                       random_token(kIdDigits), kDoomedSuffix);
-  const bool honours = try_conditions(connect(url), key);
-  connect(url).remove(key);
+  bool honours = false;
+  FirstFailure failure;
+  failure.attempt([&] { honours = try_conditions(connect(url), key); });
+  failure.attempt([&] { connect(url).remove(key); });
+  failure.raise();
   lock.lock();
   return conditional_[url.origin()] = honours;
 }
@@ -80,13 +89,14 @@ std::optional<FileStatus> UrlFiles::status(const Path& path) {
   return directory ? directory : connection.look_up(url.key);
 }
 
-std::vector<std::string> UrlFiles::list(const Path& directory) {
+std::vector<std::string> UrlFiles::list_names(const Path& directory, bool with_files) {
   const Url url(directory);
   const std::string prefix = prefix_of(url);
   std::set<std::string> names;
   for (const auto& [key, status] : connect(url).list(prefix, false)) {
     const std::string rest = key.substr(prefix.size());
-    names.insert(rest.substr(0, rest.find('/')));
+    const std::size_t slash = rest.find('/');
+    if (with_files || slash != std::string::npos) names.insert(rest.substr(0, slash));
   }
   // Consoles make an empty object for a folder, and no path can spell the other two.
   for (const char* name : {"", ".", ".."}) names.erase(name);

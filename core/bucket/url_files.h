@@ -35,7 +35,8 @@ class UrlFiles final : public Bucket {
   bool honours_conditions(const Path& directory);
 
   std::optional<FileStatus> status(const Path& path) override;
-  std::vector<std::string> list(const Path& directory) override;
+  Names list(const Path& directory) override { return list_names(directory, true); }
+  Names list_folders(const Path& directory) override { return list_names(directory, false); }
   std::unique_ptr<InputFile> open(const Path& path) override;
   std::unique_ptr<InputFile> open_known(const Path& path, const FileStatus& status) override;
   std::unique_ptr<OutputFile> create(const Path& path) override;
@@ -52,6 +53,7 @@ class UrlFiles final : public Bucket {
                                const std::optional<Record>& expected) override;
 
  private:
+  Names list_names(const Path& directory, bool with_files);
   Tree list_files(const Path& directory, bool recurses);
   const StorePlugin& plugin_for(const Url& url);
   Connection& connect(const Url& url);

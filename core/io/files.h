@@ -83,6 +83,8 @@ class Files {
   virtual std::optional<FileStatus> status(const Path& path) = 0;
   // Sorted. Empty if there is no such directory.
   virtual std::vector<std::string> list(const Path& directory) = 0;
+  // Likewise, but it may leave out plain files.
+  virtual std::vector<std::string> list_folders(const Path& directory) { return list(directory); }
 
   virtual std::unique_ptr<InputFile> open(const Path& path) = 0;
   // For one whose status is known, which spares a bucket a request.

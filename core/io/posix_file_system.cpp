@@ -96,7 +96,10 @@ class PosixInput final : public InputFile {
             static_cast<std::uint64_t>(nanoseconds(info.st_mtim))};
   }
 
-  bool outlasts_removal() const override { return file_.file_system_type() != NFS_SUPER_MAGIC; }
+  bool outlasts_removal() const override {
+    const auto type = file_.file_system_type();
+    return type != NFS_SUPER_MAGIC && type != FUSE_SUPER_MAGIC;
+  }
 
   void read(std::uint64_t offset, void* data, std::size_t bytes) override {
     for (std::size_t done = 0; done < bytes;) {

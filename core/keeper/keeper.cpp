@@ -272,7 +272,11 @@ void Keeper::close(const std::optional<std::string>& failure) {
     leave(cause.code() == SK_ERROR_INTERRUPTED ? "it was interrupted while closing" : cause.what());
     throw;
   }
-  if (job_->tier && !job_->tier->undelivered()) forget_failed_drains();
+  if (const auto newest = job_->tier ? job_->tier->newest() : std::nullopt;
+      newest && !job_->tier->undelivered()) {
+    forget_failed_drain(*newest);
+    job_->tier->retire();
+  }
   leave("");
   throw_unseen_failure(own_saves_.size());
 }

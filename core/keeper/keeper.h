@@ -116,7 +116,7 @@ class Keeper {
               const Call& first);
   void converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver);
   void drain_again_if_failed();
-  void forget_failed_drains();
+  void forget_failed_drain(const FileSet& delivered);
   RequestPointer begin_drain(const FileSet& copy, Occasion occasion);
   void warn_if_step_is_stuck(const Spec& spec, const Call& call);
   void catch_signals();

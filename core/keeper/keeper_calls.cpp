@@ -119,6 +119,8 @@ void Keeper::export_to(const Selection& selection, const Path& directory,
   const Entered entered(*this, true);
   check_tracked(selection.object);
   job_->store->check_path(directory);
+  std::optional<Hurry::Scope> interruptible;
+  if (is_url(directory)) interruptible.emplace(*hurry_);
   Spec spec{RequestKind::kExport, absolute_path(directory), selection.object, selection.patterns};
   spec.spelled_path = job_->home.spell(directory);
   std::shared_ptr<Call> call = prepare_call(spec, {selection.object});
@@ -140,6 +142,7 @@ std::vector<int> Keeper::call_roll(const std::string& topic) {
 // A roll call with a path, in which rank 0 claims it.
 void Keeper::claim(const std::optional<Path>& directory) {
   const Entered entered(*this);
+  const Hurry::Scope interruptible(*hurry_);
   const Path path = job_->locate(directory.value_or(job_->config.checkpoint_dir));
   job_->store->check_access(path, true);
   Spec spec{.kind = RequestKind::kRollCall, .path = path, .object = "taking the run's directory"};
@@ -187,18 +190,25 @@ RequestPointer Keeper::begin_drain(const FileSet& copy, Occasion occasion) {
 
 // While the job runs, a later save makes up for a copy that has not reached the run's directory.
 void Keeper::drain_again_if_failed() {
-  const bool is_saving = agent_->inspect([](const Board& board) {
-    return std::ranges::any_of(board.requests(), [](const RequestPointer& one) {
+  agent_->end_training();
+  agent_->wait([](const Board& board) {
+    return std::ranges::none_of(board.requests(), [](const RequestPointer& one) {
       return one->spec.kind == RequestKind::kSave && !one->is_finished();
     });
   });
-  const std::optional<FileSet> copy = job_->tier->undelivered();
-  if (copy && !is_saving) own_saves_.push_back(begin_drain(*copy, Occasion::kRetry));
+  if (const std::optional<FileSet> copy = job_->tier->undelivered()) {
+    own_saves_.push_back(begin_drain(*copy, Occasion::kRetry));
+  }
 }
 
-// Their failures have been logged, and the newest has arrived since.
-void Keeper::forget_failed_drains() {
-  std::erase_if(own_saves_, [](const RequestPointer& save) { return save->is_committed_locally; });
+// The first failure has been logged, and that copy has arrived since.
+void Keeper::forget_failed_drain(const FileSet& delivered) {
+  agent_->change([&](Board&) {
+    for (const RequestPointer& save : own_saves_) {
+      const bool is_its = Path(save->path).filename() == delivered.directory.filename();
+      if (is_its && save->is_committed_locally) save->outcome.reset();
+    }
+  });
 }
 
 void Keeper::converse_to_load(const std::function<void(Load&)>& part, const sk_receiver& receiver) {

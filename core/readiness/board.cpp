@@ -168,7 +168,9 @@ void Board::update() {
     if (!request.is_waiting()) continue;
     const Spec& spec = request.spec;
     const Standing standing = progress.standing(spec.position);
-    if (standing == Standing::kLevel) {
+    if (spec.occasion == Occasion::kRetry) {
+      request.make_ready(progress.latest_mark());  // it reads no state
+    } else if (standing == Standing::kLevel) {
       if (has_passed(request)) make_ready(request);
     } else if (spec.kind == RequestKind::kLoad) {
       // It will not call, which the request goes on to say.

@@ -70,6 +70,8 @@ Checkpoint::Checkpoint(Files& files, Path path, Manifest manifest)
 
 std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, bool anchors) {
   Files& files = store.files();
+  // It costs two requests, so a reader that is quick enough takes none.
+  std::shared_ptr<void> lease = anchors && has_been_overtaken() ? store.lease(path) : nullptr;
   // In a bucket, one request then tells of all its files.
   std::unique_ptr<Files> listed = is_url(path) ? store.snapshot(path, false) : nullptr;
   Files& first = listed ? *listed : files;
@@ -83,6 +85,7 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, boo
     throw;
   }
   checkpoint->arrived_ns_ = before.value_or(FileStatus()).changed_ns;
+  checkpoint->lease_ = std::move(lease);
   checkpoint->snapshot_ = std::move(listed);
   // Data files have its id in their names, so they cannot be another's.
   if (checkpoint->snapshot_ && checkpoint->manifest_.attached.empty() && checkpoint->hold_files()) {

@@ -49,6 +49,8 @@ class Checkpoint final : public TensorSource {
   // Whether it is in a bucket and has checksums by chunk. Then `open` and `read`
   // verify what they read, and `check_sizes` stands in for the other checks.
   bool is_read_by_range() const { return is_read_by_range_; }
+  // After `expect`.
+  bool is_fetched_whole() const { return fetcher_ && fetcher_->holds_all(); }
   Names check_sizes(bool with_attachments) const;
   // Of files that have chunks.
   std::vector<ChunkSums> fetch_sums(const std::vector<const FileRecord*>& files);
@@ -100,6 +102,7 @@ class Checkpoint final : public TensorSource {
   const Path path_;
   const Manifest manifest_;
   bool is_read_by_range_ = false;
+  std::shared_ptr<void> lease_;
   std::unique_ptr<Files> snapshot_;
   std::unique_ptr<HeldFiles> held_;
   std::uint64_t arrived_ns_ = 0;  // the one time that no copy keeps

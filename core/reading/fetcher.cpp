@@ -55,7 +55,7 @@ Fetcher::Fetcher(std::vector<Source> sources, const Room& room, OnWait on_wait)
       threads_.push_back(start_thread("shardkeep-fetch", [this] { work(); }));
     }
     std::unique_lock lock(mutex_);
-    if (total_ == ring_bytes_) wait(lock, [&] { return fetched_ == total_; });
+    if (holds_all()) wait(lock, [&] { return fetched_ == total_; });
   } catch (...) {
     stop();
     throw;

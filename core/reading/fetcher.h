@@ -37,6 +37,7 @@ class Fetcher {
   Fetcher(const Fetcher&) = delete;
   Fetcher& operator=(const Fetcher&) = delete;
 
+  bool holds_all() const { return total_ == ring_bytes_; }
   // Of which only those ranges can be read.
   std::unique_ptr<InputFile> open(const FileRecord& file);
 

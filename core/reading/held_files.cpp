@@ -9,7 +9,16 @@
 
 namespace shardkeep {
 
+namespace {
+
+thread_local bool is_in_later_attempt = false;
+
+}  // namespace
+
+bool has_been_overtaken() { return is_in_later_attempt; }
+
 void retry_if_taken_away(const std::function<void()>& attempt) {
+  const std::shared_ptr<void> reset(nullptr, [](void*) { is_in_later_attempt = false; });
   constexpr int kLeastAttempts = 5;
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
   for (int attempts = 1;; ++attempts) {
@@ -17,6 +26,7 @@ void retry_if_taken_away(const std::function<void()>& attempt) {
       return attempt();
     } catch (const Error& error) {
       if (error.code() != kTakenAway) throw;
+      is_in_later_attempt = true;
       if (attempts < kLeastAttempts || std::chrono::steady_clock::now() < deadline) continue;
       throw Error(
           SK_ERROR_IO,

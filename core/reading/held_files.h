@@ -13,6 +13,8 @@ namespace shardkeep {
 // Repeats `attempt` while it throws taken_away. After a minute and several attempts, it throws an
 // Error with SK_ERROR_IO.
 void retry_if_taken_away(const std::function<void()>& attempt);
+// Within that, on its thread: whether an earlier attempt has lost its checkpoint.
+bool has_been_overtaken();
 
 // A file that is held opens as it was then, or throws taken_away. Thread-safe once all are held.
 class HeldFiles final : public Files {

@@ -1,5 +1,8 @@
 #include "reading/read.h"
 
+#include <atomic>
+#include <thread>
+
 #include "reading/checkpoint.h"
 #include "state/abi_state.h"
 #include "store/catalog.h"
@@ -20,8 +23,25 @@ void throw_if_any(const Names& damage) {
   if (!damage.empty()) throw Error(SK_ERROR_DAMAGED, "{}", list_names(damage, 4));
 }
 
+// Any thread may ask, but only the caller's polls the receiver.
+class Interrupt {
+ public:
+  explicit Interrupt(const sk_receiver& receiver) : receiver_(receiver) {}
+
+  bool has_come() {
+    const bool polls = receiver_.interrupted != nullptr && std::this_thread::get_id() == caller_;
+    if (polls && !has_come_ && receiver_.interrupted(receiver_.context) != 0) has_come_ = true;
+    return has_come_;
+  }
+
+ private:
+  const sk_receiver receiver_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  std::atomic<bool> has_come_ = false;
+};
+
 void read_once(Store& store, const Path& path, std::optional<int> rank, const sk_receiver& receiver,
-               bool& has_offered) {
+               Interrupt& interrupt, bool& has_offered) {
   const Path newest = find_newest(store.files(), path);
   try {
     const std::unique_ptr<Checkpoint> held = Checkpoint::hold(store, newest);
@@ -50,7 +70,10 @@ void read_once(Store& store, const Path& path, std::optional<int> rank, const sk
       throw_if_any(checkpoint.check_files_of(reads, rank));
     }
     constexpr std::size_t kRoom = 96 << 20;
-    for (const auto& [tensor, view] : checkpoint.expect(reads, {kRoom}, [](auto, auto) {})) {
+    const auto on_wait = [&](auto, auto) {
+      if (interrupt.has_come()) throw Error(SK_ERROR_INTERRUPTED, "the wait was interrupted");
+    };
+    for (const auto& [tensor, view] : checkpoint.expect(reads, {kRoom}, on_wait)) {
       checkpoint.read(*tensor, view);
     }
     checkpoint.check_unchanged();
@@ -72,9 +95,11 @@ void begin_again(const sk_receiver& receiver) {
 
 void read_checkpoint(Store& store, const Path& path, std::optional<int> rank,
                      const sk_receiver& receiver) {
+  const auto interrupt = std::make_shared<Interrupt>(receiver);
+  store.hurry_if([interrupt] { return interrupt->has_come(); });
   store.check_path(path);
   bool has_offered = false;
-  retry_if_taken_away([&] { read_once(store, path, rank, receiver, has_offered); });
+  retry_if_taken_away([&] { read_once(store, path, rank, receiver, *interrupt, has_offered); });
 }
 
 }  // namespace shardkeep

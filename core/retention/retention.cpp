@@ -6,7 +6,6 @@
 #include <set>
 #include <vector>
 
-#include "format/file_check.h"
 #include "io/url.h"
 #include "reading/checkpoint.h"
 
@@ -85,23 +84,11 @@ void keep_milestones(std::vector<Prunable>& all, std::int64_t every_steps) {
   }
 }
 
-// A copy that was still on its way in when a load passed over it lacks some bytes, or none any
-// more. One that lacks some is not needed if it `is_redone`: this job has resumed the one that
-// saved it, and has got as far.
+// A copy that was still on its way in looks damaged, or did when a load passed over it. One that
+// still does is not needed if it `is_redone`: this job has resumed the one that saved it, and has
+// got as far.
 bool may_be_a_copy(Files& files, const Path& path, bool is_redone) {
-  Checkpoint checkpoint(files, path);
-  if (checkpoint.verify().empty()) return true;
-  if (is_redone) return false;
-  const auto lacks = [&](const std::string& name, std::uint64_t bytes) {
-    const std::optional<FileStatus> status = find_listed(files, path, name);
-    return !status || status->size < bytes;
-  };
-  const Manifest& manifest = checkpoint.manifest();
-  return std::ranges::any_of(manifest.files,
-                             [&](const auto& one) { return lacks(one.name, one.bytes); }) ||
-         std::ranges::any_of(manifest.attached, [&](const auto& one) {
-           return one.is_regular() && lacks(one.path, one.bytes);
-         });
+  return !is_redone || Checkpoint(files, path).verify().empty();
 }
 
 }  // namespace

@@ -54,6 +54,13 @@ std::int64_t next_checkpoint_number(Files& files, const Path& directory) {
 }
 
 std::optional<Listing> Catalog::look_at(const Path& checkpoint, ListOptions list_options) {
+  if (list_options.trusts_memory) {
+    const auto [directory, name] = split_path(checkpoint);
+    const std::lock_guard lock(mutex_);
+    if (const Known& known = known_[directory][name]; !known.head.id.empty()) {
+      return Listing{known.head, checkpoint};
+    }
+  }
   const Path manifest = checkpoint / kManifestName;
   std::optional<FileStatus> status = files_.status(manifest);
   // What a commit or a pruning makes of one look is gone at the next.
@@ -101,7 +108,7 @@ std::vector<Listing> Catalog::collect(const Path& directory, ListOptions list_op
                                       bool wants_all) {
   std::vector<Listing> listings;
   Names seen;
-  for (Names names = files_.list(directory); names != seen; names = files_.list(directory)) {
+  for (Names names; (names = files_.list_folders(directory)) != seen;) {
     std::atomic<bool> may_lack_one = false;
     std::mutex adding;
     const auto add = [&](Listing&& listing) {

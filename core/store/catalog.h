@@ -27,6 +27,8 @@ struct Listing : ManifestHead {
 struct ListOptions {
   bool finds_lost_manifests = true;  // for which it lists those that have none
   bool checks_whole_manifests = false;
+  // A name that it has read before takes no request, though another may since have saved over it.
+  bool trusts_memory = false;
 };
 
 // "checkpoint-400" or "checkpoint_400".

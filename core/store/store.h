@@ -123,6 +123,8 @@ class Store {
   virtual Anchors anchor(const Path& /*checkpoint*/, std::span<InputFile* const>) {
     return nullptr;
   }
+  // Where that cannot be: asks a live job to leave its files for as long as the result lives.
+  virtual std::shared_ptr<void> lease(const Path& /*checkpoint*/) { return nullptr; }
   // The mount, if what is durable there may yet be lost with this host.
   virtual std::optional<std::string> find_write_back(const Path& /*run*/) { return std::nullopt; }
 };

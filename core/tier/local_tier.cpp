@@ -11,13 +11,17 @@ namespace {
 
 constexpr const char* kDrainedName = "drained";
 constexpr const char* kKeptName = "_shardkeep-kept";
+// A job has ended there with all delivered, and none has come since.
+constexpr const char* kRetiredName = "retired";
 constexpr const char* kStagedName = "_shardkeep-new";
 
 // Several users may share /dev/shm, and several runs a host.
+std::string users_prefix() { return fmt::format("shardkeep-{}-", ::geteuid()); }
+
 std::string folder_name(const Path& run) {
   Checksum sum;
   sum.add(run.native());
-  return fmt::format("shardkeep-{}-{:016x}", ::geteuid(), sum.value());
+  return fmt::format("{}{:016x}", users_prefix(), sum.value());
 }
 
 void replace_file(const Path& path, std::string_view content) {
@@ -29,10 +33,30 @@ void replace_file(const Path& path, std::string_view content) {
   files.sync_directory(path.parent_path());
 }
 
+// Of all who try, one succeeds.
+bool take_retired(const Path& folder) { return ::unlink((folder / kRetiredName).c_str()) == 0; }
+
+void remove_retired_runs(const Path& local_dir) {
+  FileSystem& files = posix_file_system();
+  for (const std::string& name : files.list(local_dir)) {
+    if (name.starts_with(users_prefix()) && take_retired(local_dir / name)) {
+      files.remove(local_dir / name);
+    }
+  }
+}
+
 }  // namespace
 
 LocalTier::LocalTier(const Path& local_dir, const Path& run, int rank)
-    : folder_(local_dir / folder_name(run)), spares_(folder_, rank) {}
+    : folder_(local_dir / folder_name(run)), spares_(folder_, rank) {
+  take_retired(folder_);
+}
+
+void LocalTier::retire() const {
+  FirstFailure another_rank_of_the_host_has;
+  another_rank_of_the_host_has.attempt(
+      [&] { write_whole_file(posix_file_system(), folder_ / kRetiredName, ""); });
+}
 
 void LocalTier::check_access() const {
   const Path given = folder_.parent_path();
@@ -62,13 +86,17 @@ Path LocalTier::make_draft(const FileSet& copy) const {
 Files& LocalTier::begin(const FileSet& copy) {
   FileSystem& files = posix_file_system();
   std::unique_lock lock(mutex_);
-  Names left = std::exchange(last_begun_, copy.id) ? Names() : files.list(folder_);
+  const bool is_first = !std::exchange(last_begun_, copy.id);
+  Names left = is_first ? files.list(folder_) : Names();
+  // What an earlier job drained says nothing of this one's copies, unless it goes on from its own.
   std::erase_if(left, [&](const std::string& name) {
-    return name == kDrainedName || name == kStagedName || name == copy.id ||
+    return (name == kDrainedName && newest_) || name == kStagedName || name == copy.id ||
            committed_.contains(name);
   });
   lock.unlock();
   FirstFailure all_ranks_of_the_host_try;
+  if (is_first)
+    all_ranks_of_the_host_try.attempt([&] { remove_retired_runs(folder_.parent_path()); });
   for (const std::string& name : left) {
     all_ranks_of_the_host_try.attempt([&] { files.remove(folder_ / name); });
   }

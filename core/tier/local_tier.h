@@ -43,6 +43,9 @@ class LocalTier {
   // The newest, unless that has reached the run's directory.
   std::optional<FileSet> undelivered() const;
 
+  // At a job's end, with all delivered: another run's first save may now take the room.
+  void retire() const;
+
   // On rank 0. Whether it is the first that this job saves at or after a multiple of those steps.
   bool is_milestone(std::int64_t step, std::int64_t every_steps);
 

@@ -65,7 +65,8 @@ void warn_of_foreign_checkpoints(Job& job, Rounds& rounds) {
 class EarlyHold {
  public:
   EarlyHold(Job& job, const std::optional<Path>& path) {
-    if (!path || !is_url(*path)) return;
+    // A later attempt takes a lease, which is for the rank that lists.
+    if (!path || !is_url(*path) || has_been_overtaken()) return;
     held_ = std::async(std::launch::async, [&store = *job.store, located = job.home.locate(*path)] {
       std::unique_ptr<Checkpoint> checkpoint;
       FirstFailure is_told_by_the_next_look;

@@ -267,7 +267,11 @@ std::vector<HeldPiece> Load::match(TensorSource& checkpoint, const std::vector<O
 
 // Whether another job could take it away in the middle of the reads.
 bool Load::is_exposed(const TensorSource& checkpoint) {
-  if (is_url(checkpoint.path())) return false;
+  if (is_url(checkpoint.path())) {
+    const bool is_own = rounds_.decide(
+        Nothing(), [&](const auto&) { return job_.holds(checkpoint.path().parent_path()); });
+    return choice_.checkpoint && !is_own;
+  }
   return rounds_.decide(!checkpoint.may_be_lost(), [&](const std::vector<bool>& are_safe) {
     return !are_all_true(are_safe) && !job_.holds(checkpoint.path().parent_path());
   });
@@ -277,10 +281,17 @@ bool Load::is_exposed(const TensorSource& checkpoint) {
 bool Load::may_have_live_job(const Path& checkpoint) const {
   if (job_.store->find_claimant(checkpoint.parent_path()).value_or(Claimant()).is_alive)
     return true;
-  if (is_numbered_name(checkpoint.filename().string())) return false;
+  if (is_numbered_name(checkpoint.filename().string()) || is_url(checkpoint)) return false;
   const std::optional<FileStatus> manifest = job_.files.status(checkpoint / kManifestName);
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   return !manifest || now - std::chrono::nanoseconds(manifest->modified_ns) < std::chrono::hours(1);
+}
+
+// In a bucket, a part that does not fit in the pool goes through a disk only if it must.
+bool Load::needs_spool(const TensorSource& exposed) const {
+  if (!is_url(exposed.path())) return true;
+  if (choice_.checkpoint->is_fetched_whole()) return false;
+  return !is_numbered_name(exposed.path().filename().string()) || may_have_live_job(exposed.path());
 }
 
 // With no room it reads straight into the model, if that is safe or has already begun.
@@ -290,10 +301,12 @@ std::optional<Spool> Load::make_spool(const TensorSource& checkpoint,
     return Spool(reads, room);
   } catch (const std::exception& error) {
     if (overwritten_ || !may_have_live_job(checkpoint.path())) return std::nullopt;
-    throw Error(SK_ERROR_IO,
-                "a job may prune or save over {}, and there is no room for a private copy of this "
-                "rank's part ({}). Raise checkpoint.pool_mib, or set TMPDIR to a larger disk",
-                checkpoint.path().string(), error.what());
+    throw Error(
+        SK_ERROR_IO,
+        "a job may prune or save over {}, and there is no room for a private copy of this "
+        "rank's part ({}). Raise checkpoint.pool_mib, or set TMPDIR to a larger disk. If no job "
+        "saves there any more, this ends an hour after the last save",
+        checkpoint.path().string(), error.what());
   }
 }
 
@@ -322,14 +335,14 @@ void Load::restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& obje
       read(i);
     }
   };
-  const bool spools = is_exposed(checkpoint);
+  const bool may_go = is_exposed(checkpoint);
   std::optional<Spool> spool;
   read_on_all(rounds_, choice_, checkpoint.path(), [&] {
     checkpoint.check_present();
-    const Fetcher::Room room{spools || is_url(checkpoint.path()) ? job_.pool.room() : 0,
+    const Fetcher::Room room{may_go || is_url(checkpoint.path()) ? job_.pool.room() : 0,
                              std::bind_front(&Pool::lend, &job_.pool)};
     reads = checkpoint.expect(std::move(reads), room, on_wait);
-    if (spools) spool = make_spool(checkpoint, reads, room);
+    if (may_go && needs_spool(checkpoint)) spool = make_spool(checkpoint, reads, room);
     if (!spool) return;
     read_each([&](std::size_t i) { checkpoint.read(*reads[i].tensor, (*spool)[i]); });
     checkpoint.check_unchanged();

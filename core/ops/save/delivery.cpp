@@ -8,7 +8,10 @@ namespace shardkeep {
 namespace {
 
 std::vector<Listing> list_beside(Job& job, const Path& target) {
-  return job.catalog.list(target.parent_path(), {.finds_lost_manifests = false});
+  // Only this job saves numbered ones there.
+  const bool trusts_memory = is_url(target) && is_numbered_name(target.filename().string());
+  return job.catalog.list(target.parent_path(),
+                          {.finds_lost_manifests = false, .trusts_memory = trusts_memory});
 }
 
 }  // namespace
@@ -208,6 +211,7 @@ void Delivery::prune_after_commit() {
   transaction_->remove_replaced(manifest);
   transaction_.reset();
   const Spec& spec = rounds_.spec();
+  if (spec.only_drains()) return;  // it does not know what the save itself was to spare
   Retention retention = job_.config.retention;
   retention.keeps_previous = may_lose_synced_files();
   if (!spec.spared.empty()) retention.spared = absolute_path(spec.spared);

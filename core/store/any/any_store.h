@@ -52,6 +52,9 @@ class AnyStore final : public Store, private Files {
   Anchors anchor(const Path& checkpoint, std::span<InputFile* const> inputs) override {
     return to_read(checkpoint).anchor(checkpoint, inputs);
   }
+  std::shared_ptr<void> lease(const Path& checkpoint) override {
+    return to_read(checkpoint).lease(checkpoint);
+  }
   std::optional<std::string> find_write_back(const Path& run) override {
     return to_read(run).find_write_back(run);
   }
@@ -69,6 +72,9 @@ class AnyStore final : public Store, private Files {
 
   std::optional<FileStatus> status(const Path& path) override { return at(path).status(path); }
   Names list(const Path& directory) override { return at(directory).list(directory); }
+  Names list_folders(const Path& directory) override {
+    return at(directory).list_folders(directory);
+  }
   std::unique_ptr<InputFile> open(const Path& path) override { return at(path).open(path); }
   std::unique_ptr<InputFile> open_known(const Path& path, const FileStatus& known) override {
     return at(path).open_known(path, known);

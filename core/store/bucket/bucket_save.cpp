@@ -6,6 +6,7 @@
 #include "format/file_check.h"
 #include "io/file_copy.h"
 #include "io/url.h"
+#include "store/bucket/lease.h"
 #include "store/posix/attachments.h"
 
 namespace shardkeep {
@@ -107,6 +108,8 @@ Names BucketSave::find_replaced(const std::optional<Manifest>& old) {
   std::erase_if(ids, [&](const std::string& id) {
     if (id.empty() || id == files_.id) return true;
     if ((old && old->id == id) || unsettled_.has(id)) return false;
+    // With no manifest it may be a copy on its way in, whose own comes last.
+    if (!old && is_numbered_name(target().filename().string())) return true;
     return bucket_.status(marker_path({target(), id})).has_value();
   });
   return {ids.begin(), ids.end()};
@@ -167,7 +170,8 @@ bool BucketSave::has_committed() {
 }
 
 void BucketSave::remove_replaced(const Manifest& /*manifest*/) {
-  remove_ids(bucket_, target(), marker_.replaced, tree_);
+  // The next save there, or the pruning, takes what a reader still has.
+  if (!Lease::is_held(tree_)) remove_ids(bucket_, target(), marker_.replaced, tree_);
   // An upload is begun twice if the first answer is lost.
   run_both([&] { abort_uploads_of(bucket_, files_); },
            [&] { bucket_.remove_file(marker_path(files_)); });

@@ -2,6 +2,7 @@
 
 #include "store/bucket/bucket_claim.h"
 #include "store/bucket/bucket_save.h"
+#include "store/bucket/lease.h"
 #include "store/posix/attachments.h"
 
 namespace shardkeep {
@@ -56,7 +57,21 @@ bool BucketStore::is_first_in(const Path& run) {
 
 bool BucketStore::revoke(const FileSet& uncommitted) { return revoke_marker(bucket_, uncommitted); }
 
+std::shared_ptr<void> BucketStore::lease(const Path& checkpoint) {
+  std::shared_ptr<void> lease;
+  FirstFailure may_only_read;
+  may_only_read.attempt([&] { lease = std::make_shared<Lease>(bucket_, checkpoint); });
+  return lease;
+}
+
 void BucketStore::remove(const Listing& checkpoint, bool takes_foreign_files) {
+  const Bucket::Tree tree = bucket_.list_top(checkpoint.path);
+  if (Lease::is_held(tree)) return;
+  Lease::remove_expired(bucket_, checkpoint.path, tree);
+  remove_now(checkpoint, takes_foreign_files);
+}
+
+void BucketStore::remove_now(const Listing& checkpoint, bool takes_foreign_files) {
   const Path& path = checkpoint.path;
   const Manifest manifest = read_manifest(bucket_, path);
   if (manifest.id != checkpoint.id) return;  // another has been saved or copied over it
@@ -83,7 +98,7 @@ void BucketStore::move(const Path& checkpoint, const Path& unused_path) {
   Listing moved;
   moved.path = checkpoint;
   moved.id = manifest.id;
-  remove(moved, false);
+  remove_now(moved, false);
 }
 
 std::unique_ptr<Claim> BucketStore::claim(const Path& run) {

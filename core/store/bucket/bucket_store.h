@@ -30,8 +30,10 @@ class BucketStore final : public Store {
   void clear_leftovers(Catalog& catalog, const Path& run, const DeadJob& dead) override;
 
   std::unique_ptr<Files> snapshot(const Path& checkpoint, bool with_folders) override;
+  std::shared_ptr<void> lease(const Path& checkpoint) override;
 
  private:
+  void remove_now(const Listing& checkpoint, bool takes_foreign_files);
   bool is_first_in(const Path& run);
 
   Bucket& bucket_;

@@ -25,18 +25,22 @@ class StagedSave final : public Transaction {
     return staging_.draft();
   }
   void commit(Manifest& manifest, bool adds) override {
+    may_have_a_copy_ =
+        is_numbered_name(target().filename().string()) && !files_.status(target() / kManifestName);
     shardkeep::commit(files_, staging_, manifest, adds);
   }
   bool has_committed() override {
     return staging_.is_published() || find_commit(files_, target(), staging_.id());
   }
   void remove_replaced(const Manifest& manifest) override {
-    if (staging_.is_merged()) remove_superseded_files(files_, target(), manifest);
+    if (staging_.is_merged() && !may_have_a_copy_)
+      remove_superseded_files(files_, target(), manifest);
   }
 
  private:
   FileSystem& files_;
   Staging staging_;
+  bool may_have_a_copy_ = false;  // on its way in, whose manifest comes last
 };
 
 }  // namespace

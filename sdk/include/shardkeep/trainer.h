@@ -204,6 +204,8 @@ typedef struct sk_receiver {
    * those of a newer one follow. Without it, the load or the read fails at that point. */
   sk_error* (*begin_again)(void* context);
   uint64_t flags; /* SK_RECEIVER_*, since ABI 1.1 */
+  /* Optional, since ABI 1.1: as in sk_trainer, for sk_read while it waits for a server. */
+  uint32_t (*interrupted)(void* context);
 } sk_receiver;
 
 /* ---- The keeper ---- */

@@ -1,5 +1,6 @@
 """Credentials, endpoints and permissions."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -129,3 +130,23 @@ def test_a_server_with_an_unknown_certificate_gets_no_request(bucket, tls_proxy,
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     assert "TLS" in error_of(Counting, dir=bucket.run)
     assert tls_proxy.requests.value == 0
+
+
+def test_a_missing_permission_to_read_is_named_by_track(bucket):
+    bucket.put("run/config.yaml", b"")
+    bucket.proxy.refuses.value = b"^(GET|HEAD) /[^/?]+/[^?]"
+    assert "HeadObject with HTTP 403" in error_of(Counting, dir=bucket.run)
+    assert bucket.names() == ["config.yaml"]
+
+
+def test_one_lost_request_is_not_taken_for_a_server_without_conditions(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+
+    def script(rank):
+        for number in range(1, 8):
+            bucket.proxy.fail("reset", number)
+            with contextlib.suppress(shardkeep.StorageError):
+                Counting(dir=f"{bucket.run}{number}").keeper.close()
+        return [one for one in logged if "conditional" in one]
+
+    assert run(1, script) == [[]]

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -13,6 +14,7 @@ import shardkeep
 from buckets import FAULTS, environment
 from counting import Counting, step_in
 from ranks import IS_SOAK, error_of, launch, run, wait_until
+from shardkeep.extend import local_folder
 
 MIB = 17  # so that each of two ranks has a file of several parts
 DEADLINE = 3000 if IS_SOAK else 200
@@ -126,7 +128,7 @@ def test_what_an_outage_left_is_cleared_by_the_next_save_of_the_same_job(bucket,
         assert (bucket.names(), bucket.uploads()) == (["first", "next"], [])
 
 
-@pytest.mark.parametrize("call", ["load", "named load", "save"])
+@pytest.mark.parametrize("call", ["load", "named load", "save", "read", "export", "upload"])
 def test_ctrl_c_ends_a_call_that_waits_for_a_silent_server(bucket, call):
     def interrupt():
         wait_until(lambda: bucket.proxy.requests.value > 0)
@@ -140,7 +142,15 @@ def test_ctrl_c_ends_a_call_that_waits_for_a_silent_server(bucket, call):
             threading.Thread(target=interrupt).start()
             if call == "save":
                 job.keeper.save(path).wait()
-            job.keeper.load(path if call == "named load" else bucket.run)
+            elif call == "read":
+                shardkeep.read(path)
+            elif call == "export":
+                job.keeper.export("model", f"{bucket.url}/out")
+            elif call == "upload":
+                with local_folder(f"{bucket.url}/out") as folder:
+                    Path(folder, "config.json").touch()
+            else:
+                job.keeper.load(path if call == "named load" else bucket.run)
 
     run(1, script, deadline=28)  # a stalled connection is otherwise first replaced after 30 s
 

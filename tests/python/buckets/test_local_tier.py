@@ -1,5 +1,6 @@
 """checkpoint.local_dir, in front of a bucket or a folder."""
 
+import logging
 import os
 import resource
 import shutil
@@ -354,3 +355,99 @@ def test_what_is_left_over_is_drained_with_its_hooks_files_though_rank_0_is_on_a
     Path("shardkeep.toml").write_text('[checkpoint]\ndir = "run"\nlocal_dir = "disk/fast"\n')
     assert sandboxed(main) == Path("run/checkpoint-2/trainer_state.json").read_text()
     assert "model/lm_head.weight" in shardkeep.read("run/checkpoint-2")
+
+
+@pytest.mark.parametrize("ending", ["at once", "beside another save", "after uneven steps"])
+def test_closing_waits_for_the_first_try_before_it_tries_again(bucket, ending):
+    class Healing(logging.Handler):
+        def emit(self, record):
+            bucket.proxy.refuses.value = b""
+
+    def script(rank):
+        job = Counting(dir=bucket.run, local_dir="fast")
+        if rank == 0:
+            logging.getLogger("shardkeep").addHandler(Healing(logging.ERROR))
+            bucket.proxy.refuses.value = b"PUT.*checkpoint-1/.*00000-data"
+        job.step()
+        saving = job.keeper.save()
+        if ending == "beside another save":
+            try:
+                job.keeper.save(f"{bucket.url}/final")
+            except shardkeep.StorageError:  # the first one's, if that has failed by now
+                saving = None
+        elif ending == "after uneven steps" and rank == 0:
+            job.model.weight.grad = torch.zeros_like(job.start)
+            job.optimizer.step()
+        job.keeper.close()
+        return step_in(saving.wait() if saving else f"{bucket.run}/checkpoint-1")
+
+    assert run(2, script) == [1, 1]
+
+
+def test_closing_tells_of_a_best_checkpoint_that_never_arrived(bucket):
+    job = Counting(dir=bucket.run, local_dir="fast", keep_best=1, metric="loss", best="lowest")
+    bucket.proxy.holds_data.value, bucket.proxy.refuses.value = True, b"PUT.*checkpoint-1/.*data"
+    for loss in (0.1, 0.9):
+        job.step()
+        job.keeper.set_metrics(loss=loss)
+        job.keeper.save().wait(local=True)
+    bucket.proxy.holds_data.value = False
+    assert "checkpoint-1 was not copied" in error_of(job.keeper.close)
+
+
+def test_a_late_drain_prunes_nothing_since_a_framework_may_have_spared_it(bucket):
+    with Counting(dir=bucket.run, local_dir="fast", keep=1) as job:
+        job.step()
+        job.keeper.save().wait()
+        bucket.proxy.refuses_writes.value = True
+        job.step()
+        wait_until(job.keeper.save().done)
+        bucket.proxy.refuses_writes.value = False
+    assert bucket.names() == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_finished_runs_give_up_their_room_and_live_ones_do_not():
+    with Counting(dir="live", local_dir="fast") as live:
+        live.step()
+        live.keeper.save().wait()
+        for trial in range(3):
+            with Counting(dir=f"trial-{trial}", local_dir="fast") as job:
+                job.step()
+                job.step()
+                job.keeper.save()
+        found = sorted(one.parent.name for one in Path("fast").rglob("shardkeep.json"))
+        assert found == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_a_local_copy_counts_again_after_the_run_was_set_back(bucket):
+    settings = {"dir": bucket.run, "local_dir": "fast"}
+
+    def script(first, dies):
+        with Counting(**settings) as job:
+            assert job.load() == first
+            bucket.proxy.holds_data.value = dies
+            for _ in range(2):
+                job.step()
+                job.keeper.save().wait(local=dies)
+            if dies:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    run(1, lambda _: script(0, False))
+    bucket.empty("run/checkpoint-2/")
+    assert launch(1, lambda _: script(1, True))[0].exit_code == -signal.SIGKILL
+    bucket.proxy.holds_data.value = False
+    run(1, lambda _: script(3, False))
+
+
+def test_preemption_waits_for_the_bucket(bucket):
+    def script(rank):
+        settings = {"local_dir": "fast", "save_on_signal": True, "every_steps": 1}
+        with pytest.raises(shardkeep.Preempted), Counting(dir=bucket.run, **settings) as job:  # noqa: PT012
+            bucket.proxy.delay.value = 0.02
+            for step in range(1000):
+                job.step()
+                if (step, rank) == (2, 1):
+                    os.kill(os.getpid(), signal.SIGTERM)
+        return int(job.model.weight[0] - job.start[0])
+
+    assert run(2, script) == [step_in(bucket.run)] * 2

@@ -28,7 +28,7 @@ def test_the_installed_template_is_a_whole_strategy_in_under_100_lines(installed
     assert_passes_all(build_against(installed, template) / "minimal.so")
 
 
-def test_the_c_sample_resumes_exactly_and_reports_a_damaged_checkpoint(installed):
+def test_the_c_sample_resumes_exactly_and_reports_a_damaged_checkpoint(installed, bucket):
     program = build_against(installed, ROOT / "samples/c") / "fit_cubic"
 
     def fit(directory, steps):
@@ -40,6 +40,12 @@ def test_the_c_sample_resumes_exactly_and_reports_a_damaged_checkpoint(installed
     assert unbroken == pytest.approx([1, -2, 0.5, 3], abs=0.01)
     assert fit("stopped", 750)[1] != unbroken
     assert fit("stopped", 2000) == ("starting after step 500", unbroken)
+
+    Path("far").mkdir()
+    Path("far/shardkeep.toml").write_text(f'[checkpoint]\ndir = "{bucket.run}"')
+    fit("far", 750)
+    assert fit("far", 2000) == ("starting after step 500", unbroken)
+    assert "checkpoint-2000" in bucket.names()
 
     for file in Path("stopped/checkpoints").glob("*/*.safetensors"):
         file.write_bytes(b"")

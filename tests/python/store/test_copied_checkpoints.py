@@ -146,3 +146,27 @@ def test_a_frameworks_resume_from_the_newest_is_no_rollback(framework):
     Path("shardkeep.toml").write_text("[checkpoint]\nkeep = 1")
     run(1, lambda rank: job(True))
     assert steps_in("run") == [4, 20]
+
+
+def test_a_copy_whose_manifest_comes_after_the_jobs_own_commit_is_whole():
+    train("far", 2)
+    source = Path("far/checkpoint-2")
+
+    def arrive(step):
+        shutil.copytree(
+            source, "run/checkpoint-2", ignore=shutil.ignore_patterns("*.json"), dirs_exist_ok=True
+        )
+
+    train("run", 2, during=arrive, keep=1)
+    shutil.copy(source / "shardkeep.json", "run/checkpoint-2")
+    assert cli("verify", "run").returncode == 0
+
+
+def test_a_copy_whose_files_have_their_sizes_before_their_bytes_is_not_pruned():
+    train("run", 2, keep=1)
+    train("far", 4, source="run", keep=1)
+    shutil.copytree("far/checkpoint-6", "run/checkpoint-6")
+    file = next(Path("run/checkpoint-6").glob("*data0*"))
+    file.write_bytes(bytes(file.stat().st_size))
+    assert train("run", 2, keep=1)[0] == 2
+    assert names_in("run") == ["checkpoint-4", "checkpoint-6"]

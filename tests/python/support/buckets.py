@@ -5,6 +5,7 @@ import http.client
 import http.server
 import multiprocessing
 import os
+import re
 import secrets
 import socket
 import ssl
@@ -138,6 +139,8 @@ class Proxy:
         self.requests, self.uploaded, self.fetched = (_fork.Value("q") for _ in range(3))
         self.fault, self.first, self.last = (_fork.RawValue("q") for _ in range(3))
         self.delay = _fork.RawValue("d")
+        # Patterns for "METHOD path".
+        self.refuses, self.holds = (_fork.RawArray("c", 100) for _ in range(2))
         self.ignores_conditions, self.refuses_writes, self.holds_data = (
             _fork.RawValue("b") for _ in range(3)
         )
@@ -196,6 +199,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         time.sleep(proxy.delay.value)
         while proxy.holds_data.value and self.command == "PUT" and ".safetensors" in self.path:
             time.sleep(0.005)
+        while self._matches(proxy.holds):
+            time.sleep(0.005)
+        if self._matches(proxy.refuses):
+            return self._refuse(403, "AccessDenied")
         if fault == "stall":
             self.rfile.read(1)
         if fault in ("reset", "stall") or len(body) < size:
@@ -217,6 +224,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return self._pass_on(answer)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _handle
+
+    def _matches(self, pattern):
+        text = pattern.value.decode()
+        return text and re.search(text, f"{self.command} {self.path}")
 
     def _forward(self, body):
         headers = {name.lower(): value for name, value in self.headers.items()}

@@ -13,7 +13,7 @@ from shardkeep._core.description import Description
 from shardkeep._engines.dtensor import local_of
 from shardkeep._ffi import abi, dtypes
 from shardkeep._ffi.abi import Flag, Kind, Repair, from_c
-from shardkeep._ffi.calls import callback
+from shardkeep._ffi.calls import callback, interrupt_poll
 from shardkeep._tree.instances import is_imported
 from shardkeep.errors import MismatchError
 
@@ -149,6 +149,7 @@ def make_receiver(
         prepare=abi.Prepare(callback(on_prepare)),
         finish=abi.Finish(callback(on_finish)),
         begin_again=abi.BeginAgain(callback(on_begin_again)),
+        interrupted=abi.Interrupted(interrupt_poll()),
     )
     # A callback is a reference cycle, which would hold the tensors until the next collection.
     weakref.finalize(receiver, destinations.clear)

@@ -1,8 +1,11 @@
 """For other libraries' saving code, which knows no URL."""
 
 import contextlib
+import functools
 import os
+import queue
 import tempfile
+import threading
 from collections.abc import Iterator
 
 from shardkeep._ffi.abi import lib, path_to_c
@@ -29,4 +32,12 @@ def local_folder(path: str | os.PathLike[str]) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory() as folder:
         yield folder
-        check(lib.sk_upload_folder(path_to_c(folder), path_to_c(path)))
+        _upload(path_to_c(folder), path_to_c(path))
+
+
+def _upload(folder: bytes, url: bytes) -> None:
+    """On a thread, so that a Ctrl-C need not wait for a silent server."""
+    outcome: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    upload = functools.partial(lib.sk_upload_folder, folder, url)
+    threading.Thread(target=lambda: outcome.put(upload()), daemon=True).start()
+    check(outcome.get())

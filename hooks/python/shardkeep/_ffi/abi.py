@@ -232,6 +232,7 @@ class Receiver(Sized):
         ("finish", Finish),
         ("begin_again", BeginAgain),
         ("flags", c_uint64),
+        ("interrupted", Interrupted),
     )
 
 
