@@ -106,7 +106,7 @@ def test_a_mistyped_command_gets_the_nearest():
 
 def test_every_command_has_examples_and_each_is_a_call_that_it_takes():
     commands = re.findall(r"^  ([a-z-]+) ", cli("--help").stdout.split("Subcommands:")[1], re.M)
-    assert len(commands) == 11
+    assert len(commands) == 12
     for command in set(commands) - {"supervise"}:  # whose examples would start jobs
         examples = cli(command, "--help").stdout.split("Examples:")[1].strip().splitlines()
         assert examples

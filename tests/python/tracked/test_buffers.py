@@ -1,5 +1,6 @@
 """The copies of buffers that each mark keeps. A patched `_devices` makes the CPU pass for a GPU."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -188,7 +189,10 @@ def test_each_ranks_large_buffer_comes_back_after_a_lone_save_on_gpus():
 
 def test_the_copies_of_a_changing_buffer_leave_a_save_less_of_the_pool():
     def resident_mib():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 >> 20
+        """Without the libraries' code, of which kernels map different amounts."""
+        text = Path("/proc/self/smaps").read_text()
+        maps = re.findall(r"^\w+-\w+ (.*)\n(?:.*\n)*?Rss: +(\d+)", text, re.M)
+        return sum(int(kib) for place, kib in maps if ".so" not in place) >> 10
 
     def rank_main(rank):
         model = torch.nn.Linear(2, 2)
