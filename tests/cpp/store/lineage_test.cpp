@@ -120,13 +120,14 @@ TEST_F(Descending, WhatALoadFoundDamagedStaysIfItMayBeACopyOnItsWay) {
     catalog.note_damaged(read_manifest(disk, at("store", step)).id);
   }
   disk.remove(at("store", 5) / read_manifest(disk, at("store", 5)).files[0].name);
+  // Tools that fetch ranges in parallel give a file its size before its bytes.
   const FileRecord altered = read_manifest(disk, at("store", 4)).files[0];
   disk.replace_bytes(at("store", 4) / altered.name, std::string(altered.bytes, 'x'));
   save(job, "store", {3});
   PosixStore store(disk);
   prune(store, catalog, at("store", 3), read_manifest(disk, at("store", 3)).ancestry,
         {.newest = 1});
-  EXPECT_THAT(steps(), ElementsAre(3, 6, 5));
+  EXPECT_THAT(steps(), ElementsAre(3, 6, 5, 4));
 }
 
 TEST_F(Descending, SoDoesALaterOneOfTheJobThatWasResumed) {
