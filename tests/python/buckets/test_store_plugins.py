@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import shardkeep
+from buckets import MINIO
 from counting import Counting, step_in
 from native import ROOT, build_plugin
 from ranks import BUILD, cli, report
@@ -18,8 +19,11 @@ def outcomes(plugin, url, *options, status=0):
 
 
 def test_the_s3_store_passes_every_check_and_leaves_nothing(bucket):
-    assert outcomes(BUILD / "lib/shardkeep/plugins/s3.so", bucket.run) == {}
-    assert (bucket.sizes(), bucket.uploads()) == ({}, [])
+    faults = {} if MINIO.exists() else {"copies": "failed"}  # moto ignores a copy's condition
+    plugin = BUILD / "lib/shardkeep/plugins/s3.so"
+    assert outcomes(plugin, bucket.run, status=len(faults)) == faults
+    # A check that fails leaves its objects.
+    assert (len(bucket.sizes()), bucket.uploads()) == (3 * len(faults), [])
     assert [one["scheme"] for one in report("plugins")["stores"]] == ["s3"]
 
 
