@@ -1,6 +1,7 @@
 """Saves and loads of GPT-2 124M in MinIO on loopback, beside DCP's. See docs/performance.md."""
 
 import argparse
+import contextlib
 import http.client
 import os
 import sys
@@ -83,8 +84,12 @@ class Raw:
 
         self._in_parallel(get)
 
-    def forget_memory(self):
-        self._bytes = memoryview(numpy.empty(len(self._bytes), "u1"))
+    @contextlib.contextmanager
+    def in_new_memory(self):
+        """The old stays, as the old keeper's pool does. Pages that were just freed come cheaper."""
+        old, self._bytes = self._bytes, memoryview(numpy.empty(len(self._bytes), "u1"))
+        yield
+        self._bytes = old
 
 
 class DcpInBucket(Dcp):
@@ -153,8 +158,8 @@ def in_bucket(setting, bucket, port, rounds):
                 "bytes": fetched,
             }
             if who == "raw":
-                contender.forget_memory()
-                found["restart"] = workload.time(partial(contender.load, url))
+                with contender.in_new_memory():
+                    found["restart"] = workload.time(partial(contender.load, url))
             elif who == "Shardkeep":
                 workload.forget()
                 with (new := Shardkeep(workload)).keeper:
