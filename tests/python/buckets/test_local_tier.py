@@ -1,6 +1,5 @@
 """checkpoint.local_dir, in front of a bucket or a folder."""
 
-import logging
 import os
 import resource
 import shutil
@@ -359,15 +358,10 @@ def test_what_is_left_over_is_drained_with_its_hooks_files_though_rank_0_is_on_a
 
 @pytest.mark.parametrize("ending", ["at once", "beside another save", "after uneven steps"])
 def test_closing_waits_for_the_first_try_before_it_tries_again(bucket, ending):
-    class Healing(logging.Handler):
-        def emit(self, record):
-            bucket.proxy.refuses.value = b""
+    bucket.proxy.refuses_once.value = b"PUT.*checkpoint-1/.*00000-data"
 
     def script(rank):
         job = Counting(dir=bucket.run, local_dir="fast")
-        if rank == 0:
-            logging.getLogger("shardkeep").addHandler(Healing(logging.ERROR))
-            bucket.proxy.refuses.value = b"PUT.*checkpoint-1/.*00000-data"
         job.step()
         saving = job.keeper.save()
         if ending == "beside another save":
@@ -382,6 +376,7 @@ def test_closing_waits_for_the_first_try_before_it_tries_again(bucket, ending):
         return step_in(saving.wait() if saving else f"{bucket.run}/checkpoint-1")
 
     assert run(2, script) == [1, 1]
+    assert not bucket.proxy.refuses_once.value
 
 
 def test_closing_tells_of_a_best_checkpoint_that_never_arrived(bucket):

@@ -140,7 +140,7 @@ class Proxy:
         self.fault, self.first, self.last = (_fork.RawValue("q") for _ in range(3))
         self.delay = _fork.RawValue("d")
         # Patterns for "METHOD path".
-        self.refuses, self.holds = (_fork.RawArray("c", 100) for _ in range(2))
+        self.refuses, self.refuses_once, self.holds = (_fork.RawArray("c", 100) for _ in range(3))
         self.ignores_conditions, self.refuses_writes, self.holds_data = (
             _fork.RawValue("b") for _ in range(3)
         )
@@ -201,6 +201,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             time.sleep(0.005)
         while self._matches(proxy.holds):
             time.sleep(0.005)
+        if self._matches(proxy.refuses_once):
+            proxy.refuses_once.value = b""
+            return self._refuse(403, "AccessDenied")
         if self._matches(proxy.refuses):
             return self._refuse(403, "AccessDenied")
         if fault == "stall":
