@@ -15,6 +15,8 @@ from shardkeep.extend import Integration, Untrained, bare_module
 logger = logging.getLogger("shardkeep")
 
 _SAMPLED_WEIGHTS = 16
+# A longer container holds samples or logs, and would be gone through at every step.
+_MOST_ITEMS = 1024
 
 
 class Companions:
@@ -146,7 +148,7 @@ def _modules_of(trainer: Any) -> Iterator[tuple[str, nn.Module]]:
     for name, value in list(vars(trainer).items()):
         if isinstance(value, nn.Module):
             yield name, value
-        elif isinstance(value, list | tuple | dict) and not name.endswith("dataset"):
+        elif isinstance(value, list | tuple | dict) and len(value) <= _MOST_ITEMS:
             items = value.items() if isinstance(value, dict) else enumerate(value)
             found = (one for one in items if isinstance(one[1], nn.Module))
             yield from ((f"{name}_{key}".replace("/", "_"), module) for key, module in found)
