@@ -201,3 +201,16 @@ def at_full_precision(saved):
     masters = {name: tensor for name, tensor in saved.items() if name.endswith("/@master")}
     rest = {name: tensor for name, tensor in saved.items() if name not in masters}
     return rest | {f"model/{name.split('/')[1]}": tensor for name, tensor in masters.items()}
+
+
+def train_on_from(step, engine, **options):
+    """Two steps after step 3. From 0 it saves there first, and from 3 it loads that."""
+    job = Job(engine, seed=step, **options)
+    torch.optim.lr_scheduler.ConstantLR(job.optimizer, 1)  # which wraps its step()
+    with job.keeper() as keeper:
+        job.steps = keeper.load()
+        assert job.steps == step
+        if not step:
+            job.train(3)
+            keeper.save()
+        return job.train(2)

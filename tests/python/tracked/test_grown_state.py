@@ -1,13 +1,14 @@
 """State that training creates, which a new job lacks until the load."""
 
 import collections
+import functools
 import logging
 
 import pytest
 import torch
 from torch import nn
 
-from engines import Job
+from engines import Job, train_on_from
 from ranks import error_of, run
 from training import Box, Net
 
@@ -73,16 +74,7 @@ class WithALateKey(Net):
     ],
 )
 def test_a_models_own_loading_code_makes_room(make, engine):
-    def script(first):
-        job = Job(engine, make, seed=first)
-        with job.keeper() as keeper:
-            job.steps = keeper.load()
-            assert job.steps == first
-            if not first:
-                job.train(3)
-                keeper.save()
-            return job.train(2)
-
+    script = functools.partial(train_on_from, engine=engine, make=make)
     ranks = 1 if engine == "local" else 2
     assert run(ranks, lambda _: script(0)) == run(ranks, lambda _: script(3))
 

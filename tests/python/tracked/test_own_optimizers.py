@@ -1,41 +1,20 @@
 """Optimizers that are more than `state` and `step()`, and scripts that drive them in other ways."""
 
-import threading
+import functools
 
 import pytest
 import pytorch_optimizer
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 
 import engines
 import sharded
 import shardkeep
 from frameworks import Wide, make_accelerator
+from own_optimizers import Delegating, sharing
 from ranks import error_of, logged, run
 from training import Job, Net, assert_near, assert_same, seeded, stitch, twin, under, wrap
-
-
-class Delegating(torch.optim.Optimizer):
-    """Its own `state` stays empty."""
-
-    def __init__(self, parameters, lr):
-        first, *rest = parameters
-        self.parts = torch.optim.RMSprop([first], lr), torch.optim.AdamW(rest, lr)
-        super().__init__([part.param_groups[0] for part in self.parts], {})
-
-    def step(self):
-        for part in self.parts:
-            part.step()
-
-    def state_dict(self):
-        packed = [part.state_dict() for part in self.parts]
-        return {key: [one[key] for one in packed] for key in packed[0]}
-
-    def load_state_dict(self, state):
-        for index, part in enumerate(self.parts):
-            part.load_state_dict({key: state[key][index] for key in state})
 
 
 class Listing(Delegating):
@@ -45,17 +24,6 @@ class Listing(Delegating):
     def load_state_dict(self, states):
         for part, state in zip(self.parts, states, strict=True):
             part.load_state_dict(state)
-
-
-class Clipping(torch.optim.SGD):
-    def __init__(self, parameters, limit=1e9):
-        super().__init__(parameters)
-        self.most = limit
-
-    def step(self):
-        for group in self.param_groups:
-            nn.utils.clip_grad_norm_(group["params"], self.most)
-        super().step()
 
 
 def lookahead(parameters, lr):
@@ -263,23 +231,6 @@ def test_an_added_group_has_names_if_the_others_do_and_is_not_one_that_ddp_ignor
     run(1 if strategy == "local" else 2, script)
 
 
-class Sharing(torch.optim.Optimizer):
-    def __init__(self, parameters, inner):
-        super().__init__(parameters, {})
-        self.inner, self.state, self.param_groups = inner, inner.state, inner.param_groups
-
-    def step(self):
-        self.inner.step()
-
-    def load_state_dict(self, state):
-        self.inner.load_state_dict(state)
-
-
-def sharing(parameters, lr):
-    parameters = list(parameters)
-    return Sharing(parameters, torch.optim.AdamW(parameters, lr))
-
-
 def test_a_wrapper_still_shares_its_inner_optimizers_groups_and_state_after_a_load():
     job, fresh = Job("local", optimizer=sharing), Job("local", optimizer=sharing, seed=1)
     with job.keeper() as keeper:
@@ -359,73 +310,6 @@ def test_an_optimizer_whose_weights_an_engine_has_replaced_is_warned_of():
         assert "'optimizer' holds none of the weights of 'model'" in warning
 
 
-ELEMENTWISE = [
-    *(torch.optim.Adagrad, torch.optim.RAdam, torch.optim.Rprop, torch.optim.SGD),
-    *(pytorch_optimizer.Lion, pytorch_optimizer.AdaBelief, pytorch_optimizer.ScheduleFreeAdamW),
-]
-NOT_ELEMENTWISE = [
-    *(torch.optim.Adafactor, torch.optim.LBFGS, transformers.Adafactor),
-    *(pytorch_optimizer.Lamb, pytorch_optimizer.LARS, pytorch_optimizer.StableAdamW),
-    *(pytorch_optimizer.Shampoo, pytorch_optimizer.SOAP, pytorch_optimizer.Prodigy),
-    pytorch_optimizer.AdamP,
-]
-
-
-class FromAModel(torch.optim.Adafactor):
-    def __init__(self, model):
-        super().__init__(model.parameters())
-        self.model, self.lock = model, threading.Lock()
-
-
-class WithItsOwnList(torch.optim.SGD):
-    def __init__(self, model):
-        self.weights = list(model.parameters())
-        super().__init__(self.weights)
-
-    def step(self):
-        for weight in (one for one in self.weights if one.grad is not None):
-            weight.data -= weight.grad / weight.grad.norm()
-
-
-class ThroughAModel(FromAModel):
-    def step(self):
-        self.model.zero_grad()
-
-
-def test_an_optimizer_is_tried_before_it_steps_slices():
-    def script(_):
-        with shardkeep.Keeper() as keeper:
-            model = keeper.shard(seeded(sharded.Net), [sharded.Block])
-            streams = torch.get_rng_state()
-            for kind in ELEMENTWISE:
-                optimizer = kind(model.parameters())
-                getattr(optimizer, "train", bool)()
-                optimizer.step()
-            for kind in NOT_ELEMENTWISE:
-                message = error_of(kind(model.parameters()).step, torch.ones)
-                assert f"{kind.__name__} does not work element by element" in message
-            assert "element by element" in error_of(Clipping(model.parameters(), 0.5).step)
-            assert torch.equal(torch.get_rng_state(), streams)
-            Delegating(model.parameters(), 0.1).step()
-            pytorch_optimizer.Lookahead(torch.optim.AdamW(model.parameters())).step()
-            for optimizer in (
-                pytorch_optimizer.Lookahead(pytorch_optimizer.Lamb(model.parameters())),
-                FromAModel(model),
-                WithItsOwnList(model),
-            ):
-                torch.optim.lr_scheduler.StepLR(optimizer, 1)
-                assert "element by element" in error_of(optimizer.step)
-            assert not logged
-            ThroughAModel(model).step()
-            assert "ThroughAModel could not be tried" in logged[0]
-            wrapper = sharing(model.parameters(), 0.1)
-            sharded.loss_of(model, 0).backward()
-            wrapper.step()
-            assert {state["step"].item() for state in wrapper.state.values()} == {1}
-
-    run(2, script)
-
-
 def test_a_wrapper_that_is_no_optimizer_resumes_under_fsdp2():
     class Wrapper:
         def __init__(self, inner):
@@ -455,33 +339,6 @@ def test_a_wrapper_that_is_no_optimizer_resumes_under_fsdp2():
     assert_same(resumed, unbroken)
 
 
-class ByOption(torch.optim.Optimizer):
-    """It goes by the whole weight only in some groups, or from some size."""
-
-    def __init__(self, groups, least=0):
-        super().__init__(groups, {"lr": 0.1, "adapts": False, "least": least})
-
-    def step(self):
-        for group in self.param_groups:
-            for weight in (one for one in group["params"] if one.grad is not None):
-                is_large = weight.dim() == 2 and min(weight.shape) >= group["least"] > 0
-                scale = weight.grad.norm() if group["adapts"] or is_large else 1
-                weight.data -= group["lr"] * weight.grad / scale
-
-
-def test_the_trial_has_each_kind_of_group_and_a_large_matrix():
-    def script(_):
-        with shardkeep.Keeper() as keeper:
-            model = keeper.shard(nn.Sequential(*(nn.Linear(32, 32) for _ in range(12))))
-            groups = [{"params": [one], "lr": 0.9**n} for n, one in enumerate(model.parameters())]
-            ByOption([dict(one) for one in groups]).step()
-            assert "element by element" in error_of(ByOption(model.parameters(), least=16).step)
-            groups[-2]["adapts"] = True
-            assert "element by element" in error_of(ByOption(groups).step)
-
-    run(2, script)
-
-
 class WithoutInit(Delegating):
     def __init__(self, parameters, lr):
         first, *rest = parameters
@@ -494,15 +351,5 @@ class WithoutInit(Delegating):
 
 
 def test_one_that_leaves_out_torchs_constructor_is_counted_and_resumed():
-    def script(first):
-        job = engines.Job("local", seed=first, optimizer=WithoutInit)
-        torch.optim.lr_scheduler.ConstantLR(job.optimizer, 1)
-        with job.keeper() as keeper:
-            job.steps = keeper.load()
-            assert job.steps == first
-            if not first:
-                job.train(3)
-                keeper.save()
-            return job.train(2)
-
+    script = functools.partial(engines.train_on_from, engine="local", optimizer=WithoutInit)
     assert run(1, lambda _: script(0)) == run(1, lambda _: script(3))
