@@ -1,6 +1,6 @@
 #include "state/abi_state.h"
 
-#include <map>
+#include <unordered_map>
 
 #include "base/error.h"
 #include "base/given.h"
@@ -31,21 +31,27 @@ std::vector<View> flat_views(const sk_tensor& source, const TensorInfo& info) {
 }
 
 std::vector<View> box_views(const sk_tensor& source, const TensorInfo& info) {
-  Box box = Box::whole(info.shape);
   if (source.ndim > 0 && (source.sizes == nullptr) != (source.offsets == nullptr)) {
     throw Error(SK_ERROR_CALL, "the box held of {} needs both offsets and sizes", info.name);
   }
-  if (source.sizes != nullptr && source.offsets != nullptr) {
-    box.offsets.assign(source.offsets, source.offsets + source.ndim);
-    box.sizes.assign(source.sizes, source.sizes + source.ndim);
+  const auto shape_at = [&](const std::int64_t* first) {
+    return Shape(first, first + source.ndim);
+  };
+  Box box = source.sizes != nullptr && source.offsets != nullptr
+                ? Box{shape_at(source.offsets), shape_at(source.sizes)}
+                : Box::whole(info.shape);
+  if (std::ranges::count(box.sizes, 0) > 0) return {};
+  for (std::size_t d = 0; d < info.shape.size(); ++d) {
+    if (box.offsets[d] < 0 || box.sizes[d] < 0 || box.offsets[d] > info.shape[d] - box.sizes[d]) {
+      throw Error(SK_ERROR_CALL, "the box held of {} lies outside it", info.name);
+    }
   }
-  if (std::find(box.sizes.begin(), box.sizes.end(), 0) != box.sizes.end()) return {};
-  if (!contains(Box::whole(info.shape), box)) {
-    throw Error(SK_ERROR_CALL, "the box held of {} lies outside it", info.name);
-  }
-  View view = View::packed(static_cast<std::byte*>(source.data), std::move(box), info.dtype.bytes);
-  if (source.strides != nullptr) view.strides.assign(source.strides, source.strides + source.ndim);
-  return {view};
+  Shape strides =
+      source.strides != nullptr ? shape_at(source.strides) : row_major_strides(box.sizes);
+  std::vector<View> views;
+  views.push_back(
+      {static_cast<std::byte*>(source.data), std::move(box), std::move(strides), info.dtype.bytes});
+  return views;
 }
 
 Tensor tensor_from_abi(const sk_tensor& source, std::string name, bool is_split) {
@@ -126,8 +132,11 @@ Object object_from_abi(const sk_object* source) {
 
   const bool is_split = object.has(SK_OBJECT_SPLIT);
   if (is_split) object.flags |= SK_OBJECT_SHARDED;
-  std::map<std::string_view, bool> is_in_parts;
-  for (const sk_tensor& tensor : read_given_array(given.tensors, given.tensor_count)) {
+  std::unordered_map<std::string_view, bool> is_in_parts;
+  const auto tensors = read_given_array(given.tensors, given.tensor_count);
+  if (!tensors.empty()) is_in_parts.reserve(tensors.size());
+  object.tensors.reserve(tensors.size());
+  for (const sk_tensor& tensor : tensors) {
     std::string name = checked_name(tensor.name, object.name);
     const bool is_part =
         is_split || (tensor.alias_of == nullptr && tensor.spread == SK_SPREAD_SHARDED);

@@ -1,5 +1,7 @@
 #include "system/threads.h"
 
+#include <sched.h>
+
 #include <mutex>
 #include <vector>
 
@@ -28,6 +30,12 @@ void require_threads_for_a_keeper() {
               "a keeper needs {} threads, and this process could start only {} ({}); raise the "
               "limit on processes (ulimit -u)",
               kThreads, threads.size(), cause);
+}
+
+void run_in_background() {
+  const sched_param none{};
+  ::sched_setscheduler(0, SCHED_BATCH, &none);
+  ::sched_yield();
 }
 
 }  // namespace shardkeep

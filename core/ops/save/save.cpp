@@ -5,6 +5,7 @@
 #include "io/file_copy.h"
 #include "ops/plans/plans.h"
 #include "ops/rounds/replica_rounds.h"
+#include "system/threads.h"
 
 namespace shardkeep {
 namespace {
@@ -33,6 +34,8 @@ void Save::run() {
   if (rounds_.spec().only_drains()) {
     return drain_.emplace(job_, rounds_, delivery_).take_over();
   }
+  // The same message has woken the trainer, which would otherwise wait for a slice of the copy.
+  if (rounds_.spec().lazy) run_in_background();
   // One save at a time bounds the memory, orders the commits, and gives this one the last to link
   // from.
   if (Drain::is_for(job_, rounds_.spec())) drain_.emplace(job_, rounds_, delivery_);

@@ -16,6 +16,7 @@ from shardkeep._ffi.abi import Flag, Part, from_c
 from shardkeep._ffi.calls import callback, infallible, interrupt_poll
 from shardkeep._ffi.crossings import MarkCallbacks
 from shardkeep._runtime.place import place_of
+from shardkeep._tracked.models.model import looking_once
 from shardkeep._tracked.registry import Registry
 
 logger = logging.getLogger("shardkeep")
@@ -73,7 +74,10 @@ class Callbacks:
     def _describe(self, token: int, asked: int, address: int, state: int) -> bool:
         if asked == _AT_MARK:
             return self._describe_mark(token, state)
-        query = abi.Query.from_address(address)
+        with looking_once():
+            return self._answer(token, abi.Query.from_address(address), state)
+
+    def _answer(self, token: int, query: abi.Query, state: int) -> bool:
         parts = _PARTS[query.parts & ~_FINGERPRINTS]
         objects, kept = self._held.get(query.kept, (self._registry.objects, {}))
         for name in query.sharded_objects[: query.sharded_object_count]:

@@ -1,6 +1,8 @@
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
 
@@ -47,6 +49,17 @@ from shardkeep.errors import RefusedError
 logger = logging.getLogger("shardkeep")
 
 _NO_BUFFERS = KeptBuffers({})
+_looked_at: ContextVar[set["TrackedModel"] | None] = ContextVar("looked_at", default=None)
+
+
+@contextlib.contextmanager
+def looking_once() -> Iterator[None]:
+    """In it, an optimizer is described by the structure that was just found for its model."""
+    token = _looked_at.set(set())
+    try:
+        yield
+    finally:
+        _looked_at.reset(token)
 
 
 class TrackedModel(Tracked):
@@ -88,6 +101,10 @@ class TrackedModel(Tracked):
         self._whole: tuple[ModelStructure, ModelStructure | None] | None = None
 
     def look(self) -> ModelStructure:
+        if (looked_at := _looked_at.get()) is not None:
+            if self in looked_at:
+                return self.structure
+            looked_at.add(self)
         is_now_split = not (self._stage or self.structure.is_split) and (
             self.module in naming.in_pipelines or self.is_found_split(self.name)
         )

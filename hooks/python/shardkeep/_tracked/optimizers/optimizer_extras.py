@@ -34,7 +34,8 @@ Extras = dict[str, Any]  # "state" and "extra", unless they are empty
 
 
 def read(optimizer: Optimizer) -> Extras:
-    other = {key: one for key, one in list(optimizer.state.items()) if not torch.is_tensor(key)}
+    state = list(optimizer.state.items())
+    other = {key: one for key, one in state if not isinstance(key, torch.Tensor)}
     own = read_state_dict("", optimizer) if _saves_by_itself(optimizer) else {}
     own = own if isinstance(own, dict) else {_WHOLE: own}
     if own and _repeats_state(optimizer, own):
