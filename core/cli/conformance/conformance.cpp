@@ -49,8 +49,9 @@ void check_names(const std::vector<Check>& checks, const Names& chosen) {
 
 }  // namespace
 
-void check_plugin(const PluginUnderTest& subject,
+void check_plugin(const PluginUnderTest& given,
                   const std::function<void(const char* check, const Verdict&)>& report) {
+  PluginUnderTest subject = given;
   const Names& only = subject.only;
   const bool is_store = has_entry(posix_file_system(), subject.file, kStoreEntry);
   const std::vector<Check> checks = is_store ? checks_of_a_store() : checks_of_a_strategy();
@@ -59,6 +60,7 @@ void check_plugin(const PluginUnderTest& subject,
     throw Error(SK_ERROR_CALL, "{} is a store; with --url, give a place where it may write",
                 subject.file.string());
   }
+  if (is_store) subject.url = Path(subject.url) / ("check-" + random_token(8));
   const char* obstacle = nullptr;
   for (const Check& check : checks) {
     const bool is_chosen = only.empty() || std::count(only.begin(), only.end(), check.name) > 0;
@@ -75,6 +77,7 @@ void check_plugin(const PluginUnderTest& subject,
     const bool stops = check.is_needed_by_the_rest || ending == Ending::kTimedOut;
     if (verdict.outcome == Outcome::kFailed && stops) obstacle = check.name;
   }
+  if (is_store) run_isolated([&] { return clear_store(subject); }, subject.timeout_seconds);
 }
 
 }  // namespace shardkeep::conformance

@@ -21,8 +21,7 @@ struct Trial {
       : plugin(posix_file_system(), subject.file),
         url(subject.url),
         bucket(plugin.hooks, url, subject.timeout_seconds),
-        prefix(fmt::format("{}{}check-{}/", url.key, url.key.empty() ? "" : "/", random_token(8))) {
-  }
+        prefix(fmt::format("{}/{}/", url.key, random_token(8))) {}
 
   Connection::Entry entry_of(const std::string& name) {
     const std::optional<FileStatus> status = bucket.look_up(prefix + name);
@@ -173,10 +172,7 @@ Verdict check_copies(Trial& trial) {
 template <Verdict (*Run)(Trial&)>
 Verdict on_trial(const PluginUnderTest& subject) {
   Trial trial(subject);
-  Verdict verdict = Run(trial);
-  share_out(trial.bucket.list(trial.prefix, true), kParallelRequests,
-            [&](const Connection::Entry& one) { trial.bucket.remove(one.key); });
-  return verdict;
+  return Run(trial);
 }
 
 Verdict check_store_loading(const PluginUnderTest& subject) {
@@ -195,6 +191,13 @@ Verdict check_store_exports(const PluginUnderTest& subject) {
 }
 
 }  // namespace
+
+Verdict clear_store(const PluginUnderTest& subject) {
+  Trial trial(subject);
+  share_out(trial.bucket.list(trial.url.key + '/', true), kParallelRequests,
+            [&](const Connection::Entry& one) { trial.bucket.remove(one.key); });
+  return {Outcome::kPassed};
+}
 
 std::vector<Check> checks_of_a_store() {
   return {{"loading", check_store_loading, true},     {"exports", check_store_exports},

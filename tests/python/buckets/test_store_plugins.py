@@ -71,3 +71,5 @@ def test_each_check_catches_its_fault(check, right, wrong):
     assert outcomes(build_plugin("faulty.c"), "flat://trial", "--only", check, status=1) == {
         check: "failed"
     }
+    # Those two faults hide objects from a listing.
+    assert check in ("keys", "listing") or not any(Path("trial").iterdir())
