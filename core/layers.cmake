@@ -63,7 +63,7 @@ layer(ops/plans strategy trainer)
 layer(tier store/posix)
 layer(ops/job tier agent coordinator ops/plans snapshot)
 layer(ops/rounds agent ops/plans)
-layer(ops/save ops/job ops/rounds staging)
+layer(ops/save export ops/job ops/rounds)
 layer(ops/load pretrained ops/job ops/rounds)
 layer(ops/gather export ops/job ops/rounds)
 

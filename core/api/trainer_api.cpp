@@ -54,8 +54,10 @@ SaveOptions to_save_options(const sk_save_options* source) {
                       .spared = unless_null<Path>(given.spared),
                       .awaited = (given.flags & SK_SAVE_AWAITED) != 0};
   if ((given.flags & SK_SAVE_NUMBERED) != 0) options.least_number = given.least_number;
-  options.attach = [given](const Path& directory, const std::vector<int>& ranks) {
-    const sk_callers callers = to_abi(ranks);
+  options.attach = [given](const Path& directory, const std::vector<int>& ranks,
+                           bool takes_orders) {
+    sk_callers callers = to_abi(ranks);
+    if (takes_orders) callers.flags = SK_CALLERS_MAY_ORDER;
     if (given.attach == nullptr) return;
     throw_if_failed(given.attach(given.context, directory.c_str(), &callers));
   };
@@ -180,7 +182,8 @@ uint64_t sk_keeper_signals(const sk_keeper* keeper) {
 void sk_keeper_settings(const sk_keeper* keeper, sk_settings* settings) {
   const Config& config = keeper->unchecked().config();
   settings->flags = (config.automatic.is_on() ? SK_SETTING_SAVES_UNASKED : 0) |
-                    (config.lazy ? SK_SETTING_LAZY : 0);
+                    (config.lazy ? SK_SETTING_LAZY : 0) |
+                    (config.asynchronous ? SK_SETTING_ASYNCHRONOUS : 0);
   settings->pool_bytes = static_cast<std::uint64_t>(config.pool_mib) << 20;
 }
 

@@ -52,6 +52,7 @@ struct Config {
   Retention retention;
   Automatic automatic;
   bool verifies_hook_files = true;
+  bool writes_joint_files = true;
   std::optional<bool> trusts_fsync;  // by the kind of mount, unless it is set
   bool checks_replicas = true;
   bool lazy = false;

@@ -168,6 +168,12 @@ constexpr std::array kKeys{
     // Default: `true`
     Key{"checkpoint", "verify_hook_files",
         [](const Setting& s, Config& c) { c.verifies_hook_files = s.boolean(); }},
+    // With `false`, `save_pretrained` in a Trainer's checkpoint or a save hook gathers the weights
+    // and
+    // writes them at once, and the checkpoint has them twice.
+    // Default: `true`
+    Key{"checkpoint", "joint_files",
+        [](const Setting& s, Config& c) { c.writes_joint_files = s.boolean(); }},
     // With `false`, pruning keeps the previous checkpoint too, since the newest may not have left
     // this host yet.
     // Default: by the kind of mount
@@ -188,8 +194,8 @@ constexpr std::array kKeys{
           if (mode != "copy" && mode != "lazy") s.refuse(R"("copy" or "lazy")");
           c.lazy = mode == "lazy";
         }},
-    // With `true`, `Accelerator.save_state` returns as `keeper.save` does, before the commit and so
-    // before the folder exists. `Trainer` still waits, with `local_dir` only for the commit there.
+    // With `true`, `Accelerator.save_state` and a Trainer go on as after `keeper.save`, before the
+    // commit and so before the folder exists.
     // Default: `false`
     Key{"checkpoint", "asynchronous",
         [](const Setting& s, Config& c) { c.asynchronous = s.boolean(); }},

@@ -10,23 +10,6 @@ namespace {
 
 constexpr std::int64_t kScratchElements = 1 << 20;
 
-std::vector<Header> divide(const ExportFolder& folder, std::uint64_t max_file_bytes) {
-  // Where safetensors' own save_model notes the keys that it leaves out.
-  std::vector<Header> headers{{.metadata = folder.ties}};
-  headers[0].metadata.insert(folder.metadata.begin(), folder.metadata.end());
-  std::uint64_t bytes = 0;
-  for (const auto& [info, source] : folder.tensors) {
-    StoredPiece piece{info.name, info.dtype, Box::whole(info.shape)};
-    if (bytes > 0 && bytes + piece.bytes() > max_file_bytes && !is_adapter_stem(folder.stem)) {
-      headers.emplace_back();
-      bytes = 0;
-    }
-    bytes += piece.bytes();
-    headers.back().pieces.push_back(std::move(piece));
-  }
-  return headers;
-}
-
 }  // namespace
 
 Export::Export(FileSystem& files, const Path& directory, const ExportPlan& plan,
@@ -51,9 +34,7 @@ void Export::stage(const ExportFolder& folder, PendingFolder& staged,
   for (const auto& [info, source] : folder.tensors) sources[info.name] = &source;
   std::vector<Header> headers = divide(folder, max_file_bytes);
   for (std::size_t i = 0; i < headers.size(); ++i) {
-    std::vector<StoredPiece>& pieces = headers[i].pieces;
-    std::stable_sort(pieces.begin(), pieces.end(),
-                     [](const auto& a, const auto& b) { return a.dtype.bytes > b.dtype.bytes; });
+    const std::vector<StoredPiece>& pieces = headers[i].pieces;
     const std::string bytes = encode_header(headers[i]);
     OutputFile& output = *outputs_.emplace_back(staged.add_weights(pieces, headers.size()));
     output.write(0, bytes.data(), bytes.size());

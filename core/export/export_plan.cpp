@@ -182,6 +182,35 @@ ExportPlan plan_export(const Index& index, const std::string& object,
                            : plan_plain_submodule(index, object, submodule);
 }
 
+std::vector<Header> divide(const ExportFolder& folder, std::uint64_t max_file_bytes) {
+  // Where safetensors' own save_model notes the keys that it leaves out.
+  std::vector<Header> headers{{.metadata = folder.ties}};
+  headers[0].metadata.insert(folder.metadata.begin(), folder.metadata.end());
+  std::uint64_t bytes = 0;
+  for (const auto& [info, source] : folder.tensors) {
+    StoredPiece piece{info.name, info.dtype, Box::whole(info.shape)};
+    if (bytes > 0 && bytes + piece.bytes() > max_file_bytes && !is_adapter_stem(folder.stem)) {
+      headers.emplace_back();
+      bytes = 0;
+    }
+    bytes += piece.bytes();
+    headers.back().pieces.push_back(std::move(piece));
+  }
+  for (Header& header : headers) {
+    std::ranges::stable_sort(header.pieces, std::greater(),
+                             [](const auto& one) { return one.dtype.bytes; });
+  }
+  return headers;
+}
+
+std::string encode_index(const std::map<std::string, std::size_t>& file_of_key, const Names& files,
+                         std::uint64_t tensor_bytes) {
+  SortedJson index;
+  for (const auto& [key, file] : file_of_key) index["weight_map"][key] = files[file];
+  index["metadata"]["total_size"] = tensor_bytes;
+  return index.dump(2) + "\n";
+}
+
 Value describe_export(const std::string& object, const ExportFolder& folder) {
   Json json = {{"weights", folder.stem}, {"configs", folder.configs}};
   for (const auto& [key, kept] : folder.ties) json["tied"].push_back(key);

@@ -44,6 +44,13 @@ ExportPlan plan_plain_export(const Index& index, const std::string& object, cons
 ExportPlan plan_export(const Index& index, const std::string& object,
                        const std::string& submodule = "");
 
+// One for each file, with the widest types first.
+std::vector<Header> divide(const ExportFolder& folder, std::uint64_t max_file_bytes);
+
+// The text of the file that tells which of the weights' files has each key.
+std::string encode_index(const std::map<std::string, std::size_t>& file_of_key, const Names& files,
+                         std::uint64_t tensor_bytes);
+
 // The value for an object whose tensors are just those of the folder.
 Value describe_export(const std::string& object, const ExportFolder& folder);
 

@@ -156,10 +156,7 @@ std::vector<Path> StagedFolder::publish() {
 }
 
 std::string PendingFolder::encode_index(const Names& weights) const {
-  SortedJson index;
-  for (const auto& [key, file] : file_of_key_) index["weight_map"][key] = weights[file];
-  index["metadata"]["total_size"] = tensor_bytes_;
-  return index.dump(2) + "\n";
+  return shardkeep::encode_index(file_of_key_, weights, tensor_bytes_);
 }
 
 // Those that a reader starts from come first.

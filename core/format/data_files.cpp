@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <map>
 
-#include "format/safetensors.h"
-
 namespace shardkeep {
 namespace {
 
@@ -51,7 +49,60 @@ DataFile make_file(Bin bin, std::string part, Metadata metadata, std::string kno
   return file;
 }
 
+// For a box of a tensor whose first element would lie at `origin`.
+void add_runs(Box box, const Shape& strides, std::int64_t origin, std::int64_t width,
+              std::vector<FileRun>& runs) {
+  if (View{nullptr, box, strides, width}.is_packed()) {
+    const std::int64_t first =
+        std::inner_product(strides.begin(), strides.end(), box.offsets.begin(), std::int64_t{0});
+    runs.push_back({static_cast<std::uint64_t>(origin + first * width),
+                    static_cast<std::uint64_t>(box.volume() * width)});
+    return;
+  }
+  std::size_t along = 0;
+  while (box.sizes[along] == 1) ++along;
+  for (std::int64_t left = std::exchange(box.sizes[along], 1); left > 0; --left) {
+    add_runs(box, strides, origin, width, runs);
+    ++box.offsets[along];
+  }
+}
+
 }  // namespace
+
+DataFile lay_out_joint(const JointFile& file, std::string header, const PiecesByName& pieces) {
+  DataFile own{.part = file.path, .header = std::move(header)};
+  if (!own.header.empty()) own.runs.push_back({0, own.header.size()});
+  for (const JointFile::Range& range : file.ranges) {
+    for (auto [piece, end] = pieces.equal_range(range.tensor); piece != end; ++piece) {
+      const auto& [tensor, view] = piece->second;
+      const std::int64_t width = view.element_bytes;
+      const std::int64_t origin = static_cast<std::int64_t>(range.offset) - range.begin * width;
+      for (const StoredPiece& stored : pieces_in(file, range, *tensor)) {
+        const Box shared = intersect(stored.box, view.box);
+        if (shared.volume() == 0) continue;
+        own.views.push_back(view.part(shared));
+        add_runs(shared, row_major_strides(tensor->shape), origin, width, own.runs);
+      }
+    }
+  }
+  for (const FileRun& run : own.runs) own.bytes += run.bytes;
+  return own;
+}
+
+std::vector<StoredPiece> pieces_in(const JointFile& file, const JointFile::Range& range,
+                                   const TensorInfo& tensor) {
+  if (range.begin + range.count > element_count(tensor.shape) ||
+      range.offset + range.count * tensor.dtype.bytes > file.bytes) {
+    throw Error(SK_ERROR_DAMAGED, "{} has an impossible range of {}", file.path, tensor.name);
+  }
+  std::vector<StoredPiece> pieces;
+  std::uint64_t offset = range.offset;
+  for (Box& box : cut_flat_range(Box::whole(tensor.shape), range.begin, range.count)) {
+    offset +=
+        pieces.emplace_back(StoredPiece{tensor.name, tensor.dtype, std::move(box), offset}).bytes();
+  }
+  return pieces;
+}
 
 std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces,
                                      const std::vector<std::string>& headers) {

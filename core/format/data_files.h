@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "format/manifest.h"
+#include "format/safetensors.h"
 #include "state/index.h"
 #include "state/state.h"
 
@@ -24,18 +27,36 @@ struct OutgoingPiece {
   bool frozen = false;
 };
 
+// With the tensor that each is of.
+using PiecesByName = std::multimap<std::string_view, std::pair<const TensorInfo*, View>>;
+
+struct FileRun {
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+};
+
 struct DataFile {
   std::string part;  // tells it from the rank's other files, the same way in every save
   bool own = false;
   std::string header;
   std::vector<View> views;
   std::uint64_t bytes = 0;
+  // For a rank's share of a joint file, whose path `part` then is: where its bytes go, in order.
+  std::vector<FileRun> runs;
 };
 
 // For pieces of the tensors that all ranks share. `headers` may be those of the files of just such
 // pieces, which spares encoding them.
 std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces,
                                      const std::vector<std::string>& headers = {});
+
+// All of the pieces that lie in its ranges. `header` is empty on all ranks but one.
+DataFile lay_out_joint(const JointFile& file, std::string header, const PiecesByName& pieces);
+
+// The pieces that a range has, of that tensor. Throws an Error with SK_ERROR_DAMAGED if it lies
+// outside the tensor or the file.
+std::vector<StoredPiece> pieces_in(const JointFile& file, const JointFile::Range& range,
+                                   const TensorInfo& tensor);
 
 // For the state that only `rank` gets back. Nothing if the objects are empty.
 std::vector<DataFile> lay_out_own(const State& objects, int rank);

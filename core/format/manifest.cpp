@@ -15,6 +15,7 @@ namespace {
 
 // A longer file is not held in memory until its checksum is known to match.
 constexpr std::uint64_t kTrustedBytes = 1 << 20;
+constexpr std::size_t kMaxJointFiles = 4096;
 
 void check_length(std::size_t length, std::size_t most, const char* what, std::uint32_t code) {
   if (length > most) throw Error(code, "'{}' has {} entries; the limit is {}", what, length, most);
@@ -29,6 +30,7 @@ void check_rules(const Manifest& manifest, std::uint32_t code) {
   check_length(manifest.files.size(), kMaxListedFiles, "files", code);
   check_length(manifest.attached.size(), kMaxListedFiles, "attached", code);
   check_length(manifest.superseded.size(), kMaxListedFiles, "superseded", code);
+  check_length(manifest.joint.size(), kMaxJointFiles, "joint", code);
   check_length(manifest.metrics.size(), kMaxMetrics, "metrics", code);
   std::set<std::string_view> names;
   const auto admit = [&](const std::string& name, bool is_possible) {
@@ -41,6 +43,11 @@ void check_rules(const Manifest& manifest, std::uint32_t code) {
   }
   for (const Attachment& file : manifest.attached) admit(file.path, is_attachment_path(file.path));
   for (const std::string& path : manifest.superseded) admit(path, is_attachment_path(path));
+  for (const JointFile& file : manifest.joint) {
+    const auto it = std::ranges::find(manifest.attached, file.path, &Attachment::path);
+    if (it != manifest.attached.end() && it->is_regular() && it->bytes == file.bytes) continue;
+    throw Error(code, "'{:.200}' is no attached file of {} bytes", file.path, file.bytes);
+  }
   for (const auto& [name, value] : manifest.metrics) {
     if (!std::isfinite(value)) throw Error(code, "the metric '{}' is {}", name, value);
   }
@@ -56,6 +63,24 @@ Attachment decode_attachment(const Json& json) {
   if (!json.contains("checksum")) return file;
   file.bytes = to_count(json.at("bytes"), "a file's size", kMaxCount);
   file.checksum = json.at("checksum");
+  return file;
+}
+
+Json encode_joint_file(const JointFile& file) {
+  Json ranges = Json::array();
+  for (const auto& [tensor, begin, count, offset] : file.ranges) {
+    ranges.push_back({tensor, begin, count, offset});
+  }
+  return {{"path", file.path}, {"bytes", file.bytes}, {"ranges", std::move(ranges)}};
+}
+
+JointFile decode_joint_file(const Json& json) {
+  JointFile file{json.at("path")};
+  file.bytes = to_count(json.at("bytes"), "a file's size", kMaxCount);
+  for (const Json& row : json.at("ranges")) {
+    const auto count = [&](int at) { return to_count(row.at(at), "a range's extent", kMaxCount); };
+    file.ranges.push_back({row.at(0), count(1), count(2), static_cast<std::uint64_t>(count(3))});
+  }
   return file;
 }
 
@@ -110,6 +135,9 @@ Manifest from_members(const Json& json) {
   for (const Json& row : json.at("files")) manifest.files.push_back(row);
   if (json.contains("attached")) {
     for (const Json& row : json.at("attached")) manifest.attached.push_back(decode_attachment(row));
+  }
+  if (json.contains("joint")) {
+    for (const Json& row : json.at("joint")) manifest.joint.push_back(decode_joint_file(row));
   }
   if (json.contains("superseded")) {
     for (const Json& row : json.at("superseded")) manifest.superseded.push_back(row);
@@ -169,6 +197,7 @@ Json encode_other_members(const Manifest& manifest) {
   for (const Attachment& file : manifest.attached) {
     members["attached"].push_back(encode_attachment(file));
   }
+  for (const JointFile& file : manifest.joint) members["joint"].push_back(encode_joint_file(file));
   if (!manifest.superseded.empty()) members["superseded"] = manifest.superseded;
   return members;
 }
@@ -199,6 +228,14 @@ void from_json(const Json& json, FileRecord& file) {
 std::uint64_t Manifest::bytes() const {
   std::uint64_t total = 0;
   for (const FileRecord& file : files) total += file.bytes;
+  for (const JointFile& file : joint) total += file.bytes;
+  return total;
+}
+
+std::uint64_t Manifest::all_bytes() const {
+  std::uint64_t total = 0;
+  for (const FileRecord& file : files) total += file.bytes;
+  for (const Attachment& file : attached) total += file.bytes;
   return total;
 }
 

@@ -47,6 +47,23 @@ struct Attachment {
   bool is_regular() const { return !checksum.empty(); }
 };
 
+// An attached file of weights that is also their only store. All ranks have written it.
+struct JointFile {
+  // Elements of a tensor in row-major order, and where in the file they start.
+  struct Range {
+    std::string tensor;
+    std::int64_t begin = 0;
+    std::int64_t count = 0;
+    std::uint64_t offset = 0;
+    SHARDKEEP_FIELDS(tensor, begin, count, offset)
+  };
+
+  std::string path;
+  std::uint64_t bytes = 0;
+  std::vector<Range> ranges;
+  SHARDKEEP_FIELDS(path, bytes, ranges)
+};
+
 using Metrics = std::map<std::string, double>;
 
 // Which save a checkpoint is of.
@@ -65,12 +82,15 @@ struct Manifest : SaveRecord {
   Index index;
   std::vector<FileRecord> files;
   std::vector<Attachment> attached;
+  std::vector<JointFile> joint;
   // Attachments of the checkpoint that this one replaced, which go when its own are put in place.
   Names superseded;
   Ancestry ancestry;  // with its own moment
 
-  // Of the data files.
+  // Of the data files, and of the joint ones.
   std::uint64_t bytes() const;
+  // With the other attached files.
+  std::uint64_t all_bytes() const;
   // Null if there is none.
   const ObjectInfo* find_object(std::string_view name) const;
 };

@@ -93,6 +93,10 @@ class Files {
   }
   // The file must be new.
   virtual std::unique_ptr<OutputFile> create(const Path& path) = 0;
+  // For a file that several write at once, each in places of its own. Only a folder allows that.
+  virtual std::unique_ptr<OutputFile> create_jointly(const Path& path) {
+    throw Error(SK_ERROR_INTERNAL, "{} cannot have several writers", path.string());
+  }
   // It may exist already; its parent must.
   virtual void create_directory(const Path& path) = 0;
   // A file, a link or a whole tree. It need not exist.

@@ -143,10 +143,9 @@ class PosixInput final : public InputFile {
 
 class PosixOutput final : public OutputFile {
  public:
-  PosixOutput(Path path, bool is_new)
-      : path_(std::move(path)),
-        file_(path_, O_WRONLY | (is_new ? O_CREAT | O_EXCL : O_NOFOLLOW)),
-        is_new_(is_new) {
+  // With O_CREAT among the flags it starts empty. Otherwise it is cut after the last write.
+  PosixOutput(Path path, int flags)
+      : path_(std::move(path)), file_(path_, O_WRONLY | flags), is_new_((flags & O_CREAT) != 0) {
     if (!file_.is_open()) fail_to("create", path_);
     // Over a network each direct write would wait for a round trip.
     may_be_direct_ = is_on_local_disk(file_);
@@ -242,7 +241,11 @@ class PosixFileSystem final : public FileSystem {
   }
 
   std::unique_ptr<OutputFile> create(const Path& path) override {
-    return std::make_unique<PosixOutput>(path, true);
+    return std::make_unique<PosixOutput>(path, O_CREAT | O_EXCL);
+  }
+
+  std::unique_ptr<OutputFile> create_jointly(const Path& path) override {
+    return std::make_unique<PosixOutput>(path, O_CREAT | O_NOFOLLOW);
   }
 
   void create_directory(const Path& path) override {
@@ -307,7 +310,7 @@ class PosixFileSystem final : public FileSystem {
 }  // namespace
 
 std::unique_ptr<OutputFile> write_over(const Path& path) {
-  return std::make_unique<PosixOutput>(path, false);
+  return std::make_unique<PosixOutput>(path, O_NOFOLLOW);
 }
 
 FileSystem& posix_file_system() {

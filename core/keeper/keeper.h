@@ -34,7 +34,7 @@ struct SaveOptions {
   std::optional<Path> spared;
   bool awaited = false;
   // Needed for a numbered save.
-  std::function<void(const Path& draft, const std::vector<int>& callers)> attach;
+  std::function<void(const Path& draft, const std::vector<int>& callers, bool takes_orders)> attach;
 };
 
 // For the trainer's thread.

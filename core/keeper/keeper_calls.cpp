@@ -79,7 +79,7 @@ void Keeper::attach(const SaveOptions& options, const Spec& spec, const RequestP
   attaching_ = true;
   entered_ = false;
   try {
-    options.attach(request->draft, request->callers);
+    options.attach(request->draft, request->callers, request->takes_orders);
     // Hooks may change the state and draw random numbers. A peer does neither, so it is no more
     // out of date than it was.
     Spec now = spec;

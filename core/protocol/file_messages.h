@@ -18,6 +18,7 @@ enum class FileOperation {
   kLink,
   kCreate,
   kWrite,
+  kWriteJointly,
   kFinish,
   kCreateDirectory,
   kRemove,

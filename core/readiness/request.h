@@ -76,9 +76,10 @@ class Request {
 
   const std::uint64_t id;
   const Spec spec;
-  // For a save that drafts, these two are constant from kDrafting on.
+  // For a save that drafts, these are constant from kDrafting on.
   std::string path;
   std::string draft;
+  bool takes_orders = false;
 
   OwnCall own_call = OwnCall::kNotMade;
   std::vector<int> callers{spec.opener};  // as far as is known

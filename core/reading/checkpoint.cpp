@@ -60,7 +60,7 @@ Checkpoint::Checkpoint(Files& files, Path path, Manifest manifest)
   files_of_rank_.try_emplace(std::nullopt);
   std::set<std::string_view> of_sums;
   for (const FileRecord& file : manifest_.files) of_sums.insert(file.chunks);
-  is_read_by_range_ = is_url(path_);
+  is_read_by_range_ = is_url(path_) && manifest_.joint.empty();
   for (const FileRecord& file : manifest_.files) {
     if (of_sums.contains(file.name)) continue;
     files_of_rank_[file.rank].push_back(&file);
@@ -130,12 +130,27 @@ std::string Checkpoint::place_of(const Attachment& file) const {
   return find_listed(files(), path_, pending) ? pending : file.path;
 }
 
+const std::vector<FileRecord>& Checkpoint::joint_files() const {
+  for (std::size_t i = joint_files_.size(); i < manifest_.joint.size(); ++i) {
+    const Attachment& file =
+        *std::ranges::find(manifest_.attached, manifest_.joint[i].path, &Attachment::path);
+    joint_files_.push_back({place_of(file), file.bytes, file.checksum});
+  }
+  return joint_files_;
+}
+
+std::vector<FileRecord> Checkpoint::all_data_files() const {
+  std::vector<FileRecord> records = manifest_.files;
+  std::ranges::copy(joint_files(), std::back_inserter(records));
+  return records;
+}
+
 Names Checkpoint::check_sizes(bool with_attachments) const {
   Names problems;
   const auto check = [&](const std::string& name, std::uint64_t bytes) {
     if (auto problem = find_wrong_size(files(), path_, name, bytes)) problems.push_back(*problem);
   };
-  for (const FileRecord& file : manifest_.files) check(file.name, file.bytes);
+  for (const FileRecord& file : all_data_files()) check(file.name, file.bytes);
   for (const Attachment& file : manifest_.attached) {
     if (with_attachments && file.is_regular()) check(place_of(file), file.bytes);
   }
@@ -181,7 +196,7 @@ std::vector<Header> Checkpoint::read_headers(const std::vector<const FileRecord*
 }
 
 Names Checkpoint::check_files(int share, int shares, const OnChunk& on_chunk) const {
-  return check_share_of(manifest_.files, share, shares, on_chunk);
+  return check_share_of(all_data_files(), share, shares, on_chunk);
 }
 
 Names Checkpoint::check_files_of(const std::vector<WantedBox>& reads,
@@ -192,7 +207,7 @@ Names Checkpoint::check_files_of(const std::vector<WantedBox>& reads,
       if (intersect(piece.box, destination.box).volume() > 0) touched.insert(file->name);
     }
   }
-  std::vector<FileRecord> records = manifest_.files;
+  std::vector<FileRecord> records = all_data_files();
   std::erase_if(records, [&](const FileRecord& file) {
     return !touched.contains(file.name) && !(rank && file.rank == rank);
   });
@@ -209,11 +224,15 @@ Names Checkpoint::check_share_of(const std::vector<FileRecord>& records, int sha
 }
 
 Names Checkpoint::check_attachments(int share, int shares, const OnChunk& on_chunk) const {
-  const auto check = [&](const Attachment& file) -> std::optional<std::string> {
-    if (!file.is_regular()) return std::nullopt;
+  std::vector<Attachment> others = manifest_.attached;
+  std::erase_if(others, [&](const Attachment& file) {
+    return !file.is_regular() ||
+           std::ranges::count(manifest_.joint, file.path, &JointFile::path) > 0;
+  });
+  const auto check = [&](const Attachment& file) {
     return find_damage(files(), path_, {place_of(file), file.bytes, file.checksum}, on_chunk);
   };
-  Names problems = check_share(manifest_.attached, share, shares, check);
+  Names problems = check_share(others, share, shares, check);
   if (!problems.empty()) check_unchanged();
   return problems;
 }
@@ -258,6 +277,18 @@ Checkpoint::Part Checkpoint::read_part(std::optional<int> rank) const {
   }
 
   const TensorsByName declared(part.index, SK_ERROR_DAMAGED);
+  for (std::size_t i = 0; !rank && i < manifest_.joint.size(); ++i) {
+    const JointFile& file = manifest_.joint[i];
+    for (const JointFile::Range& range : file.ranges) {
+      const TensorInfo* tensor = declared.find(range.tensor);
+      if (tensor == nullptr) {
+        throw Error(SK_ERROR_DAMAGED, "{} has {}, which is not declared", file.path, range.tensor);
+      }
+      for (StoredPiece& piece : pieces_in(file, range, *tensor)) {
+        part.pieces[range.tensor].push_back({&joint_files()[i], std::move(piece)});
+      }
+    }
+  }
   for (const auto& [name, pieces] : part.pieces) {
     const TensorInfo* tensor = declared.find(name);
     for (const Located& located : pieces) {

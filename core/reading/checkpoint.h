@@ -43,6 +43,9 @@ class Checkpoint final : public TensorSource {
   // Relative to the checkpoint. While it is pending, its place may have that of the one before.
   std::string place_of(const Attachment& file) const;
 
+  // As data files, in the order of the manifest's `joint`, each under the name of its place.
+  const std::vector<FileRecord>& joint_files() const;
+
   const Path& path() const override { return path_; }
   const Manifest& manifest() const { return manifest_; }
 
@@ -59,7 +62,7 @@ class Checkpoint final : public TensorSource {
   // `on_chunk` as it goes. Returns what is wrong with each bad file.
   Names check_files(int share, int shares, const OnChunk& on_chunk = {}) const;
 
-  // Likewise for the regular files that hooks wrote, be they in place or still pending.
+  // Likewise for the other regular files that hooks wrote, be they in place or still pending.
   Names check_attachments(int share, int shares, const OnChunk& on_chunk = {}) const;
 
   // Checks every byte, and that the pieces cover every tensor. Returns what is wrong.
@@ -91,6 +94,7 @@ class Checkpoint final : public TensorSource {
   Checkpoint(Files& files, Path path, Manifest manifest);
 
   bool hold_files();
+  std::vector<FileRecord> all_data_files() const;
   Names check_share_of(const std::vector<FileRecord>& records, int share, int shares,
                        const OnChunk& on_chunk) const;
   std::vector<Header> read_headers(const std::vector<const FileRecord*>& records) const;
@@ -107,6 +111,8 @@ class Checkpoint final : public TensorSource {
   std::unique_ptr<HeldFiles> held_;
   std::uint64_t arrived_ns_ = 0;  // the one time that no copy keeps
   std::map<std::optional<int>, std::vector<const FileRecord*>> files_of_rank_;
+
+  mutable std::vector<FileRecord> joint_files_;
 
   Index index_;
   std::optional<TensorsByName> by_name_;

@@ -29,6 +29,7 @@ class DataOutput {
   DataOutput(Files& files, int rank, FileSet target, std::optional<FileSet> earlier = std::nullopt,
              KnownFiles* known = nullptr);
 
+  Files& files() const { return *files_; }
   const FileSet& target() const { return target_; }
 
   // One file after another. A long call tells `on_progress` as it goes.

@@ -193,16 +193,27 @@ Writer::Chunk Writer::pop() {
   return chunk;
 }
 
-void Writer::write_file(const DataFile& file) {
-  output_.begin(file.part, file.own, file.bytes, [this] { has_moved_ = true; });
-  for (std::uint64_t done = 0; done < file.bytes;) {
+template <typename Output>
+void Writer::pass_on(std::uint64_t bytes, Output& output) {
+  for (std::uint64_t done = 0; done < bytes;) {
     const Chunk chunk = pop();
-    output_.append({chunk.block.get(), chunk.bytes});
+    output.append({chunk.block.get(), chunk.bytes});
     done += chunk.bytes;
     written_bytes_ += chunk.bytes;
     has_moved_ = true;
   }
-  output_.end();
+}
+
+void Writer::write_file(const DataFile& file) {
+  if (file.runs.empty()) {
+    output_.begin(file.part, file.own, file.bytes, [this] { has_moved_ = true; });
+    pass_on(file.bytes, output_);
+    output_.end();
+  } else {
+    JointOutput& joint = joint_.emplace_back(output_.files(), file.part, file.runs);
+    pass_on(file.bytes, joint);
+    joint.finish();
+  }
   has_moved_ = true;
 }
 

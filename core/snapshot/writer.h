@@ -18,6 +18,7 @@
 #include "format/manifest.h"
 #include "io/files.h"
 #include "snapshot/data_output.h"
+#include "snapshot/joint_output.h"
 #include "snapshot/pool.h"
 #include "store/store.h"
 #include "system/progress_bar.h"
@@ -51,6 +52,9 @@ class Writer {
   // Waits until the files are durable.
   std::vector<FileRecord> finish(const Check& check);
 
+  // After `finish`: this rank's shares of the joint files.
+  const std::deque<JointOutput>& joint_outputs() const { return joint_; }
+
   WorkDone copied() const { return {copied_bytes_, written().of}; }  // for the copying thread
   WorkDone written() const;
 
@@ -69,12 +73,15 @@ class Writer {
   void check_progress();
   void push(Chunk& chunk);
   Chunk pop();
+  template <typename Output>
+  void pass_on(std::uint64_t bytes, Output& output);
   void write_file(const DataFile& file);
   void run();
 
   Pool& pool_;
   const std::vector<DataFile> data_;
   DataOutput output_;
+  std::deque<JointOutput> joint_;
   const double patience_seconds_;
 
   std::set<Device*> devices_;  // that have been asked for a copy

@@ -102,7 +102,8 @@ void add_sharing(Inspection& report, const Path& path, const Manifest& manifest)
   report.json["shared_bytes"] = shared_bytes;
   report.heading.push_back(
       fmt::format("{} in {}, of which {} are hard links", show_bytes(manifest.bytes()),
-                  show_count(manifest.files.size(), "data file"), show_bytes(shared_bytes)));
+                  show_count(manifest.files.size() + manifest.joint.size(), "data file"),
+                  show_bytes(shared_bytes)));
   Json entries = Json::array();
   std::vector<Names> rows{{"SHARED WITH", "FILES", "SIZE"}};
   std::vector<Listing> siblings;
@@ -135,7 +136,7 @@ void add_checkpoint(Inspection& report, const Path& path, const Manifest& manife
                       {"ranks", manifest.ranks},
                       {"created", manifest.created},
                       {"metrics", manifest.metrics},
-                      {"files", manifest.files.size()},
+                      {"files", manifest.files.size() + manifest.joint.size()},
                       {"bytes", manifest.bytes()}});
   report.heading.push_back(fmt::format("step {}, saved {} by {}", manifest.step, manifest.created,
                                        show_count(manifest.ranks, "rank")));

@@ -23,10 +23,8 @@ Finding verify_checkpoint(const Path& path) {
   try {
     const std::unique_ptr<Checkpoint> checkpoint = Checkpoint::hold(metered_store(), path);
     const Manifest& manifest = checkpoint->manifest();
-    std::uint64_t bytes = manifest.bytes();
-    finding.summary = fmt::format("step {}, {}", manifest.step, show_bytes(bytes));
-    for (const Attachment& file : manifest.attached) bytes += file.bytes;
-    const Progress progress("verifying", bytes);
+    finding.summary = fmt::format("step {}, {}", manifest.step, show_bytes(manifest.bytes()));
+    const Progress progress("verifying", manifest.all_bytes());
     finding.problems = checkpoint->verify();
   } catch (const Error& error) {
     if (error.code() == SK_ERROR_INTERRUPTED || error.code() == kTakenAway) throw;

@@ -136,6 +136,11 @@ void Source::open(std::set<std::string> tensors) {
     if (!may_have_any(checkpoint_->files(), path() / file.name, tensors)) continue;
     bytes += needed.emplace_back(&file)->bytes;
   }
+  const auto is_wanted = [&](const JointFile::Range& one) { return tensors.contains(one.tensor); };
+  for (std::size_t i = 0; i < checkpoint_->manifest().joint.size(); ++i) {
+    if (std::ranges::none_of(checkpoint_->manifest().joint[i].ranges, is_wanted)) continue;
+    bytes += needed.emplace_back(&checkpoint_->joint_files()[i])->bytes;
+  }
   const Progress progress("verifying", bytes);
   explaining_damage([&] {
     for (const FileRecord* file : needed) {

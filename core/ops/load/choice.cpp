@@ -126,8 +126,7 @@ Names check_own_share(Job& job, Rounds& rounds, const Checkpoint& checkpoint,
   const auto shares = static_cast<int>(std::count(copies.begin(), copies.end(), *mine));
   ProgressBar bar(job.config.shows_progress && rounds.rank() == 0);
   const std::string label = "verifying " + checkpoint.path().filename().string();
-  WorkDone work{.of = checkpoint.manifest().bytes()};
-  for (const Attachment& file : checkpoint.manifest().attached) work.of += file.bytes;
+  WorkDone work{.of = checkpoint.manifest().all_bytes()};
   const auto on_chunk = [&](std::uint64_t bytes) {
     rounds.check();
     work.bytes += bytes * shares;  // the other ranks get about as far

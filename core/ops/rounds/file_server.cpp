@@ -97,6 +97,10 @@ void FileServer::change(const FileCall& call, const std::string& written) {
     case FileOperation::kCreate:
       outputs_.emplace(path, files_.create(path));
       return;
+    case FileOperation::kWriteJointly:
+      // It stays open, or a network file system would flush after each write.
+      if (!outputs_.contains(path)) outputs_.emplace(path, files_.create_jointly(path));
+      [[fallthrough]];
     case FileOperation::kWrite:
       return outputs_.at(path)->write(call.offset, written.data(), written.size());
     case FileOperation::kFinish:

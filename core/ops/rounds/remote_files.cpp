@@ -29,7 +29,10 @@ class RemoteFiles final : public Files {
   }
   std::unique_ptr<OutputFile> create(const Path& path) override {
     ask({FileOperation::kCreate, path});
-    return std::make_unique<Output>(*this, path);
+    return std::make_unique<Output>(*this, path, FileOperation::kWrite);
+  }
+  std::unique_ptr<OutputFile> create_jointly(const Path& path) override {
+    return std::make_unique<Output>(*this, path, FileOperation::kWriteJointly);
   }
   void create_directory(const Path& path) override { ask({FileOperation::kCreateDirectory, path}); }
   void sync_file(const Path& path) override { ask({FileOperation::kSyncFile, path}); }
@@ -69,20 +72,24 @@ class RemoteFiles final : public Files {
 
   class Output final : public OutputFile {
    public:
-    Output(RemoteFiles& files, Path path) : files_(files), path_(std::move(path)) {}
+    Output(RemoteFiles& files, Path path, FileOperation write)
+        : files_(files), path_(std::move(path)), write_(write) {}
 
     void write(std::uint64_t offset, const void* data, std::size_t bytes) override {
       const std::string_view all(static_cast<const char*>(data), bytes);
       for (std::size_t done = 0; done < bytes; done += kBlockBytes) {
-        files_.call({FileOperation::kWrite, path_, offset + done},
-                    std::string(all.substr(done, kBlockBytes)));
+        files_.call({write_, path_, offset + done}, std::string(all.substr(done, kBlockBytes)));
       }
     }
-    void finish() override { files_.ask({FileOperation::kFinish, path_}); }
+    void finish() override {
+      const bool is_own = write_ == FileOperation::kWrite;
+      files_.ask({is_own ? FileOperation::kFinish : FileOperation::kSyncFile, path_});
+    }
 
    private:
     RemoteFiles& files_;
     const Path path_;
+    const FileOperation write_;
   };
 
   FileReply ask(FileCall asked) { return call(std::move(asked)).as<FileReply>(); }

@@ -75,8 +75,12 @@ void Rounds::wait_until_ready() {
   }
 }
 
-void Rounds::await_attachments(const std::string& path, const std::string& draft) {
-  agent_.change([&](Board&) { request_->begin_draft(path, draft); });
+void Rounds::await_attachments(const std::string& path, const std::string& draft,
+                               bool takes_orders) {
+  agent_.change([&](Board&) {
+    request_->takes_orders = takes_orders;
+    request_->begin_draft(path, draft);
+  });
   wait([&](const Board&) { return request_->has_reached(Phase::kAttached); });
   call_ = agent_.inspect([&](const Board&) { return request_->call; });
   decide();

@@ -35,7 +35,7 @@ class Rounds {
 
   // Lets the callers' trainers write in the draft, and waits until all have. The call is then a new
   // one.
-  void await_attachments(const std::string& path, const std::string& draft);
+  void await_attachments(const std::string& path, const std::string& draft, bool takes_orders);
 
   // What this rank gives of the objects: a caller what it brought, a peer its mark's moving state
   // and all that only changes in a step.

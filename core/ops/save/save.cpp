@@ -10,9 +10,11 @@
 namespace shardkeep {
 namespace {
 
-void add_outgoing(const PlannedObject& planned, std::vector<OutgoingPiece>& outgoing) {
+void add_outgoing(const PlannedObject& planned, const JointPlan& joint,
+                  std::vector<OutgoingPiece>& outgoing) {
   for (const HeldPiece& piece : planned.pieces) {
     const Tensor& tensor = *piece.tensor;
+    if (joint.complete.contains(tensor.info.name)) continue;
     outgoing.push_back({tensor.info.name, tensor.info.dtype, piece.view, tensor.frozen});
   }
   // No plan has a piece of an empty tensor, but other readers learn of it only from a file.
@@ -47,8 +49,8 @@ void Save::run() {
   {
     // 1. Roles: who writes what, and where.
     const Description state = rounds_.own_state(rounds_.mark().objects);
-    const SaveSetup setup =
-        rounds_.decide(summarize(state.objects), [&](auto all) { return stage(std::move(all)); });
+    const SaveSetup setup = rounds_.decide(
+        summarize(state.objects), [&](auto all) { return stage(std::move(all), state.objects); });
     destination = setup.destination;
     target_ = destination.target;
     for (const std::string& warning : setup.roles.warnings) {
@@ -127,8 +129,13 @@ bool Save::is_made_already() const {
 void Save::draft() {
   const DraftPaths paths = rounds_.decide(Nothing(), [&](const auto&) {
     const Path target = choose_target();
-    return DraftPaths{target,
-                      drain_ ? drain_->make_draft(target) : delivery_.begin(target).make_draft()};
+    if (drain_) return DraftPaths{target, drain_->make_draft(target)};
+    Transaction& transaction = delivery_.begin(target);
+    const Path draft = transaction.make_draft();
+    // The draft for a bucket lies elsewhere, on rank 0's own disk.
+    takes_orders_ = is_within(draft, transaction.files().directory) && rounds_.call() != nullptr &&
+                    job_.config.writes_joint_files && job_.config.verifies_hook_files;
+    return DraftPaths{target, draft};
   });
   target_ = paths.target;
   Path own = draft_ = paths.draft;
@@ -137,7 +144,7 @@ void Save::draft() {
     own = own_draft_->path() / draft_.parent_path().filename() / draft_.filename();
     create_directories(posix_file_system(), own);
   }
-  rounds_.await_attachments(target_, own);
+  rounds_.await_attachments(target_, own, takes_orders_);
 }
 
 Path Save::choose_target() {
@@ -188,7 +195,7 @@ StateReport Save::summarize(const State& state) const {
   return {std::move(summaries), rounds_.metrics(), has_replicas_to_find(state)};
 }
 
-SaveSetup Save::stage(std::vector<StateReport> reports) {
+SaveSetup Save::stage(std::vector<StateReport> reports, const State& state) {
   Manifest& manifest = delivery_.manifest;
   std::vector<std::vector<Summary>> summaries;
   for (StateReport& report : reports) {
@@ -203,6 +210,8 @@ SaveSetup Save::stage(std::vector<StateReport> reports) {
                     "Check the spelling of checkpoint.metric",
                     metric));
   }
+  if (takes_orders_)
+    manifest.joint = orders_.emplace(job_.files, draft_, state, roles).for_manifest();
   manifest.step = rounds_.spec().step;
   manifest.ranks = rounds_.ranks();
   for (const Role& role : roles.objects) manifest.objects.push_back(role.info);
@@ -216,8 +225,8 @@ SaveSetup Save::stage(std::vector<StateReport> reports) {
   if (!drain_) written_by_others.push_back(destination.staging.directory);
   if (!draft_.empty()) written_by_others.push_back(draft_.parent_path());
   delivery_.serve(written_by_others, destination.earlier.value_or(FileSet()).directory);
-  return {std::move(roles), destination,
-          std::ranges::any_of(reports, &StateReport::finds_replicas)};
+  return {std::move(roles), destination, std::ranges::any_of(reports, &StateReport::finds_replicas),
+          orders_ ? orders_->plan() : JointPlan()};
 }
 
 std::vector<DataFile> Save::plan(const State& state, const SaveSetup& setup) {
@@ -242,14 +251,36 @@ std::vector<DataFile> Save::plan(const State& state, const SaveSetup& setup) {
     shares_.push_back(std::move(share.shared));
     const Strategy& strategy = job_.dispatcher.choose(object);
     plan_.push_back({&shares_.back(), strategy.name(), strategy.plan_save(shares_.back())});
-    add_outgoing(plan_.back(), outgoing);
+    add_outgoing(plan_.back(), setup.joint, outgoing);
   }
   plan_digest_ = digest(plan_);
   auto& [known_digest, headers] = job_.last_headers;
-  if (std::exchange(known_digest, plan_digest_) != plan_digest_) headers.clear();
+  Checksum basis;
+  basis.add_field(std::array{plan_digest_});
+  for (const std::string& name : setup.joint.complete) basis.add_field(name);
+  if (std::exchange(known_digest, basis.value()) != basis.value()) headers.clear();
   std::vector<DataFile> files = lay_out_shared(outgoing, headers);
   for (std::size_t i = headers.size(); i < files.size(); ++i) headers.push_back(files[i].header);
   for (DataFile& file : lay_out_own(own, rounds_.rank())) files.push_back(std::move(file));
+  has_joint_files_ = !setup.joint.files.empty();
+  std::ranges::move(plan_joint_files(setup.joint), std::back_inserter(files));
+  return files;
+}
+
+std::vector<DataFile> Save::plan_joint_files(const JointPlan& joint) const {
+  if (joint.files.empty()) return {};
+  PiecesByName pieces;
+  for (const PlannedObject& planned : plan_) {
+    for (const HeldPiece& piece : planned.pieces) {
+      pieces.emplace(piece.tensor->info.name, std::pair(&piece.tensor->info, piece.view));
+    }
+  }
+  std::vector<DataFile> files;
+  for (const JointFile& file : joint.files) {
+    DataFile own = lay_out_joint(file, orders_ ? orders_->header_of(file) : "", pieces);
+    own.part = joint.draft / file.path;
+    if (!own.runs.empty()) files.push_back(std::move(own));
+  }
   return files;
 }
 
@@ -291,6 +322,11 @@ WrittenFiles Save::write() {
     const Path parent = draft_.parent_path();
     add_tree(posix_file_system(), own_draft_->path() / parent.filename(),
              delivery_.files_of_rank_0(), parent);
+  }
+  if (orders_) orders_->write_indexes(job_.files);
+  if (has_joint_files_ && job_.ranks_on_host < rounds_.ranks()) {
+    rounds_.decide();
+    for (const JointOutput& joint : writer_->joint_outputs()) joint.check_kept([&] { attend(); });
   }
   attend();
   return files;

@@ -26,8 +26,9 @@ class Save {
   void draft();
   Path choose_target();
   StateReport summarize(const State& state) const;
-  SaveSetup stage(std::vector<StateReport> reports);
+  SaveSetup stage(std::vector<StateReport> reports, const State& state);
   std::vector<DataFile> plan(const State& state, const SaveSetup& setup);
+  std::vector<DataFile> plan_joint_files(const JointPlan& joint) const;
   void attend();
   void agree_on_plans(const Changes& changes);
   WrittenFiles write();
@@ -41,6 +42,9 @@ class Save {
   bool lacks_an_optimizer_ = false;   // on rank 0: so it cannot stand for an automatic save
   std::optional<Scratch> own_draft_;  // where the hooks write of a rank that cannot see the draft
   Path draft_;
+  bool takes_orders_ = false;  // on rank 0, as is the next
+  std::optional<Orders> orders_;
+  bool has_joint_files_ = false;
   std::deque<Object> shares_;
   std::vector<PlannedObject> plan_;  // of `shares_`
   std::uint64_t plan_digest_ = 0;

@@ -6,6 +6,7 @@
 #include "format/manifest.h"
 #include "ops/plans/plan_cache.h"
 #include "ops/plans/roles.h"
+#include "ops/save/orders.h"
 #include "snapshot/writer.h"
 
 namespace shardkeep {
@@ -36,7 +37,8 @@ struct SaveSetup {
   Roles roles;
   Destination destination;
   bool finds_replicas = false;  // on some rank
-  SHARDKEEP_FIELDS(roles, destination, finds_replicas)
+  JointPlan joint;
+  SHARDKEEP_FIELDS(roles, destination, finds_replicas, joint)
 };
 
 // Unless all ranks have a cached plan, a round of PlanReports follows.

@@ -79,6 +79,9 @@ class AnyStore final : public Store, private Files {
   std::unique_ptr<InputFile> open_known(const Path& path, const FileStatus& known) override {
     return at(path).open_known(path, known);
   }
+  std::unique_ptr<OutputFile> create_jointly(const Path& path) override {
+    return posix_file_system().create_jointly(path);
+  }
   std::unique_ptr<OutputFile> create(const Path& path) override { return at(path).create(path); }
   void create_directory(const Path& path) override { at(path).create_directory(path); }
   void remove(const Path& path) override { at(path).remove(path); }

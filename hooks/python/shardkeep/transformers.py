@@ -19,14 +19,14 @@ from transformers.trainer_utils import has_length
 
 from shardkeep import Keeper, Saving
 from shardkeep._compat.internals import require
-from shardkeep._frameworks import folders
+from shardkeep._frameworks import folder_readers, folders
 from shardkeep._frameworks.adoption import adopted
 from shardkeep._frameworks.companions import Companions
 from shardkeep._frameworks.data import loaders, ulysses
 from shardkeep._frameworks.data.evaluation import StartedLoaders
 from shardkeep._frameworks.prepared import Prepared
 from shardkeep.accelerate import Accelerator
-from shardkeep.errors import DamagedError, NoCheckpointError
+from shardkeep.errors import DamagedError, Error, NoCheckpointError
 from shardkeep.extend import (
     Callers,
     Model,
@@ -151,10 +151,22 @@ class Trainer(transformers.Trainer):
         with contextlib.ExitStack() as stack:
             if folder and folders.is_stock(folder):
                 stack.enter_context(folders.loading_stock(folder, self.accelerator))
-            result = super().train(os.fspath(found) if found else asked, *args, **kwargs)
+            try:
+                result = super().train(os.fspath(found) if found else asked, *args, **kwargs)
+            except Exception:
+                with contextlib.suppress(Error):  # the script's own failure says more
+                    self._await_save()
+                raise
+        self._await_save()
+        return result
+
+    def _await_save(self) -> None:
         if self._saving:
             self._saving.wait()
-        return result
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._await_save()
+        return super()._finalize_training(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes the model for `from_pretrained`, from any rank or all, under any engine.
@@ -344,9 +356,12 @@ class Trainer(transformers.Trainer):
 
         folder = self._folder_of(self.state.global_step, trial)
         keep, spared = self.args.save_total_limit, self.state.best_model_checkpoint
-        self._saving = self._prepared.save(attach, folder, keep=keep, spared=spared)
-        # Even if saves are asynchronous, since callbacks and uploads go on to read the folder.
-        self._saving.wait(local=not self.args.push_to_hub)
+        is_stock = not folder_readers.extends(self, "save_model", "_save")
+        self._saving = self._prepared.save(
+            attach, folder, keep=keep, spared=spared, writes_jointly=is_stock
+        )
+        if self.args.push_to_hub or folder_readers.may_follow_a_save(self):
+            self._saving.wait(local=not self.args.push_to_hub)
 
     # The checkpoint has these. A subclass that extends one still gets to add its files.
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -374,7 +389,9 @@ class Trainer(transformers.Trainer):
             self._save_rng_state(directory)
         if is_writer:
             self._write_state(directory)
-            folders.index_single_file(directory)
+            weights = Path(directory, "model.safetensors")
+            if not self._prepared.integration.is_joint(weights):
+                folders.index_single_file(weights)
         # As upstream does, on the understanding that the script loads the same base again.
         if self._saved_only_trainable_adapters(directory):
             omissions["model"] = Omit.FROZEN_WEIGHTS
@@ -402,7 +419,9 @@ class Trainer(transformers.Trainer):
     def _write_model(self, tracked: Model, directory: str) -> None:
         """Through upstream's `_save`, which subclasses extend."""
         model, args = self.model, self.args
-        self.model = tracked.lazy_copy()
+        # Upstream's own calls only save_pretrained, which may then be left to all ranks.
+        is_live = self._is_writer and args.should_save and not folder_readers.extends(self, "_save")
+        self.model = self._prepared.unwrap(model) if is_live else tracked.lazy_copy()
         try:
             # Upstream writes on rank 0 only, and that has not called.
             if not args.should_save:

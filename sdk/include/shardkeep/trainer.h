@@ -264,7 +264,7 @@ SK_EXPORT uint32_t sk_keeper_is_due(const sk_keeper* keeper);
 /* The signals on which the job saves and stops, with bit N for signal N. */
 SK_EXPORT uint64_t sk_keeper_signals(const sk_keeper* keeper);
 
-enum { SK_SETTING_SAVES_UNASKED = 1, SK_SETTING_LAZY = 2 };
+enum { SK_SETTING_SAVES_UNASKED = 1, SK_SETTING_LAZY = 2, SK_SETTING_ASYNCHRONOUS = 4 };
 
 /* What an adapter needs of the configuration. Since ABI 1.1. */
 typedef struct sk_settings {
@@ -307,7 +307,17 @@ typedef struct sk_callers {
   uint32_t count;
   uint32_t lowest;
   uint32_t reserved;
+  uint64_t flags;
 } sk_callers;
+
+enum {
+  /* For `attach`: in the place of a model's safetensors file, this rank may leave an order. That is
+   * a file with SK_ORDER_START and then {"object": name, "max_file_bytes": size}, and perhaps a
+   * "submodule". All ranks then write the file as an export would have it, and the checkpoint has
+   * those weights nowhere else. The object's layout must keep each tensor's elements in order. */
+  SK_CALLERS_MAY_ORDER = 1
+};
+#define SK_ORDER_START "Shardkeep writes these weights after the save hook.\n"
 
 enum {
   /* The path is a directory, and the save becomes checkpoint_N in it, with N above any there. */

@@ -57,6 +57,10 @@ PATCHES = {
         "torch.nn:Module.zero_grad",
         "torch.autograd:backward",
     ],
+    "save hooks": [
+        "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+        "diffusers.models.modeling_utils:ModelMixin.save_pretrained",
+    ],
     "casts": ["torch.nn:Module._apply", "torch.distributed.fsdp:FSDPModule._apply"],
     "Accelerator": [
         "accelerate.data_loader:DataLoaderShard.__iter__",

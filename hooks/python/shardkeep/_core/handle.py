@@ -72,6 +72,7 @@ class Core:
         self._address, self._names = self._handle.value, _NameAddresses()
         self.saves_unasked = bool(settings.flags & abi.SETTING_SAVES_UNASKED)
         self.is_lazy = bool(settings.flags & abi.SETTING_LAZY)
+        self.is_asynchronous = bool(settings.flags & abi.SETTING_ASYNCHRONOUS)
         self.pool_bytes: int | None = settings.pool_bytes or None
 
     def names_a_strategy(self) -> bool:
@@ -141,19 +142,23 @@ class Core:
 
     def save_with(
         self,
-        attach: Callable[[str, Callers], None],
+        attach: Callable[[str, Callers, bool], None],
         path: StrPath | None,
         *,
         least_number: int | None = None,
         keep: int | None = None,
         spared: StrPath | None = None,
     ) -> Saving:
-        """As sk_keeper_save_with, awaited. What `attach` raises is raised here as it is."""
+        """As sk_keeper_save_with, awaited. What `attach` raises is raised here as it is.
+
+        Its last argument tells whether it may leave orders.
+        """
         raised: list[Exception] = []
 
         def on_attach(directory: bytes, callers: Any) -> None:
             try:
-                attach(os.fsdecode(directory), self._callers(callers.contents))
+                may_order = bool(callers.contents.flags & abi.CALLERS_MAY_ORDER)
+                attach(os.fsdecode(directory), self._callers(callers.contents), may_order)
             except Exception as exception:
                 raised.append(exception)
                 raise

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import enum
+import functools
+import os
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,6 +22,7 @@ from shardkeep._extension.model import Model, is_plain
 from shardkeep._ffi.abi import Flag, Moment
 from shardkeep._runtime.tracking import Tracking
 from shardkeep._unwrap.model import WholeModel
+from shardkeep._unwrap.orders import Orders
 from shardkeep._unwrap.view import Views, bare_module, without_autocast
 from shardkeep.errors import RefusedError
 from shardkeep.keeper import Keeper
@@ -100,6 +103,7 @@ class Integration:
         self._tracking = tracking = self.keeper._tracking
         self.progress = Progress(tracking)
         self._save = save
+        self._orders = Orders()
         self._views: dict[tuple[WholeModel, bool], Views] = {}
         tracking.saver = weakref.WeakMethod(self._save_unasked)
         # A step that is due keeps this alive until it is saved, but another rank may not have one.
@@ -246,10 +250,13 @@ class Integration:
         least_number: int | None = None,
         keep: int | None = None,
         spared: StrPath | None = None,
+        writes_jointly: bool = False,
     ) -> Saving:
         """Saves with files of the framework's own, from any rank or all.
 
         It returns once they are committed, or with `checkpoint.asynchronous` once all is copied.
+        With that setting, all ranks write the weights of a `save_pretrained` in the hook after it,
+        as a [joint file](saving.md#joint-files).
 
         Args:
             hook: Runs on each calling rank, and writes in the folder that it is given. It may
@@ -259,6 +266,8 @@ class Integration:
                 with N at least this and above any that is there.
             keep: How many checkpoints to keep, in place of `checkpoint.keep`.
             spared: One more to keep.
+            writes_jointly: Asks for joint files without that setting too, for a hook that does not
+                read its weights back.
 
         Returns:
             The save, with its path.
@@ -275,10 +284,14 @@ class Integration:
         before = {name: one.omission for name, one in objects.items()}
         staged: list[str] = []
 
-        def attach(directory: str, callers: Callers) -> None:
+        def attach(directory: str, callers: Callers, may_order: bool) -> None:
             staged.append(directory)
+            run = functools.partial(hook, directory, callers)
+            is_wanted = writes_jointly or tracking.core.is_asynchronous
+            if may_order and is_wanted and not self._orders.were_in_vain:
+                run = functools.partial(self._orders.run, run, tracking.wholes.values(), directory)
             with naming_the_checkpoint(directory):
-                omissions = hook(directory, callers) or {}
+                omissions = run() or {}
             for name, omitted in omissions.items():
                 if name not in objects:
                     raise RefusedError(
@@ -299,6 +312,18 @@ class Integration:
         finally:
             for name, omission in before.items():
                 objects[name].omission = omission
+
+    def is_joint(self, path: StrPath) -> bool:
+        """Whether all ranks will write that file after the save hook that is running.
+
+        Args:
+            path: A file in the hook's folder.
+
+        Example:
+            if not integration.is_joint(file):
+                print(os.path.getsize(file))
+        """
+        return Path(os.path.abspath(path)) in self._orders.paths
 
     def save_if_due(self, moment: Moment = Moment.BETWEEN_STEPS) -> None:
         """Makes the save that the configuration or a signal asks for here, if any. On all ranks.

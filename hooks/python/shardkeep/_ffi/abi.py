@@ -43,6 +43,9 @@ TRAINER_FINGERPRINTS = 4
 RECEIVER_READS_PART = 1
 SETTING_SAVES_UNASKED = 1
 SETTING_LAZY = 2
+SETTING_ASYNCHRONOUS = 4
+CALLERS_MAY_ORDER = 1
+ORDER_START = "Shardkeep writes these weights after the save hook.\n"
 BYPASS_WITHIN_PASS = 0
 BYPASS_BACKGROUND = 1
 
@@ -181,7 +184,12 @@ class Contents(Sized):
 
 
 class Callers(Sized):
-    _fields_ = (("count", c_uint32), ("lowest", c_uint32), ("reserved", c_uint32))
+    _fields_ = (
+        ("count", c_uint32),
+        ("lowest", c_uint32),
+        ("reserved", c_uint32),
+        ("flags", c_uint64),
+    )
 
 
 _ERROR = _CONTEXT = _HANDLE = c_void_p

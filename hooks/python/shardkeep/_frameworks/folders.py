@@ -143,9 +143,8 @@ def _has_any(folder: StrPath, patterns: tuple[str, ...]) -> bool:
     return any(any(Path(folder).glob(pattern)) for pattern in patterns)
 
 
-def index_single_file(folder: StrPath) -> None:
+def index_single_file(weights: Path) -> None:
     """Without an index, a server would load every safetensors file there, ours included."""
-    weights = Path(folder, "model.safetensors")
     if not weights.exists():
         return
     with safetensors.safe_open(weights, "pt") as file:

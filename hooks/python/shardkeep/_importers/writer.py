@@ -36,7 +36,7 @@ def write(contents: Contents, out: Path, warn: Callable[[str], None]) -> None:
             core.set_steps(name, count)
         expected = max(sum(map(_bytes_in, contents.objects.values())), 1)
         with progress.showing("writing", lambda: _bytes_staged(out) / expected):
-            core.save_with(lambda folder, _: _copy(contents.attached, Path(folder)), out).wait()
+            core.save_with(lambda folder, *_: _copy(contents.attached, Path(folder)), out).wait()
     except BaseException as failure:
         core.close(failure)
         raise

@@ -16,6 +16,7 @@ from torch import nn
 from shardkeep._engines import fsdp1, wrappers
 from shardkeep._tracked.models.write_back import writing_back
 from shardkeep._unwrap.model import WholeModel
+from shardkeep._unwrap.orders import try_to_order
 
 
 class Views:
@@ -183,6 +184,8 @@ def _generate(view: _View, *args: Any, **kwargs: Any) -> Any:
 
 def _save_pretrained(view: _View, *args: Any, **kwargs: Any) -> Any:
     views, _, bare = view._viewed
+    if try_to_order(bare, args, kwargs):
+        return None
     # It may be given the weights, and then reads none.
     return views.whole.for_saving(bare, defer_all=True).save_pretrained(*args, **kwargs)  # type: ignore[operator]
 

@@ -9,7 +9,7 @@ import torch
 
 from shardkeep._core.description import Description
 from shardkeep._ffi.abi import Kind, Spread
-from shardkeep._tracked.export.tracing import Source, names_in, renamed
+from shardkeep._tracked.export.tracing import Source, keeps_order, names_in, renamed
 from shardkeep.errors import RefusedError
 
 # Also the pattern by which an export asks core to follow it.
@@ -55,6 +55,15 @@ class Layout:
     def of_submodule(self, path: str) -> "Layout":
         own = self.submodules.get(path) or Layout(self.object, [Folder(prefix=f"{path}.")])
         return replace(own, computations=self.computations)
+
+    @functools.cached_property
+    def is_written_from_pieces(self) -> bool:
+        """Whether it is one whole model, each of whose tensors is one run of a stored one."""
+        return (
+            not (self.refusal or self.caveat or self.adapted or self.computations)
+            and len(self.folders) == 1
+            and all(keeps_order(source) for _, source in self.folders[0].tensors)
+        )
 
     def needed_keys(self) -> list[str]:
         """Patterns for the tensors that an export must gather. Empty for all."""

@@ -31,11 +31,14 @@ class LayoutFinder:
         self._name = name
         self._parts: tuple[ModelStructure, list[str], bool] | None = None
         self._known: tuple[object, Layout] | None = None
+        self.libraries: set[str] = set()  # whose models it has found in this one
 
     def find(self, structure: ModelStructure) -> Layout | None:
         """None for a model that is exported as it is stored, and whose modules are too."""
         if self._parts is None or self._parts[0] is not structure:
             self._parts = structure, _find_parts(structure), is_any_custom(structure.modules)
+            found = (configs.library_of(structure.by_prefix[one]) for one in self._parts[1])
+            self.libraries = set(filter(None, found))
         _, parts, is_custom = self._parts
         root = _AVERAGED_PREFIX if isinstance(structure.modules[0], AveragedModel) else ""
         if not (root or parts or is_custom):
@@ -143,7 +146,7 @@ def _declared_ties(structure: ModelStructure, prefix: str) -> list[str]:
 
     def place(key: str) -> object:
         weight = structure.weights.get(key)
-        local = None if weight is None or weight.is_sharded() else weight.tensor()
+        local = None if weight is None or id(weight) in sharded else weight.tensor()
         if local is None or is_lazy(local) or not local.data_ptr():
             return _first_key(structure, key)
         return local.device, local.data_ptr(), local.shape
@@ -151,6 +154,7 @@ def _declared_ties(structure: ModelStructure, prefix: str) -> list[str]:
     declared = getattr(structure.by_prefix[prefix], "all_tied_weights_keys", None) or {}
     if not declared:
         return []
+    sharded = set(map(id, structure.sharded))
     own = (key for key in structure.keys if key.startswith(prefix))
     kept = {place(key) for key in own if key.removeprefix(prefix) not in declared}
     return [key for key in declared if place(prefix + key) in kept]

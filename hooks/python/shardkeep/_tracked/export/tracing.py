@@ -99,6 +99,16 @@ def names_in(source: Source) -> list[str]:
     return [name for part in source.get("join") or [source["view"]] for name in names_in(part)]
 
 
+def keeps_order(source: Source) -> bool:
+    """Whether it is one run of a stored tensor's elements."""
+    if isinstance(source, str):
+        return True
+    if "join" in source:
+        return False
+    window = torch.empty_strided(source["shape"], source["strides"], device="meta")
+    return window.is_contiguous() and keeps_order(source["view"])
+
+
 def renamed(source: Source, names: dict[str, str]) -> Source:
     if isinstance(source, str):
         return names.get(source, source)

@@ -1,0 +1,319 @@
+"""The weights of save_pretrained() in a checkpoint: all ranks write them, and only there."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+import shardkeep
+from frameworks import TYPES, Script, tiny_gpt
+from ranks import cli, error_of, logged, manifest_of, names_in, run
+from sandbox import Hosts, sandboxed
+from shardkeep._core.handle import Core
+from shardkeep.extend import Integration
+from shardkeep.transformers import Trainer
+from trainers import TOKENS, losses_of, make_trainer, untied_gpt, weights_in
+from training import assert_same, seeded, under
+
+FILE = "model.safetensors"
+
+
+@pytest.fixture
+def asynchronous():
+    Path("shardkeep.toml").write_text("[checkpoint]\nasynchronous = true\n")
+
+
+def joint_in(folder):
+    return [one["path"] for one in manifest_of(folder).get("joint", [])]
+
+
+def weights_in_data_files(folder):
+    files = Path(folder).glob("shardkeep-*.safetensors")
+    return [key for file in files for key in load_file(file) if key.startswith("model/")]
+
+
+def forbid_gathers():
+    Core.gather = lambda *_: pytest.fail("the weights were gathered")
+
+
+def language_loss(model, step):
+    return model(TOKENS[step : step + 2], labels=TOKENS[step : step + 2]).loss
+
+
+def tiny_moe():
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=23,
+        hidden_size=8,
+        num_hidden_layers=1,
+        head_dim=4,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        moe_intermediate_size=6,
+        num_experts=4,
+        num_experts_per_tok=2,
+    )
+    return transformers.Qwen3MoeForCausalLM(config)
+
+
+def tiny_autoencoder():
+    return diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2, latent_channels=2)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("local", "fsdp2", "deepspeed 3"),
+        *(pytest.param(one, marks=pytest.mark.variant) for one in TYPES[:3] + TYPES[4:5]),
+    ],
+)
+def test_a_trainer_stores_its_weights_once_and_gathers_none(kind):
+    def script(rank):
+        gather = Core.gather
+        forbid_gathers()
+        trainer = make_trainer(kind)
+        trainer.train()
+        Core.gather = gather
+        trainer.save_model("final")
+
+    run(1 if kind == "local" else 3, script)
+    folder = Path("run/checkpoint-3")
+    assert joint_in(folder) == [FILE]
+    assert not weights_in_data_files(folder)
+    assert_same(load_file(folder / FILE), load_file(f"final/{FILE}"))
+    assert_same(under("model", shardkeep.read(folder)), weights_in(folder))
+    for name in ("config.json", "generation_config.json"):
+        ours, stock = (json.loads(Path(one, name).read_text()) for one in (folder, "final"))
+        assert ours == stock
+    index = json.loads((folder / f"{FILE}.index.json").read_text())
+    assert index["weight_map"] == dict.fromkeys(load_file(folder / FILE), FILE)
+    assert cli("export", folder, "exported").returncode == 0
+    assert_same(weights_in("exported"), weights_in("final"))
+
+
+def save_sharded(make, dim, folder="saved", config=None, **options):
+    """From rank 0 alone. Returns the weights, and those that a load has given."""
+    model = seeded(make, 0)
+    whole = {key: one.clone() for key, one in model.state_dict().items()}
+    if dist.get_rank() == 0:
+        model.save_pretrained("stock", **options)
+    ranks = dist.get_world_size()
+    fully_shard(
+        model,
+        mesh=init_device_mesh("cpu", (ranks,)),
+        shard_placement_fn=lambda one: Shard(dim if one.shape[dim] % ranks == 0 else 0),
+    )
+    integration = Integration(bool, config)
+    integration.track({"model": model})
+    if dist.get_rank() == 0:
+        hook = lambda path, _: integration.unwrap(model).save_pretrained(path, **options)  # noqa: E731
+        integration.save(hook, folder, writes_jointly=True)
+    dist.barrier()
+    for one in model.parameters():
+        one.detach().zero_()
+    integration.keeper.load(folder)
+    assert_same(integration.keeper.state_dict("model"), whole)
+    integration.keeper.close()
+
+
+def assert_as_stock(folder):
+    files = sorted(one.name for one in Path("stock").glob("*.safetensors"))
+    assert sorted(joint_in(folder)) == files
+    for name in files:
+        assert_same(load_file(Path(folder, name)), load_file(Path("stock", name)))
+    assert not weights_in_data_files(folder)
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("make", [tiny_gpt, tiny_moe, tiny_autoencoder])
+def test_rows_and_columns_give_stocks_file_with_its_ties_and_experts(make, dim):
+    run(2, lambda rank: save_sharded(make, dim))
+    assert_as_stock("saved")
+
+
+def test_a_large_model_gets_numbered_files_and_replaces_a_single_one():
+    run(2, lambda rank: save_sharded(untied_gpt, 0))
+    run(2, lambda rank: save_sharded(untied_gpt, 0, max_shard_size="4KB"))
+    assert len(joint_in("saved")) > 1
+    assert FILE not in names_in("saved")
+    assert_same(weights_in("saved"), weights_in("stock"))
+
+
+def test_the_fixture_of_format_2_loads():
+    """It is what `save_sharded(tiny_moe, -1)` has left on two ranks."""
+    fixture = Path(__file__).parents[2] / "fixtures/format-2-joint"
+    assert joint_in(fixture) == [FILE]
+    assert_same(under("model", shardkeep.read(fixture)), weights_in(fixture))
+
+
+@pytest.mark.parametrize("share_disk", [False, True])
+def test_ranks_on_other_hosts_write_their_parts(share_disk):
+    def story():
+        place = Hosts(3, share_disk).placing(0, 1, 2)
+        run(3, lambda rank: save_sharded(untied_gpt, 0, "disk/saved"), place=place)
+
+    sandboxed(story)
+    assert_as_stock("disk/saved" if share_disk else "disk0/saved")
+
+
+@pytest.mark.parametrize("key", ["joint_files", "verify_hook_files"])
+def test_either_setting_leaves_the_file_to_the_script(key):
+    run(2, lambda rank: save_sharded(untied_gpt, 0, config={"checkpoint": {key: False}}))
+    assert not joint_in("saved")
+    assert_same(weights_in("saved"), weights_in("stock"))
+
+
+def test_damage_to_the_file_is_found_by_every_reader():
+    def resume(rank):
+        trainer = make_trainer("local")
+        trainer.train(resume_from_checkpoint=True)
+        return logged
+
+    run(1, lambda rank: make_trainer("local").train())
+    with open(f"run/checkpoint-3/{FILE}", "r+b") as file:
+        file.seek(-3, os.SEEK_END)
+        file.write(b"bad")
+    assert f"{FILE} was altered" in error_of(shardkeep.read, "run/checkpoint-3")
+    for command in (("verify", "run/checkpoint-3"), ("export", "run/checkpoint-3", "out")):
+        result = cli(*command)
+        assert result.returncode == 1
+        assert f"{FILE} was altered" in result.stdout + result.stderr
+    assert any("passing over it for checkpoint-2" in line for line in run(1, resume)[0])
+
+
+@pytest.mark.usefixtures("asynchronous")
+@pytest.mark.parametrize("reader", [None, "callback", "subclass"])
+def test_an_asynchronous_trainer_waits_only_for_what_reads_the_folder(reader):
+    def script(rank):
+        def look(state):
+            seen.append(Path(f"run/checkpoint-{state.global_step}/shardkeep.json").exists())
+
+        class Reading(Trainer):
+            def _save_checkpoint(self, model, trial):
+                super()._save_checkpoint(model, trial)
+                look(self.state)
+
+        class AtEnd(transformers.TrainerCallback):
+            def on_train_end(self, args, state, control, **_):
+                look(state)
+
+        class OnSave(AtEnd):
+            on_save = AtEnd.on_train_end
+
+        seen, waits, wait = [], [], shardkeep.Saving.wait
+        shardkeep.Saving.wait = lambda one, **given: waits.append(one.path) or wait(one, **given)
+        trainer = make_trainer(
+            "fsdp2",
+            Reading if reader == "subclass" else Trainer,
+            callbacks=[OnSave() if reader == "callback" else AtEnd()],
+            eval_strategy="steps",
+            eval_steps=1,
+            load_best_model_at_end=True,
+        )
+        trainer.train()
+        return seen, {path.name for path in waits}, losses_of(trainer)
+
+    for seen, awaited, losses in run(2, script):
+        assert seen == [True] * (4 if reader else 1)
+        assert awaited == {f"checkpoint-{step}" for step in ((1, 2, 3) if reader else (3,))}
+        assert len(losses) == 3
+    assert [joint_in(f"run/checkpoint-{step}") for step in (1, 2, 3)] == [[FILE]] * 3
+
+
+def save_with_hook(kind, hook, saves=1):
+    """Returns the weights, and how often the hook has run."""
+    script, runs = Script(kind, untied_gpt, language_loss), []
+    accelerator = script.accelerator
+
+    def on_main(models, weights, folder):
+        if accelerator.is_main_process:
+            runs.append(folder)
+            hook(models[0], Path(folder))
+            weights.clear()
+
+    accelerator.register_save_state_pre_hook(on_main)
+    for _ in range(saves):
+        script.step()
+        accelerator.save_state("saved")
+    return accelerator.get_state_dict(script.model), len(runs)
+
+
+@pytest.mark.usefixtures("asynchronous")
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_a_hook_may_move_the_file_and_leave_frozen_weights_out(kind, monkeypatch):
+    def hook(model, folder):
+        model.save_pretrained(folder / "draft")
+        (folder / "draft").rename(folder / "gpt")
+
+    def partly_frozen(make=untied_gpt):
+        (model := make()).transformer.wpe.requires_grad_(False)
+        return model
+
+    monkeypatch.setitem(globals(), "untied_gpt", partly_frozen)
+    (weights, runs), _ = run(2, lambda rank: save_with_hook(kind, hook))
+    assert (runs, joint_in("saved")) == (1, [f"gpt/{FILE}"])
+    assert_same(weights_in("saved/gpt"), weights)
+    assert_same(under("model", shardkeep.read("saved")), weights)
+
+
+def read_back(model, folder):
+    model.save_pretrained(folder)
+    shutil.copy(folder / FILE, "copy.safetensors")
+
+
+def parse_back(model, folder):
+    model.save_pretrained(folder)
+    assert load_file(folder / FILE)
+    shutil.copy(folder / FILE, "copy.safetensors")
+
+
+@pytest.mark.usefixtures("asynchronous")
+@pytest.mark.parametrize("hook", [read_back, parse_back])
+def test_a_hook_that_reads_the_file_is_run_again_once_and_gets_it(hook):
+    (weights, runs), _ = run(2, lambda rank: save_with_hook("fsdp2", hook, saves=2))
+    assert (runs, joint_in("saved")) == (3, [])
+    assert_same(load_file("copy.safetensors"), weights)
+    assert_same(weights_in("saved"), weights)
+
+
+@pytest.mark.usefixtures("asynchronous")
+@pytest.mark.parametrize("saves_first", [False, True])
+def test_a_hook_that_swaps_weights_saves_those_of_each_call(saves_first):
+    def hook(model, folder):
+        if saves_first:
+            model.save_pretrained(folder / "trained")
+        row = model.lm_head.weight.detach()[1]
+        trained = row.clone()
+        row.zero_()
+        model.save_pretrained(folder / "other")
+        row.copy_(trained)
+
+    ((weights, _),) = run(1, lambda rank: save_with_hook("local", hook))
+    assert not weights_in("saved/other")["lm_head.weight"][1].any()
+    assert_same(under("model", shardkeep.read("saved")), weights)
+    if saves_first:
+        assert_same(weights_in("saved/trained"), weights)
+
+
+@pytest.mark.usefixtures("asynchronous")
+def test_a_hook_that_reads_the_file_and_cannot_be_run_again_names_the_setting():
+    def script(rank):
+        def hook(models, weights, folder):
+            if rank == 0:
+                read_back(models[0], Path(folder))
+            dist.barrier()
+
+        job = Script("ddp", untied_gpt, language_loss)
+        job.accelerator.register_save_state_pre_hook(hook)
+        return error_of(job.accelerator.save_state, "saved")
+
+    assert all("checkpoint.joint_files = false" in error for error in run(2, script))
+    assert not Path("saved").exists()
