@@ -21,11 +21,12 @@ from shardkeep._core.saving import Saving
 from shardkeep._dcp import arguments
 from shardkeep._dcp.entries import Entries
 from shardkeep._dcp.failures import also_of_dcp, raising_as_dcp
+from shardkeep._dcp.folder_reader import FileSystemReader
 from shardkeep._dcp.reader import StorageReader
 from shardkeep._dcp.saver import saver_of
-from shardkeep.errors import Error
+from shardkeep.errors import Error, NoCheckpointError, RefusedError
 
-__all__ = ["StorageReader", "async_save", "load", "save"]
+__all__ = ["FileSystemReader", "StorageReader", "async_save", "load", "save"]
 
 
 def save(
@@ -138,8 +139,8 @@ def load(
 
     Args:
         state_dict: As for `save`. Only its entries are read, and tensors are cast to its dtypes.
-        checkpoint_id: A checkpoint of Shardkeep's, or a folder of DCP's own. A run's directory
-            stands for the newest whole checkpoint in it.
+        checkpoint_id: The folder or URL of a checkpoint, be it Shardkeep's or DCP's own. A run's
+            directory stands for the newest whole checkpoint in it.
         storage_reader: A `FileSystemReader`, for its path. With any other, DCP makes the load.
         planner: Any. With one that is no `DefaultLoadPlanner`, DCP makes the load, through
             `StorageReader`.
@@ -161,15 +162,21 @@ def load(
         )
 
     given = {"checkpoint_id": checkpoint_id, "storage_reader": storage_reader}
-    if storage_reader and type(storage_reader) not in (checkpoint.FileSystemReader, StorageReader):
+    only_name_a_path = checkpoint.FileSystemReader, FileSystemReader, StorageReader
+    if storage_reader and type(storage_reader) not in only_name_a_path:
         return leave_to_dcp(**given)
     with raising_as_dcp():
         path = arguments.path_of(checkpoint_id, storage_reader)
         saver = saver_of(process_group, no_dist)
         if saver.ask_rank_0(lambda: arguments.is_torchs(path)):
             return leave_to_dcp(checkpoint_id=path)
-        is_default = planner is None or type(planner) is checkpoint.DefaultLoadPlanner
-        if not (found := is_default and saver.find(path)):
+        try:
+            found = saver.find(path)
+        except (NoCheckpointError, RefusedError):  # the second for a URL that no store serves
+            if saver.ask_rank_0(lambda: arguments.is_torchs_url(path)):
+                return leave_to_dcp(checkpoint_id=path)
+            raise
+        if not found or (planner and type(planner) is not checkpoint.DefaultLoadPlanner):
             return leave_to_dcp(storage_reader=StorageReader(path))
         states: dict[str, Any] = {}
 

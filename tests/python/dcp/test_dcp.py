@@ -1,5 +1,6 @@
 """shardkeep.dcp, with torch's own as the reference."""
 
+import importlib.util
 import inspect
 import os
 import pickle
@@ -319,6 +320,38 @@ def test_a_folder_that_both_have_saved_in_gives_the_later_save():
                 os.utime(file, (0, file.stat().st_mtime - 1))  # the clock of files is coarse
 
     run(1, rank_main)
+
+
+def load_torchs_own_from(url):
+    def rank_main(rank):
+        stock.save({"x": torch.ones(3), "step": 7}, checkpoint_id=f"{url}/last")
+        dcp.load(state := {"x": torch.zeros(3), "step": 0}, checkpoint_id=f"{url}/last")
+        assert (state["x"].sum(), state["step"]) == (3, 7)
+        return error_of(dcp.load, state, checkpoint_id=f"{url}/absent")
+
+    return run(2, rank_main)[1]
+
+
+def test_torchs_own_checkpoint_is_read_from_a_url_that_no_store_serves():
+    assert "has no store for 'file'" in load_torchs_own_from(f"file://{Path.cwd()}")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("s3fs"), reason="DCP needs s3fs for a bucket")
+def test_torchs_own_checkpoint_in_a_bucket_is_not_taken_for_none(bucket):
+    assert "absent" in load_torchs_own_from(bucket.run)
+
+
+def test_a_value_takes_the_place_of_a_dict_of_plain_values_as_with_torchs():
+    def rank_main(rank):
+        for module in (stock, dcp):
+            module.save({"best": None, "log": []}, checkpoint_id=module.__name__)
+            state = {"best": {"step": 1, "loss": {"val": 0.5}}, "log": [{"step": 1}]}
+            module.load(state, checkpoint_id=module.__name__)
+            assert state == {"best": None, "log": []}
+        weights = {"best": {"step": 1, "weight": torch.ones(1)}}
+        return error_of(dcp.load, weights, checkpoint_id=dcp.__name__)
+
+    assert "Missing key in checkpoint state_dict: best.weight." in run(1, rank_main)[0]
 
 
 def test_a_bucket(bucket):

@@ -74,6 +74,30 @@ def test_the_whole_state_is_read_with_no_model_as_from_torchs_own():
     run(1, second)
 
 
+@pytest.mark.parametrize("saving", [stock, dcp], ids=["torchs", "ours"])
+def test_the_reader_that_a_script_names_reads_either_format(saving):
+    def rank_main(rank):
+        saving.save({"x": torch.ones(2, 3), "step": 7}, checkpoint_id="last")
+        reader = dcp.FileSystemReader("last")
+        assert reader.read_metadata().state_dict_metadata["x"].size == (2, 3)
+        for load in (dcp.load, stock.load, dcp.load_state_dict):
+            load(state := {"x": torch.zeros(2, 3), "step": 0}, storage_reader=reader)
+            assert (state["x"].sum(), state["step"]) == (6, 7)
+
+    run(2, rank_main)
+
+
+def test_a_planner_of_the_scripts_own_still_hears_that_there_is_no_checkpoint():
+    class Own(stock.DefaultLoadPlanner):
+        pass
+
+    def rank_main(rank):
+        with pytest.raises(shardkeep.NoCheckpointError):
+            dcp.load({"step": 0}, checkpoint_id="absent", planner=Own())
+
+    run(2, rank_main)
+
+
 def test_a_planner_of_the_scripts_own_is_followed():
     class Renaming(stock.DefaultLoadPlanner):
         def set_up_planner(self, state_dict, *args, **kwargs):

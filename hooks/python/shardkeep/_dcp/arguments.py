@@ -1,5 +1,6 @@
 """What DCP's arguments mean here, and which of them are refused."""
 
+import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,17 @@ def is_torchs(path: str) -> bool:
         return False
     files = [*Path(path).glob("*.metadata"), *Path(path).glob("shardkeep.json")]
     return bool(files) and max(files, key=os.path.getmtime).name.endswith(".metadata")
+
+
+def is_torchs_url(path: str) -> bool:
+    """Whether DCP can find a checkpoint of its own there, which it does through fsspec."""
+    if not is_url(path):
+        return False
+    try:
+        files, place = importlib.import_module("fsspec.core").url_to_fs(path)
+        return any(files.exists(f"{place}/{name}.metadata") for name in ("", "__0"))
+    except Exception:  # each driver has errors of its own, and it may not be installed
+        return False
 
 
 def _refuse(argument: str) -> None:

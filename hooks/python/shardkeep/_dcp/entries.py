@@ -1,6 +1,6 @@
 """A script's state dict, in the flat entries that DCP makes of it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -61,6 +61,19 @@ class Entries:
             for item in create_default_local_save_plan(reader.state_dict, False).items
             if (data := item.tensor_data)
         ]
+
+    def fold(self, stored: Container[str]) -> None:
+        """Makes one entry of a dict or a list of plain values where one value is stored.
+
+        A `best` may have been None at the save, and a history empty.
+        """
+        for key, live in list(self.live.items()):
+            if key in stored or isinstance(live, torch.Tensor):
+                continue
+            above = (self.paths[key][:length] for length in range(1, len(self.paths[key])))
+            if path := next((one for one in above if names.key_of(one) in stored), None):
+                del self.live[key]
+                self.live[names.key_of(path)], self.paths[names.key_of(path)] = None, path
 
     def replace(self, key: str, value: Any) -> None:
         """In the script's own containers, under their own keys, which need not be strings."""

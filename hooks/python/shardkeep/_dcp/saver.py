@@ -106,6 +106,7 @@ class Saver:
 
 def _match(offer: Offer, entries: Entries, may_lack_keys: bool) -> Destination:
     stored, destination = entries_of(offer), Destination(offer)
+    entries.fold(stored)
     if (missing := [key for key in entries.live if key not in stored]) and not may_lack_keys:
         raise MismatchError(
             f"Missing key in checkpoint state_dict: {', '.join(missing[:_MOST_KEYS_SHOWN])}. To "
