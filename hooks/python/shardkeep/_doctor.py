@@ -1,6 +1,7 @@
 """What `shardkeep doctor` asks of the Python packages. The native program does the rest."""
 
 import contextlib
+import importlib
 import json
 import platform
 import sys
@@ -24,7 +25,7 @@ def hand_over() -> list[str]:
         # A package may greet on standard output.
         with contextlib.redirect_stdout(sys.stderr):
             _try_packages(set(versions), found)
-    except (ImportError, OSError, Error) as error:
+    except Exception as error:
         found["problems"].append(f"Shardkeep cannot be imported: {error}")
     return ["--packages", json.dumps(found)]
 
@@ -37,6 +38,12 @@ def _try_packages(installed: set[str], found: dict[str, Any]) -> None:
     from shardkeep._compat.private_names import PRIVATE_NAMES
 
     found["gpus"] = list(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+    for package in sorted(installed - {"python"}):
+        try:
+            importlib.import_module(package)
+        except Exception as error:  # as when it was built for another torch
+            found["warnings"].append(f"{package} is installed, but its import raises {error!r}")
+            installed.remove(package)
     for feature, modules in PRIVATE_NAMES.items():
         if {module.partition(".")[0] for module in modules} <= installed:
             try:

@@ -2,11 +2,13 @@
 
 import json
 import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
+from native import output_of
 from ranks import DEADLINE, cli, names_in, run
 from shardkeep import _doctor
 from shardkeep._compat import internals
@@ -92,6 +94,15 @@ def test_a_package_whose_internals_differ_is_named():
 
     (report,) = run(1, rank_main)
     assert [f"walking in torch {torch.__version__}" in one for one in report["warnings"]] == [True]
+
+
+def test_a_package_that_raises_in_its_import_is_named_and_the_rest_is_examined():
+    Path("deepspeed.py").write_text("raise RuntimeError('no such operator')")
+    report = json.loads(output_of(sys.executable, "-m", "shardkeep", "doctor", "--json"))
+    assert report["warnings"] == [
+        "deepspeed is installed, but its import raises RuntimeError('no such operator')"
+    ]
+    assert report["run"]["commit"] == "by a rename"
 
 
 def test_a_bucket(bucket):
