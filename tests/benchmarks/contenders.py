@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import shardkeep
+import shardkeep.dcp
 
 
 def finished():
@@ -63,17 +64,22 @@ class Shardkeep(Contender):
 class Dcp(Contender):
     """With cached plans. More threads than a rank's one made it no faster."""
 
+    module = dcp
+
     def __init__(self, workload):
         super().__init__(workload)
-        self._group = dist.new_group(backend="gloo")
+        self._group = self._new_group()
 
     def save(self, path):
-        dcp.save(self._state(), **self._options(path))
+        self.module.save(self._state(), **self._options(path))
         return finished()
 
     def load(self, path):
         """In place, so with no set_state_dict()."""
-        dcp.load(self._state(), checkpoint_id=path, process_group=self._group)
+        self.module.load(self._state(), checkpoint_id=path, process_group=self._group)
+
+    def _new_group(self):
+        return dist.new_group(backend="gloo")
 
     def _state(self):
         weights, state = get_state_dict(self.workload.model, self.workload.optimizer)
@@ -94,7 +100,7 @@ class DcpAsync(Dcp):
     """With its defaults."""
 
     def save(self, path):
-        return dcp.async_save(self._state(), checkpoint_id=path, process_group=self._group)
+        return self.module.async_save(self._state(), checkpoint_id=path, process_group=self._group)
 
 
 class DcpStaged(Dcp):
@@ -127,6 +133,19 @@ class DcpStaged(Dcp):
         began = time.perf_counter()
         self._stager.synchronize_staging()
         self.hook_seconds = time.perf_counter() - began, 0
+
+
+class ShardkeepDcp(Dcp):
+    """The same script with the other import, and so with no group of its own."""
+
+    module = shardkeep.dcp
+
+    def _new_group(self):
+        return None
+
+
+class ShardkeepDcpAsync(ShardkeepDcp, DcpAsync):
+    pass
 
 
 class Gather(Contender):

@@ -26,6 +26,8 @@ STEP_COLUMNS = ("all", *hooks.PARTS, hooks.WAITING, hooks.DEFERRED)
 TITLES = {
     "copy": 'Shardkeep, `"copy"`',
     "lazy": 'Shardkeep, `"lazy"`',
+    "our dcp": "`shardkeep.dcp`",
+    "our dcp async": "`shardkeep.dcp.async_save`",
     "DCP": "DCP, tuned",
     "DCP async": "DCP `async_save`",
     "DCP staged": "DCP `async_save`, tuned",
@@ -70,6 +72,15 @@ class Benchmark:
         self._compare("training time lost", figures, "lost", "DCP async")
         print(f"A plain step takes {spread(figures['step', 'plain'])} ms.", end=" ")
         print(f"A lazy save adds {spread(figures['slowed', 'lazy'], 100)}% to the next.\n")
+
+    def dcp(self):
+        figures = self._run(trials.one_import_at_rest)[0]
+        self._compare("`save`, call to durable commit", figures, "commit", "DCP")
+        self._compare("`load`", figures, "load", "DCP")
+        figures = self._run(trials.one_import_in_training)[0]
+        figures = {("blocked", "raw"): figures["copy", "raw"]} | figures
+        self._compare("`async_save`, trainer blocked", figures, "blocked", "raw", "DCP async")
+        self._compare("`async_save`, training time lost", figures, "lost", "DCP async")
 
     def reshard(self):
         with self._folder() as folder:
@@ -181,7 +192,7 @@ class Benchmark:
 
 
 def main():
-    parts = ["training", "rest", "reshard", "lora", "scale", "engines", "layouts"]
+    parts = ["training", "rest", "dcp", "reshard", "lora", "scale", "engines", "layouts"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--only", nargs="+", choices=[*parts, "steps"], default=parts, help="scale ends with steps"

@@ -6,7 +6,16 @@ import time
 from collections import defaultdict
 
 import torch.distributed as dist
-from contenders import Dcp, DcpAsync, DcpStaged, Gather, Raw, Shardkeep
+from contenders import (
+    Dcp,
+    DcpAsync,
+    DcpStaged,
+    Gather,
+    Raw,
+    Shardkeep,
+    ShardkeepDcp,
+    ShardkeepDcpAsync,
+)
 from hooks import HookClock
 from workload import Workload
 
@@ -29,6 +38,9 @@ class Trials:
         for _ in range(rounds):
             one_round()
         return dict(self.figures)
+
+    def take_turns(self, rounds, trial, contenders):
+        return self.repeat(rounds, lambda: [trial(*one) for one in contenders.items()])
 
     def save_at_rest(self, who, contender):
         self._prepare()
@@ -93,7 +105,7 @@ def at_rest(setting, folder, rounds):
     if trials.workload.on_gpu and dist.get_backend() == "gloo":
         del kinds["gather"]  # Gloo cannot gather a DTensor on a GPU
     contenders = {who: kind(trials.workload) for who, kind in kinds.items()}
-    return trials.repeat(rounds, lambda: [trials.save_at_rest(*one) for one in contenders.items()])
+    return trials.take_turns(rounds, trials.save_at_rest, contenders)
 
 
 def in_training(setting, folder, rounds):
@@ -105,7 +117,21 @@ def in_training(setting, folder, rounds):
         "DCP staged": DcpStaged(trials.workload),
     }
     trials.workload.train()
-    return trials.repeat(rounds, lambda: [trials.save_in_training(*c) for c in contenders.items()])
+    return trials.take_turns(rounds, trials.save_in_training, contenders)
+
+
+def one_import_at_rest(setting, folder, rounds):
+    trials = Trials(setting, folder)
+    contenders = {"our dcp": ShardkeepDcp(trials.workload), "DCP": Dcp(trials.workload)}
+    return trials.take_turns(rounds, trials.save_at_rest, contenders)
+
+
+def one_import_in_training(setting, folder, rounds):
+    trials = Trials(setting, folder)
+    kinds = {"our dcp async": ShardkeepDcpAsync, "DCP async": DcpAsync, "DCP staged": DcpStaged}
+    contenders = {who: kind(trials.workload) for who, kind in kinds.items()}
+    trials.workload.train()
+    return trials.take_turns(rounds, trials.save_in_training, contenders)
 
 
 def save_for_others(setting, folder, _):
