@@ -43,9 +43,9 @@ def _enter_network():
     command("ip address add 127.0.0.2/8 dev lo")
 
 
-def sandboxed(function):
+def sandboxed(function, deadline=3 * DEADLINE):
     """Runs it in a process that has mounts and a network of its own, with nothing but loopback."""
-    return _run_within(_enter_namespaces, function, 3 * DEADLINE)
+    return _run_within(_enter_namespaces, function, deadline)
 
 
 def isolated(function, deadline):
