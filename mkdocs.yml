@@ -39,7 +39,11 @@ nav:
       - guides/cpp.md
       - guides/moving.md
       - guides/cluster.md
+      - guides/doctor.md
       - guides/strategy.md
+  - Recipes:
+      - recipes/torchtitan.md
+      - recipes/ray.md
   - Reference:
       - reference/python.md
       - reference/cli.md

@@ -4,16 +4,19 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import accelerate
 import diffusers
 import pytest
 import torch
+import torch.distributed.checkpoint as stock
 import transformers
 
 import shardkeep
 from frameworks import pretend_to_have_gpus, tiny_gpt, tiny_tokenizer
 from layouts import llama
+from manual import shell
 from native import output_of
 from ranks import logged, names_in, run
 from training import assert_near, assert_same, seeded, under
@@ -66,6 +69,40 @@ def test_the_trainer_under_torchrun():
     python(*torchrun, "--nproc-per-node", "2", SAMPLES / "train.py", *options)
     assert names_in() == ["checkpoint-50"]
     assert shardkeep.read("checkpoints")["optimizer/norm.bias/step"] == 50
+
+
+def test_the_dcp_sample_goes_on_at_another_world_size_as_with_torchs():
+    def train(ranks, steps):
+        def rank_main(rank):
+            sys.path.insert(0, str(SAMPLES))
+            import dcp_loop
+
+            ours = dcp_loop.train("ours", steps, torch.device("cpu"))
+            dcp_loop.dcp = SimpleNamespace(load=stock.load, async_save=save_at_once)
+            assert ours == dcp_loop.train("stock", steps, torch.device("cpu"))
+            return list(ours)
+
+        return run(ranks, rank_main, deadline=120)[0]
+
+    def save_at_once(state, checkpoint_id):
+        """torch's async_save would need a second process group."""
+        stock.save(state, checkpoint_id=checkpoint_id)
+
+    assert train(2, 10) == list(range(1, 11))
+    assert train(3, 13) == [11, 12, 13]
+    assert Path("ours/shardkeep.json").exists()
+
+
+@pytest.mark.variant
+def test_a_checked_job_starts_only_without_a_problem():
+    job = f"{SAMPLES}/checked_job.sh touch started"
+    Path("checkpoints").touch()
+    assert "problem: /runs/demo/checkpoints is no folder" in shell(f"! {job}")
+    assert not Path("started").exists()
+    Path("checkpoints").unlink()
+    shell(job)
+    assert Path("started").exists()
+    assert "nothing was found" in next(Path().glob("doctor-*.txt")).read_text()
 
 
 def fine_tune_under_fsdp_and_then_deepspeed(options, steps):
