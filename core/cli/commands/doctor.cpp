@@ -99,7 +99,10 @@ void examine_plugins(const Config& config, Findings& findings) {
 
 // A job makes the rest of the path.
 Path nearest_folder(Path path) {
-  while (!posix_file_system().status(path)) path = path.parent_path();
+  for (; !posix_file_system().status(path); path = path.parent_path()) {
+    if (!std::filesystem::is_symlink(path)) continue;
+    throw Error(SK_ERROR_IO, "{} is a link that leads nowhere; make its target", path.string());
+  }
   return path;
 }
 
@@ -158,6 +161,7 @@ void examine_run(const Path& run, const Config& config, Findings& findings) {
   }
 
   std::vector<Listing> listings = Catalog(store.files()).list(run);
+  if (auto itself = Catalog(store.files()).look_at(run)) listings = {std::move(*itself)};
   std::erase_if(listings, [&](const Listing& one) {
     if (one.problem) findings.warnings.emplace_back(one.problem->within(one.path.string()).what());
     return one.problem.has_value();

@@ -1,6 +1,7 @@
 """`shardkeep doctor`. The native program makes most of it, and starts without torch."""
 
 import json
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -103,6 +104,18 @@ def test_a_package_that_raises_in_its_import_is_named_and_the_rest_is_examined()
         "deepspeed is installed, but its import raises RuntimeError('no such operator')"
     ]
     assert report["run"]["commit"] == "by a rename"
+
+
+def test_a_link_that_leads_nowhere_is_a_problem():
+    Path("scratch").symlink_to("unmounted")
+    (problem,) = examine("scratch/run")["problems"]
+    assert "scratch is a link that leads nowhere" in problem
+
+
+def test_a_checkpoint_counts_itself():
+    fixture = Path(__file__).parents[2] / "fixtures/format-2"
+    shutil.copytree(fixture, "best")
+    assert examine("best")["run"]["checkpoints"] == "1, of which best is the newest"
 
 
 def test_a_bucket(bucket):
