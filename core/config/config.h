@@ -52,8 +52,8 @@ struct Config {
   Retention retention;
   Automatic automatic;
   bool verifies_hook_files = true;
-  bool writes_joint_files = true;
-  std::optional<bool> trusts_fsync;  // by the kind of mount, unless it is set
+  std::optional<bool> writes_joint_files;  // only for a stock Trainer, unless it is set
+  std::optional<bool> trusts_fsync;        // by the kind of mount, unless it is set
   bool checks_replicas = true;
   bool lazy = false;
   bool asynchronous = false;

@@ -164,14 +164,13 @@ constexpr std::array kKeys{
     Key{"checkpoint", "save_on_signal",
         [](const Setting& s, Config& c) { c.automatic.signals = read_signals(s); }},
     // With `false`, a load does not check the files that Trainer or your save hooks wrote, so you
-    // may edit or delete them.
+    // may edit or delete them. Set it before the save if that is to include the weights.
     // Default: `true`
     Key{"checkpoint", "verify_hook_files",
         [](const Setting& s, Config& c) { c.verifies_hook_files = s.boolean(); }},
-    // With `false`, `save_pretrained` in a Trainer's checkpoint or a save hook gathers the weights
-    // and
-    // writes them at once, and the checkpoint has them twice.
-    // Default: `true`
+    // Whether all ranks write the weights of a checkpoint's `save_pretrained` afterwards, as a
+    // [joint file](saving.md#joint-files). With `true` that goes for save hooks too.
+    // Default: only for a Trainer
     Key{"checkpoint", "joint_files",
         [](const Setting& s, Config& c) { c.writes_joint_files = s.boolean(); }},
     // With `false`, pruning keeps the previous checkpoint too, since the newest may not have left

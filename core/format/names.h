@@ -31,6 +31,9 @@ Without Shardkeep, the safetensors library opens each shardkeep-*.safetensors fi
 names like "model/head.weight". A file may hold only a piece of one, and its DCP_SHARDING_INFO
 metadata says where that piece starts. torch.distributed.checkpoint.HuggingFaceStorageReader joins
 the pieces. The files named "own" hold what belongs to one rank, such as its RNG state.
+
+If shardkeep.json lists a file under "joint", such as model.safetensors, that is the only copy of
+those weights. Do not delete or edit it.
 )";
 
 // In a directory without a manifest, it says that the data files there are no damaged checkpoint.

@@ -79,6 +79,40 @@ Header decode(const SortedJson& json, std::uint64_t data_begin, std::uint64_t fi
   return header;
 }
 
+void place_pieces(Header& header, const std::function<void(const StoredPiece&)>& visit) {
+  std::uint64_t next = 0;
+  for (StoredPiece& piece : header.pieces) {
+    piece.offset = std::exchange(next, next + piece.bytes());
+    visit(piece);
+  }
+}
+
+template <typename AnyJson>
+AnyJson describe(const StoredPiece& piece) {
+  return {{"dtype", piece.dtype.name},
+          {"shape", in_numbers(piece.box.sizes, piece.dtype)},
+          {"data_offsets", {piece.offset, piece.offset + piece.bytes()}}};
+}
+
+// Puts the length before the text and spaces after it, and moves the pieces behind it.
+std::string frame(Header& header, const std::string& text, std::uint64_t alignment) {
+  std::string bytes = std::string(kLengthBytes, '\0') + text;
+  bytes.resize((bytes.size() + alignment - 1) / alignment * alignment, ' ');
+  const std::uint64_t length = bytes.size() - kLengthBytes;
+  if (length > kMaxHeaderBytes) {
+    throw Error(SK_ERROR_CALL,
+                "a file's header would have {} bytes; the limit is {}. Keep large state in tensors",
+                length, kMaxHeaderBytes);
+  }
+  check_json_limits(text, SK_ERROR_CALL);
+  for (const auto& [key, value] : header.metadata) {
+    if (value.starts_with("{\"")) check_json_limits(value, SK_ERROR_CALL);
+  }
+  std::memcpy(bytes.data(), &length, kLengthBytes);
+  for (StoredPiece& piece : header.pieces) piece.offset += bytes.size();
+  return bytes;
+}
+
 }  // namespace
 
 void add_sharding_info(Header& header) {
@@ -92,29 +126,25 @@ void add_sharding_info(Header& header) {
 std::string encode_header(Header& header) {
   SortedJson json = {{kMetadata, header.metadata}};
   json[kMetadata]["format"] = "pt";
-  std::uint64_t next = 0;
-  for (StoredPiece& piece : header.pieces) {
-    piece.offset = next;
-    next += piece.bytes();
-    json[piece.name] = {{"dtype", piece.dtype.name},
-                        {"shape", in_numbers(piece.box.sizes, piece.dtype)},
-                        {"data_offsets", {piece.offset, next}}};
-  }
-  std::string bytes = std::string(kLengthBytes, '\0') + json.dump();
-  bytes.resize((bytes.size() + kAlignment - 1) / kAlignment * kAlignment, ' ');
-  const std::uint64_t length = bytes.size() - kLengthBytes;
-  if (length > kMaxHeaderBytes) {
-    throw Error(SK_ERROR_CALL,
-                "a file's header would have {} bytes; the limit is {}. Keep large state in tensors",
-                length, kMaxHeaderBytes);
-  }
-  check_json_limits(std::string_view(bytes).substr(kLengthBytes), SK_ERROR_CALL);
-  for (const auto& [key, text] : header.metadata) {
-    if (text.starts_with("{\"")) check_json_limits(text, SK_ERROR_CALL);
-  }
-  std::memcpy(bytes.data(), &length, kLengthBytes);
-  for (StoredPiece& piece : header.pieces) piece.offset += bytes.size();
-  return bytes;
+  place_pieces(header,
+               [&](const StoredPiece& piece) { json[piece.name] = describe<SortedJson>(piece); });
+  return frame(header, json.dump(), kAlignment);
+}
+
+std::string encode_header_as_stock(Header& header) {
+  constexpr std::array<std::string_view, 20> kOrder{
+      "U64",     "I64",     "F64", "C64", "F32",         "U32",         "I32",
+      "BF16",    "F16",     "U16", "I16", "F8_E5M2FNUZ", "F8_E4M3FNUZ", "F8_E8M0",
+      "F8_E4M3", "F8_E5M2", "I8",  "U8",  "F4",          "BOOL"};
+  std::ranges::sort(header.pieces, {}, [&](const StoredPiece& piece) {
+    return std::pair(std::ranges::find(kOrder, piece.dtype.name), std::string_view(piece.name));
+  });
+  // By hand, since an object that keeps its order looks through all keys for each new one.
+  std::string text = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadata);
+  place_pieces(header, [&](const StoredPiece& piece) {
+    text += fmt::format(",{}:{}", Json(piece.name).dump(), describe<Json>(piece).dump());
+  });
+  return frame(header, text + '}', kLengthBytes);
 }
 
 Header read_header(InputFile& file) {

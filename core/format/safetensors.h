@@ -35,6 +35,9 @@ void add_sharding_info(Header& header);
 // Returns all bytes before the first piece, and sets the pieces' offsets.
 std::string encode_header(Header& header);
 
+// The same, byte for byte as the safetensors library would have it. That also orders the pieces.
+std::string encode_header_as_stock(Header& header);
+
 // Checks the whole header against the file's size. Throws an Error with SK_ERROR_DAMAGED.
 Header read_header(InputFile& file);
 

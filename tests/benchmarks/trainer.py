@@ -31,6 +31,7 @@ from ranks import run
 from trainers import arguments
 
 TOKENS = torch.arange(16)
+CONFIG = "[checkpoint]\nasynchronous = true\njoint_files = true\n"
 
 
 def gpt2():
@@ -119,7 +120,7 @@ def measure(job, kind, is_ours, options):
             os.chdir(folder)
             return job(kind, is_ours, options.rounds + 1)
 
-        Path(folder, "shardkeep.toml").write_text("[checkpoint]\nasynchronous = true\n")
+        Path(folder, "shardkeep.toml").write_text(CONFIG)
         ranks = run(1 if kind == "local" else 2, in_folder, DEADLINE)
     # The first round fills the pool.
     slowest = (

@@ -73,7 +73,8 @@ void Orders::take(const Path& path, const Json& order, const State& state, Roles
                         ? path.filename().string()
                         : numbered_file_name(stem, names.size() + 1, headers.size()));
     JointFile& file = plan_.files.emplace_back(JointFile{path.parent_path() / names.back()});
-    file.bytes = (headers_[file.path] = encode_header(header)).size();
+    // So a script that saves the same model there again leaves the checkpoint whole.
+    file.bytes = (headers_[file.path] = encode_header_as_stock(header)).size();
     for (const StoredPiece& piece : header.pieces) {
       file_of_key[piece.name] = names.size() - 1;
       file.bytes += piece.bytes();

@@ -134,7 +134,8 @@ void Save::draft() {
     const Path draft = transaction.make_draft();
     // The draft for a bucket lies elsewhere, on rank 0's own disk.
     takes_orders_ = is_within(draft, transaction.files().directory) && rounds_.call() != nullptr &&
-                    job_.config.writes_joint_files && job_.config.verifies_hook_files;
+                    job_.config.writes_joint_files.value_or(true) &&
+                    job_.config.verifies_hook_files;
     return DraftPaths{target, draft};
   });
   target_ = paths.target;

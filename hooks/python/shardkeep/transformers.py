@@ -40,6 +40,15 @@ from shardkeep.extend import (
 
 __all__ = ["Trainer"]
 
+# A subclass's version of one may read the weights back.
+_WRITE_IN_A_CHECKPOINT = (
+    "save_model",
+    "_save",
+    "_save_optimizer_and_scheduler",
+    "_save_scaler",
+    "_save_rng_state",
+)
+
 
 class Trainer(transformers.Trainer):
     """transformers' Trainer, with the same arguments, whose checkpoints resume on any layout.
@@ -153,7 +162,7 @@ class Trainer(transformers.Trainer):
                 stack.enter_context(folders.loading_stock(folder, self.accelerator))
             try:
                 result = super().train(os.fspath(found) if found else asked, *args, **kwargs)
-            except Exception:
+            except BaseException:
                 with contextlib.suppress(Error):  # the script's own failure says more
                     self._await_save()
                 raise
@@ -356,7 +365,7 @@ class Trainer(transformers.Trainer):
 
         folder = self._folder_of(self.state.global_step, trial)
         keep, spared = self.args.save_total_limit, self.state.best_model_checkpoint
-        is_stock = not folder_readers.extends(self, "save_model", "_save")
+        is_stock = not folder_readers.extends(self, *_WRITE_IN_A_CHECKPOINT)
         self._saving = self._prepared.save(
             attach, folder, keep=keep, spared=spared, writes_jointly=is_stock
         )

@@ -264,7 +264,7 @@ SK_EXPORT uint32_t sk_keeper_is_due(const sk_keeper* keeper);
 /* The signals on which the job saves and stops, with bit N for signal N. */
 SK_EXPORT uint64_t sk_keeper_signals(const sk_keeper* keeper);
 
-enum { SK_SETTING_SAVES_UNASKED = 1, SK_SETTING_LAZY = 2, SK_SETTING_ASYNCHRONOUS = 4 };
+enum { SK_SETTING_SAVES_UNASKED = 1, SK_SETTING_LAZY = 2, SK_SETTING_JOINT_FILES = 4 };
 
 /* What an adapter needs of the configuration. Since ABI 1.1. */
 typedef struct sk_settings {

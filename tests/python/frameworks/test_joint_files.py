@@ -2,11 +2,11 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import diffusers
 import pytest
+import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
@@ -30,6 +30,11 @@ FILE = "model.safetensors"
 @pytest.fixture
 def asynchronous():
     Path("shardkeep.toml").write_text("[checkpoint]\nasynchronous = true\n")
+
+
+@pytest.fixture
+def for_hooks():
+    Path("shardkeep.toml").write_text("[checkpoint]\njoint_files = true\n")
 
 
 def joint_in(folder):
@@ -64,6 +69,13 @@ def tiny_moe():
     return transformers.Qwen3MoeForCausalLM(config)
 
 
+def with_many_dtypes():
+    model = tiny_gpt()
+    for name in ("bool", "int8", "uint8", "int16", "half", "bfloat16", "int", "long", "double"):
+        model.register_buffer(f"été_{name}", torch.ones(3, dtype=getattr(torch, name)))
+    return model
+
+
 def tiny_autoencoder():
     return diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2, latent_channels=2)
 
@@ -88,11 +100,9 @@ def test_a_trainer_stores_its_weights_once_and_gathers_none(kind):
     folder = Path("run/checkpoint-3")
     assert joint_in(folder) == [FILE]
     assert not weights_in_data_files(folder)
-    assert_same(load_file(folder / FILE), load_file(f"final/{FILE}"))
     assert_same(under("model", shardkeep.read(folder)), weights_in(folder))
-    for name in ("config.json", "generation_config.json"):
-        ours, stock = (json.loads(Path(one, name).read_text()) for one in (folder, "final"))
-        assert ours == stock
+    for name in (FILE, "config.json", "generation_config.json"):
+        assert (folder / name).read_bytes() == Path("final", name).read_bytes()
     index = json.loads((folder / f"{FILE}.index.json").read_text())
     assert index["weight_map"] == dict.fromkeys(load_file(folder / FILE), FILE)
     assert cli("export", folder, "exported").returncode == 0
@@ -127,13 +137,13 @@ def save_sharded(make, dim, folder="saved", config=None, **options):
 def assert_as_stock(folder):
     files = sorted(one.name for one in Path("stock").glob("*.safetensors"))
     assert sorted(joint_in(folder)) == files
-    for name in files:
-        assert_same(load_file(Path(folder, name)), load_file(Path("stock", name)))
+    for name in (*files, "config.json"):
+        assert Path(folder, name).read_bytes() == Path("stock", name).read_bytes()
     assert not weights_in_data_files(folder)
 
 
 @pytest.mark.parametrize("dim", [0, -1])
-@pytest.mark.parametrize("make", [tiny_gpt, tiny_moe, tiny_autoencoder])
+@pytest.mark.parametrize("make", [with_many_dtypes, tiny_moe, tiny_autoencoder])
 def test_rows_and_columns_give_stocks_file_with_its_ties_and_experts(make, dim):
     run(2, lambda rank: save_sharded(make, dim))
     assert_as_stock("saved")
@@ -228,25 +238,53 @@ def test_an_asynchronous_trainer_waits_only_for_what_reads_the_folder(reader):
     assert [joint_in(f"run/checkpoint-{step}") for step in (1, 2, 3)] == [[FILE]] * 3
 
 
-def save_with_hook(kind, hook, saves=1):
-    """Returns the weights, and how often the hook has run."""
-    script, runs = Script(kind, untied_gpt, language_loss), []
+@pytest.mark.usefixtures("asynchronous")
+@pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
+def test_a_trainer_that_stops_early_has_its_last_checkpoint(kind):
+    class Stop(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step:
+                raise kind
+
+    def script(rank):
+        with pytest.raises(kind):
+            make_trainer("local", callbacks=[Stop()]).train()
+        return joint_in("run/checkpoint-1")
+
+    assert run(1, script) == [[FILE]]
+
+
+@pytest.mark.usefixtures("asynchronous")
+def test_a_subclass_or_a_hook_may_read_the_file_unless_it_is_asked_for():
+    class Reading(Trainer):
+        def _save_rng_state(self, output_dir):
+            assert load_file(Path(output_dir, FILE))
+
+    def read_back(model, folder):
+        model.save_pretrained(folder)
+        assert load_file(folder / FILE)
+
+    run(1, lambda rank: make_trainer("local", Reading).train())
+    run(1, lambda rank: save_with_hook("local", read_back))
+    assert joint_in("run/checkpoint-3") == joint_in("saved") == []
+
+
+def save_with_hook(kind, hook):
+    script = Script(kind, untied_gpt, language_loss)
     accelerator = script.accelerator
 
     def on_main(models, weights, folder):
         if accelerator.is_main_process:
-            runs.append(folder)
             hook(models[0], Path(folder))
             weights.clear()
 
     accelerator.register_save_state_pre_hook(on_main)
-    for _ in range(saves):
-        script.step()
-        accelerator.save_state("saved")
-    return accelerator.get_state_dict(script.model), len(runs)
+    script.step()
+    accelerator.save_state("saved")
+    return accelerator.get_state_dict(script.model)
 
 
-@pytest.mark.usefixtures("asynchronous")
+@pytest.mark.usefixtures("for_hooks")
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_hook_may_move_the_file_and_leave_frozen_weights_out(kind, monkeypatch):
     def hook(model, folder):
@@ -258,62 +296,33 @@ def test_a_hook_may_move_the_file_and_leave_frozen_weights_out(kind, monkeypatch
         return model
 
     monkeypatch.setitem(globals(), "untied_gpt", partly_frozen)
-    (weights, runs), _ = run(2, lambda rank: save_with_hook(kind, hook))
-    assert (runs, joint_in("saved")) == (1, [f"gpt/{FILE}"])
+    weights, _ = run(2, lambda rank: save_with_hook(kind, hook))
+    assert joint_in("saved") == [f"gpt/{FILE}"]
     assert_same(weights_in("saved/gpt"), weights)
     assert_same(under("model", shardkeep.read("saved")), weights)
 
 
-def read_back(model, folder):
+def save_other_weights(model, folder):
+    row = model.lm_head.weight.detach()[1]
+    trained = row.clone()
+    row.zero_()
     model.save_pretrained(folder)
-    shutil.copy(folder / FILE, "copy.safetensors")
+    row.copy_(trained)
 
 
-def parse_back(model, folder):
-    model.save_pretrained(folder)
-    assert load_file(folder / FILE)
-    shutil.copy(folder / FILE, "copy.safetensors")
-
-
-@pytest.mark.usefixtures("asynchronous")
-@pytest.mark.parametrize("hook", [read_back, parse_back])
-def test_a_hook_that_reads_the_file_is_run_again_once_and_gets_it(hook):
-    (weights, runs), _ = run(2, lambda rank: save_with_hook("fsdp2", hook, saves=2))
-    assert (runs, joint_in("saved")) == (3, [])
-    assert_same(load_file("copy.safetensors"), weights)
-    assert_same(weights_in("saved"), weights)
-
-
-@pytest.mark.usefixtures("asynchronous")
-@pytest.mark.parametrize("saves_first", [False, True])
-def test_a_hook_that_swaps_weights_saves_those_of_each_call(saves_first):
-    def hook(model, folder):
-        if saves_first:
-            model.save_pretrained(folder / "trained")
-        row = model.lm_head.weight.detach()[1]
-        trained = row.clone()
-        row.zero_()
-        model.save_pretrained(folder / "other")
-        row.copy_(trained)
-
-    ((weights, _),) = run(1, lambda rank: save_with_hook("local", hook))
-    assert not weights_in("saved/other")["lm_head.weight"][1].any()
+@pytest.mark.usefixtures("for_hooks")
+def test_weights_that_a_hook_has_swapped_in_are_written_at_once():
+    (weights,) = run(1, lambda rank: save_with_hook("local", save_other_weights))
+    assert not weights_in("saved")["lm_head.weight"][1].any()
     assert_same(under("model", shardkeep.read("saved")), weights)
-    if saves_first:
-        assert_same(weights_in("saved/trained"), weights)
 
 
-@pytest.mark.usefixtures("asynchronous")
-def test_a_hook_that_reads_the_file_and_cannot_be_run_again_names_the_setting():
-    def script(rank):
-        def hook(models, weights, folder):
-            if rank == 0:
-                read_back(models[0], Path(folder))
-            dist.barrier()
+@pytest.mark.usefixtures("for_hooks")
+def test_a_hook_that_changes_the_weights_afterwards_is_refused():
+    def hook(model, folder):
+        model.save_pretrained(folder / "trained")
+        save_other_weights(model, folder / "other")
 
-        job = Script("ddp", untied_gpt, language_loss)
-        job.accelerator.register_save_state_pre_hook(hook)
-        return error_of(job.accelerator.save_state, "saved")
-
-    assert all("checkpoint.joint_files = false" in error for error in run(2, script))
+    (error,) = run(1, lambda rank: error_of(save_with_hook, "local", hook))
+    assert "checkpoint.joint_files = false" in error
     assert not Path("saved").exists()

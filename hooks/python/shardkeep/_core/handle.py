@@ -72,7 +72,7 @@ class Core:
         self._address, self._names = self._handle.value, _NameAddresses()
         self.saves_unasked = bool(settings.flags & abi.SETTING_SAVES_UNASKED)
         self.is_lazy = bool(settings.flags & abi.SETTING_LAZY)
-        self.is_asynchronous = bool(settings.flags & abi.SETTING_ASYNCHRONOUS)
+        self.wants_joint_files = bool(settings.flags & abi.SETTING_JOINT_FILES)
         self.pool_bytes: int | None = settings.pool_bytes or None
 
     def names_a_strategy(self) -> bool:

@@ -255,8 +255,6 @@ class Integration:
         """Saves with files of the framework's own, from any rank or all.
 
         It returns once they are committed, or with `checkpoint.asynchronous` once all is copied.
-        With that setting, all ranks write the weights of a `save_pretrained` in the hook after it,
-        as a [joint file](saving.md#joint-files).
 
         Args:
             hook: Runs on each calling rank, and writes in the folder that it is given. It may
@@ -266,8 +264,8 @@ class Integration:
                 with N at least this and above any that is there.
             keep: How many checkpoints to keep, in place of `checkpoint.keep`.
             spared: One more to keep.
-            writes_jointly: Asks for joint files without that setting too, for a hook that does not
-                read its weights back.
+            writes_jointly: Makes the weights of a `save_pretrained` in the hook a
+                [joint file](saving.md#joint-files), unless `checkpoint.joint_files` is `false`.
 
         Returns:
             The save, with its path.
@@ -287,8 +285,7 @@ class Integration:
         def attach(directory: str, callers: Callers, may_order: bool) -> None:
             staged.append(directory)
             run = functools.partial(hook, directory, callers)
-            is_wanted = writes_jointly or tracking.core.is_asynchronous
-            if may_order and is_wanted and not self._orders.were_in_vain:
+            if may_order and (writes_jointly or tracking.core.wants_joint_files):
                 run = functools.partial(self._orders.run, run, tracking.wholes.values(), directory)
             with naming_the_checkpoint(directory):
                 omissions = run() or {}

@@ -1,7 +1,6 @@
 """Leaves the weights of a hook's `save_pretrained` to core, which writes them from all ranks.
 
-An order takes the place of their file until the hook is over. A hook that needs the file sooner is
-run again, with no orders.
+An order takes the place of their file until the hook is over.
 """
 
 import functools
@@ -18,7 +17,6 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from shardkeep._compat import opens, process_group
 from shardkeep._compat.patching import patch
 from shardkeep._engines.dtensor import locals_of
 from shardkeep._ffi.abi import ORDER_START
@@ -38,52 +36,32 @@ _current: ContextVar["Orders | None"] = ContextVar("orders", default=None)
 
 
 class Orders:
+    """Those of the hook that is running."""
+
     def __init__(self) -> None:
-        self.were_in_vain = False  # and would be again
-        # Of the hook that is running:
         self.paths: list[Path] = []
         self._draft = Path()
         self._at_start: dict[WholeModel, object] = {}
         self._ordered: set[WholeModel] = set()
 
     def run(self, hook: Callable[[], Result], wholes: Iterable[WholeModel], draft: str) -> Result:
-        self._draft = Path(draft)
-        for whole in wholes:
-            if libraries := whole.tracked.layouts.libraries:
-                self._at_start[whole] = _glance(whole)
-            for library in libraries:
-                _intercept(library)
+        self._draft, token = Path(draft), _current.set(self)
         try:
-            return self._run(hook)
-        finally:
-            self.paths, self._at_start, self._ordered = [], {}, set()
-
-    def _run(self, hook: Callable[[], Result]) -> Result:
-        collectives, token = process_group.count_collectives(), _current.set(self)
-        opens.has_any_come()
-        cause = None
-        try:
+            for whole in wholes:
+                for library in whole.tracked.layouts.libraries:
+                    _intercept(library)
+                    self._at_start[whole] = _glance(whole)
             result = hook()
-            is_needed = bool(self.paths) and opens.has_any_come()
-            if not is_needed and all(map(self._is_unchanged, self._ordered)):
-                return result
-        except Exception as error:
-            if not self.paths:
-                raise
-            cause = error
+            if changed := [one for one in self._ordered if not self._is_unchanged(one)]:
+                raise RefusedError(
+                    f"a save hook has changed '{changed[0].tracked.name}' after its "
+                    "save_pretrained(), whose weights are written only afterwards. Set "
+                    "checkpoint.joint_files = false"
+                )
+            return result
         finally:
             _current.reset(token)
-        self.were_in_vain = True
-        if process_group.count_collectives() != collectives:  # so the other ranks have gone on
-            if cause and not opens.has_any_come():
-                raise cause
-            raise RefusedError(
-                f"a save hook needs {self.paths[0].name} before all ranks have written it. Set "
-                "checkpoint.joint_files = false"
-            ) from cause
-        while self.paths:
-            self.paths.pop().unlink(missing_ok=True)
-        return hook()
+            self.paths, self._at_start, self._ordered = [], {}, set()
 
     def place(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         """For a call of its `save_pretrained`. False if that has to run."""
@@ -163,8 +141,6 @@ def _leave(file: Path, order: str) -> bool:
     with tempfile.NamedTemporaryFile("w", dir=file.parent) as written:
         written.write(order)
         written.flush()
-        if not opens.watch(written.name):
-            return False
         try:
             os.link(written.name, file)
         except OSError:
