@@ -29,6 +29,7 @@ pytest.register_assert_rewrite(
     "trainers",
     "importing",
     "loops",
+    "lightnings",
 )
 
 

@@ -8,6 +8,8 @@ from shardkeep._engines.registry import register_engine
 from shardkeep._engines.weights import FlatWeight, Weight
 from shardkeep._engines.wrappers import layers, register_wrapper
 from shardkeep._extension.averages import Averages, ShardedWeights
+from shardkeep._extension.checkpoint import Checkpoint
+from shardkeep._extension.document import Document
 from shardkeep._extension.integration import Integration, Omit, Progress, copy_without_autocast
 from shardkeep._extension.model import Model
 from shardkeep._extension.untrained import Untrained
@@ -19,6 +21,8 @@ from shardkeep._unwrap.writing import run_on_lowest
 __all__ = [
     "Averages",
     "Callers",
+    "Checkpoint",
+    "Document",
     "Engine",
     "FlatWeight",
     "Integration",

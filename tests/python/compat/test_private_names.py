@@ -14,6 +14,7 @@ from shardkeep._compat.private_names import PRIVATE_NAMES
 from training import Job
 
 OF_FRAMEWORKS = {"Accelerator", "DeepSpeed", "Trainer", "from_pretrained"}
+OF_FRAMEWORKS |= {name for name in (*PRIVATE_NAMES, *PATCHES) if "lightning" in name.lower()}
 
 
 def assert_all_are_there(features):

@@ -27,6 +27,8 @@ PUBLIC_MODULES = [
     "errors",
     "extend",
     "keeper",
+    "lightning",
+    "pytorch_lightning",
     "run",
     "transformers",
 ]

@@ -13,6 +13,15 @@ from shardkeep._compat.internals import unknown_version
 
 _C10D = "torch.distributed.distributed_c10d"
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
+_LIGHTNING_TRAINER = [
+    "core.saving:pl_load",
+    "loops.fit_loop:_FitLoop.*",
+    "loops.training_epoch_loop:_TrainingEpochLoop.*",
+    "trainer.call:_call_callback_hooks",
+    "trainer.call:_call_lightning_module_hook",
+    "trainer.connectors.checkpoint_connector:_CheckpointConnector.*",
+    "utilities.combined_loader:CombinedLoader.__iter__",
+]
 
 # By the feature that needs them. The modules workers, interrupts, fsdp2, adoption, emptied, folders
 # and script_repairs also put functions in place that wrap none, or not in this way.
@@ -68,6 +77,13 @@ PATCHES = {
         "accelerate.data_loader:DataLoaderAdapter.__init__",
         "torch.utils.data:_DatasetKind.create_fetcher",
         "shutil:rmtree",
+    ],
+    "Lightning": [
+        "torch:load",
+        *(f"lightning.pytorch.{one}" for one in _LIGHTNING_TRAINER),
+        *(f"pytorch_lightning.{one}" for one in _LIGHTNING_TRAINER),
+        "lightning.fabric.wrappers:_FabricDataLoader.__iter__",
+        "lightning_fabric.wrappers:_FabricDataLoader.__iter__",
     ],
 }
 

@@ -99,3 +99,27 @@ PRIVATE_NAMES = {
             Trainer._save_optimizer_and_scheduler Trainer._save_rng_state Trainer._save_scaler""",
     },
 }
+
+# Lightning is published under two names.
+for _package in ("lightning.pytorch", "pytorch_lightning"):
+    PRIVATE_NAMES[_package] = {
+        f"{_package}.trainer.trainer": "Trainer._run ._checkpoint_connector ._logger_connector",
+        f"{_package}.trainer.connectors.checkpoint_connector": """._ckpt_path ._loaded_checkpoint
+            _pl_migrate_checkpoint""",
+        f"{_package}.trainer.connectors.logger_connector.logger_connector": """._callback_metrics
+            ._first_loop_iter""",
+        f"{_package}.trainer.connectors.logger_connector.result": """._should .has_reset
+            .cumulated_batch_size""",
+        f"{_package}.loops.fit_loop": """RestartStage.RESTARTED_MID_EPOCH _set_sampler_epoch
+            _FitLoop.on_iteration_done _FitLoop.is_resuming ._combined_loader ._data_fetcher
+            ._last_train_dl_reload_epoch ._restart_stage""",
+        f"{_package}.loops.loop": "._restarting ._resuming_from_checkpoint",
+        f"{_package}.loops.training_epoch_loop": """._results ._skip_next_val
+            _TrainingEpochLoop._num_ready_batches_reached _TrainingEpochLoop._should_accumulate""",
+        f"{_package}.loops.evaluation_loop": "._last_val_dl_reload_epoch",
+        f"{_package}.utilities.combined_loader": "._consumed ._flattened ._iterator",
+    }
+for _package in ("lightning.fabric", "lightning_fabric"):
+    PRIVATE_NAMES[_package] = {
+        f"{_package}.wrappers": "_unwrap_objects ._dataloader ._device ._num_iter_calls",
+    }

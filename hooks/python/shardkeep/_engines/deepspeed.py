@@ -130,6 +130,12 @@ class Stepper:
     def owns(self, optimizer: object) -> bool:
         return _owns(optimizer, self._engine)
 
+    def make_step(self, step: Callable[[], Any]) -> Any:
+        self.is_accumulating = False
+        for around in self.around_step:
+            step = functools.partial(around, step)
+        return step()
+
     def release_gathered(self) -> None:
         outer = self._engine.optimizer
         offload = getattr(outer, "parameter_offload", outer)
@@ -269,11 +275,7 @@ def _install_patches() -> None:
     # weights follow only after that.
     def take_step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
         step = functools.partial(original, engine, *args, **kwargs)
-        if stepper := _steppers.get(engine):
-            stepper.is_accumulating = False
-            for around in stepper.around_step:
-                step = functools.partial(around, step)
-        return step()
+        return stepper.make_step(step) if (stepper := _steppers.get(engine)) else step()
 
     def end_backward(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
         if stepper := _steppers.get(engine):

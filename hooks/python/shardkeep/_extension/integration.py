@@ -66,6 +66,11 @@ class Progress:
         """False in a job that only evaluates."""
         return bool(self._tracking.registry.optimizers())
 
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether this rank has gradients that no step has used yet."""
+        return self._tracking.registry.is_accumulating()
+
     def end_step(self) -> None:
         """Makes a save that is due. It does nothing on a thread that does not train.
 
@@ -251,6 +256,7 @@ class Integration:
         keep: int | None = None,
         spared: StrPath | None = None,
         writes_jointly: bool = False,
+        allow_gradients: bool = False,
     ) -> Saving:
         """Saves with files of the framework's own, from any rank or all.
 
@@ -266,6 +272,8 @@ class Integration:
             spared: One more to keep.
             writes_jointly: Makes the weights of a `save_pretrained` in the hook a
                 [joint file](saving.md#joint-files), unless `checkpoint.joint_files` is `false`.
+            allow_gradients: Saves during gradient accumulation too. The adapter must then store
+                the gradients itself, or warn at the resume.
 
         Returns:
             The save, with its path.
@@ -298,6 +306,7 @@ class Integration:
                 objects[name].omission |= omitted.value
             tracking.refuse_private_edits()
 
+        tracking.registry.allows_gradients = allow_gradients
         try:
             return tracking.core.save_with(
                 attach, path, least_number=least_number, keep=keep, spared=spared
@@ -307,6 +316,7 @@ class Integration:
                 name_the_checkpoint_in(error, directory)
             raise
         finally:
+            tracking.registry.allows_gradients = False
             for name, omission in before.items():
                 objects[name].omission = omission
 
@@ -333,6 +343,23 @@ class Integration:
             integration.save_if_due()
         """
         self._tracking.core.save_if_due(moment)
+
+    def make_step(self, optimizer: object, step: Callable[[], Any]) -> Any:
+        """Runs a step of DeepSpeed's optimizer that goes past its engine, and would not be seen.
+
+        Args:
+            optimizer: The one that steps. For any other, this only calls `step`.
+            step: Makes the step.
+
+        Returns:
+            What `step` returns.
+
+        Example:
+            integration.make_step(engine.optimizer, engine.optimizer.step)
+        """
+        engines = (one.engine for one in self._tracking.registry.optimizers() if one.engine)
+        engine = next((one for one in engines if one.owns(optimizer)), None)
+        return engine.make_step(step) if engine else step()
 
     def note_load(self) -> None:
         """Says that other code has loaded the tracked objects. On all ranks.

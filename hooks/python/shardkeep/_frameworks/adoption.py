@@ -12,11 +12,17 @@ _STOCK = {
     "accelerate.accelerator": ("Accelerator", "shardkeep.accelerate"),
     "transformers.trainer": ("Trainer", "shardkeep.transformers"),
     "diffusers.training_utils": ("EMAModel", "shardkeep.diffusers"),
+    "lightning.pytorch.trainer.trainer": ("Trainer", "shardkeep.lightning"),
+    "lightning.fabric.fabric": ("Fabric", "shardkeep.lightning"),
+    "pytorch_lightning.trainer.trainer": ("Trainer", "shardkeep.pytorch_lightning"),
+    "lightning_fabric.fabric": ("Fabric", "shardkeep.pytorch_lightning"),
 }
+# A script may call load_from_checkpoint, and make no Trainer.
+_LIGHTNING_READERS = "lightning.pytorch.core.saving", "pytorch_lightning.core.saving"
 
 
 def patch() -> None:
-    """Gives every Accelerator, Trainer and EMAModel that is made from now on Shardkeep's behaviour.
+    """Gives every new Accelerator, Trainer, Fabric and EMAModel Shardkeep's behaviour.
 
     That includes subclasses, and classes that were imported already. It imports nothing itself.
 
@@ -26,6 +32,8 @@ def patch() -> None:
     """
     for name in _STOCK:
         when_imported(name, _patch_module)
+    for name in _LIGHTNING_READERS:
+        when_imported(name, _patch_reader)
 
 
 @functools.cache
@@ -46,6 +54,11 @@ def adopted(kind: Any, ours: Any) -> Any:
 
 def _revive(kind: type, ours: type) -> object:
     return object.__new__(adopted(kind, ours))
+
+
+def _patch_reader(module: ModuleType) -> None:
+    files = importlib.import_module("shardkeep._frameworks.lightning.files")
+    files.patch_reader(module.__name__)
 
 
 def _patch_module(module: ModuleType) -> None:

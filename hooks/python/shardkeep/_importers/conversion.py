@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardkeep._importers import dcp, deepspeed, frameworks, plain, writer, written
+from shardkeep._importers import dcp, frameworks, lightning, plain, writer, written
 from shardkeep._importers.contents import Contents, Model, Optimizer
 from shardkeep._importers.reading import Reading
 from shardkeep._importers.request import CallError, Request
@@ -13,7 +13,8 @@ from shardkeep.errors import Error
 _READERS: dict[str, Callable[[Path, Reading], Contents]] = {
     "accelerate": frameworks.read_accelerate,
     "trainer": frameworks.read_trainer,
-    "deepspeed": deepspeed.read,
+    "deepspeed": lightning.read_deepspeed,
+    "lightning": lightning.read_sharded,
     "dcp": dcp.read,
     "torch": plain.read,
     "safetensors": plain.read,

@@ -15,6 +15,7 @@ _SIGNS = {
         "scheduler*.bin",
         "pytorch_model_fsdp*",
     ),
+    "lightning": ("meta.pt",),
     "deepspeed": ("*_model_states.pt", "*_optim_states.pt", "latest"),
     "dcp": (".metadata", "*.distcp"),
 }

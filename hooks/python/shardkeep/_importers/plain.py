@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from shardkeep._importers import converted, nesting, weights
+from shardkeep._importers import converted, lightning, nesting, weights
 from shardkeep._importers.contents import Contents, Model
 from shardkeep._importers.reading import Reading
 from shardkeep.errors import Error
@@ -21,4 +21,6 @@ def read(source: Path, reading: Reading) -> Contents:
     tree = reading.load(source)
     if not isinstance(tree, Mapping):
         raise Error(f"{source} holds a {type(tree).__name__}, and not a dict of state")
+    if lightning.is_trainers(tree):
+        return lightning.read_file(tree, reading)
     return nesting.find_objects(tree, is_flattened=False)

@@ -87,6 +87,8 @@ class Callbacks:
         for name in map(from_c, query.objects[: query.object_count]):
             descriptions.append(objects[name].describe(parts, kept.get(name)))
             descriptions[-1].flags |= objects[name].omission
+            if self._registry.allows_gradients:
+                descriptions[-1].flags &= ~Flag.ACCUMULATING.value
             if query.parts & _FINGERPRINTS:
                 objects[name].add_fingerprints(descriptions[-1])
             if descriptions[-1].flags & Flag.SPLIT:

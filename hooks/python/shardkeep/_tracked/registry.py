@@ -49,6 +49,7 @@ class Registry:
         self.buckets = BucketOrders()
         self.copy_policy = CopyPolicy()
         self.is_found_split: Callable[[str], bool] = lambda name: False  # by core
+        self.allows_gradients = False  # in the save under way
         self.steps_seen = 0  # of all optimizers, by this process
         self._untrained: list[Untrained] = []  # until the next step
 

@@ -74,6 +74,9 @@ class Context:
     # An optimizer's, which are stored with their model: the keys by identity, and the reverse.
     parameter_keys: Mapping[Any, str] = field(default_factory=dict)
     parameters: Mapping[str, torch.Tensor] | None = None  # if None, a key stands for itself
+    # For a tree with no live counterpart, which may hold any class or function that has a name:
+    # whether the user trusts that one.
+    trusts: Callable[[str], bool] | None = None
 
 
 _NO_CONTEXT = Context()
@@ -191,7 +194,7 @@ class _Encoder:
             return {"$objects": items(list(value.flat)), "shape": list(value.shape)}
         if _RESULTS.get(kind.__name__) is kind:
             return {"$result": items(value), "of": kind.__name__}
-        if settings := functions.settings_of(value):
+        if settings := functions.settings_of(value, any_arguments=bool(self._context.trusts)):
             return {"$partial": items(settings)}
         if kind is collections.deque:
             return {"$deque": items(value), "maxlen": value.maxlen}
@@ -212,7 +215,12 @@ class _Encoder:
                 **device,
                 **self._identify(value, name),
             }
-        if isinstance(value, _CODE) or (callable(value) and getattr(value, "__dict__", 0) == {}):
+        if context.trusts:
+            if callable(value) and (code := functions.name_of(value)):
+                return {"$code": code}
+            if node := self._encode_parts(value, name, depth):
+                return node
+        elif isinstance(value, _CODE) or (callable(value) and getattr(value, "__dict__", 0) == {}):
             if context.is_there_before_load or not self._instances:
                 return {"$code": functions.name_of(value)}
         elif (
@@ -234,7 +242,9 @@ class _Encoder:
         if id(value) in self._instances:  # as with a link to a parent
             return {"$outer": self._identify(value, name)["id"]}
         kind = type(value)
-        parts = instances.can_be_made(kind, self._context.owner) and instances.take_apart(value)
+        is_named = self._context.trusts and instances.look_up(instances.name_of(kind)) is kind
+        can_be_made = is_named or instances.can_be_made(kind, self._context.owner)
+        parts = can_be_made and instances.take_apart(value)
         if not parts:
             return {}
         self._instances.append(id(value))
@@ -363,6 +373,8 @@ class _Decoder:
                 return self.decode(node["spare"])
             case "$stateful":
                 return self._stateful(content, live)
+            case "$code" if self.context.trusts:
+                return functions.find_named(content, self.context.trusts(content))
             case "$code":
                 return functions.choose(content, live, self.loads)
             case _ if tag in leaves.READERS:
@@ -434,7 +446,11 @@ class _Decoder:
             if is_new:
                 self.made[node["id"]] = generators.make(node["kind"], state, node.get("device"))
             return self.made.get(node["id"])
-        kind = instances.find_class(node["class"], self.context.owner)
+        name, trusts = node["class"], self.context.trusts
+        if trusts:
+            kind = functions.find_named(name, trusts(name))
+        else:
+            kind = instances.find_class(name, self.context.owner)
         now = instances.take_apart(live) if type(live) is kind else None
         nodes = dict(node["$object"])
         arguments = self.decode(nodes.pop("arguments", []), _live_child(now, "arguments"))

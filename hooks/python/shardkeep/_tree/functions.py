@@ -4,13 +4,16 @@ A checkpoint must not choose what the script calls next, so that other must be t
 a mathematical one.
 """
 
+import contextlib
 import functools
+import importlib
 import logging
 from typing import Any
 
 import torch
 
 from shardkeep._tree import instances
+from shardkeep.errors import MismatchError
 
 logger = logging.getLogger("shardkeep")
 
@@ -24,12 +27,12 @@ def name_of(code: Any) -> str | None:
     return next((name for name in names if own and instances.look_up(name) is code), None)
 
 
-def settings_of(code: Any) -> list[Any] | None:
+def settings_of(code: Any, *, any_arguments: bool = False) -> list[Any] | None:
     """The function and the arguments of a partial, if those are plain."""
     if type(code) is not functools.partial:
         return None
     are_plain = all(type(one) in _PLAIN for one in (*code.args, *code.keywords.values()))
-    return [code.func, code.args, code.keywords] if are_plain else None
+    return [code.func, code.args, code.keywords] if are_plain or any_arguments else None
 
 
 def choose(name: str | None, live: Any, warns: bool) -> Any:
@@ -46,6 +49,23 @@ def choose(name: str | None, live: Any, warns: bool) -> Any:
             *(name, live),
         )
     return live
+
+
+def find_named(name: str, is_trusted: bool) -> Any:
+    """A function or a class for which there is no live one."""
+    if is_trusted:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name.partition(":")[0])
+    found = instances.look_up(name)
+    if found is None:
+        raise MismatchError(f"the checkpoint has a {name}; import that class before the load")
+    is_harmless = isinstance(found, type) and instances.can_be_made(found, None)
+    if not (is_trusted or is_harmless or (name == name_of(found) and _may_be_chosen(name))):
+        raise MismatchError(
+            f"the checkpoint names {name}, which could run any code. If you trust it, pass "
+            "weights_only=False"
+        )
+    return found
 
 
 def _may_be_chosen(name: str) -> bool:

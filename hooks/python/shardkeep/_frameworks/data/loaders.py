@@ -1,17 +1,26 @@
-"""What lies within one of Accelerate's data loaders."""
+"""What lies within a data loader, which may be one of Accelerate's."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
-from accelerate import data_loader
 from torch.utils import data
 
 from shardkeep._frameworks.data import generators
 from shardkeep.extend import RandomStates
 
-PREPARED = data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher
+PREPARED = "DataLoaderShard", "DataLoaderDispatcher"
+
+
+def _accelerates(name: str) -> Any:
+    """That class, or none if the script does not use Accelerate."""
+    return getattr(sys.modules.get("accelerate.data_loader"), name, ())
+
+
+def is_prepared(loader: Any) -> bool:
+    return type(loader) in map(_accelerates, PREPARED)
 
 
 def is_stream(loader: Any) -> bool:
@@ -25,7 +34,7 @@ def length_of(loader: Any) -> int | None:
 
 
 def dispatches(loader: Any) -> bool:
-    return type(loader) is data_loader.DataLoaderDispatcher
+    return type(loader) is _accelerates("DataLoaderDispatcher")
 
 
 def draws_per_batch(loader: Any) -> int:
@@ -67,13 +76,13 @@ def dataset_of(loader: Any) -> Any:
 
 
 def within_shard(dataset: Any) -> Any:
-    return dataset.dataset if isinstance(dataset, data_loader.IterableDatasetShard) else dataset
+    return dataset.dataset if isinstance(dataset, _accelerates("IterableDatasetShard")) else dataset
 
 
 def origin_of(loader: Any) -> tuple[object, int]:
     """What skip_first_batches hands on to the loader that it makes, and how many that skips."""
     origin, skipped = batch_sampler_of(loader), loader.skip_batches
-    while isinstance(origin, data_loader.SkipBatchSampler):
+    while isinstance(origin, _accelerates("SkipBatchSampler")):
         origin, skipped = origin.batch_sampler, skipped + origin.skip_batches
     return loader.dataset if is_stream(loader) else origin, skipped
 

@@ -399,4 +399,4 @@ def _install_patches() -> None:
         return known[0].iterate(original, loader, skipped) if known else original(loader)
 
     for kind in loaders.PREPARED:
-        patch(f"accelerate.data_loader:{kind.__name__}.__iter__", iterate)
+        patch(f"accelerate.data_loader:{kind}.__iter__", iterate)

@@ -29,7 +29,7 @@ class Positions:
 
     def follow(self, prepared: list[Any]) -> None:
         known = {id(position.loader): position for position in self._positions}
-        ours = [one for one in prepared if type(one) in loaders.PREPARED]
+        ours = [one for one in prepared if loaders.is_prepared(one)]
         self._positions = [known.get(id(one)) or Position(one, self) for one in ours]
         for adapter in self._new_adapters:
             if position := self.of(adapter):

@@ -1,0 +1,290 @@
+"""A Trainer's saves and loads, and the patches through which its loops report."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from shardkeep import Keeper
+from shardkeep._compat.internals import require
+from shardkeep._compat.patching import patch
+from shardkeep._frameworks.lightning import gradients
+from shardkeep._frameworks.lightning.contents import Contents, Lazy
+from shardkeep._frameworks.lightning.loop import Loop, Stage
+from shardkeep._frameworks.lightning.session import (
+    OWN,
+    Session,
+    is_as_stored,
+    numbered_names,
+    with_keys_of,
+)
+from shardkeep.errors import MismatchError
+
+Original = Callable[..., Any]
+
+KEY = "_shardkeep"  # the attribute in which a Trainer has its Checkpoints
+_BOOKMARKS = "_shardkeep_bookmarks"  # likewise of a CombinedLoader
+_STAGES = {"on_train_batch_start": Stage.FETCHED, "on_validation_end": Stage.VALIDATED}
+
+
+class Checkpoints:
+    """Of one Trainer. Most methods take the place of an `original` of Lightning's."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._loop = Loop(trainer)
+        self._session = Session(self._loop, functools.partial(self.save, None, False))
+        self._weights_only: bool | None = None  # as fit() or its kind was given it
+        self._source: Contents | None = None  # of the load under way
+        self._has_renamed = False  # a hook of that load has, or has dropped weights
+        self._has_stored_weights = False  # and no hook has put others in their place
+
+    def __reduce__(self) -> Any:
+        """A process that is spawned makes its own."""
+        return type(None), ()
+
+    @property
+    def keeper(self) -> Keeper:
+        return self._session.integration.keeper
+
+    def begin_run(self, model: Any, weights_only: bool | None) -> None:
+        self._weights_only, self._loop.resuming = weights_only, None
+        is_same = self._session.name_of(model) is not None
+        if self._trainer.state.fn == "fit" or self._shards() or not is_same:
+            self._session.close()  # whose wrapper Lightning is about to replace
+
+    def track(self) -> None:
+        trainer, known = self._trainer, self._session.objects.get("model")
+        # After a fit, Lightning drops DDP's wrapper and keeps the optimizers.
+        model = known if self._session.name_of(trainer.model) else trainer.model
+        optimizers = trainer.optimizers if trainer.state.fn == "fit" or not self._shards() else []
+        self._session.track({"model": model, **numbered_names("optimizer", optimizers)})
+
+    def save(self, path: str | None, weights_only: bool | None) -> None:
+        self.track()
+        session = self._session
+
+        def make() -> tuple[dict[Any, Any], Any]:
+            entries = self._dump(weights_only)
+            if not entries.get("optimizer_states"):
+                return entries, None
+            has_any = session.integration.progress.is_accumulating
+            unused = gradients.read(session.optimizers()) if has_any else None
+            return entries, self._loop.describe(unused)
+
+        with self._loop.saving():  # whose snapshots have the RNG state
+            session.save(path, self._trainer.strategy, make, left_out=["@random"])
+
+    def resume_start(self, original: Original, path: Any = None, weights_only: Any = None) -> None:
+        connector = self._trainer._checkpoint_connector
+        weights_only = self._weights_only if weights_only is None else weights_only
+        self._source = source = self._session.open(path, weights_only) if path else None
+        if source is None:
+            return original(path, weights_only)  # type: ignore[no-any-return]
+        entries = source.entries()
+        if "pytorch-lightning_version" not in entries:
+            raise MismatchError(
+                f"{source.path} was not saved by a Lightning Trainer; load its weights with "
+                "model.load_state_dict(torch.load(path)['model'])"
+            )
+        module = sys.modules[type(connector).__module__]
+        module.rank_zero_info(f"Restoring states from the checkpoint path at {source.path}")
+        connector._ckpt_path = path
+        connector._loaded_checkpoint = module._pl_migrate_checkpoint(entries, source.path)
+        return None
+
+    def restore_model(self, original: Original) -> None:
+        trainer, source = self._trainer, self._source
+        if source is None:
+            return original()  # type: ignore[no-any-return]
+        entries, module = trainer._checkpoint_connector._loaded_checkpoint, trainer.lightning_module
+        weights = entries["state_dict"]
+        if not self._shards():
+            entries["state_dict"] = with_keys_of(module, weights)
+            before = dict(entries["state_dict"])
+            original()
+            after = entries["state_dict"]
+            self._has_renamed = before.keys() != after.keys()
+            are_same = all(after.get(key) is one for key, one in before.items())
+            self._has_stored_weights = are_same and is_as_stored(weights)
+            return None
+        # As in stock code, these strategies load before the hooks, and their optimizers too.
+        self.track()
+        optimizers = self._stored_optimizers() if trainer.state.fn == "fit" else []
+        is_strict = module.strict_loading and not weights.reference.get("is_cut")
+        self._session.load(source, optimizers, [(trainer.model, weights)], is_strict)
+        with _swapped(trainer.strategy, load_model_state_dict=lambda *_, **__: None):
+            original()
+        return None
+
+    def restore_training_state(self, original: Original) -> None:
+        self.track()
+        original()
+        source, self._source = self._source, None
+        if source is None and self._trainer.ckpt_path:
+            self._session.integration.note_load()
+        if source is not None and self._trainer.state.fn == "fit":
+            self._loop.plan_resume(source.note("resume"))
+            if self._loop.resuming:
+                self._session.load(source, [OWN, "@buckets"])
+
+    def restore_optimizers(self, original: Original) -> None:
+        entries, source = self._trainer._checkpoint_connector._loaded_checkpoint, self._source
+        states = entries["optimizer_states"]
+        is_each_there = len(states) == len(self._trainer.optimizers)
+        if source and is_each_there and all(map(is_as_stored, states)) and not self._has_renamed:
+            # The weights take their extra precision from DeepSpeed's masters.
+            model = ["model"] * (source.checkpoint.has_masters and self._has_stored_weights)
+            self._session.load(source, model + self._stored_optimizers())
+        else:
+            entries["optimizer_states"] = list(map(dict, states))
+            original()
+
+    def call_callbacks(self, original: Original, hook: str, *args: Any, **kwargs: Any) -> None:
+        loop, trainer = self._loop, self._trainer
+        if hook == "on_fit_start":  # where the tuner saves
+            self.track()
+        elif trainer.state.fn != "fit" or trainer.sanity_checking:
+            pass
+        elif hook == "on_train_batch_end":
+            # ModelCheckpoint's turn comes after the module's, which may update an average.
+            loop.stage, kwargs = Stage.TRAINED, kwargs | {"monitoring_callbacks": False}
+        elif hook == "on_train_epoch_end":
+            are_monitors = kwargs["monitoring_callbacks"]
+            if loop.skips_monitors if are_monitors else loop.skips_hooks:
+                return None
+            self._loop.reach(Stage.MONITORED if are_monitors else Stage.EPOCH_ENDING)
+        elif hook in _STAGES:
+            self.track()  # a script may replace its optimizers
+            self._loop.reach(_STAGES[hook])
+        return original(hook, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def call_module(self, original: Original, hook: str, *args: Any, **kwargs: Any) -> Any:
+        if hook == "on_train_epoch_end" and self._loop.skips_hooks:
+            return None
+        result = original(hook, *args, **kwargs)
+        if hook == "on_train_batch_end":
+            self._loop.reach(Stage.TRAINED)
+            call = sys.modules[original.func.__module__]._call_callback_hooks  # type: ignore[attr-defined]
+            call.__wrapped__(self._trainer, hook, *args, monitoring_callbacks=True)
+            self._session.integration.save_if_due()
+        return result
+
+    def run(self, original: Original) -> None:
+        self._loop.before_run()
+        original()
+
+    def on_run_start(self, original: Original) -> None:
+        original()
+        self._loop.after_run_start()
+
+    def end_epoch(self, original: Original) -> None:
+        original()
+        self._loop.reach(Stage.EPOCH_DONE)
+
+    def begin_epoch(self, original: Original) -> None:
+        self._loop.begin_epoch(original)
+
+    def end_batch(self, original: Original, fetcher: Any) -> None:
+        try:
+            original(fetcher)
+        except SystemExit:  # how Lightning leaves, last of all, on SIGTERM
+            self._loop.reach(Stage.BATCH_DONE)
+            raise
+        self._loop.reach(Stage.BATCH_DONE)
+
+    def load_data_states(self, original: Original) -> None:
+        """Lightning calls this between making its loaders and iterating them."""
+        combined = self._trainer.fit_loop._combined_loader
+        vars(combined)[_BOOKMARKS] = self._loop.follow(combined)
+        original()
+
+    def _shards(self) -> bool:
+        return bool(self._trainer.strategy.restore_checkpoint_after_setup)
+
+    def _stored_optimizers(self) -> list[str]:
+        entries = self._trainer._checkpoint_connector._loaded_checkpoint
+        states = entries.get("optimizer_states", [])
+        return list(numbered_names("optimizer", self._trainer.optimizers)) if states else []
+
+    def _dump(self, weights_only: bool | None) -> dict[Any, Any]:
+        """Lightning's own dict, for which nothing is gathered unless a hook reads it."""
+        trainer, session = self._trainer, self._session
+        lazy = session.lazy_state("model")
+        # Whole weights cost nothing, and hooks may count on a real dict.
+        if not self._shards():
+            lazy = Lazy(lazy.reference, trainer.strategy.lightning_module_state_dict)
+        given: Mapping[str, Any] = lazy if self._shards() else lazy.data
+
+        def optimizer_state(optimizer: Any) -> Lazy | None:
+            name = session.name_of(optimizer)
+            return session.lazy_state(name) if name else None
+
+        with _swapped(
+            trainer.strategy,
+            lightning_module_state_dict=lambda: given,
+            optimizer_state=optimizer_state,
+        ):
+            entries: dict[Any, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only)
+        if not session.optimizers() and "optimizer_states" in entries:
+            entries["optimizer_states"] = []
+        if isinstance(entries.get("state_dict"), Mapping):
+            entries["state_dict"] = session.refer_to(
+                lazy, entries["state_dict"], bool(entries.get("optimizer_states"))
+            )
+        return entries
+
+
+@contextlib.contextmanager
+def _swapped(owner: object, **methods: Any) -> Iterator[None]:
+    before = {key: vars(owner)[key] for key in methods.keys() & vars(owner).keys()}
+    vars(owner).update(methods)
+    try:
+        yield
+    finally:
+        for key in methods:
+            del vars(owner)[key]
+        vars(owner).update(before)
+
+
+_CONNECTOR = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
+_FIT, _EPOCH = "loops.fit_loop:_FitLoop", "loops.training_epoch_loop:_TrainingEpochLoop"
+_PATCHES: dict[str, Callable[..., Any]] = {
+    f"{_CONNECTOR}.resume_start": Checkpoints.resume_start,
+    f"{_CONNECTOR}.restore_model": Checkpoints.restore_model,
+    f"{_CONNECTOR}.restore_training_state": Checkpoints.restore_training_state,
+    f"{_CONNECTOR}.restore_optimizers": Checkpoints.restore_optimizers,
+    "trainer.call:_call_callback_hooks": Checkpoints.call_callbacks,
+    "trainer.call:_call_lightning_module_hook": Checkpoints.call_module,
+    f"{_FIT}.run": Checkpoints.run,
+    f"{_FIT}.on_run_start": Checkpoints.on_run_start,
+    f"{_FIT}.on_advance_end": Checkpoints.end_epoch,
+    f"{_FIT}._load_combined_loader_states": Checkpoints.load_data_states,
+    f"{_EPOCH}.reset": Checkpoints.begin_epoch,
+    f"{_EPOCH}.on_advance_end": Checkpoints.end_batch,
+}
+
+
+@functools.cache
+def install_patches(package: str) -> None:
+    """A stock Trainer beside ours is left as it is."""
+
+    def dispatch(
+        method: Original, original: Original, owner: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        checkpoints = vars(getattr(owner, "trainer", owner)).get(KEY)
+        if checkpoints is None:
+            return original(owner, *args, **kwargs)
+        return method(checkpoints, functools.partial(original, owner), *args, **kwargs)
+
+    def iterate(original: Original, combined: Any) -> Any:
+        if (bookmarks := vars(combined).get(_BOOKMARKS)) is None:
+            return original(combined)
+        with _swapped(combined, _flattened=bookmarks):
+            return original(combined)
+
+    require(package)
+    for target, method in _PATCHES.items():
+        patch(f"{package}.{target}", functools.partial(dispatch, method))
+    patch(f"{package}.utilities.combined_loader:CombinedLoader.__iter__", iterate)

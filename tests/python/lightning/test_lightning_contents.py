@@ -1,0 +1,320 @@
+"""What a Trainer's checkpoint holds, and what hooks, callbacks and other code make of it."""
+
+import argparse
+import copy
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+
+import shardkeep
+from lightnings import (
+    Regression,
+    assert_goes_on,
+    fit,
+    history_of,
+    make_loader,
+    make_optimizer,
+    make_trainer,
+    ranks_of,
+)
+from ranks import error_of, logged, manifest_of, names_in, run
+from training import assert_same
+
+
+def alone(test):
+    """Runs it in a process of its own, since a Trainer changes its process."""
+
+    @functools.wraps(test)
+    def forked(*args, **kwargs):
+        run(1, lambda _: test(*args, **kwargs))
+
+    return forked
+
+
+def tensors_in(path):
+    return {one["name"] for one in manifest_of(path)["tensors"]}
+
+
+@alone
+def test_torch_load_gives_the_stock_dict_from_which_stock_lightning_resumes():
+    for name, make in (("stock", lightning.Trainer), ("ours", shardkeep.lightning.Trainer)):
+        saver = ModelCheckpoint("run", "saved", monitor="val")
+        fit("single", make=make, callbacks=[saver], max_epochs=1)
+        os.rename(saver.best_model_path, name)
+    stock, ours = torch.load("stock"), torch.load("ours")
+    assert list(ours) == list(stock)
+    assert list(ours["state_dict"]) == list(stock["state_dict"])
+    assert_same(ours.pop("state_dict"), stock.pop("state_dict"))
+    states = [one["optimizer_states"][0].pop("state") for one in (ours, stock)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert ours == stock
+    torch.save(torch.load("ours"), "plain")
+    resumed = [
+        history_of(fit("single", path=one, make=lightning.Trainer)) for one in ("plain", "stock")
+    ]
+    assert resumed[0] == resumed[1]
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+def test_model_checkpoint_keeps_what_stock_keeps_across_a_resume(last):
+    def train(make, folder, epochs):
+        saver = ModelCheckpoint(folder, "{epoch}", "val", save_last=last, save_top_k=2)
+        model = Regression()
+        fit("ddp", model, "last", make=make, callbacks=[saver], max_epochs=epochs)
+        return Path(saver.best_model_path).name, saver.best_model_score.item(), len(model.history)
+
+    def rank_main(rank):
+        *stock, _ = train(lightning.Trainer, "stock", 4)
+        train(shardkeep.lightning.Trainer, "ours", 2)
+        assert train(shardkeep.lightning.Trainer, "ours", 4) == (*stock, 12)
+
+    run(2, rank_main)
+    assert set(names_in("stock")) == {"epoch=2.ckpt", "epoch=3.ckpt", "last.ckpt"}
+    # Lightning spares the one that a run has resumed from.
+    assert set(names_in("ours")) - {"epoch=1.ckpt"} == set(names_in("stock"))
+    assert Path("ours/last.ckpt").is_symlink() == (last == "link")
+    assert torch.load("ours/last.ckpt")["global_step"] == 24
+
+
+class Unsynced(Regression):
+    def validation_step(self, batch, index):
+        self.log("val", 1.0 + self.global_rank)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = torch.full((100_000,), float(self.global_rank))
+
+
+def test_rank_zero_names_the_checkpoint_and_fills_it():
+    saver = ModelCheckpoint("run", "{val:.0f}", "val")
+    run(2, lambda _: history_of(fit("ddp", Unsynced(), callbacks=[saver], max_epochs=1)))
+    assert names_in("run") == ["val=1.ckpt"]
+    assert not torch.load("run/val=1.ckpt")["own"].any()
+
+
+class Hooked(Regression):
+    """Leaves its frozen layer out, and keeps a sum of a weight and of a moment."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed=seed)
+        self.strict_loading = False
+        self.net[0].requires_grad_(False)
+        nn.init.constant_(self.net[0].weight, 0.1)
+        nn.init.zeros_(self.net[0].bias)
+
+    def on_save_checkpoint(self, checkpoint):
+        weights = checkpoint["state_dict"]
+        for key in [key for key in weights if key.startswith("net.0")]:
+            del weights[key]
+        moment = checkpoint["optimizer_states"][0]["state"][0]["exp_avg"]
+        checkpoint["sums"] = weights["net.2.up.weight"].sum(), moment.shape
+
+    def on_load_checkpoint(self, checkpoint):
+        self.seen = checkpoint["sums"], checkpoint["state_dict"]["net.2.up.weight"].sum()
+
+
+@pytest.mark.parametrize("kind", ["single", "fsdp2", "deepspeed 3"])
+def test_hooks_see_whole_tensors_and_may_leave_weights_out(kind):
+    def rank_main(rank):
+        whole = history_of(fit(kind, Hooked(), callbacks=[ModelCheckpoint("run", save_top_k=-1)]))
+        model = Hooked(seed=5)
+        assert_goes_on(history_of(fit(kind, model, "run/epoch=0-step=6.ckpt")), whole, 6)
+        assert model.seen[0] == (model.seen[1], (8, 6))
+
+    run(ranks_of(kind), rank_main)
+    names = tensors_in("run/epoch=0-step=6.ckpt")
+    assert "model/net.3.weight" in names
+    assert "model/net.0.weight" not in names
+
+
+class Renamed(Regression):
+    def __init__(self):
+        super().__init__()
+        self.body = self._modules.pop("net")
+        vars(self)["net"] = self.body
+
+    def on_load_checkpoint(self, checkpoint):
+        old = checkpoint["state_dict"]
+        checkpoint["state_dict"] = {key.replace("net", "body"): one for key, one in old.items()}
+
+
+class Slower(Regression):
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.001
+
+
+@alone
+def test_a_load_hook_may_rename_weights_or_change_the_optimizer():
+    whole = history_of(fit("single", callbacks=[ModelCheckpoint("run", "{epoch}", save_top_k=-1)]))
+    assert_goes_on(history_of(fit("single", Renamed(), "run/epoch=0.ckpt")), whole, 6)
+    assert history_of(fit("single", Slower(), "run/epoch=0.ckpt"))[0] == (*whole[6][:4], 0.001)
+
+
+class WithBackbone(Regression):
+    backbone = property(lambda self: self.net[2])
+
+
+CALLBACKS = {
+    "average": WeightAveraging,
+    "swa": lambda: StochasticWeightAveraging(0.01, 1),
+    "unfreezing": lambda: BackboneFinetuning(1),
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+@alone
+def test_callbacks_that_change_the_model_or_the_optimizer(name):
+    def train(path, *callbacks):
+        callbacks = [CALLBACKS[name](), *callbacks]
+        return fit("single", WithBackbone(), path, callbacks=callbacks, max_epochs=4)
+
+    whole = train(None, ModelCheckpoint("run", "{epoch}", save_top_k=-1))
+    resumed = train("run/epoch=1.ckpt")
+    assert_goes_on(history_of(resumed), history_of(whole), 12)
+    assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+
+class Configured(Regression):
+    def __init__(self, settings, activation=None, optimizer=None, backbone=None, **more):
+        super().__init__()
+        self.backbone = backbone
+
+
+@alone
+def test_hyperparameters_may_name_classes_which_a_load_must_trust():
+    given = {
+        "settings": argparse.Namespace(folder=Path("data"), sizes=(1, 2)),
+        "activation": nn.GELU,
+        "optimizer": functools.partial(torch.optim.Adam, betas=(0.8, 0.9)),
+        "backbone": nn.Sequential(nn.Linear(2, 3), nn.ReLU()),
+        "lock": dict.keys,
+    }
+    fit("single", Configured(**given), max_epochs=1).save_checkpoint("saved.ckpt")
+    assert logged.pop().startswith("the hyperparameter 'lock' cannot be stored")
+    model = Configured.load_from_checkpoint("saved.ckpt", weights_only=False)
+    assert (model.hparams.settings, model.hparams.activation) == (given["settings"], nn.GELU)
+    assert model.hparams.optimizer(model.parameters()).defaults["betas"] == (0.8, 0.9)
+    assert model.backbone(torch.ones(2)).equal(given["backbone"](torch.ones(2)))
+    assert logged == []
+
+    with torch.serialization.safe_globals([nn.GELU]):
+        model = Configured.load_from_checkpoint("saved.ckpt", backbone=given["backbone"])
+    assert (model.hparams.activation, model.hparams.optimizer) == (nn.GELU, None)
+    assert ["pass weights_only=False" in one for one in logged] == [True, True]
+
+
+@alone
+def test_other_state_is_refused_if_it_cannot_be_stored_or_is_not_trusted():
+    model = Regression()
+    trainer = fit("single", model, max_epochs=1)
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(run=lambda: None)
+    assert "run is a function" in error_of(trainer.save_checkpoint, "saved.ckpt")
+    assert not Path("saved.ckpt").exists()
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(run=shutil.rmtree)
+    trainer.save_checkpoint("saved.ckpt")
+    assert "names shutil:rmtree" in error_of(fit, "single", path="saved.ckpt")
+    assert torch.load("saved.ckpt", weights_only=False)["run"] is shutil.rmtree
+
+
+class Data(lightning.LightningDataModule):
+    def __init__(self, noise=0.1):
+        super().__init__()
+        self.save_hyperparameters()
+        self.seen = 0
+
+    def train_dataloader(self):
+        return make_loader(noise=self.hparams.noise)
+
+    def state_dict(self):
+        return {"seen": 7}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+@alone
+def test_a_data_module_and_weights_only():
+    model, trainer = Regression(width=4), make_trainer("single", max_epochs=1, limit_val_batches=0)
+    trainer.fit(model, Data(0.3))
+    trainer.save_checkpoint("saved.ckpt", weights_only=True)
+    assert not any(name.startswith("optimizer") for name in tensors_in("saved.ckpt"))
+    data = Data.load_from_checkpoint("saved.ckpt")
+    assert (data.hparams.noise, data.seen) == (0.3, 7)
+    assert_same(Regression.load_from_checkpoint("saved.ckpt").state_dict(), model.state_dict())
+    with pytest.raises(KeyError, match="contains only the model"):
+        fit("single", Regression(width=4), "saved.ckpt")
+
+
+@alone
+def test_a_save_with_no_run_and_a_copy_of_the_trainer():
+    model, trainer = Regression(), make_trainer("single")
+    trainer.strategy.connect(model)
+    trainer.save_checkpoint("untrained.ckpt")
+    assert_same(torch.load("untrained.ckpt")["state_dict"], model.state_dict())
+    trainer = fit("single")
+    trainer.test(dataloaders=make_loader(), ckpt_path="untrained.ckpt", verbose=False)
+    copy.deepcopy(trainer).save_checkpoint("copy.ckpt")
+    assert torch.load("copy.ckpt")["optimizer_states"][0]["state"][0]["step"] == 12
+
+
+@alone
+def test_the_tuner_saves_and_restores_as_in_stock():
+    def tune(make):
+        model, trainer = Regression(), make_trainer("single", make, max_epochs=1)
+        found = Tuner(trainer).lr_find(model, make_loader(), num_training=12, update_attr=False)
+        trainer.fit(model, make_loader())
+        return found.results, model.history
+
+    assert tune(shardkeep.lightning.Trainer) == tune(lightning.Trainer)
+    assert names_in(".") == []
+
+
+class OwnFiles(TorchCheckpointIO):
+    pass
+
+
+@alone
+def test_a_plugin_of_the_scripts_own_and_a_url_with_no_store_are_left_to_lightning():
+    fit("single", plugins=[OwnFiles()], max_epochs=1).save_checkpoint("own.ckpt")
+    assert Path("own.ckpt").is_file()
+    fit("single", max_epochs=1).save_checkpoint("memory://run/saved.ckpt")
+    assert len(history_of(fit("single", path="memory://run/saved.ckpt"))) == 6
+    assert "uses OwnFiles" in logged[0]
+    assert "uses memory://" in logged[1]
+
+
+def test_a_bucket(bucket):
+    def rank_main(rank):
+        trainer = fit("single", max_steps=4)
+        trainer.save_checkpoint(path := f"{bucket.url}/saved.ckpt")
+        assert_same(Regression.load_from_checkpoint(path).state_dict(), trainer.model.state_dict())
+        assert_goes_on(history_of(fit("single", path=path)), history_of(fit("single")), 8)
+
+    run(1, rank_main)
+
+
+@alone
+def test_damage_and_a_checkpoint_of_another_kind_are_refused():
+    fit("single", max_epochs=1).save_checkpoint("saved.ckpt")
+    for file in Path("saved.ckpt").glob("*.safetensors"):
+        file.write_bytes(file.read_bytes()[:-1] + b"?")
+    with pytest.raises(shardkeep.DamagedError):
+        Regression.load_from_checkpoint("saved.ckpt")
+    with shardkeep.Keeper() as keeper:
+        keeper.track(model=(model := Regression()), optimizer=make_optimizer(model.parameters()))
+        keeper.save("other")
+    assert "not saved by a Lightning Trainer" in error_of(fit, "single", path="other")
+    assert_same(torch.load("other")["model"], model.state_dict())
