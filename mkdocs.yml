@@ -33,6 +33,7 @@ nav:
       - guides/accelerate.md
       - guides/trainer.md
       - guides/diffusers.md
+      - guides/lightning.md
       - guides/own-loop.md
       - guides/dcp.md
       - guides/parallelism.md
@@ -53,6 +54,7 @@ nav:
       - reference/saving.md
       - reference/loading.md
       - Frameworks: reference/frameworks.md
+      - Lightning: reference/lightning.md
       - Parallel layouts: reference/parallelism.md
       - reference/run-directory.md
       - reference/buckets.md

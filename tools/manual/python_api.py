@@ -26,7 +26,7 @@ def describe(*paths: str) -> str:
         exported = {f"{path}.{name}": found[name] for name in names} or {path: found}
         for public, one in exported.items():
             blocks += [f"## {one.name}", *_entry(public, one)]
-            for member in one.members.values() if one.is_class else ():
+            for member in one.all_members.values() if one.is_class else ():
                 if not member.name.startswith("_") and member.docstring:
                     name = f"{one.name}.{member.name}"
                     blocks += [f"### {name}", *_entry(name, member)]

@@ -6,6 +6,7 @@ import runpy
 import sys
 
 import shardkeep
+from shardkeep._frameworks import adoption
 
 __all__: list[str] = []
 
@@ -27,6 +28,7 @@ def _main() -> None:
         parser.error(f"{script} does not exist")
 
     shardkeep.patch()
+    adoption.patch_started_ranks()
     sys.argv = options.command
     if options.m:
         runpy.run_module(script, run_name="__main__", alter_sys=True)

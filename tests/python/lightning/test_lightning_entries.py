@@ -84,6 +84,19 @@ def test_ranks_that_lightning_starts(strategy):
     assert_it_saved_ours(2)
 
 
+def test_ranks_that_lightning_starts_by_the_scripts_name_are_patched_too():
+    Path("train.py").write_text(
+        """
+from lightning_fabric import Fabric
+fabric = Fabric(accelerator="cpu", devices=2)
+fabric.launch()
+fabric.save("saved.ckpt", {"step": 1})
+"""
+    )
+    output_of(sys.executable, "-m", "shardkeep.run", "train.py")
+    assert manifest_of("saved.ckpt")["ranks"] == 2
+
+
 def test_patch_reaches_subclasses_and_a_stock_trainer_from_before_stays_stock():
     class Own(lightning.Trainer):
         def save_checkpoint(self, path):

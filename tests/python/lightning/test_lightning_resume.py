@@ -53,12 +53,11 @@ class Saver(Callback):
 
 
 class OnPlateau(Regression):
-    """Its learning rate follows from every epoch's metric, and so does an average of its own."""
+    """Its learning rate follows from every epoch's metric."""
 
     def __init__(self, monitor="val", **options):
         super().__init__(**options)
         self.monitor = monitor
-        self.register_buffer("average", torch.zeros(()))
 
     def on_train_epoch_end(self):
         self.history.append(self.trainer.callback_metrics["train"].item())
@@ -69,7 +68,7 @@ class OnPlateau(Regression):
         return [optimizer], [{"scheduler": scheduler, "monitor": self.monitor}]
 
 
-def check_resumes(kind, train, saver, count, pattern="saved/*", said=()):
+def check_resumes(kind, train, saver, count, pattern="saved/*"):
     """`train` takes a path to resume from and callbacks, and gives what must be the same."""
     wholes = run(ranks_of(kind), lambda _: train(None, [saver()]))
     paths = sorted(map(str, Path().glob(pattern)))
@@ -80,8 +79,7 @@ def check_resumes(kind, train, saver, count, pattern="saved/*", said=()):
             (resumed, *rest), (whole, *expected) = train(path, []), wholes[rank]
             assert resumed == whole[-len(resumed) :], path
             assert rest == expected, path
-        assert [any(part in one for one in logged) for part in said] == [True] * len(said)
-        assert said or logged == []
+        assert logged == []
 
     run(ranks_of(kind), rank_main)
 
@@ -267,6 +265,29 @@ def test_a_run_that_max_steps_has_ended_goes_on_within_that_epoch():
         whole = history_of(fit("single"))
         fit("single", max_steps=4, callbacks=[ModelCheckpoint("run", save_last=True)])
         assert_goes_on(history_of(fit("single", path="run/last.ckpt")), whole, 8)
+
+    run(1, rank_main)
+
+
+def test_a_save_within_a_batch_warns_of_buffers():
+    def rank_main(rank):
+        whole = history_of(fit("single", Averaging(), callbacks=[Saver("on_before_backward")]))
+        resumed = fit("single", Averaging(), "saved/02-on_before_backward.ckpt")
+        assert_goes_on(history_of(resumed), whole, 4)
+        assert "saved within a batch" in logged[0]
+
+    run(1, rank_main)
+
+
+def test_a_trainer_that_had_nothing_left_to_do_can_be_given_more():
+    def rank_main(rank):
+        fit("single").save_checkpoint("saved.ckpt")
+        loader = make_loader()
+        trainer = fit("single", path="saved.ckpt", loader=lambda _: loader, validates=False)
+        assert history_of(trainer) == []
+        trainer.fit_loop.max_epochs = 3
+        trainer.fit(trainer.model, loader)
+        assert trainer.global_step == 18
 
     run(1, rank_main)
 

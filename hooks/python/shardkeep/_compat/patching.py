@@ -13,6 +13,11 @@ from shardkeep._compat.internals import unknown_version
 
 _C10D = "torch.distributed.distributed_c10d"
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
+_LIGHTNING_FABRIC = [
+    "strategies.launchers.subprocess_script:_basic_subprocess_cmd",
+    "strategies.launchers.subprocess_script:_hydra_subprocess_cmd",
+    "wrappers:_FabricDataLoader.__iter__",
+]
 _LIGHTNING_TRAINER = [
     "core.saving:pl_load",
     "loops.fit_loop:_FitLoop.*",
@@ -82,8 +87,8 @@ PATCHES = {
         "torch:load",
         *(f"lightning.pytorch.{one}" for one in _LIGHTNING_TRAINER),
         *(f"pytorch_lightning.{one}" for one in _LIGHTNING_TRAINER),
-        "lightning.fabric.wrappers:_FabricDataLoader.__iter__",
-        "lightning_fabric.wrappers:_FabricDataLoader.__iter__",
+        *(f"lightning.fabric.{one}" for one in _LIGHTNING_FABRIC),
+        *(f"lightning_fabric.{one}" for one in _LIGHTNING_FABRIC),
     ],
 }
 

@@ -121,5 +121,7 @@ for _package in ("lightning.pytorch", "pytorch_lightning"):
     }
 for _package in ("lightning.fabric", "lightning_fabric"):
     PRIVATE_NAMES[_package] = {
-        f"{_package}.wrappers": "_unwrap_objects ._dataloader ._device ._num_iter_calls",
+        f"{_package}.wrappers": """_set_sampler_epoch _unwrap_objects ._dataloader ._device
+            ._num_iter_calls""",
+        "torch.serialization": "_get_restore_location",
     }

@@ -5,6 +5,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from shardkeep._compat import patching
 from shardkeep._compat.imports import when_imported
 
 # By the module that defines it: the stock class, and the module of ours with that name.
@@ -34,6 +35,23 @@ def patch() -> None:
         when_imported(name, _patch_module)
     for name in _LIGHTNING_READERS:
         when_imported(name, _patch_reader)
+
+
+def patch_started_ranks() -> None:
+    """Lightning starts further ranks by the script's name, which would leave shardkeep.run out."""
+
+    def through_run(original: Any, *args: Any) -> Any:
+        result = original(*args)
+        command = result[0] if isinstance(result, tuple) else result
+        command[1:1] = "-m", "shardkeep.run"
+        return result
+
+    def patch_launcher(module: ModuleType) -> None:
+        for name in ("_basic_subprocess_cmd", "_hydra_subprocess_cmd"):
+            patching.patch(f"{module.__name__}:{name}", through_run)
+
+    for package in ("lightning.fabric", "lightning_fabric"):
+        when_imported(f"{package}.strategies.launchers.subprocess_script", patch_launcher)
 
 
 @functools.cache

@@ -32,9 +32,9 @@ class Bookmark:
     anchor, where each worker had loaded equally many batches. The few after that are loaded again.
     """
 
-    def __init__(self, loader: Any, *, is_held: bool = False) -> None:
+    def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self.is_held = is_held  # it then gives nothing, since a position is yet to be restored
+        self.is_held = False  # it then gives nothing, since a position is yet to be restored
         self._is_torchs = isinstance(loader, data.DataLoader)
         self._is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self._is_indexed = self._is_torchs and not loaders.is_stream(loader)

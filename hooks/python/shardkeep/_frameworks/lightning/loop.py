@@ -98,6 +98,7 @@ class Loop:
             "counts": self._counts(),
             "is_epoch_over": is_last and stage > Stage.FETCHED,
             "has_gradients": has_gradients,
+            "is_in_batch": is_in_batch,
             "ranks": trainer.world_size,
             "batch_size": self._batch_size(),
             "trained": {key for key, one in weights if one.requires_grad},
@@ -116,10 +117,10 @@ class Loop:
     def follow(self, combined: Any) -> list[Bookmark]:
         """What stands in for the loaders that are trained on."""
         known = {id(one.loader): one for one in self._bookmarks}
-        self._bookmarks = [
-            known[id(one)] if id(one) in known else Bookmark(one, is_held=bool(self.resuming))
-            for one in combined.flattened
-        ]
+        loaders = combined.flattened
+        self._bookmarks = [known[id(one)] if id(one) in known else Bookmark(one) for one in loaders]
+        for bookmark in self._bookmarks:
+            bookmark.is_held = self.resuming is not None
         return self._bookmarks
 
     def before_run(self) -> None:
@@ -151,6 +152,12 @@ class Loop:
         }
         trainer._logger_connector._callback_metrics.update(metrics)
         logged.restore(trainer, snapshot["logged"])
+        if note["is_in_batch"] and next(trainer.lightning_module.buffers(), None) is not None:
+            logger.warning(
+                "the checkpoint was saved within a batch, which is trained on again, so buffers "
+                "such as those of BatchNorm may see it twice. For an exact resume, save between "
+                "batches"
+            )
         self._repeat_callbacks(note)
         self._restore_data(note, snapshot, is_exact)
         if note["has_gradients"]:

@@ -54,7 +54,7 @@ class TrainerMixin:
         return found
 
     def _run(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        self._checkpoints.begin_run(model, kwargs.get("weights_only"))
+        self._checkpoints.begin_run(model, kwargs.get("ckpt_path"), kwargs.get("weights_only"))
         return super()._run(model, *args, **kwargs)  # type: ignore[misc]
 
 

@@ -35,7 +35,9 @@ class Checkpoints:
         self._trainer = trainer
         self._loop = Loop(trainer)
         self._session = Session(self._loop, functools.partial(self.save, None, False))
-        self._weights_only: bool | None = None  # as fit() or its kind was given it
+        # As fit() or its kind was given them.
+        self._path: Any = None
+        self._weights_only: bool | None = None
         self._source: Contents | None = None  # of the load under way
         self._has_renamed = False  # a hook of that load has, or has dropped weights
         self._has_stored_weights = False  # and no hook has put others in their place
@@ -48,8 +50,8 @@ class Checkpoints:
     def keeper(self) -> Keeper:
         return self._session.integration.keeper
 
-    def begin_run(self, model: Any, weights_only: bool | None) -> None:
-        self._weights_only, self._loop.resuming = weights_only, None
+    def begin_run(self, model: Any, path: Any, weights_only: bool | None) -> None:
+        self._path, self._weights_only, self._loop.resuming = path, weights_only, None
         is_same = self._session.name_of(model) is not None
         if self._trainer.state.fn == "fit" or self._shards() or not is_same:
             self._session.close()  # whose wrapper Lightning is about to replace
@@ -124,7 +126,9 @@ class Checkpoints:
         source, self._source = self._source, None
         if source is None and self._trainer.ckpt_path:
             self._session.integration.note_load()
-        if source is not None and self._trainer.state.fn == "fit":
+        # The tuner loads a checkpoint of its own too, and sets the loop up by itself.
+        is_resume = self._trainer.state.fn == "fit" and self._trainer.ckpt_path == self._path
+        if source is not None and is_resume:
             self._loop.plan_resume(source.note("resume"))
             if self._loop.resuming:
                 self._session.load(source, [OWN, "@buckets"])
