@@ -27,7 +27,9 @@ def describe(*paths: str) -> str:
         for public, one in exported.items():
             blocks += [f"## {one.name}", *_entry(public, one)]
             for member in one.all_members.values() if one.is_class else ():
-                if not member.name.startswith("_") and member.docstring:
+                # A mixin has no entry of its own.
+                is_own = not member.inherited or member.final_target.parent.name.endswith("Mixin")
+                if is_own and not member.name.startswith("_") and member.docstring:
                     name = f"{one.name}.{member.name}"
                     blocks += [f"### {name}", *_entry(name, member)]
     return "\n\n".join(blocks)

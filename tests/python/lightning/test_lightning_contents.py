@@ -10,6 +10,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     ModelCheckpoint,
@@ -19,6 +20,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import shardkeep
 from lightnings import (
@@ -33,6 +35,7 @@ from lightnings import (
 )
 from ranks import error_of, logged, manifest_of, names_in, run
 from training import assert_same
+from variants import leaving_to_soak
 
 
 def alone(test):
@@ -69,7 +72,7 @@ def test_torch_load_gives_the_stock_dict_from_which_stock_lightning_resumes():
     assert resumed[0] == resumed[1]
 
 
-@pytest.mark.parametrize("last", [True, "link"])
+@pytest.mark.parametrize("last", leaving_to_soak([True, "link"], "link"))
 def test_model_checkpoint_keeps_what_stock_keeps_across_a_resume(last):
     def train(make, folder, epochs):
         saver = ModelCheckpoint(folder, "{epoch}", "val", save_last=last, save_top_k=2)
@@ -100,7 +103,12 @@ class Unsynced(Regression):
 
 def test_rank_zero_names_the_checkpoint_and_fills_it():
     saver = ModelCheckpoint("run", "{val:.0f}", "val")
-    run(2, lambda _: history_of(fit("ddp", Unsynced(), callbacks=[saver], max_epochs=1)))
+
+    def rank_main(rank):
+        trainer = fit("ddp", Unsynced(), callbacks=[saver], max_epochs=1)
+        trainer.test(dataloaders=make_loader("ddp"), ckpt_path="best", verbose=False)
+
+    run(2, rank_main)
     assert names_in("run") == ["val=1.ckpt"]
     assert not torch.load("run/val=1.ckpt")["own"].any()
 
@@ -126,7 +134,7 @@ class Hooked(Regression):
         self.seen = checkpoint["sums"], checkpoint["state_dict"]["net.2.up.weight"].sum()
 
 
-@pytest.mark.parametrize("kind", ["single", "fsdp2", "deepspeed 3"])
+@pytest.mark.parametrize("kind", leaving_to_soak(["single", "fsdp2", "deepspeed 3"], "fsdp2"))
 def test_hooks_see_whole_tensors_and_may_leave_weights_out(kind):
     def rank_main(rank):
         whole = history_of(fit(kind, Hooked(), callbacks=[ModelCheckpoint("run", save_top_k=-1)]))
@@ -161,6 +169,31 @@ def test_a_load_hook_may_rename_weights_or_change_the_optimizer():
     whole = history_of(fit("single", callbacks=[ModelCheckpoint("run", "{epoch}", save_top_k=-1)]))
     assert_goes_on(history_of(fit("single", Renamed(), "run/epoch=0.ckpt")), whole, 6)
     assert history_of(fit("single", Slower(), "run/epoch=0.ckpt"))[0] == (*whole[6][:4], 0.001)
+
+
+class Unusual(Regression):
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+        self.mean.persistent(True)
+        self.net[2].down = torch.compile(self.net[2].down, backend="eager")
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.mean.update(1.0 + index)
+
+    def configure_optimizers(self):
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam)
+
+
+@pytest.mark.variant
+def test_a_persistent_metric_a_compiled_layer_and_a_sharded_optimizer():
+    def rank_main(rank):
+        whole = fit("ddp", Unusual(), callbacks=[ModelCheckpoint("run", every_n_train_steps=8)])
+        resumed = fit("ddp", Unusual(), "run/epoch=1-step=8.ckpt")
+        assert_goes_on(history_of(resumed), history_of(whole), 4)
+        assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+    run(2, rank_main)
 
 
 class WithBackbone(Regression):

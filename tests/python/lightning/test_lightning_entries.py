@@ -84,6 +84,7 @@ def test_ranks_that_lightning_starts(strategy):
     assert_it_saved_ours(2)
 
 
+@pytest.mark.variant
 def test_ranks_that_lightning_starts_by_the_scripts_name_are_patched_too():
     Path("train.py").write_text(
         """

@@ -66,7 +66,7 @@ class Script:
         return self.losses
 
 
-@pytest.mark.parametrize("kind", leaving_to_soak(KINDS, "fsdp2", "deepspeed 2"))
+@pytest.mark.parametrize("kind", leaving_to_soak(KINDS, "fsdp2", "tp", "deepspeed 2"))
 def test_it_trains_as_stock_and_resumes_exactly_from_saves_of_rank_zero(kind):
     def rank_main(rank):
         stock, ours = Script(kind, lightning.Fabric).train(), Script(kind)
@@ -102,6 +102,7 @@ def train_plainly(kind, steps, path, out, make=shardkeep.lightning.Fabric):
     return rank_main
 
 
+@pytest.mark.variant
 def test_a_run_goes_on_through_other_strategies_and_world_sizes():
     run(1, train_plainly("single", 8, None, "twin"))
     path = None
@@ -135,7 +136,7 @@ def test_a_stock_checkpoint_loads_as_it_is_and_imported(kind):
     assert torch.load("again")["step"] == 6
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", leaving_to_soak([0, 2], 2))
 def test_a_loader_that_is_not_in_the_state_is_the_scripts_to_skip(workers):
     def make(seed):
         return Script("ddp", seed=seed, loader=lambda kind: make_loader(kind, num_workers=workers))
@@ -165,11 +166,28 @@ def test_a_loader_that_is_not_in_the_state_is_the_scripts_to_skip(workers):
     run(2, rank_main)
 
 
-def test_gradients_that_have_accumulated_are_kept():
+def test_the_loss_scale_is_restored():
+    def rank_main(rank):
+        scalers = [torch.amp.GradScaler("cpu", scale) for scale in (4.0, 64.0)]
+        for scaler, call in zip(scalers, ("save", "load"), strict=True):
+            precision = lightning.fabric.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+            fabric, net = (
+                shardkeep.lightning.Fabric(accelerator="cpu", plugins=precision),
+                make_net(),
+            )
+            net, optimizer = fabric.setup(net, make_optimizer(net.parameters()))
+            getattr(fabric, call)("saved", {"net": net, "adam": optimizer})
+        assert scalers[1].get_scale() == 4
+
+    run(1, rank_main)
+
+
+@pytest.mark.parametrize("kind", leaving_to_soak(["ddp", "fsdp2"], "fsdp2"))
+def test_gradients_that_have_accumulated_are_kept_or_the_load_warns(kind):
     def rank_main(rank):
         weights = []
         for seed in (0, 5):
-            script, batch = Script("ddp", seed=seed), torch.full((4, 5), 1.0 + rank)
+            script, batch = Script(kind, seed=seed), torch.full((4, 5), 1.0 + rank)
             if seed:
                 script.fabric.load("saved", script.state)
             else:
@@ -178,7 +196,9 @@ def test_gradients_that_have_accumulated_are_kept():
                 script.fabric.save("saved", script.state)
             script.step(batch)
             weights.append(script.net.state_dict())
-        assert_same(*weights)
+        if kind == "ddp":
+            assert_same(*weights)
+        assert ["will lack those gradients" in one for one in logged] == [True] * (kind != "ddp")
 
     run(2, rank_main)
 

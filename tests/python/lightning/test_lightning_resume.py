@@ -94,7 +94,9 @@ def train_on_plateau(kind, monitor="val", **options):
     return train
 
 
-@pytest.mark.parametrize(("kind", "alone"), [("single", False), ("ddp", True)])
+@pytest.mark.parametrize(
+    ("kind", "alone"), [("single", False), pytest.param("ddp", True, marks=pytest.mark.variant)]
+)
 def test_a_save_in_any_hook(kind, alone):
     train = train_on_plateau(kind, val_check_interval=3)
     check_resumes(kind, train, lambda: Saver(*HOOKS, alone=alone), 22)
@@ -108,14 +110,16 @@ def test_a_save_in_any_hook(kind, alone):
         ({"save_on_train_epoch_end": False}, 2),
     ],
 )
-@pytest.mark.parametrize("monitor", ["val", "train"])
+@pytest.mark.parametrize("monitor", leaving_to_soak(["val", "train"], "val"))
 def test_a_save_of_model_checkpoint(options, count, monitor):
     saver = functools.partial(ModelCheckpoint, "saved", "{step}", save_top_k=-1, **options)
     train = train_on_plateau("single", monitor)
     check_resumes("single", train, saver, count, "saved/step=*[!8].ckpt")
 
 
-@pytest.mark.parametrize("kind", leaving_to_soak(["single", "ddp", "fsdp2", "tp"], "fsdp2", "tp"))
+@pytest.mark.parametrize(
+    "kind", leaving_to_soak(["single", "ddp", "fsdp2", "tp"], "ddp", "fsdp2", "tp")
+)
 def test_a_save_during_gradient_accumulation_keeps_the_gradients(kind):
     train = train_on_plateau(kind, accumulate_grad_batches=4, val_check_interval=2)
     check_resumes(kind, train, lambda: Saver("on_validation_end", "on_train_batch_start"), 9)
@@ -175,7 +179,9 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("name", leaving_to_soak(LOADERS, "workers", "stateful with workers"))
+@pytest.mark.parametrize(
+    "name", leaving_to_soak(LOADERS, "workers", "stream in workers", "stateful with workers")
+)
 def test_the_data_goes_on(name):
     def train(path, callbacks):
         options = {"callbacks": callbacks, "max_epochs": 3, "validates": False}

@@ -41,7 +41,8 @@ def weights_in(path):
 
 
 @pytest.mark.parametrize(
-    "kind", [*KINDS, *leaving_to_soak(["deepspeed 2 bf16"], "deepspeed 2 bf16")]
+    "kind",
+    leaving_to_soak([*KINDS, "deepspeed 2 bf16"], "fsdp2", "deepspeed 2", "deepspeed 2 bf16"),
 )
 def test_it_trains_as_stock_and_resumes_exactly_from_a_save_of_rank_zero(kind):
     def first(rank):
@@ -81,7 +82,7 @@ def train_plainly(kind, out, path=None, **options):
 
 
 def test_a_run_goes_on_through_every_strategy_and_other_world_sizes():
-    layouts = ["single 1", "fsdp 2", "deepspeed 3 4", "tp 2", "ddp 4", "fsdp2 2", "deepspeed 2 2"]
+    layouts = ["single 1", "fsdp 2", "deepspeed 3 2", "tp 2", "ddp 4", "fsdp2 2", "deepspeed 2 2"]
     run(1, train_plainly("single", "twin.ckpt", max_epochs=3, max_steps=14))
     path = None
     for index, layout in enumerate(layouts, 1):
@@ -94,7 +95,9 @@ def test_a_run_goes_on_through_every_strategy_and_other_world_sizes():
     assert_near(weights_in(path), weights_in("twin.ckpt"))
 
 
-@pytest.mark.parametrize("kind", leaving_to_soak(KINDS[1:], "fsdp2", "deepspeed 2"))
+@pytest.mark.parametrize(
+    "kind", leaving_to_soak(KINDS[1:], "fsdp2", "tp", "deepspeed 2", "deepspeed 3")
+)
 def test_the_best_checkpoint_is_tested_and_opens_in_one_process(kind):
     def rank_main(rank):
         best = ModelCheckpoint("run", "{epoch}", monitor="val", mode="max")
@@ -115,7 +118,7 @@ def test_the_best_checkpoint_is_tested_and_opens_in_one_process(kind):
 STOCK = ["single", "ddp", "fsdp sharded", "fsdp2", "tp", "deepspeed 2", "deepspeed 3"]
 
 
-@pytest.mark.parametrize("kind", leaving_to_soak(STOCK, "ddp", "fsdp2", "deepspeed 2"))
+@pytest.mark.parametrize("kind", leaving_to_soak(STOCK, "ddp", "fsdp2", "tp", "deepspeed 2"))
 def test_a_stock_checkpoint_resumes_as_it_is_and_imported_on_another_strategy(kind):
     ranks, other = ranks_of(kind), "ddp" if "fsdp" in kind else "fsdp"
     run(ranks, train_plainly(kind, "stock.ckpt", make=lightning.Trainer, max_epochs=1))

@@ -104,6 +104,7 @@ class Checkpoints:
             return entries, {
                 "loaders": loaders,
                 "has_gradients": has_gradients,
+                "precision": self._fabric.strategy.precision.state_dict(),  # its loss scale
                 "ranks": self._fabric.world_size,
             }
 
@@ -113,7 +114,7 @@ class Checkpoints:
             self._gradients = []
 
     def open(self, path: Any, weights_only: bool | None) -> Contents | None:
-        return self._session.open(path, weights_only)
+        return self._session.open(path, self._fabric.strategy, weights_only)
 
     def note_stock_load(self) -> None:
         if self._session.objects:
@@ -166,6 +167,8 @@ class Checkpoints:
     def _resume(self, note: State) -> None:
         saved, self._gradients = self._gradients, []
         is_alike = note["ranks"] == self._fabric.world_size
+        if note["precision"]:
+            self._fabric.strategy.precision.load_state_dict(note["precision"])
         if note["has_gradients"]:
             gradients.restore(self._session.optimizers(), saved if is_alike else [])
         self._notes = {k: one | {"is_alike": is_alike} for k, one in note["loaders"].items()}

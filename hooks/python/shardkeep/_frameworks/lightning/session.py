@@ -1,5 +1,6 @@
 """What a Trainer and a Fabric share: their keeper, and a checkpoint dict's way in and out of it."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -115,8 +116,10 @@ class Session:
             if callers.are_all:
                 strategy.barrier()
 
-    def open(self, path: Any, weights_only: bool | None) -> Contents | None:
+    def open(self, path: Any, strategy: Any, weights_only: bool | None) -> Contents | None:
         """All ranks. None for what stock code is to load."""
+        first = strategy.broadcast(path)  # whose name the save took
+        path = path if os.path.exists(path) else first
         if files.is_run(path):
             path = self.integration.find(files.text_of(path))
         return files.open_ours(path, weights_only)

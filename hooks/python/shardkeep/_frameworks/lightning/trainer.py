@@ -81,7 +81,8 @@ class Checkpoints:
     def resume_start(self, original: Original, path: Any = None, weights_only: Any = None) -> None:
         connector = self._trainer._checkpoint_connector
         weights_only = self._weights_only if weights_only is None else weights_only
-        self._source = source = self._session.open(path, weights_only) if path else None
+        strategy = self._trainer.strategy
+        self._source = source = self._session.open(path, strategy, weights_only) if path else None
         if source is None:
             return original(path, weights_only)  # type: ignore[no-any-return]
         entries = source.entries()
