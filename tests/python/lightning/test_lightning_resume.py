@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from lightning.pytorch.callbacks import (
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import shardkeep
 from lightnings import (
     Regression,
     Samples,
@@ -317,3 +319,24 @@ def test_the_configuration_saves_by_itself_and_the_runs_directory_resumes():
 
     Path("shardkeep.toml").write_text('[checkpoint]\ndir = "auto"\nevery_steps = 5\n')
     run(2, rank_main)
+
+
+class Terminating(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_signal_saves_though_lightning_has_a_handler_of_its_own():
+    def stop(rank):
+        with pytest.raises(shardkeep.Preempted):
+            fit("single", callbacks=[Terminating()], max_epochs=50)
+
+    def resume(rank):
+        options = {"max_epochs": -1, "max_steps": torch.load("auto")["global_step"] + 3}
+        resumed = fit("single", path="auto", **options)
+        assert_goes_on(history_of(resumed), history_of(fit("single", **options)), 3)
+
+    Path("shardkeep.toml").write_text('[checkpoint]\ndir = "auto"\nsave_on_signal = true\n')
+    run(1, stop)
+    run(1, resume)

@@ -113,6 +113,7 @@ for _package in ("lightning.pytorch", "pytorch_lightning"):
         f"{_package}.loops.fit_loop": """RestartStage.RESTARTED_MID_EPOCH _set_sampler_epoch
             _FitLoop.on_iteration_done _FitLoop.is_resuming ._combined_loader ._data_fetcher
             ._last_train_dl_reload_epoch ._restart_stage""",
+        f"{_package}.trainer.connectors.signal_connector": "_SignalConnector._register_signal",
         f"{_package}.loops.loop": "._restarting ._resuming_from_checkpoint",
         f"{_package}.loops.training_epoch_loop": """._results ._skip_next_val
             _TrainingEpochLoop._num_ready_batches_reached _TrainingEpochLoop._should_accumulate""",

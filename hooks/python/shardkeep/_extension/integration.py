@@ -124,6 +124,12 @@ class Integration:
         """Whether the configuration does, and so wants `shard` in place of DDP."""
         return self._tracking.core.names_a_strategy()
 
+    @property
+    def signals(self) -> set[int]:
+        """Those of `checkpoint.save_on_signal`, whose handlers a framework must leave in place."""
+        mask = self._tracking.core.signals()
+        return {number for number in range(mask.bit_length()) if mask >> number & 1}
+
     def shard(self, module: nn.Module) -> None:
         """As `Keeper.shard`, unless that has been done. On all ranks.
 

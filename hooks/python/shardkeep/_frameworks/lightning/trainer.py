@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -124,6 +125,8 @@ class Checkpoints:
     def restore_training_state(self, original: Original) -> None:
         self.track()
         original()
+        if taken := self._session.integration.signals:  # Lightning is about to set its handlers
+            self._trainer._signal_connector._register_signal = functools.partial(_handle, taken)
         source, self._source = self._source, None
         if source is None and self._trainer.ckpt_path:
             self._session.integration.note_load()
@@ -239,6 +242,11 @@ class Checkpoints:
                 lazy, entries["state_dict"], bool(entries.get("optimizer_states"))
             )
         return entries
+
+
+def _handle(taken: set[int], number: int, handler: Any) -> None:
+    if number not in taken:
+        signal.signal(number, handler)
 
 
 @contextlib.contextmanager
