@@ -243,7 +243,7 @@ def test_hyperparameters_may_name_classes_which_a_load_must_trust():
     assert model.backbone(torch.ones(2)).equal(given["backbone"](torch.ones(2)))
     assert logged == []
 
-    with torch.serialization.safe_globals([nn.GELU]):
+    with torch.serialization.safe_globals([nn.GELU, torch.uint4]):
         model = Configured.load_from_checkpoint("saved.ckpt", backbone=given["backbone"])
     assert (model.hparams.activation, model.hparams.optimizer) == (nn.GELU, None)
     assert ["pass weights_only=False" in one for one in logged] == [True, True]

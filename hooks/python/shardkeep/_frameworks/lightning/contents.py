@@ -142,7 +142,9 @@ class Contents:
 
     def _trusts(self, name: str) -> bool:
         listed = torch.serialization.get_safe_globals()
-        named = (one[0] if isinstance(one, tuple) else one for one in listed)
+        # Libraries list other things too, such as dtypes.
+        given = (one[0] if isinstance(one, tuple) else one for one in listed)
+        named = (one for one in given if hasattr(one, "__qualname__"))
         return self._trusts_all or name in (f"{c.__module__}:{c.__qualname__}" for c in named)
 
     def _resolved(self, value: Any) -> Any:
