@@ -367,6 +367,20 @@ def test_frozen_weights_that_changed_before_they_were_read_are_an_error():
     run(2, rank_main)
 
 
+@pytest.mark.parametrize("kind", SHARDED)
+def test_a_load_of_one_weight_on_all_ranks_is_no_mixture_though_some_hold_none_of_it(kind):
+    def rank_main(rank):
+        script = Script(kind)
+        model, expected = script.unwrapped(), twin(0).state_dict() | {"head.bias": torch.ones(1)}
+        model.load_state_dict({"head.bias": torch.ones(1)}, strict=False)
+        assert_near(dict(model.state_dict()), expected)
+        script.accelerator.save_state("out")
+        assert_near(under("model", shardkeep.read("out")), expected)
+
+    twin(0)
+    run(2, rank_main)
+
+
 class Doubling:
     def __init__(self, inner):
         self.inner = inner

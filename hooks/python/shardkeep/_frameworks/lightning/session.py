@@ -146,7 +146,6 @@ class Session:
             if module not in in_place.values():
                 whole = self.integration.unwrap(module)
                 whole.load_state_dict(with_keys_of(whole, state), strict=strict)
-                self.integration.note_load()
         try:
             if in_place or names:
                 self.integration.keeper.load(source.path, only=[*in_place, *names])

@@ -97,7 +97,7 @@ class TrackedModel(Tracked):
         self.exported_submodule: str | None = None  # during an export
         self._memo = DescriptionMemo()
         self._marks = Marks(name, Kind.MODEL)
-        self._edits = 0
+        self._edits: torch.Tensor | None = None  # how many `write` has made, once it has made one
         self._whole: tuple[ModelStructure, ModelStructure | None] | None = None
 
     def look(self) -> ModelStructure:
@@ -156,7 +156,7 @@ class TrackedModel(Tracked):
             return
         marks.send(state, self._spans(structure, True))
         is_one_tuple = holders is structure.sharded_holders.recent()
-        if structure.watch.is_steady and is_one_tuple and not self._edits:
+        if structure.watch.is_steady and is_one_tuple and self._edits is None:
             marks.expect_same(holders, words_of_tuple(holders), structure.watch)
 
     def describe_mark(self) -> Description:
@@ -299,7 +299,9 @@ class TrackedModel(Tracked):
         for engine in self.structure.engines:
             engine.follow(written)
             engine.after_load(is_stale=True)
-        self._edits += 1
+        if self._edits is None:
+            self._edits = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._edits.numpy()[0] += 1  # also where the tensor was made in inference mode
         self._marks.expect_change()
 
     def assemble(self, offer: Offer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -348,9 +350,10 @@ class TrackedModel(Tracked):
             spans = structure.watch.spans(structure.sharded_holders.recent(), structure.watched)
         else:
             spans = Spans.of(structure.watched())
-        if not self._edits:
+        if self._edits is None:
             return spans
-        return spans._replace(writes=spans.writes + self._edits)
+        # Core samples the count too, so a rank that holds none of what was written has changed.
+        return spans.then(Spans.of([self._edits])._replace(writes=int(self._edits)))
 
     def _recall_weights(self, structure: ModelStructure, parts: Part) -> Description:
         with torch._C.DisableTorchFunction():  # whose check takes longer than the reads
