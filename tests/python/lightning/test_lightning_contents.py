@@ -220,6 +220,34 @@ def test_callbacks_that_change_the_model_or_the_optimizer(name):
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
 
 
+class Normalized(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, nn.BatchNorm1d(6))
+
+    def configure_optimizers(self):
+        return make_optimizer(self.parameters())
+
+
+class SavingWithinEpochs(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index == 2:
+            trainer.save_checkpoint(f"{trainer.current_epoch}.ckpt")
+
+
+@alone
+def test_stochastic_weight_averaging_goes_on_within_an_epoch():
+    def train(path, *callbacks):
+        callbacks = [StochasticWeightAveraging(0.01, 2, annealing_epochs=3), *callbacks]
+        return fit("single", Normalized(), path, callbacks=callbacks, max_epochs=3)
+
+    whole = train(None, SavingWithinEpochs())
+    for epoch in range(4):  # it adds one for BatchNorm
+        resumed = train(f"{epoch}.ckpt")
+        assert_goes_on(history_of(resumed), history_of(whole), 21 - 6 * epoch)
+        assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+
 class Configured(Regression):
     def __init__(self, settings, activation=None, optimizer=None, backbone=None, **more):
         super().__init__()

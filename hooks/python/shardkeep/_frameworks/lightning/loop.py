@@ -259,7 +259,7 @@ class Loop:
         return own * count_replicas(self._trainer.strategy)
 
     def _repeat_callbacks(self, note: State) -> None:
-        """What two of Lightning's own have done as an epoch began, and do not keep."""
+        """What three of Lightning's own have done as an epoch began, and do not keep."""
         trainer = self._trainer
         kinds = {kind.__name__ for one in trainer.callbacks for kind in type(one).__mro__}
         if "GradientAccumulationScheduler" in kinds:
@@ -267,6 +267,10 @@ class Loop:
         if "BaseFinetuning" in kinds:
             for key, weight in trainer.lightning_module.named_parameters():
                 weight.requires_grad |= key in note["trained"]
+        for callback in trainer.callbacks:
+            is_swa = any(k.__name__ == "StochasticWeightAveraging" for k in type(callback).__mro__)
+            if is_swa and not _is_between_epochs(note):
+                _begin_epoch_again(callback, trainer)
 
     def _snapshot(self, stage: Stage) -> State:
         fit = self._trainer.fit_loop
@@ -301,6 +305,18 @@ class Loop:
     @property
     def _val_loop(self) -> Any:
         return self._epoch_loop.val_loop
+
+
+def _begin_epoch_again(swa: Any, trainer: Any) -> None:
+    """It puts its scheduler in place, and knows that it has this epoch's weights already.
+
+    In its last epoch it also clears BatchNorm's statistics, which by now are that epoch's own.
+    """
+    module = trainer.lightning_module
+    kept = {key: one.clone() for key, one in module.named_buffers()}
+    swa.on_train_epoch_start(trainer, module)
+    for key, one in module.named_buffers():
+        one.copy_(kept[key])
 
 
 def _is_between_epochs(note: State) -> bool:
