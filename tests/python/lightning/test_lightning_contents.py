@@ -14,6 +14,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     ModelCheckpoint,
+    ModelPruning,
     StochasticWeightAveraging,
     WeightAveraging,
 )
@@ -30,6 +31,7 @@ from lightnings import (
     history_of,
     make_loader,
     make_optimizer,
+    make_plain_loader,
     make_trainer,
     ranks_of,
 )
@@ -169,6 +171,21 @@ def test_a_load_hook_may_rename_weights_or_change_the_optimizer():
     whole = history_of(fit("single", callbacks=[ModelCheckpoint("run", "{epoch}", save_top_k=-1)]))
     assert_goes_on(history_of(fit("single", Renamed(), "run/epoch=0.ckpt")), whole, 6)
     assert history_of(fit("single", Slower(), "run/epoch=0.ckpt"))[0] == (*whole[6][:4], 0.001)
+
+
+@alone
+def test_a_save_hook_may_rename_weights_as_pruning_does():
+    def resume(make, folder):
+        for path, epochs in ((None, 1), (f"{folder}/last.ckpt", 2)):
+            pruning = ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.2)
+            callbacks = [pruning, ModelCheckpoint(folder, save_last=True)]
+            options = {"make": make, "callbacks": callbacks, "max_epochs": epochs}
+            trainer = fit("single", Regression(dropout=0.0), path, make_plain_loader, **options)
+        return history_of(trainer)
+
+    assert_goes_on(
+        resume(shardkeep.lightning.Trainer, "ours"), resume(lightning.Trainer, "stock"), 6
+    )
 
 
 class Unusual(Regression):

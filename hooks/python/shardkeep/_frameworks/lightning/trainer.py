@@ -40,7 +40,7 @@ class Checkpoints:
         self._path: Any = None
         self._weights_only: bool | None = None
         self._source: Contents | None = None  # of the load under way
-        self._has_renamed = False  # a hook of that load has, or has dropped weights
+        self._has_renamed = False  # a hook has, or one of that load has dropped weights
         self._has_stored_weights = False  # and no hook has put others in their place
 
     def __reduce__(self) -> Any:
@@ -109,7 +109,8 @@ class Checkpoints:
             before = dict(entries["state_dict"])
             original()
             after = entries["state_dict"]
-            self._has_renamed = before.keys() != after.keys()
+            was_renamed = all(map(weights.reference.get, ("is_cut", "changed")))  # in the save
+            self._has_renamed = was_renamed or before.keys() != after.keys()
             are_same = all(after.get(key) is one for key, one in before.items())
             self._has_stored_weights = are_same and is_as_stored(weights)
             return None
