@@ -5,6 +5,7 @@ import copy
 import functools
 import os
 import shutil
+import types
 from pathlib import Path
 
 import lightning
@@ -18,6 +19,7 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
     WeightAveraging,
 )
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -305,6 +307,25 @@ def test_other_state_is_refused_if_it_cannot_be_stored_or_is_not_trusted():
     trainer.save_checkpoint("saved.ckpt")
     assert "names shutil:rmtree" in error_of(fit, "single", path="saved.ckpt")
     assert torch.load("saved.ckpt", weights_only=False)["run"] is shutil.rmtree
+
+
+@alone
+def test_the_command_line_takes_the_hyperparameters_from_ckpt_path():
+    def parsed(path):
+        """A whole LightningCLI would need jsonargparse."""
+        cli = object.__new__(LightningCLI)
+        cli.config = Settings(subcommand="test", test={"ckpt_path": path})
+        cli.parser = types.SimpleNamespace(parse_object=lambda given, _: given)
+        cli._parse_ckpt_path()
+        return cli.config["test"]
+
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    for name, make in (("stock", lightning.Trainer), ("ours", shardkeep.lightning.Trainer)):
+        fit("single", Regression(width=4), make=make, max_steps=1).save_checkpoint(name)
+    assert parsed("ours") == parsed("stock") == {"model": {"width": 4, "dropout": 0.2, "seed": 0}}
+    assert parsed("last") == {"ckpt_path": "last"}
 
 
 class Data(lightning.LightningDataModule):

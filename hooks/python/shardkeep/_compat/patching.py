@@ -19,6 +19,7 @@ _LIGHTNING_FABRIC = [
     "wrappers:_FabricDataLoader.__iter__",
 ]
 _LIGHTNING_TRAINER = [
+    "cli:LightningCLI._parse_ckpt_path",
     "core.saving:pl_load",
     "loops.fit_loop:_FitLoop.*",
     "loops.training_epoch_loop:_TrainingEpochLoop.*",

@@ -112,6 +112,11 @@ class Contents:
         client: dict[Any, Any] = entries.pop("client_state", {})  # an import from DeepSpeed has it
         return entries | client
 
+    def hyperparameters(self) -> Any:
+        """The module's, for which nothing else is read."""
+        keys = self.checkpoint.keys(NAME, "entries") if self.has_document else None
+        return self._read(HYPERPARAMETERS[0]) if HYPERPARAMETERS[0] in (keys or ()) else {}
+
     def whole(self, map_location: Any, entries: dict[Any, Any] | None = None) -> dict[Any, Any]:
         """What torch.load gives for a stock file, or for those of its entries."""
 

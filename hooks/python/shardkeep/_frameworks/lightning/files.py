@@ -6,8 +6,10 @@ import logging
 import os
 import shutil
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from shardkeep._compat.imports import when_imported
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks.lightning.contents import Contents
 from shardkeep.errors import NoCheckpointError, RefusedError
@@ -109,6 +111,31 @@ def patch_torch() -> None:
 
 @functools.cache
 def patch_reader(module: str) -> None:
-    """That of load_from_checkpoint."""
+    """That of load_from_checkpoint, and that of LightningCLI."""
     patch_torch()
     patch(f"{module}:pl_load", _load)
+    when_imported(module.replace("core.saving", "cli"), _patch_cli)
+
+
+def _patch_cli(module: ModuleType) -> None:
+    """It takes the hyperparameters from a `ckpt_path` that is a file, and else has the defaults."""
+
+    def parse(original: Any, cli: Any) -> None:
+        command = cli.config.get("subcommand")
+        contents = (
+            open_ours(cli.config[command].get("ckpt_path") or None, True) if command else None
+        )
+        if contents is None:
+            return original(cli)  # type: ignore[no-any-return]
+        entries = {"hyper_parameters": contents.hyperparameters()}
+        before = {name: vars(module)[name] for name in ("Path", "torch")}
+        vars(module).update(
+            Path=lambda _: SimpleNamespace(is_file=lambda: True),
+            torch=SimpleNamespace(load=lambda *_, **__: entries),
+        )
+        try:
+            return original(cli)  # type: ignore[no-any-return]
+        finally:
+            vars(module).update(before)
+
+    patch(f"{module.__name__}:LightningCLI._parse_ckpt_path", parse)
