@@ -14,6 +14,8 @@ import torch
 import torchmetrics
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
+    BatchSizeFinder,
+    LearningRateFinder,
     ModelCheckpoint,
     ModelPruning,
     StochasticWeightAveraging,
@@ -24,10 +26,12 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader
 
 import shardkeep
 from lightnings import (
     Regression,
+    Samples,
     assert_goes_on,
     fit,
     history_of,
@@ -379,6 +383,35 @@ def test_the_tuner_saves_and_restores_as_in_stock():
 
     assert tune(shardkeep.lightning.Trainer) == tune(lightning.Trainer)
     assert names_in(".") == []
+
+
+class Tunable(Regression):
+    lr, batch_size = 0.02, 2
+
+    def train_dataloader(self):
+        return DataLoader(Samples(0.1), self.batch_size, shuffle=True)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.lr)
+
+
+FINDERS = {
+    "rate": lambda: LearningRateFinder(1e-4, 0.1, 14, early_stop_threshold=None),
+    "batch size": lambda: BatchSizeFinder(max_trials=2),
+}
+
+
+@pytest.mark.parametrize("name", FINDERS)
+@alone
+def test_a_resume_goes_on_though_a_callback_tunes_first(name):
+    def train(path, *callbacks):
+        model = Tunable(seed=5 if path else 0)
+        return fit("single", model, path, lambda _: None, callbacks=[FINDERS[name](), *callbacks])
+
+    whole = train(None, SavingWithinEpochs())
+    resumed = train("1.ckpt")
+    assert resumed.global_step == whole.global_step
+    assert_same(resumed.model.state_dict(), whole.model.state_dict())
 
 
 class OwnFiles(TorchCheckpointIO):

@@ -154,6 +154,8 @@ class Checkpoints:
         loop, trainer = self._loop, self._trainer
         if hook == "on_fit_start":  # where the tuner saves
             self.track()
+            with self._keeping_the_load():
+                return original(hook, *args, **kwargs)  # type: ignore[no-any-return]
         elif trainer.state.fn != "fit" or trainer.sanity_checking:
             pass
         elif hook == "on_train_batch_end":
@@ -208,6 +210,17 @@ class Checkpoints:
         combined = self._trainer.fit_loop._combined_loader
         vars(combined)[_BOOKMARKS] = self._loop.follow(combined)
         original()
+
+    @contextlib.contextmanager
+    def _keeping_the_load(self) -> Iterator[None]:
+        """The tuner's own would end it half done, and the fit would begin at step 0."""
+        connector = self._trainer._checkpoint_connector
+        own = self._source, self._has_renamed, self._has_stored_weights
+        stock = connector._ckpt_path, connector._loaded_checkpoint
+        yield
+        if own[0] is not None:
+            self._source, self._has_renamed, self._has_stored_weights = own
+            connector._ckpt_path, connector._loaded_checkpoint = stock
 
     def _shards(self) -> bool:
         return bool(self._trainer.strategy.restore_checkpoint_after_setup)
