@@ -22,6 +22,7 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -426,6 +427,16 @@ def test_a_plugin_of_the_scripts_own_and_a_url_with_no_store_are_left_to_lightni
     assert len(history_of(fit("single", path="memory://run/saved.ckpt"))) == 6
     assert "uses OwnFiles" in logged[0]
     assert "uses memory://" in logged[1]
+
+
+class Uploading(CSVLogger):
+    _log_model = "all"  # as the loggers of wandb and MLflow keep it
+
+
+@alone
+def test_a_logger_that_would_upload_nothing_is_warned_of_once():
+    fit("single", logger=[CSVLogger("a"), Uploading("b")], callbacks=[ModelCheckpoint("run")])
+    assert ["log_model of Uploading uploads only files" in one for one in logged] == [True]
 
 
 def test_a_bucket(bucket):

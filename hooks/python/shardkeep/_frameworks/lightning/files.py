@@ -78,6 +78,22 @@ def _warn_of_stock(cause: str) -> None:
     )
 
 
+def check_loggers(loggers: list[Any]) -> None:
+    """Lightning's own pass over a checkpoint that is not a file, and say nothing."""
+    for one in loggers:
+        if getattr(one, "_log_model", False):
+            _warn_of_uploads(type(one).__name__)
+
+
+@functools.cache
+def _warn_of_uploads(name: str) -> None:
+    logger.warning(
+        "the log_model of %s uploads only files, and so none of these checkpoints, which are "
+        "folders. Upload them yourself, or make a file with torch.save(torch.load(path), file)",
+        name,
+    )
+
+
 def is_stock(path: str) -> bool:
     """Or a link, through which a save would replace another checkpoint."""
     place = Path(path)

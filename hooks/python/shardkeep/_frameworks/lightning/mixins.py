@@ -12,6 +12,7 @@ class TrainerMixin:
     model: Any
     strategy: Any
     profiler: Any
+    loggers: Any
 
     @property
     def keeper(self) -> Keeper:
@@ -42,6 +43,7 @@ class TrainerMixin:
         if is_stock or files.is_left_to_stock(self.strategy, path):
             super().save_checkpoint(filepath, weights_only, storage_options)  # type: ignore[misc]
             return
+        files.check_loggers(self.loggers)
         with self.profiler.profile("save_checkpoint"):
             self._checkpoints.save(path, weights_only)
 
