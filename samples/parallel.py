@@ -3,6 +3,7 @@
 torchrun --standalone --nproc-per-node 4 samples/parallel.py SmolLM2-135M --pp 2 --tp 2
 
 No rank ever holds the whole model: it is built on the meta device, and each reads its own shards.
+It needs transformers 4.56 or later.
 """
 
 import argparse

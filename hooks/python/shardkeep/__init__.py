@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardkeep._compat import emptied, imports
+from shardkeep._compat import emptied, imports, versions
 from shardkeep._frameworks.adoption import patch
 from shardkeep.errors import (
     ConfigError,
@@ -72,4 +72,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("shardkeep")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
+    versions.check("torch")  # an older one would fail somewhere in the imports
     return getattr(importlib.import_module(f"shardkeep.{_HOMES[name]}"), name)

@@ -8,23 +8,28 @@ import sys
 from importlib import metadata
 from typing import Any
 
+from shardkeep._compat.versions import RANGES, describe_misfit, is_too_old
 from shardkeep.errors import Error
 
-_PACKAGES = ("torch", "accelerate", "transformers", "diffusers", "deepspeed", "peft")
 _OF_EVERY_JOB = ("tensors and modules", "process groups")
 
 
 def hand_over() -> list[str]:
     """The further arguments for the native program."""
     versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in RANGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     found: dict[str, Any] = {"versions": list(versions.items()), "problems": [], "warnings": []}
+    too_old = {package for package, version in versions.items() if is_too_old(package, version)}
+    for package in filter(versions.get, RANGES):
+        if misfit := describe_misfit(package, versions[package]):
+            stops_all = package == "torch" and package in too_old
+            found["problems" if stops_all else "warnings"].append(misfit)
     try:
         # A package may greet on standard output.
         with contextlib.redirect_stdout(sys.stderr):
-            _try_packages(set(versions), found)
+            _try_packages(set(versions) - too_old, found)
     except Exception as error:
         found["problems"].append(f"Shardkeep cannot be imported: {error}")
     return ["--packages", json.dumps(found)]

@@ -223,8 +223,9 @@ class Accelerator(accelerate.Accelerator):
         if folder is not None and (imported := folders.find_import(folder, self)):
             source = folder = imported
         if folder is not None and folders.is_stock(folder):
+            given = () if load_kwargs is None else (load_kwargs,)  # an older one takes none
             with folders.loading_stock(folder, self):
-                super().load_state(os.fspath(folder), load_kwargs, **load_model_func_kwargs)
+                super().load_state(os.fspath(folder), *given, **load_model_func_kwargs)
             prepared.note_stock_load()
         else:
             hooks = list(self._load_model_state_pre_hook.values())

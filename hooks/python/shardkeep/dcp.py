@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint import LoadPlanner, Metadata, SavePlanner, StorageWriter
 from torch.distributed.checkpoint.staging import AsyncStager
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
 from torch.distributed.checkpoint.stateful import Stateful
 
 from shardkeep._core.description import Description
@@ -22,6 +21,7 @@ from shardkeep._dcp import arguments
 from shardkeep._dcp.entries import Entries
 from shardkeep._dcp.failures import also_of_dcp, raising_as_dcp
 from shardkeep._dcp.folder_reader import FileSystemReader
+from shardkeep._dcp.newer_types import AsyncCheckpointerType, AsyncSaveResponse
 from shardkeep._dcp.reader import StorageReader
 from shardkeep._dcp.saver import saver_of
 from shardkeep.errors import Error, NoCheckpointError, RefusedError
@@ -157,9 +157,8 @@ def load(
     """
 
     def leave_to_dcp(**source: Any) -> None:
-        checkpoint.load(
-            state_dict, planner=planner, process_group=process_group, no_dist=no_dist, **source
-        )
+        source |= {"no_dist": True} if no_dist else {}  # which torch 2.6 does not take
+        checkpoint.load(state_dict, planner=planner, process_group=process_group, **source)
 
     given = {"checkpoint_id": checkpoint_id, "storage_reader": storage_reader}
     only_name_a_path = checkpoint.FileSystemReader, FileSystemReader, StorageReader

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from diffusers import training_utils
 from torch import nn
 
+from shardkeep._compat import versions
 from shardkeep.extend import Averages, ShardedWeights
 
 __all__ = ["EMAModel"]
@@ -42,6 +43,7 @@ class EMAModel(training_utils.EMAModel):
 
     @functools.wraps(_Stock.__init__)  # type: ignore[misc]
     def __init__(self, parameters: Any, *args: Any, **kwargs: Any) -> None:
+        versions.check("diffusers")
         if isinstance(parameters, nn.Module):
             self._identities = list(map(id, parameters.parameters()))
             super().__init__(parameters, *args, **kwargs)

@@ -7,19 +7,20 @@ import math
 import numbers
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import transformers
+from accelerate import skip_first_batches
 from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
 from shardkeep import Keeper, Saving
 from shardkeep._compat.internals import require
-from shardkeep._frameworks import folder_readers, folders
+from shardkeep._frameworks import folder_readers, folders, older_trainer
 from shardkeep._frameworks.adoption import adopted
 from shardkeep._frameworks.companions import Companions
 from shardkeep._frameworks.data import loaders, ulysses
@@ -76,6 +77,8 @@ class Trainer(transformers.Trainer):
 
     @functools.wraps(transformers.Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require("Trainer")
+        require("Accelerator")
         try:
             super().__init__(*args, **kwargs)
         finally:
@@ -93,13 +96,14 @@ class Trainer(transformers.Trainer):
         return self._prepared.integration.keeper
 
     def create_accelerator_and_postprocess(self) -> None:
-        require("Trainer")
+        require("Trainer's epochs")
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = adopted(self.accelerator.__class__, Accelerator)
         self._prepared.loaders = []  # it prepares another for each evaluation
         self._prepared.saver = weakref.WeakMethod(self._save_unasked)
         # Upstream goes on to refuse to save the optimizer of a model that was sharded as it loaded.
-        is_sharded = getattr(self.model, "is_distributed_loading_by_transformers", False)
+        model = getattr(self, "model", None)  # an older one has none yet
+        is_sharded = getattr(model, "is_distributed_loading_by_transformers", False)
         if is_sharded and not self._is_made:
             self._saves_only_model, self.args.save_only_model = self.args.save_only_model, True
 
@@ -160,6 +164,7 @@ class Trainer(transformers.Trainer):
         with contextlib.ExitStack() as stack:
             if folder and folders.is_stock(folder):
                 stack.enter_context(folders.loading_stock(folder, self.accelerator))
+            older_trainer.adapt(self, stack)
             try:
                 result = super().train(os.fspath(found) if found else asked, *args, **kwargs)
             except BaseException:
@@ -212,14 +217,21 @@ class Trainer(transformers.Trainer):
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> Any:
         ours = resume_from_checkpoint if folders.is_ours(resume_from_checkpoint) else None
+        with self._tracking(train_dataloader, ours):
+            result = super()._prepare_for_training(
+                max_steps, train_dataloader, None if ours else resume_from_checkpoint
+            )
+            self._prepared.positions.note_results(result)
+        return result
+
+    @contextlib.contextmanager
+    def _tracking(self, train_dataloader: Any, ours: str | None) -> Iterator[None]:
+        """Around upstream's preparations. It then loads that checkpoint, if one is given."""
         prepared, accelerator = self._prepared, self.accelerator
         prepared.loaders = [train_dataloader]
         prepared.positions.trainers_accumulation = self.args.gradient_accumulation_steps
         with prepared.preparing():
-            result = super()._prepare_for_training(
-                max_steps, train_dataloader, None if ours else resume_from_checkpoint
-            )
-            prepared.positions.note_results(result)
+            yield
             # It prepares no scheduler, and no model that an earlier call has wrapped.
             bare = bare_module(self.model_wrapped)
             others = [model for model in accelerator._models if bare_module(model) is not bare]
@@ -238,7 +250,17 @@ class Trainer(transformers.Trainer):
         elif ours:
             self._keeper.load(ours, only=["model"])
         self._loads_later = False
-        return result
+
+    def _resume_position(self, train_dataloader: Any) -> int:
+        """As an epoch begins. After a load, sets `_next_epoch` and gives the batches to skip."""
+        position, skipped = self._prepared.positions.of(train_dataloader), 0
+        if self._loaded_streams is not None and position and position.resume_point():
+            if self.args.ignore_data_skip:
+                position.forget()
+            else:
+                self._next_epoch, skipped = position.resume_point() or (0, 0)
+                RandomStates(RandomStates.GLOBAL).load_state_dict(self._loaded_streams)
+        return skipped
 
     def _run_epoch(self, **loop: Any) -> None:
         """Upstream takes the place in the data from the step.
@@ -247,15 +269,9 @@ class Trainer(transformers.Trainer):
         """
         position = self._prepared.positions.of(loop["train_dataloader"])
         is_last = loop["epoch"] + 1 >= self.state.num_train_epochs
-        skipped = 0
         if position and has_length(position.loader):
             position.epoch_length = loop["steps_in_epoch"]  # even if its sampler has grown since
-        if self._loaded_streams is not None and position and position.resume_point():
-            if self.args.ignore_data_skip:
-                position.forget()
-            else:
-                self._next_epoch, skipped = position.resume_point() or (0, 0)
-                RandomStates(RandomStates.GLOBAL).load_state_dict(self._loaded_streams)
+        skipped = self._resume_position(loop["train_dataloader"])
         if self._next_epoch is None:
             super()._run_epoch(**loop)
             return
@@ -284,7 +300,8 @@ class Trainer(transformers.Trainer):
         """
         if ulysses.is_adapter(dataloader) and self._next_epoch is not None:
             return dataloader  # the load has put it there
-        return super().get_resumed_dataloader(dataloader, num_batches)
+        stock = getattr(super(), "get_resumed_dataloader", skip_first_batches)
+        return stock(dataloader, num_batches)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         is_ours = folders.is_ours(resume_from_checkpoint)
@@ -417,7 +434,7 @@ class Trainer(transformers.Trainer):
     def _write_state(self, directory: str) -> None:
         saved = self.state.stateful_callbacks
         for callback in (*self.callback_handler.callbacks, self.control):
-            if isinstance(callback, ExportableState):
+            if isinstance(callback, transformers.trainer_callback.ExportableState):
                 name = type(callback).__name__
                 is_one_of_several = isinstance(saved.get(name), list)
                 saved[name] = (

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shardkeep._compat import older_names, versions
 from shardkeep._compat.private_names import PRIVATE_NAMES
 from shardkeep.errors import RefusedError
 
@@ -18,7 +19,8 @@ from shardkeep.errors import RefusedError
 def require(feature: str) -> None:
     """Before its first use. Many a missing name would otherwise go unnoticed, as in an override."""
     for module, names in PRIVATE_NAMES[feature].items():
-        for name in names.split():
+        versions.check(module.partition(".")[0])
+        for name in names.split() if older_names.has(feature) else ():
             if not _has(module, name):
                 raise unknown_version(feature, module, f"{module} has no {name.lstrip('.')}")
 
@@ -35,7 +37,7 @@ def known_internals(feature: str) -> Iterator[None]:
 
 def unknown_version(feature: str, module: str, cause: str) -> RefusedError:
     package = module.partition(".")[0]
-    version = getattr(importlib.import_module(package), "__version__", "of this Python")
+    version = versions.of(package)
     return RefusedError(
         f"the internals of {feature} in {package} {version} are not known to this Shardkeep "
         f"({cause}). Upgrade Shardkeep, or install a version that its docs/reference/support.md "
@@ -47,7 +49,7 @@ def _has(module: str, name: str) -> bool:
     try:
         if name.startswith("."):
             return re.search(rf"\b{name[1:]}\b", _source_of(module)) is not None
-        pkgutil.resolve_name(f"{module}:{name}")
+        pkgutil.resolve_name(older_names.here(f"{module}:{name}"))
     except (AttributeError, ImportError):
         return False
     except OSError:

@@ -9,6 +9,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from shardkeep._compat import older_names
 from shardkeep._compat.internals import unknown_version
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -81,6 +82,8 @@ PATCHES = {
         "accelerate.data_loader:DataLoaderShard.__iter__",
         "accelerate.data_loader:DataLoaderDispatcher.__iter__",
         "accelerate.data_loader:DataLoaderAdapter.__init__",
+        "accelerate.data_loader:DataLoaderShard.__init__",
+        "accelerate.data_loader:DataLoaderDispatcher.__init__",
         "torch.utils.data:_DatasetKind.create_fetcher",
         "shutil:rmtree",
     ],
@@ -101,7 +104,7 @@ def patch(target: str, around: Callable[..., Any]) -> None:
         for feature, patterns in PATCHES.items()
         if any(fnmatch.fnmatchcase(target, pattern) for pattern in patterns)
     )
-    module, _, path = target.partition(":")
+    module, _, path = older_names.here(target).partition(":")
     parent, _, name = path.rpartition(".")
     try:
         wrap(pkgutil.resolve_name(f"{module}:{parent}"), name, around)

@@ -2,6 +2,7 @@
 
 A name with a leading dot is an attribute of instances, which is looked for in the module's source.
 Those that are replaced are in patching.py, and those that are only tried are not listed.
+older_names.py says which features an older version lacks.
 """
 
 PRIVATE_NAMES = {
@@ -9,8 +10,7 @@ PRIVATE_NAMES = {
         "torch._C": """DisableTorchFunction DisableTorchFunctionSubclass DispatchKey
             _DisableAutocast _DisableTorchDispatch _autograd._get_sequence_nr
             _autograd._unsafe_set_version_counter _current_graph_task_id
-            _disabled_torch_function_impl _dynamo.eval_frame._FrameAction
-            _dynamo.eval_frame._FrameExecStrategy _dynamo.eval_frame.set_code_exec_strategy""",
+            _disabled_torch_function_impl""",
         "torch._dynamo.eval_frame": "._torchdynamo_disable",
         "torch": """Tensor._backward_hooks Tensor._base Tensor._cdata Tensor._make_wrapper_subclass
             Tensor._neg_view Tensor._post_accumulate_grad_hooks Tensor._version
@@ -24,6 +24,9 @@ PRIVATE_NAMES = {
         "torch.distributed.tensor._api": "._local_tensor ._spec",
         "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
         "torch.distributed.device_mesh": "DeviceMesh._get_root_mesh",
+    },
+    "skipped calls": {
+        "torch._C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy"
     },
     "partial DTensors": {"torch.distributed.tensor._ops._math_ops": "_NormPartial"},
     "wrappers": {
@@ -61,10 +64,12 @@ PRIVATE_NAMES = {
     },
     "FSDP2": {
         "torch.distributed.fsdp": "FSDPModule._get_fsdp_state",
-        "torch.distributed.fsdp._fully_shard._fsdp_state": "._auto_reshard_after_forward",
         "torch.distributed.fsdp._fully_shard._fsdp_param_group": ".post_forward_mesh_info",
         "torch.distributed.fsdp._fully_shard._fsdp_param": """._module_info ._sharded_param_data
             ._unsharded_param .unsharded_accumulated_grad""",
+    },
+    "FSDP2's outermost unit": {
+        "torch.distributed.fsdp._fully_shard._fsdp_state": "._auto_reshard_after_forward"
     },
     "ZeroRedundancyOptimizer": {
         "torch.distributed.optim.zero_redundancy_optimizer": """._overlap_with_ddp
@@ -88,15 +93,28 @@ PRIVATE_NAMES = {
         "transformers.modeling_utils": """LoadStateDictConfig ._is_hf_initialized
             PreTrainedModel._adjust_missing_and_unexpected_keys""",
     },
+    "from_pretrained's renaming": {
+        "transformers.modeling_utils": """._keys_to_ignore_on_load_unexpected ._tied_weights_keys
+            PreTrainedModel._fix_state_dict_keys_on_save
+            PreTrainedModel._get_key_renaming_mapping"""
+    },
     "DCP's stagers": {"torch.distributed.checkpoint.staging": "._config"},
     "pipelines": {"torch.distributed.pipelining.schedules": "._has_backward ._stage ._stages"},
     "Trainer": {
         "transformers.trainer": """Trainer._determine_best_metric Trainer._get_output_dir
-            Trainer._get_dataloader ._eval_dataloaders
+            ._eval_dataloaders
             Trainer._load_best_model Trainer._load_from_checkpoint Trainer._load_rng_state
-            Trainer._maybe_log_save_evaluate Trainer._prepare_for_training
-            Trainer._push_from_checkpoint Trainer._run_epoch Trainer._save Trainer._save_checkpoint
+            Trainer._maybe_log_save_evaluate
+            Trainer._push_from_checkpoint Trainer._save Trainer._save_checkpoint
             Trainer._save_optimizer_and_scheduler Trainer._save_rng_state Trainer._save_scaler""",
+    },
+    "Trainer's epochs": {
+        "transformers.trainer": """Trainer._get_dataloader Trainer._prepare_for_training
+            Trainer._run_epoch"""
+    },
+    "Trainer's undivided loop": {
+        "transformers.trainer": """Trainer._inner_training_loop Trainer._load_callback_state
+            Trainer._load_optimizer_and_scheduler"""
     },
 }
 

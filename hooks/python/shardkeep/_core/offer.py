@@ -57,6 +57,11 @@ class Offer:
         self.aliases: dict[str, str] = {}
         for tensor in source.tensors[: source.tensor_count]:
             if tensor.alias_of is None:
+                if tensor.dtype not in dtypes.DTYPES:
+                    raise MismatchError(
+                        f"{from_c(tensor.name)} is stored as {from_c(tensor.dtype)}, a dtype that "
+                        f"torch {torch.__version__} does not have. Load it with a newer torch"
+                    )
                 shape = tuple(tensor.shape[: tensor.ndim])
                 self.tensors[from_c(tensor.name)] = Stored(dtypes.DTYPES[tensor.dtype], shape)
             else:

@@ -13,6 +13,8 @@ from shardkeep.errors import RefusedError
 
 StrPath = str | os.PathLike[str]
 
+_DEFAULT_STAGER: Any = (staging.DefaultStager,) if hasattr(staging, "DefaultStager") else ()
+
 
 def path_of(checkpoint_id: StrPath | None, storage: Any) -> str:
     if not (checkpoint_id or storage):
@@ -22,7 +24,7 @@ def path_of(checkpoint_id: StrPath | None, storage: Any) -> str:
 
 def check_for_a_save(writer: Any, planner: Any, stager: Any = None) -> None:
     """The other options of torch's own classes only tune how DCP works."""
-    stagers = staging.BlockingAsyncStager, staging.DefaultStager
+    stagers = staging.BlockingAsyncStager, *_DEFAULT_STAGER
     for name, given, kinds in (
         ("storage_writer", writer, (FileSystemWriter,)),
         ("planner", planner, (DefaultSavePlanner,)),
@@ -32,13 +34,13 @@ def check_for_a_save(writer: Any, planner: Any, stager: Any = None) -> None:
             _refuse(f"{name}={type(given).__name__}(...)")
     if writer and not writer.overwrite:
         _refuse("storage_writer's overwrite=False")
-    if writer and writer.transforms.extensions:
+    if hasattr(writer, "transforms") and writer.transforms.extensions:
         _refuse("storage_writer's _extensions")
 
 
 def stages_in_background(stager: Any) -> bool:
     with known_internals("DCP's stagers"):
-        return isinstance(stager, staging.DefaultStager) and stager._config.use_async_staging
+        return isinstance(stager, _DEFAULT_STAGER) and stager._config.use_async_staging
 
 
 def is_torchs(path: str) -> bool:

@@ -108,7 +108,10 @@ class Stepper:
         with known_internals("DeepSpeed"):
             _install_patches()
             _refuse_unsupported(engine)
-            self.distributed_type = f"deepspeed_zero{int(engine.zero_optimization_stage())}"
+            # An older DeepSpeed uses that one at stage 0 too, and it shards as stage 1 does.
+            least = type(engine.optimizer).__name__ == "BF16_Optimizer"
+            stage = max(engine.zero_optimization_stage(), least)
+            self.distributed_type = f"deepspeed_zero{int(stage)}"
             self.groups = deepspeed_optimizers.stepped_by(engine.optimizer)
 
     @classmethod

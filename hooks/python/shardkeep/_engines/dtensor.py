@@ -16,6 +16,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._ops import _math_ops
 
 from shardkeep._compat.internals import require
+from shardkeep._compat.older_torch import root_of
 from shardkeep._engines import declared
 from shardkeep._engines.pieces import Box, Piece, Shard
 from shardkeep.errors import Error, RefusedError
@@ -38,7 +39,7 @@ def locals_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def is_sharded(tensor: torch.Tensor) -> bool:
     if (is_declared := declared.is_declared(tensor)) or not isinstance(tensor, DTensor):
         return is_declared
-    is_everywhere = _has_all_ranks(tensor.device_mesh._get_root_mesh())
+    is_everywhere = _has_all_ranks(root_of(tensor.device_mesh))
     return not (is_everywhere and all(one.is_replicate() for one in tensor.placements))
 
 
@@ -179,6 +180,14 @@ def empty_on_mesh_of(
 ) -> torch.Tensor:
     placements = [dt.Replicate() if dim is None else dt.Shard(dim) for dim in dims]
     return dt.empty(shape, dtype=dtype, device_mesh=other.device_mesh, placements=placements)
+
+
+def cut_like(other: DTensor, name: str, whole: torch.Tensor) -> DTensor:
+    """An older torch's distribute_tensor() always takes a collective."""
+    local = other._local_tensor
+    part = Piece(local, _placed_shard(name, other)).cut(whole)
+    own = part.to(local.device, copy=True, memory_format=torch.contiguous_format)
+    return around(own, other.device_mesh, other.placements, other)
 
 
 def is_partial(tensor: torch.Tensor) -> bool:

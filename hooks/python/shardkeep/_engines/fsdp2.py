@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from shardkeep._compat.internals import known_internals
+from shardkeep._compat.older_torch import was_told_to_reshard, would_pad_again
 from shardkeep._compat.patching import patch
 from shardkeep._engines.dtensor import is_sharded
 from shardkeep._engines.engine import Engine
@@ -64,11 +65,7 @@ class Fsdp2(Engine):
     def distributed_type(self) -> str:  # type: ignore[override]
         if not self.is_sharded:
             return "ddp"
-        # By default the outermost unit stops resharding at its first forward.
-        reshards = any(
-            state._auto_reshard_after_forward or group.post_forward_mesh_info is not None
-            for state, group in self._groups
-        )
+        reshards = any(was_told_to_reshard(state, group) for state, group in self._groups)
         return "fsdp2_full_shard" if reshards else "fsdp2_shard_grad_op"
 
     def weight(self, module: nn.Module, name: str, parameter: torch.Tensor | None) -> Weight | None:
@@ -131,6 +128,8 @@ def _watch_replacements() -> None:
     """This is where FSDP2 takes over the new parameters that a cast or a load has made."""
 
     def reset(original: Any, managed: Any) -> None:
+        if would_pad_again(managed):
+            return
         before = managed.sharded_param
         try:
             original(managed)

@@ -26,6 +26,8 @@ _TORCH_NAMES = {
 }
 
 DTYPES: dict[bytes, torch.dtype] = {
-    name.encode(): getattr(torch, torch_name) for name, torch_name in _TORCH_NAMES.items()
+    name.encode(): getattr(torch, torch_name)
+    for name, torch_name in _TORCH_NAMES.items()
+    if hasattr(torch, torch_name)  # an older one lacks some of the narrowest
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.state import AcceleratorState
-from accelerate.utils.deepspeed import get_active_deepspeed_plugin
 
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks import folders
@@ -26,6 +25,8 @@ def honour_zero3_init_flag() -> None:
 
 @functools.cache
 def _patch_transformers() -> None:
+    # An Accelerate that lacks it must get as far as the check of its version.
+    from accelerate.utils.deepspeed import get_active_deepspeed_plugin
     from transformers import PreTrainedModel
     from transformers.integrations import deepspeed
 

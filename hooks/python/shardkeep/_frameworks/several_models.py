@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from shardkeep._compat import older_names
 from shardkeep._frameworks.joined import Joined, Member
 from shardkeep._frameworks.replaced import bare_parameters
 
@@ -72,7 +73,7 @@ def _under_fsdp2(
         ]
         _join_embeddings(model)
         with _wrapping_policy_for(accelerator.state.fsdp_plugin, model):
-            prepared.append(stock(model))
+            prepared.append(_prepare_alone(accelerator, stock, model))
         _keep_recording_outputs(model)
         sharded = bare_parameters(prepared[-1])
         for parameters, index, key in places:
@@ -80,6 +81,14 @@ def _under_fsdp2(
     # Loaders and optimizers go before schedulers, as in Accelerate's own two passes.
     others = [accelerator._prepare_one(one, first_pass=True) for one in others]
     return prepared, [accelerator._prepare_one(one) for one in others]
+
+
+def _prepare_alone(accelerator: Any, stock: Prepare, model: nn.Module) -> Any:
+    if older_names.has("FSDP2 without an optimizer"):
+        return stock(model)
+    prepared, spare = stock(model, torch.optim.SGD([{"params": []}]))
+    accelerator._optimizers.remove(spare)
+    return prepared
 
 
 def _join_embeddings(model: nn.Module) -> None:

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 
 import torch
 
+from shardkeep._compat.older_torch import set_version_counters
+
 _HUGE_PAGE = 2 << 20
 
 
@@ -69,5 +71,4 @@ def allocate(dtype: torch.dtype, count: int, device: torch.device) -> Buffer:
 
 
 def _shift_versions(tensors: list[torch.Tensor], by: int) -> None:
-    versions = tuple(tensor._version + by for tensor in tensors)
-    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), versions)
+    set_version_counters(tensors, [tensor._version + by for tensor in tensors])

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.tensor import distribute_tensor
 
 from shardkeep._compat import process_group
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer, Stored
 from shardkeep._engines import declared
-from shardkeep._engines.dtensor import DTensor, is_sharded
+from shardkeep._engines.dtensor import DTensor, cut_like, is_sharded
 from shardkeep._engines.wrappers import optimizers_within
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
 from shardkeep._tracked import schedules
@@ -196,9 +195,7 @@ def _sharding_new_state(stateful: object) -> Iterator[None]:
                 continue
             for key, value in state.items():
                 if type(value) is torch.Tensor and value.dim() and value.shape == weight.shape:
-                    state[key] = distribute_tensor(
-                        value, weight.device_mesh, weight.placements, src_data_rank=None
-                    )
+                    state[key] = cut_like(weight, key, value)
 
 
 class TrackedPerRank(TrackedStateful):

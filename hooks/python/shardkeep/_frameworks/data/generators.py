@@ -1,6 +1,7 @@
 """Finds the random generators within a dataset, its transforms, a sampler or a collator."""
 
 import functools
+import inspect
 import random
 import sys
 import types
@@ -38,7 +39,8 @@ def make_missing(roots: dict[str, Any], states: dict[str, Any]) -> None:
         path, _, key = name.rpartition(".")
         holder: Any = holders.get(path)
         if key == "generator" and hasattr(holder, "create_rng") and torch.is_tensor(state):
-            holder.create_rng("pt")  # which also notes the process that it is for
+            # That also notes the process that it is for. An older one takes no argument.
+            holder.create_rng(*["pt"] * bool(inspect.signature(holder.create_rng).parameters))
         elif hasattr(holder, "__dict__") and getattr(holder, key, None) is None:
             setattr(holder, key, _new_for(state))
 

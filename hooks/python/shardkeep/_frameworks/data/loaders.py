@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from shardkeep._compat import older_names
 from shardkeep._frameworks.data import generators
 from shardkeep.extend import RandomStates
 
@@ -90,6 +91,9 @@ def origin_of(loader: Any) -> tuple[object, int]:
 def keeps_own_place(loader: Any) -> bool:
     """Whether torchdata's state has more than a count of batches."""
     is_torchdatas = type(batch_sampler_of(loader)).__module__.startswith("torchdata.")
+    is_of_datasets = hasattr(dataset_of(loader), "_ex_iterable")
+    if is_of_datasets and not older_names.has("exact state of a stream"):
+        return False  # it would pass over the rest of a shard
     has_state = hasattr(loader.dataset, "state_dict") or (is_torchdatas and _has_own_order(loader))
     return bool(loader.use_stateful_dataloader and has_state)
 

@@ -11,7 +11,15 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from shardkeep._compat.patching import patch
-from shardkeep._frameworks.data import identity, loaders, padding, replay, ulysses, workers
+from shardkeep._frameworks.data import (
+    identity,
+    loaders,
+    older_accelerate,
+    padding,
+    replay,
+    ulysses,
+    workers,
+)
 from shardkeep._frameworks.data.feedback import Feedback
 from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
 from shardkeep._frameworks.data.samplers import SamplerState
@@ -74,6 +82,7 @@ class Position:
         self._sampler_at_end: State = {}  # of the last pass; it is too slow to read at each step
         self._feedback = Feedback(self._sampler)
         self.epoch_length: int | None = None  # in batches, if the loop takes no more than that
+        self.learns_cap = True  # whether a pass that is left early is taken to end at its last step
         self._owes_end = self._has_warned = False
         self._trained: _Place | None = None  # None between passes
         self._ended: _Place | None = None  # the last of the pass before
@@ -361,7 +370,7 @@ class Position:
         if self._latest is None or self._latest[1] == self._loop.count_steps():
             return
         old = self._trained
-        if old and old.batches and not old.is_last and old.start is self._left:
+        if self.learns_cap and old and old.batches and not old.is_last and old.start is self._left:
             self._cap = old.batches
         self._trained, self._latest, self._loaded = self._latest[0], None, None
 
@@ -387,16 +396,23 @@ def _warn_if_skipped_twice(taken: int, skipped: int, accumulation: int) -> None:
         )
 
 
+def _find_position(loader: Any) -> Position | None:
+    """Its own, or that of the loader from which skip_first_batches has made it."""
+    origin = loaders.origin_of(loader)[0]
+    known = [one for one in _positions if one.loader is loader] or [
+        one
+        for one in _positions
+        if origin is not None and loaders.origin_of(one.loader)[0] is origin
+    ]
+    return known[0] if known else None
+
+
 @functools.cache
 def _install_patches() -> None:
     def iterate(original: Iterate, loader: Any) -> Iterator[Any]:
-        origin, skipped = loaders.origin_of(loader)
-        known = [one for one in _positions if one.loader is loader] or [
-            one
-            for one in _positions
-            if origin is not None and loaders.origin_of(one.loader)[0] is origin
-        ]
-        return known[0].iterate(original, loader, skipped) if known else original(loader)
+        position, skipped = _find_position(loader), loaders.origin_of(loader)[1]
+        return position.iterate(original, loader, skipped) if position else original(loader)
 
+    older_accelerate.hand_on_epochs(_find_position)
     for kind in loaders.PREPARED:
         patch(f"accelerate.data_loader:{kind}.__iter__", iterate)

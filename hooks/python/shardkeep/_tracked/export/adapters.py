@@ -119,8 +119,12 @@ def _config_text(model: Any, adapter: str) -> str:
     config = model.peft_config[adapter]
     members = config.to_dict() | {"inference_mode": True}
     base = _base_of(model)
+    # An older PEFT writes "" for a base that has no name.
+    unnamed = (
+        "" if "" in (one.base_model_name_or_path for one in model.peft_config.values()) else None
+    )
     members["base_model_name_or_path"] = (
-        members["base_model_name_or_path"] or vars(base).get("name_or_path") or None
+        members["base_model_name_or_path"] or vars(base).get("name_or_path") or unnamed
     )
     if config.task_type is None:
         kind = wrappers.bare_class(base)

@@ -1,6 +1,7 @@
 """The config files that transformers and diffusers write beside a model's weights."""
 
 import dataclasses
+import inspect
 import json
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from shardkeep._engines import wrappers
+from shardkeep._tracked.pretrained import older_transformers
 
 
 def library_of(model: nn.Module) -> str | None:
@@ -38,12 +40,14 @@ def texts_of(model: Any, dtype: str | None) -> dict[str, str]:
         return {}
     text, class_name = str(writer.to_json_string()), wrappers.bare_class(model).__name__
     if library == "diffusers":
-        return {"config.json": _amended(text, _class_name=class_name)}
+        return {"config.json": _to_text(json.loads(text) | {"_class_name": class_name})}
     if library is None:
         return {"config.json": text}
     code, members = _own_code_of(model)
-    amended = _amended(text, architectures=[class_name], dtype=dtype, **members)
-    return {"config.json": amended} | generation_texts_of(model) | code
+    config = json.loads(text) | {"architectures": [class_name], "dtype": dtype} | members
+    if older_transformers.made(model):
+        older_transformers.amend_config(config)
+    return {"config.json": _to_text(config)} | generation_texts_of(model) | code
 
 
 def _texts_of_mixin(model: Any) -> dict[str, str]:
@@ -70,9 +74,12 @@ def _own_code_of(model: Any) -> tuple[dict[str, str], dict[str, Any]]:
 def generation_texts_of(model: Any) -> dict[str, str]:
     if not model.can_generate() or model.generation_config is None:
         return {}
-    text = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+    write = model.generation_config.to_json_string
+    # An older version leaves that out by itself.
+    can_pop = "keys_to_pop" in inspect.signature(write).parameters
+    text = write(keys_to_pop=["compile_config"]) if can_pop else write()
     return {"generation_config.json": text}
 
 
-def _amended(config: str, **members: Any) -> str:
-    return json.dumps(json.loads(config) | members, indent=2, sort_keys=True) + "\n"
+def _to_text(config: dict[str, Any]) -> str:
+    return json.dumps(config, indent=2, sort_keys=True) + "\n"

@@ -90,7 +90,7 @@ class Layout:
             own = folder.tensors or [(key, f"{self.object}/{key}") for key in keys]
             return replace(folder, tensors=[(k, renamed(s, instead)) for k, s in own], count=0)
 
-        return Layout(owner, list(map(moved, self.folders)), self.refusal)
+        return Layout(owner, list(map(moved, self.folders)), self.refusal, caveat=self.caveat)
 
     def _encode(self) -> dict[str, Any]:
         members = {

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import logging
 import sys
 from dataclasses import replace
 from typing import Any
@@ -11,14 +12,18 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
+from shardkeep._compat import versions
 from shardkeep._core.subclasses import is_subclass, unwrapped
 from shardkeep._engines import wrappers
-from shardkeep._tracked.export import adapters, configs
+from shardkeep._tracked.export import adapters, configs, misfits
 from shardkeep._tracked.export.layout import Folder, Layout
 from shardkeep._tracked.export.saving_code import NeedsWholeWeightsError, SavingCode
 from shardkeep._tracked.export.tracing import Source
 from shardkeep._tracked.models.extras import is_any_custom
 from shardkeep._tracked.models.structure import ModelStructure
+from shardkeep._tracked.pretrained import older_transformers
+
+logger = logging.getLogger("shardkeep")
 
 _AVERAGED_PREFIX = "module."
 _LIBRARIES = "transformers", "diffusers", "peft", "huggingface_hub"
@@ -67,6 +72,8 @@ class LayoutFinder:
         self, structure: ModelStructure, prefix: str, code: SavingCode, is_custom: bool
     ) -> Layout:
         model, layout = structure.by_prefix[prefix], Layout(self._name)
+        for package in (outside := misfits.find_packages(model)):
+            versions.warn_of_misfit(package)
         try:
             if adapters.configs_of(model):
                 layout.adapted = adapters.describe_base(model, prefix, _dtype_of(structure, prefix))
@@ -74,9 +81,12 @@ class LayoutFinder:
             if not layout.folders:
                 folder = self._find_folder(structure, prefix, code, is_custom)
                 layout.folders = [folder] if folder.configs or folder.tensors or prefix else []
+        except NeedsWholeWeightsError as error:
+            layout.refusal, layout.needs_whole_weights = str(error), True
         except Exception as error:  # the libraries' own code, which must not fail a save
+            if outside or misfits.is_our_wrong_call(error):
+                return self._as_stored(structure, prefix, error)
             layout.refusal = str(error) or repr(error)
-            layout.needs_whole_weights = isinstance(error, NeedsWholeWeightsError)
         if _has_own_saving(model) and not structure.is_split:
             layout.needs_whole_weights = True
             layout.caveat = (
@@ -84,6 +94,19 @@ class LayoutFinder:
                 "files may differ from these. keeper.export() in the job runs that code"
             )
         return layout
+
+    def _as_stored(self, structure: ModelStructure, prefix: str, error: Exception) -> Layout:
+        """A checkpoint outlives the versions that saved it, so it holds no refusal of theirs."""
+        caveat = (
+            f"the job's packages were of versions with which Shardkeep could not tell how a "
+            f"{wrappers.bare_class(structure.by_prefix[prefix]).__name__} is saved ({error!r}). "
+            "The command exports it with the keys that it has in memory, and with no config"
+        )
+        logger.warning("%s", caveat)
+        folders = [Folder(tied=tied_keys(structure, prefix), prefix=prefix)]
+        return Layout(
+            self._name, folders, needs_whole_weights=not structure.is_split, caveat=caveat
+        )
 
     def _find_folder(
         self, structure: ModelStructure, prefix: str, code: SavingCode, is_custom: bool
@@ -151,21 +174,24 @@ def _declared_ties(structure: ModelStructure, prefix: str) -> list[str]:
             return _first_key(structure, key)
         return local.device, local.data_ptr(), local.shape
 
-    declared = getattr(structure.by_prefix[prefix], "all_tied_weights_keys", None) or {}
+    model, sharded = structure.by_prefix[prefix], set(map(id, structure.sharded))
+    own = (key.removeprefix(prefix) for key in structure.keys if key.startswith(prefix))
+    if older_transformers.made(model):
+        return older_transformers.left_out(model, own, lambda key: place(prefix + key))
+    declared = getattr(model, "all_tied_weights_keys", None) or {}
     if not declared:
         return []
-    sharded = set(map(id, structure.sharded))
-    own = (key for key in structure.keys if key.startswith(prefix))
-    kept = {place(key) for key in own if key.removeprefix(prefix) not in declared}
+    kept = {place(prefix + key) for key in own if key not in declared}
     return [key for key in declared if place(prefix + key) in kept]
 
 
 def _as_transformers_saves(model: Any, tied: list[str]) -> dict[str, Any]:
     left_out = {*tied, *(model._keys_to_ignore_on_save or ())}
     state = {key: one for key, one in model.state_dict().items() if key not in left_out}
-    # Before version 5 it has no such module.
-    loading = sys.modules.get("transformers.core_model_loading")
-    return loading.revert_weight_conversion(model, state) if loading else state
+    if older_transformers.made(model):
+        return older_transformers.as_saved(model, state)
+    loading = sys.modules["transformers.core_model_loading"]
+    return dict(loading.revert_weight_conversion(model, state))
 
 
 def _has_own_saving(model: nn.Module) -> bool:

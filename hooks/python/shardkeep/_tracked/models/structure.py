@@ -20,6 +20,7 @@ from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._tracked.changes.watch import Watch
 from shardkeep._tracked.models import naming, traced_stages
 from shardkeep._tracked.models.naming import Stage
+from shardkeep._tracked.pretrained import older_transformers
 
 _PLAIN_LOAD = nn.Module._load_from_state_dict
 _CHILDREN, _PARAMETERS, _BUFFERS, _UNSAVED = map(
@@ -73,6 +74,8 @@ class ModelStructure:
             {k: name for k, name in self.declared_names.items() if declared.is_whole(tensors[k])}
         )
         by_library = getattr(self.modules[0], "all_tied_weights_keys", None) if stage else None
+        if stage and older_transformers.made(self.modules[0]):
+            by_library = older_transformers.tied_embeddings(self.modules[0])
         self._tied: dict[str, str] = {**(by_library or {}), **self.stage._tied}
         # Those that no calling rank can stand in for.
         self.sharded = [one for one in self.weights.values() if self.is_split or one.is_sharded()]

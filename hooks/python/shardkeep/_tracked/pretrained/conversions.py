@@ -2,15 +2,18 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from shardkeep._compat import older_names
 from shardkeep._compat.internals import known_internals
 from shardkeep._engines import wrappers
 from shardkeep._tracked.export.tracing import Source, Traced
+from shardkeep._tracked.pretrained import older_transformers
 
 
 @dataclass
@@ -30,17 +33,14 @@ def on_meta(model: Any) -> Any:
 
 def trace(twin: Any, stored: Mapping[str, Sequence[int]]) -> Conversions:
     """Uses up `twin`, which is on the meta device. `stored` has the shapes by key."""
+    if older_transformers.made(twin):
+        keys, unknown = older_transformers.match_keys(twin, stored)
+        return Conversions({**keys}, {k: torch.Size(stored[s]) for k, s in keys.items()}, unknown)
     # All in one dtype, since core does the casts.
     twin._apply(lambda one: torch.empty(one.shape, device="meta", dtype=torch.float32))
     traced = {key: Traced.of(key, shape, torch.float32) for key, shape in stored.items()}
     with known_internals("from_pretrained"), _without_progress_bars():
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import convert_and_load_state_dict_in_model
-        from transformers.modeling_utils import LoadStateDictConfig
-
-        settings = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(twin))
-        found = convert_and_load_state_dict_in_model(twin, traced, settings)[0]
-        twin._adjust_missing_and_unexpected_keys(found)
+        found = _load(twin, traced)
     loaded = {
         k: one for k, one in twin.state_dict(keep_vars=True).items() if isinstance(one, Traced)
     }
@@ -51,6 +51,21 @@ def trace(twin: Any, stored: Mapping[str, Sequence[int]]) -> Conversions:
         sources[key], shapes[key] = key if key in stored else None, shape
     sources |= dict.fromkeys(found.conversion_errors)
     return Conversions(sources, shapes, sorted(found.unexpected_keys))
+
+
+def _load(twin: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Returns transformers' account of it."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model as convert
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    settings = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(twin))
+    no_plan = dict.fromkeys(inspect.signature(convert).parameters.keys() & {"tp_plan"})
+    found, *further = convert(twin, tensors, settings, **no_plan)
+    if not older_names.has("from_pretrained's account"):
+        return older_transformers.join_account(twin, found, *further)
+    twin._adjust_missing_and_unexpected_keys(found)
+    return found
 
 
 @contextlib.contextmanager

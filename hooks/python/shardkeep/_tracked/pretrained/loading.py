@@ -16,7 +16,7 @@ from shardkeep._tracked.export import adapters, configs
 from shardkeep._tracked.export.tracing import names_in
 from shardkeep._tracked.models import meta
 from shardkeep._tracked.models.structure import ModelStructure
-from shardkeep._tracked.pretrained import conversions
+from shardkeep._tracked.pretrained import conversions, older_transformers
 from shardkeep.errors import MismatchError
 
 logger = logging.getLogger("shardkeep")
@@ -111,6 +111,9 @@ def set_constants(structure: ModelStructure, constants: Constants) -> None:
 
 def compute_constants(twin: Any) -> None:
     """Of a model on the meta device. Those that its initialisation does not set stay there."""
+    if older_transformers.made(twin):
+        older_transformers.compute_constants(twin)
+        return
     unset = []
     for module in twin.modules():
         for key in module._non_persistent_buffers_set:
