@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint import staging
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import shardkeep
@@ -120,8 +120,8 @@ class DcpStaged(Dcp):
 
     def _new_stager(self):
         on_gpu = self.workload.on_gpu
-        return DefaultStager(
-            StagingOptions(
+        return staging.DefaultStager(
+            staging.StagingOptions(
                 use_pinned_memory=on_gpu,
                 use_shared_memory=False,
                 use_async_staging=True,

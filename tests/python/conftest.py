@@ -1,4 +1,5 @@
 import os
+import runpy
 
 # Before torch is imported: ranks are forked, which an OpenMP pool does not survive.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -16,6 +17,12 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
 import pytest  # noqa: E402
+
+import ages  # noqa: E402
+
+if not ages.IS_NEWEST:
+    os.environ["PYTHONPATH"] = str(ages.SHIMS)
+    runpy.run_path(ages.SHIMS / "sitecustomize.py")
 
 pytest.register_assert_rewrite(
     "ranks",
@@ -48,6 +55,12 @@ def _on_one_core(request):
 @pytest.fixture(autouse=True)
 def _in_empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _where_stock_runs(request):
+    if not ages.IS_NEWEST and hasattr(request.node, "callspec"):
+        ages.skip_unless_stock_runs(request.node.callspec.params)
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,13 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 import shardkeep
 from ranks import run
-from shardkeep._compat import internals
+from shardkeep._compat import internals, older_names
 from shardkeep._compat.patching import PATCHES
 from shardkeep._compat.private_names import PRIVATE_NAMES
 from training import Job
 
-OF_FRAMEWORKS = {"Accelerator", "DeepSpeed", "Trainer", "from_pretrained"}
+OF_FRAMEWORKS = {"Accelerator", "DeepSpeed", "from_pretrained", "from_pretrained's renaming"}
+OF_FRAMEWORKS |= {feature for feature in PRIVATE_NAMES if feature.startswith("Trainer")}
 OF_FRAMEWORKS |= {name for name in (*PRIVATE_NAMES, *PATCHES) if "lightning" in name.lower()}
 
 
@@ -21,7 +22,7 @@ def assert_all_are_there(features):
     for feature in features & PRIVATE_NAMES.keys():
         internals.require(feature)
     for target in (one for feature in features for one in PATCHES.get(feature, ())):
-        assert callable(pkgutil.resolve_name(target.removesuffix(".*")))
+        assert callable(pkgutil.resolve_name(older_names.here(target.removesuffix(".*"))))
 
 
 def test_the_names_of_torch_are_there():

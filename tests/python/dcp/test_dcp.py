@@ -12,15 +12,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as stock
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint import staging
 
 import shardkeep
+from ages import IS_NEWEST, find, needs, since
 from dcp_jobs import App
 from ranks import cli, error_of, launch, names_in, run
 from shardkeep import dcp
 from training import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+NEEDS_EMPTY_SHARDS = since("torch", "2.7", "get_state_dict() for a rank with an empty FSDP1 shard")
 
 
 def damage(checkpoint):
@@ -36,7 +39,8 @@ def test_the_signature_is_torchs(name):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         return [(one.name, one.kind, one.default) for one in parameters]
 
-    assert outline(dcp) == outline(stock)
+    # An older torch has fewer arguments.
+    assert [one for one in outline(dcp) if IS_NEWEST or one in outline(stock)] == outline(stock)
     assert dcp.FileSystemWriter is stock.FileSystemWriter
 
 
@@ -45,7 +49,7 @@ def test_the_signature_is_torchs(name):
     [
         ("fsdp2 full_shard", "fsdp2 full_shard", 2),
         ("fsdp2 full_shard", "ddp", 3),
-        ("fsdp1 full_shard", "fsdp2 full_shard", 3),
+        pytest.param("fsdp1 full_shard", "fsdp2 full_shard", 3, marks=NEEDS_EMPTY_SHARDS),
         ("ddp", "fsdp2 full_shard", 2),
     ],
 )
@@ -73,6 +77,7 @@ def test_a_script_resumes_as_with_torchs(saving, loading, ranks):
     assert cli("verify", dcp.__name__).returncode == 0
 
 
+@NEEDS_EMPTY_SHARDS
 def test_sharded_tensors_of_fsdp1_are_loaded_from_another_engines():
     """torch's own load fails here, since a rank with no shard of a weight lacks its keys."""
 
@@ -125,9 +130,10 @@ def test_saves_over_one_name_each_have_their_own_values():
     run(2, rank_main)
 
 
+@needs("torch.distributed.checkpoint.staging:DefaultStager")
 def test_a_background_stager_gives_both_futures():
     def rank_main(rank):
-        stager = DefaultStager(StagingOptions(False, False, True, False))
+        stager = staging.DefaultStager(staging.StagingOptions(False, False, True, False))
         writer = dcp.FileSystemWriter("last", thread_count=4)
         response = dcp.async_save({"x": 1}, storage_writer=writer, async_stager=stager)
         assert response.staging_completion.result() is None
@@ -300,8 +306,10 @@ def test_an_argument_that_cannot_be_honoured_is_refused_by_name():
             return error_of(dcp.save, {"x": 1}, **arguments)
 
         assert "planner=Renaming" in message(checkpoint_id="last", planner=Renaming())
-        writer = stock.HuggingFaceStorageWriter("other")
-        assert "storage_writer=HuggingFaceStorageWriter" in message(storage_writer=writer)
+        if kind := find("torch.distributed.checkpoint:HuggingFaceStorageWriter"):
+            assert "storage_writer=HuggingFaceStorageWriter" in message(
+                storage_writer=kind("other")
+            )
         writer = stock.FileSystemWriter("last", overwrite=False)
         assert "overwrite=False" in message(storage_writer=writer)
         assert "checkpoint_id" in message()

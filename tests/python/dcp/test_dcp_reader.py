@@ -62,8 +62,10 @@ def test_the_whole_state_is_read_with_no_model_as_from_torchs_own():
             module.save({"app": app}, checkpoint_id=module.__name__)
 
     def second(rank):
-        ours = _load_state_dict_from_keys(storage_reader=dcp.StorageReader(dcp.__name__))["app"]
-        theirs = _load_state_dict_from_keys(checkpoint_id=stock.__name__)["app"]
+        ours = _load_state_dict_from_keys("app", storage_reader=dcp.StorageReader(dcp.__name__))[
+            "app"
+        ]
+        theirs = _load_state_dict_from_keys("app", checkpoint_id=stock.__name__)["app"]
         assert_same(ours.pop("model"), theirs.pop("model"))
         torch.testing.assert_close(
             ours["optim"].pop("state"), theirs["optim"].pop("state"), rtol=0, atol=0

@@ -59,7 +59,11 @@ def test_strategies_train_with_the_memory_and_the_collectives_that_a_gpu_gets(mo
 def test_a_peer_is_ready_in_a_collective_on_either_backend_of_its_group():
     def script(rank):
         group = dist.new_group()
-        second = dist.ProcessGroupGloo(dist.PrefixStore("second", group.get_group_store()), rank, 2)
+        second = dist.ProcessGroupGloo(
+            dist.PrefixStore("second", dist.distributed_c10d._get_process_group_store(group)),
+            rank,
+            2,
+        )
         group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.CUSTOM, second)
         job = Job("full_shard")
         with job.keeper({"control": {"timeout": 10}}) as keeper:

@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import frameworks  # noqa: F401 (imports, before the forks, what the ranks would)
+from ages import needs, since
 from native import ROOT, needs_stand_in
 from shardkeep._gate import gate
 
@@ -42,6 +43,7 @@ def results_of(*cases, device=None, seconds=120):
     [("cpu", NO_GPU | NO_DRIVER), pytest.param("stand-in", NO_GPU, marks=needs_stand_in)],
     ids=["cpu", "stand-in"],
 )
+@needs("torch.distributed.checkpoint.staging:DefaultStager")
 def test_every_case_passes_and_what_needs_a_gpu_is_skipped_by_name(device, skipped, capsys):
     failure = run_program("--device", device)
     printed = capsys.readouterr().out
@@ -61,6 +63,7 @@ def hang_with_the_gil_held(_):
     dist.barrier()
 
 
+@since("torch", "2.11", "names for the threads of Gloo")
 def test_a_hang_gives_the_stacks_of_every_rank_and_the_next_case_runs():
     hung, following = results_of(
         Case("hangs", hang_with_the_gil_held, TWO_RANKS, 2),

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep
+from ages import needs
 from ranks import error_of, logged, run
 from shardkeep import Box, declare_shard
 from training import assert_same, resume_and_shrink, seeded, under
@@ -157,6 +158,7 @@ def test_a_whole_copy_has_every_expert_unless_no_class_has_the_global_tensors():
         assert "load into it what state_dict() gathers" in error
 
 
+@needs("torch.distributed.checkpoint:CheckpointableTensor")
 def test_a_checkpointable_tensor_with_padding_is_saved_as_dcp_saves_it():
     def padded(rank, fill):
         tensor = torch.full((6, 3), -1.0)

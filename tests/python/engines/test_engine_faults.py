@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardkeep
+from ages import since
 from engines import Job, Wide, with_lora
 from frameworks import Script, numbered, twin
 from ranks import error_of, launch, logged, names_in, peak_growth, run
@@ -139,7 +140,15 @@ def test_load_state_on_only_some_ranks_names_the_others():
     run(2, rank_main)
 
 
-@pytest.mark.parametrize("engine", ["fsdp1 full_shard", "fsdp1 no_shard"])
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "fsdp1 full_shard",
+        pytest.param(
+            "fsdp1 no_shard", marks=since("torch", "2.11", "way to take in new data under NO_SHARD")
+        ),
+    ],
+)
 def test_new_data_that_fsdp1_has_not_taken_in_yet_is_saved_and_is_loaded_over(engine):
     def rank_main(rank):
         job = Job(engine)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
+from ages import is_older
 from ranks import IS_SOAK, error_of, manifest_of, run
 from training import assert_same, under
 
@@ -23,6 +24,8 @@ MESHES = {
     6: [(2, 3), (3, 2)],
     8: [(2, 2, 2)],
 }
+
+CUTS_STRIPS = not is_older("torch", "2.11")  # whether distribute_tensor() does
 
 
 def values_for(seed):
@@ -52,11 +55,13 @@ def random_layout(seed, ranks):
             # Uneven strips mean one thing to FSDP2, and another to distribute_tensor().
             is_even = whole.shape[dim] % (2 * mesh.size()) == 0
             is_first = not any(isinstance(one, _StridedShard) for one in placements)
-            if kind < 0.3 and is_even and is_first:
+            if kind < 0.3 and is_even and is_first and CUTS_STRIPS:
                 placements.append(_StridedShard(dim, split_factor=2))
             else:
                 placements.append(Shard(dim) if kind < 0.7 else Replicate())
-        return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+        return distribute_tensor(
+            whole, mesh, placements, **({"src_data_rank": None} if CUTS_STRIPS else {})
+        )
 
     return distribute
 

@@ -12,6 +12,7 @@ from accelerate.utils import set_seed
 from safetensors.torch import load_file
 from torch.utils import data
 
+from ages import since
 from architectures import tiny_mixtral
 from frameworks import Script, language_loss
 from ranks import manifest_of, report, run
@@ -19,6 +20,8 @@ from training import assert_near, seeded
 
 FIXTURES = {n: Path(__file__).parents[2] / f"fixtures/format-{n}-accelerate" for n in (1, 2)}
 SAVED_AT = 3
+
+pytestmark = since("transformers", "5", "Mixtral with joined experts, which the fixtures hold")
 
 
 def with_lora():

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardkeep
+from ages import find
 from ranks import README, manifest_of, run
 from training import STRATEGIES, Box, Job, Net, assert_near, assert_same, stitch, twin, under
 
@@ -60,14 +61,16 @@ def test_safetensors_and_pytorchs_reader_open_the_files(strategy):
                     elements[key] += piece.numel()
     assert dict(elements) == {name: tensor.numel() for name, tensor in truth.items()}
 
-    loaded = {name: torch.full_like(tensor, 7) for name, tensor in truth.items()}
-    dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader("saved"))
-    assert_same(loaded, truth)
+    if reader := find("torch.distributed.checkpoint:HuggingFaceStorageReader"):
+        loaded = {name: torch.full_like(tensor, 7) for name, tensor in truth.items()}
+        dcp.load(loaded, storage_reader=reader("saved"))
+        assert_same(loaded, truth)
 
 
 DTYPES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
 complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
 float4_e2m1fn_x2""".split()  # noqa: SIM905
+DTYPES = [name for name in DTYPES if find(f"torch:{name}")]
 
 
 def random_bits(dtype, seed):

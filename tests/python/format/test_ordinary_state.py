@@ -24,6 +24,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.torch_version import TorchVersion
 
 import shardkeep
 from ranks import error_of, run
@@ -79,7 +80,7 @@ def comparable_values():
             "é\udcfe": torch.ones(1),
         },
         "numbers": [decimal.Decimal("0.10"), fractions.Fraction(1, 3), range(2, 9, 3)],
-        "labels": [uuid.UUID(int=7), torch.__version__],
+        "labels": [uuid.UUID(int=7), TorchVersion("2.16.0+cu132")],
         "times": [datetime.date(2026, 1, 2), datetime.datetime(2026, 1, 2, 3, 4, 5, 6)],
         "others": [datetime.timedelta(-1, 2, 3), bytearray(b"\0\xff"), np.str_("é")],
         "records": [Point(1, (2,)), Phase.WARM | Phase.DECAY, Best(0.5, Point(3, 4))],

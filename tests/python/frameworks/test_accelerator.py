@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import shardkeep
+from ages import is_older
 from engines import with_lora
 from frameworks import TYPES, Script, make_accelerator, numbered, twin
 from ranks import error_of, logged, names_in, run
@@ -32,9 +33,10 @@ def test_every_method_keeps_upstreams_signature():
     shared = [name for name in vars(Accelerator) if name[0] != "_" and name != "keeper"]
     assert len(shared) > 10
     for name in ("__init__", *shared):
-        assert parameters(getattr(Accelerator, name)) == parameters(
-            getattr(accelerate.Accelerator, name)
-        )
+        ours, stock = (parameters(getattr(k, name)) for k in (Accelerator, accelerate.Accelerator))
+        if is_older("accelerate", "1.8"):
+            ours = [one for one in ours if one[0] != "load_kwargs"]
+        assert ours == stock
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from accelerate.utils import DummyOptim, DummyScheduler
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import shardkeep
+from ages import since
 from engines import Wide
 from frameworks import TYPES, Script, adam, make_accelerator, twin
 from loops import Loop, after
@@ -137,7 +138,18 @@ def test_an_optimizer_and_a_scheduler_from_deepspeeds_configuration_resume():
     assert run(2, unbroken) == run(2, resumed)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "deepspeed 2", "deepspeed 3"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ddp",
+        pytest.param(
+            "fsdp2",
+            marks=since("accelerate", "1.10", "load of FSDP2's optimizer state before a step"),
+        ),
+        "deepspeed 2",
+        "deepspeed 3",
+    ],
+)
 def test_a_running_project_switches_from_the_stock_class(kind):
     def project():
         return accelerate.utils.ProjectConfiguration("run", automatic_checkpoint_naming=True)

@@ -10,6 +10,7 @@ from accelerate.utils import DataLoaderConfiguration
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from ages import marking, since
 from frameworks import Script, make_accelerator
 from loops import SAMPLES, Loop, Noisy, after, shuffled, streamed
 from ranks import logged, run
@@ -72,7 +73,16 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+IN_WORKERS = (
+    "stateful workers",
+    "torchdata's workers",
+    "stateful, seedable",
+    "stateful, persistent",
+)
+NEEDS_WORKERS = since("accelerate", "1.16", "stateful loader with workers on several ranks")
+
+
+@pytest.mark.parametrize("loader", marking(LOADERS, NEEDS_WORKERS, *IN_WORKERS))
 @pytest.mark.parametrize("skips", ["never", "by its own count"])
 def test_each_loader_resumes_wherever_it_was_whether_or_not_the_script_skips(loader, skips):
     # The first step, one in the middle, an epoch's last, and one in the second epoch.
@@ -117,6 +127,7 @@ def test_a_loader_in_one_process_resumes_too(loader):
     ]
 
 
+@since("datasets", "3.6", "state that is true within a shard")
 def test_a_stream_with_a_state_is_not_read_again_and_one_that_is_over_gives_nothing():
     def resumed(rank):
         loop, read = Loop("local", 1, **LOADERS["stateful stream"]), []

@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import DataLoaderConfiguration
 from torch.utils import data
 
+from ages import is_older
 from loops import SAMPLES, Loop, Noisy, after, shuffled
 from ranks import logged, run
 
@@ -90,6 +91,8 @@ LOADERS = {
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("loader", LOADERS)
 def test_they_go_on_with_the_same_draws_in_any_pass(loader, ranks):
+    if "stateful" in loader and ranks > 1 and is_older("accelerate", "1.16"):
+        pytest.skip("this Accelerate has no stateful loader with workers on several ranks")
     kind, epoch = ("local", 10) if ranks == 1 else ("ddp", 5)
     steps, end = [1, epoch - 3, epoch - 1, epoch, epoch + 1, 2 * epoch - 1], 2 * epoch + 2
 

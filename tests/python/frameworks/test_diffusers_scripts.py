@@ -15,6 +15,7 @@ import transformers
 import shardkeep
 from engines import with_lora
 from frameworks import UNET_UNITS, Script, adam, make_accelerator, own_share, tiny_unet
+from layouts import whole
 from ranks import Signal, cli, error_of, names_in, run
 from shardkeep.diffusers import EMAModel
 from trainers import make_trainer
@@ -212,7 +213,7 @@ def test_a_list_of_parameters_from_before_prepare_is_clipped_under_fsdp2(models)
             trained = [layer[0].weight for layer in layers]
             *layers, _ = accelerator.prepare(*layers, torch.optim.SGD(trained, 1.0))
             accelerator.backward(torch.nn.Sequential(*layers)(torch.ones(1, 4)).sum())
-            return [float(accelerator.clip_grad_norm_(trained, 0.01)) for _ in range(2)]
+            return [float(whole(accelerator.clip_grad_norm_(trained, 0.01))) for _ in range(2)]
 
         return run(2, rank_main)[0]
 

@@ -6,12 +6,22 @@ import accelerate
 import pytest
 import torch
 import transformers
-from accelerate.utils import DeepSpeedSequenceParallelConfig, FullyShardedDataParallelPlugin
-from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+from accelerate.utils import FullyShardedDataParallelPlugin
 
 import shardkeep
+from ages import needs
 from frameworks import make_accelerator, pretend_to_have_gpus
-from layouts import llama, qwen_moe, ranks_for, sharded_at_load, sizes_in, tokens, whole
+from layouts import (
+    cut_tensors,
+    llama,
+    needs_sharding_at_load,
+    qwen_moe,
+    ranks_for,
+    sharded_at_load,
+    sizes_in,
+    tokens,
+    whole,
+)
 from ranks import logged, run
 from shardkeep.accelerate import Accelerator
 from shardkeep.transformers import Trainer
@@ -74,6 +84,7 @@ def train(layout, make=Trainer, resumed=None, **options):
         slow(qwen_moe, "dp2 fsdp2 ep2"),
     ],
 )
+@needs_sharding_at_load
 def test_trainer_resumes_the_optimizer_of_a_model_that_was_sharded_as_it_loaded(make, layout):
     seeded(make).save_pretrained("base")
     stock = train(layout, transformers.Trainer, save_strategy="no")
@@ -86,6 +97,7 @@ def test_trainer_resumes_the_optimizer_of_a_model_that_was_sharded_as_it_loaded(
     assert_near(train("", resumed="run/checkpoint-1", output_dir="alone"), stock)
 
 
+@needs_sharding_at_load
 def test_a_rank_saves_alone_while_the_others_have_their_experts_swapped_for_shards():
     seeded(qwen_moe).save_pretrained("base")
 
@@ -101,6 +113,7 @@ def test_a_rank_saves_alone_while_the_others_have_their_experts_swapped_for_shar
     assert_same(under("model", shardkeep.read("checkpoints")), seeded(qwen_moe).state_dict())
 
 
+@needs_sharding_at_load
 def test_a_pipeline_of_transformers_own_is_gathered_and_exported_whole():
     tied = seeded(lambda: llama(tie_word_embeddings=True))
     tied.save_pretrained("base")
@@ -132,6 +145,7 @@ def test_a_pipeline_of_transformers_own_is_gathered_and_exported_whole():
     ],
     ids=str,
 )
+@needs("accelerate:ParallelismConfig")
 def test_accelerator_saves_from_one_rank_and_resumes_under_a_parallelism_config(sizes):
     seeded(llama).save_pretrained("base")
     config = accelerate.ParallelismConfig(**sizes)
@@ -148,9 +162,7 @@ def test_accelerator_saves_from_one_rank_and_resumes_under_a_parallelism_config(
             accelerator = make(parallelism_config=config, fsdp_plugin=plugin)
             model = transformers.AutoModelForCausalLM.from_pretrained("base")
             if "tp_size" in sizes:
-                mesh = accelerator.torch_device_mesh["tp"]
-                plan = {key: style for key, style in model.tp_plan.items() if "layers" in key}
-                apply_tensor_parallelism(model, mesh, model._expand_parallel_plan(plan))
+                cut_tensors(model, accelerator.torch_device_mesh["tp"], "layers")
                 model._tp_size = 2
             optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
             model, optimizer = accelerator.prepare(model, optimizer)
@@ -173,6 +185,7 @@ def test_accelerator_saves_from_one_rank_and_resumes_under_a_parallelism_config(
 
 
 @pytest.mark.variant
+@needs("accelerate:ParallelismConfig")
 def test_trainer_resumes_under_a_parallelism_config():
     def train(make, source=None, **options):
         def rank_main(rank):
@@ -190,7 +203,7 @@ def test_trainer_resumes_under_a_parallelism_config():
 
 
 def sequence_parallel(replicas=1):
-    handler = DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
+    handler = accelerate.utils.DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
     return accelerate.ParallelismConfig(dp_replicate_size=replicas, sp_size=2, sp_handler=handler)
 
 
@@ -202,6 +215,7 @@ def rows_with_positions(count):
     ("kind", "replicas", "accumulation"),
     [("deepspeed 3", 1, 1), slow("deepspeed 2", 2, 1), slow("deepspeed 1", 1, 3)],
 )
+@needs("accelerate.utils:DeepSpeedSequenceParallelConfig")
 def test_trainer_resumes_under_sequence_parallelism(kind, replicas, accumulation):
     def train(make, source=None, **options):
         def rank_main(rank):
@@ -229,6 +243,7 @@ def test_trainer_resumes_under_sequence_parallelism(kind, replicas, accumulation
 
 
 @pytest.mark.variant
+@needs("accelerate.utils:DeepSpeedSequenceParallelConfig")
 def test_accelerator_resumes_within_a_batch_under_sequence_parallelism():
     def script(first):
         def rank_main(rank):

@@ -16,6 +16,7 @@ import trl
 from safetensors.torch import load_file
 
 import shardkeep
+from ages import is_older
 from frameworks import TYPES, assert_runs_as, tiny_gpt, tiny_tokenizer
 from native import output_of
 from ranks import DEADLINE, cli, launch, logged, names_in, run
@@ -190,7 +191,8 @@ def test_trainers_follow_each_other_in_one_process():
 
 
 def test_save_only_model_leaves_out_the_rest_and_resumes_from_the_weights():
-    run(2, lambda rank: make_trainer("fsdp2", save_only_model=True, max_steps=1).train())
+    kind = "fsdp1 full_shard" if is_older("accelerate", "1.10") else "fsdp2"  # which refuses that
+    run(2, lambda rank: make_trainer(kind, save_only_model=True, max_steps=1).train())
     assert {name.split("/")[0] for name in shardkeep.read("run/checkpoint-1")} == {"model"}
     run(2, lambda rank: make_trainer("ddp", seed=1, max_steps=2, learning_rate=0.0).train(True))
     assert_same(weights_in("run/checkpoint-2"), weights_in("run/checkpoint-1"))
@@ -268,6 +270,7 @@ def test_patch_reaches_trls_trainer():
         def rank_main(rank):
             shardkeep.patch() if kind != "local" else None
             args = arguments(kind, trl.SFTConfig, output_dir=folder, bf16=False)
+            args.average_tokens_across_devices = True  # as a newer Trainer does by itself
             texts = [{"text": " ".join(map(str, row.tolist()))} for row in TOKENS]
             options = {
                 "train_dataset": datasets.Dataset.from_list(texts),

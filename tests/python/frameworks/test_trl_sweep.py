@@ -7,6 +7,7 @@ import transformers
 import trl
 
 import shardkeep
+from ages import in_dtype, is_older
 from architectures import tiny_llama
 from frameworks import assert_runs_as, tiny_tokenizer
 from ranks import logged, run
@@ -49,7 +50,10 @@ def train(method, kind, folder, source=None):
     options |= SAMPLING if method in ("GRPO", "RLOO") else {}
     options |= {"save_strategy": "no"} if folder == "stock" else {"save_steps": 2}
     args = arguments(kind, getattr(trl, f"{method}Config"), output_dir=folder, **options)
-    args.model_init_kwargs = {"dtype": torch.float32}
+    args.model_init_kwargs = in_dtype(torch.float32)
+    further = {"reward_funcs": reward} if method in ("GRPO", "RLOO") else {}
+    if method == "DPO" and is_older("trl", "1"):
+        further["ref_model"] = transformers.AutoModelForCausalLM.from_pretrained("base")
     trainer = getattr(trl, f"{method}Trainer")(
         model="base",
         args=args,
@@ -57,7 +61,7 @@ def train(method, kind, folder, source=None):
             [row_for(method, *one) for one in enumerate(TEXTS)]
         ),
         processing_class=tiny_tokenizer(),
-        **{"reward_funcs": reward} if method in ("GRPO", "RLOO") else {},
+        **further,
     )
     sampler = SamplesOnRankZero(trainer)
     if folder != "stock":

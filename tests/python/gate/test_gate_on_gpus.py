@@ -77,7 +77,11 @@ def test_training_does_not_wait_for_a_thread_that_uses_its_groups_other_backend(
 
     def script(rank):
         world = dist.group.WORLD
-        spare = dist.ProcessGroupGloo(dist.PrefixStore("spare", world.get_group_store()), rank, 2)
+        spare = dist.ProcessGroupGloo(
+            dist.PrefixStore("spare", dist.distributed_c10d._get_process_group_store(world)),
+            rank,
+            2,
+        )
         world._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.CUSTOM, spare)
         job, works = Job("ddp"), []
         with job.keeper():

@@ -14,10 +14,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.distributed import fsdp
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import ConversionOps, WeightConverter
 
 import shardkeep
+from ages import needs, since
 from frameworks import Script, assert_runs_as, tiny_gpt
 from importing import Awkward, cut, import_, refusal, values_in
 from layouts import llama
@@ -114,7 +113,12 @@ def assert_went_on(**options):
         ("ddp", "fsdp1 full_shard", 3),
         ("fsdp1 full_shard", "fsdp2", 3),
         ("fsdp1 full_shard sharded", "local", 1),
-        ("fsdp2", "deepspeed 2", 1),
+        pytest.param(
+            "fsdp2",
+            "deepspeed 2",
+            1,
+            marks=since("accelerate", "1.10", "full state dict under FSDP2"),
+        ),
         ("fsdp2 sharded", "ddp", 3),
         ("deepspeed 3", "local", 1),
     ],
@@ -261,6 +265,7 @@ def with_joined_experts():
 
 
 @pytest.mark.parametrize("make", [with_renamed_head, with_joined_experts])
+@since("transformers", "5", "conversion on saving")
 def test_weights_that_transformers_converts_on_saving_are_converted_back(make):
     original, model = seeded(make).bfloat16(), seeded(make, 1).bfloat16()
     original.save_pretrained("hf")
@@ -274,7 +279,11 @@ def test_weights_that_transformers_converts_on_saving_are_converted_back(make):
     assert_same(weights_in("back"), original.state_dict())
 
 
+@needs("transformers.core_model_loading:WeightConverter")
 def test_a_conversion_that_computes_values_holds_no_model_in_memory():
+    from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+    from transformers.core_model_loading import ConversionOps, WeightConverter
+
     class Double(ConversionOps):
         def convert(self, input_dict, source_patterns, target_patterns, **_):
             held.append(anonymous_bytes())
@@ -310,7 +319,14 @@ def test_a_conversion_that_computes_values_holds_no_model_in_memory():
         ("fsdp2 sharded", 2, "local", 1, tiny_gpt),
         ("deepspeed 2", 2, "local", 1, tiny_gpt),
         ("local", 1, "fsdp2", 2, lora_gpt),
-        ("deepspeed 3", 2, "local", 1, lora_gpt),
+        pytest.param(
+            "deepspeed 3",
+            2,
+            "local",
+            1,
+            lora_gpt,
+            marks=since("deepspeed", "0.20", "stage 3 for modules_to_save"),
+        ),
         ("local", 1, "fsdp2", 2, with_joined_experts),
     ],
 )

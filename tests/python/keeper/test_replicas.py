@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardkeep
+from ages import since
 from engines import Job as EngineJob
 from engines import Wide
 from ranks import error_of, logged, names_in, run
@@ -50,6 +51,7 @@ def test_weights_that_differ_are_refused_on_all_ranks_before_the_first_step(kind
         assert step == 0
 
 
+@since("torch", "2.7", "ignored_params for fully_shard()")
 def test_the_one_weight_that_fsdp_ignores_and_nobody_averages_is_named_despite_a_warm_up():
     def script(rank):
         model = seeded()

@@ -13,12 +13,19 @@ from pathlib import Path
 
 import pytest
 
+from ages import SHIMS
 from native import ROOT, attempt, output_of
 
 pytestmark = pytest.mark.timeout(900)
 
 TOOLS = Path(sys.executable).parent
-OLDEST_TORCH = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+# With no hooks on process groups, the gate sees collectives in another way.
+OF_TORCH = ["gate/test_gate.py", "gate/test_gate_cycles.py", "compat/test_private_names.py"]
+FAULTS_A_TO_E = [
+    "frameworks/test_founding_faults.py",
+    "frameworks/test_trainer.py::test_e_every_save_is_whole",
+]
+RESUMES = ["frameworks/test_trainer_epochs.py"]
 # What every Linux has, by the manylinux policy.
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|z|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
 
@@ -82,8 +89,22 @@ def test_pip_installs_from_source(checkout, environment, source):
     assert run_main_job(environment).is_relative_to(environment)
 
 
-def test_the_wheel_is_self_contained_and_serves_the_oldest_torch(
-    checkout, environment, monkeypatch
+@pytest.mark.parametrize(
+    ("packages", "tests", "choice"),
+    [
+        pytest.param(
+            ["--requirements", ROOT / "tests/versions/oldest.txt"],
+            OF_TORCH + FAULTS_A_TO_E + RESUMES,
+            "",
+            id="oldest",
+        ),
+        pytest.param(
+            ["torch==2.11.*"], OF_TORCH, "not of_frameworks", id="2.11", marks=pytest.mark.variant
+        ),
+    ],
+)
+def test_the_wheel_is_self_contained_and_serves_older_packages(
+    packages, tests, choice, checkout, environment, monkeypatch
 ):
     monkeypatch.setenv("PATH", f"{TOOLS}:{os.environ['PATH']}")
     for variable in ("CMAKE_PREFIX_PATH", "AWS_PREFIX"):
@@ -97,11 +118,10 @@ def test_the_wheel_is_self_contained_and_serves_the_oldest_torch(
     assert names >= {"py.typed", "LICENSE", "NOTICE", "SOURCES", "libzmq5.copyright", "LGPL-3"}
     assert names >= {"s3.so", "aws-c-s3.LICENSE", "libssl3.copyright"}
 
-    add(environment, f"torch=={OLDEST_TORCH}.*", wheel.resolve(), "pytest", "pytest-timeout")
-    # That torch has no hooks on process groups, so the gate sees collectives in another way.
-    gates = (f"checkout/tests/python/gate/test_{name}.py" for name in ("gate", "gate_cycles"))
-    names = "checkout/tests/python/compat/test_private_names.py", "-k", "not of_frameworks"
-    slowly(environment / "bin/python", "-m", "pytest", *gates, *names)
+    add(environment, *packages, wheel.resolve(), "pytest", "pytest-timeout")
+    paths = (f"checkout/tests/python/{name}" for name in tests)
+    slowly(environment / "bin/python", "-m", "pytest", *paths, "-k", choice)
+    monkeypatch.setenv("PYTHONPATH", str(SHIMS))
     tree = run_main_job(environment)
     for binary in (tree / "bin/shardkeep", *tree.rglob("*.so")):
         for name, place in re.findall(r"(\S+) => (\S+)", output_of("ldd", binary)):

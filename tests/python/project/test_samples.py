@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as stock
 import transformers
 
 import shardkeep
+from ages import since
 from frameworks import pretend_to_have_gpus, tiny_gpt, tiny_tokenizer
 from layouts import llama
 from manual import shell
@@ -129,10 +130,9 @@ def test_the_fine_tune_changes_engine_midway_and_learns_its_text(lora):
         )
     else:
         assert_same(under("model", saved), tuned.state_dict())
-        assert (
-            python(SAMPLES / "generate.py", "finetuned/model", "3 1", "--tokens", "4")
-            == "3 1 4 15 9 2\n"
-        )
+        printed = python(SAMPLES / "generate.py", "finetuned/model", "3 1", "--tokens", "4")
+        # An older DeepSpeed greets on standard output.
+        assert [one for one in printed.splitlines() if "[INFO]" not in one] == ["3 1 4 15 9 2"]
 
 
 @pytest.mark.hub
@@ -179,6 +179,7 @@ def train_on_a_mesh(ranks, *options):
     run(ranks, rank_main, deadline=120)
 
 
+@since("transformers", "4.56", "dtype argument, which the sample uses")
 def test_the_parallel_sample_goes_on_in_another_layout_as_one_process_does():
     model = seeded(lambda: llama(vocab_size=128, tie_word_embeddings=True))
     model.save_pretrained("base")

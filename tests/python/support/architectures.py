@@ -59,7 +59,7 @@ TRANSFORMERS = sorted(
 def _shrink(config):
     layers = vars(config).get("num_hidden_layers")
     for key, value in vars(config).items():
-        if isinstance(value, transformers.PreTrainedConfig):
+        if isinstance(value, transformers.PretrainedConfig):
             _shrink(value)
         elif type(value) is int and key in _SIZES:
             vars(config)[key] = _SIZES[key]

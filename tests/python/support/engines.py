@@ -8,7 +8,6 @@ import logging
 import os
 
 import deepspeed
-import deepspeed.runtime.zero.muon.muon_optimizer  # or every rank would, for seconds
 import peft
 import torch
 import torch.distributed as dist
@@ -19,12 +18,15 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardkeep
 import training
+from ages import find, is_older
 from training import Net, seeded
 
+find("deepspeed.runtime.zero.muon.muon_optimizer:")  # or every rank would import it, for seconds
 # Its shared-memory collectives would have to be compiled first.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -53,6 +55,7 @@ def as_torchrun_would():
     # With no GPU, offload cannot pin memory or wait for a stream, and DeepSpeed refuses fp16.
     torch.cpu.Stream.synchronize = lambda stream: None
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.get_accelerator().supported_dtypes = lambda: [torch.float, torch.bfloat16, torch.half]
     torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor.clone()
 
 
@@ -106,6 +109,8 @@ def _fsdp2(model, words):
     if "tp" in words:
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         plan = {"first": ColwiseParallel(), "second": RowwiseParallel()}
+        if is_older("torch", "2.8"):  # whose FSDP2 cuts rows again only if they divide evenly
+            plan = {"second": RowwiseParallel(input_layouts=Replicate())}
         parallelize_module(model, mesh["tp"], plan)
         return training.wrap(model, "full_shard", mesh["dp"])
     if "hsdp" in words:

@@ -1,5 +1,6 @@
 """Accelerate and Trainer on every distributed type, on the CPU."""
 
+import contextlib
 import functools
 import os
 import shutil
@@ -18,6 +19,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
+from ages import is_older
 from engines import Wide, as_torchrun_would, deepspeed_config
 from shardkeep.accelerate import Accelerator
 from training import seeded
@@ -30,6 +32,12 @@ BATCH = 24  # divides among 1, 2, 3 and 8 ranks
 _ = transformers.GPT2LMHeadModel, diffusers.StableDiffusionPipeline, diffusers.AutoencoderKL
 transformers.logging.disable_progress_bar()
 diffusers.logging.disable_progress_bar()
+
+if is_older("accelerate", "1.7"):
+    nn.Module._no_split_modules = None  # it wraps by class under FSDP2 only a model that has this
+if is_older("accelerate", "1.10"):
+    # Its accumulate() calls that under ZeRO 2 and 3 too, where DeepSpeed refuses it.
+    DeepSpeedEngine.no_sync = lambda _: contextlib.nullcontext()
 
 
 def pretend_to_have_gpus(kind):
@@ -222,7 +230,10 @@ def tiny_tokenizer():
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="0", pad_token="0"
+        tokenizer_object=tokenizer,
+        eos_token="0",
+        pad_token="0",
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 

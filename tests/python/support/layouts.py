@@ -9,10 +9,9 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from transformers.distributed import DistributedConfig
-from transformers.distributed.pipeline_parallel import PipelineIdentityLayer
-from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from ages import averaged, find, is_older, needs
 from engines import as_torchrun_would
 from training import seeded
 
@@ -26,6 +25,9 @@ SIZES = {
     "use_cache": False,
 }
 MICROBATCHES = 4
+
+_APPLY_PLAN = "transformers.distributed.tensor_parallel:apply_tensor_parallelism"
+apply_plan, needs_sharding_at_load = find(_APPLY_PLAN), needs(_APPLY_PLAN)
 
 # Imported before the forks.
 _ = transformers.LlamaForCausalLM, transformers.Qwen3MoeForCausalLM, transformers.AutoModel
@@ -56,7 +58,7 @@ def sharded_at_load(folder, layout, **options):
     as_torchrun_would()
     names = {"dp": "dp_replicate_size"}
     sizes = {names.get(name, f"{name}_size"): size for name, size in sizes_in(layout).items()}
-    config = DistributedConfig(**sizes | options)
+    config = transformers.distributed.DistributedConfig(**sizes | options)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
 
 
@@ -73,18 +75,41 @@ def _forward_of_stage(model, inputs):
     return model.lm_head(model.model(**given).last_hidden_state)
 
 
+class Passing(torch.nn.Identity):
+    def forward(self, hidden, *_, **__):
+        return hidden
+
+
+class PassingLayer(Passing):
+    def forward(self, hidden, *_, **__):
+        return (hidden,) if is_older("transformers", "4.54") else hidden
+
+
 def cut_to_stage(model, index, count):
     """As scripts do it by hand: the other stages' modules become identities."""
     layers = model.model.layers
     for number in range(len(layers)):
         if number * count // len(layers) != index:
-            layers[number] = PipelineIdentityLayer()
+            layers[number] = PassingLayer()
     if index > 0:
-        model.model.embed_tokens = PipelineIdentityLayer()
+        model.model.embed_tokens = Passing()
     if index < count - 1:
-        model.model.norm, model.lm_head = PipelineIdentityLayer(), PipelineIdentityLayer()
+        model.model.norm, model.lm_head = Passing(), Passing()
     model.forward = types.MethodType(_forward_of_stage, model)
     return model
+
+
+def cut_tensors(model, mesh, part):
+    """Those with `part` in their names. With an older transformers, the MLPs', by torch's means."""
+    if apply_plan:
+        plan = {key: style for key, style in model.tp_plan.items() if part in key}
+        return apply_plan(model, mesh, model._expand_parallel_plan(plan))
+    styles = dict.fromkeys(("gate_proj", "up_proj"), ColwiseParallel()) | {
+        "down_proj": RowwiseParallel()
+    }
+    for module in model.modules():
+        if hasattr(module, "down_proj"):
+            parallelize_module(module, mesh, styles)
 
 
 class Parallel:
@@ -93,26 +118,29 @@ class Parallel:
     def __init__(self, make, layout, folder):
         """`folder` has a model of that kind, with other weights."""
         sizes, self.schedule = sizes_in(layout), None
-        if "pp" in sizes:
-            self._make_pipeline(seeded(make, 1), sizes)
+        if "pp" in sizes or (sizes and not apply_plan):
+            self._shard_by_hand(seeded(make, 1), sizes)
         else:
             self.model = sharded_at_load(folder, layout) if sizes else seeded(make, 1)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01, eps=1e-3, foreach=False)
 
-    def _make_pipeline(self, model, sizes):
+    def _shard_by_hand(self, model, sizes):
         names = "pp", "fsdp", "tp"
         mesh = init_device_mesh("cpu", [sizes.get(one, 1) for one in names], mesh_dim_names=names)
-        index, count = mesh["pp"].get_local_rank(), sizes["pp"]
-        self.model = cut_to_stage(model, index, count)
+        index, count = mesh["pp"].get_local_rank(), sizes.get("pp", 1)
+        self.model = cut_to_stage(model, index, count) if count > 1 else model
         if "tp" in sizes:
             # transformers sums the gradients of a head's norm again for each microbatch.
             cut = "mlp" if hasattr(model.config, "num_experts") else "layers"
-            plan = {key: style for key, style in model.tp_plan.items() if cut in key}
-            apply_tensor_parallelism(model, mesh["tp"], model._expand_parallel_plan(plan))
+            cut_tensors(model, mesh["tp"], cut)
         if "fsdp" in sizes:
             fully_shard(model, mesh=mesh["fsdp"])
+        if count == 1:
+            return
         stage = pipelining.PipelineStage(model, index, count, "cpu", group=mesh["pp"].get_group())
-        self.schedule = pipelining.Schedule1F1B(stage, MICROBATCHES, loss_of)
+        self.schedule = pipelining.Schedule1F1B(
+            stage, MICROBATCHES, averaged(loss_of, MICROBATCHES)
+        )
         self.is_first, self.is_last = stage.is_first, stage.is_last
 
     def step(self, number):

@@ -6,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch.distributed as dist
 
 from ranks import BUILD, DEADLINE
 
@@ -16,8 +15,7 @@ HEADERS = ROOT / "sdk/include"
 TEMPLATE = ROOT / "sdk/template/minimal.c"
 
 needs_stand_in = pytest.mark.skipif(
-    not shutil.which("nvcc") or not hasattr(dist.ProcessGroup, "register_pre_hook"),
-    reason="the stand-in GPU needs the CUDA toolkit, and torch's hooks on collectives",
+    not shutil.which("nvcc"), reason="the stand-in GPU needs the CUDA toolkit"
 )
 
 

@@ -24,6 +24,7 @@ import tempfile
 import threading
 import types
 import uuid
+import weakref
 from ctypes import c_bool, c_double, c_uint64, c_void_p
 from pathlib import Path
 
@@ -32,6 +33,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardkeep._compat import c10d
 from shardkeep._compat.patching import wrap
 from shardkeep._core import offer
 from shardkeep._ffi import devices
@@ -91,6 +93,9 @@ def switch_on(hazard="worst", one_queue=False, queue_length=1024, pinnable_mib=N
     devices.is_capturing = lambda: getattr(_thread, "is_capturing", False)
     wrap(offer.Stored, "allocate", _allocate)
     register_optimizer_step_pre_hook(torch.compiler.disable(_declare_steps_of))
+    if not c10d.HAS_HOOKS:
+        _simulate_behind_the_gates_kernels()
+        return
     wrap(dist.distributed_c10d, "_register_process_group", _register_group)
     for group in dist.distributed_c10d._world.pg_names:
         _simulate_collectives_of(group)
@@ -221,20 +226,46 @@ def _register_group(original, name, group):
 
 def _simulate_collectives_of(group):
     # The hook must not refer to its group, which would then never be destroyed.
-    members, member = c_uint64(group.size()), c_uint64(group.rank())
-    counters = functools.cache(
-        functools.partial(_share_counters, group.get_group_store(), group.size())
-    )
+    queue = _queuer_for(group, group.get_group_store())
 
     @torch.compiler.disable
-    def queue(arguments):
-        if arguments.name.name in _NO_COLLECTIVES:
-            return
+    def hook(arguments):
+        if arguments.name.name not in _NO_COLLECTIVES:
+            queue()
+
+    group.register_pre_hook(_HOOK_ID, hook)
+
+
+def _simulate_behind_the_gates_kernels():
+    """For a torch with no hooks on groups. Each of those kernels ends in a redispatch."""
+    queuers = weakref.WeakKeyDictionary()
+
+    def redispatch(original, keys, *args, **kwargs):
+        if not keys.has(torch._C.DispatchKey.Meta):
+            boxed = next(one for one in args if isinstance(one, torch.ScriptObject))
+            if (group := dist.ProcessGroup.unbox(boxed)) not in queuers:
+                store = dist.distributed_c10d._get_process_group_store(group)
+                queuers[group] = _queuer_for(group, store)
+            queuers[group]()
+        return original(keys, *args, **kwargs)
+
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith("c10d::") and c10d._is_collective(name := qualified[6:]):
+            wrap(getattr(torch.ops.c10d, name).default, "redispatch", redispatch)
+    c10d._install_kernels()  # also for a job with no keeper
+    c10d._install_kernels = lambda: None
+
+
+def _queuer_for(group, store):
+    members, member = c_uint64(group.size()), c_uint64(group.rank())
+    counters = functools.cache(functools.partial(_share_counters, store, group.size()))
+
+    def queue():
         _call("collective", counters(), members, member)
         if _hazard:
             run_into(_hazard)
 
-    group.register_pre_hook(_HOOK_ID, queue)
+    return queue
 
 
 def _share_counters(store, members):

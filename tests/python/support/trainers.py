@@ -6,6 +6,7 @@ import datasets
 import torch
 import transformers
 
+from ages import IS_NEWEST, is_older
 from engines import deepspeed_config
 from frameworks import pretend_to_have_gpus, tiny_gpt, tiny_tokenizer
 from shardkeep.transformers import Trainer
@@ -18,6 +19,12 @@ ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 datasets.disable_progress_bars()
 
+if not IS_NEWEST:
+    # On several ranks an older Trainer loads its own files to "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
+
 
 def untied_gpt(dropout=0.0):
     """FSDP1 cannot share a weight between the units that wrapping by size makes."""
@@ -29,14 +36,18 @@ def arguments(kind, make=transformers.TrainingArguments, **options):
     pretend_to_have_gpus(words[0])
     if words[0] in ("fsdp1", "fsdp2"):
         config = {"version": int(words[0][-1]), "sync_module_states": False}
-        config["state_dict_type"] = (
-            "SHARDED_STATE_DICT" if "sharded" in words else "FULL_STATE_DICT"
-        )
+        is_sharded = "sharded" in words or (words[0] == "fsdp2" and is_older("accelerate", "1.10"))
+        config["state_dict_type"] = "SHARDED_STATE_DICT" if is_sharded else "FULL_STATE_DICT"
         if words[0] == "fsdp1":
             os.environ["FSDP_SHARDING_STRATEGY"] = words[1].upper()
             config |= {"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 500}
             config |= {"reshard_after_forward": words[1], "use_orig_params": "flat" not in words}
         options |= {"fsdp": True, "fsdp_config": config}
+        if is_older("transformers", "5.3"):
+            options["fsdp"] = f"{words[1] if words[0] == 'fsdp1' else 'full_shard'} auto_wrap"
+            # As `accelerate launch` sets them, which is the only way there.
+            os.environ["FSDP_VERSION"] = str(config["version"])
+            os.environ["FSDP_STATE_DICT_TYPE"] = config["state_dict_type"]
     elif words[0] == "deepspeed":
         automatic = (
             "train_micro_batch_size_per_gpu",

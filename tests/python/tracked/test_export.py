@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import shardkeep
+from ages import in_dtype
 from exports import assert_same_folder, save
 from frameworks import (
     UNET_UNITS,
@@ -136,7 +137,7 @@ def test_a_dtype_rounds_as_torch_does(dtype):
 def test_the_config_follows_the_dtype():
     save(model=seeded(tiny_gpt))
     report("export", "saved", "out", "--dtype", "BF16")
-    assert_same_logits(load_language_model("out"), seeded(tiny_gpt).bfloat16())
+    assert_same_logits(load_language_model("out", **in_dtype("auto")), seeded(tiny_gpt).bfloat16())
 
 
 def test_keys_choose_tensors_and_among_two_models_one_must_be_named():

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardkeep
+from ages import is_older, since
 from architectures import tiny_llama, tiny_mixtral
 from exports import assert_same_folder, contents, save
 from frameworks import Script, language_loss, tiny_gpt, tiny_unet
@@ -125,6 +126,7 @@ def lora(model, targets, **options):
     return peft.get_peft_model(model, config)
 
 
+@since("diffusers", "0.34", "alpha in an adapter's file")
 def test_a_pipeline_loads_a_diffusers_adapter_with_its_alpha_from_one_file():
     unet = seeded(lambda: lora(tiny_unet(), ["to_q", "conv_in"]))
     save(model=unet)
@@ -166,7 +168,12 @@ def test_a_trainers_checkpoint_can_be_served_and_its_export_has_the_tokenizer():
     assert index["metadata"]["total_size"] == sum(one.nbytes for one in weights.values())
 
 
-def test_the_export_of_a_trainers_checkpoint_has_its_processor():
+def test_the_export_of_a_trainers_checkpoint_has_its_processor(monkeypatch):
+    if is_older("transformers", "5"):  # which insists on the class that this names
+        monkeypatch.setattr(
+            transformers.WhisperProcessor, "tokenizer_class", "PreTrainedTokenizerFast"
+        )
+
     def rank_main(rank):
         trainer = make_trainer("local", max_steps=1)
         sound = transformers.WhisperFeatureExtractor(feature_size=7)

@@ -3,6 +3,7 @@
 import huggingface_hub
 import pytest
 
+from ages import find
 from architectures import DIFFUSERS, PEFT_METHODS, TRANSFORMERS, tiny_adapted, tiny_transformer
 from exports import assert_same_folder, save
 from ranks import report
@@ -19,6 +20,7 @@ UNUSUAL = [
     "GPTNeoXForCausalLM",
     "WhisperForConditionalGeneration",
 ]
+UNUSUAL = [name for name in UNUSUAL if find(f"transformers:{name}")]
 
 
 @pytest.fixture(autouse=True)

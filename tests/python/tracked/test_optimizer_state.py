@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import shardkeep
+from ages import needs, since
 from ranks import error_of, run
 from training import (
     Job,
@@ -26,7 +27,7 @@ ELEMENTWISE = [
     "NAdam",
     "RAdam",
     "RMSprop",
-    "Rprop",
+    pytest.param("Rprop", marks=since("torch", "2.12", "step of Rprop under FSDP2")),
 ]
 
 
@@ -55,7 +56,16 @@ def make_special(name):
     return model, getattr(torch.optim, name)(model.parameters(), lr=0.1, **options)
 
 
-@pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "Muon", "SparseAdam", "SGD"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Adafactor",
+        "LBFGS",
+        pytest.param("Muon", marks=needs("torch.optim:Muon")),
+        "SparseAdam",
+        "SGD",
+    ],
+)
 def test_optimizers_with_factored_nested_or_sparse_state(name):
     def train(resume):
         torch.manual_seed(int(resume))

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import shardkeep
+from ages import find
 from ranks import run
 from training import as_bytes, local, wrap
 from variants import sampling
@@ -49,7 +50,7 @@ REFUSED = {"pytorch_optimizer.SafeFP16Optimizer": "track the one that it wraps"}
 def make_optimizer(kind, model):
     parameters, names = list(model.parameters()), list(inspect.signature(kind).parameters)
     matrices = [one for one in parameters if one.dim() == 2]
-    if kind.__name__ == "SpectralSphere" or kind is torch.optim.Muon:
+    if kind.__name__ == "SpectralSphere" or kind is find("torch.optim:Muon"):
         parameters = matrices
     elif "muon" in kind.__module__:
         vectors = [one for one in parameters if one.dim() == 1]

@@ -12,6 +12,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import shardkeep
+from ages import averaged, marking, since
 from ranks import error_of, launch, logged, manifest_of, run
 from training import assert_near, assert_same, resume_and_shrink, seeded, under
 
@@ -25,6 +26,7 @@ SCHEDULES = {
     "ScheduleInterleavedZeroBubble": 2,
     "ScheduleZBVZeroBubble": 2,
 }
+NEEDS_V = since("torch", "2.11", "V schedule on Gloo, where a rank cannot send to itself")
 
 
 class Tower(nn.Module):
@@ -87,7 +89,9 @@ class Pipeline:
             ]
             given = self.stages if len(indices) > 1 else self.stages[0]
             kind = getattr(pipelining, schedule)
-            self.schedule = kind(given, MICROBATCHES, nn.functional.cross_entropy)
+            self.schedule = kind(
+                given, MICROBATCHES, averaged(nn.functional.cross_entropy, MICROBATCHES)
+            )
         else:
             self.parts = [seeded(make, seed)]
         self.optimizers, self.schedulers = map(
@@ -142,7 +146,7 @@ def resume(schedule, checkpoint, last, **options):
     return script
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", marking(SCHEDULES, NEEDS_V, "ScheduleZBVZeroBubble"))
 def test_each_stage_in_turn_saves_alone_and_any_of_those_resumes_exactly(schedule):
     ranks = 4 // SCHEDULES[schedule]
 

@@ -17,10 +17,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 import shardkeep
-from layouts import Parallel, cut_to_stage, llama, qwen_moe, ranks_for, tokens, whole
+from ages import in_dtype
+from layouts import Parallel, cut_tensors, cut_to_stage, llama, qwen_moe, ranks_for, tokens, whole
 from ranks import error_of, logged, peak_growth, run
 from training import Net, assert_near, assert_same, seeded, under
 
@@ -43,7 +43,7 @@ def load(model, folder="hf"):
 def test_experts_that_are_stored_apart_are_joined_and_cast_in_each_ranks_shards(layout):
     seeded(qwen_moe).bfloat16().save_pretrained("hf", max_shard_size="10KB")
     seeded(qwen_moe, 2).save_pretrained("other")
-    expected = from_pretrained("hf", dtype=torch.float32).state_dict()
+    expected = from_pretrained("hf", **in_dtype(torch.float32)).state_dict()
 
     def script(rank):
         job = Parallel(qwen_moe, layout, "other")
@@ -220,9 +220,7 @@ def test_smollm2_gives_its_logits_from_shards(layout):
     def script(rank):
         model = on_meta(lambda: transformers.LlamaForCausalLM(config))
         if layout == "tp":
-            plan = {key: style for key, style in model.tp_plan.items() if "layers" in key}
-            mesh = dist.init_device_mesh("cpu", (3,))
-            apply_tensor_parallelism(model, mesh, model._expand_parallel_plan(plan))
+            cut_tensors(model, dist.init_device_mesh("cpu", (3,)), "layers")
             return whole(load(model, folder)(prompt).logits)
         given = [prompt]
         load(cut_to_stage(model, rank, 3), folder)
@@ -234,7 +232,7 @@ def test_smollm2_gives_its_logits_from_shards(layout):
         return output
 
     [expected] = run(
-        1, lambda _: from_pretrained(folder, dtype=torch.float32)(prompt).logits.detach()
+        1, lambda _: from_pretrained(folder, **in_dtype(torch.float32))(prompt).logits.detach()
     )
     torch.testing.assert_close(run(3, script, deadline=200)[2], expected, rtol=1e-3, atol=1e-3)
 

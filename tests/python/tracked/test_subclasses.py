@@ -1,6 +1,7 @@
 """Tensor subclasses that flatten to plain tensors, and other quantized weights."""
 
 import functools
+import importlib
 from pathlib import Path
 
 import bitsandbytes
@@ -14,9 +15,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torchao import quantization
 from torchao.prototype.quantized_training import int8_weight_only_quantized_training
-from torchao.quantization import to_nf4
 
 import shardkeep
+from ages import in_dtype, is_older
 from layouts import llama, tokens
 from ranks import error_of, manifest_of, report, run
 from shardkeep.transformers import Trainer
@@ -119,6 +120,7 @@ def test_weights_that_train_in_int8_resume_exactly_and_load_on_another_layout():
 
 
 def with_nf4(model):
+    to_nf4 = (torchao.dtypes if is_older("torchao", "0.17") else quantization).to_nf4
     for layer in (model[0], model[2]):
         layer.weight = nn.Parameter(to_nf4(layer.weight.detach(), 64, 16), requires_grad=False)
     return model
@@ -159,6 +161,9 @@ def test_a_plain_model_refuses_quantized_weights():
 
 
 def quantized_base():
+    if is_older("transformers", "4.56"):  # which takes bitsandbytes to need a GPU
+        checks = importlib.import_module("transformers.integrations.bitsandbytes")
+        checks._validate_bnb_multi_backend_availability = bool
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -166,7 +171,7 @@ def quantized_base():
         bnb_4bit_quant_storage=torch.float32,
     )
     load = transformers.AutoModelForCausalLM.from_pretrained
-    base = load("base", quantization_config=settings, device_map="cpu")
+    base = load("base", quantization_config=settings, device_map="cpu", **in_dtype(torch.float32))
     assert type(base.model.layers[0].mlp.up_proj.weight) is bitsandbytes.nn.Params4bit
     return base
 

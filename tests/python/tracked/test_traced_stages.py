@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed import pipelining
 
 import shardkeep
+from ages import averaged, since
 from layouts import llama, loss_of, tokens
 from ranks import error_of, run
 from training import assert_near, assert_same, seeded, under
@@ -27,7 +28,8 @@ class Quirky(nn.Module):
 
     def forward(self, x):
         x = self.layers[0](self.embed(x) * self.scale + self.shift) * torch.tensor([2.0])
-        return self.head(self.twice(self.twice(self.layers[1](x) + self.kept)))
+        # An older torch refuses a view as the last stage's output.
+        return self.head(self.twice(self.twice(self.layers[1](x) + self.kept))).clone()
 
 
 class Logits(nn.Module):
@@ -39,7 +41,15 @@ class Logits(nn.Module):
         return self.lm(x).logits
 
 
-@pytest.mark.parametrize(("make", "cut"), [(Quirky, "layers.1"), (Logits, "lm.model.layers.1")])
+@pytest.mark.parametrize(
+    ("make", "cut"),
+    [
+        (Quirky, "layers.1"),
+        pytest.param(
+            Logits, "lm.model.layers.1", marks=since("torch", "2.11", "way to split a Llama")
+        ),
+    ],
+)
 def test_they_go_round_through_one_process_and_are_whole_on_any_rank(make, cut):
     example = tokens(0)[:1]
 
@@ -48,7 +58,9 @@ def test_they_go_round_through_one_process_and_are_whole_on_any_rank(make, cut):
         stage = pipelining.pipeline(seeded(make, 1), (example,), split_spec=spec).build_stage(
             rank, torch.device("cpu")
         )
-        schedule = pipelining.ScheduleGPipe(stage, len(tokens(0)), loss_of)
+        schedule = pipelining.ScheduleGPipe(
+            stage, len(tokens(0)), averaged(loss_of, len(tokens(0)))
+        )
         optimizer = torch.optim.AdamW(stage.submod.parameters(), 0.01, eps=1e-3)
         with shardkeep.Keeper() as keeper:
             keeper.track(model=stage.submod, optimizer=optimizer)

@@ -18,6 +18,7 @@ from diffusers.training_utils import EMAModel as StockEMAModel
 from safetensors.torch import load_file
 
 import shardkeep
+from ages import since
 from engines import Wide, with_lora
 from frameworks import (
     SHARDED,
@@ -120,7 +121,17 @@ def test_a_forward_that_all_ranks_enter_with_gradients_trains_the_live_model(kin
     assert_near(run(2, rank_main)[0], twin(2).state_dict())
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp1 full_shard compile", "fsdp2"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ddp",
+        "fsdp1 full_shard compile",
+        pytest.param(
+            "fsdp2",
+            marks=since("accelerate", "1.10", "mixed precision under FSDP2 for a plain module"),
+        ),
+    ],
+)
 def test_unwrapping_leaves_the_live_model_compiled_and_in_mixed_precision(kind):
     def rank_main(rank):
         script = Script(kind, mixed_precision="bf16")
