@@ -252,7 +252,8 @@ def _simulate_behind_the_gates_kernels():
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith("c10d::") and c10d._is_collective(name := qualified[6:]):
             wrap(getattr(torch.ops.c10d, name).default, "redispatch", redispatch)
-    c10d._install_kernels()  # also for a job with no keeper
+    if not c10d._libraries:  # which a keeper from before the fork has installed
+        c10d._install_kernels()
     c10d._install_kernels = lambda: None
 
 
