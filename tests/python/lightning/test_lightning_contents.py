@@ -30,6 +30,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 import shardkeep
+from ages import is_older
 from lightnings import (
     Regression,
     Samples,
@@ -224,9 +225,15 @@ class WithBackbone(Regression):
     backbone = property(lambda self: self.net[2])
 
 
+def averaging(*args, **kwargs):
+    if is_older("torch", "2.11"):  # whose SWALR has that in its state
+        torch.serialization.add_safe_globals([torch.optim.swa_utils.SWALR._cosine_anneal])
+    return StochasticWeightAveraging(0.01, *args, **kwargs)
+
+
 CALLBACKS = {
     "average": WeightAveraging,
-    "swa": lambda: StochasticWeightAveraging(0.01, 1),
+    "swa": lambda: averaging(1),
     "unfreezing": lambda: BackboneFinetuning(1),
 }
 
@@ -262,7 +269,7 @@ class SavingWithinEpochs(lightning.Callback):
 @alone
 def test_stochastic_weight_averaging_goes_on_within_an_epoch():
     def train(path, *callbacks):
-        callbacks = [StochasticWeightAveraging(0.01, 2, annealing_epochs=3), *callbacks]
+        callbacks = [averaging(2, annealing_epochs=3), *callbacks]
         return fit("single", Normalized(), path, callbacks=callbacks, max_epochs=3)
 
     whole = train(None, SavingWithinEpochs())

@@ -139,7 +139,7 @@ def look_up(name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    return found
+    return found.__func__ if isinstance(found, staticmethod) else found
 
 
 def _holds_data(kind: type) -> bool:
