@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import shardkeep
+from ages import since
 from frameworks import TYPES, Script, tiny_gpt
 from ranks import cli, error_of, logged, manifest_of, names_in, run
 from sandbox import Hosts, sandboxed
@@ -157,6 +158,7 @@ def test_a_large_model_gets_numbered_files_and_replaces_a_single_one():
     assert_same(weights_in("saved"), weights_in("stock"))
 
 
+@since("transformers", "5", "reader for this model's config")
 def test_the_fixture_of_format_2_loads():
     """It is what `save_sharded(tiny_moe, -1)` has left on two ranks."""
     fixture = Path(__file__).parents[2] / "fixtures/format-2-joint"

@@ -109,8 +109,8 @@ PRIVATE_NAMES = {
             Trainer._save_optimizer_and_scheduler Trainer._save_rng_state Trainer._save_scaler""",
     },
     "Trainer's epochs": {
-        "transformers.trainer": """Trainer._get_dataloader Trainer._prepare_for_training
-            Trainer._run_epoch"""
+        "transformers.trainer": """Trainer._finalize_training Trainer._get_dataloader
+            Trainer._prepare_for_training Trainer._run_epoch"""
     },
     "Trainer's undivided loop": {
         "transformers.trainer": """Trainer._inner_training_loop Trainer._load_callback_state

@@ -20,6 +20,6 @@ def hand_on_epochs(find_position: Callable[[Any], Any]) -> None:
         if (skips or "skip_batches" in kwargs) and (position := find_position(loader)):
             loader.iteration = position.loader.iteration
 
-    for kind in loaders.PREPARED:
-        if "iteration" not in inspect.signature(kind.__init__).parameters:
-            patch(f"accelerate.data_loader:{kind.__name__}.__init__", make)
+    for name in loaders.PREPARED:
+        if "iteration" not in inspect.signature(getattr(data_loader, name).__init__).parameters:
+            patch(f"accelerate.data_loader:{name}.__init__", make)
