@@ -1,12 +1,14 @@
 """What Shardkeep counts on in other libraries. test_packages.py runs it on the oldest torch."""
 
 import pkgutil
+from importlib.util import find_spec
 
 import pytest
 import torch
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 import shardkeep
+from ages import IS_NEWEST
 from ranks import run
 from shardkeep._compat import internals, older_names
 from shardkeep._compat.patching import PATCHES
@@ -15,7 +17,7 @@ from training import Job
 
 OF_FRAMEWORKS = {"Accelerator", "DeepSpeed", "from_pretrained", "from_pretrained's renaming"}
 OF_FRAMEWORKS |= {feature for feature in PRIVATE_NAMES if feature.startswith("Trainer")}
-OF_FRAMEWORKS |= {name for name in (*PRIVATE_NAMES, *PATCHES) if "lightning" in name.lower()}
+OF_LIGHTNING = {name for name in (*PRIVATE_NAMES, *PATCHES) if "lightning" in name.lower()}
 
 
 def assert_all_are_there(features):
@@ -26,11 +28,16 @@ def assert_all_are_there(features):
 
 
 def test_the_names_of_torch_are_there():
-    assert_all_are_there((PRIVATE_NAMES.keys() | PATCHES.keys()) - OF_FRAMEWORKS)
+    assert_all_are_there((PRIVATE_NAMES.keys() | PATCHES.keys()) - OF_FRAMEWORKS - OF_LIGHTNING)
 
 
 def test_the_names_of_frameworks_are_there():
     run(1, lambda _: assert_all_are_there(OF_FRAMEWORKS))
+
+
+@pytest.mark.skipif(not (IS_NEWEST or find_spec("lightning")), reason="Lightning is not installed")
+def test_the_names_of_lightning_are_there():
+    run(1, lambda _: assert_all_are_there(OF_LIGHTNING))
 
 
 def test_an_attribute_of_instances_that_is_gone_is_named_with_the_version(monkeypatch):

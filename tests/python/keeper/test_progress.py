@@ -54,7 +54,7 @@ def test_only_the_lowest_caller_shows_a_save_and_only_if_that_is_wanted(wanted):
 
 
 def test_a_long_load_shows_both_of_its_passes():
-    def attach(folder, _):
+    def attach(folder, *_):
         for number in range(8):
             Path(folder, str(number)).write_text("some bytes")
 

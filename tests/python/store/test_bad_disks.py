@@ -171,7 +171,7 @@ def test_a_checkpoint_that_cannot_be_removed_keeps_its_name_and_all_its_files(wh
         with Job("local").keeper({"checkpoint": {"keep": 1}}) as keeper:
             for number in range(3):
                 keeper._core.save_with(
-                    lambda folder, _: (
+                    lambda folder, *_: (
                         Path(folder, "unet").mkdir() or Path(folder, "unet/a").touch()
                     ),
                     f"run/checkpoint-{number}",

@@ -74,7 +74,7 @@ def test_damage_to_any_file_is_named_and_leaves_the_model_alone(saved):
 
 
 def test_damage_to_a_hooks_file_is_named():
-    def attach(directory, callers):
+    def attach(directory, *_):
         Path(directory, "unet").mkdir()
         Path(directory, "unet/weights.bin").write_bytes(bytes(range(256)))
         Path(directory, "config.json").write_text("{}")

@@ -25,7 +25,7 @@ def save_steps(count, path=None, until=None, started=None):
         while keeper.step < count or (until and not until.is_set()):
             job.step()
             keeper._core.save_with(
-                lambda folder, _: Path(folder, "step").write_text(str(keeper.step)), path
+                lambda folder, *_: Path(folder, "step").write_text(str(keeper.step)), path
             ).wait()
             if started:
                 started.set()
@@ -184,7 +184,7 @@ def test_a_live_job_cannot_take_its_files_from_under_a_load_hook(happens):
 
 @pytest.mark.parametrize("may_be_raised", [True, False])
 def test_a_checkpoint_with_more_files_than_the_limit_on_descriptors_is_loaded(may_be_raised):
-    def write_many(folder, _):
+    def write_many(folder, *_):
         for number in range(300):
             Path(folder, str(number)).touch()
 
