@@ -171,12 +171,14 @@ class Trainer(transformers.Trainer):
                 with contextlib.suppress(Error):  # the script's own failure says more
                     self._await_save()
                 raise
-        self._await_save()
+        if self._saving:
+            self._saving.wait()
         return result
 
     def _await_save(self) -> None:
+        """A drain from `checkpoint.local_dir` goes on meanwhile."""
         if self._saving:
-            self._saving.wait()
+            self._saving.wait(local=True)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._await_save()
