@@ -35,7 +35,7 @@ def test_the_names_of_frameworks_are_there():
     run(1, lambda _: assert_all_are_there(OF_FRAMEWORKS))
 
 
-@pytest.mark.skipif(not (IS_NEWEST or find_spec("lightning")), reason="Lightning is not installed")
+@pytest.mark.skipif(not (IS_NEWEST or find_spec("pytorch_lightning")), reason="not installed")
 def test_the_names_of_lightning_are_there():
     run(1, lambda _: assert_all_are_there(OF_LIGHTNING))
 
