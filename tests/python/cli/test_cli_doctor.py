@@ -98,10 +98,10 @@ def test_a_package_whose_internals_differ_is_named():
 
 
 def test_a_package_that_raises_in_its_import_is_named_and_the_rest_is_examined():
-    Path("deepspeed.py").write_text("raise RuntimeError('no such operator')")
+    Path("diffusers.py").write_text("raise RuntimeError('no such operator')")
     report = json.loads(output_of(sys.executable, "-m", "shardkeep", "doctor", "--json"))
     assert report["warnings"] == [
-        "deepspeed is installed, but its import raises RuntimeError('no such operator')"
+        "diffusers is installed, but its import raises RuntimeError('no such operator')"
     ]
     assert report["run"]["commit"] == "by a rename"
 
