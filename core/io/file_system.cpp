@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cerrno>
 
 #include "base/error.h"
 #include "io/url.h"
@@ -15,7 +16,8 @@ Path resolve(const Path& path) {
   try {
     return std::filesystem::weakly_canonical(path);
   } catch (const std::filesystem::filesystem_error& error) {
-    if (error.code() != std::errc::no_such_file_or_directory || !path.has_relative_path()) throw;
+    // By number, since in the wheel a comparison with std::errc does not hold.
+    if (error.code().value() != ENOENT || !path.has_relative_path()) throw;
     return (resolve(path.parent_path()) / path.filename()).lexically_normal();
   }
 }

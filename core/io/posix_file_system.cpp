@@ -262,7 +262,7 @@ class PosixFileSystem final : public FileSystem {
     // Another rank may still be creating a file in the tree, or be removing it too.
     for (int pass = 0; pass < kRemovalPasses; ++pass) {
       std::filesystem::remove_all(path, error);
-      if (error != std::errc::directory_not_empty && error.value() != ENOENT) break;
+      if (error.value() != ENOTEMPTY && error.value() != ENOENT) break;
     }
     if (error && status(path)) fail_to("remove", path, error.value());
   }
