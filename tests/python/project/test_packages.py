@@ -98,8 +98,15 @@ def test_pip_installs_from_source(checkout, environment, source):
             "",
             id="oldest",
         ),
-        pytest.param(
-            ["torch==2.11.*"], OF_TORCH, "not of_frameworks", id="2.11", marks=pytest.mark.variant
+        *(
+            pytest.param(
+                [f"torch=={one}.*"],
+                OF_TORCH,
+                "not of_frameworks",
+                id=one,
+                marks=pytest.mark.variant,
+            )
+            for one in ("2.7", "2.8", "2.11")
         ),
     ],
 )

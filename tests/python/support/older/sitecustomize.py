@@ -1,8 +1,9 @@
-"""Lets FSDP2 and pipelines of an older torch run on the CPU, which they cannot by themselves.
+"""Lets older FSDP2, pipelines and DeepSpeed run on the CPU, where they go wrong by themselves.
 
 It has this name so that the scripts which the tests start get it too, through PYTHONPATH.
 """
 
+import sys
 import types
 
 from shardkeep._compat.imports import when_imported
@@ -11,14 +12,13 @@ from shardkeep._compat.patching import wrap
 
 def _run_fsdp2(collectives):
     torch = collectives.torch
-    if hasattr(torch.cpu.Stream, "record_event"):
+    if torch.__version__ < "2.9":
+        _average(torch.distributed)
+    if torch.__version__ < "2.8":  # whose HSDP insists on an event
+        torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
+    if torch.__version__ >= "2.7":
         return
-    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
     torch.cpu.Stream.wait_event = lambda *_: None
-
-    # With these it sums and then divides. Gloo cannot average.
-    def divisors(scattering, replicating, *_):
-        return 1, scattering.size() * (replicating.size() if replicating else 1)
 
     # The GPU's kernel does not count as a change of the weights, which autograd would refuse.
     def copy_out(original, *args, out, **kwargs):
@@ -29,8 +29,21 @@ def _run_fsdp2(collectives):
         return original(*args, **kwargs)._replace(all_gather_event=None)
 
     wrap(collectives, "foreach_all_gather", gather)
-    collectives._get_gradient_divide_factors = divisors
     wrap(torch, "split_with_sizes_copy", copy_out)
+
+
+def _average(dist):
+    """Asked for an average, Gloo's reduce-scatter gives the sum, and its all-reduce fails."""
+
+    def reduce(original, *args, **kwargs):
+        if kwargs.get("op") != dist.ReduceOp.AVG:
+            return original(*args, **kwargs)
+        original(*args, **kwargs | {"op": dist.ReduceOp.SUM})
+        (args[0] if args else kwargs["output"]).div_(dist.get_world_size(kwargs.get("group")))
+        return None
+
+    wrap(dist, "reduce_scatter_tensor", reduce)
+    wrap(dist, "all_reduce", reduce)
 
 
 def _wait_for_all_transfers(schedules):
@@ -44,5 +57,18 @@ def _wait_for_all_transfers(schedules):
         schedules._batch_p2p = transfer
 
 
+def _wait_for_all_gathers(partitioning):
+    """It waits only for the last of its persistent weights, and Gloo keeps no order."""
+
+    def gather(original, *args, **kwargs):
+        work = original(*args, **kwargs)
+        if work and sys._getframe(2).f_code.co_name == "_allgather_params_coalesced":
+            work.wait()
+        return work
+
+    wrap(partitioning.dist, "all_gather_into_tensor", gather)
+
+
 when_imported("torch.distributed.pipelining.schedules", _wait_for_all_transfers)
 when_imported("torch.distributed.fsdp._fully_shard._fsdp_collectives", _run_fsdp2)
+when_imported("deepspeed.runtime.zero.partition_parameters", _wait_for_all_gathers)
