@@ -41,6 +41,11 @@ set(exports "${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")
 add_library(shardkeep SHARED api/gate_api.cpp api/sharding_api.cpp api/trainer_api.cpp)
 target_link_libraries(shardkeep PRIVATE "$<BUILD_INTERFACE:shardkeep_core>" INTERFACE Shardkeep::sdk)
 target_link_options(shardkeep PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
+# torch and Triton export parts of their own libstdc++, which would be mixed with the system's: a
+# directory iterator that one has made crashes when the other frees it.
+if(NOT SHARDKEEP_SANITIZER)
+  target_link_options(shardkeep PRIVATE -static-libstdc++)
+endif()
 set_target_properties(shardkeep PROPERTIES UNITY_BUILD ON
   LINK_DEPENDS "${exports}" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 

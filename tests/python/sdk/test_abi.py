@@ -23,6 +23,14 @@ def exports_of(library):
     return {name: version for name, _, version in (one.partition("@@") for one in symbols)}
 
 
+def test_no_other_library_can_stand_in_for_a_part_of_cores_standard_library():
+    taken = output_of(
+        "nm", "--dynamic", "--undefined-only", "--demangle", BUILD / "lib/libshardkeep.so"
+    )
+    assert "zmq_ctx_new" in taken
+    assert "std::" not in taken
+
+
 def edited(header, pattern, replacement):
     """A copy of the first release's headers, with one change."""
     copy = Path(shutil.copytree(FIRST_RELEASE, Path("edited").resolve()))
