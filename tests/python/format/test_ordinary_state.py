@@ -396,3 +396,13 @@ def test_an_operator_that_training_has_chosen_comes_back():
         keeper.track(thing=fresh)
         keeper.load()
     assert fresh.state == {"squash": torch.tanh, "shape": math.sin}
+
+
+def test_a_librarys_function_comes_back_if_the_script_allows_it():
+    fresh = Box(average=np.mean, squash=np.tanh)
+    with shardkeep.Keeper() as keeper, torch.serialization.safe_globals([np.median]):
+        keeper.track(thing=Box(average=np.median, squash=np.tanh))
+        keeper.save()
+        keeper.track(thing=fresh)
+        keeper.load()
+    assert fresh.state == {"average": np.median, "squash": np.tanh}

@@ -4,9 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
-import logging
 import math
-import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,8 +43,6 @@ _MAPPINGS: dict[str, type] = {
 _RESULTS = {kind.__name__: kind for kind in torch.return_types.all_return_types}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _GENERATORS = {kind: name for name, kind in generators.KINDS.items()}
-_FUNCTIONS = types.FunctionType, types.MethodType, types.BuiltinFunctionType, staticmethod
-_CODE = *_FUNCTIONS, type, logging.Logger
 _FACTORIES = {
     kind.__name__: kind
     for kind in (
@@ -220,7 +216,7 @@ class _Encoder:
                 return {"$code": code}
             if node := self._encode_parts(value, name, depth):
                 return node
-        elif isinstance(value, _CODE) or (callable(value) and getattr(value, "__dict__", 0) == {}):
+        elif functions.is_code(value):
             if context.is_there_before_load or not self._instances:
                 return {"$code": functions.name_of(value)}
         elif (

@@ -1,13 +1,14 @@
 """Functions in state. A resumed object keeps its own, unless training had put another there.
 
-A checkpoint must not choose what the script calls next, so that other must be the script's own, or
-a mathematical one.
+A checkpoint must not choose what the script calls next, so that other must be the script's own, a
+mathematical one, or one that the script has declared safe.
 """
 
 import contextlib
 import functools
 import importlib
 import logging
+import types
 from typing import Any
 
 import torch
@@ -18,6 +19,14 @@ from shardkeep.errors import MismatchError
 logger = logging.getLogger("shardkeep")
 
 _PLAIN = (bool, int, float, str, type(None))
+_FUNCTIONS = types.FunctionType, types.MethodType, types.BuiltinFunctionType, staticmethod
+
+
+def is_code(value: Any) -> bool:
+    """Such a thing has no state. NumPy's functions, and cached ones, are known by their names."""
+    if isinstance(value, (*_FUNCTIONS, type, logging.Logger)):
+        return True
+    return callable(value) and (getattr(value, "__dict__", 0) == {} or name_of(value) is not None)
 
 
 def name_of(code: Any) -> str | None:
@@ -44,8 +53,9 @@ def choose(name: str | None, live: Any, warns: bool) -> Any:
         return found
     if warns:
         logger.warning(
-            "the saved state had the function %s where this job has %r. A load does not restore a "
-            "library's function, so if training had changed it, set it again after the load",
+            "the saved state had the function %s where this job has %r. A load restores a "
+            "library's function only if you allow it, so if training had changed it, call "
+            "torch.serialization.add_safe_globals([...]) with it before the load",
             *(name, live),
         )
     return live
@@ -71,6 +81,7 @@ def find_named(name: str, is_trusted: bool) -> Any:
 def _may_be_chosen(name: str) -> bool:
     module, _, own = name.partition(":")
     is_operator = module == "torch" and hasattr(torch.ops.aten, own) and own != "from_file"
-    return (
-        is_operator or module in ("torch.nn.functional", "math") or instances.is_scripts_own(module)
-    )
+    if is_operator or module in ("torch.nn.functional", "math") or instances.is_scripts_own(module):
+        return True
+    found = instances.look_up(name)
+    return any(one is found for one in torch.serialization.get_safe_globals())
