@@ -316,7 +316,7 @@ def test_another_teacher_within_a_loss_that_holds_the_model_is_refused():
     assert "loss_guide" in run(1, lambda _: error_of(train, 2, "run/checkpoint-2"))[0]
 
 
-def test_another_model_that_is_made_during_training_is_warned_of_if_it_differs():
+def test_another_model_that_is_made_during_training_is_refused_if_it_differs():
     class Late(transformers.TrainerCallback):
         def __init__(self, seed):
             self.seed = seed
@@ -329,7 +329,8 @@ def test_another_model_that_is_made_during_training_is_warned_of_if_it_differs()
         late = Late(seed)
         late.trainer = make_trainer("local", callbacks=[late])
         late.trainer.train(source)
-        return ["made its judge during training" in one for one in logged]
+        return logged
 
     assert run(1, lambda _: train(1)) == run(1, lambda _: train(1, "run/checkpoint-2")) == [[]]
-    assert run(1, lambda _: train(2, "run/checkpoint-2")) == [[True]]
+    (error,) = run(1, lambda _: error_of(train, 2, "run/checkpoint-2"))
+    assert "made its judge during training" in error

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils.modeling import get_state_dict_offloaded_model
 from torch import nn
 
-from shardkeep.errors import Error
+from shardkeep.errors import Error, MismatchError
 from shardkeep.extend import Integration, Untrained, bare_module
 
 logger = logging.getLogger("shardkeep")
@@ -51,10 +51,9 @@ class Companions:
             elif (saved := self._stored.pop(name, {}).get("samples")) and not torch.allclose(
                 torch.tensor(saved), torch.tensor(_sample(module)), rtol=0.01, equal_nan=True
             ):
-                logger.warning(
-                    "the Trainer has made its %s during training, with other weights than the "
-                    "saving job's had. If training depends on it, make it before train()",
-                    name,
+                raise MismatchError(
+                    f"the Trainer has made its {name} during training, with other weights than the "
+                    "saving job's had. Seed it, or if it may differ, make it before train()"
                 )
 
     def state_dict(self) -> dict[str, Any]:
