@@ -172,6 +172,11 @@ sk_error* sk_keeper_claim(sk_keeper* keeper, const char* directory) {
   return catch_errors([&] { (*required(keeper, "keeper"))->claim(unless_null<Path>(directory)); });
 }
 
+sk_error* sk_keeper_remove(sk_keeper* keeper, const char* checkpoint) {
+  return catch_errors(
+      [&] { (*required(keeper, "keeper"))->remove(required(checkpoint, "checkpoint")); });
+}
+
 uint64_t sk_keeper_signals(const sk_keeper* keeper) {
   uint64_t signals = 0;
   for (const int signal : keeper->unchecked().config().automatic.signals)

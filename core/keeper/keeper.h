@@ -65,6 +65,7 @@ class Keeper {
   bool is_due() const;
   void save_if_due(std::uint32_t place, bool at_fence = false);
   void claim(const std::optional<Path>& directory);
+  void remove(const Path& checkpoint);
   void set_metric(const std::string& name, double value);
 
   Saving save(const SaveOptions& options);

@@ -150,6 +150,16 @@ void Keeper::claim(const std::optional<Path>& directory) {
   throw_if_it_failed(*agent_, *make_call(spec, std::move(call), Phase::kFinished));
 }
 
+void Keeper::remove(const Path& checkpoint) {
+  const Entered entered(*this);
+  const Hurry::Scope interruptible(*hurry_);
+  const Path path = absolute_path(job_->locate(checkpoint));
+  job_->store->check_path(path);
+  if (const std::optional<Listing> there = job_->catalog.look_at(path)) {
+    job_->store->remove(*there, true);
+  }
+}
+
 const Path& Keeper::find(const std::optional<Path>& path, const std::string& needed) {
   const Entered entered(*this);
   const Path source = found_.original_of(path.value_or(job_->config.checkpoint_dir));

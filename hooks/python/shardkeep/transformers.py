@@ -172,8 +172,15 @@ class Trainer(transformers.Trainer):
                     self._await_save()
                 raise
         if self._saving:
-            self._saving.wait()
+            self._remove_unless_best(self._saving.wait())
         return result
+
+    def _remove_unless_best(self, last: Path) -> None:
+        """As upstream has done by now, unless it is in a bucket or was still on its way."""
+        best = self.state.best_model_checkpoint
+        is_surplus = self.args.save_total_limit == 1 and best and Path(best).name != last.name
+        if is_surplus and self.is_world_process_zero():
+            self._prepared.integration.remove(last)
 
     def _await_save(self) -> None:
         """A drain from `checkpoint.local_dir` goes on meanwhile."""

@@ -283,6 +283,11 @@ SK_EXPORT void sk_shelter_process(uint64_t signals, int64_t rank_process);
  * means checkpoint.dir. Saves, and loads with no path, do that themselves. */
 SK_EXPORT sk_error* sk_keeper_claim(sk_keeper* keeper, const char* directory);
 
+/* One rank, once its saves are over: removes a checkpoint with all that is in its folder, on a disk
+ * or in a bucket. It is whole or absent at every moment. Nothing happens if there is none. Since
+ * ABI 1.1. */
+SK_EXPORT sk_error* sk_keeper_remove(sk_keeper* keeper, const char* checkpoint);
+
 /* Any rank: gives a number to the saves that follow, until the next step or load. The lowest rank's
  * counts. One that is not finite is left out. */
 SK_EXPORT sk_error* sk_keeper_set_metric(sk_keeper* keeper, const char* name, double value);

@@ -255,3 +255,5 @@ def test_a_trainer_that_resumes_keeps_its_best_checkpoint_as_in_a_folder(bucket)
     in_folder, in_bucket = ([train(out, 3), train(out, 5)] for out in ("run", bucket.run))
     assert in_folder[1][0] < "checkpoint-4"
     assert in_bucket == in_folder
+    left = [name for name in bucket.names() if name.startswith("checkpoint")]
+    assert left == [one.name for one in Path("run").glob("checkpoint*")] == [in_folder[1][0]]

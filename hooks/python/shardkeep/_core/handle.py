@@ -113,6 +113,9 @@ class Core:
     def claim(self, directory: StrPath | None) -> None:
         check(lib.sk_keeper_claim(self._handle, _optional_path(directory)))
 
+    def remove(self, checkpoint: StrPath) -> None:
+        check(lib.sk_keeper_remove(self._handle, path_to_c(checkpoint)))
+
     def set_metric(self, name: str, value: float) -> None:
         check(lib.sk_keeper_set_metric(self._handle, to_c(name), value))
 

@@ -232,6 +232,20 @@ class Integration:
         """
         self._tracking.core.claim(directory)
 
+    def remove(self, checkpoint: StrPath) -> None:
+        """Removes a checkpoint with all that is in its folder. On one rank, once saves are over.
+
+        Args:
+            checkpoint: Its path or URL. Nothing happens if there is none.
+
+        Raises:
+            StorageError: Its files cannot be removed.
+
+        Example:
+            integration.remove(saving.wait())
+        """
+        self._tracking.core.remove(checkpoint)
+
     def find(self, path: StrPath | None, needed: str | None = None) -> Path:
         """Verifies the checkpoint that `Keeper.load` would take. On all ranks.
 
