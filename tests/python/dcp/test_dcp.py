@@ -272,7 +272,11 @@ def test_a_load_that_fails_changes_nothing_and_is_caught_as_torchs():
             "Missing key in checkpoint state_dict: c",
             {"c": 0} if rank else {},
         )
-        fails(shardkeep.MismatchError, r"b is F32 \[3\] there", {"b": torch.zeros(4)})
+        fails(
+            shardkeep.MismatchError,
+            r"b is F32 \[3\] there.* of the state dict",
+            {"b": torch.zeros(4)},
+        )
         partly = dcp.DefaultLoadPlanner(allow_partial_load=True)
         dcp.load(more := {"n": 0, "c": 0}, checkpoint_id="last", planner=partly)
         assert more == {"n": 1, "c": 0}

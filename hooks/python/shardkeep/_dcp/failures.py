@@ -39,6 +39,8 @@ def raising_as_dcp() -> Iterator[None]:
     try:
         yield
     except Error as error:
+        # Such a script has no keeper.
+        error.args = (str(error).replace("with keeper.load(only=[...])", "of the state dict"),)
         raise also_of_dcp(error).with_traceback(error.__traceback__) from error.__cause__
 
 
