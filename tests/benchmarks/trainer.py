@@ -31,7 +31,7 @@ from ranks import run
 from trainers import arguments
 
 TOKENS = torch.arange(16)
-CONFIG = "[checkpoint]\nasynchronous = true\njoint_files = true\n"
+CONFIG = "[checkpoint]\nasynchronous = true\njoint_files = true\nsnapshot = '{}'\n"
 
 
 def gpt2():
@@ -56,8 +56,19 @@ class Figures(defaultdict):
         dist.barrier()
         self._began = time.perf_counter()
 
-    def end(self, settle, folder):
+    def note_return(self):
         self["blocked"].append(time.perf_counter() - self._began)
+
+    def before_step(self, optimizer):
+        """A lazy save holds up the next step, in a hook that runs before this one."""
+
+        def add(*_):
+            self["blocked"][-1] += time.perf_counter() - began
+            hook.remove()
+
+        hook, began = optimizer.optimizer.register_step_pre_hook(add), time.perf_counter()
+
+    def end(self, settle, folder):
         settle()
         dist.barrier()
         if dist.get_rank() == 0:
@@ -70,14 +81,20 @@ def with_trainer(kind, is_ours, rounds):
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, optimizer, **_):
+            if state.global_step > 1:
+                settle = trainer._saving.wait if is_ours else bool
+                figures.end(settle, f"run/checkpoint-{state.global_step - 1}")
             control.should_save = state.global_step <= rounds
             if control.should_save:
                 figures.begin(model, optimizer)
 
         def on_step_begin(self, args, state, control, **_):
             if state.global_step:
-                settle = trainer._saving.wait if is_ours else bool
-                figures.end(settle, f"run/checkpoint-{state.global_step}")
+                figures.note_return()
+
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+            if state.global_step:
+                figures.before_step(optimizer)
 
     args = arguments(
         kind, max_steps=rounds + 1, per_device_train_batch_size=1, logging_strategy="no"
@@ -103,24 +120,30 @@ def with_hook(kind, is_ours, rounds):
     accelerator, figures, model = make_accelerator(kind, make, ("GPT2Block",)), Figures(), gpt2()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
     accelerator.register_save_state_pre_hook(hook)
-    for _ in range(rounds):
+    for step in range(rounds + 1):
         accelerator.backward(model(TOKENS[None], labels=TOKENS[None]).loss)
+        if step:
+            figures.before_step(optimizer)
         optimizer.step()
         optimizer.zero_grad()
-        figures.begin(model, optimizer)
-        accelerator.save_state("saved")
-        figures.end(accelerator._saving.wait if is_ours else bool, "saved")
+        if step:
+            figures.end(accelerator._saving.wait if is_ours else bool, "saved")
+        if step < rounds:
+            figures.begin(model, optimizer)
+            accelerator.save_state("saved")
+            figures.note_return()
     return dict(figures)
 
 
-def measure(job, kind, is_ours, options):
+def measure(job, kind, snapshot, options):
+    """With no `snapshot`, the stock class."""
     with tempfile.TemporaryDirectory(dir=options.dir) as folder:
 
         def in_folder(_):
             os.chdir(folder)
-            return job(kind, is_ours, options.rounds + 1)
+            return job(kind, bool(snapshot), options.rounds + 1)
 
-        Path(folder, "shardkeep.toml").write_text(CONFIG)
+        Path(folder, "shardkeep.toml").write_text(CONFIG.format(snapshot))
         ranks = run(1 if kind == "local" else 2, in_folder, DEADLINE)
     # The first round fills the pool.
     slowest = (
@@ -141,11 +164,12 @@ def main():
     rows = []
     for name in options.only:
         for kind, title in {"local": "one process", "fsdp2": "FSDP2"}.items():
-            blocked, memcpy, size = measure(jobs[name], kind, True, options)
-            stock, _, stock_size = measure(jobs[name], kind, False, options)
-            ratios = (f"{median(blocked) / median(peer):.2f}" for peer in (memcpy, stock))
-            sizes = f"{size / stock_size:.3f}"
-            rows.append([f"{name}, {title}", spread(blocked), spread(stock), *ratios, sizes])
+            stock, _, stock_size = measure(jobs[name], kind, None, options)
+            for snapshot in ("copy", "lazy"):
+                blocked, memcpy, size = measure(jobs[name], kind, snapshot, options)
+                ratios = (f"{median(blocked) / median(peer):.2f}" for peer in (memcpy, stock))
+                times, sizes = map(spread, (blocked, stock)), f"{size / stock_size:.3f}"
+                rows.append([f'{name}, {title}, `"{snapshot}"`', *times, *ratios, sizes])
     table(["", "blocked, ms", "stock's", "to a memcpy", "to stock", "size, to stock"], rows)
 
 

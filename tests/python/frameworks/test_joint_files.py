@@ -240,6 +240,20 @@ def test_an_asynchronous_trainer_waits_only_for_what_reads_the_folder(reader):
     assert [joint_in(f"run/checkpoint-{step}") for step in (1, 2, 3)] == [[FILE]] * 3
 
 
+@pytest.mark.parametrize(("kind", "ranks"), [("local", 1), ("fsdp2", 2)])
+def test_a_lazy_trainer_saves_what_one_that_waits_does(kind, ranks):
+    def train(folder):
+        run(ranks, lambda _: make_trainer(kind, output_dir=folder).train())
+        return [shardkeep.read(f"{folder}/checkpoint-{step}") for step in (1, 2, 3)]
+
+    waited = train("waited")
+    Path("shardkeep.toml").write_text("[checkpoint]\nasynchronous = true\nsnapshot = 'lazy'\n")
+    for ours, theirs in zip(train("lazy"), waited, strict=True):
+        for part in ("model", "optimizer"):
+            assert_same(under(part, ours), under(part, theirs))
+    assert joint_in("lazy/checkpoint-1") == [FILE]
+
+
 @pytest.mark.usefixtures("asynchronous")
 @pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
 def test_a_trainer_that_stops_early_has_its_last_checkpoint(kind):
