@@ -98,6 +98,13 @@ def test_pip_installs_from_source(checkout, environment, source):
             "",
             id="oldest",
         ),
+        pytest.param(
+            ["--requirements", ROOT / "tests/versions/between.txt"],
+            OF_TORCH + FAULTS_A_TO_E + RESUMES,
+            "",
+            id="between",
+            marks=pytest.mark.variant,
+        ),
         *(
             pytest.param(
                 [f"torch=={one}.*"],
@@ -106,7 +113,7 @@ def test_pip_installs_from_source(checkout, environment, source):
                 id=one,
                 marks=pytest.mark.variant,
             )
-            for one in ("2.7", "2.8", "2.11")
+            for one in ("2.7", "2.11")
         ),
     ],
 )
