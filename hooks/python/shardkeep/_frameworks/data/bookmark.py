@@ -12,16 +12,21 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from shardkeep._frameworks.data import generators, identity, loaders
+from shardkeep._frameworks.data import identity, loaders
 from shardkeep._frameworks.data.reports import Reporter, Slots
 from shardkeep._frameworks.data.samplers import SamplerState
-from shardkeep.extend import RandomStates
+from shardkeep._frameworks.data.streams import (
+    keeping_those_of_the_process,
+    read_generators,
+    read_streams,
+    set_generators,
+    set_streams,
+)
 
 logger = logging.getLogger("shardkeep")
 
 State = dict[str, Any]
 
-_process = RandomStates(RandomStates.GLOBAL)
 _MOST_AHEAD = 2  # batches that a loop has fetched and not trained on
 
 
@@ -36,6 +41,7 @@ class Bookmark:
         self.loader = loader
         self.is_held = False  # it then gives nothing, since a position is yet to be restored
         self._is_torchs = isinstance(loader, data.DataLoader)
+        self._torchs = loader if self._is_torchs else None
         self._is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self._is_indexed = self._is_torchs and not loaders.is_stream(loader)
         self._is_persistent = self._is_torchs and loader.persistent_workers
@@ -72,7 +78,7 @@ class Bookmark:
         later = itertools.islice(self._places, at + 1, None)
         return self._places[at] | {
             "identity": self._identity,
-            "generators": self._generators().state_dict(),
+            "generators": read_generators(self._torchs),
             "again": [one["before"] for one in later],
         }
 
@@ -108,7 +114,7 @@ class Bookmark:
             self._set_sampler(state["end"])
             self._places, self._rest = deque([state]), iter(())
         else:
-            with _keeping_process_streams():
+            with keeping_those_of_the_process():
                 if own is not None:
                     self.loader.load_state_dict(copy.deepcopy(own))
                 skipped = anchor if self._is_indexed or own is not None else 0
@@ -116,19 +122,19 @@ class Bookmark:
                 self._rest = self._begin(start, (skipped, streams if skipped else [], own), again)
                 deque(itertools.islice(self._rest, batches - skipped + ("end" in state)), 0)
                 again += state["again"]
-        self._set_generators(state["generators"])
+        set_generators(self._torchs, state["generators"])
 
     def repeat(self, state: State) -> None:
         """The next iterator begins that pass again. What it had given draws no random numbers."""
         again = deque([{"process": None}] * state["batches"])
-        with _keeping_process_streams():
+        with keeping_those_of_the_process():
             self._rest = self._begin(state["start"], again=again)
 
     def leave(self, *, exhaust: bool = False) -> None:
         """Ends a pass that was resumed, so that the next iterator begins a new one."""
         rest, self._rest = self._rest, None
         if exhaust and rest:
-            with _keeping_process_streams():
+            with keeping_those_of_the_process():
                 next(rest, None)
 
     def _begin(
@@ -139,15 +145,17 @@ class Bookmark:
     ) -> Iterator[Any]:
         skipped, streams, own = anchor
         if saved:
-            self._set_streams(saved)
+            set_streams(self._torchs, saved)
             self._set_sampler(saved["sampler"])
-        start = dict(saved) if saved else self._streams() | {"sampler": self._read_sampler()}
+        start = (
+            dict(saved) if saved else read_streams(self._torchs) | {"sampler": self._read_sampler()}
+        )
         unread = _Skipping(skipped if own is None else 0)
         with unread.within(self.loader), self._starting_workers(start, streams, bool(saved)):
             source = iter(self.loader)
         # With no workers, the order is drawn only as the first batch is fetched.
         if saved and "first" in saved:
-            self._set_streams(saved["first"])
+            set_streams(self._torchs, saved["first"])
             if skipped:
                 unread.skip()
             elif again:
@@ -164,7 +172,7 @@ class Bookmark:
         length = len(self.loader) if is_stream and isinstance(self.loader.dataset, Sized) else None
         while True:
             with self._as_before(again.popleft()) if again else contextlib.nullcontext():
-                before, last = self._streams(), places[-1]
+                before, last = read_streams(self._torchs), places[-1]
                 if "first" not in start:
                     start = start | {"first": before}
                 try:
@@ -220,27 +228,12 @@ class Bookmark:
     @contextlib.contextmanager
     def _as_before(self, streams: State) -> Iterator[None]:
         """For a fetch that the saving job had made already."""
-        now = {key: one for key, one in self._streams().items() if key in streams}
-        self._set_streams(streams)
+        now = {key: one for key, one in read_streams(self._torchs).items() if key in streams}
+        set_streams(self._torchs, streams)
         try:
             yield
         finally:
-            self._set_streams(now)
-
-    def _streams(self) -> State:
-        return {"process": _process.state_dict(), "generators": self._generators().state_dict()}
-
-    def _set_streams(self, streams: State) -> None:
-        _process.load_state_dict(streams["process"] or {})
-        self._set_generators(streams.get("generators", {}))
-
-    def _generators(self) -> RandomStates:
-        return loaders.generators_of(self.loader) if self._is_torchs else RandomStates({})
-
-    def _set_generators(self, states: State) -> None:
-        if self._is_torchs:
-            generators.make_missing(loaders.parts_of(self.loader), states)
-            self._generators().load_state_dict(states)
+            set_streams(self._torchs, now)
 
     def _read_sampler(self) -> State:
         own = self._sampler.state_dict() if self._sampler else {}
@@ -297,12 +290,3 @@ def _identify(loader: Any) -> State:
     # Several ranks have another sampler than one, so its class tells nothing.
     of_data = identity.identify(loader) | {"is_in_order": None, "indices": None}
     return of_data | {"length": loaders.length_of(loader), "ranks": ranks}
-
-
-@contextlib.contextmanager
-def _keeping_process_streams() -> Iterator[None]:
-    now = _process.state_dict()
-    try:
-        yield
-    finally:
-        _process.load_state_dict(now)

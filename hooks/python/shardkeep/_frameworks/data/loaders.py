@@ -131,9 +131,11 @@ def parts_of(loader: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def swapped(owner: object, **attributes: Any) -> Iterator[None]:
     """A DataLoader refuses some assignments once it is made."""
-    before = {key: vars(owner)[key] for key in attributes}
+    before = {key: vars(owner)[key] for key in attributes.keys() & vars(owner).keys()}
     vars(owner).update(attributes)
     try:
         yield
     finally:
+        for key in attributes.keys() - before.keys():
+            del vars(owner)[key]
         vars(owner).update(before)

@@ -23,6 +23,7 @@ from shardkeep._frameworks.data import (
 from shardkeep._frameworks.data.feedback import Feedback
 from shardkeep._frameworks.data.replay import END, Iterate, Pass, State
 from shardkeep._frameworks.data.samplers import SamplerState
+from shardkeep._frameworks.data.streams import read_streams, set_generators
 
 logger = logging.getLogger("shardkeep")
 
@@ -170,7 +171,7 @@ class Position:
         loader.set_epoch(state["epoch"])
         if state["seed"] is not None and hasattr(sampler, "initial_seed"):
             sampler.initial_seed = state["seed"]
-        replay.set_generators(loader, state["generators"])
+        set_generators(loader, state["generators"])
         if loader.use_stateful_dataloader and "stateful" in state and "identity" not in state:
             loader.load_state_dict(state["stateful"])  # format 1 has no more than this
             return
@@ -288,7 +289,7 @@ class Position:
         seen = steps
         try:
             while batches != start.get("end"):
-                before_fetch = replay.read_streams(self.loader)
+                before_fetch = read_streams(self.loader)
                 before_fetch["feedback"] = self._feedback.read(self._loop.count_steps())
                 if (batch := current.fetch()) is END:
                     break

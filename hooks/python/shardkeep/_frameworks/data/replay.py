@@ -12,8 +12,8 @@ import torch
 from accelerate import data_loader
 from torch.utils import data
 
-from shardkeep._frameworks.data import generators, identity, loaders, padding, workers
-from shardkeep.extend import RandomStates
+from shardkeep._frameworks.data import identity, loaders, padding, workers
+from shardkeep._frameworks.data.streams import process, read_streams, set_generators, set_streams
 
 logger = logging.getLogger("shardkeep")
 
@@ -21,33 +21,15 @@ State = dict[str, Any]
 FeedBack = Callable[[State | None], None]
 Iterate = Callable[[Any], Generator[Any, None, None]]
 
-_process = RandomStates(RandomStates.GLOBAL)
 END = object()
 # A stream whose state lacks something is read again, unless that would take too long.
 _MOST_REREAD_BATCHES = 10_000
-
-
-def read_streams(loader: Any) -> State:
-    return {
-        "generators": loaders.generators_of(loader).state_dict(),
-        "process": _process.state_dict(),
-    }
-
-
-def set_generators(loader: Any, states: State) -> None:
-    generators.make_missing(loaders.parts_of(loader), states)
-    loaders.generators_of(loader).load_state_dict(states)
 
 
 def drop_iterator(loader: Any) -> None:
     if loader.use_stateful_dataloader:
         loader.base_dataloader.load_state_dict({})
     loader.base_dataloader._iterator = None
-
-
-def _set_streams(loader: Any, streams: State) -> None:
-    set_generators(loader, streams["generators"])
-    _process.load_state_dict(streams["process"])
 
 
 class Pass:
@@ -178,7 +160,7 @@ class Pass:
             loader.base_dataloader._iterator = None  # as after a look at the data
         self._fetched, self._own_places = unloaded, [own] if own else []
         self.start = {key: one for key, one in stored.items() if key != "first" or unloaded}
-        _set_streams(loader, stored)
+        set_streams(loader, stored)
         with _in_saved_order(loader, stored):
             if unloaded and not own:
                 draws = unloaded * loaders.draws_per_batch(loader)
@@ -186,17 +168,17 @@ class Pass:
             for done in range(unloaded + 1, batches + 1):
                 if is_exact and done == batches > 1:
                     set_generators(loader, state.get("generators_before_fetch", {}))
-                    _process.load_state_dict(state["before_fetch"])
+                    process.load_state_dict(state["before_fetch"])
                     feed_back(state.get("feedback_before_fetch"))
                 self.fetch()
                 is_checked = done == 1 and "first" in stored
                 if is_checked and not identity.begins_alike(stored["first"], self.start["first"]):
                     self.close()
-                    _set_streams(loader, now)
+                    set_streams(loader, now)
                     return False
             if not batches:
                 self._held = [self.fetch()]
-        _process.load_state_dict(now["process"])
+        process.load_state_dict(now["process"])
         feed_back(state.get("feedback"))
         if is_exact:
             set_generators(loader, state["generators"])
@@ -358,4 +340,4 @@ def finish_own_pass(loader: Any, state: State | None) -> None:
         base.load_state_dict(copy.deepcopy(state))
         base.state_dict()  # which hands that on to the dataset
     base.load_state_dict({})
-    _set_streams(loader, streams)
+    set_streams(loader, streams)

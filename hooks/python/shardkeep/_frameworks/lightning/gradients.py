@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+
+from shardkeep._frameworks.data.identity import holds_on_all_ranks
 
 logger = logging.getLogger("shardkeep")
 
@@ -26,7 +27,7 @@ def restore(optimizers: Iterable[Any], saved: State) -> None:
         gradient is None or gradient.shape == _local(weight).shape
         for weight, gradient in zip(weights, saved, strict=True)
     )
-    if not _on_all_ranks(fits):
+    if not holds_on_all_ranks(fits):
         logger.warning(
             "the checkpoint was saved during gradient accumulation, and the next step will lack "
             "those gradients. For an exact resume, save just after an optimizer step"
@@ -51,11 +52,3 @@ def _weights(optimizers: Iterable[Any]) -> list[torch.Tensor]:
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def _on_all_ranks(own: bool) -> bool:
-    if not dist.is_initialized():
-        return own
-    answers = [own] * dist.get_world_size()
-    dist.all_gather_object(answers, own)
-    return all(answers)

@@ -10,6 +10,7 @@ from typing import Any
 from shardkeep import Keeper
 from shardkeep._compat.internals import require
 from shardkeep._compat.patching import patch
+from shardkeep._frameworks.data.loaders import swapped
 from shardkeep._frameworks.lightning import gradients
 from shardkeep._frameworks.lightning.contents import Contents, Lazy
 from shardkeep._frameworks.lightning.loop import Loop, Stage
@@ -119,7 +120,7 @@ class Checkpoints:
         optimizers = self._stored_optimizers() if trainer.state.fn == "fit" else []
         is_strict = module.strict_loading and not weights.reference.get("is_cut")
         self._session.load(source, optimizers, [(trainer.model, weights)], is_strict)
-        with _swapped(trainer.strategy, load_model_state_dict=lambda *_, **__: None):
+        with swapped(trainer.strategy, load_model_state_dict=lambda *_, **__: None):
             original()
         return None
 
@@ -243,7 +244,7 @@ class Checkpoints:
             name = session.name_of(optimizer)
             return session.lazy_state(name) if name else None
 
-        with _swapped(
+        with swapped(
             trainer.strategy,
             lightning_module_state_dict=lambda: given,
             optimizer_state=optimizer_state,
@@ -261,18 +262,6 @@ class Checkpoints:
 def _handle(taken: set[int], number: int, handler: Any) -> None:
     if number not in taken:
         signal.signal(number, handler)
-
-
-@contextlib.contextmanager
-def _swapped(owner: object, **methods: Any) -> Iterator[None]:
-    before = {key: vars(owner)[key] for key in methods.keys() & vars(owner).keys()}
-    vars(owner).update(methods)
-    try:
-        yield
-    finally:
-        for key in methods:
-            del vars(owner)[key]
-        vars(owner).update(before)
 
 
 _CONNECTOR = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
@@ -308,7 +297,7 @@ def install_patches(package: str) -> None:
     def iterate(original: Original, combined: Any) -> Any:
         if (bookmarks := vars(combined).get(_BOOKMARKS)) is None:
             return original(combined)
-        with _swapped(combined, _flattened=bookmarks):
+        with swapped(combined, _flattened=bookmarks):
             return original(combined)
 
     require(package)
