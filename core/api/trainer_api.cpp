@@ -52,7 +52,8 @@ SaveOptions to_save_options(const sk_save_options* source) {
   SaveOptions options{.path = unless_null<Path>(given.path),
                       .keep = given.keep,
                       .spared = unless_null<Path>(given.spared),
-                      .awaited = (given.flags & SK_SAVE_AWAITED) != 0};
+                      .awaited = (given.flags & SK_SAVE_AWAITED) != 0,
+                      .is_bundle = (given.flags & SK_SAVE_ONE_FILE) != 0};
   if ((given.flags & SK_SAVE_NUMBERED) != 0) options.least_number = given.least_number;
   options.attach = [given](const Path& directory, const std::vector<int>& ranks,
                            bool takes_orders) {

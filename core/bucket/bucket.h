@@ -23,6 +23,10 @@ class Bucket : public Files {
   };
   using Tree = std::map<std::string, FileStatus>;  // by relative path
 
+  // As `create`, for a file that may be far larger than a data file.
+  virtual std::unique_ptr<OutputFile> create_sized(const Path& path, std::uint64_t /*bytes*/) {
+    return create(path);
+  }
   // All files below it.
   virtual Tree list_tree(const Path& directory) = 0;
   // At least those that are right in it.

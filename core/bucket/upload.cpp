@@ -8,8 +8,9 @@
 namespace shardkeep {
 namespace {
 
-// With S3's 10,000 parts, a file may have 83 GB.
+// With S3's number of parts, a file of unknown size may have 83 GB.
 constexpr std::size_t kPartBytes = 8 << 20;
+constexpr std::size_t kMostParts = 10'000;
 
 bool has_ended(const std::future<void>& work) {
   return work.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
@@ -19,8 +20,11 @@ bool has_ended(const std::future<void>& work) {
 
 class Uploads::Output final : public OutputFile {
  public:
-  Output(Uploads& owner, Connection& connection, std::string key)
-      : owner_(owner), connection_(connection), key_(std::move(key)) {}
+  Output(Uploads& owner, Connection& connection, std::string key, std::uint64_t bytes)
+      : owner_(owner),
+        connection_(connection),
+        key_(std::move(key)),
+        part_bytes_((bytes / (kMostParts * kPartBytes) + 1) * kPartBytes) {}
   ~Output() override {
     for (Part& part : parts_) part.thread.join();
   }
@@ -31,9 +35,9 @@ class Uploads::Output final : public OutputFile {
     if (offset != sent_ + filled_)
       throw Error(SK_ERROR_INTERNAL, "{} is written out of order", key_);
     for (std::span rest(static_cast<const std::byte*>(data), bytes); !rest.empty();) {
-      if (filled_ == kPartBytes) send_part();
-      if (!buffer_) buffer_ = owner_.take_buffer();
-      const std::size_t count = std::min(rest.size(), kPartBytes - filled_);
+      if (filled_ == part_bytes_) send_part();
+      if (!buffer_) buffer_ = owner_.take_buffer(part_bytes_);
+      const std::size_t count = std::min(rest.size(), part_bytes_ - filled_);
       copy_past_cache(buffer_.get() + filled_, rest.data(), count);
       filled_ += count;
       rest = rest.subspan(count);
@@ -71,7 +75,7 @@ class Uploads::Output final : public OutputFile {
         [this, turn = std::move(turn), at = sent_, bytes = filled_]() mutable {
           const std::shared_ptr<std::byte> data = std::move(turn);
           try {
-            connection_.write_part(upload_, key_, at / kPartBytes, at, {data.get(), bytes});
+            connection_.write_part(upload_, key_, at / part_bytes_, at, {data.get(), bytes});
           } catch (...) {
             has_failed_ = true;
             throw;
@@ -95,6 +99,7 @@ class Uploads::Output final : public OutputFile {
   Uploads& owner_;
   Connection& connection_;
   const std::string key_;
+  const std::size_t part_bytes_;
   Connection::Upload upload_{nullptr, nullptr};
   Blocks buffer_;
   std::size_t filled_ = 0;
@@ -103,13 +108,14 @@ class Uploads::Output final : public OutputFile {
   std::atomic<bool> has_failed_ = false;
 };
 
-std::unique_ptr<OutputFile> Uploads::create(Connection& connection, std::string key) {
-  return std::make_unique<Output>(*this, connection, std::move(key));
+std::unique_ptr<OutputFile> Uploads::create(Connection& connection, std::string key,
+                                            std::uint64_t bytes) {
+  return std::make_unique<Output>(*this, connection, std::move(key), bytes);
 }
 
-Blocks Uploads::take_buffer() {
+Blocks Uploads::take_buffer(std::size_t bytes) {
   const std::lock_guard lock(mutex_);
-  if (buffers_.empty()) return make_blocks(kPartBytes);
+  if (buffers_.empty() || bytes > kPartBytes) return make_blocks(bytes);
   Blocks buffer = std::move(buffers_.back());
   buffers_.pop_back();
   return buffer;

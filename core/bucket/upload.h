@@ -14,14 +14,15 @@ namespace shardkeep {
 // for the next. Thread-safe.
 class Uploads {
  public:
-  // It takes its bytes in order. This and the connection outlive it.
-  std::unique_ptr<OutputFile> create(Connection& connection, std::string key);
+  // It takes its bytes in order. This and the connection outlive it. A very large file needs
+  // larger parts, and so must tell its `bytes`.
+  std::unique_ptr<OutputFile> create(Connection& connection, std::string key, std::uint64_t bytes);
 
  private:
   class Output;
   static constexpr int kPartsUnderWay = 10;
 
-  Blocks take_buffer();
+  Blocks take_buffer(std::size_t bytes);
   void give_back(Blocks buffer);
 
   std::counting_semaphore<kPartsUnderWay> turns_{kPartsUnderWay};

@@ -96,7 +96,9 @@ std::vector<std::string> UrlFiles::list_names(const Path& directory, bool with_f
   for (const auto& [key, status] : connect(url).list(prefix, false)) {
     const std::string rest = key.substr(prefix.size());
     const std::size_t slash = rest.find('/');
-    if (with_files || slash != std::string::npos) names.insert(rest.substr(0, slash));
+    // An object may be a checkpoint too, but it would cost requests to look into each.
+    if (with_files || slash != std::string::npos || rest.ends_with(".ckpt"))
+      names.insert(rest.substr(0, slash));
   }
   // Consoles make an empty object for a folder, and no path can spell the other two.
   for (const char* name : {"", ".", ".."}) names.erase(name);
@@ -128,9 +130,9 @@ std::unique_ptr<InputFile> UrlFiles::open_known(const Path& path, const FileStat
   return downloads_.open(connect(url), {url.key, status});
 }
 
-std::unique_ptr<OutputFile> UrlFiles::create(const Path& path) {
+std::unique_ptr<OutputFile> UrlFiles::create_sized(const Path& path, std::uint64_t bytes) {
   const Url url(path);
-  return uploads_.create(connect(url), url.key);
+  return uploads_.create(connect(url), url.key, bytes);
 }
 
 void UrlFiles::remove_file(const Path& path) {

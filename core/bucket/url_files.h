@@ -39,7 +39,8 @@ class UrlFiles final : public Bucket {
   Names list_folders(const Path& directory) override { return list_names(directory, false); }
   std::unique_ptr<InputFile> open(const Path& path) override;
   std::unique_ptr<InputFile> open_known(const Path& path, const FileStatus& status) override;
-  std::unique_ptr<OutputFile> create(const Path& path) override;
+  std::unique_ptr<OutputFile> create(const Path& path) override { return create_sized(path, 0); }
+  std::unique_ptr<OutputFile> create_sized(const Path& path, std::uint64_t bytes) override;
   void create_directory(const Path&) override {}
   void remove(const Path& path) override;
   void sync_file(const Path&) override {}

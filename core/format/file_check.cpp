@@ -72,6 +72,15 @@ std::optional<std::string> find_wrong_size(Files& files, const Path& checkpoint,
   return open_with_size(files, checkpoint, path, bytes, input);
 }
 
+void check_written_size(Files& files, const Path& path, std::uint64_t bytes) {
+  // Opening, unlike asking for the status, makes NFS look past its cache.
+  if (files.open(path)->size() == bytes) return;
+  throw Error(SK_ERROR_IO,
+              "{} does not have the {} bytes that were written to it; check the file system, and "
+              "save again",
+              path.string(), bytes);
+}
+
 std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
                                        const ExpectedFile& file, const OnChunk& on_chunk) {
   std::unique_ptr<InputFile> input;

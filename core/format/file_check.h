@@ -42,6 +42,9 @@ struct ExpectedFile {
 std::optional<std::string> find_wrong_size(Files& files, const Path& checkpoint,
                                            const std::string& path, std::uint64_t bytes);
 
+// For a file that a save has just written. Throws an Error with SK_ERROR_IO if it has another size.
+void check_written_size(Files& files, const Path& path, std::uint64_t bytes);
+
 // What is wrong with the file, if anything. One of another size is not read.
 std::optional<std::string> find_damage(Files& files, const Path& checkpoint,
                                        const ExpectedFile& file, const OnChunk& on_chunk = {});

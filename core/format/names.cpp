@@ -62,6 +62,7 @@ bool is_reserved_name(std::string_view name) {
 
 std::string show_object(std::string_view name) {
   if (name == "@random") return "the RNG state";
+  if (name == "@lightning_rank") return "the RNG state and the epoch's metrics";
   if (name == "@data") return "the dataloader's batches";
   return fmt::format("'{}'", name.substr(name.starts_with('@') ? 1 : 0));
 }

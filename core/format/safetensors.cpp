@@ -13,8 +13,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
-constexpr std::uint64_t kLengthBytes = 8;
-constexpr std::uint64_t kAlignment = 4096;
 constexpr const char* kMetadata = "__metadata__";
 constexpr const char* kShardingInfo = "DCP_SHARDING_INFO";
 
@@ -123,12 +121,12 @@ void add_sharding_info(Header& header) {
   header.metadata[kShardingInfo] = sharding.dump();
 }
 
-std::string encode_header(Header& header) {
+std::string encode_header(Header& header, std::uint64_t alignment) {
   SortedJson json = {{kMetadata, header.metadata}};
   json[kMetadata]["format"] = "pt";
   place_pieces(header,
                [&](const StoredPiece& piece) { json[piece.name] = describe<SortedJson>(piece); });
-  return frame(header, json.dump(), kAlignment);
+  return frame(header, json.dump(), alignment);
 }
 
 std::string encode_header_as_stock(Header& header) {

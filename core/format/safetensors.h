@@ -11,6 +11,7 @@
 
 namespace shardkeep {
 
+inline constexpr std::uint64_t kLengthBytes = 8;               // before the header's text
 inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the safetensors package's limit
 
 struct StoredPiece {
@@ -32,8 +33,9 @@ struct Header {
 // Says where each piece lies in its global tensor, in the form that PyTorch reads.
 void add_sharding_info(Header& header);
 
-// Returns all bytes before the first piece, and sets the pieces' offsets.
-std::string encode_header(Header& header);
+// Returns all bytes before the first piece, and sets the pieces' offsets. They are padded to a
+// multiple of `alignment`.
+std::string encode_header(Header& header, std::uint64_t alignment = 4096);
 
 // The same, byte for byte as the safetensors library would have it. That also orders the pieces.
 std::string encode_header_as_stock(Header& header);

@@ -33,6 +33,7 @@ struct SaveOptions {
   std::int64_t keep = 0;
   std::optional<Path> spared;
   bool awaited = false;
+  bool is_bundle = false;
   // Needed for a numbered save.
   std::function<void(const Path& draft, const std::vector<int>& callers, bool takes_orders)> attach;
 };

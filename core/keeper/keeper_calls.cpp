@@ -13,6 +13,7 @@ Saving Keeper::save(const SaveOptions& options) {
   const Config& config = job_->config;
   Spec spec{.kind = RequestKind::kSave,
             .drafts = options.attach != nullptr,
+            .is_bundle = options.is_bundle,
             .least_number = options.least_number,
             .lazy = config.lazy && !options.attach,
             .keep = options.keep,

@@ -1,5 +1,7 @@
 #include "pretrained/pretrained.h"
 
+#include "format/bundle.h"
+
 #include <algorithm>
 
 #include "export/export_names.h"
@@ -34,7 +36,9 @@ bool is_pretrained(Files& files, const Path& path) {
   const std::optional<FileStatus> status = files.status(path);
   if (!status) return false;
   const std::string name = path.filename();
-  if (!status->is_directory) return is_weight_set_name(name) && !is_data_file_name(name);
+  if (!status->is_directory) {
+    return is_weight_set_name(name) && !is_data_file_name(name) && !is_bundle(files, path, *status);
+  }
   Catalog catalog(files);
   return has_model_files(files, path) && !catalog.look_at(path) && !catalog.has_any(path);
 }

@@ -12,7 +12,7 @@ bool Spec::joins(const Spec& other) const {
   if (kind == RequestKind::kLoad) return true;
   const bool is_spelled_alike = !spelled_path.empty() && spelled_path == other.spelled_path;
   return (path == other.path || is_spelled_alike) && object == other.object &&
-         patterns == other.patterns && drafts == other.drafts &&
+         patterns == other.patterns && drafts == other.drafts && is_bundle == other.is_bundle &&
          is_numbered() == other.is_numbered() && step == other.step &&
          position.loads == other.position.loads &&
          std::all_of(position.steps.begin(), position.steps.end(), [&](const auto& mine) {

@@ -24,6 +24,7 @@ struct Spec {
   Names patterns;
   // A save whose callers write files of their own in it first.
   bool drafts = false;
+  bool is_bundle = false;  // a save whose checkpoint is one file
   // If not negative, the path is the directory of a numbered save.
   std::int64_t least_number = -1;
 
@@ -65,10 +66,10 @@ struct Spec {
   // What a late rank has not done: "pass the save point at step 400".
   std::string goal() const;
 
-  SHARDKEEP_FIELDS(kind, path, object, patterns, drafts, least_number, opener, position, step,
-                   mark_index, at_explicit_mark, lacks_gate, counts, sharded_objects, replicated,
-                   lazy, keep, spared, from_hook, repeats, occasion, least_timeout_seconds,
-                   spelled_path)
+  SHARDKEEP_FIELDS(kind, path, object, patterns, drafts, is_bundle, least_number, opener, position,
+                   step, mark_index, at_explicit_mark, lacks_gate, counts, sharded_objects,
+                   replicated, lazy, keep, spared, from_hook, repeats, occasion,
+                   least_timeout_seconds, spelled_path)
 };
 
 // For a request that `lacks_gate`, if these ranks did not call.

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/thread.h"
+#include "format/bundle.h"
 #include "format/data_files.h"
 #include "format/file_check.h"
 #include "io/url.h"
@@ -76,7 +77,8 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, boo
   std::unique_ptr<Files> listed = is_url(path) ? store.snapshot(path, false) : nullptr;
   Files& first = listed ? *listed : files;
   const std::optional<FileStatus> before = first.status(path / kManifestName);
-  std::unique_ptr<Checkpoint> checkpoint;
+  std::unique_ptr<Checkpoint> checkpoint = before ? nullptr : hold_bundle(store, path, anchors);
+  if (checkpoint) return checkpoint;
   try {
     checkpoint.reset(new Checkpoint(files, path, read_manifest(first, path)));
   } catch (const Error&) {
@@ -97,6 +99,20 @@ std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, boo
   // Otherwise a file that is missing, or has a hook's name, would say nothing of this checkpoint.
   if (!checkpoint->is_current()) throw taken_away(path);
   if (anchors) checkpoint->held_->anchor(store);
+  return checkpoint;
+}
+
+// Null if that is none.
+std::unique_ptr<Checkpoint> Checkpoint::hold_bundle(Store& store, const Path& path, bool anchors) {
+  std::unique_ptr<Bundle> bundle = Bundle::find(store.files(), path);
+  if (!bundle) return nullptr;
+  std::unique_ptr<Checkpoint> checkpoint(
+      new Checkpoint(store.files(), path, read_manifest(*bundle, path)));
+  checkpoint->arrived_ns_ = bundle->status(path / kManifestName).value_or(FileStatus()).changed_ns;
+  const std::array whole{&bundle->whole()};
+  checkpoint->snapshot_ = std::move(bundle);
+  checkpoint->hold_files();
+  if (anchors) checkpoint->held_->keep(store.anchor(path, whole));
   return checkpoint;
 }
 

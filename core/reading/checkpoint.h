@@ -93,6 +93,7 @@ class Checkpoint final : public TensorSource {
 
   Checkpoint(Files& files, Path path, Manifest manifest);
 
+  static std::unique_ptr<Checkpoint> hold_bundle(Store& store, const Path& path, bool anchors);
   bool hold_files();
   std::vector<FileRecord> all_data_files() const;
   Names check_share_of(const std::vector<FileRecord>& records, int share, int shares,

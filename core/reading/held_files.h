@@ -25,6 +25,8 @@ class HeldFiles final : public Files {
   // False if the file cannot be opened, of which a later use says more.
   bool hold(const std::string& path);
   void anchor(Store& store);
+  // In place of that: those of the one file within which they all lie.
+  void keep(Store::Anchors anchors) { anchors_ = std::move(anchors); }
   // Whether some have no descriptor, or could not be anchored.
   bool may_be_lost() const { return spare_descriptors_ < 0 || !anchors_; }
 

@@ -23,7 +23,8 @@ struct Prunable {
 std::vector<Prunable> list_prunable(Files& files, Catalog& catalog, const Path& directory,
                                     const Ancestry& ancestry) {
   std::vector<Prunable> all;
-  const ListOptions list_options{.finds_lost_manifests = false, .checks_whole_manifests = true};
+  const ListOptions list_options{
+      .finds_lost_manifests = false, .finds_bundles = false, .checks_whole_manifests = true};
   for (Listing& listing : catalog.list(directory, list_options)) {
     if (listing.problem || !is_numbered_name(listing.path.filename().string()) ||
         !(is_url(directory) || is_real_directory(files.status(listing.path)))) {

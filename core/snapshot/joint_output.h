@@ -17,6 +17,7 @@ class JointOutput {
 
   void append(std::span<const std::byte> bytes);
   void finish() { file_->finish(); }
+  std::string checksum() const { return sum_.text(); }  // of this share
 
   // Once all have finished. A host's cache may have written back a whole page, and so another
   // host's bytes as they were before. Calls `attend` now and then.

@@ -100,6 +100,11 @@ std::vector<FileRecord> Writer::finish(const Check& check) {
   }
 }
 
+std::vector<FileRecord> Writer::with_joint_checksums(std::vector<FileRecord> records) const {
+  for (std::size_t i = 0; i < records.size(); ++i) records[i].checksum = joint_.at(i).checksum();
+  return records;
+}
+
 WorkDone Writer::written() const {
   WorkDone work{.bytes = written_bytes_};
   for (const DataFile& file : data_) work.of += file.bytes;

@@ -54,6 +54,8 @@ class Writer {
 
   // After `finish`: this rank's shares of the joint files.
   const std::deque<JointOutput>& joint_outputs() const { return joint_; }
+  // Likewise, if those are whole files within a bundle, of which these are the records.
+  std::vector<FileRecord> with_joint_checksums(std::vector<FileRecord> records) const;
 
   WorkDone copied() const { return {copied_bytes_, written().of}; }  // for the copying thread
   WorkDone written() const;

@@ -12,6 +12,14 @@ Path staging_parent(FileSystem& files, const Path& target) {
   return parent;
 }
 
+void make_published_durable(FileSystem& files, const Path& directory) {
+  try {
+    files.sync_directory(directory);
+  } catch (const Error& error) {
+    throw error.within("its files, which are in place, may not outlast a crash");
+  }
+}
+
 }  // namespace
 
 Staging::Staging(FileSystem& files, Path target, std::string id)
@@ -45,7 +53,7 @@ bool Staging::publish_as_new(const std::string& record) {
     if (!attached.empty()) files_.sync_directory(draft());
     return false;
   }
-  make_way_durable();
+  make_way_durable(files_, target_);
   return true;
 }
 
@@ -66,8 +74,8 @@ void Staging::publish_into_target(const Names& others, const std::string& record
     }
     throw;
   }
-  make_durable(target_);
-  make_way_durable();
+  make_published_durable(files_, target_);
+  make_way_durable(files_, target_);
 }
 
 // A network file system can report a failure for a rename that it made.
@@ -82,21 +90,12 @@ void Staging::rename_with_record(const Path& from, const Path& to, const std::st
   is_published_ = true;
 }
 
-void Staging::make_durable(const Path& directory) {
-  try {
-    files_.sync_directory(directory);
-  } catch (const Error& error) {
-    throw error.within("its files, which are in place, may not outlast a crash");
-  }
-}
-
-// Whoever made the directories on the way to the target, such as the script, has not synced them.
-void Staging::make_way_durable() {
-  make_durable(target_.parent_path());
-  for (Path below = target_.parent_path(); below.has_relative_path() && below.has_parent_path();) {
+void make_way_durable(FileSystem& files, const Path& target) {
+  make_published_durable(files, target.parent_path());
+  for (Path below = target.parent_path(); below.has_relative_path() && below.has_parent_path();) {
     below = below.parent_path();
     try {
-      files_.sync_directory(below);
+      files.sync_directory(below);
     } catch (const Error&) {
       continue;  // it is the system's, or another user's
     }

@@ -39,8 +39,6 @@ class Staging {
 
  private:
   void rename_with_record(const Path& from, const Path& to, const std::string& record);
-  void make_durable(const Path& directory);
-  void make_way_durable();
 
   FileSystem& files_;
   const Path target_;
@@ -48,5 +46,9 @@ class Staging {
   std::optional<CommitLock> target_lock_;
   bool is_published_ = false;
 };
+
+// Once it has been published. Whoever made the directories on the way to it, such as the script,
+// has not synced them.
+void make_way_durable(FileSystem& files, const Path& target);
 
 }  // namespace shardkeep

@@ -5,6 +5,7 @@
 
 #include "base/thread.h"
 #include "bucket/bucket.h"
+#include "format/bundle.h"
 #include "format/names.h"
 #include "io/url.h"
 
@@ -54,6 +55,23 @@ std::int64_t next_checkpoint_number(Files& files, const Path& directory) {
 }
 
 std::optional<Listing> Catalog::look_at(const Path& checkpoint, ListOptions list_options) {
+  if (auto listing = look_at_folder(checkpoint, list_options)) return listing;
+  if (!list_options.finds_bundles) return std::nullopt;
+  const std::optional<FileStatus> status = files_.status(checkpoint);
+  return status ? look_at_file(checkpoint, *status, list_options) : std::nullopt;
+}
+
+std::optional<Listing> Catalog::look_at_file(const Path& checkpoint, const FileStatus& status,
+                                             ListOptions list_options) {
+  if (!is_bundle(files_, checkpoint, status)) return std::nullopt;
+  const bool whole = list_options.checks_whole_manifests;
+  return recall_or_read(checkpoint, status, whole, [&] {
+    Bundle bundle(files_, checkpoint, status);
+    return read_manifest_head(bundle, checkpoint, status, whole);
+  });
+}
+
+std::optional<Listing> Catalog::look_at_folder(const Path& checkpoint, ListOptions list_options) {
   if (list_options.trusts_memory) {
     const auto [directory, name] = split_path(checkpoint);
     const std::lock_guard lock(mutex_);
@@ -86,18 +104,24 @@ std::optional<Listing> Catalog::look_once(const Path& checkpoint,
                    Error(SK_ERROR_DAMAGED, "{} is missing", kManifestName)};
   }
   const bool whole = list_options.checks_whole_manifests;
+  return recall_or_read(checkpoint, *manifest, whole,
+                        [&] { return read_manifest_head(files_, checkpoint, *manifest, whole); });
+}
+
+Listing Catalog::recall_or_read(const Path& checkpoint, const FileStatus& status, bool whole,
+                                const std::function<ManifestHead()>& read) {
   const auto [directory, name] = split_path(checkpoint);
   {
     const std::lock_guard lock(mutex_);
     const Known& known = known_[directory][name];
-    if (!known.head.id.empty() && known.status == *manifest && (known.is_checked_whole || !whole)) {
+    if (!known.head.id.empty() && known.status == status && (known.is_checked_whole || !whole)) {
       return Listing{known.head, checkpoint};
     }
   }
   try {
-    Listing listing{read_manifest_head(files_, checkpoint, *manifest, whole), checkpoint};
+    Listing listing{read(), checkpoint};
     const std::lock_guard lock(mutex_);
-    known_[directory][name] = {*manifest, whole, listing};
+    known_[directory][name] = {status, whole, listing};
     return listing;
   } catch (const Error& error) {
     return Listing{ManifestHead(), checkpoint, error};
@@ -191,11 +215,14 @@ bool Catalog::is_known_damaged(const std::string& id) {
 }
 
 std::vector<Listing> Catalog::resolve(const Path& path) {
-  if (auto listing = look_at(path)) return {std::move(*listing)};
+  if (auto listing = look_at_folder(path, {})) return {std::move(*listing)};
   const std::optional<FileStatus> status = files_.status(path);
   if (!status) throw Error(SK_ERROR_CALL, "{} does not exist", path.string());
   if (!status->is_directory) {
-    throw Error(SK_ERROR_CALL, "{} is a file; a checkpoint is a directory, so give that",
+    if (auto listing = look_at_file(path, *status, {})) return {std::move(*listing)};
+    throw Error(SK_ERROR_CALL,
+                "{} is a file, but no Shardkeep checkpoint. If it is a part of one, give the "
+                "directory. For those of other tools, see `shardkeep import`",
                 path.string());
   }
   std::vector<Listing> listings = list(path);

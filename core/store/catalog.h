@@ -26,6 +26,7 @@ struct Listing : ManifestHead {
 // How much is read of each directory. A run may have thousands, and others' beside them.
 struct ListOptions {
   bool finds_lost_manifests = true;  // for which it lists those that have none
+  bool finds_bundles = true;         // for which it looks into files
   bool checks_whole_manifests = false;
   // A name that it has read before takes no request, though another may since have saved over it.
   bool trusts_memory = false;
@@ -66,6 +67,12 @@ class Catalog {
     ManifestHead head;
   };
 
+  std::optional<Listing> look_at_folder(const Path& checkpoint, ListOptions list_options);
+  std::optional<Listing> look_at_file(const Path& checkpoint, const FileStatus& status,
+                                      ListOptions list_options);
+  // `status` is that of the file with its manifest.
+  Listing recall_or_read(const Path& checkpoint, const FileStatus& status, bool whole,
+                         const std::function<ManifestHead()>& read);
   std::optional<Listing> look_once(const Path& checkpoint,
                                    const std::optional<FileStatus>& manifest,
                                    ListOptions list_options);

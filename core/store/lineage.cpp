@@ -6,6 +6,8 @@
 #include <chrono>
 #include <ctime>
 
+#include "format/bundle.h"
+
 namespace shardkeep {
 namespace {
 
@@ -24,6 +26,12 @@ Ancestry latest_jobs_of(const Ancestry& ancestry) {
 
 bool was_there(const Names& sorted, const Listing& listing) {
   return std::ranges::binary_search(sorted, listing.path.filename().string());
+}
+
+std::optional<Manifest> read_listed_manifest(Files& files, const Path& checkpoint) {
+  if (auto manifest = read_manifest_if_sound(files, checkpoint)) return manifest;
+  const std::unique_ptr<Bundle> bundle = Bundle::find(files, checkpoint);
+  return bundle ? read_manifest_if_sound(*bundle, checkpoint) : std::nullopt;
 }
 
 }  // namespace
@@ -71,7 +79,7 @@ void Lineage::meet(const Path& directory, const std::vector<Listing>& listings) 
     if (starts_afresh_) {
       if (was_there(names_at_start_.at(directory), listing)) ancestry_.add(listing.moment);
     } else if (rolled_back_to_ && listing.moment.clock > rolled_back_to_->clock) {
-      const std::optional<Manifest> other = read_manifest_if_sound(files_, listing.path);
+      const std::optional<Manifest> other = read_listed_manifest(files_, listing.path);
       if (other && other->id == listing.id && other->ancestry.has(*rolled_back_to_)) {
         ancestry_.add(other->ancestry);
       }

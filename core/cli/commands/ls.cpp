@@ -111,11 +111,11 @@ int list_checkpoints(const Invocation& invocation) {
   const Path path = chosen_path(invocation);
   Catalog catalog(metered_files());
   const std::optional<FileStatus> status = metered_files().status(path);
-  if (!status || !status->is_directory) {
+  const std::optional<Listing> itself = catalog.look_at(path);
+  if (!itself && (!status || !status->is_directory)) {
     throw Error(SK_ERROR_CALL, "{} {}", path.string(),
                 status ? "is not a directory" : "does not exist");
   }
-  const std::optional<Listing> itself = catalog.look_at(path);
   std::vector<Listing> listings = itself ? std::vector{*itself} : catalog.list(path);
   check_newest(catalog, listings);
   std::reverse(listings.begin(), listings.end());

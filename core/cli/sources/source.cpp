@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cli/terminal/progress.h"
+#include "format/bundle.h"
 #include "format/file_check.h"
 #include "store/catalog.h"
 #include "store/lineage.h"
@@ -72,8 +73,9 @@ std::vector<Path> find_weight_folders(const Path& directory) {
 bool is_safetensors_path(const Path& path) {
   const std::optional<FileStatus> status = metered_files().status(path);
   if (!status) return false;
-  return status->is_directory ? !is_run(path) && !find_weight_folders(path).empty()
-                              : is_weight_set_name(path.filename());
+  return status->is_directory
+             ? !is_run(path) && !find_weight_folders(path).empty()
+             : is_weight_set_name(path.filename()) && !is_bundle(metered_files(), path, *status);
 }
 
 Source::Source(const Path& path, Names& warnings) {

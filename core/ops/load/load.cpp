@@ -282,7 +282,8 @@ bool Load::may_have_live_job(const Path& checkpoint) const {
   if (job_.store->find_claimant(checkpoint.parent_path()).value_or(Claimant()).is_alive)
     return true;
   if (is_numbered_name(checkpoint.filename().string()) || is_url(checkpoint)) return false;
-  const std::optional<FileStatus> manifest = job_.files.status(checkpoint / kManifestName);
+  std::optional<FileStatus> manifest = job_.files.status(checkpoint / kManifestName);
+  if (!manifest) manifest = job_.files.status(checkpoint);  // it is one file
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   return !manifest || now - std::chrono::nanoseconds(manifest->modified_ns) < std::chrono::hours(1);
 }

@@ -31,8 +31,12 @@ Transaction& Delivery::begin(const Path& target) {
     claim_run_of(target);
     if (rounds_.spec().occasion != Occasion::kTrial) move_other_branch_away(target);
   }
-  transaction_ =
-      manifest.id.empty() ? job_.store->begin(target) : job_.store->begin_as(target, manifest.id);
+  if (rounds_.spec().is_bundle) {
+    transaction_ = job_.store->begin_bundle(target);
+  } else {
+    transaction_ =
+        manifest.id.empty() ? job_.store->begin(target) : job_.store->begin_as(target, manifest.id);
+  }
   // A bucket is listed during the upload. What comes there meanwhile is in doubt either way.
   if (is_url(target) && manifest.id.empty()) {
     listed_ahead_ =
@@ -47,7 +51,7 @@ void Delivery::move_other_branch_away(const Path& target) {
   const std::string name = target.filename();
   if (!is_numbered_name(name)) return;
   const std::optional<Listing> there =
-      job_.catalog.look_at(target, {.finds_lost_manifests = false});
+      job_.catalog.look_at(target, {.finds_lost_manifests = false, .finds_bundles = false});
   if (!there || !job_.lineage.is_in_doubt(*there, job_.catalog)) return;
   const Path aside = target.parent_path() / fmt::format("other-{}-{:.8}", name, there->id);
   job_.store->move(target, aside);
@@ -85,7 +89,9 @@ Files& Delivery::files_of_rank_0() {
 
 DataOutput Delivery::output_to(const Destination& destination, int writer) {
   const Path& directory = destination.staging.directory;
-  writes_remotely_ = rounds_.rank() != 0 && !is_url(directory) && !can_see(job_.files, directory);
+  const bool has_one_writer = rounds_.spec().is_bundle && job_.config.writes_joint_files == false;
+  writes_remotely_ = rounds_.rank() != 0 && !is_url(directory) &&
+                     (has_one_writer || !can_see(job_.files, directory));
   return {writes_remotely_ ? files_of_rank_0() : job_.files, writer, destination.staging,
           destination.earlier, &job_.frozen_files};
 }
@@ -138,7 +144,10 @@ CommitOutcome Delivery::learn_outcome(const Error& cause, const FileSet& staged)
   bool is_final = false;
   try {
     // Or a rank 0 that was only frozen would commit what this rank has reported as lost.
-    is_final = !writes_remotely_ && rounds_.has_lost_rank_0() && job_.store->revoke(staged);
+    // It cannot be kept from uploading what is on its own disk.
+    const bool is_in_store = is_within(staged.directory, target_.parent_path());
+    is_final =
+        !writes_remotely_ && is_in_store && rounds_.has_lost_rank_0() && job_.store->revoke(staged);
     if (const std::optional<Listing> there = find_commit(job_.files, target_, staged.id)) {
       job_.store->make_durable(target_);
       rounds_.trainer().log(SK_LOG_WARNING, fmt::format("{} was saved, though {}",

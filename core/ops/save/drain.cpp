@@ -6,7 +6,8 @@ namespace shardkeep {
 
 // A repeat adds to the files of the save before it, which must therefore be in place.
 bool Drain::is_for(const Job& job, const Spec& spec) {
-  if (!job.tier || spec.occasion == Occasion::kTrial || spec.repeats != 0) return false;
+  if (!job.tier || spec.occasion == Occasion::kTrial || spec.repeats != 0 || spec.is_bundle)
+    return false;
   const Path path = spec.path;
   if (spec.is_numbered()) return path == job.config.checkpoint_dir;
   return path.parent_path() == job.config.checkpoint_dir &&

@@ -5,6 +5,7 @@
 #include "io/file_copy.h"
 #include "ops/plans/plans.h"
 #include "ops/rounds/replica_rounds.h"
+#include "ops/save/bundling.h"
 #include "system/threads.h"
 
 namespace shardkeep {
@@ -61,6 +62,7 @@ void Save::run() {
 
     // 2. Copy this rank's pieces into the pool.
     std::vector<DataFile> files = plan(state.objects, setup);
+    if (rounds_.spec().is_bundle) bundled_ = share_bundle(rounds_, destination.staging, files);
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
     writer_.emplace(
         pool, std::move(files),
@@ -135,7 +137,7 @@ void Save::draft() {
     // The draft for a bucket lies elsewhere, on rank 0's own disk.
     takes_orders_ = is_within(draft, transaction.files().directory) && rounds_.call() != nullptr &&
                     job_.config.writes_joint_files.value_or(true) &&
-                    job_.config.verifies_hook_files;
+                    job_.config.verifies_hook_files && !rounds_.spec().is_bundle;
     return DraftPaths{target, draft};
   });
   target_ = paths.target;
@@ -319,13 +321,14 @@ void Save::attend() {
 
 WrittenFiles Save::write() {
   WrittenFiles files = writer_->finish([&] { attend(); });
+  if (bundled_) files = writer_->with_joint_checksums(*bundled_);
   if (own_draft_) {
     const Path parent = draft_.parent_path();
     add_tree(posix_file_system(), own_draft_->path() / parent.filename(),
              delivery_.files_of_rank_0(), parent);
   }
   if (orders_) orders_->write_indexes(job_.files);
-  if (has_joint_files_ && job_.ranks_on_host < rounds_.ranks()) {
+  if ((has_joint_files_ || bundled_) && job_.ranks_on_host < rounds_.ranks()) {
     rounds_.decide();
     for (const JointOutput& joint : writer_->joint_outputs()) joint.check_kept([&] { attend(); });
   }

@@ -45,6 +45,7 @@ class Save {
   bool takes_orders_ = false;  // on rank 0, as is the next
   std::optional<Orders> orders_;
   bool has_joint_files_ = false;
+  std::optional<WrittenFiles> bundled_;  // this rank's, if the checkpoint is one file
   std::deque<Object> shares_;
   std::vector<PlannedObject> plan_;  // of `shares_`
   std::uint64_t plan_digest_ = 0;

@@ -2,6 +2,7 @@
 
 #include "store/bucket/bucket_claim.h"
 #include "store/bucket/bucket_save.h"
+#include "store/bucket/bundle_upload.h"
 #include "store/bucket/lease.h"
 #include "store/posix/attachments.h"
 
@@ -48,6 +49,10 @@ std::unique_ptr<Transaction> BucketStore::begin_as(const Path& target, const std
     FirstFailure is_for_the_next;
     is_for_the_next.attempt([&] { clear_markers(bucket_, target.parent_path(), std::nullopt); });
   });
+}
+
+std::unique_ptr<Transaction> BucketStore::begin_bundle(const Path& target) {
+  return std::make_unique<BundleUpload>(bucket_, target);
 }
 
 bool BucketStore::is_first_in(const Path& run) {

@@ -17,6 +17,7 @@ class BucketStore final : public Store {
   Bucket* bucket_at(const Path&) override { return &bucket_; }
 
   std::unique_ptr<Transaction> begin_as(const Path& target, const std::string& id) override;
+  std::unique_ptr<Transaction> begin_bundle(const Path& target) override;
   bool revoke(const FileSet& uncommitted) override;
   void make_durable(const Path&) override {}
   // With no lock, a reader could put old files over those of a newer save. It finds them anyway.

@@ -9,18 +9,6 @@
 namespace shardkeep {
 namespace {
 
-void check_sizes(FileSystem& files, const Staging& staging, const Manifest& manifest) {
-  for (const FileRecord& file : manifest.files) {
-    // Opening, unlike asking for the status, makes NFS look past its cache.
-    if (files.open(staging.path() / file.name)->size() != file.bytes) {
-      throw Error(SK_ERROR_IO,
-                  "{} does not have the {} bytes that were written to it; check the file system, "
-                  "and save again",
-                  (staging.path() / file.name).string(), file.bytes);
-    }
-  }
-}
-
 // What a hook wrote beside its folder is no part of the checkpoint, and goes beside that.
 void move_neighbours(FileSystem& files, const Staging& staging) {
   const Path parent = staging.draft().parent_path();
@@ -127,7 +115,9 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
 }  // namespace
 
 void commit(FileSystem& files, Staging& staging, Manifest& manifest, bool adds) {
-  check_sizes(files, staging, manifest);
+  for (const FileRecord& file : manifest.files) {
+    check_written_size(files, staging.path() / file.name, file.bytes);
+  }
   write_whole_file(files, staging.path() / kReadmeName, kReadmeText);
   const Path& target = staging.target();
   manifest.attached.clear();

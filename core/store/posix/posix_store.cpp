@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "io/mounts.h"
+#include "store/posix/bundle_save.h"
 #include "store/posix/claim.h"
 #include "store/posix/commit.h"
 #include "store/posix/leftovers.h"
@@ -47,6 +48,10 @@ class StagedSave final : public Transaction {
 
 std::unique_ptr<Transaction> PosixStore::begin_as(const Path& target, const std::string& id) {
   return std::make_unique<StagedSave>(files_, target, id);
+}
+
+std::unique_ptr<Transaction> PosixStore::begin_bundle(const Path& target) {
+  return std::make_unique<BundleSave>(files_, target, files_, target.parent_path());
 }
 
 bool PosixStore::revoke(const FileSet& uncommitted) {

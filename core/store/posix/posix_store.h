@@ -12,6 +12,7 @@ class PosixStore final : public Store {
 
   Files& files() override { return files_; }
   std::unique_ptr<Transaction> begin_as(const Path& target, const std::string& id) override;
+  std::unique_ptr<Transaction> begin_bundle(const Path& target) override;
   bool revoke(const FileSet& uncommitted) override;
   void make_durable(const Path& checkpoint) override;
   void complete(const Listing& checkpoint) override;

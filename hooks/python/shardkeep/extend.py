@@ -14,6 +14,7 @@ from shardkeep._extension.integration import Integration, Omit, Progress, copy_w
 from shardkeep._extension.model import Model
 from shardkeep._extension.untrained import Untrained
 from shardkeep._ffi.abi import Moment
+from shardkeep._ffi.one_file import is_one_file
 from shardkeep._tracked.random_streams import RandomStates
 from shardkeep._unwrap.view import bare_module
 from shardkeep._unwrap.writing import run_on_lowest
@@ -40,6 +41,7 @@ __all__ = [
     "Weight",
     "bare_module",
     "copy_without_autocast",
+    "is_one_file",
     "layers",
     "local_folder",
     "register_engine",

@@ -329,7 +329,10 @@ enum {
   SK_SAVE_NUMBERED = 1,
   /* Returns once the checkpoint is committed, unless checkpoint.asynchronous is set. For a URL, the
    * commit in checkpoint.local_dir will do. */
-  SK_SAVE_AWAITED = 2
+  SK_SAVE_AWAITED = 2,
+  /* The checkpoint is one file, which all ranks write. It is never pruned, and `attach` may write
+   * no files for it. Since ABI 1.1. */
+  SK_SAVE_ONE_FILE = 4
 };
 
 typedef struct sk_save_options {

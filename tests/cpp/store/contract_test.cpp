@@ -154,6 +154,82 @@ TEST_P(EveryStore, AJobSavesFromOneRankPrunesAndResumes) {
   });
 }
 
+TEST_P(EveryStore, OneFileIsAbsentUntilItsCommitAndReplacesAnotherThen) {
+  const Path last = root / "last.ckpt";
+  save({.target = last,
+        .step = 1,
+        .metrics = {{"loss", 2}},
+        .before_commit = [&](const FileSet&) { EXPECT_FALSE(stored.status(last)); },
+        .is_bundle = true});
+  EXPECT_EQ(save({.target = last, .step = 1, .is_bundle = true}).metrics, (Metrics{{"loss", 2}}));
+  save({.target = last,
+        .step = 2,
+        .before_commit = [&](const FileSet&) { EXPECT_EQ(whole_step(last), 1); },
+        .is_bundle = true});
+  EXPECT_EQ(step_of_whole_sample(*Checkpoint::hold(*store, last)), 2);
+  EXPECT_FALSE(stored.status(last).value().is_directory);
+  EXPECT_THAT(stored.list(root), ElementsAre("last.ckpt"));
+  EXPECT_THAT(listed_steps(), ElementsAre(2));
+}
+
+TEST_P(EveryStore, OneFileThatIsRevokedOrHasFilesOfHooksCannotCommit) {
+  const Path last = root / "last.ckpt";
+  save({.target = last, .step = 1, .is_bundle = true});
+  const auto revoke = [&](const FileSet& staged) { PosixStore().revoke(staged); };
+  EXPECT_THROW(save({.target = last, .before_commit = revoke, .is_bundle = true}), Error);
+  EXPECT_THAT(message_of([&] {
+                save({.target = last, .hook_files = {{"a", ""}}, .is_bundle = true});
+              }),
+              HasSubstr("a hook has written files"));
+  EXPECT_EQ(whole_step(last), 1);
+  EXPECT_THAT(stored.list(root), ElementsAre("last.ckpt"));
+}
+
+TEST_P(EveryStore, OneFileTakesTheNameOfAFolderOnlyAtAUrl) {
+  const Path last = root / "last.ckpt";
+  save({.target = last, .step = 1});
+  const auto replace = [&] { save({.target = last, .step = 2, .is_bundle = true}); };
+  if (GetParam().takes_urls) {
+    replace();
+  } else {
+    EXPECT_THAT(message_of(replace), HasSubstr("is a directory"));
+  }
+  EXPECT_EQ(whole_step(last), GetParam().takes_urls ? 2 : 1);
+}
+
+TEST_P(EveryStore, AJobSavesOneFileFromOneRankAndResumesFromIt) {
+  if (!GetParam().takes_urls && store->bucket_at(root) != nullptr) {
+    GTEST_SKIP() << "a job reaches its temporary directory only through AnyStore";
+  }
+  for (const bool writes_jointly : {true, false}) {
+    Config config{.checkpoint_dir = root};
+    config.writes_joint_files = writes_jointly;
+    ThreadGroup::run(3, [&](ThreadGroup& group, int rank) {
+      RowTrainer trainer(group, rank, store, config, 4);
+      trainer.load();
+      EXPECT_EQ(trainer.row == trainer.expected(2), !writes_jointly);
+      for (int step = 1; step <= 2; ++step) {
+        trainer.step();
+        if (rank == 1) trainer.keeper.save({.path = root / "last.ckpt", .is_bundle = true}).wait();
+      }
+      trainer.keeper.close(std::nullopt);
+    });
+  }
+  EXPECT_THAT(listed_steps(), ElementsAre(4));
+  EXPECT_THAT(Checkpoint::hold(*store, root / "last.ckpt")->verify(), IsEmpty());
+}
+
+TEST_P(EveryStore, AFileThatMayBeHugeIsWrittenInLargerParts) {
+  Bucket* const bucket = store->bucket_at(first);
+  if (bucket == nullptr) GTEST_SKIP() << "only a bucket has parts";
+  std::string content(17 << 20, 'a');
+  content.back() = 'z';
+  const std::unique_ptr<OutputFile> output = bucket->create_sized(first, std::uint64_t{100} << 30);
+  output->write(0, content.data(), content.size());
+  output->finish();
+  EXPECT_TRUE(read_whole_file(stored, first, content.size()) == content);
+}
+
 template <bool RenamesFiles>
 std::shared_ptr<Store> make_mounted() {
   static MountedBucket bucket(posix_file_system(), {RenamesFiles});

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/checksum.h"
+#include "format/bundle.h"
 #include "reading/checkpoint.h"
 #include "retention/retention.h"
 #include "snapshot/writer.h"
@@ -59,10 +60,21 @@ struct SavePlan {
   Retention retention;
   std::function<void(const FileSet&)> before_commit;
   std::function<void()> on_commit;
+  bool is_bundle = false;
 };
 
 // The manifest, the README, two data files, a frozen one and an own one.
 inline constexpr std::size_t kSampleFiles = 6;
+
+inline std::vector<FileRecord> write_in_bundle(Files& files, const FileSet& staging,
+                                               std::vector<DataFile> data, Pool& pool) {
+  std::vector<FileRecord> records = name_files(data, staging.id, 0);
+  move_into_bundle(data, staging.directory, place_in_bundle(records));
+  Writer writer(pool, std::move(data), {files, 0, staging});
+  writer.copy([] {});
+  writer.finish([] {});
+  return writer.with_joint_checksums(std::move(records));
+}
 
 // Its weight counts up from the step, and its frozen tensor is always the same.
 inline Manifest save_sample(Store& store, Files& local, const SavePlan& plan) {
@@ -83,15 +95,20 @@ inline Manifest save_sample(Store& store, Files& local, const SavePlan& plan) {
   Catalog catalog(store.files());
   Lineage fresh(store.files());
   {
-    const std::unique_ptr<Transaction> transaction = store.begin(plan.target);
+    const std::unique_ptr<Transaction> transaction =
+        plan.is_bundle ? store.begin_bundle(plan.target) : store.begin(plan.target);
     if (plan.hook || !plan.hook_files.empty()) {
       const Path draft = transaction->make_draft();
       write_tree(local, draft, plan.hook_files);
       if (plan.hook) plan.hook(draft);
     }
-    Writer writer(pool, std::move(data), {store.files(), 0, transaction->files(), plan.earlier});
-    writer.copy([] {});
-    manifest.files = writer.finish([] {});
+    if (plan.is_bundle) {
+      manifest.files = write_in_bundle(local, transaction->files(), std::move(data), pool);
+    } else {
+      Writer writer(pool, std::move(data), {store.files(), 0, transaction->files(), plan.earlier});
+      writer.copy([] {});
+      manifest.files = writer.finish([] {});
+    }
     if (plan.before_commit) plan.before_commit(transaction->files());
     (plan.lineage != nullptr ? *plan.lineage : fresh)
         .commit(*transaction, catalog, manifest, plan.adds);
@@ -121,7 +138,9 @@ inline std::int64_t step_of_whole_sample(Checkpoint& checkpoint) {
 }
 
 inline std::int64_t step_of_whole_sample(Files& files, const Path& path) {
-  Checkpoint checkpoint(files, path);
+  const std::unique_ptr<Bundle> bundle =
+      files.status(path / kManifestName) ? nullptr : Bundle::find(files, path);
+  Checkpoint checkpoint(bundle ? *bundle : files, path);
   return step_of_whole_sample(checkpoint);
 }
 

@@ -312,6 +312,12 @@ std::unique_ptr<OutputFile> SimulatedDisk::create(const Path& path) {
   return output;
 }
 
+std::unique_ptr<OutputFile> SimulatedDisk::create_jointly(const Path& path) {
+  const std::lock_guard guard(mutex_);
+  const std::optional<int> inode = find(path);
+  return inode ? std::make_unique<Output>(*this, path, *inode) : create(path);
+}
+
 void SimulatedDisk::create_directory(const Path& path) {
   alter(path, [&] {
     if (!find(path)) add(path, true);

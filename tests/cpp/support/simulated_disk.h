@@ -98,6 +98,7 @@ class SimulatedDisk final : public FileSystem {
   std::vector<std::string> list(const Path& directory) override;
   std::unique_ptr<InputFile> open(const Path& path) override;
   std::unique_ptr<OutputFile> create(const Path& path) override;
+  std::unique_ptr<OutputFile> create_jointly(const Path& path) override;
   void create_directory(const Path& path) override;
   void rename(const Path& from, const Path& to) override;
   void remove(const Path& path) override;

@@ -8,9 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import shardkeep
 from counting import Counting, step_in
 from native import ROOT, output_of
 from ranks import BUILD, logged, names_in, run
+from training import save_in_one_file
 
 
 def job_on_the_mount(rank):
@@ -22,6 +24,8 @@ def job_on_the_mount(rank):
                 job.keeper.save("mount/last").wait()
                 job.keeper.export("model", "mount/export")
     assert logged == []
+    for value in (1, 2):
+        save_in_one_file("mount/one.ckpt", torch.nn.Linear(value, 1))
 
 
 def test_it_takes_saves_pruning_and_exports():
@@ -32,13 +36,14 @@ def test_it_takes_saves_pruning_and_exports():
         "PYTHONPATH": str(ROOT / "tests/python/support"),
     }
     output_of(sys.executable, __file__, env=variables)
-    assert names_in("mount") == ["export", "last", "run"]
+    assert names_in("mount") == ["export", "last", "one.ckpt", "run"]
     assert (names_in("mount/run"), names_in("mount/export")) == (
         ["checkpoint-4"],
         ["model.safetensors"],
     )
     assert step_in("mount/run") == step_in("mount/last") == 4
     assert len(names_in("mount/last")) == len(names_in("mount/run/checkpoint-4"))
+    assert shardkeep.read("mount/one.ckpt")["model/weight"].shape == (1, 2)
     weight = load_file("mount/export/model.safetensors")["weight"]
     assert torch.equal(weight, torch.arange(len(weight)).double() + 4)
 

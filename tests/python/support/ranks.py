@@ -18,6 +18,7 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import safetensors.numpy
 import torch
 import torch.distributed as dist
 
@@ -230,6 +231,8 @@ def names_in(directory="checkpoints"):
 
 
 def manifest_of(path):
+    if Path(path).is_file():
+        return json.loads(safetensors.numpy.load_file(path)["shardkeep.json"].tobytes())
     return json.loads(Path(path, "shardkeep.json").read_text())
 
 

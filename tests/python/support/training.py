@@ -11,6 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 import shardkeep
+import shardkeep.extend
 from ranks import run
 
 STRATEGIES = ["ddp", "zero", "shard_grad_op", "full_shard"]
@@ -115,6 +116,14 @@ def hold(tensors):
 
 def local(tensor):
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def save_in_one_file(path, model, calls=True):
+    integration = shardkeep.extend.Integration(lambda is_trial: None)
+    with integration.keeper:
+        integration.track({"model": model})
+        if calls:
+            integration.save(lambda folder, callers: None, path, one_file=True)
 
 
 def stitch(helds):

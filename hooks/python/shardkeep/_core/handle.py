@@ -151,6 +151,7 @@ class Core:
         least_number: int | None = None,
         keep: int | None = None,
         spared: StrPath | None = None,
+        one_file: bool = False,
     ) -> Saving:
         """As sk_keeper_save_with, awaited. What `attach` raises is raised here as it is.
 
@@ -167,7 +168,9 @@ class Core:
                 raise
 
         options = abi.SaveOptions(
-            flags=abi.SAVE_AWAITED | (0 if least_number is None else abi.SAVE_NUMBERED),
+            flags=abi.SAVE_AWAITED
+            | (0 if least_number is None else abi.SAVE_NUMBERED)
+            | (abi.SAVE_ONE_FILE if one_file else 0),
             path=_optional_path(path),
             least_number=least_number or 0,
             keep=max(keep or 0, 0),

@@ -88,6 +88,8 @@ class Saver:
         """The whole checkpoint there, or None if a Keeper has saved it."""
         with self._lifetime.lock:
             found = self._core.find(path, None)
+        if found.is_file():  # which no call of ours writes
+            return None
         manifest = json.loads((found / "shardkeep.json").read_bytes())
         is_ours = [one["name"] for one in manifest["objects"]] == [names.OBJECT]
         return os.fspath(found) if is_ours else None

@@ -277,6 +277,7 @@ class Integration:
         spared: StrPath | None = None,
         writes_jointly: bool = False,
         allow_gradients: bool = False,
+        one_file: bool = False,
     ) -> Saving:
         """Saves with files of the framework's own, from any rank or all.
 
@@ -294,6 +295,8 @@ class Integration:
                 [joint file](saving.md#joint-files), unless `checkpoint.joint_files` is `false`.
             allow_gradients: Saves during gradient accumulation too. The adapter must then store
                 the gradients itself, or warn at the resume.
+            one_file: Makes the checkpoint [one file](format.md#a-checkpoint-in-one-file), which is
+                never pruned. `hook` may then write no files.
 
         Returns:
             The save, with its path.
@@ -329,7 +332,7 @@ class Integration:
         tracking.registry.allows_gradients = allow_gradients
         try:
             return tracking.core.save_with(
-                attach, path, least_number=least_number, keep=keep, spared=spared
+                attach, path, least_number=least_number, keep=keep, spared=spared, one_file=one_file
             )
         except Exception as error:
             for directory in staged:

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from shardkeep._ffi.one_file import is_one_file
+
 # The first that matches counts: the frameworks' folders hold those of the engines.
 _SIGNS = {
     None: ("shardkeep.json",),
@@ -26,7 +28,7 @@ _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 def detect(source: Path) -> str | None:
     """None if it is for the native program alone to import or to refuse."""
     if os.path.isfile(source):
-        return "torch" if source.suffix in _PICKLE_SUFFIXES else None
+        return "torch" if source.suffix in _PICKLE_SUFFIXES and not is_one_file(source) else None
     for name, patterns in _SIGNS.items():
         if _has_any(source, patterns):
             return name
