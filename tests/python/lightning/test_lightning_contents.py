@@ -5,7 +5,7 @@ import copy
 import functools
 import os
 import shutil
-import types
+import zipfile
 from pathlib import Path
 
 import lightning
@@ -19,10 +19,8 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     ModelPruning,
     StochasticWeightAveraging,
-    WeightAveraging,
 )
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -30,10 +28,11 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 import shardkeep
-from ages import is_older
+from ages import find, is_older, marking, needs
 from lightnings import (
     Regression,
     Samples,
+    alone,
     assert_goes_on,
     fit,
     history_of,
@@ -42,20 +41,11 @@ from lightnings import (
     make_plain_loader,
     make_trainer,
     ranks_of,
+    settings_for,
 )
 from ranks import error_of, logged, manifest_of, names_in, run
 from training import assert_same
 from variants import leaving_to_soak
-
-
-def alone(test):
-    """Runs it in a process of its own, since a Trainer changes its process."""
-
-    @functools.wraps(test)
-    def forked(*args, **kwargs):
-        run(1, lambda _: test(*args, **kwargs))
-
-    return forked
 
 
 def tensors_in(path):
@@ -232,13 +222,15 @@ def averaging(*args, **kwargs):
 
 
 CALLBACKS = {
-    "average": WeightAveraging,
+    "average": find("lightning.pytorch.callbacks:WeightAveraging"),
     "swa": lambda: averaging(1),
     "unfreezing": lambda: BackboneFinetuning(1),
 }
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.parametrize(
+    "name", marking(CALLBACKS, needs("lightning.pytorch.callbacks:WeightAveraging"), "average")
+)
 @alone
 def test_callbacks_that_change_the_model_or_the_optimizer(name):
     def train(path, *callbacks):
@@ -304,8 +296,9 @@ def test_hyperparameters_may_name_classes_which_a_load_must_trust():
 
     with torch.serialization.safe_globals([nn.GELU, torch.uint4]):
         model = Configured.load_from_checkpoint("saved.ckpt", backbone=given["backbone"])
-    assert (model.hparams.activation, model.hparams.optimizer) == (nn.GELU, None)
-    assert ["pass weights_only=False" in one for one in logged] == [True, True]
+    trusts_all = is_older("lightning", "2.6")  # as its stock code does
+    assert (model.hparams.activation, bool(model.hparams.optimizer)) == (nn.GELU, trusts_all)
+    assert ["pass weights_only=False" in one for one in logged] == [True, True] * (not trusts_all)
 
 
 @alone
@@ -317,27 +310,28 @@ def test_other_state_is_refused_if_it_cannot_be_stored_or_is_not_trusted():
     assert not Path("saved.ckpt").exists()
     model.on_save_checkpoint = lambda checkpoint: checkpoint.update(run=shutil.rmtree)
     trainer.save_checkpoint("saved.ckpt")
-    assert "names shutil:rmtree" in error_of(fit, "single", path="saved.ckpt")
+    assert "names shutil:rmtree" in error_of(torch.load, "saved.ckpt")
+    if not is_older("lightning", "2.6"):
+        assert "names shutil:rmtree" in error_of(fit, "single", path="saved.ckpt")
     assert torch.load("saved.ckpt", weights_only=False)["run"] is shutil.rmtree
 
 
 @alone
-def test_the_command_line_takes_the_hyperparameters_from_ckpt_path():
-    def parsed(path):
-        """A whole LightningCLI would need jsonargparse."""
-        cli = object.__new__(LightningCLI)
-        cli.config = Settings(subcommand="test", test={"ckpt_path": path})
-        cli.parser = types.SimpleNamespace(parse_object=lambda given, _: given)
-        cli._parse_ckpt_path()
-        return cli.config["test"]
+def test_the_command_line_trains_as_stock_and_takes_the_hyperparameters_from_ckpt_path():
+    def command(make, *words):
+        settings = settings_for("single", None) | {"logger": False, "enable_progress_bar": False}
+        options = {"trainer_defaults": settings, "save_config_callback": None, "args": [*words]}
+        return LightningCLI(Regression, Data, trainer_class=make, **options).trainer
 
-    class Settings(dict):
-        __getattr__ = dict.__getitem__
-
-    for name, make in (("stock", lightning.Trainer), ("ours", shardkeep.lightning.Trainer)):
-        fit("single", Regression(width=4), make=make, max_steps=1).save_checkpoint(name)
-    assert parsed("ours") == parsed("stock") == {"model": {"width": 4, "dropout": 0.2, "seed": 0}}
-    assert parsed("last") == {"ckpt_path": "last"}
+    start = "fit", "--trainer.limit_val_batches=0", "--model.width=4"
+    stock = command(lightning.Trainer, *start, "--trainer.max_steps=9")
+    first = command(shardkeep.lightning.Trainer, *start, "--trainer.max_steps=4")
+    path = first.checkpoint_callback.best_model_path
+    start = start if is_older("lightning", "2.5.6") else start[:-1]  # which reads none from it
+    resumed = command(
+        shardkeep.lightning.Trainer, *start, "--trainer.max_steps=9", f"--ckpt_path={path}"
+    )
+    assert history_of(first) + history_of(resumed) == history_of(stock)
 
 
 class Data(lightning.LightningDataModule):
@@ -429,40 +423,15 @@ class OwnFiles(TorchCheckpointIO):
 @alone
 def test_a_plugin_of_the_scripts_own_and_a_url_with_no_store_are_left_to_lightning():
     fit("single", plugins=[OwnFiles()], max_epochs=1).save_checkpoint("own.ckpt")
-    assert Path("own.ckpt").is_file()
+    assert zipfile.is_zipfile("own.ckpt")
     fit("single", max_epochs=1).save_checkpoint("memory://run/saved.ckpt")
     assert len(history_of(fit("single", path="memory://run/saved.ckpt"))) == 6
     assert "uses OwnFiles" in logged[0]
     assert "uses memory://" in logged[1]
 
 
-class Uploading(CSVLogger):
-    _log_model = "all"  # as the loggers of wandb and MLflow keep it
-
-
 @alone
-def test_a_logger_that_would_upload_nothing_is_warned_of_once():
-    fit("single", logger=[CSVLogger("a"), Uploading("b")], callbacks=[ModelCheckpoint("run")])
-    assert ["log_model of Uploading uploads only files" in one for one in logged] == [True]
-
-
-def test_a_bucket(bucket):
-    def rank_main(rank):
-        trainer = fit("single", max_steps=4)
-        trainer.save_checkpoint(path := f"{bucket.url}/saved.ckpt")
-        assert_same(Regression.load_from_checkpoint(path).state_dict(), trainer.model.state_dict())
-        assert_goes_on(history_of(fit("single", path=path)), history_of(fit("single")), 8)
-
-    run(1, rank_main)
-
-
-@alone
-def test_damage_and_a_checkpoint_of_another_kind_are_refused():
-    fit("single", max_epochs=1).save_checkpoint("saved.ckpt")
-    for file in Path("saved.ckpt").glob("*.safetensors"):
-        file.write_bytes(file.read_bytes()[:-1] + b"?")
-    with pytest.raises(shardkeep.DamagedError):
-        Regression.load_from_checkpoint("saved.ckpt")
+def test_a_checkpoint_of_another_kind_is_refused():
     with shardkeep.Keeper() as keeper:
         keeper.track(model=(model := Regression()), optimizer=make_optimizer(model.parameters()))
         keeper.save("other")

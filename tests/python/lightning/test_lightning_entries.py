@@ -1,6 +1,7 @@
 """The ways in: `patch()` under both of Lightning's names, its own launchers, and the sample."""
 
 import sys
+import zipfile
 from pathlib import Path
 
 import lightning
@@ -110,7 +111,7 @@ def test_patch_reaches_subclasses_and_a_stock_trainer_from_before_stays_stock():
         resumed = fit("single", path="own-saved.ckpt", make=lightning.Trainer)
         assert_goes_on(history_of(resumed), history_of(earlier), 8)
         earlier.save_checkpoint("stock.ckpt")
-        assert Path("stock.ckpt").is_file()
+        assert zipfile.is_zipfile("stock.ckpt")
         assert isinstance(pytorch_lightning.Trainer(), shardkeep.pytorch_lightning.Trainer)
         assert isinstance(lightning_fabric.Fabric(), shardkeep.pytorch_lightning.Fabric)
 

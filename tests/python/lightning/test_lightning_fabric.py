@@ -182,7 +182,7 @@ def test_the_loss_scale_is_restored():
     run(1, rank_main)
 
 
-@pytest.mark.parametrize("kind", leaving_to_soak(["ddp", "fsdp2"], "fsdp2"))
+@pytest.mark.parametrize("kind", leaving_to_soak(["ddp", "fsdp", "fsdp synced", "fsdp2"], "fsdp2"))
 def test_gradients_that_have_accumulated_are_kept_or_the_load_warns(kind):
     def rank_main(rank):
         weights = []
@@ -191,14 +191,14 @@ def test_gradients_that_have_accumulated_are_kept_or_the_load_warns(kind):
             if seed:
                 script.fabric.load("saved", script.state)
             else:
-                with script.fabric.no_backward_sync(script.net):
+                with script.fabric.no_backward_sync(script.net, "synced" not in kind):
                     script.fabric.backward(loss_of(script.net, -batch))
                 script.fabric.save("saved", script.state)
             script.step(batch)
-            weights.append(script.net.state_dict())
-        if kind == "ddp":
+            weights.append(script.fabric.keeper.state_dict("model"))
+        if kind != "fsdp2":
             assert_same(*weights)
-        assert ["will lack those gradients" in one for one in logged] == [True] * (kind != "ddp")
+        assert ["will lack those gradients" in one for one in logged] == [True] * (kind == "fsdp2")
 
     run(2, rank_main)
 

@@ -1,7 +1,6 @@
 """A resume from each place in the loop must repeat the run that was never interrupted."""
 
 import functools
-import itertools
 import signal
 from pathlib import Path
 
@@ -20,12 +19,13 @@ import shardkeep
 from lightnings import (
     Regression,
     Samples,
+    Saver,
     assert_goes_on,
+    check_resumes,
     fit,
     history_of,
     make_loader,
     make_optimizer,
-    ranks_of,
 )
 from ranks import logged, run
 from variants import leaving_to_soak
@@ -38,20 +38,6 @@ HOOKS = [
     "on_validation_epoch_end",
     "on_train_epoch_end",
 ]
-
-
-class Saver(Callback):
-    """Saves in each call of those hooks in the second epoch, or in all."""
-
-    def __init__(self, *hooks, alone=False, epochs=(1,)):
-        self.count, self.alone, self.epochs = itertools.count(), alone, epochs
-        for hook in hooks:
-            setattr(self, hook, functools.partial(self.save, hook))
-
-    def save(self, hook, trainer, *_):
-        is_due = trainer.current_epoch in self.epochs and not trainer.sanity_checking
-        if is_due and (trainer.is_global_zero or not self.alone):
-            trainer.save_checkpoint(f"saved/{next(self.count):02}-{hook}.ckpt")
 
 
 class OnPlateau(Regression):
@@ -68,22 +54,6 @@ class OnPlateau(Regression):
         optimizer = make_optimizer(self.parameters())
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
         return [optimizer], [{"scheduler": scheduler, "monitor": self.monitor}]
-
-
-def check_resumes(kind, train, saver, count, pattern="saved/*"):
-    """`train` takes a path to resume from and callbacks, and gives what must be the same."""
-    wholes = run(ranks_of(kind), lambda _: train(None, [saver()]))
-    paths = sorted(map(str, Path().glob(pattern)))
-    assert len(paths) == count
-
-    def rank_main(rank):
-        for path in paths:
-            (resumed, *rest), (whole, *expected) = train(path, []), wholes[rank]
-            assert resumed == whole[-len(resumed) :], path
-            assert rest == expected, path
-        assert logged == []
-
-    run(ranks_of(kind), rank_main)
 
 
 def train_on_plateau(kind, monitor="val", **options):
@@ -117,30 +87,6 @@ def test_a_save_of_model_checkpoint(options, count, monitor):
     saver = functools.partial(ModelCheckpoint, "saved", "{step}", save_top_k=-1, **options)
     train = train_on_plateau("single", monitor)
     check_resumes("single", train, saver, count, "saved/step=*[!8].ckpt")
-
-
-@pytest.mark.parametrize(
-    "kind", leaving_to_soak(["single", "ddp", "fsdp2", "tp"], "ddp", "fsdp2", "tp")
-)
-def test_a_save_during_gradient_accumulation_keeps_the_gradients(kind):
-    train = train_on_plateau(kind, accumulate_grad_batches=4, val_check_interval=2)
-    check_resumes(kind, train, lambda: Saver("on_validation_end", "on_train_batch_start"), 9)
-
-
-@pytest.mark.parametrize(
-    ("kind", "alone"), [("deepspeed 2", False), ("fsdp", False), ("ddp", True)]
-)
-def test_where_those_gradients_are_out_of_reach_the_save_works_and_the_resume_warns(kind, alone):
-    options = {"accumulate_grad_batches": 2, "val_check_interval": 3}
-    saver = Saver("on_validation_end", alone=alone)
-    run(2, lambda _: history_of(fit(kind, callbacks=[saver], **options)))
-
-    def rank_main(rank):
-        trainer = fit(kind, path="saved/00-on_validation_end.ckpt", **options)
-        assert [one[:2] for one in history_of(trainer)] == [(1, 3), (1, 4), (1, 5)]
-        assert any("the next step will lack those gradients" in one for one in logged)
-
-    run(2, rank_main)
 
 
 class Stream(IterableDataset):
@@ -245,11 +191,12 @@ class Adversaries(Regression):
 
     def training_step(self, batch, index):
         for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
-            with self.toggled_optimizer(optimizer):
-                loss = sign * self.critic(self.net(batch + torch.randn_like(batch))).tanh().mean()
-                optimizer.zero_grad()
-                self.manual_backward(loss)
-                optimizer.step()
+            self.toggle_optimizer(optimizer)
+            loss = sign * self.critic(self.net(batch + torch.randn_like(batch))).tanh().mean()
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
             self.history.append(loss.item())
         if self.global_step == 16 and not self.trainer.ckpt_path:
             self.trainer.save_checkpoint("saved/within.ckpt")

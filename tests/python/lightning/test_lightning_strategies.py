@@ -8,20 +8,23 @@ import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 
 import shardkeep
+from ages import IS_NEWEST
 from importing import import_
 from lightnings import (
     KINDS,
     Regression,
+    Samples,
     assert_goes_on,
     assert_runs_as,
     fit,
     history_of,
+    loss_of,
     make_loader,
     make_plain_loader,
     make_trainer,
     ranks_of,
 )
-from ranks import logged, run
+from ranks import logged, manifest_of, run
 from training import assert_near, assert_same
 from variants import leaving_to_soak
 
@@ -47,6 +50,10 @@ def weights_in(path):
 def test_it_trains_as_stock_and_resumes_exactly_from_a_save_of_rank_zero(kind):
     def first(rank):
         stock = fit(kind, make=lightning.Trainer)
+        if kind == "fsdp" and not IS_NEWEST:  # whose full state dict crashes on a CPU
+            Path("stock.ckpt").touch()
+        else:
+            stock.save_checkpoint("stock.ckpt")
         ours = fit(kind, callbacks=[SaveOnRankZero(kind), ModelCheckpoint("run")])
         assert history_of(ours) == history_of(stock)
         return history_of(ours), logged
@@ -64,11 +71,8 @@ def test_it_trains_as_stock_and_resumes_exactly_from_a_save_of_rank_zero(kind):
         assert_goes_on(resumed, whole, 4)
         assert said == said_later == []
     assert_same(weights_in("end.ckpt"), weights_in("run/epoch=1-step=12.ckpt"))
-    assert {file.suffix for file in Path("lone.ckpt").iterdir()} == {
-        ".json",
-        ".safetensors",
-        ".txt",
-    }
+    assert Path("lone.ckpt").is_file() == Path("stock.ckpt").is_file()
+    assert manifest_of("lone.ckpt")["ranks"] == ranks
 
 
 def train_plainly(kind, out, path=None, **options):
@@ -104,7 +108,7 @@ def test_the_best_checkpoint_is_tested_and_opens_in_one_process(kind):
         trainer = fit(kind, callbacks=[best])
         loader = make_loader(kind, 0.0, False)
         fresh = make_trainer(kind).test(Regression(seed=5), loader, best.best_model_path, False)
-        again = fresh if kind == "fsdp" else trainer.test(None, loader, "best", False)
+        again = trainer.test(None, loader, "best", False)
         return fresh[0]["test"], again[0]["test"], best.best_model_score.item()
 
     fresh, again, score = run(2, rank_main)[0]
@@ -113,6 +117,23 @@ def test_the_best_checkpoint_is_tested_and_opens_in_one_process(kind):
         1, lambda _: make_trainer("single").test(model, make_loader(noise=0.0), verbose=False)
     )
     assert [fresh, again, alone[0][0]["test"]] == pytest.approx([score] * 3, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", leaving_to_soak(["fsdp", "fsdp whole"], "fsdp whole"))
+def test_fsdp_validates_and_trains_again_after_a_fit(kind):
+    def rank_main(rank):
+        model, loader, scores = Regression(dropout=0.0), make_loader(kind, 0.0, False), []
+        for _ in range(2):
+            trainer = fit(kind, model, None, make_plain_loader, max_epochs=1)
+            scores.append(trainer.callback_metrics["val"].item())
+            assert trainer.validate(model, loader, verbose=False) == [{"val": scores[-1]}]
+        trainer.save_checkpoint("again.ckpt")
+        return scores
+
+    first, second = run(2, rank_main)[0]
+    model = Regression.load_from_checkpoint("again.ckpt")
+    assert loss_of(model.net, Samples().rows).item() == pytest.approx(second, rel=1e-5)
+    assert second < first
 
 
 STOCK = ["single", "ddp", "fsdp sharded", "fsdp2", "tp", "deepspeed 2", "deepspeed 3"]

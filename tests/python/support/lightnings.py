@@ -1,10 +1,13 @@
 """Lightning's Trainer and Fabric under every strategy, on the CPU."""
 
+import functools
+import itertools
 import logging
 import os
 import random
 import types
 import warnings
+from pathlib import Path
 
 import lightning
 import numpy as np
@@ -21,6 +24,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import shardkeep.lightning
 from engines import as_torchrun_would, deepspeed_config
+from ranks import logged, run
 
 KINDS = ["single", "ddp", "fsdp", "fsdp2", "tp", "deepspeed 2", "deepspeed 3"]
 SAMPLES, BATCH = 48, 8  # of all ranks together
@@ -50,7 +54,8 @@ def settings_for(kind, strategies, **options):
 
         FullyShardedDataParallel.__init__ = on_the_cpu
         strategy = type("OnTheCpu", (strategies.FSDPStrategy,), {})(
-            auto_wrap_policy={Block}, state_dict_type="sharded" if "sharded" in words else "full"
+            auto_wrap_policy=None if "whole" in words else {Block},
+            state_dict_type="sharded" if "sharded" in words else "full",
         )
     elif words[0] == "deepspeed":
         strategies.deepspeed.CUDAAccelerator = object
@@ -199,6 +204,46 @@ def fit(kind, model=None, path=None, loader=make_loader, validates=True, **optio
     validation = make_loader(kind, 0.0, False) if validates else None
     trainer.fit(model, loader(kind), validation, ckpt_path=path)
     return trainer
+
+
+def alone(test):
+    """Runs it in a process of its own, since a Trainer changes its process."""
+
+    @functools.wraps(test)
+    def forked(*args, **kwargs):
+        run(1, lambda _: test(*args, **kwargs))
+
+    return forked
+
+
+class Saver(lightning.Callback):
+    """Saves in each call of those hooks in the second epoch, or in all."""
+
+    def __init__(self, *hooks, alone=False, epochs=(1,)):
+        self.count, self.alone, self.epochs = itertools.count(), alone, epochs
+        for hook in hooks:
+            setattr(self, hook, functools.partial(self.save, hook))
+
+    def save(self, hook, trainer, *_):
+        is_due = trainer.current_epoch in self.epochs and not trainer.sanity_checking
+        if is_due and (trainer.is_global_zero or not self.alone):
+            trainer.save_checkpoint(f"saved/{next(self.count):02}-{hook}.ckpt")
+
+
+def check_resumes(kind, train, saver, count, pattern="saved/*"):
+    """`train` takes a path to resume from and callbacks, and gives what must be the same."""
+    wholes = run(ranks_of(kind), lambda _: train(None, [saver()]))
+    paths = sorted(map(str, Path().glob(pattern)))
+    assert len(paths) == count
+
+    def rank_main(rank):
+        for path in paths:
+            (resumed, *rest), (whole, *expected) = train(path, []), wholes[rank]
+            assert resumed == whole[-len(resumed) :], path
+            assert rest == expected, path
+            assert logged == [], path
+
+    run(ranks_of(kind), rank_main)
 
 
 def history_of(trainer):

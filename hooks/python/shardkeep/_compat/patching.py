@@ -20,10 +20,10 @@ _LIGHTNING_FABRIC = [
     "wrappers:_FabricDataLoader.__iter__",
 ]
 _LIGHTNING_TRAINER = [
-    "cli:LightningCLI._parse_ckpt_path",
     "core.saving:pl_load",
     "loops.fit_loop:_FitLoop.*",
     "loops.training_epoch_loop:_TrainingEpochLoop.*",
+    "strategies.fsdp:FSDPStrategy._setup_model",
     "trainer.call:_call_callback_hooks",
     "trainer.call:_call_lightning_module_hook",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector.*",

@@ -56,7 +56,8 @@ PRIVATE_NAMES = {
             ._full_param_padded ._full_prec_full_param_padded ._local_shard
             ._mp_shard ._param_extensions ._param_infos ._params ._prefetched ._shapes
             ._shard_param_infos ._sharded_size ._sharding_strategy ._shared_param_infos
-            ._strides""",
+            ._strides ._offload_params ._use_orig_params
+            FlatParamHandle._use_sharded_grad_views FlatParamHandle._use_unsharded_grad_views""",
         "torch.distributed.fsdp._common_utils": "._fsdp_flattened",
         "torch.distributed.fsdp._init_utils": """._buffer_name_to_orig_dtype ._handle
             ._inter_node_pg""",
@@ -129,12 +130,15 @@ for _package in ("lightning.pytorch", "pytorch_lightning"):
         f"{_package}.trainer.connectors.logger_connector.result": """._should .has_reset
             .cumulated_batch_size""",
         f"{_package}.loops.fit_loop": """RestartStage.RESTARTED_MID_EPOCH _set_sampler_epoch
-            _FitLoop.on_iteration_done _FitLoop.is_resuming ._combined_loader ._data_fetcher
+            _FitLoop.on_iteration_done ._combined_loader ._data_fetcher
             ._last_train_dl_reload_epoch ._restart_stage""",
         f"{_package}.trainer.connectors.signal_connector": "_SignalConnector._register_signal",
-        f"{_package}.loops.loop": "._restarting ._resuming_from_checkpoint",
+        f"{_package}.loops.loop": "._restarting",
+        f"{_package}.core.module": "._current_fx_name LightningModule._on_before_batch_transfer",
+        "torchmetrics.metric": "._computed ._defaults ._update_count",
         f"{_package}.loops.training_epoch_loop": """._results ._skip_next_val
-            _TrainingEpochLoop._num_ready_batches_reached _TrainingEpochLoop._should_accumulate""",
+            _TrainingEpochLoop._num_ready_batches_reached _TrainingEpochLoop._build_kwargs
+            call._call_strategy_hook""",
         f"{_package}.loops.evaluation_loop": "._last_val_dl_reload_epoch",
         f"{_package}.utilities.combined_loader": "._consumed ._flattened ._iterator",
     }

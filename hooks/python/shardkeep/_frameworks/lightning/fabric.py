@@ -36,7 +36,7 @@ class Checkpoints:
         fabric_loaders.install_patch(package)
         self._fabric = fabric
         self._wrappers = importlib.import_module(f"{package}.wrappers")
-        self._session = Session(self, self._save_unasked)
+        self._session = Session(self, self._save_unasked, package)
         # Weakly, since a sweep sets up one model after another.
         self._set_up: list[weakref.ref[Any]] = []
         self._loaders: weakref.WeakValueDictionary[int, Followed] = weakref.WeakValueDictionary()
@@ -96,7 +96,7 @@ class Checkpoints:
             trains = any(self._is_optimizer(one) for one in bare.values())
             entries = {key: self._entry(one, filters.get(key), trains) for key, one in bare.items()}
             has_gradients = trains and session.integration.progress.is_accumulating
-            self._gradients = gradients.read(session.optimizers()) if has_gradients else []
+            self._gradients = gradients.read(session.objects.values()) if has_gradients else []
             loaders = {
                 number: one.note() | {"is_named": number in named}
                 for number, one in self._loaders.items()
@@ -169,8 +169,9 @@ class Checkpoints:
         is_alike = note["ranks"] == self._fabric.world_size
         if note["precision"]:
             self._fabric.strategy.precision.load_state_dict(note["precision"])
-        if note["has_gradients"]:
-            gradients.restore(self._session.optimizers(), saved if is_alike else [])
+        tracked = self._session.objects.values()
+        if note["has_gradients"] and not gradients.restore(tracked, saved if is_alike else []):
+            gradients.warn_of_loss()
         self._notes = {k: one | {"is_alike": is_alike} for k, one in note["loaders"].items()}
         self._restore_positions()
 

@@ -1,25 +1,27 @@
-"""Where Lightning expects a file, a checkpoint is a folder of that name."""
+"""Which paths are Shardkeep's to save and to load, and whether a save makes a file or a folder."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import os
 import shutil
+import tempfile
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from shardkeep._compat.imports import when_imported
 from shardkeep._compat.patching import patch
+from shardkeep._frameworks.lightning import older_lightning
 from shardkeep._frameworks.lightning.contents import Contents
 from shardkeep.errors import NoCheckpointError, RefusedError
-from shardkeep.extend import Checkpoint
+from shardkeep.extend import Checkpoint, is_one_file
 
 logger = logging.getLogger("shardkeep")
 
 _MANIFEST = "shardkeep.json"
 _STOCK_SIGNS = "meta.pt", "latest"  # in a folder of FSDP's or of DeepSpeed's
 _SAVING_CODE = "lightning.", "lightning_fabric.", "pytorch_lightning."
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def text_of(path: str | os.PathLike[str]) -> str:
@@ -29,7 +31,10 @@ def text_of(path: str | os.PathLike[str]) -> str:
 def is_run(path: Any) -> bool:
     """A directory of checkpoints, such as automatic saves go to."""
     folder = Path(text_of(path))
-    return not (folder / _MANIFEST).exists() and any(folder.glob(f"*/{_MANIFEST}"))
+    within = (one / _MANIFEST for one in folder.glob("*"))
+    return not (folder / _MANIFEST).exists() and any(
+        os.path.exists(one) or is_one_file(one.parent) for one in within
+    )
 
 
 def open_ours(path: Any, weights_only: bool | None) -> Contents | None:
@@ -40,10 +45,19 @@ def open_ours(path: Any, weights_only: bool | None) -> Contents | None:
     if "://" in path:
         with contextlib.suppress(NoCheckpointError, RefusedError):  # the latter, with no store
             return Contents(path, Checkpoint(path), weights_only)
-    # One that has lost its manifest is then reported as damaged.
-    elif is_run(path) or any(Path(path).glob("shardkeep[.-]*")):
+    # A folder that has lost its manifest is then reported as damaged.
+    elif is_one_file(path) or is_run(path) or any(Path(path).glob("shardkeep[.-]*")):
         return Contents(path, Checkpoint(path), weights_only)
     return None
+
+
+def saves_one_file(strategy: Any) -> bool:
+    """As stock code would."""
+    return not (
+        getattr(strategy, "_state_dict_type", None) == "sharded"
+        or getattr(strategy, "_save_distributed_checkpoint", False)
+        or hasattr(strategy, "zero_stage_3")
+    )
 
 
 def is_left_to_stock(strategy: Any, path: str) -> bool:
@@ -78,80 +92,65 @@ def _warn_of_stock(cause: str) -> None:
     )
 
 
-def check_loggers(loggers: list[Any]) -> None:
-    """Lightning's own pass over a checkpoint that is not a file, and say nothing."""
-    for one in loggers:
-        if getattr(one, "_log_model", False):
-            _warn_of_uploads(type(one).__name__)
-
-
-@functools.cache
-def _warn_of_uploads(name: str) -> None:
-    logger.warning(
-        "the log_model of %s uploads only files, and so none of these checkpoints, which are "
-        "folders. Upload them yourself, or make a file with torch.save(torch.load(path), file)",
-        name,
-    )
-
-
-def is_stock(path: str) -> bool:
-    """Or a link, through which a save would replace another checkpoint."""
+def is_in_the_way(path: str, one_file: bool) -> bool:
+    """A checkpoint of another form, or a link, through which a save would replace its target."""
     place = Path(path)
-    return place.is_file() or place.is_symlink() or any((place / s).exists() for s in _STOCK_SIGNS)
+    signs = (*_STOCK_SIGNS, _MANIFEST) if one_file else _STOCK_SIGNS
+    is_other_form = any((place / one).exists() for one in signs) or (
+        not one_file and place.is_file()
+    )
+    return is_other_form or place.is_symlink()
 
 
 def beside(path: str) -> str:
     return f"{path}.new"
 
 
-def replace_stock(path: str) -> None:
-    """With what was saved `beside` it. No single call puts a folder in a file's place."""
-    old = Path(f"{path}.old")
-    os.rename(path, old)
-    os.rename(beside(path), path)
-    shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
+def replace(path: str) -> None:
+    """With what was saved `beside` it. A plain rename puts no folder in the place of a file."""
+    old = beside(path)
+    names = _AT_FDCWD, os.fsencode(old), _AT_FDCWD, os.fsencode(path)
+    if ctypes.CDLL(None).renameat2(*names, _RENAME_EXCHANGE) != 0:  # as on NFS
+        os.rename(path, old := f"{path}.old")
+        os.rename(beside(path), path)
+    os.unlink(old) if os.path.islink(old) or os.path.isfile(old) else shutil.rmtree(old)
 
 
-def _load(original: Any, *args: Any, **kwargs: Any) -> Any:
-    path = args[0] if args else kwargs.get("f")
-    if contents := open_ours(path, kwargs.get("weights_only")):
-        return contents.whole(args[1] if len(args) > 1 else kwargs.get("map_location"))
+def _load(default: bool | None, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """`default` is that of its weights_only."""
+    source: Any = args[0] if args else kwargs.get("f")
+    map_location = args[1] if len(args) > 1 else kwargs.get("map_location")
+    with contextlib.ExitStack() as stack:
+        if hasattr(source, "seek") and is_one_file(source):
+            source = _path_of_stream(source, stack)
+        if contents := open_ours(source, kwargs.get("weights_only", default)):
+            return contents.whole(map_location)
     return original(*args, **kwargs)
+
+
+def _path_of_stream(stream: Any, stack: contextlib.ExitStack) -> str:
+    """Of its own file if that still has the name, and otherwise of a copy."""
+    with contextlib.suppress(AttributeError, OSError):
+        if (
+            isinstance(stream.name, str)
+            and os.path.samefile(stream.name, stream.fileno())
+            and is_one_file(stream.name)
+        ):
+            return stream.name
+    copy = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(stream, copy)
+    copy.flush()
+    return copy.name
 
 
 @functools.cache
 def patch_torch() -> None:
     """Scripts open their checkpoints with torch.load."""
-    patch("torch:load", _load)
+    patch("torch:load", functools.partial(_load, None))
 
 
 @functools.cache
 def patch_reader(module: str) -> None:
-    """That of load_from_checkpoint, and that of LightningCLI."""
+    """That of load_from_checkpoint, which would open a folder or a URL as a file."""
     patch_torch()
-    patch(f"{module}:pl_load", _load)
-    when_imported(module.replace("core.saving", "cli"), _patch_cli)
-
-
-def _patch_cli(module: ModuleType) -> None:
-    """It takes the hyperparameters from a `ckpt_path` that is a file, and else has the defaults."""
-
-    def parse(original: Any, cli: Any) -> None:
-        command = cli.config.get("subcommand")
-        contents = (
-            open_ours(cli.config[command].get("ckpt_path") or None, True) if command else None
-        )
-        if contents is None:
-            return original(cli)  # type: ignore[no-any-return]
-        entries = {"hyper_parameters": contents.hyperparameters()}
-        before = {name: vars(module)[name] for name in ("Path", "torch")}
-        vars(module).update(
-            Path=lambda _: SimpleNamespace(is_file=lambda: True),
-            torch=SimpleNamespace(load=lambda *_, **__: entries),
-        )
-        try:
-            return original(cli)  # type: ignore[no-any-return]
-        finally:
-            vars(module).update(before)
-
-    patch(f"{module.__name__}:LightningCLI._parse_ckpt_path", parse)
+    patch(f"{module}:pl_load", functools.partial(_load, older_lightning.with_default(None, module)))

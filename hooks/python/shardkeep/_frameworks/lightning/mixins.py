@@ -12,7 +12,6 @@ class TrainerMixin:
     model: Any
     strategy: Any
     profiler: Any
-    loggers: Any
 
     @property
     def keeper(self) -> Keeper:
@@ -25,14 +24,14 @@ class TrainerMixin:
         """Runs the save hooks, and returns once the checkpoint is whole. From any rank or all.
 
         Args:
-            filepath: Its name, which becomes that of a folder.
+            filepath: That of a file, or of a folder where stock Lightning writes one.
             weights_only: Leaves out the optimizers, the schedulers and the callbacks.
             storage_options: For a `CheckpointIO` of your own, which then makes the save.
 
         Raises:
             RefusedError: A hook or a callback gives something that cannot be stored.
             RankError: Another rank is lost, or did not come within `control.timeout`.
-            StorageError: The folder cannot be written.
+            StorageError: The checkpoint cannot be written.
 
         Example:
             if trainer.is_global_zero:
@@ -43,7 +42,6 @@ class TrainerMixin:
         if is_stock or files.is_left_to_stock(self.strategy, path):
             super().save_checkpoint(filepath, weights_only, storage_options)  # type: ignore[misc]
             return
-        files.check_loggers(self.loggers)
         with self.profiler.profile("save_checkpoint"):
             self._checkpoints.save(path, weights_only)
 
@@ -51,13 +49,18 @@ class TrainerMixin:
     def _checkpoints(self) -> trainer.Checkpoints:
         if vars(self).get(trainer.KEY) is None:
             trainer.install_patches(self._package)
-            vars(self)[trainer.KEY] = trainer.Checkpoints(self)
+            vars(self)[trainer.KEY] = trainer.Checkpoints(self, self._package)
         found: trainer.Checkpoints = vars(self)[trainer.KEY]
         return found
 
     def _run(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._checkpoints.begin_run(model, kwargs.get("ckpt_path"), kwargs.get("weights_only"))
         return super()._run(model, *args, **kwargs)  # type: ignore[misc]
+
+
+def _if_given(weights_only: bool | None) -> dict[str, bool]:
+    """An older Lightning has no such argument."""
+    return {} if weights_only is None else {"weights_only": weights_only}
 
 
 def _setting_up(name: str, then: Callable[[fabric.Checkpoints, Any], None]) -> Callable[..., Any]:
@@ -93,14 +96,14 @@ class FabricMixin:
         """Returns once the checkpoint is whole. From any rank or all.
 
         Args:
-            path: Its name, which becomes that of a folder.
+            path: That of a file, or of a folder where stock Fabric writes one.
             state: Models, optimizers, dataloaders and anything else, by key.
             filter: As in Fabric, under every strategy.
 
         Raises:
             RefusedError: Something in `state` cannot be stored.
             RankError: Another rank is lost, or did not come within `control.timeout`.
-            StorageError: The folder cannot be written.
+            StorageError: The checkpoint cannot be written.
 
         Example:
             if fabric.is_global_zero:
@@ -142,7 +145,7 @@ class FabricMixin:
         """
         if source := self._checkpoints.open(path, weights_only):
             return self._checkpoints.load(source, state, strict)
-        rest: dict[str, Any] = super().load(path, state, strict, weights_only=weights_only)  # type: ignore[misc]
+        rest: dict[str, Any] = super().load(path, state, strict, **_if_given(weights_only))  # type: ignore[misc]
         self._checkpoints.note_stock_load()
         return rest
 
@@ -151,7 +154,7 @@ class FabricMixin:
     ) -> None:
         if source := self._checkpoints.open(path, weights_only):
             return self._checkpoints.load_raw(source, obj, strict)
-        super().load_raw(path, obj, strict, weights_only=weights_only)  # type: ignore[misc]
+        super().load_raw(path, obj, strict, **_if_given(weights_only))  # type: ignore[misc]
         return self._checkpoints.note_stock_load()
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 import shardkeep
-from shardkeep._frameworks.lightning import contents, files
+from shardkeep._frameworks.lightning import contents, files, older_lightning
 from shardkeep._frameworks.lightning.contents import MODEL, OPTIMIZER, Contents, Lazy
 from shardkeep.errors import MismatchError
 from shardkeep.extend import Callers, Document, Integration, Omit, bare_module
@@ -18,8 +18,9 @@ OWN = "@lightning_rank"  # what each rank has for itself
 class Session:
     """`own` has that state. `save_unasked` makes the saves that the configuration asks for."""
 
-    def __init__(self, own: Any, save_unasked: Callable[[], object]) -> None:
+    def __init__(self, own: Any, save_unasked: Callable[[], object], package: str) -> None:
         self._own = own
+        self._package = package
         self._save_unasked = save_unasked
         self._integration: Integration | None = None
         self._document = Document(contents.NAME)
@@ -85,10 +86,11 @@ class Session:
     ) -> None:
         """From any rank or all. `make` gives the checkpoint dict, and a note for the resume."""
         integration, target = self.integration, path
+        one_file = path is not None and files.saves_one_file(strategy)
         if path is not None:
             callers = integration.callers("the save")
             self.is_alone = not callers.are_all
-            target = files.beside(path) if files.is_stock(path) else path
+            target = files.beside(path) if files.is_in_the_way(path, one_file) else path
             if callers.are_all:  # a name may have a metric in it that differs between ranks
                 path, target = strategy.broadcast((path, target))
 
@@ -104,7 +106,7 @@ class Session:
             )
 
         try:
-            saving = integration.save(hook, target, allow_gradients=True)
+            saving = integration.save(hook, target, allow_gradients=True, one_file=one_file)
             if path is not None:  # Lightning goes on to link it, upload it or remove the last one
                 saving.wait()
         finally:
@@ -112,7 +114,7 @@ class Session:
             self._document.clear()
         if path is not None and target != path:
             if callers.is_lowest:
-                files.replace_stock(path)
+                files.replace(path)
             if callers.are_all:
                 strategy.barrier()
 
@@ -122,7 +124,7 @@ class Session:
         path = path if os.path.exists(path) else first
         if files.is_run(path):
             path = self.integration.find(files.text_of(path))
-        return files.open_ours(path, weights_only)
+        return files.open_ours(path, older_lightning.with_default(weights_only, self._package))
 
     def load(
         self,

@@ -11,9 +11,10 @@ from shardkeep import Keeper
 from shardkeep._compat.internals import require
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks.data.loaders import swapped
-from shardkeep._frameworks.lightning import gradients
+from shardkeep._frameworks.lightning import fsdp_root, gradients
 from shardkeep._frameworks.lightning.contents import Contents, Lazy
-from shardkeep._frameworks.lightning.loop import Loop, Stage
+from shardkeep._frameworks.lightning.loop import ENDINGS, Loop, Stage
+from shardkeep._frameworks.lightning.resume import Resume
 from shardkeep._frameworks.lightning.session import (
     OWN,
     Session,
@@ -27,16 +28,16 @@ Original = Callable[..., Any]
 
 KEY = "_shardkeep"  # the attribute in which a Trainer has its Checkpoints
 _BOOKMARKS = "_shardkeep_bookmarks"  # likewise of a CombinedLoader
-_STAGES = {"on_train_batch_start": Stage.FETCHED, "on_validation_end": Stage.VALIDATED}
 
 
 class Checkpoints:
     """Of one Trainer. Most methods take the place of an `original` of Lightning's."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, package: str) -> None:
         self._trainer = trainer
         self._loop = Loop(trainer)
-        self._session = Session(self._loop, functools.partial(self.save, None, False))
+        self._session = Session(self._loop, functools.partial(self.save, None, False), package)
+        self._resume: Resume | None = None  # until the loop goes on
         # As fit() or its kind was given them.
         self._path: Any = None
         self._weights_only: bool | None = None
@@ -53,7 +54,7 @@ class Checkpoints:
         return self._session.integration.keeper
 
     def begin_run(self, model: Any, path: Any, weights_only: bool | None) -> None:
-        self._path, self._weights_only, self._loop.resuming = path, weights_only, None
+        self._path, self._weights_only, self._resume = path, weights_only, None
         is_same = self._session.name_of(model) is not None
         if self._trainer.state.fn == "fit" or self._shards() or not is_same:
             self._session.close()  # whose wrapper Lightning is about to replace
@@ -74,19 +75,20 @@ class Checkpoints:
             if not entries.get("optimizer_states"):
                 return entries, None
             has_any = session.integration.progress.is_accumulating
-            unused = gradients.read(session.optimizers()) if has_any else None
+            unused = gradients.read(session.objects.values()) if has_any else None
             return entries, self._loop.describe(unused)
 
         with self._loop.saving():  # whose snapshots have the RNG state
             session.save(path, self._trainer.strategy, make, left_out=["@random"])
 
-    def resume_start(self, original: Original, path: Any = None, weights_only: Any = None) -> None:
-        connector = self._trainer._checkpoint_connector
+    def resume_start(self, original: Original, path: Any = None, **options: Any) -> None:
+        connector, weights_only = self._trainer._checkpoint_connector, options.get("weights_only")
         weights_only = self._weights_only if weights_only is None else weights_only
+        options = {} if weights_only is None else {"weights_only": weights_only}
         strategy = self._trainer.strategy
         self._source = source = self._session.open(path, strategy, weights_only) if path else None
         if source is None:
-            return original(path, weights_only)  # type: ignore[no-any-return]
+            return original(path, **options)  # type: ignore[no-any-return]
         entries = source.entries()
         if "pytorch-lightning_version" not in entries:
             raise MismatchError(
@@ -134,10 +136,10 @@ class Checkpoints:
             self._session.integration.note_load()
         # The tuner loads a checkpoint of its own too, and sets the loop up by itself.
         is_resume = self._trainer.state.fn == "fit" and self._trainer.ckpt_path == self._path
-        if source is not None and is_resume:
-            self._loop.plan_resume(source.note("resume"))
-            if self._loop.resuming:
-                self._session.load(source, [OWN, "@buckets"])
+        note = source.note("resume") if source and is_resume else None
+        if source and note and note["counts"] == self._loop.counts():  # unless a hook has set them
+            self._resume = Resume(self._loop, note)
+            self._session.load(source, [OWN, "@buckets"])
 
     def restore_optimizers(self, original: Original) -> None:
         entries, source = self._trainer._checkpoint_connector._loaded_checkpoint, self._source
@@ -152,51 +154,62 @@ class Checkpoints:
             original()
 
     def call_callbacks(self, original: Original, hook: str, *args: Any, **kwargs: Any) -> None:
-        loop, trainer = self._loop, self._trainer
+        loop = self._loop
         if hook == "on_fit_start":  # where the tuner saves
             self.track()
             with self._keeping_the_load():
                 return original(hook, *args, **kwargs)  # type: ignore[no-any-return]
-        elif trainer.state.fn != "fit" or trainer.sanity_checking:
-            pass
-        elif hook == "on_train_batch_end":
-            # ModelCheckpoint's turn comes after the module's, which may update an average.
-            loop.stage, kwargs = Stage.TRAINED, kwargs | {"monitoring_callbacks": False}
-        elif hook == "on_train_epoch_end":
-            are_monitors = kwargs["monitoring_callbacks"]
-            if loop.skips_monitors if are_monitors else loop.skips_hooks:
-                return None
-            self._loop.reach(Stage.MONITORED if are_monitors else Stage.EPOCH_ENDING)
-        elif hook in _STAGES:
+        if not self._is_training():
+            return original(hook, *args, **kwargs)  # type: ignore[no-any-return]
+        if hook in ENDINGS:
+            if not kwargs.get("monitoring_callbacks"):  # or they have just had it
+                self._give_hook(hook, args)
+            return None
+        if hook == "on_train_batch_start":
             self.track()  # a script may replace its optimizers
-            self._loop.reach(_STAGES[hook])
+            loop.begin_batch()
+        loop.turns.note_hook(hook)
         return original(hook, *args, **kwargs)  # type: ignore[no-any-return]
 
     def call_module(self, original: Original, hook: str, *args: Any, **kwargs: Any) -> Any:
-        if hook == "on_train_epoch_end" and self._loop.skips_hooks:
-            return None
-        result = original(hook, *args, **kwargs)
-        if hook == "on_train_batch_end":
-            self._loop.reach(Stage.TRAINED)
-            call = sys.modules[original.func.__module__]._call_callback_hooks  # type: ignore[attr-defined]
-            call.__wrapped__(self._trainer, hook, *args, monitoring_callbacks=True)
-            self._session.integration.save_if_due()
-        return result
+        has_had_it = hook in ENDINGS and self._is_training()
+        return None if has_had_it else original(hook, *args, **kwargs)
 
     def run(self, original: Original) -> None:
-        self._loop.before_run()
+        if self._resume:
+            self._resume.set_counters()
         original()
 
     def on_run_start(self, original: Original) -> None:
         original()
-        self._loop.after_run_start()
+        self._loop.metrics.find()
+        if resume := self._resume:
+            resume.restore(self._session.objects.values())
+        if resume and resume.is_between_epochs:
+            resume.end_epoch()
+            self._resume = None
 
     def end_epoch(self, original: Original) -> None:
         original()
         self._loop.reach(Stage.EPOCH_DONE)
 
-    def begin_epoch(self, original: Original) -> None:
-        self._loop.begin_epoch(original)
+    def begin_epoch(self, reset: Original) -> None:
+        """`reset` sets the counters back for a new one."""
+        self._loop.metrics.find()
+        if self._resume is None:
+            reset()
+
+    def begin_data(self, original: Original, fetcher: Any) -> None:
+        resume, self._resume = self._resume, None
+        if resume is None:
+            return original(fetcher)  # type: ignore[no-any-return]
+        with swapped(self._loop.epoch_loop, _restarting=True):  # so it makes no new iterator
+            original(fetcher)
+        return resume.end_batch()
+
+    def begin_fetch(self, original: Original, fetcher: Any) -> None:
+        self._loop.begin_fetch()
+        original(fetcher)
 
     def end_batch(self, original: Original, fetcher: Any) -> None:
         try:
@@ -209,7 +222,7 @@ class Checkpoints:
     def load_data_states(self, original: Original) -> None:
         """Lightning calls this between making its loaders and iterating them."""
         combined = self._trainer.fit_loop._combined_loader
-        vars(combined)[_BOOKMARKS] = self._loop.follow(combined)
+        vars(combined)[_BOOKMARKS] = self._loop.data.follow(combined, self._resume is not None)
         original()
 
     @contextlib.contextmanager
@@ -222,6 +235,17 @@ class Checkpoints:
         if own[0] is not None:
             self._source, self._has_renamed, self._has_stored_weights = own
             connector._ckpt_path, connector._loaded_checkpoint = stock
+
+    def _is_training(self) -> bool:
+        return bool(self._trainer.state.fn == "fit" and not self._trainer.sanity_checking)
+
+    def _give_hook(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        if self._resume and self._resume.is_ending_epoch:
+            return self._resume.make_up_turns()
+        self._loop.give_hook(hook, arguments)
+        if ENDINGS[hook] == Stage.TRAINED:
+            self._session.integration.save_if_due()
+        return None
 
     def _shards(self) -> bool:
         return bool(self._trainer.strategy.restore_checkpoint_after_setup)
@@ -278,6 +302,8 @@ _PATCHES: dict[str, Callable[..., Any]] = {
     f"{_FIT}.on_advance_end": Checkpoints.end_epoch,
     f"{_FIT}._load_combined_loader_states": Checkpoints.load_data_states,
     f"{_EPOCH}.reset": Checkpoints.begin_epoch,
+    f"{_EPOCH}.on_run_start": Checkpoints.begin_data,
+    f"{_EPOCH}.advance": Checkpoints.begin_fetch,
     f"{_EPOCH}.on_advance_end": Checkpoints.end_batch,
 }
 
@@ -300,7 +326,12 @@ def install_patches(package: str) -> None:
         with swapped(combined, _flattened=bookmarks):
             return original(combined)
 
+    def wrap(original: Original, strategy: Any, module: Any) -> Any:
+        stock = functools.partial(original, strategy)
+        return fsdp_root.wrap_once(stock, module) if KEY in vars(module.trainer) else stock(module)
+
     require(package)
+    patch(f"{package}.strategies.fsdp:FSDPStrategy._setup_model", wrap)
     for target, method in _PATCHES.items():
         patch(f"{package}.{target}", functools.partial(dispatch, method))
     patch(f"{package}.utilities.combined_loader:CombinedLoader.__iter__", iterate)
