@@ -17,6 +17,8 @@ RANGES = {
     "diffusers": ("0.33", "1"),
     "deepspeed": ("0.16.5", "1"),
     "peft": ("0.15", "1"),
+    "lightning": ("2.5", "3"),
+    "pytorch_lightning": ("2.5", "3"),
 }
 
 
