@@ -19,7 +19,7 @@ class Measured(Regression):
         super().__init__(**options)
         self.scores = torchmetrics.MetricCollection([BinaryAccuracy(), BinaryF1Score()])
         self.area, self.best = BinaryAUROC(), torchmetrics.MinMetric()
-        self.smooth = torchmetrics.RunningMean(4)
+        self.smooth, self.held_out = torchmetrics.RunningMean(4), torchmetrics.MeanMetric()
 
     def training_step(self, batch, index):
         loss = super().training_step(batch, index)
@@ -28,6 +28,10 @@ class Measured(Regression):
         self.log_dict({**self.scores, "area": self.area}, on_step=False, on_epoch=True)
         self.smooth.update(loss.detach())
         return loss
+
+    def validation_step(self, batch, index):
+        self.held_out.update(self.net(batch))
+        self.log("held out", self.held_out)
 
     def on_train_epoch_end(self):
         self.best.update(-self.smooth.compute())
@@ -135,3 +139,21 @@ def test_a_turn_that_cannot_be_made_up_for_or_comes_twice_is_warned_of():
     twice, missed = logged
     assert "Timing may count it twice" in twice
     assert "before Timing had its on_train_batch_end" in missed
+
+
+class Collecting(Regression):
+    def on_train_epoch_end(self):
+        self.mean = sum(one[3] for one in self.history) / len(self.history)
+
+
+@alone
+def test_an_end_of_an_epoch_that_has_no_batches_to_go_by_does_not_stop_the_run():
+    fit(
+        "single",
+        Collecting(),
+        callbacks=[ModelCheckpoint("run", "{step}", every_n_train_steps=6, save_top_k=-1)],
+    )
+    assert fit("single", Collecting(), "run/step=6.ckpt").global_step == 12
+    assert [
+        "on_train_epoch_end, which cannot be made up for (ZeroDiv" in one for one in logged
+    ] == [True]

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -81,11 +81,11 @@ class Loop:
         if stage != Stage.BATCH_DONE:  # nothing is drawn just before that
             self.snapshots.append(self.snapshot(stage))
 
-    def give_hook(self, hook: str, arguments: tuple[Any, ...]) -> None:
-        """One of the ENDINGS."""
-        if hook == BATCH_END:
+    def give_hook(self, hook: str, arguments: Sequence[Any], only: list[str] | None = None) -> None:
+        """One of the ENDINGS, to all or `only` to those."""
+        if hook == BATCH_END and only is None:
             self.window.end_batch(arguments[0])
-        self.turns.give(hook, arguments, lambda: self.reach(ENDINGS[hook]))
+        self.turns.give(hook, arguments, lambda: self.reach(ENDINGS[hook]), only)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
@@ -117,6 +117,8 @@ class Loop:
             has_gradients, unused_gradients = is_manual or len(self.window.batches) > 1, None
         self.snapshots[:] = [own | {"gradients": unused_gradients or []}]
         turns.drop_arguments_unless_needed()
+        if not has_gradients:
+            self.window.batches.clear()
         weights = trainer.lightning_module.named_parameters()
         is_last = self.epoch_loop._num_ready_batches_reached()
         return {
@@ -150,6 +152,7 @@ class Loop:
             "rank": self.trainer.global_rank,
             "logged": logged.read(self.epoch_loop._results, self.metrics.by_name),
             "metrics": self.metrics.read(),
+            "spent": self._spent_metrics() if stage == Stage.VALIDATED else [],
         }
 
     def streams(self) -> RandomStates:
@@ -163,6 +166,11 @@ class Loop:
 
     def validation_loaders(self) -> list[Any]:
         return list(getattr(self.epoch_loop.val_loop._combined_loader, "flattened", ()))
+
+    def _spent_metrics(self) -> list[str]:
+        """Lightning resets those that a validation has logged only after its last hook."""
+        values = {id(one.value) for one in self.epoch_loop.val_loop._results.values()}
+        return [name for name, one in self.metrics.by_name.items() if id(one) in values]
 
     def _place(self) -> State:
         return {"random": self.streams().state_dict(), "data": self.data.read()}

@@ -59,6 +59,10 @@ class Metrics:
                 setattr(metric, key, tree_map_only(torch.Tensor, moved, one))
             metric._computed = None
 
+    def reset(self, names: list[str]) -> None:
+        for name in self.by_name.keys() & names:
+            self.by_name[name].reset()
+
 
 def _attributes_of(metric: Any) -> Iterator[tuple[str, Any]]:
     keys = (*metric._defaults, *_BESIDE_STATES)

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from shardkeep._frameworks.data.identity import holds_on_all_ranks
 from shardkeep._frameworks.lightning import gradients, logged
 from shardkeep._frameworks.lightning.loop import Loop, Stage, State
-from shardkeep._frameworks.lightning.turns import BATCH_END, EPOCH_END, VALIDATION_END, is_a
+from shardkeep._frameworks.lightning.turns import BATCH_END, VALIDATION_END, is_a
 
 logger = logging.getLogger("shardkeep")
 
@@ -26,8 +27,9 @@ class Resume:
         self._stage = Stage(note["stage"])
         # max_steps ends an epoch early, and a longer run then goes on with that one.
         self.is_between_epochs = bool(note["is_epoch_over"] and self._stage >= Stage.EPOCH_ENDING)
-        self.is_ending_epoch = False  # within `end_epoch`
+        self.epoch_enders: list[str] | None = None  # who has yet to end it, within `end_epoch`
         self._arguments: list[Any] = []
+        self._spent: list[str] = []
         loop.epoch_loop.val_loop._restarting = True  # which leaves out the sanity check
 
     def set_counters(self) -> None:
@@ -67,6 +69,7 @@ class Resume:
         if snapshot["rank"] == trainer.global_rank:  # a new rank keeps its own seed
             loop.streams().load_state_dict(snapshot["random"])
         loop.stage, loop.snapshots[:] = self._stage, [snapshot]
+        loop.turns.has_just_resumed = True
         if not self.is_between_epochs:
             # Lightning then leaves out on_train_epoch_start.
             fit._restart_stage = sys.modules[type(fit).__module__].RestartStage.RESTARTED_MID_EPOCH
@@ -78,25 +81,30 @@ class Resume:
         fit = self._trainer.fit_loop
         for epochs in (fit.epoch_progress.total, fit.epoch_progress.current):
             epochs.processed = epochs.completed = epochs.started - 1
-        self.is_ending_epoch = True
+        self.epoch_enders = self._note["waiting"]
         fit.on_advance_end()
-
-    def make_up_turns(self, hook: str = EPOCH_END) -> None:
-        arguments = self._arguments if hook == BATCH_END else []
-        self._loop.turns.make_up(hook, self._note["waiting"], arguments)
 
     def end_batch(self) -> None:
         """Otherwise: what was left of the last one."""
-        trainer, epoch_loop = self._trainer, self._loop.epoch_loop
-        if self._stage == Stage.TRAINED:
-            self.make_up_turns(BATCH_END)
+        trainer, loop, epoch_loop, waiting = (
+            self._trainer,
+            self._loop,
+            self._loop.epoch_loop,
+            self._note["waiting"],
+        )
+        if self._stage == Stage.TRAINED and holds_on_all_ranks(bool(self._arguments)):
+            loop.give_hook(BATCH_END, self._arguments, waiting)
+        elif self._stage == Stage.TRAINED:
+            arguments = None, None, epoch_loop.batch_idx
+            loop.give_hook(BATCH_END, arguments, loop.turns.without_arguments(waiting))
         elif self._stage == Stage.VALIDATED:
             trainer.validating = True
-            self.make_up_turns(VALIDATION_END)
+            loop.give_hook(VALIDATION_END, (), waiting)
             trainer.training = True
+            loop.metrics.reset(self._spent)
+            loop.reach(Stage.VALIDATED)
         else:
             return
-        self._loop.reach(self._stage)
         epoch_loop._skip_next_val = self._stage == Stage.VALIDATED
         epoch_loop.on_advance_end(trainer.fit_loop._data_fetcher)
 
@@ -169,6 +177,9 @@ class Resume:
         trainer._logger_connector._callback_metrics.update(latest)
         loop.metrics.restore(snapshot["metrics"] if is_own else {})
         logged.restore(trainer, snapshot["logged"], loop.metrics.by_name, is_own)
+        self._spent = snapshot["spent"]
+        if self._stage != Stage.VALIDATED:
+            loop.metrics.reset(self._spent)
 
     def _fit_batches(self, keeps_count: bool) -> int:
         """Sets and returns how many of this job's batches make up the part that was trained on."""

@@ -240,12 +240,9 @@ class Checkpoints:
         return bool(self._trainer.state.fn == "fit" and not self._trainer.sanity_checking)
 
     def _give_hook(self, hook: str, arguments: tuple[Any, ...]) -> None:
-        if self._resume and self._resume.is_ending_epoch:
-            return self._resume.make_up_turns()
-        self._loop.give_hook(hook, arguments)
+        self._loop.give_hook(hook, arguments, self._resume.epoch_enders if self._resume else None)
         if ENDINGS[hook] == Stage.TRAINED:
             self._session.integration.save_if_due()
-        return None
 
     def _shards(self) -> bool:
         return bool(self._trainer.strategy.restore_checkpoint_after_setup)

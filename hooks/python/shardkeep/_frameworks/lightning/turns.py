@@ -2,13 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from shardkeep._frameworks.data.identity import holds_on_all_ranks
 from shardkeep._frameworks.data.loaders import swapped
+from shardkeep.errors import Error
 
 logger = logging.getLogger("shardkeep")
 
@@ -30,6 +30,8 @@ class Turns:
         self.taken = 0  # of the latest hook, with the one under way
         self.waiting: list[str] = []  # for it, of those that do anything in it
         self.arguments: list[Any] = []  # of this batch's end, if a resume may need them
+        # Until the next batch. A hook may then fail for lack of what earlier ones have collected.
+        self.has_just_resumed = False
         self._given: set[str] = set()  # the other hooks since the last such end
 
     @property
@@ -42,14 +44,19 @@ class Turns:
             self._given.add(hook)
 
     def begin_batch(self) -> None:
+        self.has_just_resumed = False
         self._given.clear()
         self.arguments.clear()
 
     def give(
-        self, hook: str, arguments: tuple[Any, ...], take_snapshot: Callable[[], None]
+        self,
+        hook: str,
+        arguments: Sequence[Any],
+        take_snapshot: Callable[[], None],
+        only: Collection[str] | None = None,
     ) -> None:
-        """To all. Another rank may save in any turn, so this one needs a snapshot from there."""
-        owners = self._owners(hook)
+        """Another rank may save in any turn, so this one needs a snapshot from there."""
+        owners = {k: one for k, one in self._owners(hook).items() if only is None or k in only}
         takers = _takers(owners, hook)
         if arguments and self._others_than_monitors(takers[1:]) and _is_plain(arguments):
             self.arguments[:] = arguments
@@ -58,10 +65,14 @@ class Turns:
         take_snapshot()
         try:
             for name, owner in owners.items():
-                is_taker = self.waiting[:1] == [name]
-                if is_taker:
+                if is_taker := self.waiting[:1] == [name]:
                     self.taken, self.waiting = self.taken + 1, self.waiting[1:]
-                self._call(owner, hook, arguments)
+                try:
+                    self._call(owner, hook, arguments)
+                except Exception as error:
+                    if not self.has_just_resumed or _is_monitor(owner) or isinstance(error, Error):
+                        raise
+                    _warn_of_missed(name, hook, repr(error))
                 if is_taker and not _is_monitor(owner):
                     take_snapshot()
         finally:
@@ -75,24 +86,12 @@ class Turns:
         if not self._others_than_monitors(self.waiting):
             self.arguments.clear()
 
-    def make_up(self, hook: str, waiting: Collection[str], arguments: list[Any]) -> None:
-        """For those that the save came before. All ranks."""
-        owners = {name: one for name, one in self._owners(hook).items() if name in waiting}
-        if hook == BATCH_END and not holds_on_all_ranks(bool(arguments)):
-            for name in self._others_than_monitors(owners):
-                _warn_of_missed(name, hook, "its arguments are not stored")
-                del owners[name]
-            arguments = [None, None, self._trainer.fit_loop.epoch_loop.batch_idx]
-        self.waiting = list(owners)
-        for name, owner in owners.items():
-            self.waiting = self.waiting[1:]
-            try:
-                self._call(owner, hook, tuple(arguments))
-            except Exception as error:
-                # It may count on earlier hooks, which this process has not called.
-                if _is_monitor(owner):
-                    raise
-                _warn_of_missed(name, hook, repr(error))
+    def without_arguments(self, waiting: list[str]) -> list[str]:
+        """Those that can end a batch of which nothing is stored."""
+        missed = self._others_than_monitors([k for k in self._owners(BATCH_END) if k in waiting])
+        for name in missed:
+            _warn_of_missed(name, BATCH_END, "its arguments are not stored")
+        return [name for name in waiting if name not in missed]
 
     def repeated(self) -> list[str]:
         """The callbacks with state that have had a hook which a resume from here calls again."""
@@ -121,7 +120,7 @@ class Turns:
         owners = self._owners(BATCH_END) if names else {}
         return [name for name in names if not _is_monitor(owners.get(name))]
 
-    def _call(self, owner: Any, hook: str, arguments: tuple[Any, ...]) -> None:
+    def _call(self, owner: Any, hook: str, arguments: Sequence[Any]) -> None:
         """As Lightning does."""
         trainer, module = self._trainer, self._trainer.lightning_module
         if owner is module:
@@ -167,7 +166,7 @@ def _is_plain(value: Any) -> bool:
 def _warn_of_missed(name: str, hook: str, cause: str) -> None:
     logger.warning(
         "the checkpoint was saved before %s had its %s, which cannot be made up for (%s). For an "
-        "exact resume, save with ModelCheckpoint, or after that hook",
+        "exact resume, save after that hook, or store what it needs in on_save_checkpoint",
         name,
         hook,
         cause,
