@@ -169,7 +169,8 @@ constexpr std::array kKeys{
     Key{"checkpoint", "verify_hook_files",
         [](const Setting& s, Config& c) { c.verifies_hook_files = s.boolean(); }},
     // Whether all ranks write the weights of a checkpoint's `save_pretrained` afterwards, as a
-    // [joint file](saving.md#joint-files). With `true` that goes for save hooks too.
+    // [joint file](saving.md#joint-files). With `true` that goes for save hooks too. With `false`
+    // the ranks also write a checkpoint that is one file through rank 0.
     // Default: only for a Trainer
     Key{"checkpoint", "joint_files",
         [](const Setting& s, Config& c) { c.writes_joint_files = s.boolean(); }},

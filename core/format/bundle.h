@@ -12,7 +12,7 @@
 namespace shardkeep {
 
 // Its name in the directory where a save writes it.
-inline constexpr const char* kStagedBundleName = "bundle";
+inline constexpr const char* kStagedBundleName = "bundle.safetensors";
 
 // The records of one rank's data files, without their checksums.
 std::vector<FileRecord> name_files(std::span<const DataFile> files, const std::string& id,

@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 import shardkeep.lightning
@@ -164,6 +165,29 @@ def test_a_loader_that_is_not_in_the_state_is_the_scripts_to_skip(workers):
         assert "trains again on batches" in logged.pop()
 
     run(2, rank_main)
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_metric_in_the_state_goes_on_or_the_save_warns(is_alone):
+    def rank_main(rank):
+        def train(path):
+            script, total = Script("ddp", seed=5 if path else 0), torchmetrics.SumMetric()
+            script.state |= {"data": script.loader, "total": total}
+
+            def after_step(step):
+                total.update(script.losses[-1])
+                if step == 3 and not (is_alone and rank):
+                    script.fabric.save("saved", script.state)
+
+            if path:
+                script.fabric.load(path, script.state)
+            script.train(5, after_step)
+            return total.compute().item()
+
+        return train(None) == train("saved"), logged
+
+    is_exact, said = run(2, rank_main)[0]
+    assert (is_exact, ["mark()" in one for one in said]) == (not is_alone, [True] * is_alone)
 
 
 def test_the_loss_scale_is_restored():

@@ -145,6 +145,8 @@ def test_a_stock_checkpoint_resumes_as_it_is_and_imported_on_another_strategy(ki
     run(ranks, train_plainly(kind, "stock.ckpt", make=lightning.Trainer, max_epochs=1))
     report = import_("stock.ckpt", "imported.ckpt")
     assert (report["step"], report["warnings"]) == (6, [])
+    was_file = Path("stock.ckpt").is_file()
+    assert Path("imported.ckpt").is_file() == was_file
     run(1, train_plainly("single", "twin.ckpt"))
     run(2, train_plainly(other, "moved.ckpt", "imported.ckpt"))
     # The save replaces the stock file or folder.
@@ -154,5 +156,6 @@ def test_a_stock_checkpoint_resumes_as_it_is_and_imported_on_another_strategy(ki
         assert_near(weights_in(path), weights_in("twin.ckpt"))
     assert len(list(Path().glob("stock*"))) == 1
     assert not list(Path("stock.ckpt").rglob("*.pt"))
+    assert (Path("stock.ckpt").is_file(), manifest_of("stock.ckpt")["step"]) == (was_file, 12)
     assert Regression.load_from_checkpoint("imported.ckpt").hparams.dropout == 0
     assert "model/net.0.weight" in shardkeep.read("imported.ckpt")

@@ -119,6 +119,9 @@ PRIVATE_NAMES = {
     },
 }
 
+PRIVATE_NAMES["Lightning's metrics"] = {
+    "torchmetrics.metric": "._computed ._defaults ._update_count"
+}
 # Lightning is published under two names.
 for _package in ("lightning.pytorch", "pytorch_lightning"):
     PRIVATE_NAMES[_package] = {
@@ -135,7 +138,6 @@ for _package in ("lightning.pytorch", "pytorch_lightning"):
         f"{_package}.trainer.connectors.signal_connector": "_SignalConnector._register_signal",
         f"{_package}.loops.loop": "._restarting",
         f"{_package}.core.module": "._current_fx_name LightningModule._on_before_batch_transfer",
-        "torchmetrics.metric": "._computed ._defaults ._update_count",
         f"{_package}.loops.training_epoch_loop": """._results ._skip_next_val
             _TrainingEpochLoop._num_ready_batches_reached _TrainingEpochLoop._build_kwargs
             call._call_strategy_hook""",

@@ -384,8 +384,11 @@ class Integration:
         engine = next((one for one in engines if one.owns(optimizer)), None)
         return engine.make_step(step) if engine else step()
 
-    def note_load(self) -> None:
+    def note_load(self, steps: int = 0) -> None:
         """Says that other code has loaded the tracked objects. On all ranks.
+
+        Args:
+            steps: If not 0, how many each optimizer had made, from which `Keeper.step` then counts on.
 
         Example:
             load_old_checkpoint(model, optimizer)
@@ -394,6 +397,8 @@ class Integration:
         self._tracking.track({})
         for whole in self._tracking.wholes.values():
             whole.forget()
+        for one in self._tracking.registry.optimizers() if steps else ():
+            self._tracking.core.set_steps(one.name, steps)
 
     def _whole_of(self, module: nn.Module) -> WholeModel | None:
         wholes, bare = list(self._tracking.wholes.values()), bare_module(module)

@@ -140,6 +140,7 @@ class Contents:
     objects: dict[str, Model | Optimizer | Other] = field(default_factory=dict)
     step: int | None = None
     attached: list[Path] = field(default_factory=list)  # files and folders to copy as they are
+    is_one_file: bool = False  # as its framework's scripts expect
 
     def models(self) -> list[Model]:
         return [one for one in self.objects.values() if isinstance(one, Model)]

@@ -1,7 +1,7 @@
 """What Lightning's Trainer saves under any strategy, and Fabric's sharded folders."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,8 @@ def is_trainers(tree: Any) -> bool:
 
 def read_file(tree: Mapping[str, Any], reading: Reading) -> Contents:
     entries = dict(tree)
-    return _of_trainer(entries, entries.pop("state_dict"), entries.get("optimizer_states"), reading)
+    weights, optimizers = entries.pop("state_dict"), entries.get("optimizer_states")
+    return replace(_of_trainer(entries, weights, optimizers, reading), is_one_file=True)
 
 
 def read_sharded(folder: Path, reading: Reading) -> Contents:

@@ -36,7 +36,11 @@ def write(contents: Contents, out: Path, warn: Callable[[str], None]) -> None:
             core.set_steps(name, count)
         expected = max(sum(map(_bytes_in, contents.objects.values())), 1)
         with progress.showing("writing", lambda: _bytes_staged(out) / expected):
-            core.save_with(lambda folder, *_: _copy(contents.attached, Path(folder)), out).wait()
+            core.save_with(
+                lambda folder, *_: _copy(contents.attached, Path(folder)),
+                out,
+                one_file=contents.is_one_file and not out.is_dir(),
+            ).wait()
     except BaseException as failure:
         core.close(failure)
         raise

@@ -14,6 +14,7 @@ from shardkeep._compat.internals import require
 from shardkeep._frameworks.lightning import fabric_loaders, gradients
 from shardkeep._frameworks.lightning.contents import MODEL, OPTIMIZER, Contents, Lazy
 from shardkeep._frameworks.lightning.fabric_loaders import Followed
+from shardkeep._frameworks.lightning.metrics import Metrics
 from shardkeep._frameworks.lightning.session import (
     OWN,
     Session,
@@ -44,6 +45,8 @@ class Checkpoints:
         self._positions: dict[int, State] = {}  # that were loaded, and have no loader yet
         self._notes: dict[int, State] = {}  # likewise
         self._gradients: gradients.State = []  # of the save or the load under way
+        self._metrics = Metrics()
+        self._loaded_metrics: State = {}
         self._last_state: State | None = None  # that was saved or loaded, for automatic saves
 
     def __reduce__(self) -> Any:
@@ -58,10 +61,17 @@ class Checkpoints:
         positions = {
             number: one.state(self._session.is_alone) for number, one in self._loaders.items()
         }
-        return {"positions": positions, "gradients": self._gradients}
+        return {
+            "positions": positions,
+            "gradients": self._gradients,
+            "metrics": self._metrics.read(),
+            "rank": self._fabric.global_rank,
+        }
 
     def load_state_dict(self, state: State) -> None:
         self._positions, self._gradients = state["positions"], state["gradients"]
+        # A new rank has counted nothing.
+        self._loaded_metrics = state["metrics"] if state["rank"] == self._fabric.global_rank else {}
 
     def track(self, result: Any) -> None:
         """What a setup has given. All ranks."""
@@ -76,6 +86,7 @@ class Checkpoints:
         self._session.track(
             numbered_names("model", models) | numbered_names("optimizer", optimizers)
         )
+        self._find_metrics()
         if hasattr(strategy := self._fabric.strategy, "zero_stage_3"):
             strategy.optimizer_step = self._step_deepspeed
 
@@ -89,6 +100,7 @@ class Checkpoints:
 
     def save(self, path: str | None, state: State, filters: Filters) -> None:
         session, self._last_state = self._session, state
+        self._find_metrics()
 
         def make() -> tuple[State, Any]:
             bare = self._wrappers._unwrap_objects(state)
@@ -167,6 +179,9 @@ class Checkpoints:
     def _resume(self, note: State) -> None:
         saved, self._gradients = self._gradients, []
         is_alike = note["ranks"] == self._fabric.world_size
+        self._find_metrics()
+        self._metrics.restore(self._loaded_metrics)
+        self._loaded_metrics = {}
         if note["precision"]:
             self._fabric.strategy.precision.load_state_dict(note["precision"])
         tracked = self._session.objects.values()
@@ -174,6 +189,12 @@ class Checkpoints:
             gradients.warn_of_loss()
         self._notes = {k: one | {"is_alike": is_alike} for k, one in note["loaders"].items()}
         self._restore_positions()
+
+    def _find_metrics(self) -> None:
+        """In the models, and beside them in the state."""
+        session, state = self._session, self._wrappers._unwrap_objects(dict(self._last_state or {}))
+        beside = {f"@{key}": one for key, one in state.items() if not session.name_of(one)}
+        self._metrics.find(session.objects | beside)
 
     def _restore_positions(self) -> None:
         """A script may set its loaders up after the load."""

@@ -43,7 +43,7 @@ class Loop:
         self.trainer = trainer
         self.stage: Stage | None = None
         self.data = TrainData(trainer)
-        self.metrics = Metrics(trainer)
+        self.metrics = Metrics()
         self.turns = Turns(trainer)
         self.window = Window(trainer, self.data)
         self.snapshots: list[State] = []
@@ -61,6 +61,16 @@ class Loop:
 
     def load_state_dict(self, state: State) -> None:
         self.loaded = state
+
+    def find_metrics(self) -> None:
+        module = self.trainer.lightning_module
+        of_callbacks = {
+            f"{callback.state_key}.{key}": one
+            for callback in self.trainer.callbacks
+            for key, one in vars(callback).items()
+            if one is not module
+        }
+        self.metrics.find({"": module} | of_callbacks)
 
     def begin_fetch(self) -> None:
         """A batch that a save breaks off begins again here, since its transfer may draw too."""

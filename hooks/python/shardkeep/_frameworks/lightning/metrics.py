@@ -1,7 +1,7 @@
 """The state of torchmetrics' objects, which a state dict lacks unless it is persistent."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,32 +9,29 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 
+from shardkeep._compat.internals import require
+
 State = dict[str, dict[str, Any]]
 
-_WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+_WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 _BESIDE_STATES = "_update_count", "_num_vals_seen", "min_val", "max_val"  # the last, of wrappers
 
 
 class Metrics:
-    """Those that the module and the callbacks of a Trainer hold."""
+    """Those within some modules."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self) -> None:
+        require("Lightning's metrics")
         self.by_name: dict[str, Any] = {}
         self._copies: dict[str, tuple[list[Any], dict[str, Any]]] = {}  # with what each is of
 
-    def find(self) -> None:
-        """Too slow for every step."""
-        roots = {"": self._trainer.lightning_module} | {
-            f"{callback.state_key}.{key}": one
-            for callback in self._trainer.callbacks
-            for key, one in vars(callback).items()
-            if isinstance(one, nn.Module) and one is not self._trainer.lightning_module
-        }
+    def find(self, roots: Mapping[Any, Any]) -> None:
+        """Too slow for every step. It passes over any root that is no module."""
         self.by_name = {
             ".".join(part for part in name.split(".") if part not in _WRAPPERS): one
             for prefix, root in roots.items()
-            for name, one in root.named_modules(prefix=prefix)
+            if isinstance(root, nn.Module)
+            for name, one in root.named_modules(prefix=str(prefix))
             if isinstance(one, Metric)
         }
 

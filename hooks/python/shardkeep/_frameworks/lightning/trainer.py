@@ -132,8 +132,10 @@ class Checkpoints:
         if taken := self._session.integration.signals:  # Lightning is about to set its handlers
             self._trainer._signal_connector._register_signal = functools.partial(_handle, taken)
         source, self._source = self._source, None
-        if source is None and self._trainer.ckpt_path:
-            self._session.integration.note_load()
+        integration, optimizers = self._session.integration, self._session.optimizers()
+        # Lightning has loaded the optimizers itself if it is a stock checkpoint, or a hook read them.
+        if self._trainer.ckpt_path and (source is None or not integration.progress.step):
+            integration.note_load(self._trainer.global_step // max(len(optimizers), 1))
         # The tuner loads a checkpoint of its own too, and sets the loop up by itself.
         is_resume = self._trainer.state.fn == "fit" and self._trainer.ckpt_path == self._path
         note = source.note("resume") if source and is_resume else None
@@ -182,7 +184,7 @@ class Checkpoints:
 
     def on_run_start(self, original: Original) -> None:
         original()
-        self._loop.metrics.find()
+        self._loop.find_metrics()
         if resume := self._resume:
             resume.restore(self._session.objects.values())
         if resume and resume.is_between_epochs:
@@ -195,7 +197,7 @@ class Checkpoints:
 
     def begin_epoch(self, reset: Original) -> None:
         """`reset` sets the counters back for a new one."""
-        self._loop.metrics.find()
+        self._loop.find_metrics()
         if self._resume is None:
             reset()
 
