@@ -96,8 +96,7 @@ std::vector<std::string> UrlFiles::list_names(const Path& directory, bool with_f
   for (const auto& [key, status] : connect(url).list(prefix, false)) {
     const std::string rest = key.substr(prefix.size());
     const std::size_t slash = rest.find('/');
-    // An object may be a checkpoint too, but it would cost requests to look into each.
-    if (with_files || slash != std::string::npos || rest.ends_with(".ckpt"))
+    if (with_files || slash != std::string::npos || may_name_a_bundle(rest))
       names.insert(rest.substr(0, slash));
   }
   // Consoles make an empty object for a folder, and no path can spell the other two.

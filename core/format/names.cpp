@@ -60,6 +60,10 @@ bool is_reserved_name(std::string_view name) {
          is_data_file_name(name) || is_pending_name(name);
 }
 
+bool may_name_a_bundle(std::string_view name) {
+  return name.ends_with(".ckpt") || name.ends_with(".pt") || name.ends_with(".pth");
+}
+
 std::string show_object(std::string_view name) {
   if (name == "@random") return "the RNG state";
   if (name == "@lightning_rank") return "the RNG state and the epoch's metrics";

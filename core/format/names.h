@@ -64,6 +64,10 @@ std::string marker_name(std::string_view id);
 // Any of the above.
 bool is_reserved_name(std::string_view name);
 
+// Whether a listing looks into a file of that name. Doing so for all would cost a bucket requests,
+// and make an archive fetch a user's data from tape.
+bool may_name_a_bundle(std::string_view name);
+
 // For a message: "'model'", and for an adapter's own object what it is, such as "the RNG state".
 std::string show_object(std::string_view name);
 

@@ -142,7 +142,9 @@ std::vector<Listing> Catalog::collect(const Path& directory, ListOptions list_op
     const auto look = [&](const std::string& name) {
       if (is_scratch_name(name) || std::binary_search(seen.begin(), seen.end(), name)) return;
       try {
-        std::optional<Listing> listing = look_at(directory / name, list_options);
+        ListOptions own = list_options;
+        own.finds_bundles = own.finds_bundles && may_name_a_bundle(name);
+        std::optional<Listing> listing = look_at(directory / name, own);
         if (listing) return add(std::move(*listing));
         if (!files_.status(directory / name)) may_lack_one = true;
       } catch (const Error& error) {

@@ -7,6 +7,7 @@
 #include "cli/terminal/output.h"
 #include "cli/terminal/progress.h"
 #include "device/device.h"
+#include "format/bundle.h"
 #include "io/mounts.h"
 #include "io/url.h"
 #include "strategy/dispatcher.h"
@@ -150,7 +151,9 @@ void examine_run(const Path& run, const Config& config, Findings& findings) {
     findings.note("run", "commit", warning ? "by a plain write" : "by a conditional write");
     if (warning) findings.warnings.push_back(*warning);
   } else {
-    free = examine_folder("run", run, findings);
+    const std::optional<FileStatus> status = store.files().status(run);
+    const bool is_one_file = status && is_bundle(store.files(), run, *status);
+    free = examine_folder("run", is_one_file ? run.parent_path() : run, findings);
     const std::optional<std::string> mount = store.find_write_back(nearest_folder(run));
     if (mount && !config.trusts_fsync.value_or(false)) {
       findings.warnings.push_back(fmt::format(
@@ -160,8 +163,8 @@ void examine_run(const Path& run, const Config& config, Findings& findings) {
     }
   }
 
-  std::vector<Listing> listings = Catalog(store.files()).list(run);
-  if (auto itself = Catalog(store.files()).look_at(run)) listings = {std::move(*itself)};
+  const std::optional<Listing> itself = Catalog(store.files()).look_at(run);
+  std::vector<Listing> listings = itself ? std::vector{*itself} : Catalog(store.files()).list(run);
   std::erase_if(listings, [&](const Listing& one) {
     if (one.problem) findings.warnings.emplace_back(one.problem->within(one.path.string()).what());
     return one.problem.has_value();

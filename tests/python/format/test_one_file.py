@@ -36,7 +36,7 @@ def assert_has_the_weights(tensors):
     assert_same({key: tensors[key] for key in WEIGHTS}, WEIGHTS)
 
 
-@pytest.mark.parametrize("name", ["renamed", "model.safetensors", "checkpoint-7"])
+@pytest.mark.parametrize("name", ["last.ckpt", "model.safetensors", "checkpoint-7"])
 def test_every_reader_opens_the_fixture_under_any_name(name):
     Path("run").mkdir()
     path = shutil.copy(FIXTURE, f"run/{name}")
@@ -56,7 +56,7 @@ def test_every_reader_opens_the_fixture_under_any_name(name):
         return job.held()
 
     assert_has_the_weights(under("model", stitch(run(3, rank_main))))
-    for given in (path, "run"):
+    for given in (path, "run") if name == "last.ckpt" else (path,):
         assert_has_the_weights(under("model", shardkeep.read(given)))
         assert [one["name"] for one in report("ls", given)["checkpoints"]] == [name]
         assert report("verify", given)["checkpoints"][0]["whole"]
@@ -65,6 +65,10 @@ def test_every_reader_opens_the_fixture_under_any_name(name):
     assert safetensors.torch.load_file("out/model.safetensors")["frozen.weight"].equal(
         WEIGHTS["frozen.weight"]
     )
+
+
+def test_the_doctor_examines_the_place_of_it():
+    assert "last.ckpt is the newest" in cli("doctor", shutil.copy(FIXTURE, "last.ckpt")).stdout
 
 
 def test_the_safetensors_library_makes_a_folder_of_it():

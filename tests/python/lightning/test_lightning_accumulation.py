@@ -1,5 +1,8 @@
 """A save between two optimizer steps, whose gradients a resume restores or computes again."""
 
+import os
+import shutil
+
 import pytest
 import torch
 
@@ -76,6 +79,17 @@ def test_a_save_of_all_ranks(kind):
 def test_a_save_of_rank_zero_alone(kind):
     train = train_counting(kind, lambda kind: make_loader(kind, num_workers=2 * (kind == "fsdp")))
     check_resumes(kind, train, lambda: Saver("on_train_batch_end", alone=True), 3, "saved/0[024]*")
+
+
+def test_batches_that_are_computed_again_make_no_saves():
+    def rank_main(rank):
+        fit("single", callbacks=[Saver("on_after_backward")], **ACCUMULATING)
+        os.rename("saved/02-on_after_backward.ckpt", "kept")
+        shutil.rmtree("saved")
+        fit("single", path="kept", callbacks=[Saver("on_after_backward")], **ACCUMULATING)
+        assert len(os.listdir("saved")) == 4
+
+    run(1, rank_main)
 
 
 def test_a_save_after_a_backward():

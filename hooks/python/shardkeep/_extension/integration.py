@@ -388,7 +388,7 @@ class Integration:
         """Says that other code has loaded the tracked objects. On all ranks.
 
         Args:
-            steps: If not 0, how many each optimizer had made, from which `Keeper.step` then counts on.
+            steps: If not 0, how many each optimizer had made. `Keeper.step` counts on from that.
 
         Example:
             load_old_checkpoint(model, optimizer)

@@ -31,10 +31,9 @@ def text_of(path: str | os.PathLike[str]) -> str:
 def is_run(path: Any) -> bool:
     """A directory of checkpoints, such as automatic saves go to."""
     folder = Path(text_of(path))
-    within = (one / _MANIFEST for one in folder.glob("*"))
-    return not (folder / _MANIFEST).exists() and any(
-        os.path.exists(one) or is_one_file(one.parent) for one in within
-    )
+    named = (one for one in folder.glob("*") if one.suffix in (".ckpt", ".pt", ".pth"))
+    has_any = any(folder.glob(f"*/{_MANIFEST}")) or any(map(is_one_file, named))
+    return has_any and not (folder / _MANIFEST).exists()
 
 
 def open_ours(path: Any, weights_only: bool | None) -> Contents | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardkeep import Keeper
-from shardkeep._frameworks.lightning import fabric, files, trainer
+from shardkeep._frameworks.lightning import fabric, files, trainer, trainer_patches
 
 
 class TrainerMixin:
@@ -48,7 +48,7 @@ class TrainerMixin:
     @property
     def _checkpoints(self) -> trainer.Checkpoints:
         if vars(self).get(trainer.KEY) is None:
-            trainer.install_patches(self._package)
+            trainer_patches.install(self._package)
             vars(self)[trainer.KEY] = trainer.Checkpoints(self, self._package)
         found: trainer.Checkpoints = vars(self)[trainer.KEY]
         return found

@@ -86,12 +86,8 @@ class Resume:
 
     def end_batch(self) -> None:
         """Otherwise: what was left of the last one."""
-        trainer, loop, epoch_loop, waiting = (
-            self._trainer,
-            self._loop,
-            self._loop.epoch_loop,
-            self._note["waiting"],
-        )
+        trainer, loop, epoch_loop = self._trainer, self._loop, self._loop.epoch_loop
+        waiting = self._note["waiting"]
         if self._stage == Stage.TRAINED and holds_on_all_ranks(bool(self._arguments)):
             loop.give_hook(BATCH_END, self._arguments, waiting)
         elif self._stage == Stage.TRAINED:
@@ -110,10 +106,8 @@ class Resume:
 
     def _choose_snapshot(self, loaded: list[State] | None) -> tuple[State, bool]:
         """And whether it is from the place of the save."""
-        loaded, place = (
-            loaded or [self._loop.snapshot(Stage.FETCHED)],
-            (self._stage, self._note["turn"]),
-        )
+        loaded = loaded or [self._loop.snapshot(Stage.FETCHED)]
+        place = self._stage, self._note["turn"]
         own = [one for one in loaded if one["batch"] == self._note["counts"][1]]
         # Only a rank that called has that key, in its only snapshot.
         passed = [one for one in own if "gradients" in one or (one["stage"], one["turn"]) <= place]

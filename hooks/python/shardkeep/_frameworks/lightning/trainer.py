@@ -1,19 +1,18 @@
-"""A Trainer's saves and loads, and the patches through which its loops report."""
+"""A Trainer's saves and loads."""
 
 import contextlib
 import functools
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardkeep import Keeper
-from shardkeep._compat.internals import require
-from shardkeep._compat.patching import patch
 from shardkeep._frameworks.data.loaders import swapped
-from shardkeep._frameworks.lightning import fsdp_root, gradients
+from shardkeep._frameworks.lightning import gradients
 from shardkeep._frameworks.lightning.contents import Contents, Lazy
-from shardkeep._frameworks.lightning.loop import ENDINGS, Loop, Stage
+from shardkeep._frameworks.lightning.loop import Loop
+from shardkeep._frameworks.lightning.loop_events import LoopEvents, Original
 from shardkeep._frameworks.lightning.resume import Resume
 from shardkeep._frameworks.lightning.session import (
     OWN,
@@ -24,10 +23,7 @@ from shardkeep._frameworks.lightning.session import (
 )
 from shardkeep.errors import MismatchError
 
-Original = Callable[..., Any]
-
 KEY = "_shardkeep"  # the attribute in which a Trainer has its Checkpoints
-_BOOKMARKS = "_shardkeep_bookmarks"  # likewise of a CombinedLoader
 
 
 class Checkpoints:
@@ -37,7 +33,7 @@ class Checkpoints:
         self._trainer = trainer
         self._loop = Loop(trainer)
         self._session = Session(self._loop, functools.partial(self.save, None, False), package)
-        self._resume: Resume | None = None  # until the loop goes on
+        self.events = LoopEvents(self._loop, self._session)
         # As fit() or its kind was given them.
         self._path: Any = None
         self._weights_only: bool | None = None
@@ -54,7 +50,7 @@ class Checkpoints:
         return self._session.integration.keeper
 
     def begin_run(self, model: Any, path: Any, weights_only: bool | None) -> None:
-        self._path, self._weights_only, self._resume = path, weights_only, None
+        self._path, self._weights_only, self.events.resume = path, weights_only, None
         is_same = self._session.name_of(model) is not None
         if self._trainer.state.fn == "fit" or self._shards() or not is_same:
             self._session.close()  # whose wrapper Lightning is about to replace
@@ -67,6 +63,8 @@ class Checkpoints:
         self._session.track({"model": model, **numbered_names("optimizer", optimizers)})
 
     def save(self, path: str | None, weights_only: bool | None) -> None:
+        if self._loop.window.is_computing:  # the run that is resumed has made that save
+            return
         self.track()
         session = self._session
 
@@ -133,14 +131,14 @@ class Checkpoints:
             self._trainer._signal_connector._register_signal = functools.partial(_handle, taken)
         source, self._source = self._source, None
         integration, optimizers = self._session.integration, self._session.optimizers()
-        # Lightning has loaded the optimizers itself if it is a stock checkpoint, or a hook read them.
+        # Lightning itself loads the optimizers of a stock checkpoint, and those that a hook read.
         if self._trainer.ckpt_path and (source is None or not integration.progress.step):
             integration.note_load(self._trainer.global_step // max(len(optimizers), 1))
         # The tuner loads a checkpoint of its own too, and sets the loop up by itself.
         is_resume = self._trainer.state.fn == "fit" and self._trainer.ckpt_path == self._path
         note = source.note("resume") if source and is_resume else None
         if source and note and note["counts"] == self._loop.counts():  # unless a hook has set them
-            self._resume = Resume(self._loop, note)
+            self.events.resume = Resume(self._loop, note)
             self._session.load(source, [OWN, "@buckets"])
 
     def restore_optimizers(self, original: Original) -> None:
@@ -156,76 +154,11 @@ class Checkpoints:
             original()
 
     def call_callbacks(self, original: Original, hook: str, *args: Any, **kwargs: Any) -> None:
-        loop = self._loop
-        if hook == "on_fit_start":  # where the tuner saves
+        # The tuner saves in the first, and a script may have replaced its optimizers by the second.
+        if hook in ("on_fit_start", "on_train_batch_start"):
             self.track()
-            with self._keeping_the_load():
-                return original(hook, *args, **kwargs)  # type: ignore[no-any-return]
-        if not self._is_training():
-            return original(hook, *args, **kwargs)  # type: ignore[no-any-return]
-        if hook in ENDINGS:
-            if not kwargs.get("monitoring_callbacks"):  # or they have just had it
-                self._give_hook(hook, args)
-            return None
-        if hook == "on_train_batch_start":
-            self.track()  # a script may replace its optimizers
-            loop.begin_batch()
-        loop.turns.note_hook(hook)
-        return original(hook, *args, **kwargs)  # type: ignore[no-any-return]
-
-    def call_module(self, original: Original, hook: str, *args: Any, **kwargs: Any) -> Any:
-        has_had_it = hook in ENDINGS and self._is_training()
-        return None if has_had_it else original(hook, *args, **kwargs)
-
-    def run(self, original: Original) -> None:
-        if self._resume:
-            self._resume.set_counters()
-        original()
-
-    def on_run_start(self, original: Original) -> None:
-        original()
-        self._loop.find_metrics()
-        if resume := self._resume:
-            resume.restore(self._session.objects.values())
-        if resume and resume.is_between_epochs:
-            resume.end_epoch()
-            self._resume = None
-
-    def end_epoch(self, original: Original) -> None:
-        original()
-        self._loop.reach(Stage.EPOCH_DONE)
-
-    def begin_epoch(self, reset: Original) -> None:
-        """`reset` sets the counters back for a new one."""
-        self._loop.find_metrics()
-        if self._resume is None:
-            reset()
-
-    def begin_data(self, original: Original, fetcher: Any) -> None:
-        resume, self._resume = self._resume, None
-        if resume is None:
-            return original(fetcher)  # type: ignore[no-any-return]
-        with swapped(self._loop.epoch_loop, _restarting=True):  # so it makes no new iterator
-            original(fetcher)
-        return resume.end_batch()
-
-    def begin_fetch(self, original: Original, fetcher: Any) -> None:
-        self._loop.begin_fetch()
-        original(fetcher)
-
-    def end_batch(self, original: Original, fetcher: Any) -> None:
-        try:
-            original(fetcher)
-        except SystemExit:  # how Lightning leaves, last of all, on SIGTERM
-            self._loop.reach(Stage.BATCH_DONE)
-            raise
-        self._loop.reach(Stage.BATCH_DONE)
-
-    def load_data_states(self, original: Original) -> None:
-        """Lightning calls this between making its loaders and iterating them."""
-        combined = self._trainer.fit_loop._combined_loader
-        vars(combined)[_BOOKMARKS] = self._loop.data.follow(combined, self._resume is not None)
-        original()
+        with self._keeping_the_load() if hook == "on_fit_start" else contextlib.nullcontext():
+            self.events.call_callbacks(original, hook, *args, **kwargs)
 
     @contextlib.contextmanager
     def _keeping_the_load(self) -> Iterator[None]:
@@ -237,14 +170,6 @@ class Checkpoints:
         if own[0] is not None:
             self._source, self._has_renamed, self._has_stored_weights = own
             connector._ckpt_path, connector._loaded_checkpoint = stock
-
-    def _is_training(self) -> bool:
-        return bool(self._trainer.state.fn == "fit" and not self._trainer.sanity_checking)
-
-    def _give_hook(self, hook: str, arguments: tuple[Any, ...]) -> None:
-        self._loop.give_hook(hook, arguments, self._resume.epoch_enders if self._resume else None)
-        if ENDINGS[hook] == Stage.TRAINED:
-            self._session.integration.save_if_due()
 
     def _shards(self) -> bool:
         return bool(self._trainer.strategy.restore_checkpoint_after_setup)
@@ -285,52 +210,3 @@ class Checkpoints:
 def _handle(taken: set[int], number: int, handler: Any) -> None:
     if number not in taken:
         signal.signal(number, handler)
-
-
-_CONNECTOR = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
-_FIT, _EPOCH = "loops.fit_loop:_FitLoop", "loops.training_epoch_loop:_TrainingEpochLoop"
-_PATCHES: dict[str, Callable[..., Any]] = {
-    f"{_CONNECTOR}.resume_start": Checkpoints.resume_start,
-    f"{_CONNECTOR}.restore_model": Checkpoints.restore_model,
-    f"{_CONNECTOR}.restore_training_state": Checkpoints.restore_training_state,
-    f"{_CONNECTOR}.restore_optimizers": Checkpoints.restore_optimizers,
-    "trainer.call:_call_callback_hooks": Checkpoints.call_callbacks,
-    "trainer.call:_call_lightning_module_hook": Checkpoints.call_module,
-    f"{_FIT}.run": Checkpoints.run,
-    f"{_FIT}.on_run_start": Checkpoints.on_run_start,
-    f"{_FIT}.on_advance_end": Checkpoints.end_epoch,
-    f"{_FIT}._load_combined_loader_states": Checkpoints.load_data_states,
-    f"{_EPOCH}.reset": Checkpoints.begin_epoch,
-    f"{_EPOCH}.on_run_start": Checkpoints.begin_data,
-    f"{_EPOCH}.advance": Checkpoints.begin_fetch,
-    f"{_EPOCH}.on_advance_end": Checkpoints.end_batch,
-}
-
-
-@functools.cache
-def install_patches(package: str) -> None:
-    """A stock Trainer beside ours is left as it is."""
-
-    def dispatch(
-        method: Original, original: Original, owner: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        checkpoints = vars(getattr(owner, "trainer", owner)).get(KEY)
-        if checkpoints is None:
-            return original(owner, *args, **kwargs)
-        return method(checkpoints, functools.partial(original, owner), *args, **kwargs)
-
-    def iterate(original: Original, combined: Any) -> Any:
-        if (bookmarks := vars(combined).get(_BOOKMARKS)) is None:
-            return original(combined)
-        with swapped(combined, _flattened=bookmarks):
-            return original(combined)
-
-    def wrap(original: Original, strategy: Any, module: Any) -> Any:
-        stock = functools.partial(original, strategy)
-        return fsdp_root.wrap_once(stock, module) if KEY in vars(module.trainer) else stock(module)
-
-    require(package)
-    patch(f"{package}.strategies.fsdp:FSDPStrategy._setup_model", wrap)
-    for target, method in _PATCHES.items():
-        patch(f"{package}.{target}", functools.partial(dispatch, method))
-    patch(f"{package}.utilities.combined_loader:CombinedLoader.__iter__", iterate)

@@ -12,11 +12,9 @@ from shardkeep.errors import Error
 
 logger = logging.getLogger("shardkeep")
 
-BATCH_END, VALIDATION_END, EPOCH_END = (
-    "on_train_batch_end",
-    "on_validation_end",
-    "on_train_epoch_end",
-)
+BATCH_END = "on_train_batch_end"
+VALIDATION_END = "on_validation_end"
+EPOCH_END = "on_train_epoch_end"
 _MODULE = "the module"
 # Of what a resume begins again, if a save has broken it off.
 _REPEATED = "on_train_epoch_start", "on_train_batch_start", "on_before", "on_after", "on_validation"

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from shardkeep._frameworks.data.identity import holds_on_all_ranks
+from shardkeep._frameworks.data.loaders import swapped
 from shardkeep._frameworks.lightning.train_data import TrainData
 from shardkeep.extend import RandomStates
 
@@ -34,6 +35,7 @@ class Window:
         self._trainer = trainer
         self._data = data
         self.batches: list[State] = []  # the place before each
+        self.is_computing = False
 
     def begin_batch(self, place: State) -> None:
         """`place` has the RNG state and the data's position before it is fetched."""
@@ -115,7 +117,8 @@ class Window:
         attributes = [
             (one, _copy_attributes(one)) for one in (self._module, *self._trainer.callbacks)
         ]
-        yield
+        with swapped(self, is_computing=True):
+            yield
         for counter, count in zip(counters, counts, strict=True):
             counter.load_state_dict(count)
         for key, one in self._module.named_buffers():
