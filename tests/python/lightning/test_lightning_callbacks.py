@@ -11,7 +11,7 @@ from ranks import logged, names_in
 from variants import leaving_to_soak
 
 ENDS = "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
-CALLERS = [("single", False), ("ddp", True), pytest.param("fsdp", False, marks=pytest.mark.variant)]
+CALLERS = [("single", False), ("ddp", True), ("fsdp", False)]
 
 
 class Measured(Regression):

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from shardkeep._engines import fsdp1, wrappers
+from shardkeep._tracked.models.by_module import ByModule
 from shardkeep._tracked.models.write_back import writing_back
 from shardkeep._unwrap.model import WholeModel
 from shardkeep._unwrap.orders import try_to_order
@@ -26,7 +27,7 @@ class Views:
         self._owner = owner  # whose keeper stays open for as long as it lives
         self.whole = whole
         self.keeps_autocast = keeps_autocast
-        self._views: dict[nn.Module, Any] = {}
+        self._views: ByModule[Any] = ByModule()
 
     def of(self, module: nn.Module) -> Any:
         bare = wrappers.layers(module)[-1]

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardkeep._engines import wrappers
+from shardkeep._tracked.models.by_module import ByModule
 from shardkeep.errors import RefusedError
 
 _MOST_ITEMS = 16  # a longer container in a closure is data
@@ -22,7 +23,7 @@ _MOST_ITEMS = 16  # a longer container in a closure is data
 class Redirection:
     """Libraries wrap a forward in something that holds the old one, bound to its module."""
 
-    def __init__(self, copies: dict[nn.Module, nn.Module], containers: dict[int, Any]) -> None:
+    def __init__(self, copies: ByModule[nn.Module], containers: dict[int, Any]) -> None:
         self._copies = copies
         self._containers = containers  # the copies of the modules' own, by the originals' ids
         self._known: dict[int, tuple[Any, Any]] = {}

@@ -16,6 +16,7 @@ from shardkeep._engines import wrappers
 from shardkeep._engines.dtensor import local_of
 from shardkeep._engines.engine import Engine
 from shardkeep._engines.registry import BUILT_IN
+from shardkeep._tracked.models.by_module import ByModule
 from shardkeep._tracked.models.redirection import Redirection
 from shardkeep._tracked.models.structure import ModelStructure
 
@@ -52,7 +53,7 @@ class Skeleton:
         self._packages = tuple(f"{package}." for package in packages)
         self._attributes = sum((kind.attributes for kind in kinds), _FOREIGN_ATTRIBUTES)
         self._shared: dict[int, Any] = {}  # copies of buffers and configs
-        self.copies: dict[nn.Module, nn.Module] = {}
+        self.copies: ByModule[nn.Module] = ByModule()
         self.root = self._allocate(root)
         # Made first and filled later, since a hook's closure may hold one too.
         self._containers = {

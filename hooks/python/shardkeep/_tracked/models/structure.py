@@ -19,6 +19,7 @@ from shardkeep._engines.registry import ENGINES, find_engines
 from shardkeep._engines.weights import Getter, Holders, Weight
 from shardkeep._tracked.changes.watch import Watch
 from shardkeep._tracked.models import naming, traced_stages
+from shardkeep._tracked.models.by_module import ByModule
 from shardkeep._tracked.models.naming import Stage
 from shardkeep._tracked.pretrained import older_transformers
 
@@ -50,7 +51,7 @@ class ModelStructure:
         self._signature = _signature_of(self._with_wrappers)
         self.engines = find_engines(name, [*around, *self._with_wrappers])
         self.weights: dict[str, Weight] = {}
-        self.own_weights: dict[nn.Module, dict[str, Weight]] = {}
+        self.own_weights: ByModule[dict[str, Weight]] = ByModule()
         self.buffers: dict[str, Getter] = {}
         # No file holds these as they are, so they are stored as extra state is.
         self.sparse_buffers: dict[str, tuple[nn.Module, str]] = {}

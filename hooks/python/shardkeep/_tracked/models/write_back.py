@@ -17,11 +17,11 @@ _ABSENT = object()
 @contextlib.contextmanager
 def writing_back(copy: Skeleton) -> Iterator[None]:
     """Buffers, attributes and the items of containers, unless they lead to the copy itself."""
-    before = {twin: _attributes_of(twin) for twin in copy.copies.values()}
+    before = {id(twin): _attributes_of(twin) for twin in copy.copies.values()}
     yield
     for live, twin in copy.copies.items():
         for name, value in vars(twin).items():
-            old, items = before[twin].get(name, (_ABSENT, None))
+            old, items = before[id(twin)].get(name, (_ABSENT, None))
             if name in _OF_EVERY_MODULE:
                 continue
             if value is not old and _is_data(value):
