@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import fsspec
 import lightning
 import pytest
 import torch
@@ -80,6 +81,14 @@ def test_one_that_is_cut_short_or_altered_is_refused():
             Regression.load_from_checkpoint(name)
         with pytest.raises(shardkeep.DamagedError, match=cause):
             fit("single", path=name)
+
+
+@alone
+def test_at_a_url_with_no_store_it_loads_with_a_warning():
+    fit("single", max_epochs=1).save_checkpoint("saved.ckpt")
+    fsspec.filesystem("memory").put("saved.ckpt", "/saved.ckpt")
+    assert len(history_of(fit("single", path="memory://saved.ckpt"))) == 6
+    assert ["has no store for that URL" in one for one in logged] == [True]
 
 
 def test_in_a_bucket_it_is_one_object(bucket):

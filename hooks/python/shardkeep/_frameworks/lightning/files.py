@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import fsspec
+
 from shardkeep._compat.patching import patch
 from shardkeep._frameworks.lightning import older_lightning
 from shardkeep._frameworks.lightning.contents import Contents
@@ -48,6 +50,19 @@ def open_ours(path: Any, weights_only: bool | None) -> Contents | None:
     elif is_one_file(path) or is_run(path) or any(Path(path).glob("shardkeep[.-]*")):
         return Contents(path, Checkpoint(path), weights_only)
     return None
+
+
+def warn_if_out_of_reach(path: Any) -> None:
+    """Of a checkpoint that stock code is to load. It would take one of ours as a mere dict."""
+    if "://" not in str(path):
+        return
+    with contextlib.suppress(Exception), fsspec.open(path) as stream:  # its own load says more
+        if is_one_file(stream):
+            logger.warning(
+                "Lightning loads %s in its own way, since Shardkeep has no store for that URL. For "
+                "an exact resume, download it first",
+                path,
+            )
 
 
 def saves_one_file(strategy: Any) -> bool:

@@ -124,7 +124,10 @@ class Session:
         path = path if os.path.exists(path) else first
         if files.is_run(path):
             path = self.integration.find(files.text_of(path))
-        return files.open_ours(path, older_lightning.with_default(weights_only, self._package))
+        source = files.open_ours(path, older_lightning.with_default(weights_only, self._package))
+        if source is None:
+            files.warn_if_out_of_reach(path)
+        return source
 
     def load(
         self,
