@@ -5,9 +5,12 @@ import shutil
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightnings import (
     Regression,
+    Samples,
     Saver,
     check_resumes,
     fit,
@@ -112,13 +115,24 @@ def test_another_strategy_and_world_size(kind, ranks):
     assert ["the RNG state and the epoch's metrics" in one for one in said] == [True]
 
 
-def test_another_batch_size_goes_back_to_the_last_step():
+@pytest.mark.parametrize("make", [DataLoader, StatefulDataLoader])
+def test_another_batch_size_goes_back_to_the_last_step_or_warns(make):
+    def train(path, size, *callbacks):
+        return fit(
+            "single",
+            None,
+            path,
+            lambda _: make(Samples(), size),
+            callbacks=[*callbacks],
+            **ACCUMULATING,
+        )
+
     def rank_main(rank):
-        fit("single", callbacks=[Saver("on_train_batch_end")], **ACCUMULATING)
-        halves = lambda _: torch.utils.data.DataLoader(make_loader().dataset, 4)  # noqa: E731
-        options = ACCUMULATING | {"accumulate_grad_batches": 2}
-        trainer = fit("single", None, "saved/04-on_train_batch_end.ckpt", halves, **options)
-        assert history_of(trainer)[0][:2] == (1, 8)
+        train(None, 8, Saver("on_train_batch_end"))
+        assert history_of(train("saved/04-on_train_batch_end.ckpt", 2))[0][:2] == (1, 16)
+        assert ["will lack those gradients" in one for one in logged] == [True] * (
+            make is not DataLoader
+        )
 
     run(1, rank_main)
 

@@ -59,7 +59,7 @@ class Resume:
         if note["has_gradients"] and keeps_count:
             window = loaded.get("window", []) if is_same_data else []
             self._restore_gradients(tracked, unused, window, is_alike)
-        elif note["has_gradients"] and note["is_epoch_over"]:
+        elif note["has_gradients"] and not self._can_go_back():
             gradients.warn_of_loss()
         self._restore_metrics(snapshot)
         batches = self._fit_batches(keeps_count)
@@ -153,6 +153,15 @@ class Resume:
         return note["batch_size"] == self._loop.data.batch_size and (
             is_same_window or not note["has_gradients"]
         )
+
+    def _can_go_back(self) -> bool:
+        """To the last step, by the count of this epoch's batches."""
+        trainer = self._trainer
+        is_counted = (
+            trainer.lightning_module.automatic_optimization
+            and not trainer.strategy.handles_gradient_accumulation
+        )
+        return is_counted and not (self._note["is_epoch_over"] or self._loop.data.has_own_place)
 
     def _restore_gradients(
         self, tracked: Collection[Any], saved: gradients.State, window: list[State], is_alike: bool

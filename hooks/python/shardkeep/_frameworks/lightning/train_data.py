@@ -21,6 +21,11 @@ class TrainData:
         own = max((one.batch_size for one in self._bookmarks), default=1)
         return own * count_replicas(self._trainer.strategy)
 
+    @property
+    def has_own_place(self) -> bool:
+        """Whether a loader goes by its own state, and by no count of batches."""
+        return any(hasattr(one.loader, "load_state_dict") for one in self._bookmarks)
+
     def follow(self, combined: Any, is_held: bool) -> list[Bookmark]:
         """What stands in for the loaders that are trained on."""
         known = {id(one.loader): one for one in self._bookmarks}
