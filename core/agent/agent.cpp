@@ -26,9 +26,9 @@ bool all_finished(const Board& board) {
 }  // namespace
 
 void Agent::connect(JobSetup& terms, const Config& config, Serve serve) {
-  const Address& address = terms.address;
   const int rank = trainer_.rank();
   speaks_for_rank_0_ = rank == 1 || (terms.home.host == rank && rank != 0);
+  relay_ = terms.relays[rank];
   serve_ = std::move(serve);
   shows_progress_ = config.shows_progress;
   trainers_watch_.emplace(patience_with_own_stream(trainer_, config));
@@ -42,7 +42,7 @@ void Agent::connect(JobSetup& terms, const Config& config, Serve serve) {
   first_counts_ = collectives_.baseline();
   board_.progress.restart_marks({.baseline = first_counts_});
   board_.schedule = Schedule(config.automatic, trainer_.rank());
-  loop_ = SocketLoop::connect(address, trainer_.rank());
+  loop_ = SocketLoop::connect(terms.address, trainer_.rank());
   probe_ = std::make_unique<TrainerProbe>(trainer_, collectives_, first_counts_,
                                           [this] { post({Stuck()}); });
   const auto on_fault = [this](int, const Error& error) {
@@ -65,7 +65,7 @@ void Agent::connect(JobSetup& terms, const Config& config, Serve serve) {
     throw Error(SK_ERROR_RANKS,
                 "not every rank reached rank 0{} within {} s. Set control.interface, and for a "
                 "firewall control.port, to what all hosts can reach",
-                address.server_key.empty() ? "" : " at " + address.endpoint, patience);
+                terms.tcp_endpoint.empty() ? "" : " at " + terms.tcp_endpoint, patience);
   }
 }
 
@@ -289,7 +289,9 @@ void Agent::leave(const std::string& failure) {
     const bool matters = trainer_.rank() == 0 || !failure.empty() || has_failed_a_request_;
     post_locked({Farewell{failure}});
     loop = std::move(loop_);
-    if (loop && (!matters || coordinator_lost_)) loop->abandon_unsent();
+    // A relay waits for the farewell of its own rank.
+    if (loop && (!matters || coordinator_lost_) && relay_ != trainer_.rank())
+      loop->abandon_unsent();
     return board.progress.restart_marks({});
   });
 }

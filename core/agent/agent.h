@@ -135,6 +135,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   std::optional<DeviceWatch> requests_watch_;
   Serve serve_;
   Counts first_counts_;
+  int relay_ = kNoRelay;
   bool shows_progress_ = false;
   bool speaks_for_rank_0_ = false;  // once that is lost, perhaps with its whole host
 
@@ -144,6 +145,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   std::optional<ReplicaVerdict> replica_verdict_;  // the latest
   bool is_welcomed_ = false;
   double silent_seconds_ = 0;
+  double relay_silent_seconds_ = 0;
   bool coordinator_left_ = false;
   std::optional<std::string> coordinator_lost_;  // why; cleared if a silent one speaks again
   bool dismissed_ = false;

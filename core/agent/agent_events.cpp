@@ -7,6 +7,8 @@ void Agent::on_message(const Message& message) {
   change([&](Board& board) {
     // A rank awaits the outcome of a save even as it leaves.
     if (coordinator_left_ || (leaving_ && !message.is<Failure, RoundDecision>())) return;
+    relay_silent_seconds_ = 0;
+    if (message.is<RelayHere>()) return;
     silent_seconds_ = 0;
     coordinator_lost_.reset();
     if (Gate* gate = collectives_.find_gate()) {
@@ -93,9 +95,12 @@ void Agent::on_tick(double elapsed_seconds) {
   reap();
   watch_devices();
   change([&](Board& board) {
+    relay_silent_seconds_ += elapsed_seconds;
     if (is_welcomed_ && !coordinator_left_) silent_seconds_ += elapsed_seconds;
     if (silent_seconds_ >= kSilenceSeconds && !coordinator_left_) {
-      const std::string why = fmt::format("rank 0 stopped answering {:.0f} s ago", silent_seconds_);
+      const bool is_the_relays = relay_ != kNoRelay && relay_silent_seconds_ >= kSilenceSeconds / 2;
+      const std::string why = fmt::format("rank {} stopped answering {:.0f} s ago",
+                                          is_the_relays ? relay_ : 0, silent_seconds_);
       // Rank 0 would report it, were it any other.
       const bool is_news = !coordinator_lost_ && !board.activity.blocked && !board.activity.closing;
       if (is_news && speaks_for_rank_0_ && probe_) {

@@ -1,19 +1,16 @@
 #include "agent/bootstrap.h"
 
 #include <climits>
-#include <cstring>
 #include <map>
 
+#include "agent/cards.h"
 #include "base/checksum.h"
 #include "io/url.h"
 #include "net/network.h"
+#include "system/descriptors.h"
 
 namespace shardkeep {
 namespace {
-
-// A card has room for two of the longest paths, or for an error's message.
-constexpr std::size_t kMaxMessageBytes = PATH_MAX;
-constexpr std::size_t kCardBytes = 3 * kMaxMessageBytes;
 
 std::uint64_t digest_options(const Config& config) {
   Checksum options;
@@ -25,106 +22,96 @@ std::uint64_t digest_options(const Config& config) {
   return options.value();
 }
 
-Json make_card(const Config& config, const JobSetup& terms) {
+Card make_card(const Config& config, const JobSetup& terms) {
   const CountersAddress counters = terms.counters ? terms.counters->address() : CountersAddress();
   const Automatic& automatic = config.automatic;
-  return {{"version", SHARDKEEP_VERSION},
-          {"host", network_identity()},
-          {"memory", SharedCounters::host_identity()},
-          {"counters", {counters.counters, counters.sign_of_life}},
-          {"gate", {terms.counters != nullptr, config.gate}},
-          {"strategy", config.strategy.substr(0, NAME_MAX)},
-          {"options", digest_options(config)},
-          {"automatic",
-           {automatic.every_steps, automatic.every_minutes, automatic.trial, automatic.signals}},
-          {"endpoint", terms.address.endpoint},
-          {"token", terms.address.token},
-          {"key", terms.address.keys.public_key},
-          {"local_dir", config.local_dir.string()},
-          {"dir", config.checkpoint_dir.string()},
-          {"start", terms.home.own_start.string()}};
+  Card card{.host = hash_of(network_identity()),
+            .memory = hash_of(SharedCounters::host_identity()),
+            .counters = {counters.counters, counters.sign_of_life},
+            .public_key = terms.address.keys.public_key,
+            .strategy = config.strategy.substr(0, NAME_MAX),
+            .options = digest_options(config),
+            .automatic = hash_of(to_wire(std::tie(automatic.every_steps, automatic.every_minutes,
+                                                  automatic.trial, automatic.signals))),
+            .gate = {terms.counters != nullptr, config.gate}};
+  if (terms.listener) {
+    card.terms = to_wire(Terms{terms.address.endpoint, terms.address.token, config.checkpoint_dir,
+                               config.local_dir, terms.home.own_start});
+  }
+  return card;
 }
 
-std::vector<Json> swap_cards(const Trainer& trainer, const Json& card) {
-  const std::string packed = pack(card);
-  const auto length = static_cast<std::uint32_t>(packed.size());
-  std::string padded(sizeof length, '\0');
-  std::memcpy(padded.data(), &length, sizeof length);
-  padded += packed;
-  padded.resize(kCardBytes);
-
-  std::vector<Json> cards;
-  for (const std::string& theirs : trainer.all_gather(padded)) {
-    std::uint32_t bytes = 0;
-    std::memcpy(&bytes, theirs.data(), sizeof bytes);
-    cards.push_back(unpack(std::string_view(theirs).substr(sizeof bytes, bytes)));
-  }
-  return cards;
-}
-
-// Every rank's card, unless one has failed, before or while making its own.
-std::vector<Json> swap_or_fail(const Trainer& trainer, std::optional<Error> failure,
-                               const std::function<Json()>& make) {
-  Json card;
-  try {
-    if (!failure) card = make();
-  } catch (...) {
-    failure = current_error();
-  }
-  if (failure) {
-    card = {{"code", failure->code()},
-            {"failure", std::string(failure->what()).substr(0, kMaxMessageBytes)}};
-  }
-  std::vector<Json> cards = swap_cards(trainer, card);
-  if (failure) throw Error(*failure);
-  for (int rank = 0; rank < std::ssize(cards); ++rank) {
-    if (!cards[rank].contains("failure")) continue;
-    const std::string message = cards[rank].at("failure");
-    throw Error(cards[rank].at("code"), "on rank {}: {}", rank, message);
-  }
-  return cards;
-}
-
-void check_alike(const Json& first, const Json& card, int rank) {
-  const auto text = [](const Json& of, const char* key) { return of.at(key).get<std::string>(); };
-  if (card.at("version") != first.at("version")) {
-    throw Error(SK_ERROR_RANKS, "rank 0 has Shardkeep {} but rank {} has {}; install one version",
-                text(first, "version"), rank, text(card, "version"));
-  }
-  if (card.at("strategy") != first.at("strategy") || card.at("options") != first.at("options")) {
+void check_alike(const Card& first, const Card& card, int rank) {
+  if (card.strategy != first.strategy || card.options != first.options) {
     throw Error(SK_ERROR_CONFIG,
                 "rank 0 ('{}') and rank {} ('{}') differ in their strategy or its options; give "
                 "all ranks the same configuration",
-                text(first, "strategy"), rank, text(card, "strategy"));
+                first.strategy, rank, card.strategy);
   }
-  if (card.at("automatic") != first.at("automatic")) {
+  if (card.automatic != first.automatic) {
     throw Error(
         SK_ERROR_CONFIG,
         "rank 0 and rank {} differ in their automatic saves; give all ranks the same configuration",
         rank);
   }
-  if (card.at("gate") != first.at("gate")) {
+  if (card.gate != first.gate) {
     throw Error(SK_ERROR_CONFIG,
                 "rank 0 and rank {} differ in control.gate; give all ranks the same configuration",
                 rank);
   }
 }
 
-void find_neighbours(const std::vector<Json>& cards, int own_rank, JobSetup& terms) {
-  std::map<std::pair<std::string, std::string>, int> hosts;
+void find_neighbours(const std::vector<Card>& cards, int own_rank, JobSetup& terms) {
+  std::map<std::pair<std::uint64_t, std::uint64_t>, int> hosts;
   for (int rank = 0; rank < std::ssize(cards); ++rank) {
-    const Json& card = cards[rank];
-    terms.gate_hosts.push_back(
-        hosts.try_emplace({card.at("host"), card.at("memory")}, rank).first->second);
-    terms.ranks_on_host += card.at("host") == cards[own_rank].at("host") ? 1 : 0;
+    const Card& card = cards[rank];
+    terms.gate_hosts.push_back(hosts.try_emplace({card.host, card.memory}, rank).first->second);
+    if (card.host == cards[own_rank].host) terms.ranks_on_host.add(rank);
   }
+  terms.home.host = terms.ranks_on_host.list().front();
   std::map<int, CountersAddress> neighbours;
-  for (int rank = 0; rank < std::ssize(cards); ++rank) {
+  for (const int rank : terms.ranks_on_host.list()) {
     if (terms.gate_hosts[rank] != terms.gate_hosts[own_rank]) continue;
-    const Json& address = cards[rank].at("counters");
-    neighbours[rank] = {address.at(0), address.at(1)};
+    neighbours[rank] = {cards[rank].counters.first, cards[rank].counters.second};
   }
   if (terms.counters) terms.counters->connect(neighbours);
+}
+
+// Returns the public key of the lowest rank on each host but rank 0's.
+Names choose_relays(const std::vector<Card>& cards, std::vector<int>& relays) {
+  std::map<std::uint64_t, int> lowest;
+  Names keys;
+  relays.assign(cards.size(), kNoRelay);
+  for (int rank = 0; rank < std::ssize(cards); ++rank) {
+    const int host = lowest.try_emplace(cards[rank].host, rank).first->second;
+    if (host == 0) continue;
+    if (host == rank) keys.push_back(cards[rank].public_key);
+    if (host != rank) relays[host] = relays[rank] = host;
+  }
+  return keys;
+}
+
+// Rank 0 listens for the other hosts, and the relays for their ranks. That is before the cards are
+// swapped, since nobody tries to connect twice on its own host.
+Card listen_for_others(const Trainer& trainer, const Config& config, const Names& keys,
+                       JobSetup& terms) {
+  const int rank = trainer.rank();
+  if (!keys.empty() && terms.address.keys.public_key.empty()) {
+    throw Error(SK_ERROR_INTERNAL,
+                "ZeroMQ was built without CURVE, which several hosts need; build Shardkeep "
+                "against one that has it");
+  }
+  if (rank != 0 && terms.relays[rank] != rank) return {};
+  const std::int64_t beside_ranks = rank == 0 ? std::ssize(keys) : kSocketDescriptors;
+  require_descriptors(
+      kSocketDescriptors + beside_ranks + terms.ranks_on_host.size() + kWorkingDescriptors,
+      "a keeper");
+  if (rank != 0)
+    terms.listener = SocketLoop::listen(terms.address.for_relay(rank), trainer.ranks());
+  if (rank != 0 || keys.empty()) return {};
+  const Interface interface = choose_own_interface(config.interface);
+  return {.terms = terms.listener->listen_to_hosts(interface.address, config.port,
+                                                   terms.address.keys, keys)};
 }
 
 }  // namespace
@@ -145,7 +132,7 @@ Path RankPaths::locate(const Path& given) const {
 JobSetup agree_on_terms(const Trainer& trainer, const Config& config,
                         std::optional<Error> failure) {
   JobSetup terms;
-  const std::vector<Json> cards = swap_or_fail(trainer, std::move(failure), [&] {
+  std::vector<Card> cards = swap_cards(trainer, std::move(failure), [&] {
     if (trainer.rank() == 0) {
       terms.address = Address::make_local();
       terms.listener = SocketLoop::listen(terms.address, trainer.ranks());
@@ -156,38 +143,27 @@ JobSetup agree_on_terms(const Trainer& trainer, const Config& config,
     return make_card(config, terms);
   });
 
-  const Json& first = cards[0];
-  std::map<std::string, int> hosts;
-  Names remote_keys;
-  for (int rank = 0; rank < std::ssize(cards); ++rank) {
-    check_alike(first, cards[rank], rank);
-    const int host = hosts.try_emplace(cards[rank].at("host"), rank).first->second;
-    if (host != 0) remote_keys.push_back(cards[rank].at("key"));
-    if (rank == trainer.rank()) terms.home.host = host;
-  }
+  for (int rank = 0; rank < std::ssize(cards); ++rank) check_alike(cards[0], cards[rank], rank);
   find_neighbours(cards, trainer.rank(), terms);
-  terms.address.endpoint = first.at("endpoint");
-  terms.address.token = first.at("token");
-  terms.checkpoint_dir = first.at("dir").get<std::string>();
-  terms.local_dir = first.at("local_dir").get<std::string>();
-  terms.home.first_start = first.at("start").get<std::string>();
-  if (remote_keys.empty()) return terms;
+  const Names keys = choose_relays(cards, terms.relays);
+  const std::string first_key = cards[0].public_key;
+  const auto first = from_wire<Terms>(cards[0].terms);
+  terms.address.endpoint = first.endpoint;
+  terms.address.token = first.token;
+  terms.checkpoint_dir = first.checkpoint_dir;
+  terms.local_dir = first.local_dir;
+  terms.home.first_start = first.start;
+  if (keys.empty() && trainer.ranks() <= kMostConnectionsAtFirst) return terms;
 
-  const std::vector<Json> endpoints = swap_or_fail(trainer, std::nullopt, [&] {
-    if (terms.address.keys.public_key.empty()) {
-      throw Error(SK_ERROR_INTERNAL,
-                  "ZeroMQ was built without CURVE, which several hosts need; build Shardkeep "
-                  "against one that has it");
-    }
-    if (!terms.listener) return Json::object();
-    const Interface interface = choose_own_interface(config.interface);
-    return Json{{"endpoint", terms.listener->listen_to_hosts(interface.address, config.port,
-                                                             terms.address.keys, remote_keys)}};
-  });
-  if (terms.home.host != 0) {
-    terms.address.endpoint = endpoints[0].at("endpoint");
-    terms.address.server_key = first.at("key");
-  }
+  cards = {};
+  cards = swap_cards(trainer, std::nullopt,
+                     [&] { return listen_for_others(trainer, config, keys, terms); });
+  if (terms.home.host == 0) return terms;
+  terms.tcp_endpoint = cards[0].terms;
+  const Address remote{terms.tcp_endpoint, first.token, first_key, terms.address.keys};
+  if (terms.listener) terms.listener->connect_to_rank_0(remote, trainer.rank());
+  const int relay = terms.relays[trainer.rank()];
+  terms.address = relay == kNoRelay ? remote : terms.address.for_relay(relay);
   return terms;
 }
 

@@ -25,16 +25,22 @@ struct RankPaths {
 };
 
 struct JobSetup {
-  Address address;
-  std::unique_ptr<SocketLoop> listener;  // on rank 0, and not started
-  Path checkpoint_dir;                   // rank 0's
-  Path local_dir;                        // likewise
+  Address address;           // of the coordinator, or of this rank's relay
+  std::string tcp_endpoint;  // rank 0's, if this rank is on another host
+  // On rank 0 and on a rank that has a relay. It is not started.
+  std::unique_ptr<SocketLoop> listener;
+  Path checkpoint_dir;  // rank 0's
+  Path local_dir;       // likewise
   RankPaths home;
-  int ranks_on_host = 0;
+  RankSet ranks_on_host;
+  std::vector<int> relays;  // as for Routes
   // For each rank, the lowest one that it can share memory with.
   std::vector<int> gate_hosts;
   std::unique_ptr<SharedCounters> counters;  // if the trainer has gates
 };
+
+// Before it is known how many ranks are on rank 0's host, that rank makes room for so many.
+inline constexpr int kMostConnectionsAtFirst = 64;
 
 // All ranks. One that could not set itself up passes its `failure`, so that no other waits for it.
 // Throws on every rank if any failed, or if they differ in a setting that they must share. Listens

@@ -26,6 +26,8 @@ void Checksum::add(const void* data, std::size_t bytes) {
 
 std::uint64_t Checksum::value() const { return XXH3_64bits_digest(&state_->xxh3); }
 
+std::uint64_t hash_of(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
 std::string Checksum::text() const { return fmt::format("xxh3:{:016x}", value()); }
 
 }  // namespace shardkeep

@@ -33,4 +33,7 @@ class Checksum {
   std::unique_ptr<State> state_;
 };
 
+// The same for bytes that are all at hand.
+std::uint64_t hash_of(std::string_view bytes);
+
 }  // namespace shardkeep

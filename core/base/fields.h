@@ -1,4 +1,4 @@
-// Lets a struct travel between ranks. base/json.h has the codec.
+// Lets a struct travel between ranks. base/wire.h has the codec.
 #pragma once
 
 #include <tuple>

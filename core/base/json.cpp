@@ -25,7 +25,7 @@ void make_room(SortedJson::object_t& /*members*/, std::size_t /*count*/) {}
 template <typename Result>
 class Builder {
  public:
-  Builder(const char* language, Limits limits) : language_(language), limits_(limits), open_(1) {}
+  explicit Builder(std::uint32_t code) : code_(code), open_(1) {}
 
   Result take() { return std::move(open_.front().items.at(0)); }
 
@@ -64,7 +64,7 @@ class Builder {
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
                    const std::exception& error) {
     // It quotes the last token, however long.
-    throw Error(limits_.code, "not valid {} ({:.300})", language_, error.what());
+    throw Error(code_, "not valid JSON ({:.300})", error.what());
   }
 
  private:
@@ -74,13 +74,11 @@ class Builder {
   };
 
   bool add(Result value) {
-    limits_.check(0, ++values_);
     open_.back().items.push_back(std::move(value));
     return true;
   }
 
   bool descend() {
-    limits_.check(std::ssize(open_), 0);
     open_.emplace_back();
     return true;
   }
@@ -96,21 +94,18 @@ class Builder {
     std::sort(sorted_.begin(), sorted_.end());
     const auto twice = std::adjacent_find(sorted_.begin(), sorted_.end());
     if (twice == sorted_.end()) return;
-    throw Error(limits_.code, "not valid {} (an object has the key '{:.200}' twice)", language_,
-                *twice);
+    throw Error(code_, "not valid JSON (an object has the key '{:.200}' twice)", *twice);
   }
 
-  const char* const language_;
-  const Limits limits_;
+  const std::uint32_t code_;
   std::vector<Container> open_;  // the first holds the result
   std::vector<std::string_view> sorted_;
-  std::size_t values_ = 0;
 };
 
 template <typename Result>
 Result parse(std::string_view text, std::uint32_t code, int max_depth) {
   check_json_limits(text, code, max_depth);
-  Builder<Result> builder("JSON", {code, max_depth, kMaxJsonValues});
+  Builder<Result> builder(code);
   Result::sax_parse(text, &builder);
   return builder.take();
 }
@@ -149,16 +144,13 @@ SortedJson parse_sorted_json(std::string_view text, std::uint32_t code) {
   return parse<SortedJson>(text, code, kMaxJsonDepth);
 }
 
-std::string pack(const Json& value) {
-  std::string bytes;
-  Json::to_msgpack(value, bytes);
-  return bytes;
-}
-
-Json unpack(std::string_view bytes) {
-  Builder<Json> builder("MessagePack", {SK_ERROR_DAMAGED, kMaxPackedDepth, kMaxPackedValues});
-  Json::sax_parse(bytes, &builder, Json::input_format_t::msgpack);
-  return builder.take();
+void append_quoted(std::string& text, std::string_view string) {
+  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
+  if (std::ranges::all_of(string, is_plain)) {
+    ((text += '"') += string) += '"';
+  } else {
+    text += Json(string).dump();
+  }
 }
 
 }  // namespace shardkeep

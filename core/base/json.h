@@ -1,4 +1,4 @@
-// Reading JSON and MessagePack that nobody vouches for. Time and memory grow in proportion to the
+// Reading JSON that nobody vouches for. Time and memory grow in proportion to the
 // input, up to the limits here.
 #pragma once
 
@@ -11,11 +11,9 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "base/error.h"
-#include "base/fields.h"
 
 namespace shardkeep {
 
@@ -57,58 +55,6 @@ struct ExactSerializer<Enum, std::enable_if_t<std::is_enum_v<Enum>>> {
   }
 };
 
-// An array of the members, since a message may hold thousands of such structs.
-template <typename Struct>
-struct ExactSerializer<Struct, std::void_t<decltype(Struct::fields_of(std::declval<Struct&>()))>> {
-  template <typename AnyJson>
-  static void to_json(AnyJson& json, const Struct& value) {
-    json = AnyJson::array();
-    std::apply([&](const auto&... fields) { (json.emplace_back(fields), ...); },
-               Struct::fields_of(value));
-  }
-  static void from_json(const auto& json, Struct& value) {
-    std::size_t next = 0;
-    std::apply([&](auto&... fields) { (json.at(next++).get_to(fields), ...); },
-               Struct::fields_of(value));
-  }
-};
-
-template <typename Empty>
-struct ExactSerializer<Empty, std::enable_if_t<std::is_empty_v<Empty>>> {
-  static void to_json(auto& json, const Empty&) { json = nullptr; }
-  static void from_json(const auto&, Empty&) {}
-};
-
-// An array of none or one, so that a value whose own form is null stays a value.
-template <typename Value>
-struct ExactSerializer<std::optional<Value>> {
-  template <typename AnyJson>
-  static void to_json(AnyJson& json, const std::optional<Value>& value) {
-    json = AnyJson::array();
-    if (value) json.emplace_back(*value);
-  }
-  static void from_json(const auto& json, std::optional<Value>& value) {
-    value.reset();
-    if (!json.empty()) json.at(0).get_to(value.emplace());
-  }
-};
-
-// The alternative's position, and its value.
-template <typename... Kinds>
-struct ExactSerializer<std::variant<Kinds...>> {
-  template <typename AnyJson>
-  static void to_json(AnyJson& json, const std::variant<Kinds...>& value) {
-    json = AnyJson::array({value.index()});
-    std::visit([&](const auto& held) { json.emplace_back(held); }, value);
-  }
-  template <typename AnyJson>
-  static void from_json(const AnyJson& json, std::variant<Kinds...>& value) {
-    std::size_t left = json.at(0).template get<std::size_t>();
-    if (left >= sizeof...(Kinds)) throw AnyJson::type_error::create(302, "an unknown kind", &json);
-    ((left-- == 0 ? void(value = json.at(1).template get<Kinds>()) : void()), ...);
-  }
-};
-
 template <template <typename, typename, typename...> typename Object>
 using ExactJson = nlohmann::basic_json<Object, std::vector, std::string, bool, std::int64_t,
                                        std::uint64_t, double, std::allocator, ExactSerializer>;
@@ -124,10 +70,6 @@ inline constexpr int kMaxJsonDepth = 256;
 // Two bytes of text can take 16 of memory, so a limit on bytes alone would allow too much.
 inline constexpr std::size_t kMaxJsonValues = std::size_t{1} << 24;
 
-// A message wraps JSON in a few levels of its own, and may carry that of several documents.
-inline constexpr int kMaxPackedDepth = kMaxJsonDepth + 16;
-inline constexpr std::size_t kMaxPackedValues = 2 * kMaxJsonValues;
-
 // Throws an Error with `code` on text that is past the limits, or ends early. Allocates nothing.
 void check_json_limits(std::string_view text, std::uint32_t code, int max_depth = kMaxJsonDepth);
 
@@ -135,10 +77,8 @@ void check_json_limits(std::string_view text, std::uint32_t code, int max_depth 
 Json parse_json(std::string_view text, std::uint32_t code, int max_depth = kMaxJsonDepth);
 SortedJson parse_sorted_json(std::string_view text, std::uint32_t code);
 
-// MessagePack, which unlike JSON text carries paths that are not UTF-8.
-std::string pack(const Json& value);
-// Throws an Error with SK_ERROR_DAMAGED on bytes that are malformed or past the limits.
-Json unpack(std::string_view bytes);
+// As a JSON string. Throws as Json::dump does if it is not UTF-8.
+void append_quoted(std::string& text, std::string_view string);
 
 // For files, whose errors name the value.
 template <typename AnyJson>

@@ -14,20 +14,27 @@ constexpr double kLongestNoticeSeconds = 600;
 
 }  // namespace
 
-Coordinator::Coordinator(const std::vector<int>& hosts, Patience patience, Send send)
+Coordinator::Coordinator(const std::vector<int>& hosts, Patience patience, SendToRanks send,
+                         const std::vector<int>& relays)
     : timeout_seconds_(patience.timeout_seconds),
       send_(std::move(send)),
       watchdog_(static_cast<int>(hosts.size()), patience),
-      gates_(hosts, send_),
+      gates_(hosts, [this](int rank, const Message& one) { return send_({rank}, one).empty(); }),
       replicas_(static_cast<int>(hosts.size()), send_),
-      peers_(hosts.size()) {}
+      peers_(hosts.size()),
+      unwelcomed_{{0}, {}, {}} {
+  for (int rank = 1; rank < std::ssize(peers_); ++rank) {
+    if (!relays.empty()) peers_[rank].relay = relays[rank];
+    unwelcomed_[peers_[rank].relay == rank ? 1 : 2].push_back(rank);
+  }
+}
 
-void Coordinator::receive(int rank, const Message& message) {
+void Coordinator::take(int rank, const Message& message) {
   Peer& peer = peers_.at(rank);
   if (peer.left && !message.is<Farewell>()) return;
   peer.heard_at = now_;
   peer.connected = true;
-  if (!std::exchange(peer.has_arrived, true) && ++arrived_ == std::ssize(peers_)) welcome_others();
+  if (!std::exchange(peer.has_arrived, true) && ++arrived_ == std::ssize(peers_)) welcome();
 
   if (message.concerns_gates()) return gates_.receive(rank, message);
   if (message.is<TrackedModels, TrackedOptimizers, Replicas>())
@@ -35,7 +42,7 @@ void Coordinator::receive(int rank, const Message& message) {
   message.visit([&](const Heartbeat& heartbeat) { peer.heartbeat = heartbeat; },
                 [&](const Welcome&) {
                   peer.is_welcomed = true;
-                  welcome_rank_0();
+                  welcome();
                 },
                 [&](const SaveProposal& proposal) { propose(proposal.stop); },
                 [&](const TurnOffer& offer) { take_offer(offer); },
@@ -44,31 +51,36 @@ void Coordinator::receive(int rank, const Message& message) {
                   peer.closing = true;
                   if (lower_floor(closing_floor_, closing.counts))
                     broadcast({CollectiveFloor{closing_floor_}});
-                  watch_closing();
+                  is_unsettled_ = true;
                 },
-                [&](const KeeperDropped&) {
-                  peer.dropped = true;
-                  watch_dropping();
-                },
+                [&](const KeeperDropped&) { peer.dropped = is_unsettled_ = true; },
                 [&](const Stuck&) {
                   stuck_ = rank;
-                  watch_closing();
+                  is_unsettled_ = true;
                 },
                 [&](const Farewell& farewell) { leave(rank, farewell.failure); },
                 [&](const auto&) { handle(rank, message); });
 }
 
+void Coordinator::settle() {
+  if (!std::exchange(is_unsettled_, false)) return;
+  watch_dropping();
+  watch_closing();
+}
+
 void Coordinator::expel(int rank, const std::string& why) {
-  send_(rank, {Farewell{fmt::format("rank 0 has given rank {} up: {}", rank, why)}});
+  send_({rank}, {Farewell{fmt::format("rank 0 has given rank {} up: {}", rank, why)}});
   leave(rank, why);
+  settle();
 }
 
 void Coordinator::tick(double elapsed_seconds) {
   now_ += elapsed_seconds;
   if (arrived_ < std::ssize(peers_)) return;
+  const RankSet missed = send_(RankSet::below(static_cast<int>(peers_.size())), {StillHere()});
   for (int rank = 0; rank < std::ssize(peers_); ++rank)
-    peers_[rank].connected = send_(rank, {StillHere()});
-  welcome_rank_0();
+    peers_[rank].connected = !missed.contains(rank);
+  welcome();
   // Not for one that is only silent: it may wake, and save.
   gates_.set_lifted(std::any_of(peers_.begin(), peers_.end(),
                                 [](const Peer& peer) { return peer.left || !peer.connected; }));
@@ -85,40 +97,43 @@ void Coordinator::tick(double elapsed_seconds) {
       !requests_.empty() ||
       std::any_of(peers_.begin(), peers_.end(), [](const Peer& peer) { return peer.closing; });
   for (const std::string& warning : watchdog_.watch(status(), now_, is_explained)) {
-    send_(0, {JobWarning{warning}});
+    send_({0}, {JobWarning{warning}});
   }
 }
 
 JobStatus Coordinator::status() const {
   JobStatus status{.still_seconds = watchdog_.still_seconds(now_)};
+  status.ranks.reserve(peers_.size());
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     status.ranks.push_back({peers_[rank].heartbeat, why_lost(rank)});
   }
   return status;
 }
 
-void Coordinator::welcome_others() {
-  for (int rank = 1; rank < std::ssize(peers_); ++rank) send_(rank, {Welcome()});
-  welcome_rank_0();
-}
-
-// Last, since its script may end the process at once, and with it a welcome that is on its way.
-void Coordinator::welcome_rank_0() {
-  while (next_unwelcomed_ < std::ssize(peers_) &&
-         (peers_[next_unwelcomed_].is_welcomed || why_lost(next_unwelcomed_))) {
-    ++next_unwelcomed_;
+// A script may end its process at once, and with it the welcomes that are on their way through it.
+// So the ranks with relays come after the others, and rank 0 comes last.
+void Coordinator::welcome() {
+  while (arrived_ == std::ssize(peers_) && !unwelcomed_.empty()) {
+    while (!awaited_.empty() && (peers_[awaited_.back()].is_welcomed || is_lost(awaited_.back()))) {
+      awaited_.pop_back();
+    }
+    if (!awaited_.empty()) return;
+    awaited_ = std::move(unwelcomed_.back());
+    unwelcomed_.pop_back();
+    RankSet next;
+    for (const int rank : awaited_) next.add(rank);
+    send_(next, {Welcome()});
   }
-  if (next_unwelcomed_ != std::ssize(peers_)) return;
-  ++next_unwelcomed_;
-  send_(0, {Welcome()});
 }
 
 void Coordinator::leave(int rank, const std::string& failure) {
   if (!peers_[rank].left) peers_[rank].left = failure;
   heed_lost_ranks();
-  watch_closing();
+  is_unsettled_ = true;
+  if (rank != 0) return;
+  settle();
   // The others would otherwise learn only from the silence that the coordinator is gone.
-  if (rank == 0) broadcast({Farewell{root_cause(0)}});
+  broadcast({Farewell{root_cause(0)}});
 }
 
 // Each rank offers the first turn that it has not taken, and takes none until the answer. So all
@@ -158,7 +173,8 @@ void Coordinator::open(const OpenRequest& asked) {
       .round_began_at = now_,
       .next_notice_at = now_ + notice_delay(0),
       .reports = std::vector<int>(peers_.size()),
-      .done = std::vector<bool>(peers_.size())};
+      .done = std::vector<bool>(peers_.size()),
+      .payload_of_rank = std::vector<std::uint32_t>(peers_.size())};
   broadcast({NewRequest{spec}, last_request_});
   heed_lost_ranks();
 }
@@ -168,22 +184,21 @@ void Coordinator::handle(int rank, const Message& message) {
   const auto found = requests_.find(message.request);
   if (found == requests_.end()) return;
   Request& request = found->second;
-  const auto pass_on = [&](int receiver) {
-    if (receiver < 0 || receiver >= std::ssize(peers_)) {
-      throw Error(SK_ERROR_RANKS, "there is no rank {}", receiver);
+  const auto pass_on = [&](const std::vector<int>& ranks) {
+    RankSet receivers;
+    for (const int receiver : ranks) {
+      if (receiver < 0 || receiver >= std::ssize(peers_)) {
+        throw Error(SK_ERROR_RANKS, "there is no rank {}", receiver);
+      }
+      receivers.add(receiver);
     }
-    send_(receiver, message);
+    send_(receivers, message);
   };
   message.visit(
       [&](const RequestKnown&) {
         if (++request.known_to == std::ssize(peers_)) broadcast(message);
       },
-      [&](const RoundReport& report) {
-        ++request.reports[rank];
-        request.done[rank] = report.is_last;
-        if (report.counts) share_floor(message.request, request, *report.counts);
-        send_(0, {RoundReport{.rank = rank}, message.request, message.payload});
-      },
+      [&](const RoundReport&) { take_report(rank, message, request); },
       [&](const RoundDecision& decision) {
         ++request.rounds_decided;
         request.round_began_at = now_;
@@ -191,9 +206,9 @@ void Coordinator::handle(int rank, const Message& message) {
         broadcast(message);
         if (decision.is_last) requests_.erase(found);
       },
-      [&](const TensorPieces& pieces) { std::ranges::for_each(pieces.to, pass_on); },
-      [&](const FileCall& call) { pass_on(call.to); },
-      [&](const FileReply& reply) { pass_on(reply.to); },
+      [&](const TensorPieces& pieces) { pass_on(pieces.to); },
+      [&](const FileCall& call) { pass_on({call.to}); },
+      [&](const FileReply& reply) { pass_on({reply.to}); },
       [&](const Failure&) {
         // After its last report a rank has no say: rank 0 may be committing.
         if (rank != 0 && request.done[rank]) return;
@@ -203,12 +218,32 @@ void Coordinator::handle(int rank, const Message& message) {
       [](const auto&) {});
 }
 
+void Coordinator::take_report(int rank, const Message& message, Request& request) {
+  const auto& report = message.as<RoundReport>();
+  ++request.reports[rank];
+  request.done[rank] = report.is_last;
+  if (report.counts) share_floor(message.request, request, *report.counts);
+  auto& payloads = request.payloads;
+  request.payload_of_rank[rank] =
+      payloads.try_emplace(std::string(message.bytes()), payloads.size()).first->second;
+  if (++request.reported < std::ssize(peers_)) return;
+
+  request.reported = 0;
+  AllReports all{Names(payloads.size()), request.payload_of_rank};
+  while (!payloads.empty()) {
+    auto payload = payloads.extract(payloads.begin());
+    all.payloads[payload.mapped()] = std::move(payload.key());
+  }
+  send_({0}, {std::move(all), message.request});
+}
+
 void Coordinator::share_floor(std::uint64_t id, Request& request, const Counts& counts) {
   if (!lower_floor(request.floor, counts)) return;
-  const Message message{CollectiveFloor{request.floor}, id};
+  RankSet unready;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (request.reports[rank] == 0) send_(rank, message);
+    if (request.reports[rank] == 0) unready.add(rank);
   }
+  send_(unready, {CollectiveFloor{request.floor}, id});
 }
 
 void Coordinator::fail(std::uint64_t id, const std::string& message) {
@@ -219,7 +254,7 @@ void Coordinator::fail(std::uint64_t id, const std::string& message) {
 void Coordinator::heed_lost_ranks() {
   if (requests_.empty() && !poll_ && !is_stopping_) return;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (!why_lost(rank)) continue;
+    if (!is_lost(rank)) continue;
     abandon_poll(rank);
     for (auto next = requests_.begin(); next != requests_.end();) {
       const auto& [id, request] = *next++;
@@ -253,21 +288,25 @@ void Coordinator::watch_request(std::uint64_t id, Request& request, double elaps
 void Coordinator::watch_dropping() {
   const auto is_done = [](const Peer& peer) { return peer.dropped || peer.closing || peer.left; };
   if (!std::ranges::all_of(peers_, is_done)) return;
+  RankSet released;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
-    if (peer.dropped && !std::exchange(peer.released, true)) send_(rank, {KeeperDropped()});
+    if (peer.dropped && !std::exchange(peer.released, true)) released.add(rank);
   }
+  send_(released, {KeeperDropped()});
 }
 
 void Coordinator::watch_closing() {
-  std::vector<int> closing;
+  RankSet closing;
   std::vector<int> working;
   std::optional<std::string> broken;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (const std::optional<std::string> why = why_lost(rank)) {
-      if (!broken && !peers_[rank].dismissed) broken = why;
+    if (is_lost(rank)) {
+      if (!broken && !peers_[rank].dismissed) broken = describe_loss(blame(rank));
+    } else if (peers_[rank].closing) {
+      closing.add(rank);
     } else {
-      (peers_[rank].closing ? closing : working).push_back(rank);
+      working.push_back(rank);
     }
   }
   if (closing.empty()) return;
@@ -282,9 +321,11 @@ void Coordinator::watch_closing() {
     } else if (broken) {
       dismissal.warning = "waits no longer: " + *broken;
     }
-    for (const int rank : closing) {
-      if (!std::exchange(peers_[rank].dismissed, true)) send_(rank, {dismissal});
+    RankSet dismissed;
+    for (const int rank : closing.list()) {
+      if (!std::exchange(peers_[rank].dismissed, true)) dismissed.add(rank);
     }
+    send_(dismissed, {dismissal});
     return;
   }
   if (!closing_began_at_) {
@@ -294,37 +335,47 @@ void Coordinator::watch_closing() {
   if (now_ < next_closing_notice_at_) return;
   const double waited = now_ - *closing_began_at_;
   next_closing_notice_at_ = now_ + notice_delay(waited);
-  const WaitNotice notice{fmt::format("has waited {:.0f} s for {}", waited, describe(working))};
-  for (const int rank : closing) send_(rank, {notice});
+  send_(closing,
+        {WaitNotice{fmt::format("has waited {:.0f} s for {}", waited, describe(working))}});
 }
 
 void Coordinator::broadcast(const Message& message) {
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) send_(rank, message);
+  send_(RankSet::below(static_cast<int>(peers_.size())), message);
+}
+
+bool Coordinator::is_lost(int rank) const {
+  const Peer& peer = peers_[rank];
+  return peer.left || !peer.connected || now_ - peer.heard_at >= kSilenceSeconds ||
+         (peer.relay != kNoRelay && peers_[peer.relay].left);
+}
+
+// The ranks of a host fall silent with its relay, though not all in the same tick.
+int Coordinator::blame(int lost) const {
+  const int relay = peers_[lost].relay;
+  if (relay == kNoRelay || peers_[lost].left) return lost;
+  return is_lost(relay) || now_ - peers_[relay].heard_at >= kSilenceSeconds / 2 ? relay : lost;
 }
 
 std::optional<std::string> Coordinator::why_lost(int rank) const {
+  if (!is_lost(rank)) return std::nullopt;
+  const int blamed = blame(rank);
+  return blamed == rank ? describe_loss(rank)
+                        : fmt::format("rank {} is out of reach without rank {}", rank, blamed);
+}
+
+std::string Coordinator::describe_loss(int rank) const {
   const Peer& peer = peers_[rank];
-  if (peer.left) {
-    return peer.left->empty()
-               ? fmt::format(
-                     "rank {} has closed its keeper, so it can take no further "
-                     "part. Make this call before any rank closes",
-                     rank)
-               : fmt::format("rank {} left on an error ({}); see its log", rank, *peer.left);
-  }
-  const double silent = now_ - peer.heard_at;
-  if (peer.connected && silent < kSilenceSeconds) return std::nullopt;
+  if (peer.left) return describe_departure(rank, *peer.left);
   return fmt::format("rank {} stopped answering {:.0f} s ago (last seen at step {}, {})", rank,
-                     silent, peer.heartbeat.step, peer.heartbeat.activity);
+                     now_ - peer.heard_at, peer.heartbeat.step, peer.heartbeat.activity);
 }
 
 // A rank that was closing has most likely gone because another was lost.
 std::string Coordinator::root_cause(int lost) const {
   for (int rank = 0; rank < std::ssize(peers_) && peers_[lost].closing; ++rank) {
-    const std::optional<std::string> why = why_lost(rank);
-    if (why && !peers_[rank].closing) return *why;
+    if (is_lost(rank) && !peers_[rank].closing && blame(rank) == rank) return describe_loss(rank);
   }
-  return why_lost(lost).value_or("");
+  return describe_loss(blame(lost));
 }
 
 std::string Coordinator::describe(const std::vector<int>& ranks) const {

@@ -14,7 +14,7 @@ class CoordinatorThread {
  public:
   // Takes a loop that listens and has not started.
   CoordinatorThread(std::unique_ptr<SocketLoop> loop, const std::vector<int>& hosts,
-                    Patience patience);
+                    const std::vector<int>& relays, Patience patience);
 
   // From any thread: as of the last tick.
   JobStatus status() const;
@@ -25,6 +25,7 @@ class CoordinatorThread {
  private:
   void tick(double elapsed_seconds);
 
+  Routes routes_;
   Coordinator coordinator_;
   mutable std::mutex mutex_;
   JobStatus status_;

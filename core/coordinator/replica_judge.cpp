@@ -27,8 +27,7 @@ std::string describe_difference(int first_rank, const Replicas& first, int rank,
 void ReplicaJudge::receive(int rank, const Message& message) {
   if (message.is<TrackedModels>()) return note_models(rank, message.as<TrackedModels>());
   if (message.is<TrackedOptimizers>()) {
-    for (const std::string& name : message.as<TrackedOptimizers>().names)
-      trackers_[name].insert(rank);
+    for (const std::string& name : message.as<TrackedOptimizers>().names) trackers_[name].add(rank);
     return;
   }
   const Replicas& replicas = message.as<Replicas>();
@@ -45,7 +44,7 @@ void ReplicaJudge::receive(int rank, const Message& message) {
                                       std::min(holder, rank), std::max(holder, rank), part);
   }
   ++comparison.reports;
-  comparison.waiting.push_back(rank);
+  comparison.waiting.add(rank);
   answer_if_settled(comparison);
   if (comparison.reports == ranks_) comparisons_.erase(key);
 }
@@ -58,7 +57,7 @@ void ReplicaJudge::note_models(int rank, const TrackedModels& models) {
     const std::uint64_t first = hashes_by_time_.try_emplace({name, time}, hash).first->second;
     if (hash == 0 || hash != first) is_news = splits_.names.insert(name).second || is_news;
   }
-  for (int other = 0; is_news && other < ranks_; ++other) send_(other, {splits_});
+  if (is_news) send_(RankSet::below(ranks_), {splits_});
 }
 
 void ReplicaJudge::tick(double elapsed_seconds) {
@@ -78,12 +77,11 @@ void ReplicaJudge::answer_if_settled(Comparison& comparison) {
                          comparison.difference,
                          {},
                          comparison.conflict};
-  const std::set<int>& trackers = trackers_[verdict.optimizer];
+  const RankSet& trackers = trackers_[verdict.optimizer];
   for (int rank = 0; is_overdue && rank < ranks_; ++rank) {
     if (!trackers.contains(rank)) verdict.lacking.push_back(rank);
   }
-  const Message message = Message{verdict};
-  for (const int rank : std::exchange(comparison.waiting, {})) send_(rank, message);
+  send_(std::exchange(comparison.waiting, {}), {verdict});
 }
 
 }  // namespace shardkeep

@@ -2,13 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "protocol/message.h"
+#include "coordinator/routes.h"
 
 namespace shardkeep {
 
@@ -16,9 +14,7 @@ namespace shardkeep {
 // two differ, or after a second. Ranks that step apart from each other must not hold each other up.
 class ReplicaJudge {
  public:
-  using Send = std::function<bool(int rank, const Message&)>;
-
-  ReplicaJudge(int ranks, Send send) : ranks_(ranks), send_(std::move(send)) {}
+  ReplicaJudge(int ranks, SendToRanks send) : ranks_(ranks), send_(std::move(send)) {}
 
   void receive(int rank, const Message& message);
   void tick(double elapsed_seconds);
@@ -32,21 +28,21 @@ class ReplicaJudge {
     std::string conflict;
     int reports = 0;
     double waited_seconds = 0;
-    std::vector<int> waiting;
+    RankSet waiting;
   };
 
   void note_models(int rank, const TrackedModels& models);
   void answer_if_settled(Comparison& comparison);
 
   const int ranks_;
-  const Send send_;
+  const SendToRanks send_;
   SplitModels splits_;
   std::map<std::int64_t, int> ranks_by_tracks_;  // that have sent at least so many TrackedModels
   std::map<int, std::int64_t> tracks_by_rank_;
   // A name may be tracked again, for another model, so each rank's nth time is compared.
   std::map<std::pair<std::string, int>, int> times_by_rank_;
   std::map<std::pair<std::string, int>, std::uint64_t> hashes_by_time_;
-  std::map<std::string, std::set<int>> trackers_;  // by optimizer
+  std::map<std::string, RankSet> trackers_;  // by optimizer
   std::map<std::pair<std::string, std::int64_t>, Comparison> comparisons_;
 };
 

@@ -33,6 +33,7 @@ struct FileRecord {
   std::string chunks;  // the data file that has the checksums of its chunks
   std::uint64_t header_bytes = 0;
   std::string header_checksum;
+  SHARDKEEP_FIELDS(name, bytes, checksum, rank, chunks, header_bytes, header_checksum)
 };
 
 void to_json(Json& json, const FileRecord& file);

@@ -43,7 +43,10 @@ Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()
   std::optional<Error> failure;
   try {
     // ZeroMQ aborts, or hangs, without them.
-    const int for_coordinator = trainer.rank() == 0 ? kSocketDescriptors + trainer.ranks() : 0;
+    const int for_coordinator =
+        trainer.rank() == 0
+            ? kSocketDescriptors + std::min(trainer.ranks(), kMostConnectionsAtFirst)
+            : 0;
     require_descriptors(kSocketDescriptors + for_coordinator + kWorkingDescriptors, "a keeper");
     require_threads_for_a_keeper();
     config = read_config();
@@ -59,10 +62,12 @@ Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()
   if (!terms.local_dir.empty())
     job_->tier.emplace(terms.local_dir, terms.checkpoint_dir, trainer.rank());
   job_->home = terms.home;
-  job_->ranks_on_host = terms.ranks_on_host;
-  if (terms.listener) {
+  job_->ranks_on_host = terms.ranks_on_host.size();
+  if (terms.listener && trainer.rank() != 0) {
+    relay_ = std::make_unique<RelayThread>(std::move(terms.listener), terms.ranks_on_host);
+  } else if (terms.listener) {
     coordinator_ = std::make_shared<CoordinatorThread>(
-        std::move(terms.listener), terms.gate_hosts,
+        std::move(terms.listener), terms.gate_hosts, terms.relays,
         Patience{config.timeout_seconds, trainer.collective_timeout_seconds()});
     job_->claims = std::make_shared<Claims>(store, coordinator_);
     job_->lineage.note_start(terms.checkpoint_dir);
@@ -344,6 +349,8 @@ void Keeper::leave(const std::string& failure) {
   found_ = {};
   if (coordinator_) coordinator_->wait_for_farewell();
   coordinator_.reset();
+  if (relay_) relay_->wait_for_farewell();
+  relay_.reset();
   job_.reset();
 }
 

@@ -14,6 +14,7 @@
 #include "agent/replica_check.h"
 #include "agent/saving.h"
 #include "coordinator/coordinator_thread.h"
+#include "coordinator/relay_thread.h"
 #include "keeper/hurry.h"
 #include "ops/job/job.h"
 #include "ops/load/load.h"
@@ -132,6 +133,7 @@ class Keeper {
 
   std::shared_ptr<Job> job_;
   std::shared_ptr<CoordinatorThread> coordinator_;  // on rank 0
+  std::unique_ptr<RelayThread> relay_;  // on the lowest of several ranks on another host
   const std::shared_ptr<Agent> agent_;
   const std::shared_ptr<Hurry> hurry_;
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
 #include <chrono>
 #include <optional>
 #include <zmq_addon.hpp>
@@ -12,6 +13,7 @@
 #include "base/thread.h"
 #include "net/authenticator.h"
 #include "net/fixed_port.h"
+#include "net/packet.h"
 
 namespace shardkeep {
 namespace {
@@ -24,128 +26,119 @@ constexpr int kHandshakeMilliseconds = 60'000;
 // Not ZeroMQ's own -1, with which a closed connection takes its unread messages with it.
 constexpr int kNeverMilliseconds = 1 << 30;
 constexpr int kBacklog = 4096;
-// ZeroMQ takes in a whole frame before it knows who sent it, so frames are small, and a message
-// is several: those of its head, an empty one, and those of its payload.
-constexpr std::size_t kFrameBytes = 256 << 10;
 constexpr std::int64_t kMaxEncryptedFrameBytes = kFrameBytes + 1024;
 
-std::string identity(const Address& address, int rank) {
-  return fmt::format("{}/{}", address.token, rank);
+std::string identity(const std::string& token, int rank) {
+  return fmt::format("{}/{}", token, rank);
 }
 
-using Frames = std::vector<zmq::message_t>;
-
-// Lends the bytes to ZeroMQ, which lets go of them on a thread of its own.
-void lend(const std::shared_ptr<const std::string>& bytes, Frames& frames) {
-  using Owner = std::shared_ptr<const std::string>;
-  for (std::size_t at = 0; bytes && at < bytes->size(); at += kFrameBytes) {
-    frames.emplace_back(
-        const_cast<char*>(bytes->data() + at), std::min(kFrameBytes, bytes->size() - at),
-        [](void*, void* owner) { delete static_cast<Owner*>(owner); }, new Owner(bytes));
-  }
+zmq::socket_t make_socket(zmq::context_t& context, zmq::socket_type type) {
+  zmq::socket_t socket(context, type);
+  // A connection copies this when it is made. With the default, one whose peer went away with
+  // messages unread would keep the context from ever ending.
+  socket.set(zmq::sockopt::linger, 0);
+  // The protocol bounds what is in flight, so the socket need never drop or block.
+  socket.set(zmq::sockopt::sndhwm, 0);
+  socket.set(zmq::sockopt::rcvhwm, 0);
+  socket.set(zmq::sockopt::maxmsgsize, kMaxEncryptedFrameBytes);
+  socket.set(zmq::sockopt::handshake_ivl, kHandshakeMilliseconds);
+  return socket;
 }
 
-std::string join_frames(Frames::const_iterator begin, Frames::const_iterator end) {
-  std::size_t size = 0;
-  for (auto frame = begin; frame != end; ++frame) size += frame->size();
-  std::string bytes;
-  bytes.reserve(size);
-  for (auto frame = begin; frame != end; ++frame) bytes += frame->to_string_view();
-  return bytes;
-}
-
-Message decode_frames(const Frames& frames) {
-  const auto gap =
-      std::find_if(frames.begin(), frames.end(), [](const auto& frame) { return frame.empty(); });
-  Message message = decode_head(join_frames(frames.begin(), gap));
-  message.payload = make_payload(join_frames(gap, frames.end()));
-  return message;
+void linger(zmq::socket_t& socket, int milliseconds) {
+  if (socket) zmq_setsockopt(socket.handle(), ZMQ_LINGER, &milliseconds, sizeof milliseconds);
 }
 
 }  // namespace
 
-struct SocketLoop::Socket {
-  explicit Socket(zmq::socket_type type) : zmq(context, type) {
+struct SocketLoop::Sockets {
+  Sockets() {
     if (wakeup < 0)
       throw Error(SK_ERROR_INTERNAL, "out of file descriptors; raise the limit (ulimit -n)");
-    // A connection copies this when it is made. With the default, one whose peer went away with
-    // messages unread would keep the context from ever ending.
-    zmq.set(zmq::sockopt::linger, 0);
-    // The protocol bounds what is in flight, so the socket need never drop or block.
-    zmq.set(zmq::sockopt::sndhwm, 0);
-    zmq.set(zmq::sockopt::rcvhwm, 0);
-    zmq.set(zmq::sockopt::maxmsgsize, kMaxEncryptedFrameBytes);
-    zmq.set(zmq::sockopt::handshake_ivl, kHandshakeMilliseconds);
   }
-  ~Socket() { ::close(wakeup); }
+  ~Sockets() { ::close(wakeup); }
+
+  std::optional<int> find_rank(std::string_view sender) const {
+    int rank = -1;
+    std::from_chars(sender.data() + sender.find('/') + 1, sender.data() + sender.size(), rank);
+    const bool is_one = rank >= 0 && rank < ranks && sender == identity(token, rank);
+    return is_one ? std::optional(rank) : std::nullopt;
+  }
 
   std::optional<FixedPort> port;  // outlives the context
   zmq::context_t context;
-  zmq::socket_t zmq;
+  zmq::socket_t to_rank_0;
   const int wakeup = ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  // These are for the coordinator's socket.
+  zmq::socket_t listener;
+  // These are for the listener.
   std::optional<Authenticator> authenticator;
-  std::vector<std::string> identities;
-  std::map<std::string, int, std::less<>> ranks;
+  std::string token;
+  int ranks = 0;
 };
 
-SocketLoop::SocketLoop(std::unique_ptr<Socket> socket) : socket_(std::move(socket)) {}
+SocketLoop::SocketLoop() : sockets_(std::make_unique<Sockets>()) {}
 
 std::unique_ptr<SocketLoop> SocketLoop::listen(const Address& address, int ranks) {
-  auto socket = std::make_unique<Socket>(zmq::socket_type::router);
-  for (int rank = 0; rank < ranks; ++rank) {
-    socket->identities.push_back(identity(address, rank));
-    socket->ranks[socket->identities.back()] = rank;
-  }
-  socket->authenticator.emplace(socket->context, address.token);
-  socket->zmq.set(zmq::sockopt::plain_server, true);
-  socket->zmq.set(zmq::sockopt::zap_domain, "shardkeep");
-  socket->zmq.set(zmq::sockopt::router_mandatory, true);
-  socket->zmq.set(zmq::sockopt::backlog, kBacklog);
-  socket->zmq.bind(address.endpoint);
-  return std::unique_ptr<SocketLoop>(new SocketLoop(std::move(socket)));
+  std::unique_ptr<SocketLoop> loop(new SocketLoop);
+  Sockets& own = *loop->sockets_;
+  own.token = address.token;
+  own.ranks = ranks;
+  own.listener = make_socket(own.context, zmq::socket_type::router);
+  own.authenticator.emplace(own.context, address.token);
+  own.listener.set(zmq::sockopt::plain_server, true);
+  own.listener.set(zmq::sockopt::zap_domain, "shardkeep");
+  own.listener.set(zmq::sockopt::router_mandatory, true);
+  own.listener.set(zmq::sockopt::backlog, kBacklog);
+  own.listener.bind(address.endpoint);
+  return loop;
 }
 
 std::unique_ptr<SocketLoop> SocketLoop::connect(const Address& address, int rank) {
-  auto socket = std::make_unique<Socket>(zmq::socket_type::dealer);
-  socket->zmq.set(zmq::sockopt::routing_id, identity(address, rank));
+  std::unique_ptr<SocketLoop> loop(new SocketLoop);
+  loop->connect_to_rank_0(address, rank);
+  return loop;
+}
+
+void SocketLoop::connect_to_rank_0(const Address& address, int rank) {
+  zmq::socket_t& socket = sockets_->to_rank_0 =
+      make_socket(sockets_->context, zmq::socket_type::dealer);
+  socket.set(zmq::sockopt::routing_id, identity(address.token, rank));
   if (address.server_key.empty()) {
-    // Once rank 0 is gone, any process could take the socket's name and be sent the token.
-    socket->zmq.set(zmq::sockopt::reconnect_ivl, kNeverMilliseconds);
-    socket->zmq.set(zmq::sockopt::plain_username, "rank");
-    socket->zmq.set(zmq::sockopt::plain_password, address.token);
+    // Once the listener is gone, any process could take the socket's name and be sent the token.
+    socket.set(zmq::sockopt::reconnect_ivl, kNeverMilliseconds);
+    socket.set(zmq::sockopt::plain_username, "rank");
+    socket.set(zmq::sockopt::plain_password, address.token);
   } else {
-    socket->zmq.set(zmq::sockopt::ipv6, address.endpoint.find('[') != std::string::npos);
-    socket->zmq.set(zmq::sockopt::curve_serverkey, address.server_key);
-    socket->zmq.set(zmq::sockopt::curve_publickey, address.keys.public_key);
-    socket->zmq.set(zmq::sockopt::curve_secretkey, address.keys.secret_key);
+    socket.set(zmq::sockopt::ipv6, address.endpoint.find('[') != std::string::npos);
+    socket.set(zmq::sockopt::curve_serverkey, address.server_key);
+    socket.set(zmq::sockopt::curve_publickey, address.keys.public_key);
+    socket.set(zmq::sockopt::curve_secretkey, address.keys.secret_key);
   }
-  socket->zmq.connect(address.endpoint);
-  return std::unique_ptr<SocketLoop>(new SocketLoop(std::move(socket)));
+  socket.connect(address.endpoint);
 }
 
 // A listener keeps the options that its socket had at the bind, so the local one is not changed.
 std::string SocketLoop::listen_to_hosts(const std::string& address, int port, const KeyPair& own,
                                         const Names& public_keys) {
-  for (const std::string& key : public_keys) socket_->authenticator.value().expect(key);
+  for (const std::string& key : public_keys) sockets_->authenticator.value().expect(key);
   const bool is_v6 = address.find(':') != std::string::npos;
   const std::string endpoint = fmt::format("tcp://{}:{}", is_v6 ? "[" + address + "]" : address,
                                            port == 0 ? "*" : std::to_string(port));
   try {
-    socket_->zmq.set(zmq::sockopt::ipv6, is_v6);
-    socket_->zmq.set(zmq::sockopt::curve_server, true);
-    socket_->zmq.set(zmq::sockopt::curve_secretkey, own.secret_key);
+    sockets_->listener.set(zmq::sockopt::ipv6, is_v6);
+    sockets_->listener.set(zmq::sockopt::curve_server, true);
+    sockets_->listener.set(zmq::sockopt::curve_secretkey, own.secret_key);
     if (port != 0) {
-      const int listener = socket_->port.emplace(address, port).descriptor();
-      socket_->zmq.set(zmq::sockopt::use_fd, ::fcntl(listener, F_DUPFD_CLOEXEC, 0));
+      const int listener = sockets_->port.emplace(address, port).descriptor();
+      sockets_->listener.set(zmq::sockopt::use_fd, ::fcntl(listener, F_DUPFD_CLOEXEC, 0));
     }
-    socket_->zmq.bind(endpoint);
+    sockets_->listener.bind(endpoint);
   } catch (const zmq::error_t& error) {
     throw Error(SK_ERROR_RANKS,
                 "cannot listen on {}: {}; choose another control.port or control.interface",
                 endpoint, error.what());
   }
-  return socket_->zmq.get(zmq::sockopt::last_endpoint);
+  return sockets_->listener.get(zmq::sockopt::last_endpoint);
 }
 
 SocketLoop::~SocketLoop() {
@@ -155,8 +148,8 @@ SocketLoop::~SocketLoop() {
   }
   wake();
   if (thread_.joinable()) thread_.join();
-  const int linger = abandon_unsent_ ? 0 : kLingerMilliseconds;
-  zmq_setsockopt(socket_->zmq.handle(), ZMQ_LINGER, &linger, sizeof linger);
+  linger(sockets_->listener, kLingerMilliseconds);
+  linger(sockets_->to_rank_0, abandon_unsent_ ? 0 : kLingerMilliseconds);
 }
 
 void SocketLoop::abandon_unsent() { abandon_unsent_ = true; }
@@ -171,17 +164,14 @@ void SocketLoop::post(Message message) {
   wake();
 }
 
-bool SocketLoop::send(int rank, const Message& message) {
+bool SocketLoop::send(int rank, std::span<const Message> messages) {
+  const bool is_up = rank == 0 && sockets_->to_rank_0;
   Frames frames;
-  if (socket_->authenticator) frames.emplace_back(socket_->identities.at(rank));
-  const std::string head = encode_head(message);
-  for (std::size_t at = 0; at < head.size(); at += kFrameBytes) {
-    frames.emplace_back(std::string_view(head).substr(at, kFrameBytes));
-  }
-  frames.emplace_back();
-  lend(message.payload, frames);
+  if (!is_up) frames.emplace_back(identity(sockets_->token, rank));
+  encode_packet(messages, frames);
   try {
-    return zmq::send_multipart(socket_->zmq, frames, zmq::send_flags::dontwait).has_value();
+    zmq::socket_t& socket = is_up ? sockets_->to_rank_0 : sockets_->listener;
+    return zmq::send_multipart(socket, frames, zmq::send_flags::dontwait).has_value();
   } catch (const zmq::error_t& error) {
     if (error.num() != EHOSTUNREACH) throw;
     return false;
@@ -189,9 +179,11 @@ bool SocketLoop::send(int rank, const Message& message) {
 }
 
 void SocketLoop::run(const Handlers& handlers) {
-  std::vector<zmq::pollitem_t> items{{socket_->zmq.handle(), 0, ZMQ_POLLIN, 0},
-                                     {nullptr, socket_->wakeup, ZMQ_POLLIN, 0}};
-  std::optional<Authenticator>& authenticator = socket_->authenticator;
+  std::vector<zmq::pollitem_t> items{{nullptr, sockets_->wakeup, ZMQ_POLLIN, 0}};
+  for (zmq::socket_t* socket : {&sockets_->listener, &sockets_->to_rank_0}) {
+    if (*socket) items.push_back({socket->handle(), 0, ZMQ_POLLIN, 0});
+  }
+  std::optional<Authenticator>& authenticator = sockets_->authenticator;
   if (authenticator) items.push_back({authenticator->handle(), 0, ZMQ_POLLIN, 0});
   const auto interval = std::chrono::ceil<std::chrono::milliseconds>(Seconds(kHeartbeatSeconds));
   Clock::time_point last_tick = Clock::now();
@@ -214,37 +206,44 @@ void SocketLoop::run(const Handlers& handlers) {
 void SocketLoop::receive_all(const Handlers& handlers) {
   // Data that never lets up must not hold back the heartbeats.
   const auto deadline = Clock::now() + Seconds(2 * kHeartbeatSeconds);
-  while (Clock::now() < deadline) {
-    Frames frames;
-    if (!zmq::recv_multipart(socket_->zmq, std::back_inserter(frames), zmq::recv_flags::dontwait)) {
-      return;
-    }
-    int rank = 0;
-    if (socket_->authenticator) {
-      const auto known = socket_->ranks.find(frames[0].to_string_view());
-      if (known == socket_->ranks.end()) continue;
-      rank = known->second;
-      frames.erase(frames.begin());
-    }
-    try {
-      handlers.on_message(rank, decode_frames(frames));
-    } catch (...) {
-      handlers.on_fault(rank, current_error());
-    }
+  for (bool has_more = true; has_more && Clock::now() < deadline;) {
+    has_more = receive_packet(true, handlers);
+    has_more = receive_packet(false, handlers) || has_more;
   }
+  handlers.on_lull();
+}
+
+bool SocketLoop::receive_packet(bool from_listener, const Handlers& handlers) {
+  zmq::socket_t& socket = from_listener ? sockets_->listener : sockets_->to_rank_0;
+  Frames frames;
+  if (!socket ||
+      !zmq::recv_multipart(socket, std::back_inserter(frames), zmq::recv_flags::dontwait)) {
+    return false;
+  }
+  const std::optional<int> rank =
+      from_listener ? sockets_->find_rank(frames[0].to_string_view()) : 0;
+  if (!rank) return true;
+  try {
+    for (const Message& message : decode_packet(std::span(frames).subspan(from_listener ? 1 : 0))) {
+      handlers.on_message(*rank, message);
+    }
+  } catch (...) {
+    handlers.on_fault(*rank, current_error());
+  }
+  return true;
 }
 
 bool SocketLoop::send_posted() {
   std::unique_lock lock(mutex_);
   eventfd_t ignored = 0;
-  ::eventfd_read(socket_->wakeup, &ignored);
-  const std::deque<Message> messages = std::exchange(posted_, {});
+  ::eventfd_read(sockets_->wakeup, &ignored);
+  const std::vector<Message> messages = std::exchange(posted_, {});
   const bool stopping = stopping_;
   lock.unlock();
-  for (const Message& message : messages) send(0, message);
+  if (!messages.empty()) send(0, messages);
   return !stopping;
 }
 
-void SocketLoop::wake() const { ::eventfd_write(socket_->wakeup, 1); }
+void SocketLoop::wake() const { ::eventfd_write(sockets_->wakeup, 1); }
 
 }  // namespace shardkeep

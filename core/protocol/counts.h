@@ -28,12 +28,13 @@ inline bool goes_beyond(const Counts& counts, const Counts& floor) {
 
 // Makes `floor` the least of both in every group. Returns whether it changed.
 inline bool lower_floor(Counts& floor, const Counts& counts) {
-  const Counts before = floor;
+  bool has_changed = false;
   for (const auto& [group, count] : counts) {
-    std::int64_t& least = floor.try_emplace(group, count).first->second;
-    least = std::min(least, count);
+    const auto [least, is_new] = floor.try_emplace(group, count);
+    has_changed = has_changed || is_new || count < least->second;
+    least->second = std::min(least->second, count);
   }
-  return floor != before;
+  return has_changed;
 }
 
 }  // namespace shardkeep

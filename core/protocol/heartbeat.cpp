@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/rank_set.h"
 #include "base/text.h"
 
 namespace shardkeep {
@@ -61,6 +62,12 @@ Diagnosis diagnose_standoff(const CollectiveWait& standoff) {
                       is_one ? "is" : "are", list_ranks(awaited), is_one ? "has" : "have")};
 }
 
+Json entry_of(const RankStatus& rank) {
+  Json entry = rank.heartbeat;
+  if (rank.lost) entry["lost"] = *rank.lost;
+  return entry;
+}
+
 }  // namespace
 
 std::string describe_wait(const GateWait& wait, const std::vector<int>& missing) {
@@ -99,20 +106,38 @@ void from_json(const Json& json, Heartbeat& heartbeat) {
 
 void to_json(Json& json, const JobStatus& status) {
   Json ranks = Json::array();
-  for (const RankStatus& rank : status.ranks) {
-    Json& entry = ranks.emplace_back(rank.heartbeat);
-    if (rank.lost) entry["lost"] = *rank.lost;
-  }
+  for (const RankStatus& rank : status.ranks) ranks.push_back(entry_of(rank));
   json["still_seconds"] = status.still_seconds;
   json["ranks"] = std::move(ranks);
+}
+
+Json abridge(const JobStatus& status) {
+  Json ranks = Json::array();
+  for (auto first = status.ranks.begin(), end = first; first != status.ranks.end(); first = end) {
+    end = std::find_if(first, status.ranks.end(), [&](const auto& one) { return one != *first; });
+    ranks.emplace_back(entry_of(*first))["ranks"] = end - first;
+  }
+  return {{"still_seconds", status.still_seconds}, {"ranks", std::move(ranks)}};
 }
 
 void from_json(const Json& json, JobStatus& status) {
   status.still_seconds = json.at("still_seconds");
   for (const Json& entry : json.at("ranks")) {
-    RankStatus& rank = status.ranks.emplace_back(RankStatus{entry});
+    RankStatus rank{entry};
     if (entry.contains("lost")) rank.lost = entry.at("lost").get<std::string>();
+    const std::int64_t room = kMaxRanks - std::ssize(status.ranks);
+    const std::int64_t count = to_count(entry.value("ranks", Json(1)), "a count of ranks", room);
+    status.ranks.insert(status.ranks.end(), count, rank);
   }
+}
+
+std::string describe_departure(int rank, const std::string& failure) {
+  if (!failure.empty())
+    return fmt::format("rank {} left on an error ({}); see its log", rank, failure);
+  return fmt::format(
+      "rank {} has closed its keeper, so it can take no further part. Make this call before any "
+      "rank closes",
+      rank);
 }
 
 std::string describe_ranks(const JobStatus& status, const std::vector<int>& ranks) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/fields.h"
 #include "base/json.h"
 #include "protocol/counts.h"
 
@@ -23,6 +24,7 @@ struct GateWait {
   std::int64_t count = 0;  // of the group's collectives, with this one
 
   auto operator<=>(const GateWait&) const = default;
+  SHARDKEEP_FIELDS(collective, group, count)
 };
 
 // "barrier on group '0', which ranks 0, 2 have not reached".
@@ -38,6 +40,8 @@ struct Heartbeat {
   std::optional<GateWait> gate;  // the last
 
   std::int64_t collectives() const;
+  bool operator==(const Heartbeat&) const = default;
+  SHARDKEEP_FIELDS(step, activity, busy, counts, place, gate)
 };
 
 void to_json(Json& json, const Heartbeat& heartbeat);
@@ -46,6 +50,8 @@ void from_json(const Json& json, Heartbeat& heartbeat);
 struct RankStatus {
   Heartbeat heartbeat;
   std::optional<std::string> lost;  // why it no longer answers
+
+  bool operator==(const RankStatus&) const = default;
 };
 
 struct JobStatus {
@@ -55,7 +61,13 @@ struct JobStatus {
 
 // The form that `shardkeep status --json` prints.
 void to_json(Json& json, const JobStatus& status);
+// The same for a claim, which is written every second: one entry stands for ranks that are alike.
+Json abridge(const JobStatus& status);
+// Of either.
 void from_json(const Json& json, JobStatus& status);
+
+// "rank 4 left on an error (...)". `failure` is empty after a normal close.
+std::string describe_departure(int rank, const std::string& failure);
 
 // "rank 2 (at step 7, running its script at train.py:40)", for the first few.
 std::string describe_ranks(const JobStatus& status, const std::vector<int>& ranks);

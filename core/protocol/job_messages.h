@@ -66,7 +66,13 @@ struct Dismissal {
   SHARDKEEP_FIELDS(warning)
 };
 
-// This rank's keeper is gone. From the coordinator: rank 0's is.
+// From a relay to its ranks, while it does not hear the coordinator.
+struct RelayHere {};
+
+// From a relay, for ranks whose connections to it have closed.
+struct Disconnected {};
+
+// This rank's keeper is gone. From the coordinator or a relay: that of its rank is.
 struct Farewell {
   std::string failure;  // empty after a normal close
   SHARDKEEP_FIELDS(failure)

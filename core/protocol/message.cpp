@@ -1,16 +1,16 @@
 #include "protocol/message.h"
 
-#include "base/json.h"
-
 namespace shardkeep {
 
 std::string encode_head(const Message& message) {
-  return pack(Json::array({message.content, message.request}));
+  return to_wire(std::tie(message.content, message.request, message.ranks));
 }
 
 Message decode_head(std::string_view bytes) {
-  const Json head = unpack(bytes);
-  return {head.at(0).get<Message::Content>(), head.at(1)};
+  Message message;
+  std::tie(message.content, message.request, message.ranks) =
+      from_wire<std::tuple<Message::Content, std::uint64_t, RankSet>>(bytes);
+  return message;
 }
 
 }  // namespace shardkeep

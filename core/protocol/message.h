@@ -7,6 +7,7 @@
 #include <string>
 #include <variant>
 
+#include "base/rank_set.h"
 #include "protocol/file_messages.h"
 #include "protocol/gate_messages.h"
 #include "protocol/heartbeat.h"
@@ -23,21 +24,27 @@ inline Payload make_payload(std::string bytes) {
   return std::make_shared<const std::string>(std::move(bytes));
 }
 
+// For a rank that is connected to the coordinator itself.
+inline constexpr int kNoRelay = -1;
+
 // The coordinator's heartbeat.
 struct StillHere {};
 
 struct Message {
   using Content =
       std::variant<StillHere, Heartbeat, Welcome, JobWarning, SaveProposal, TurnPoll, TurnOffer,
-                   AgreedTurn, NoAgreedTurn, KeeperDropped, Closing, Stuck, Dismissal, Farewell,
-                   OpenRequest, NewRequest, RequestKnown, RoundReport, RoundDecision,
-                   CollectiveFloor, WaitNotice, TensorPieces, Failure, FileCall, FileReply,
-                   TrackedModels, SplitModels, TrackedOptimizers, Replicas, ReplicaVerdict,
-                   HostReached, CountersQuery, HostCounters, Permits, MissingRanks>;
+                   AgreedTurn, NoAgreedTurn, KeeperDropped, Closing, Stuck, Dismissal, RelayHere,
+                   Disconnected, Farewell, OpenRequest, NewRequest, RequestKnown, RoundReport,
+                   AllReports, RoundDecision, CollectiveFloor, WaitNotice, TensorPieces, Failure,
+                   FileCall, FileReply, TrackedModels, SplitModels, TrackedOptimizers, Replicas,
+                   ReplicaVerdict, HostReached, CountersQuery, HostCounters, Permits, MissingRanks>;
 
   Content content;
   std::uint64_t request = 0;
   Payload payload;
+  RankSet ranks;  // between a relay and the coordinator: whom it is from, or for
+
+  std::string_view bytes() const { return payload ? *payload : std::string_view(); }
 
   template <typename... Kinds>
   bool is() const {

@@ -28,12 +28,19 @@ struct NewRequest {
 // From a rank: it knows of a lazy request. From the coordinator: all ranks do.
 struct RequestKnown {};
 
-// A rank's part in a round is the payload. The coordinator passes it on to rank 0.
+// A rank's part in a round is the payload.
 struct RoundReport {
   bool is_last = false;
   std::optional<Counts> counts;  // in the first round
-  int rank = 0;                  // set by the coordinator
-  SHARDKEEP_FIELDS(is_last, counts, rank)
+  SHARDKEEP_FIELDS(is_last, counts)
+};
+
+// From the coordinator to rank 0, once it has all of those. Most ranks report the same, so each
+// payload is there once.
+struct AllReports {
+  Names payloads;
+  std::vector<std::uint32_t> payload_of_rank;
+  SHARDKEEP_FIELDS(payloads, payload_of_rank)
 };
 
 // Rank 0's answer to a round is the payload.

@@ -6,25 +6,25 @@
 namespace shardkeep {
 
 ArrivalDecision judge_arrivals(const Spec& spec, const std::vector<Arrival>& arrivals) {
-  std::vector<int> callers;
+  RankSet callers;
   std::vector<int> others;
   std::vector<std::vector<Counts>> places;
   for (int rank = 0; rank < std::ssize(arrivals); ++rank) {
-    (arrivals[rank].has_called ? callers : others).push_back(rank);
+    arrivals[rank].has_called ? callers.add(rank) : others.push_back(rank);
     places.push_back(arrivals[rank].earlier_places);
     places.back().push_back(arrivals[rank].counts);
   }
-  const Counts floor = find_common_floor(places);
+  const Counts floor = find_common_floor(std::move(places));
   if (callers.empty()) throw Error(SK_ERROR_RANKS, "the calling rank gave up; see its log");
   if (spec.kind == RequestKind::kLoad && !others.empty()) {
     throw Error(SK_ERROR_RANKS, "{} called load, but {} went on without it. Call load on all ranks",
-                list_ranks(callers), list_ranks(others));
+                list_ranks(callers.list()), list_ranks(others));
   }
   if (spec.is_in_turn() && !others.empty()) {
     throw Error(SK_ERROR_RANKS,
                 "{} came to the automatic save, but {} went on without it. Call mark() at the same "
                 "line on all ranks, or on none",
-                list_ranks(callers), list_ranks(others));
+                list_ranks(callers.list()), list_ranks(others));
   }
   Counts unheld = floor;
   std::erase_if(unheld, [](const auto& group) { return Gate::always_holds(group.first); });

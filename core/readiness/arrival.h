@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/rank_set.h"
 #include "protocol/spec.h"
 
 namespace shardkeep {
@@ -17,7 +18,7 @@ struct Arrival {
 };
 
 struct ArrivalDecision {
-  std::vector<int> callers;
+  RankSet callers;
   Counts floor;  // the collectives since the baseline that every rank has entered
   SHARDKEEP_FIELDS(callers, floor)
 };

@@ -70,7 +70,7 @@ class Request {
   void abandon() { phase_ = std::max(phase_, Phase::kAbandoned); }
   void finish(std::optional<Error> error);
 
-  // The first such message in the inbox, as with `&Message::is<RoundReport>`.
+  // The first such message in the inbox, as with `&Message::is<RoundDecision>`.
   using IsWanted = bool (Message::*)() const;
   std::optional<Message> take(IsWanted is_wanted);
 

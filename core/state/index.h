@@ -42,6 +42,8 @@ struct ObjectInfo {
   bool per_rank = false;
   bool bound_to_layout = false;
   bool without_frozen = false;
+  SHARDKEEP_FIELDS(name, kind, distributed_type, strategy, steps, per_rank, bound_to_layout,
+                   without_frozen)
 };
 
 struct Index {
@@ -53,6 +55,7 @@ struct Index {
 
   // Takes on what `other` has, in place of anything of the same name if `replace`.
   void merge(const Index& other, bool replace);
+  SHARDKEEP_FIELDS(tensors, aliases, values)
 };
 
 // The tensors of an index under their names and their aliases. Borrows from it.

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/wire.h"
 #include "device/device.h"
 #include "shardkeep/box.hpp"
 #include "shardkeep/dtype.hpp"
@@ -27,6 +28,17 @@ struct TensorInfo {
 
   std::int64_t bytes() const { return element_count(shape) * dtype.bytes; }
   bool operator==(const TensorInfo&) const = default;
+  SHARDKEEP_FIELDS(name, dtype, shape)
+};
+
+template <>
+struct WireForm<DType> {
+  static std::string_view to(const DType& dtype) { return dtype.name; }
+  static DType from(std::string_view name) {
+    const DType* dtype = find_dtype(name);
+    WireReader::require(dtype != nullptr);
+    return *dtype;
+  }
 };
 
 // Throws an Error with `code` for an unknown dtype or a shape past the limits.
@@ -74,12 +86,14 @@ struct Tensor {
 struct Alias {
   std::string name;
   std::string target;
+  SHARDKEEP_FIELDS(name, target)
 };
 
 struct Value {
   std::string name;
   std::string json;
   std::uint32_t spread = SK_SPREAD_REPLICATED;
+  SHARDKEEP_FIELDS(name, json, spread)
 };
 
 struct Span {

@@ -7,13 +7,12 @@
 
 #include "base/error.h"
 #include "base/given.h"
+#include "base/rank_set.h"
 #include "state/abi_state.h"
 #include "system/progress_bar.h"
 
 namespace shardkeep {
 namespace {
-
-constexpr std::uint32_t kMaxRanks = 1 << 20;
 
 std::vector<const char*> c_strings(const Names& names) {
   std::vector<const char*> pointers;

@@ -26,7 +26,7 @@ Claims::Outcome Claims::claim(const Path& directory) {
   held_.remove_if([&](const auto& claim) { return is_there(claim) && !claim->is_intact(); });
   if (std::any_of(held_.begin(), held_.end(), is_there)) return {};
   try {
-    held_.emplace_front(store_->claim(directory))->beat(coordinator_->status());
+    held_.emplace_front(store_->claim(directory))->beat(abridge(coordinator_->status()));
   } catch (const Error& error) {
     if (error.code() != SK_ERROR_IO) throw;
     return {};
@@ -45,7 +45,7 @@ void Claims::keep_beating() {
   const std::chrono::duration<double> interval(Claim::kBeatSeconds);
   std::unique_lock lock(mutex_);
   while (!ended_.wait_for(lock, interval, [&] { return is_over_; })) {
-    const Json status = coordinator_->status();
+    const Json status = abridge(coordinator_->status());
     for (const auto& claim : held_) claim->beat(status);
   }
 }

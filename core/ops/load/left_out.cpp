@@ -11,7 +11,11 @@ PieceSums take_piece_sums(Object& destination) {
   const auto given =
       std::ranges::find(destination.values, destination.name + "/@sums", &Value::name);
   if (given == destination.values.end()) return {};
-  PieceSums sums = parse_value(*given);
+  PieceSums sums;
+  for (const Json& row : parse_value(*given)) {
+    const Json& sum = row.at(1);
+    sums.emplace_back(row.at(0), PieceSum{sum.at(0), sum.at(1), sum.at(2)});
+  }
   destination.values.erase(given);
   return sums;
 }

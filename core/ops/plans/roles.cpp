@@ -11,14 +11,13 @@
 namespace shardkeep {
 namespace {
 
-using ByRank = std::map<int, const Summary*>;
+using ByRank = std::vector<std::pair<int, const Summary*>>;
 
 bool has(const std::vector<int>& ranks, int rank) {
   return std::binary_search(ranks.begin(), ranks.end(), rank);
 }
 
-void check_same_shapes(const ByRank& trackers, int lead) {
-  const Summary& first = *trackers.at(lead);
+void check_same_shapes(const ByRank& trackers, int lead, const Summary& first) {
   std::vector<int> others;
   for (const auto& [rank, summary] : trackers) {
     const std::uint64_t shapes = summary->trainable_shapes;
@@ -49,7 +48,7 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
     }
   }
   if (lead->second->left_out) return;
-  check_same_shapes(trackers, lead->first);
+  check_same_shapes(trackers, lead->first, *lead->second);
   Role role{.info = lead->second->info, .lead = lead->first};
   bool has_moved = false;
   bool has_stale_peer = false;
@@ -62,13 +61,13 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
     const bool follows = !is_caller && !role.info.per_rank && lead->second->moved &&
                          summary->local_digest == lead->second->local_digest_at_mark;
     if (!follows && summary->local_digest != lead->second->local_digest) {
-      role.own_locals.push_back(rank);
+      role.own_locals.add(rank);
     }
     has_stale_peer = has_stale_peer || (!is_caller && !follows);
     if (!is_caller) continue;
     has_moved = has_moved || summary->moved;
     const bool agrees = summary->replicated_digest == lead->second->replicated_digest;
-    (agrees ? role.writers : role.own_replicas).push_back(rank);
+    (agrees ? role.writers : role.own_replicas).add(rank);
   }
   if (has_moved && has_stale_peer) stale.push_back(show_object(role.info.name));
   // A second copy of a model or an optimizer is too much to keep unasked.
@@ -76,8 +75,8 @@ void assign(Roles& roles, const ByRank& trackers, const std::vector<int>& caller
     roles.warnings.push_back(
         fmt::format("'{}' is saved as rank {} has it; on {} it differs. If that is not meant, keep "
                     "it in sync, or track each rank's under a name of its own",
-                    role.info.name, role.lead, list_ranks(role.own_replicas)));
-    role.own_replicas.clear();
+                    role.info.name, role.lead, list_ranks(role.own_replicas.list())));
+    role.own_replicas = {};
   }
   roles.objects.push_back(std::move(role));
 }
@@ -92,8 +91,9 @@ Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
   for (int rank = 0; rank < std::ssize(summaries); ++rank) {
     for (const Summary& summary : summaries[rank]) {
       const std::string& name = summary.info.name;
-      if (!trackers.contains(name)) order.push_back(name);
-      trackers[name][rank] = &summary;
+      ByRank& its = trackers[name];
+      if (its.empty()) order.push_back(name);
+      its.emplace_back(rank, &summary);
     }
   }
   Roles roles;
@@ -112,18 +112,19 @@ Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
 Share take_share(const Object& object, const Role& role, int rank) {
   std::set<std::uint32_t> shared{SK_SPREAD_SHARDED};
   std::set<std::uint32_t> own{SK_SPREAD_PRIVATE};
-  if (has(role.writers, rank)) shared.insert(SK_SPREAD_REPLICATED);
-  if (has(role.own_replicas, rank)) own.insert(SK_SPREAD_REPLICATED);
+  if (role.writers.contains(rank)) shared.insert(SK_SPREAD_REPLICATED);
+  if (role.own_replicas.contains(rank)) own.insert(SK_SPREAD_REPLICATED);
   if (role.lead == rank) shared.insert(SK_SPREAD_LOCAL);
-  if (has(role.own_locals, rank)) own.insert(SK_SPREAD_LOCAL);
+  if (role.own_locals.contains(rank)) own.insert(SK_SPREAD_LOCAL);
   Share share{object.only(shared), object.only(own)};
 
-  const auto place = std::lower_bound(role.writers.begin(), role.writers.end(), rank);
+  const std::uint32_t place = role.writers.count_below(rank);
+  const std::uint32_t writers = role.writers.size();
   for (Tensor& tensor : share.shared.tensors) {
     if (tensor.spread == SK_SPREAD_SHARDED) continue;
     const bool replicated = tensor.spread == SK_SPREAD_REPLICATED;
-    tensor.replica = replicated ? static_cast<std::uint32_t>(place - role.writers.begin()) : 0;
-    tensor.replicas = replicated ? static_cast<std::uint32_t>(role.writers.size()) : 1;
+    tensor.replica = replicated ? place : 0;
+    tensor.replicas = replicated ? writers : 1;
   }
   if (role.lead != rank) {
     std::erase_if(share.shared.values,

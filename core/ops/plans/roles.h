@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "base/json.h"
+#include "base/fields.h"
+#include "base/rank_set.h"
 #include "base/text.h"
 #include "state/index.h"
 
@@ -27,10 +28,10 @@ struct Summary {
 
 struct Role {
   ObjectInfo info;
-  int lead = 0;                   // the lowest caller, whose view is saved
-  std::vector<int> writers;       // callers that agree with it, and share the replicated tensors
-  std::vector<int> own_replicas;  // callers that do not, and get their own back
-  std::vector<int> own_locals;    // ranks whose local state differs from the lead's
+  int lead = 0;          // the lowest caller, whose view is saved
+  RankSet writers;       // callers that agree with it, and share the replicated tensors
+  RankSet own_replicas;  // callers that do not, and get their own back
+  RankSet own_locals;    // ranks whose local state differs from the lead's
   SHARDKEEP_FIELDS(info, lead, writers, own_replicas, own_locals)
 };
 

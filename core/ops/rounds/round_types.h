@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "base/json.h"
+#include "base/wire.h"
 #include "protocol/message.h"
 
 namespace shardkeep {
@@ -34,19 +34,23 @@ auto run_judge(const Judge& judge, std::vector<Report> reports) {
 template <typename Judge, typename Report>
 using DecisionOf = decltype(run_judge(std::declval<const Judge&>(), std::vector<Report>()));
 
-Payload encode_payload(const auto& value) { return make_payload(pack(Json(value))); }
+Payload encode_payload(const auto& value) { return make_payload(to_wire(value)); }
 
 template <typename Value>
 Value decode_payload(const Payload& payload) {
-  return unpack(*payload).get<Value>();
+  return from_wire<Value>(*payload);
 }
 
-template <typename Value>
-std::vector<Value> decode_payloads(const std::vector<Payload>& payloads) {
-  std::vector<Value> values;
-  values.reserve(payloads.size());
-  for (const Payload& payload : payloads) values.push_back(decode_payload<Value>(payload));
-  return values;
+// In the order of the ranks.
+template <typename Report>
+std::vector<Report> decode_reports(const AllReports& all) {
+  std::vector<Report> reports;
+  reports.reserve(all.payload_of_rank.size());
+  // Decoding takes hardly longer than a copy would.
+  for (const std::uint32_t which : all.payload_of_rank) {
+    reports.push_back(from_wire<Report>(all.payloads.at(which)));
+  }
+  return reports;
 }
 
 }  // namespace shardkeep

@@ -42,7 +42,7 @@ void Rounds::arrive() {
   const ArrivalDecision attendance =
       round({.counts = arrival.counts}, arrival,
             [&](const auto& all) { return judge_arrivals(spec(), all); });
-  callers_ = attendance.callers;
+  callers_ = attendance.callers.list();
   floor_ = attendance.floor;
   agent_.change([&](Board&) { request_->callers = callers_; });
 }
@@ -133,7 +133,7 @@ Payload Rounds::await_last_decision() {
 }
 
 Payload Rounds::exchange(RoundReport head, Payload report,
-                         const std::function<Payload(const std::vector<Payload>&)>& judge) {
+                         const std::function<Payload(const AllReports&)>& judge) {
   check();
   const bool is_last = head.is_last;
   agent_.post({std::move(head), request_->id, std::move(report)});
@@ -142,15 +142,11 @@ Payload Rounds::exchange(RoundReport head, Payload report,
     return receive(&Message::is<RoundDecision>).payload;
   }
 
-  std::vector<Payload> reports(ranks());
-  for (int count = 0; count < ranks(); ++count) {
-    const Message message = receive(&Message::is<RoundReport>);
-    reports.at(message.as<RoundReport>().rank) = message.payload;
-  }
+  const Message reports = receive(&Message::is<AllReports>);
   check();
   Payload decision;
   try {
-    decision = judge(reports);
+    decision = judge(reports.as<AllReports>());
   } catch (...) {
     fail_for_all(current_error());
   }

@@ -116,12 +116,12 @@ class Rounds {
   auto round(RoundReport head, const Report& report, const Judge& judge) {
     const Payload decision =
         exchange(std::move(head), encode_payload(report), [&](const auto& all) {
-          return encode_payload(run_judge(judge, decode_payloads<Report>(all)));
+          return encode_payload(run_judge(judge, decode_reports<Report>(all)));
         });
     return decode_payload<DecisionOf<Judge, Report>>(decision);
   }
   Payload exchange(RoundReport head, Payload report,
-                   const std::function<Payload(const std::vector<Payload>&)>& judge);
+                   const std::function<Payload(const AllReports&)>& judge);
 
   Agent& agent_;
   const RequestPointer request_;

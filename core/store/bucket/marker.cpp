@@ -26,12 +26,14 @@ Marker Marker::begin(const FileSet& files, State state) {
 }
 
 std::string Marker::encode() const {
-  return Json(*this).dump(-1, ' ', false, Json::error_handler_t::replace);
+  return Json::array({state, name, id, identity, time, replaced, attached})
+      .dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 std::optional<Marker> Marker::decode(const std::string& text) {
   try {
-    auto marker = parse_json(text, SK_ERROR_DAMAGED).get<Marker>();
+    const Json row = parse_json(text, SK_ERROR_DAMAGED);
+    Marker marker{row.at(0), row.at(1), row.at(2), row.at(3), row.at(4), row.at(5), row.at(6)};
     const bool stays_inside = is_attachment_path(marker.name) &&
                               marker.name.find('/') == std::string::npos &&
                               std::ranges::all_of(marker.attached, is_attachment_path);

@@ -26,7 +26,6 @@ struct Marker {
   double time = 0;
   Names replaced;  // the ids whose files go once it has committed
   Names attached;  // what a removal takes beside the files with its id
-  SHARDKEEP_FIELDS(state, name, id, identity, time, replaced, attached)
 };
 
 inline constexpr std::uint64_t kMaxMarkerBytes = kMaxManifestBytes;

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "support/sending.h"
 #include "support/simulated_job.h"
 #include "support/support.h"
 
@@ -61,10 +62,10 @@ class Coordinating : public ::testing::Test {
   std::vector<std::pair<int, Message>> outbox;
   Coordinator coordinator{std::vector<int>(kRanks),
                           {kTimeout, kCollectiveTimeout},
-                          [this](int rank, const Message& message) {
+                          one_by_one(kRanks, [this](int rank, const Message& message) {
                             outbox.emplace_back(rank, message);
                             return true;
-                          }};
+                          })};
 };
 
 TEST_F(Coordinating, RanksThatStepApartWaitForASecondAndTheLateOneHearsOfADifference) {

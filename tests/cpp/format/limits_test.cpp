@@ -126,24 +126,14 @@ TEST_F(Limits, ManyBoxesTakeNoQuadraticTime) {
 }
 
 TEST_F(Limits, AMessagesClaimedLengthIsNotAllocated) {
-  for (const char* type : {"\xdd", "\xdf", "\xdb", "\xc6"}) {
-    expect_refusal("not valid MessagePack", 8,
-                   [&] { unpack(std::string(type) + "\x7f\xff\xff\xff"); });
-  }
-}
-
-TEST(Unpack, GivesBackWhatWasPacked) {
-  Json value = {{"z", {1, -2, 0.5, nullptr, true, UINT64_MAX}},
-                {"a", "caf\xe9"},
-                {"bytes", Json::binary({0, 255})}};
-  for (int depth = 2; depth < kMaxPackedDepth; ++depth) value = Json::array({value});
-  EXPECT_TRUE(unpack(pack(value)) == value);
-  EXPECT_THAT(message_of([&] { unpack(pack(Json::array({value}))); }), HasSubstr("nested more"));
+  const std::string claim = to_wire(std::uint64_t{1} << 40) + "short";
+  expect_refusal("not those of a message", 8, [&] { from_wire<std::string>(claim); });
+  expect_refusal("not those of a message", 8, [&] { from_wire<Names>(claim); });
 }
 
 TEST(JsonIntegers, AreReadExactlyOrNotAtAll) {
   enum class Small : std::uint8_t { kLast = 255 };
-  const auto read = [](const Json& value) { return unpack(pack(value)); };
+  const auto read = [](const Json& value) { return parse_json(value.dump(), SK_ERROR_DAMAGED); };
   EXPECT_EQ(read(INT64_MIN).get<std::int64_t>(), INT64_MIN);
   EXPECT_EQ(read(UINT64_MAX).get<std::uint64_t>(), UINT64_MAX);
   EXPECT_EQ(read(255).get<Small>(), Small::kLast);
@@ -155,17 +145,6 @@ TEST(JsonIntegers, AreReadExactlyOrNotAtAll) {
   }
   EXPECT_THROW(read(-1).get<std::size_t>(), Json::exception);
   EXPECT_THROW(read(256).get<Small>(), Json::exception);
-}
-
-TEST(Unpack, RefusesDeepNestingAndMalformedBytes) {
-  EXPECT_THAT(message_of([] { unpack(std::string(1'000'000, '\x91')); }), HasSubstr("nested more"));
-  const std::string sound = pack({{"a", {1, 2.5, "three"}}});
-  for (std::size_t bytes = 0; bytes < sound.size(); ++bytes) {
-    EXPECT_THAT(message_of([&] { unpack(sound.substr(0, bytes)); }), HasSubstr("not valid"));
-  }
-  for (const std::string& bad : {sound + '\1', std::string("\xc1"), std::string("\x81\1\1")}) {
-    EXPECT_THAT(message_of([&] { unpack(bad); }), HasSubstr("not valid"));
-  }
 }
 
 }  // namespace

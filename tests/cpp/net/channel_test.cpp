@@ -9,6 +9,7 @@
 #include <semaphore>
 
 #include "net/network.h"
+#include "net/packet.h"
 #include "net/socket_loop.h"
 #include "support/support.h"
 
@@ -47,11 +48,17 @@ class Inbox {
   Names entries_;
 };
 
+std::string packet_of(const Message& message) {
+  Frames frames;
+  encode_packet(std::span(&message, 1), frames);
+  return frames.at(0).to_string();
+}
+
 // A client that has a rank's identity, and is whatever else its options make it.
 class Stranger {
  public:
   Stranger(const Address& address, const std::map<int, std::string>& options,
-           const Names& frames = {encode_head({JobWarning()}), ""}) {
+           const Names& frames = {packet_of({JobWarning()})}) {
     const int zero = 0;
     zmq_setsockopt(socket_, ZMQ_LINGER, &zero, sizeof zero);
     const std::string identity = address.token + "/2";
@@ -196,6 +203,24 @@ TEST_F(Channel, NoBytesFromAStrangerDoHarmOrGetMoreThanAGreeting) {
 TEST_F(Channel, AMalformedMessageFromARankIsAFaultOfThatRank) {
   const Stranger rank(local, with_password(local.token), {std::string(100'000, '\x91'), ""});
   EXPECT_THAT(inbox.wait_for(1), ElementsAre("2: fault"));
+}
+
+TEST(Packet, GivesBackItsMessagesWhereverTheirFramesEnd) {
+  std::vector<Message> messages;
+  for (const std::size_t bytes : {0UL, 5UL, kFrameBytes, 3UL, kFrameBytes + 1, 0UL}) {
+    const std::string text(bytes, static_cast<char>('a' + messages.size()));
+    messages.push_back({JobWarning{text}, bytes, make_payload(text), {1, 2, 7}});
+  }
+  Frames frames;
+  encode_packet(messages, frames);
+  const std::vector<Message> decoded = decode_packet(frames);
+  ASSERT_EQ(decoded.size(), messages.size());
+  for (std::size_t i = 0; i < decoded.size(); ++i) {
+    EXPECT_TRUE(encode_head(decoded[i]) == encode_head(messages[i])) << i;
+    EXPECT_TRUE(decoded[i].bytes() == messages[i].bytes()) << i;
+  }
+  frames.erase(frames.end() - 2, frames.end());
+  EXPECT_THROW(decode_packet(frames), Error);
 }
 
 TEST(LocalChannel, ARankDoesNotJoinWhoeverTakesRank0sPlace) {

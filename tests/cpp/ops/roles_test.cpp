@@ -16,8 +16,8 @@ TEST(Roles, CallersThatAgreeShareTheWritingAndOneThatDiffersKeepsItsOwn) {
   summaries[2][0].replicated_digest = 8;
   const Roles roles = assign_roles(summaries, {1, 2, 3});
   EXPECT_EQ(roles.objects.at(0).lead, 1);
-  EXPECT_THAT(roles.objects.at(0).writers, ElementsAre(1, 3));
-  EXPECT_THAT(roles.objects.at(0).own_replicas, ElementsAre(2));
+  EXPECT_THAT(roles.objects.at(0).writers.list(), ElementsAre(1, 3));
+  EXPECT_THAT(roles.objects.at(0).own_replicas.list(), ElementsAre(2));
   EXPECT_THAT(roles.warnings, IsEmpty());
 }
 
@@ -25,7 +25,7 @@ TEST(Roles, AModelThatDiffersIsWarnedOfAndStoredOnce) {
   auto summaries = four_ranks_with(SK_KIND_MODEL);
   summaries[2][0].replicated_digest = 8;
   const Roles roles = assign_roles(summaries, {1, 2});
-  EXPECT_THAT(roles.objects.at(0).own_replicas, IsEmpty());
+  EXPECT_THAT(roles.objects.at(0).own_replicas.list(), IsEmpty());
   EXPECT_THAT(roles.warnings, ElementsAre(HasSubstr("on rank 2 it differs")));
 }
 
@@ -36,7 +36,7 @@ TEST(Roles, APeerFollowsBuffersThatHaveMovedOnlyIfItHadTheSameAtTheMark) {
   EXPECT_THAT(assign_roles(summaries, {0}).warnings, IsEmpty());
   summaries[3][0].local_digest = 6;
   const Roles roles = assign_roles(summaries, {0});
-  EXPECT_THAT(roles.objects.at(0).own_locals, ElementsAre(3));
+  EXPECT_THAT(roles.objects.at(0).own_locals.list(), ElementsAre(3));
   EXPECT_THAT(roles.warnings, ElementsAre(HasSubstr("may not be exact")));
 }
 

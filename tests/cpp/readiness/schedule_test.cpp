@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "coordinator/coordinator.h"
+#include "support/sending.h"
 #include "support/support.h"
 
 namespace shardkeep {
@@ -13,10 +14,11 @@ class ScheduledJob {
  public:
   explicit ScheduledJob(int ranks)
       : ranks_(ranks),
-        coordinator_(std::vector<int>(ranks), {30}, [this](int rank, const Message& message) {
-          ranks_[rank].inbox.push_back(message);
-          return true;
-        }) {}
+        coordinator_(std::vector<int>(ranks), {30},
+                     one_by_one(ranks, [this](int rank, const Message& message) {
+                       ranks_[rank].inbox.push_back(message);
+                       return true;
+                     })) {}
 
   // Returns the steps that each rank saved before it stopped.
   std::vector<std::vector<std::int64_t>> run(Dice& dice) {

@@ -110,9 +110,7 @@ bool Simulation::report(Rank& rank, Work& work, RoundReport head) {
 
 bool Simulation::decide(Rank& rank, Work& work) {
   Request& request = *work.request;
-  if (!request.take(&Message::is<RoundReport>)) return false;
-  if (++work.reports < size_) return true;
-  work.reports = 0;
+  if (!request.take(&Message::is<AllReports>)) return false;
   if (work.rounds_reported == 1) {
     std::vector<Arrival> all;
     for (const auto& [number, arrival] : arrivals_[request.id]) all.push_back(arrival);

@@ -8,6 +8,7 @@
 #include "coordinator/coordinator.h"
 #include "readiness/arrival.h"
 #include "readiness/board.h"
+#include "support/sending.h"
 #include "support/support.h"
 
 namespace shardkeep {
@@ -66,7 +67,6 @@ class Simulation {
     RequestPointer request;
     int rounds_reported = 0;
     int rounds_decided = 0;
-    int reports = 0;  // on rank 0, in this round
     int reads = 0;
     bool is_committing = false;
     bool has_posted_failure = false;
@@ -137,9 +137,9 @@ class Simulation {
   std::deque<Rank> ranks_;
   std::vector<std::pair<Move, bool>> actors_;  // equally many for each rank, in their order
   Coordinator coordinator_{
-      std::vector<int>(size_), {.timeout_seconds = 1}, [this](int rank, const Message& message) {
-        return send(rank, message);
-      }};
+      std::vector<int>(size_),
+      {.timeout_seconds = 1},
+      one_by_one(size_, [this](int rank, const Message& message) { return send(rank, message); })};
 
   // By request. The first two stand for the payloads of reports.
   std::map<std::uint64_t, std::map<int, Arrival>> arrivals_;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <deque>
 
+#include "agent/cards.h"
 #include "keeper/keeper.h"
 #include "ops/rounds/round_types.h"
 #include "ops/save/save_rounds.h"
@@ -126,12 +127,12 @@ class SimulatedJob {
 
   // All ranks show rank 0's card, which has the coordinator's address after its length.
   void start_peers(const std::string& card, char* cards) {
-    std::uint32_t length = 0;
-    std::memcpy(&length, card.data(), sizeof length);
-    const Json terms = unpack(card.substr(sizeof length, length));
+    const std::string lead = decode_card(card).terms;
+    const auto terms = lead.empty() ? Terms() : from_wire<Terms>(lead);
     for (int rank = 0; rank < ranks_; ++rank) {
       card.copy(cards + rank * card.size(), card.size());
-      if (rank > 0) peers_.emplace_back(*this, Address{terms["endpoint"], terms["token"]}, rank);
+      if (rank > 0 && !lead.empty())
+        peers_.emplace_back(*this, Address{terms.endpoint, terms.token}, rank);
     }
   }
 

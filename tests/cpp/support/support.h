@@ -64,11 +64,11 @@ class ThreadGroup {
   int ranks() const { return static_cast<int>(cards_.size()); }
   void barrier() { barrier_.arrive_and_wait(); }
 
-  // Once for each rank.
   void all_gather(int rank, const void* mine, std::uint64_t bytes, void* all) {
     cards_[rank].assign(static_cast<const char*>(mine), bytes);
     barrier();
     for (const std::string& card : cards_) all = mempcpy(all, card.data(), bytes);
+    barrier();
   }
 
  private:
