@@ -91,10 +91,7 @@ class Builder {
 
   void check_distinct(const std::vector<std::string>& keys) {
     sorted_.assign(keys.begin(), keys.end());
-    std::sort(sorted_.begin(), sorted_.end());
-    const auto twice = std::adjacent_find(sorted_.begin(), sorted_.end());
-    if (twice == sorted_.end()) return;
-    throw Error(code_, "not valid JSON (an object has the key '{:.200}' twice)", *twice);
+    check_distinct_keys(sorted_, code_);
   }
 
   const std::uint32_t code_;
@@ -116,24 +113,38 @@ void check_json_limits(std::string_view text, std::uint32_t code, int max_depth)
   const Limits limits{code, max_depth, kMaxJsonValues};
   std::int64_t depth = 0;
   std::size_t values = 1;
+  // The parser would take it for the end.
+  if (text.find('\0') != std::string_view::npos) throw Error(code, "not valid JSON (it has a NUL)");
   bool in_string = false;
-  for (const char *next = text.data(), *end = next + text.size(); next < end; ++next) {
-    const char c = *next;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
     if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\\' && next + 1 < end) ++next;
+      at = end_of_json_string(text, at);
+      in_string = at == text.size();
     } else if (c == '[' || c == '{') {
       limits.check(++depth, ++values);
     } else if (c == ',') {
       limits.check(depth, ++values);
     } else if (c == ']' || c == '}') {
       --depth;
-    } else if (c == '\0') {
-      throw Error(code, "not valid JSON (it has a NUL)");  // the parser would take it for the end
     }
   }
   if (depth > 0 || in_string) throw Error(code, "not valid JSON (it ends early)");
+}
+
+void check_distinct_keys(std::span<std::string_view> keys, std::uint32_t code) {
+  std::ranges::sort(keys);
+  const auto twice = std::ranges::adjacent_find(keys);
+  if (twice == keys.end()) return;
+  throw Error(code, "not valid JSON (an object has the key '{:.200}' twice)", *twice);
+}
+
+std::size_t end_of_json_string(std::string_view text, std::size_t start) {
+  for (std::size_t at = start + 1; at < text.size(); ++at) {
+    if (text[at] == '"') return at;
+    if (text[at] == '\\') ++at;
+  }
+  return text.size();
 }
 
 Json parse_json(std::string_view text, std::uint32_t code, int max_depth) {
@@ -145,8 +156,7 @@ SortedJson parse_sorted_json(std::string_view text, std::uint32_t code) {
 }
 
 void append_quoted(std::string& text, std::string_view string) {
-  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
-  if (std::ranges::all_of(string, is_plain)) {
+  if (std::ranges::all_of(string, is_plain_in_json)) {
     ((text += '"') += string) += '"';
   } else {
     text += Json(string).dump();

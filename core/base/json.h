@@ -7,6 +7,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -76,6 +77,14 @@ void check_json_limits(std::string_view text, std::uint32_t code, int max_depth 
 // Throw an Error with `code` on text that is no JSON, is past the limits or repeats a key.
 Json parse_json(std::string_view text, std::uint32_t code, int max_depth = kMaxJsonDepth);
 SortedJson parse_sorted_json(std::string_view text, std::uint32_t code);
+
+// Throws likewise if one is there twice. It may reorder them.
+void check_distinct_keys(std::span<std::string_view> keys, std::uint32_t code);
+
+// Whether it stands for itself in a string.
+inline bool is_plain_in_json(char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; }
+// The place of the quote that ends the string which begins at `start`, or the size of the text.
+std::size_t end_of_json_string(std::string_view text, std::size_t start);
 
 // As a JSON string. Throws as Json::dump does if it is not UTF-8.
 void append_quoted(std::string& text, std::string_view string);

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
+#include <unordered_map>
 
 namespace shardkeep {
 namespace {
@@ -16,7 +16,7 @@ struct Bin {
 // A file has one box of a name, so a tensor's second piece goes in a later file than its first.
 std::vector<Bin> fill_bins(const std::vector<OutgoingPiece>& pieces, bool frozen) {
   std::vector<Bin> bins;
-  std::map<std::string_view, std::size_t> next_bin_of;
+  std::unordered_map<std::string_view, std::size_t> next_bin_of;
   for (const OutgoingPiece& piece : pieces) {
     if (piece.frozen != frozen) continue;
     std::size_t& bin = next_bin_of[piece.name];
@@ -29,22 +29,24 @@ std::vector<Bin> fill_bins(const std::vector<OutgoingPiece>& pieces, bool frozen
   return bins;
 }
 
-DataFile make_file(Bin bin, std::string part, Metadata metadata, std::string known_header = "") {
+DataFile make_file(const std::vector<OutgoingPiece>& pieces, Bin bin, std::string part,
+                   Metadata metadata = {}) {
   // Widest first keeps every element aligned, with no gaps, which safetensors forbids. Every rank
   // reads the scalars, such as counts of steps, so they lie together and take one request.
   std::ranges::stable_sort(bin.pieces, std::greater(), [](const OutgoingPiece* piece) {
     return std::pair(piece->dtype.bytes, piece->view.box.volume() == 1);
   });
-  DataFile file{.part = std::move(part), .header = std::move(known_header)};
-  for (const OutgoingPiece* piece : bin.pieces) file.views.push_back(piece->view);
-  if (file.header.empty()) {
-    Header header{.metadata = std::move(metadata)};
-    for (const OutgoingPiece* piece : bin.pieces) {
-      header.pieces.push_back({piece->name, piece->dtype, piece->view.box});
-    }
-    add_sharding_info(header);
-    file.header = encode_header(header);
+  DataFile file{.part = std::move(part)};
+  Header header{.metadata = std::move(metadata)};
+  header.pieces.reserve(bin.pieces.size());
+  file.views.reserve(bin.pieces.size());
+  for (const OutgoingPiece* piece : bin.pieces) {
+    header.pieces.push_back({piece->name, piece->dtype, piece->view.box});
+    file.views.push_back(piece->view);
+    file.sources.push_back(piece - pieces.data());
   }
+  add_sharding_info(header);
+  file.header = encode_header(header);
   file.bytes = file.header.size() + bin.bytes;
   return file;
 }
@@ -104,15 +106,13 @@ std::vector<StoredPiece> pieces_in(const JointFile& file, const JointFile::Range
   return pieces;
 }
 
-std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces,
-                                     const std::vector<std::string>& headers) {
+std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces) {
   std::vector<DataFile> files;
   for (const bool frozen : {false, true}) {
     int number = 0;
     for (Bin& bin : fill_bins(pieces, frozen)) {
-      files.push_back(make_file(std::move(bin),
-                                fmt::format("{}{}", frozen ? kFrozenPart : "data", number++), {},
-                                headers.empty() ? "" : headers.at(files.size())));
+      files.push_back(make_file(pieces, std::move(bin),
+                                fmt::format("{}{}", frozen ? kFrozenPart : "data", number++)));
     }
   }
   return files;
@@ -134,8 +134,14 @@ std::vector<DataFile> lay_out_own(const State& objects, int rank) {
   std::vector<DataFile> files;
   for (Bin& bin : bins) {
     Metadata metadata;
-    if (files.empty()) metadata[kOwnIndexKey] = Json(index).dump();
-    files.push_back(make_file(std::move(bin), fmt::format("own{}", files.size()), metadata));
+    if (files.empty()) {
+      index.compact_values();
+      std::string& text = metadata[kOwnIndexKey] = "{";
+      append_index(text, index);
+      text += '}';
+    }
+    files.push_back(
+        make_file(pieces, std::move(bin), fmt::format("own{}", files.size()), metadata));
     files.back().own = true;
   }
   return files;

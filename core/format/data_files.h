@@ -43,12 +43,13 @@ struct DataFile {
   std::uint64_t bytes = 0;
   // For a rank's share of a joint file, whose path `part` then is: where its bytes go, in order.
   std::vector<FileRun> runs;
+  std::vector<std::uint32_t> sources;  // for each view, which of the outgoing pieces it is
+  // Set if its bytes have the checksum of its counterpart in the last checkpoint.
+  std::string known_checksum;
 };
 
-// For pieces of the tensors that all ranks share. `headers` may be those of the files of just such
-// pieces, which spares encoding them.
-std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces,
-                                     const std::vector<std::string>& headers = {});
+// For pieces of the tensors that all ranks share.
+std::vector<DataFile> lay_out_shared(const std::vector<OutgoingPiece>& pieces);
 
 // All of the pieces that lie in its ranges. `header` is empty on all ranks but one.
 DataFile lay_out_joint(const JointFile& file, std::string header, const PiecesByName& pieces);

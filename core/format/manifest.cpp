@@ -4,6 +4,7 @@
 #include <cmath>
 #include <ctime>
 #include <set>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "format/file_check.h"
@@ -32,7 +33,7 @@ void check_rules(const Manifest& manifest, std::uint32_t code) {
   check_length(manifest.superseded.size(), kMaxListedFiles, "superseded", code);
   check_length(manifest.joint.size(), kMaxJointFiles, "joint", code);
   check_length(manifest.metrics.size(), kMaxMetrics, "metrics", code);
-  std::set<std::string_view> names;
+  std::unordered_set<std::string_view> names(manifest.files.size());
   const auto admit = [&](const std::string& name, bool is_possible) {
     if (is_possible && names.insert(name).second) return;
     throw Error(code, "it lists the impossible file '{:.200}'", name);
@@ -51,6 +52,45 @@ void check_rules(const Manifest& manifest, std::uint32_t code) {
   for (const auto& [name, value] : manifest.metrics) {
     if (!std::isfinite(value)) throw Error(code, "the metric '{}' is {}", name, value);
   }
+}
+
+void append_file(std::string& text, const FileRecord& file) {
+  append_quoted(text += R"({"name":)", file.name);
+  append_quoted(text += fmt::format(R"(,"bytes":{},"checksum":)", file.bytes), file.checksum);
+  if (file.rank) text += fmt::format(R"(,"rank":{})", *file.rank);
+  if (!file.chunks.empty()) {
+    append_quoted(text += R"(,"chunks":)", file.chunks);
+    (text += R"(,"header":)") +=
+        Json{{"bytes", file.header_bytes}, {"checksum", file.header_checksum}}.dump();
+  }
+  text += '}';
+}
+
+FileRecord read_file(JsonCursor& json) {
+  FileRecord file;
+  std::optional<std::string_view> checksum;
+  std::optional<std::int64_t> bytes;
+  std::optional<Json> header;
+  json.object([&](std::string_view key) {
+    if (key == "name" || key == "chunks") {
+      (key == "name" ? file.name : file.chunks) = json.string();
+    } else if (key == "bytes") {
+      bytes = json.count("a file's size", kMaxCount);
+    } else if (key == "checksum") {
+      checksum = json.string();
+    } else if (key == "rank") {
+      file.rank = json.count("a file's rank", INT32_MAX);
+    } else if (Json given = json.value(); key == "header") {
+      header = std::move(given);
+    }
+  });
+  file.bytes = JsonCursor::required(bytes, "bytes");
+  file.checksum = JsonCursor::required(checksum, "checksum");
+  if (file.chunks.empty()) return file;
+  const Json members = JsonCursor::required(std::move(header), "header");
+  file.header_bytes = to_count(members.at("bytes"), "a header's size", kMaxHeaderBytes + 8);
+  file.header_checksum = members.at("checksum");
+  return file;
 }
 
 Json encode_attachment(const Attachment& file) {
@@ -98,15 +138,18 @@ Moment decode_moment(const Json& json) {
   return {json.at("job"), to_count(json.at("clock"), "a clock", kMaxCount)};
 }
 
-SaveRecord decode_save_record(const Json& json) {
-  if (json.at("format") != "shardkeep") throw Error(SK_ERROR_DAMAGED, "it is of another format");
-  const Json& version = json.at("version");
+void check_version(const Json& version) {
   if (!version.is_number_integer() || version < 1 || version > kFormatVersion) {
     throw Error(
         SK_ERROR_MISMATCH,
         "it is of format {:.20}, and this Shardkeep reads formats up to {}; upgrade Shardkeep",
         version.dump(), kFormatVersion);
   }
+}
+
+SaveRecord decode_save_record(const Json& json) {
+  if (json.at("format") != "shardkeep") throw Error(SK_ERROR_DAMAGED, "it is of another format");
+  check_version(json.at("version"));
   SaveRecord result;
   result.id = json.at("id");
   result.sequence = to_count(json.at("sequence"), "its sequence", kMaxCount);
@@ -119,20 +162,52 @@ SaveRecord decode_save_record(const Json& json) {
   return result;
 }
 
-Manifest from_members(const Json& json) {
-  Manifest manifest{decode_save_record(json)};
+// Reads the long tables into the manifest. Returns all members, with null for those.
+Json read_tables(std::string_view text, Manifest& manifest) {
+  Json others = Json::object();
+  auto& members = others.get_ref<Json::object_t&>();
+  // That map would look through its keys for each new one, and copy its members as it grows.
+  std::vector<std::pair<std::string_view, Json>> found;
+  JsonCursor json(text);
+  json.object([&](std::string_view key) {
+    Json& value = found.emplace_back(key, nullptr).second;
+    if (key == "files") {
+      json.array([&] {
+        manifest.files.push_back(read_file(json));
+        check_length(manifest.files.size(), kMaxListedFiles, "files", SK_ERROR_DAMAGED);
+      });
+    } else if (!read_index_member(json, key, manifest.index)) {
+      value = json.value();
+    }
+    // A later format may have other tables.
+    if (key == "version") check_version(value);
+  });
+  json.end();
+  members.reserve(found.size());
+  for (auto& [key, value] : found) members.emplace_back(key, std::move(value));
+  return others;
+}
+
+Manifest decode_members(std::string_view text) {
+  Manifest manifest;
+  const Json json = read_tables(text, manifest);
+  static_cast<SaveRecord&>(manifest) = decode_save_record(json);
+  for (const char* table : {"tensors", "aliases", "values", "files"}) json.at(table);
   manifest.ancestry.add(manifest.moment);
   if (json.contains("follows")) {
     for (const Json& row : json.at("follows")) manifest.ancestry.add(decode_moment(row));
   }
   // Row by row, since a whole conversion would first make room for rows that may be nonsense.
   for (const Json& row : json.at("objects")) manifest.objects.push_back(row);
-  from_json(json, manifest.index);
-  for (const char* key : {"files", "attached", "superseded"}) {
+  for (const char* key : {"attached", "superseded"}) {
     if (json.contains(key))
       check_length(json.at(key).size(), kMaxListedFiles, key, SK_ERROR_DAMAGED);
   }
-  for (const Json& row : json.at("files")) manifest.files.push_back(row);
+  if (json.contains("tilings")) {
+    for (const Json& row : json.at("tilings")) {
+      manifest.tilings.push_back(decode_tiling(row, manifest.index.tensors, manifest.ranks));
+    }
+  }
   if (json.contains("attached")) {
     for (const Json& row : json.at("attached")) manifest.attached.push_back(decode_attachment(row));
   }
@@ -186,44 +261,28 @@ std::optional<ManifestHead> decode_head_members(const Json& members) {
   return std::nullopt;
 }
 
-Json encode_other_members(const Manifest& manifest) {
-  Json members = Json::object();
+std::string print_other_members(const Manifest& manifest) {
+  Json before = Json::object();
   for (const auto& [job, clock] : manifest.ancestry.clocks()) {
-    if (job != manifest.moment.job) members["follows"].push_back({{"job", job}, {"clock", clock}});
+    if (job != manifest.moment.job) before["follows"].push_back({{"job", job}, {"clock", clock}});
   }
-  members["objects"] = manifest.objects;
-  to_json(members, manifest.index);
-  members["files"] = manifest.files;
-  for (const Attachment& file : manifest.attached) {
-    members["attached"].push_back(encode_attachment(file));
-  }
-  for (const JointFile& file : manifest.joint) members["joint"].push_back(encode_joint_file(file));
-  if (!manifest.superseded.empty()) members["superseded"] = manifest.superseded;
-  return members;
+  before["objects"] = manifest.objects;
+  Json after = Json::object();
+  for (const Tiling& tiling : manifest.tilings) after["tilings"].push_back(encode_tiling(tiling));
+  for (const Attachment& file : manifest.attached)
+    after["attached"].push_back(encode_attachment(file));
+  for (const JointFile& file : manifest.joint) after["joint"].push_back(encode_joint_file(file));
+  if (!manifest.superseded.empty()) after["superseded"] = manifest.superseded;
+
+  std::string text = print_members(before);
+  append_index(text += ",\n", manifest.index);
+  append_table(text += ",\n", "files", manifest.files,
+               [&](const FileRecord& file) { append_file(text, file); });
+  if (!after.empty()) (text += ",\n") += print_members(after);
+  return text;
 }
 
 }  // namespace
-
-void to_json(Json& json, const FileRecord& file) {
-  json = {{"name", file.name}, {"bytes", file.bytes}, {"checksum", file.checksum}};
-  if (file.rank) json["rank"] = *file.rank;
-  if (file.chunks.empty()) return;
-  json["chunks"] = file.chunks;
-  json["header"] = {{"bytes", file.header_bytes}, {"checksum", file.header_checksum}};
-}
-
-void from_json(const Json& json, FileRecord& file) {
-  file.name = json.at("name");
-  file.bytes = to_count(json.at("bytes"), "a file's size", kMaxCount);
-  file.checksum = json.at("checksum");
-  file.rank.reset();
-  if (json.contains("rank")) file.rank = to_count(json.at("rank"), "a file's rank", INT32_MAX);
-  file.chunks = json.value("chunks", "");
-  if (file.chunks.empty()) return;
-  const Json& header = json.at("header");
-  file.header_bytes = to_count(header.at("bytes"), "a header's size", kMaxHeaderBytes + 8);
-  file.header_checksum = header.at("checksum");
-}
 
 std::uint64_t Manifest::bytes() const {
   std::uint64_t total = 0;
@@ -250,7 +309,7 @@ std::string encode_manifest(const Manifest& manifest) {
   try {
     check_rules(manifest, SK_ERROR_CALL);
     std::string text =
-        print_manifest(encode_head_members(head_of(manifest)), encode_other_members(manifest));
+        print_manifest(encode_head_members(head_of(manifest)), print_other_members(manifest));
     if (text.size() > kMaxManifestBytes) {
       throw Error(SK_ERROR_CALL,
                   "it would have {} bytes; the limit is {}. Keep large state in tensors",
@@ -268,7 +327,7 @@ std::string encode_manifest(const Manifest& manifest) {
 Manifest decode_manifest(std::string_view text) {
   check_manifest_seal(text);
   try {
-    return from_members(parse_json(text, SK_ERROR_DAMAGED));
+    return decode_members(text);
   } catch (const Json::exception& error) {
     throw Error(SK_ERROR_DAMAGED, "{}: it is malformed ({})", kManifestName, error.what());
   } catch (const Error& error) {

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "format/descent.h"
 #include "format/names.h"
+#include "format/tilings.h"
 #include "io/files.h"
 #include "state/index.h"
 
@@ -35,9 +36,6 @@ struct FileRecord {
   std::string header_checksum;
   SHARDKEEP_FIELDS(name, bytes, checksum, rank, chunks, header_bytes, header_checksum)
 };
-
-void to_json(Json& json, const FileRecord& file);
-void from_json(const Json& json, FileRecord& file);
 
 // Something that a hook wrote.
 struct Attachment {
@@ -80,8 +78,9 @@ struct SaveRecord {
 
 struct Manifest : SaveRecord {
   std::vector<ObjectInfo> objects;
-  Index index;
+  Index index;  // whose values are compact
   std::vector<FileRecord> files;
+  std::vector<Tiling> tilings;  // none, or for every tensor with elements in those files
   std::vector<Attachment> attached;
   std::vector<JointFile> joint;
   // Attachments of the checkpoint that this one replaced, which go when its own are put in place.

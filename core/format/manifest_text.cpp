@@ -55,31 +55,31 @@ std::string read_start(InputFile& input) {
   return start;
 }
 
-// One table row to a line, so that grep and diff are of use.
+}  // namespace
+
 std::string print_members(const Json& members) {
   std::string text;
   for (const auto& member : members.items()) {
-    text += fmt::format("{}\"{}\": ", text.empty() ? "" : ",\n", member.key());
-    if (!member.value().is_array() || member.value().empty()) {
-      text += member.value().dump();
-      continue;
+    if (!text.empty()) text += ",\n";
+    if (member.value().is_array()) {
+      append_table(text, member.key(), member.value(),
+                   [&](const Json& row) { text += row.dump(); });
+    } else {
+      text += fmt::format("\"{}\": {}", member.key(), member.value().dump());
     }
-    const char* separator = "[\n  ";
-    for (const Json& row : member.value()) text += std::exchange(separator, ",\n  ") + row.dump();
-    text += "\n]";
   }
   return text;
 }
 
-}  // namespace
-
-std::string print_manifest(const Json& head, const Json& rest) {
-  const std::string first = print_members(head) + ",\n";
-  const std::string last = print_members(rest) + "}\n";
-  const std::string text = first + seal_head(first, last.size()) + last;
+std::string print_manifest(const Json& head, std::string rest) {
+  std::string first = print_members(head) + ",\n";
+  rest += "}\n";
+  first += seal_head(first, rest.size());
   Checksum sum;
-  sum.add(text);
-  return seal(sum) + text;
+  sum.add(first);
+  sum.add(rest);
+  rest.insert(0, seal(sum) + first);
+  return rest;
 }
 
 void check_manifest_seal(std::string_view text) {

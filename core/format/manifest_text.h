@@ -10,7 +10,10 @@
 
 namespace shardkeep {
 
-std::string print_manifest(const Json& head, const Json& rest);
+// Without the braces around them.
+std::string print_members(const Json& members);
+// `rest` has the members after the head, in that form.
+std::string print_manifest(const Json& head, std::string rest);
 
 // Throw an Error with SK_ERROR_DAMAGED unless the first line has the checksum of all that follows.
 void check_manifest_seal(std::string_view text);

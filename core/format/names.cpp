@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 
 namespace shardkeep {
 namespace {
@@ -26,18 +27,26 @@ std::string data_file_name(std::string_view id, int rank, std::string_view part)
   return fmt::format("{}{}-{:05}-{}{}", kCommittedPrefix, id, rank, part, kDataSuffix);
 }
 
+std::optional<std::pair<int, std::string_view>> split_data_file_name(std::string_view name) {
+  if (!is_data_file_name(name)) return std::nullopt;
+  const char* const end = name.data() + name.size() - kDataSuffix.size();
+  int rank = -1;
+  const char* dash = std::from_chars(after_id(name).data() + 1, end, rank).ptr;
+  if (rank < 0 || *dash != '-') return std::nullopt;
+  return std::pair(rank, std::string_view(dash + 1, end));
+}
+
 std::string part_in(std::string_view name, int rank) {
-  const std::string start = fmt::format("-{:05}-", rank);
-  const std::string_view rest = after_id(name);
-  if (!is_data_file_name(name) || !rest.starts_with(start)) return "";
-  return std::string(rest.substr(start.size(), rest.size() - start.size() - kDataSuffix.size()));
+  const auto split = split_data_file_name(name);
+  return std::string(split && split->first == rank ? split->second : "");
 }
 
 bool is_data_file_name(std::string_view name) {
   const std::string_view rest = after_id(name);
   return name.size() <= kMaxNameBytes && rest.starts_with('-') && rest.ends_with(kDataSuffix) &&
-         rest.find_first_not_of("0123456789abcdefghijklmnopqrstuvwxyz-") ==
-             rest.size() - kDataSuffix.size();
+         std::all_of(rest.begin(), rest.end() - kDataSuffix.size(), [](char c) {
+           return (c >= '0' && c <= '9') || (c >= 'a' && c <= 'z') || c == '-';
+         });
 }
 
 std::string pending_name(std::string_view id) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -46,6 +47,8 @@ bool is_scratch_name(std::string_view name);
 
 // The id makes the name unique, so that a new checkpoint's files can lie beside an old one's.
 std::string data_file_name(std::string_view id, int rank, std::string_view part);
+// The rank and the part. Nothing for any other name.
+std::optional<std::pair<int, std::string_view>> split_data_file_name(std::string_view name);
 // What tells that file from the rank's others. Empty if it is not that rank's.
 std::string part_in(std::string_view name, int rank);
 bool is_data_file_name(std::string_view name);

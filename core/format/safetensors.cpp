@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <unordered_map>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -28,19 +29,25 @@ Shape in_elements(Shape numbers, const DType& dtype, const std::string& name) {
   return numbers;
 }
 
-StoredPiece decode_piece(const std::string& name, const SortedJson& entry,
-                         const SortedJson& sharding) {
-  const TensorInfo info = make_tensor_info(name, entry.at("dtype").get<std::string>(),
-                                           to_shape(entry.at("shape"), name), SK_ERROR_DAMAGED);
-  StoredPiece piece{name, info.dtype, Box::whole(in_elements(info.shape, info.dtype, name))};
-  if (!sharding.is_null()) {
-    piece.box.offsets =
-        in_elements(to_shape(sharding.at(name).at("saved_offsets"), name), info.dtype, name);
-    if (piece.box.offsets.size() != info.shape.size()) {
-      throw Error(SK_ERROR_DAMAGED, "the offsets of {} do not fit its shape", name);
+StoredPiece read_entry(std::string_view name, JsonCursor& json) {
+  std::optional<std::string_view> dtype;
+  std::optional<Shape> shape;
+  std::optional<Shape> offsets;
+  json.object([&](std::string_view key) {
+    if (key == "dtype") {
+      dtype = json.string();
+    } else if (key == "shape" || key == "data_offsets") {
+      (key == "shape" ? shape : offsets) = read_shape(json, name);
+    } else {
+      json.value();
     }
-  }
-  const Shape range = to_shape(entry.at("data_offsets"), name);
+  });
+  TensorInfo info =
+      make_tensor_info(std::string(name), JsonCursor::required(dtype, "dtype"),
+                       JsonCursor::required(std::move(shape), "shape"), SK_ERROR_DAMAGED);
+  Shape sizes = in_elements(std::move(info.shape), info.dtype, info.name);
+  StoredPiece piece{std::move(info.name), info.dtype, {Shape(sizes.size()), std::move(sizes)}};
+  const Shape range = JsonCursor::required(std::move(offsets), "data_offsets");
   if (range.size() != 2 || range[1] - range[0] != static_cast<std::int64_t>(piece.bytes())) {
     throw Error(SK_ERROR_DAMAGED, "the bytes of {} do not fit its shape", name);
   }
@@ -48,22 +55,52 @@ StoredPiece decode_piece(const std::string& name, const SortedJson& entry,
   return piece;
 }
 
-Header decode(const SortedJson& json, std::uint64_t data_begin, std::uint64_t file_bytes) {
-  if (!json.is_object()) throw Error(SK_ERROR_DAMAGED, "its header is no JSON object");
+void read_sharding_info(std::string_view text, std::vector<StoredPiece>& pieces) {
+  std::unordered_map<std::string_view, StoredPiece*> unplaced(pieces.size());
+  for (StoredPiece& piece : pieces) unplaced.emplace(piece.name, &piece);
+  JsonCursor json(text);
+  json.object([&](std::string_view name) {
+    const auto found = unplaced.extract(name);
+    if (!found) return void(json.value());
+    std::optional<Shape> offsets;
+    json.object([&](std::string_view key) {
+      key == "saved_offsets" ? void(offsets = read_shape(json, name)) : void(json.value());
+    });
+    StoredPiece& piece = *found.mapped();
+    piece.box.offsets = in_elements(JsonCursor::required(std::move(offsets), "saved_offsets"),
+                                    piece.dtype, piece.name);
+    if (piece.box.offsets.size() == piece.box.sizes.size()) return;
+    throw Error(SK_ERROR_DAMAGED, "the offsets of {} do not fit its shape", name);
+  });
+  json.end();
+  if (unplaced.empty()) return;
+  throw Error(SK_ERROR_DAMAGED, "it is malformed ({} has no offsets)", unplaced.begin()->first);
+}
+
+Header read_members(std::string_view text) {
+  JsonCursor json(text);
+  if (!json.is_at('{')) throw Error(SK_ERROR_DAMAGED, "its header is no JSON object");
   Header header;
-  if (const auto found = json.find(kMetadata); found != json.end() && !found->is_null()) {
-    header.metadata = found->get<Metadata>();
+  json.object([&](std::string_view key) {
+    if (key != kMetadata) {
+      header.pieces.push_back(read_entry(key, json));
+    } else if (json.is_at('n')) {
+      json.value();  // null
+    } else {
+      json.object([&](std::string_view inner) { header.metadata.emplace(inner, json.string()); });
+    }
+  });
+  json.end();
+  return header;
+}
+
+Header decode(std::string text, std::uint64_t data_begin, std::uint64_t file_bytes) {
+  Header header = read_members(std::exchange(text, {}));
+  if (const auto info = header.metadata.find(kShardingInfo); info != header.metadata.end()) {
+    read_sharding_info(info->second, header.pieces);
   }
-  const auto info = header.metadata.find(kShardingInfo);
-  const SortedJson sharding = info != header.metadata.end()
-                                  ? parse_sorted_json(info->second, SK_ERROR_DAMAGED)
-                                  : SortedJson();
-  for (const auto& item : json.items()) {
-    if (item.key() == kMetadata) continue;
-    header.pieces.push_back(decode_piece(item.key(), item.value(), sharding));
-  }
-  std::sort(header.pieces.begin(), header.pieces.end(), [](const auto& a, const auto& b) {
-    return std::pair(a.offset, a.bytes()) < std::pair(b.offset, b.bytes());
+  std::ranges::sort(header.pieces, [](const StoredPiece& a, const StoredPiece& b) {
+    return a.offset != b.offset ? a.offset < b.offset : a.bytes() < b.bytes();
   });
   std::uint64_t next = data_begin;
   for (StoredPiece& piece : header.pieces) {
@@ -77,19 +114,33 @@ Header decode(const SortedJson& json, std::uint64_t data_begin, std::uint64_t fi
   return header;
 }
 
-void place_pieces(Header& header, const std::function<void(const StoredPiece&)>& visit) {
+void place_pieces(Header& header) {
   std::uint64_t next = 0;
-  for (StoredPiece& piece : header.pieces) {
-    piece.offset = std::exchange(next, next + piece.bytes());
-    visit(piece);
-  }
+  for (StoredPiece& piece : header.pieces) piece.offset = std::exchange(next, next + piece.bytes());
 }
 
-template <typename AnyJson>
-AnyJson describe(const StoredPiece& piece) {
-  return {{"dtype", piece.dtype.name},
-          {"shape", in_numbers(piece.box.sizes, piece.dtype)},
-          {"data_offsets", {piece.offset, piece.offset + piece.bytes()}}};
+std::vector<const StoredPiece*> sort_by_name(const Header& header) {
+  std::vector<const StoredPiece*> sorted;
+  sorted.reserve(header.pieces.size());
+  for (const StoredPiece& piece : header.pieces) sorted.push_back(&piece);
+  std::ranges::sort(sorted, {}, &StoredPiece::name);
+  return sorted;
+}
+
+// To an object that is being written.
+void append_key(std::string& text, std::string_view key) {
+  if (text.back() != '{') text += ',';
+  append_quoted(text, key);
+  text += ':';
+}
+
+std::string show_range(const StoredPiece& piece) {
+  return fmt::format("[{},{}]", piece.offset, piece.offset + piece.bytes());
+}
+
+void append_type(std::string& text, const StoredPiece& piece) {
+  append_quoted(text += R"("dtype":)", piece.dtype.name);
+  append_shape(text += R"(,"shape":)", in_numbers(piece.box.sizes, piece.dtype));
 }
 
 // Puts the length before the text and spaces after it, and moves the pieces behind it.
@@ -114,19 +165,37 @@ std::string frame(Header& header, const std::string& text, std::uint64_t alignme
 }  // namespace
 
 void add_sharding_info(Header& header) {
-  SortedJson sharding = SortedJson::object();
-  for (const StoredPiece& piece : header.pieces) {
-    sharding[piece.name]["saved_offsets"] = in_numbers(piece.box.offsets, piece.dtype);
+  std::string text = "{";
+  for (const StoredPiece* piece : sort_by_name(header)) {
+    append_key(text, piece->name);
+    append_shape(text += R"({"saved_offsets":)", in_numbers(piece->box.offsets, piece->dtype));
+    text += '}';
   }
-  header.metadata[kShardingInfo] = sharding.dump();
+  header.metadata[kShardingInfo] = std::move(text += '}');
 }
 
+// With its keys sorted, as version 0.1 wrote them, so that files of that version can be linked.
 std::string encode_header(Header& header, std::uint64_t alignment) {
-  SortedJson json = {{kMetadata, header.metadata}};
-  json[kMetadata]["format"] = "pt";
-  place_pieces(header,
-               [&](const StoredPiece& piece) { json[piece.name] = describe<SortedJson>(piece); });
-  return frame(header, json.dump(), alignment);
+  place_pieces(header);
+  std::string text = "{";
+  const auto append_pieces = [&](auto piece, auto end) {
+    for (; piece != end; ++piece) {
+      append_key(text, (*piece)->name);
+      append_type(((text += R"({"data_offsets":)") += show_range(**piece)) += ',', **piece);
+      text += '}';
+    }
+  };
+  const std::vector<const StoredPiece*> sorted = sort_by_name(header);
+  const auto later =
+      std::ranges::lower_bound(sorted, std::string(kMetadata), {}, &StoredPiece::name);
+  append_pieces(sorted.begin(), later);
+  append_key(text, kMetadata);
+  SortedJson metadata = header.metadata;
+  metadata["format"] = "pt";
+  text += metadata.dump();
+  append_pieces(later, sorted.end());
+  text += '}';
+  return frame(header, text, alignment);
 }
 
 std::string encode_header_as_stock(Header& header) {
@@ -137,11 +206,13 @@ std::string encode_header_as_stock(Header& header) {
   std::ranges::sort(header.pieces, {}, [&](const StoredPiece& piece) {
     return std::pair(std::ranges::find(kOrder, piece.dtype.name), std::string_view(piece.name));
   });
-  // By hand, since an object that keeps its order looks through all keys for each new one.
+  place_pieces(header);
   std::string text = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadata);
-  place_pieces(header, [&](const StoredPiece& piece) {
-    text += fmt::format(",{}:{}", Json(piece.name).dump(), describe<Json>(piece).dump());
-  });
+  for (const StoredPiece& piece : header.pieces) {
+    append_key(text, piece.name);
+    append_type(text += '{', piece);
+    text += fmt::format(R"(,"data_offsets":{}}})", show_range(piece));
+  }
   return frame(header, text + '}', kLengthBytes);
 }
 
@@ -154,11 +225,7 @@ Header read_header(InputFile& file) {
   }
   std::string text(length, '\0');
   file.read(kLengthBytes, text.data(), text.size());
-  try {
-    return decode(parse_sorted_json(text, SK_ERROR_DAMAGED), kLengthBytes + length, file.size());
-  } catch (const Json::exception& error) {
-    throw Error(SK_ERROR_DAMAGED, "its header is malformed ({})", error.what());
-  }
+  return decode(std::move(text), kLengthBytes + length, file.size());
 }
 
 }  // namespace shardkeep

@@ -14,7 +14,9 @@
 #include "format/manifest.h"
 #include "format/safetensors.h"
 #include "io/files.h"
+#include "reading/file_index.h"
 #include "reading/held_files.h"
+#include "reading/piece_table.h"
 #include "reading/tensor_source.h"
 
 namespace shardkeep {
@@ -26,14 +28,20 @@ class Checkpoint final : public TensorSource {
   Checkpoint(Files& files, const Path& path)
       : Checkpoint(files, path, read_manifest(files, path)) {}
 
-  // For a reader beside a live job: also opens every file, so that what is verified is what is
+  // Of the data files, or of their headers. In a large job a rank needs few of them.
+  enum class Extent { kAll, kAsNeeded };
+
+  // For a reader beside a live job: also opens its files, so that what is verified is what is
   // read. This and all later calls may throw taken_away. One reader of several `anchors` the files.
-  static std::unique_ptr<Checkpoint> hold(Store& store, const Path& path, bool anchors = true);
+  static std::unique_ptr<Checkpoint> hold(Store& store, const Path& path, bool anchors = true,
+                                          Extent extent = Extent::kAll);
+  // From now on.
+  void hold_all();
 
   // Whether the path still has this checkpoint.
   bool is_current() const;
-  // Equal for readers that hold the same files.
-  std::uint64_t stamp() const { return held_ ? held_->stamp() ^ arrived_ns_ : 0; }
+  // Equal for readers that began by holding the same files.
+  std::uint64_t stamp() const { return stamp_ ^ arrived_ns_; }
   bool may_be_lost() const override { return held_ && held_->may_be_lost(); }
   void check_unchanged() const override;
   void check_present() const override;
@@ -60,46 +68,53 @@ class Checkpoint final : public TensorSource {
 
   // Checks the sizes and checksums of one of `shares` equal shares of the data files, calling
   // `on_chunk` as it goes. Returns what is wrong with each bad file.
-  Names check_files(int share, int shares, const OnChunk& on_chunk = {}) const;
+  Names check_files(int share, int shares, const OnChunk& on_chunk = {});
 
   // Likewise for the other regular files that hooks wrote, be they in place or still pending.
-  Names check_attachments(int share, int shares, const OnChunk& on_chunk = {}) const;
+  Names check_attachments(int share, int shares, const OnChunk& on_chunk = {});
 
   // Checks every byte, and that the pieces cover every tensor. Returns what is wrong.
   Names verify();
 
   // Reads the headers and checks the coverage. With a rank, its own state is added to the index:
-  // in place of shared state of the same names if `prefer_own`.
-  void open(std::optional<int> rank, bool prefer_own);
+  // in place of shared state of the same names if `prefer_own`. To read as needed, `expect` first.
+  void open(std::optional<int> rank, bool prefer_own, Extent extent = Extent::kAll);
 
   // The rest is for an open checkpoint.
   // As check_files, for those that the reads touch, and for that rank's own, which have values.
-  Names check_files_of(const std::vector<WantedBox>& reads, std::optional<int> rank) const;
+  Names check_files_of(const std::vector<WantedBox>& reads, std::optional<int> rank);
   const Index& index() const override { return index_; }
   const TensorInfo* find(const std::string& name) const override { return by_name_->find(name); }
+  HeldFiles::Stamps hold_files_of(const std::vector<WantedBox>& reads) override;
   void read(const TensorInfo& tensor, const View& destination) override;
   std::vector<WantedBox> expect(std::vector<WantedBox> reads, const Fetcher::Room& room,
                                 const Fetcher::OnWait& on_wait) override;
 
  private:
-  struct Located {
-    const FileRecord* file;
-    StoredPiece piece;
-  };
-  struct Part {
-    Index index;
-    std::map<std::string, std::vector<Located>> pieces;
-  };
-
   Checkpoint(Files& files, Path path, Manifest manifest);
 
   static std::unique_ptr<Checkpoint> hold_bundle(Store& store, const Path& path, bool anchors);
-  bool hold_files();
+  bool hold_files(Extent extent = Extent::kAll);
+  bool hold_rest();
+  void hold_attachment(const std::string& path);
+  void hold_each(const FileRecords& files);
   std::vector<FileRecord> all_data_files() const;
   Names check_share_of(const std::vector<FileRecord>& records, int share, int shares,
-                       const OnChunk& on_chunk) const;
+                       const OnChunk& on_chunk, bool are_attached = false);
+  std::vector<const FileRecord*> own_files(int rank) const;
+  void add_headers(const std::vector<const FileRecord*>& records, PieceTable& table) const;
   std::vector<Header> read_headers(const std::vector<const FileRecord*>& records) const;
-  Part read_part(std::optional<int> rank) const;
+  std::unique_ptr<PieceTable> read_shared(Extent extent) const;
+  // Also fills the index, which the result borrows.
+  std::unique_ptr<PieceTable> read_own(int rank, Index& index) const;
+  void check_tilings(const PieceTable& shared) const;
+  // With the tensor as that table has it.
+  std::pair<const PieceTable*, const TensorInfo*> table_of(const TensorInfo& tensor) const;
+  FileRecords find_files(const std::vector<WantedBox>& reads) const;
+  void read_headers_of(const std::vector<WantedBox>& reads);
+  // Calls `visit` with the file, the piece and the box that each piece shares with it.
+  template <typename Visit>
+  void for_pieces_in(const TensorInfo& tensor, const Box& box, const Visit& visit) const;
   InputFile& input(const FileRecord& file);
   std::unique_ptr<InputFile> open_input(const FileRecord& file);
 
@@ -110,6 +125,8 @@ class Checkpoint final : public TensorSource {
   std::shared_ptr<void> lease_;
   std::unique_ptr<Files> snapshot_;
   std::unique_ptr<HeldFiles> held_;
+  bool holds_all_ = false;
+  std::uint64_t stamp_ = 0;
   std::uint64_t arrived_ns_ = 0;  // the one time that no copy keeps
   std::map<std::optional<int>, std::vector<const FileRecord*>> files_of_rank_;
 
@@ -117,7 +134,12 @@ class Checkpoint final : public TensorSource {
 
   Index index_;
   std::optional<TensorsByName> by_name_;
-  std::map<std::string, std::vector<Located>> pieces_;
+  Index own_index_;
+  bool prefers_own_ = false;
+  std::unique_ptr<PieceTable> shared_;
+  std::unique_ptr<PieceTable> own_;
+  std::optional<FileIndex> file_index_;  // if headers are read as needed
+  FileRecords with_headers_read_;
   std::optional<Fetcher> fetcher_;
   std::map<const FileRecord*, ChunkSums> sums_;  // that have been fetched
   std::map<const FileRecord*, std::unique_ptr<InputFile>> inputs_;

@@ -64,8 +64,7 @@ class HeldFiles::Input final : public ForwardingInput {
   const Held& held_;
 };
 
-HeldFiles::HeldFiles(Files& files, Path checkpoint, std::size_t count)
-    : inner_(files), checkpoint_(std::move(checkpoint)) {
+void HeldFiles::make_room(std::size_t count) {
   // The program's other threads need some too.
   const std::int64_t reserve = 2 * kWorkingDescriptors;
   spare_descriptors_ =
@@ -73,6 +72,7 @@ HeldFiles::HeldFiles(Files& files, Path checkpoint, std::size_t count)
 }
 
 bool HeldFiles::hold(const std::string& path) {
+  if (held_.contains(checkpoint_ / path)) return true;
   Held held;
   try {
     held.input = open_listed(inner_, checkpoint_, path);
@@ -85,6 +85,7 @@ bool HeldFiles::hold(const std::string& path) {
     statuses_[checkpoint_ / above] = {.is_directory = true};
   }
   if (--spare_descriptors_ < 0) held.input.reset();
+  lacks_descriptors_ = lacks_descriptors_ || !held.input;
   held_[checkpoint_ / path] = std::move(held);
   return true;
 }
@@ -97,10 +98,11 @@ void HeldFiles::anchor(Store& store) {
   anchors_ = store.anchor(checkpoint_, inputs);
 }
 
-std::uint64_t HeldFiles::stamp() const {
-  Checksum sum;
-  for (const auto& [path, held] : held_) sum.add_field(held.stamp);
-  return sum.value();
+HeldFiles::Stamps HeldFiles::stamps() const {
+  Stamps stamps;
+  for (const auto& [path, held] : held_)
+    stamps.emplace_back(hash_of(path.native()), hash_of(to_wire(held.stamp)));
+  return stamps;
 }
 
 void HeldFiles::check_unchanged() const {
@@ -113,7 +115,7 @@ void HeldFiles::check_unchanged() const {
 }
 
 void HeldFiles::check_present() const {
-  if (spare_descriptors_ < 0) require_descriptors(kWorkingDescriptors, "a load");
+  if (lacks_descriptors_) require_descriptors(kWorkingDescriptors, "a load");
   for (const auto& [path, held] : held_) unchanged(path, held);
 }
 

@@ -16,22 +16,25 @@ void retry_if_taken_away(const std::function<void()>& attempt);
 // Within that, on its thread: whether an earlier attempt has lost its checkpoint.
 bool has_been_overtaken();
 
-// A file that is held opens as it was then, or throws taken_away. Thread-safe once all are held.
+// A file that is held opens as it was then, or throws taken_away. Thread-safe while no more are
+// held.
 class HeldFiles final : public Files {
  public:
-  // It will hold up to `count` files, as far as descriptors allow.
-  HeldFiles(Files& files, Path checkpoint, std::size_t count);
+  HeldFiles(Files& files, Path checkpoint) : inner_(files), checkpoint_(std::move(checkpoint)) {}
 
+  // Before so many more are held, which keep their descriptors as far as there are any.
+  void make_room(std::size_t count);
   // False if the file cannot be opened, of which a later use says more.
   bool hold(const std::string& path);
   void anchor(Store& store);
   // In place of that: those of the one file within which they all lie.
   void keep(Store::Anchors anchors) { anchors_ = std::move(anchors); }
   // Whether some have no descriptor, or could not be anchored.
-  bool may_be_lost() const { return spare_descriptors_ < 0 || !anchors_; }
+  bool may_be_lost() const { return lacks_descriptors_ || !anchors_; }
 
-  // Equal for readers that hold the same files.
-  std::uint64_t stamp() const;
+  // For each file, a hash of its name and one that is equal for readers that hold the same file.
+  using Stamps = std::vector<std::pair<std::uint64_t, std::uint64_t>>;
+  Stamps stamps() const;
   // Throws taken_away if any has been written to. One that is only lost spoils no earlier read.
   void check_unchanged() const;
   // Throws taken_away if any can no longer be read, and another Error if there are too few
@@ -58,7 +61,8 @@ class HeldFiles final : public Files {
 
   Files& inner_;
   const Path checkpoint_;
-  std::int64_t spare_descriptors_;
+  std::int64_t spare_descriptors_ = 0;
+  bool lacks_descriptors_ = false;
   // Outlives the files, or NFS would keep their names in it.
   Store::Anchors anchors_ = nullptr;
   std::map<Path, FileStatus> statuses_;

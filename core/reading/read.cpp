@@ -54,7 +54,8 @@ void read_once(Store& store, const Path& path, std::optional<int> rank, const sk
     const bool checks_late = (receiver.flags & SK_RECEIVER_READS_PART) != 0;
     throw_if_any(checks_late || checkpoint.is_read_by_range() ? checkpoint.check_sizes(false)
                                                               : checkpoint.check_files(0, 1));
-    checkpoint.open(rank, true);
+    checkpoint.open(rank, true,
+                    checks_late ? Checkpoint::Extent::kAsNeeded : Checkpoint::Extent::kAll);
     if (std::exchange(has_offered, true)) begin_again(receiver);
     const Origin origin{manifest.step, manifest.ranks, rank.value_or(0), manifest.id};
     std::vector<WantedBox> reads;

@@ -6,6 +6,7 @@
 #include "format/safetensors.h"
 #include "io/files.h"
 #include "reading/fetcher.h"
+#include "reading/held_files.h"
 #include "state/index.h"
 
 namespace shardkeep {
@@ -28,6 +29,9 @@ class TensorSource {
 
   // Lets it change its index to suit an object that is to be filled from it.
   virtual void suit(Object& /*destination*/) {}
+  // Keeps the files that those reads need from being taken away, as far as it can. Returns what
+  // tells whether other ranks have the same, if that is in doubt.
+  virtual HeldFiles::Stamps hold_files_of(const std::vector<WantedBox>& /*reads*/) { return {}; }
   // Takes all the reads that are to come, and gives them in the order in which to make them. It may
   // download them ahead, into `room`.
   virtual std::vector<WantedBox> expect(std::vector<WantedBox> reads, const Fetcher::Room& /*room*/,

@@ -25,7 +25,7 @@ std::size_t most_cut_dimension(const std::vector<OwnedBox>& boxes, std::size_t n
   std::size_t most = 0;
   for (std::size_t d = 0; d < ndim; ++d) {
     std::set<std::int64_t> cuts;
-    for (const OwnedBox& piece : boxes) cuts.insert(piece.box.offsets[d]);
+    for (const OwnedBox& piece : boxes) cuts.insert(cuts.end(), piece.box.offsets[d]);
     if (cuts.size() > most) std::tie(best, most) = std::pair(d, cuts.size());
   }
   return best;

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
-#include "base/json.h"
+#include "base/json_cursor.h"
 #include "state/state.h"
 
 namespace shardkeep {
@@ -18,20 +18,8 @@ inline constexpr int kMaxValueDepth = 200;
 Json parse_value(const Value& value);
 
 // The shape or offsets of the tensor `name`, as a file has them.
-template <typename AnyJson>
-Shape to_shape(const AnyJson& json, const std::string& name) {
-  if (!json.is_array() || json.size() > kMaxDimensions) {
-    throw Error(SK_ERROR_DAMAGED, "{:.200} has no list of up to {} dimensions", name,
-                kMaxDimensions);
-  }
-  Shape shape;
-  try {
-    for (const AnyJson& size : json) shape.push_back(to_count(size, "a size or offset"));
-  } catch (const Error& error) {
-    throw error.within(name);
-  }
-  return shape;
-}
+Shape read_shape(JsonCursor& json, std::string_view name);
+void append_shape(std::string& text, const Shape& shape);
 
 struct ObjectInfo {
   std::string name;
@@ -52,6 +40,8 @@ struct Index {
   std::vector<Value> values;
 
   void add(const Object& object);
+  // Checks each value, and gives it the text that a file has.
+  void compact_values();
 
   // Takes on what `other` has, in place of anything of the same name if `replace`.
   void merge(const Index& other, bool replace);
@@ -65,16 +55,31 @@ class TensorsByName {
   TensorsByName(const Index& index, std::uint32_t code);
 
   // Null if there is none.
-  const TensorInfo* find(const std::string& name) const;
+  const TensorInfo* find(std::string_view name) const;
 
  private:
-  std::map<std::string_view, const TensorInfo*> tensors_;
+  std::unordered_map<std::string_view, const TensorInfo*> tensors_;
 };
 
 // These are the forms in docs/reference/format.md.
 void to_json(Json& json, const ObjectInfo& info);
 void from_json(const Json& json, ObjectInfo& info);
-void to_json(Json& json, const Index& index);
-void from_json(const Json& json, Index& index);
+// Its three members, for an index whose values are compact.
+void append_index(std::string& text, const Index& index);
+// Takes the value of one of those. False for any other key.
+bool read_index_member(JsonCursor& json, std::string_view key, Index& index);
+
+// A member with one row to a line, so that grep and diff are of use.
+template <typename Rows, typename Append>
+void append_table(std::string& text, std::string_view key, const Rows& rows, const Append& append) {
+  append_quoted(text, key);
+  text += ": [";
+  const char* separator = "\n  ";
+  for (const auto& row : rows) {
+    text += std::exchange(separator, ",\n  ");
+    append(row);
+  }
+  text += rows.empty() ? "]" : "\n]";
+}
 
 }  // namespace shardkeep

@@ -1,9 +1,46 @@
 #include "state/state.h"
 
+#include <unordered_set>
+
 #include "base/error.h"
 #include "base/text.h"
 
 namespace shardkeep {
+namespace {
+
+Object head_of(const Object& object) {
+  return {.name = object.name,
+          .kind = object.kind,
+          .flags = object.flags,
+          .distributed_type = object.distributed_type,
+          .layout = object.layout,
+          .names_hash = object.names_hash};
+}
+
+std::vector<Alias> aliases_of(const std::vector<Tensor>& tensors, const std::vector<Alias>& all) {
+  if (all.empty()) return {};
+  std::unordered_set<std::string_view> absent;
+  for (const Alias& alias : all) absent.insert(alias.target);
+  for (const Tensor& tensor : tensors) absent.erase(tensor.info.name);
+  std::vector<Alias> kept;
+  std::ranges::copy_if(all, std::back_inserter(kept),
+                       [&](const Alias& one) { return !absent.contains(one.target); });
+  return kept;
+}
+
+template <typename Entry>
+std::vector<Entry> take_spreads(std::vector<Entry>& entries,
+                                const std::set<std::uint32_t>& spreads) {
+  std::vector<Entry> taken = std::exchange(entries, {});
+  const auto is_left = [&](const Entry& one) { return !spreads.contains(one.spread); };
+  for (Entry& one : taken) {
+    if (is_left(one)) entries.push_back(std::move(one));
+  }
+  std::erase_if(taken, is_left);  // a move leaves the spread
+  return taken;
+}
+
+}  // namespace
 
 TensorInfo make_tensor_info(std::string name, std::string_view dtype, Shape shape,
                             std::uint32_t code) {
@@ -57,24 +94,20 @@ bool View::is_packed() const {
 }
 
 Object Object::only(const std::set<std::uint32_t>& spreads) const {
-  Object part{.name = name,
-              .kind = kind,
-              .flags = flags,
-              .distributed_type = distributed_type,
-              .layout = layout,
-              .names_hash = names_hash};
-  std::set<std::string_view> kept;
-  for (const Tensor& tensor : tensors) {
-    if (!spreads.contains(tensor.spread)) continue;
-    part.tensors.push_back(tensor);
-    kept.insert(tensor.info.name);
-  }
-  for (const Alias& alias : aliases) {
-    if (kept.contains(alias.target)) part.aliases.push_back(alias);
-  }
-  for (const Value& value : values) {
-    if (spreads.contains(value.spread)) part.values.push_back(value);
-  }
+  Object part = head_of(*this);
+  const auto is_wanted = [&](const auto& entry) { return spreads.contains(entry.spread); };
+  part.tensors.reserve(std::ranges::count_if(tensors, is_wanted));
+  std::ranges::copy_if(tensors, std::back_inserter(part.tensors), is_wanted);
+  std::ranges::copy_if(values, std::back_inserter(part.values), is_wanted);
+  part.aliases = aliases_of(part.tensors, aliases);
+  return part;
+}
+
+Object Object::take(const std::set<std::uint32_t>& spreads) {
+  Object part = head_of(*this);
+  part.tensors = take_spreads(tensors, spreads);
+  part.values = take_spreads(values, spreads);
+  part.aliases = aliases_of(part.tensors, aliases);
   return part;
 }
 
@@ -86,7 +119,9 @@ std::set<Device*> devices_of(const State& state) {
       if (span.device != last) last = *devices.insert(span.device).first;
     }
     for (const Tensor& tensor : object.tensors) {
-      for (const View& view : tensor.views) devices.insert(view.device);
+      for (const View& view : tensor.views) {
+        if (view.device != last) last = *devices.insert(view.device).first;
+      }
     }
   }
   devices.erase(nullptr);

@@ -121,6 +121,8 @@ struct Object {
 
   // A copy with only the tensors and values of these spreads. An alias goes with its target.
   Object only(const std::set<std::uint32_t>& spreads) const;
+  // The same, but they are moved out of this one.
+  Object take(const std::set<std::uint32_t>& spreads);
 };
 
 using State = std::vector<Object>;

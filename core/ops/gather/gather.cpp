@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/plans/plans.h"
+#include "ops/rounds/plan_rounds.h"
 #include "ops/rounds/replica_rounds.h"
 #include "state/abi_state.h"
 #include "state/batches.h"
@@ -132,8 +132,9 @@ void Gather::run() {
       const Strategy& strategy = job_.dispatcher.choose(mine);
       plan.push_back({&sharded, strategy.name(), strategy.plan_save(sharded)});
     }
-    const Index index =
-        rounds_.decide(report_plan(plan), [](const auto& all) { return merge_plans(all).index; });
+    const Index index = decide_on_plans(rounds_, OwnPlan(plan), [](MergedPlans all) {
+                          return std::move(all.index);
+                        }).first;
 
     const std::vector<HeldPiece> pieces = tracks ? plan[0].pieces : std::vector<HeldPiece>();
     if (receiving_) {

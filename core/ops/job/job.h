@@ -8,6 +8,7 @@
 #include "agent/bootstrap.h"
 #include "config/config.h"
 #include "ops/job/claims.h"
+#include "ops/plans/file_plan.h"
 #include "ops/plans/plan_cache.h"
 #include "ops/plans/replicas.h"
 #include "snapshot/data_output.h"
@@ -96,10 +97,10 @@ class Job {
     Path path;
     std::string id;
   } last_saved;
-  // Likewise, on every rank: the last plan, and the digest and headers of the last shared files.
+  // Likewise, on every rank: what the last save has found.
   PlanCache plans;
   KnownHolders holders;
-  std::pair<std::uint64_t, std::vector<std::string>> last_headers;
+  FilePlan file_plan;
 
  private:
   Pool make_pool() const;

@@ -92,8 +92,11 @@ OwnCopy open_own_copy(Job& job, int rank, const Candidate& candidate, Choice& ch
   try {
     // Nobody prunes a run that this job holds.
     const bool anchors = is_lister && !job.holds(Path(candidate.path).parent_path());
+    // A job that has been quicker than one attempt would be quicker than the next.
+    const auto extent =
+        has_been_overtaken() ? Checkpoint::Extent::kAll : Checkpoint::Extent::kAsNeeded;
     if (!choice.checkpoint)
-      choice.checkpoint = Checkpoint::hold(*job.store, candidate.path, anchors);
+      choice.checkpoint = Checkpoint::hold(*job.store, candidate.path, anchors, extent);
     if (choice.checkpoint->manifest().id != candidate.id) throw taken_away(candidate.path);
     return {choice.checkpoint->stamp()};
   } catch (const Error& error) {
@@ -114,8 +117,7 @@ AllCopies tell_copies_apart(const std::vector<OwnCopy>& seen) {
 }
 
 // The ranks that see a copy share its files out.
-Names check_own_share(Job& job, Rounds& rounds, const Checkpoint& checkpoint,
-                      const Copies& copies) {
+Names check_own_share(Job& job, Rounds& rounds, Checkpoint& checkpoint, const Copies& copies) {
   if (checkpoint.is_read_by_range()) {
     if (copies[rounds.rank()] != rounds.rank()) return {};
     if (auto damage = known_damage().find(checkpoint.stamp())) return {std::move(*damage)};
@@ -173,8 +175,11 @@ std::optional<std::string> try_candidate(Job& job, Rounds& rounds, const Candida
         !find_commit(job.files, candidate.path, candidate.id)) {
       throw taken_away(candidate.path);
     }
-    return copies[rank] == kNoCopy ? Names()
-                                   : check_own_share(job, rounds, *choice.checkpoint, copies);
+    if (copies[rank] == kNoCopy) return Names();
+    // Other ranks may come to read through this one.
+    if (copies[rank] == rank && std::ranges::count(copies, rank) < rounds.ranks())
+      choice.checkpoint->hold_all();
+    return check_own_share(job, rounds, *choice.checkpoint, copies);
   };
   const Damage damage = decide_unless_taken_away(
       rounds, candidate.path, check, [&](const auto& all) { return collect_damage(copies, all); });
@@ -239,7 +244,8 @@ void Choice::clear() {
 
 void open_for_rank(const Rounds& rounds, Checkpoint& checkpoint) {
   const int saved_by = checkpoint.manifest().ranks;
-  checkpoint.open(rounds.rank() % saved_by, saved_by == rounds.ranks());
+  checkpoint.open(rounds.rank() % saved_by, saved_by == rounds.ranks(),
+                  Checkpoint::Extent::kAsNeeded);
 }
 
 std::string find_first_damage(Rounds& rounds, const std::function<void()>& work) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <unordered_map>
 
 #include "format/data_files.h"
 #include "io/url.h"
@@ -17,6 +18,22 @@
 namespace shardkeep {
 
 namespace {
+
+struct HeldReport {
+  HeldFiles::Stamps stamps;
+  bool may_be_lost = false;
+  SHARDKEEP_FIELDS(stamps, may_be_lost)
+};
+
+// One rank has verified each file, and the others that read it may have opened it only since.
+bool hold_the_same_files(const std::vector<HeldReport>& reports) {
+  std::unordered_map<std::uint64_t, std::uint64_t> firsts;
+  return std::ranges::all_of(reports, [&](const HeldReport& report) {
+    return std::ranges::all_of(report.stamps, [&](const auto& file) {
+      return firsts.insert(file).first->second == file.second;
+    });
+  });
+}
 
 // Those that this rank would write again.
 KnownFiles find_frozen_files(Checkpoint& checkpoint, int rank) {
@@ -85,6 +102,9 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
       beside = list_beside(job_.catalog, choice_.checkpoint->path());
     }
     objects = choose_objects(*choice_.checkpoint, only);
+    read_on_all(rounds_, choice_, choice_.checkpoint->path(), [&] {
+      if (receiver_.begin_again == nullptr) choice_.checkpoint->hold_all();
+    });
     if (std::exchange(has_offered, true)) begin_again(receiver_);
     const Manifest& manifest = choice_.checkpoint->manifest();
     restore(*choice_.checkpoint, objects,
@@ -193,6 +213,7 @@ Found Load::find(const Path& path, const std::string& needed) {
     read_on_all(rounds_, choice_, found.original, [&] {
       const bool is_elsewhere = choice_.remote || is_url(found.original);
       if (!is_elsewhere && !may_move) return;
+      choice_.checkpoint->hold_all();
       found.mirror = std::make_unique<Mirror>(checkpoint, needed, !is_elsewhere);
       if (checkpoint.is_read_by_range() && job_.config.verifies_hook_files) {
         found.mirror->verify(checkpoint.manifest());
@@ -265,16 +286,25 @@ std::vector<HeldPiece> Load::match(TensorSource& checkpoint, const std::vector<O
   return pieces;
 }
 
-// Whether another job could take it away in the middle of the reads.
-bool Load::is_exposed(const TensorSource& checkpoint) {
+// Returns whether another job could still take them away in the middle of the reads.
+bool Load::hold_files(TensorSource& checkpoint, const std::vector<WantedBox>& reads) {
   if (is_url(checkpoint.path())) {
     const bool is_own = rounds_.decide(
         Nothing(), [&](const auto&) { return job_.holds(checkpoint.path().parent_path()); });
     return choice_.checkpoint && !is_own;
   }
-  return rounds_.decide(!checkpoint.may_be_lost(), [&](const std::vector<bool>& are_safe) {
-    return !are_all_true(are_safe) && !job_.holds(checkpoint.path().parent_path());
-  });
+  const auto hold = [&] {
+    return HeldReport{checkpoint.hold_files_of(reads), checkpoint.may_be_lost()};
+  };
+  const std::optional<bool> may_go =
+      decide_unless_taken_away(rounds_, checkpoint.path(), hold,
+                               [&](const std::vector<HeldReport>& all) -> std::optional<bool> {
+                                 if (!hold_the_same_files(all)) return std::nullopt;
+                                 return std::ranges::any_of(all, &HeldReport::may_be_lost) &&
+                                        !job_.holds(checkpoint.path().parent_path());
+                               });
+  if (!may_go) throw taken_away(checkpoint.path());
+  return *may_go;
 }
 
 // A job that only saves over one name claims nothing, so only the checkpoint's age tells of it.
@@ -336,7 +366,7 @@ void Load::restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& obje
       read(i);
     }
   };
-  const bool may_go = is_exposed(checkpoint);
+  const bool may_go = hold_files(checkpoint, reads);
   std::optional<Spool> spool;
   read_on_all(rounds_, choice_, checkpoint.path(), [&] {
     checkpoint.check_present();

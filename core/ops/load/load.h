@@ -61,7 +61,7 @@ class Load {
   void warn_of_model_beside(const Path& path);
   void note_descent(bool resumes, bool is_named, std::future<std::vector<Listing>> beside);
   bool restore_pretrained(const std::optional<Path>& path, const std::optional<Names>& only);
-  bool is_exposed(const TensorSource& checkpoint);
+  bool hold_files(TensorSource& checkpoint, const std::vector<WantedBox>& reads);
   bool needs_spool(const TensorSource& exposed) const;
   bool may_have_live_job(const Path& checkpoint) const;
   std::optional<Spool> make_spool(const TensorSource& checkpoint, std::span<const WantedBox> reads,

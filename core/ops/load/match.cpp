@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "export/export_plan.h"
@@ -10,23 +11,34 @@
 namespace shardkeep {
 namespace {
 
-std::set<std::string> names_in(const Index& index, const std::string& object) {
-  std::set<std::string> names;
-  const auto add = [&](const auto& entries) {
-    for (const auto& entry : entries) {
-      if (object_of(entry.name) == object) names.emplace(key_of(entry.name));
-    }
+using Keys = std::unordered_set<std::string_view>;
+
+// Of an index or an object, from which they are borrowed.
+template <typename Tables>
+Keys keys_in(const Tables& tables, const std::string& object) {
+  Keys keys(tables.tensors.size() + tables.values.size());
+  const auto add = [&](const std::string& name) {
+    if (object_of(name) == object) keys.insert(key_of(name));
   };
-  add(index.tensors);
-  add(index.aliases);
-  add(index.values);
-  return names;
+  for (const auto& tensor : tables.tensors) {
+    if constexpr (std::is_same_v<Tables, Index>) {
+      add(tensor.name);
+    } else {
+      add(tensor.info.name);
+    }
+  }
+  for (const Alias& alias : tables.aliases) add(alias.name);
+  for (const Value& value : tables.values) add(value.name);
+  return keys;
 }
 
-Names difference(const std::set<std::string>& from, const std::set<std::string>& less) {
+// Sorted.
+Names difference(const Keys& from, const Keys& less) {
   Names names;
-  std::set_difference(from.begin(), from.end(), less.begin(), less.end(),
-                      std::back_inserter(names));
+  for (const std::string_view key : from) {
+    if (!less.contains(key)) names.emplace_back(key);
+  }
+  std::ranges::sort(names);
   return names;
 }
 
@@ -67,14 +79,13 @@ Names find_misfits(const TensorSource& checkpoint, const Object& destination) {
 }  // namespace
 
 Names check_match(const TensorSource& checkpoint, const Object& destination) {
-  Index wanted;
-  wanted.add(destination);
-  const std::set<std::string> here = names_in(wanted, destination.name);
-  const std::set<std::string> there = names_in(checkpoint.index(), destination.name);
+  const Keys here = keys_in(destination, destination.name);
+  const Keys there = keys_in(checkpoint.index(), destination.name);
   Names missing = difference(here, there);
   for (const Tensor& tensor : destination.tensors) {
-    const std::string key(key_of(tensor.info.name));
-    if (there.contains(key) && checkpoint.find(tensor.info.name) == nullptr) missing.push_back(key);
+    const std::string_view key = key_of(tensor.info.name);
+    if (checkpoint.find(tensor.info.name) == nullptr && there.contains(key))
+      missing.emplace_back(key);
   }
   Names unexpected = destination.kind == SK_KIND_MODEL ? difference(there, here) : Names();
   std::erase_if(unexpected, [&](const std::string& key) {
@@ -92,7 +103,9 @@ Names check_match(const TensorSource& checkpoint, const Object& destination) {
 UnheldKeys check_all_held(const TensorSource& checkpoint, const std::vector<UnheldKeys>& by_rank) {
   UnheldKeys by_none;
   UnheldKeys by_some;
-  for (const UnheldKeys& objects : by_rank) {
+  // The ranks of a pipeline's stage all report the same.
+  const std::set<UnheldKeys> distinct(by_rank.begin(), by_rank.end());
+  for (const UnheldKeys& objects : distinct) {
     for (const auto& [object, keys] : objects) {
       Names& some = by_some[object];
       const Names more = difference({keys.begin(), keys.end()}, {some.begin(), some.end()});
@@ -112,9 +125,8 @@ UnheldKeys check_all_held(const TensorSource& checkpoint, const std::vector<Unhe
 void check_only_shards_unheld(const TensorSource& checkpoint, const Object& destination,
                               const Names& unheld) {
   if (unheld.empty() || destination.has(SK_OBJECT_SPLIT)) return;
-  Index whole;
-  whole.add(destination.only({SK_SPREAD_REPLICATED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE}));
-  const std::set<std::string> here = names_in(whole, destination.name);
+  const Object whole = destination.only({SK_SPREAD_REPLICATED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE});
+  const Keys here = keys_in(whole, destination.name);
   Names lacking = unheld;
   std::erase_if(lacking, [&](const std::string& key) { return !here.contains(key); });
   if (!lacking.empty()) refuse(checkpoint, destination.name, {}, lacking, {});

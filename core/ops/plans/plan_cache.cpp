@@ -5,35 +5,28 @@
 namespace shardkeep {
 
 std::uint64_t digest(const std::vector<PlannedObject>& plan) {
-  Checksum sum;
+  WireWriter all;
   for (const auto& [object, strategy, pieces] : plan) {
-    sum.add_field(strategy);
-    sum.add_field(std::array{object->tensors.size(), object->aliases.size(), object->values.size(),
-                             pieces.size()});
+    all.put(std::tuple(strategy, object->tensors.size(), object->values.size(), pieces.size()));
     for (const Tensor& tensor : object->tensors) {
-      sum.add_field(tensor.info.name);
-      sum.add_field(tensor.info.dtype.name);
-      sum.add_field(tensor.info.shape);
-      sum.add_field(std::array{tensor.frozen, tensor.replica == 0});
+      all.put(std::tuple<const TensorInfo&, bool, bool>(tensor.info, tensor.frozen,
+                                                        tensor.replica == 0));
     }
-    for (const Alias& alias : object->aliases) {
-      sum.add_field(alias.name);
-      sum.add_field(alias.target);
-    }
-    for (const Value& value : object->values) sum.add_field(value.name);
-    for (const HeldPiece& piece : pieces) {
-      sum.add_field(std::array{piece.tensor - object->tensors.data()});
-      sum.add_field(piece.view.box.offsets);
-      sum.add_field(piece.view.box.sizes);
+    for (const Value& value : object->values) all.put(value.name);
+    all.put(object->aliases);
+    for (const auto& [tensor, view] : pieces) {
+      all.put(tensor - object->tensors.data());
+      all.put(std::tie(view.box.offsets, view.box.sizes));
     }
   }
-  return sum.value();
+  return hash_of(all.take());
 }
 
 std::optional<CachedPlan> PlanCache::report(const std::vector<PlannedObject>& plan,
                                             std::uint64_t digest) const {
   if (request_ == 0 || digest != digest_) return std::nullopt;
   CachedPlan cached{request_};
+  if (!gives_values()) return cached;
   auto before = values_.begin();
   for (const PlannedObject& planned : plan) {
     for (const Value& value : planned.object->values) {
@@ -45,10 +38,11 @@ std::optional<CachedPlan> PlanCache::report(const std::vector<PlannedObject>& pl
 }
 
 void PlanCache::agree(std::uint64_t request, const std::vector<PlannedObject>& plan,
-                      std::uint64_t digest) {
+                      std::uint64_t digest, bool gives_values) {
   request_ = request;
   digest_ = digest;
   values_.clear();
+  if (!gives_values) return;
   for (const PlannedObject& planned : plan) {
     for (const Value& value : planned.object->values) values_.push_back(value.json);
   }

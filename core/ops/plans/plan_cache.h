@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/plans/plans.h"
+#include "ops/plans/plan_merge.h"
 
 namespace shardkeep {
 
@@ -25,12 +25,15 @@ class PlanCache {
  public:
   std::optional<CachedPlan> report(const std::vector<PlannedObject>& plan,
                                    std::uint64_t digest) const;
-  void agree(std::uint64_t request, const std::vector<PlannedObject>& plan, std::uint64_t digest);
+  // Only a rank that `gives_values` reports those that change.
+  void agree(std::uint64_t request, const std::vector<PlannedObject>& plan, std::uint64_t digest,
+             bool gives_values);
+  bool gives_values() const { return !values_.empty(); }
 
   // On rank 0. False unless every rank reports the cached plan.
   bool update(const std::vector<std::optional<CachedPlan>>& reports);
   void replace(MergedPlans merged);
-  const Index& index() const { return merged_.index; }
+  const MergedPlans& merged() const { return merged_; }
 
  private:
   std::uint64_t request_ = 0;

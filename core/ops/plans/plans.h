@@ -1,11 +1,10 @@
-// The checks that rank 0 makes on what all ranks offer, in saves and gathers alike.
+// What a rank offers, in saves and gathers alike, and the check that it was of one moment.
 #pragma once
 
 #include <map>
 #include <vector>
 
-#include "base/json.h"
-#include "state/index.h"
+#include "base/fields.h"
 #include "strategy/strategy.h"
 #include "trainer/progress.h"
 
@@ -17,32 +16,6 @@ struct PlannedObject {
   std::string strategy;
   std::vector<HeldPiece> pieces;
 };
-
-// What rank 0 needs to know of that.
-struct ObjectReport {
-  struct Piece {
-    std::size_t tensor = 0;  // in the index
-    Shape offsets;
-    Shape sizes;
-    SHARDKEEP_FIELDS(tensor, offsets, sizes)
-  };
-  Index index;
-  std::string strategy;
-  std::vector<Piece> pieces;
-  SHARDKEEP_FIELDS(index, strategy, pieces)
-};
-using PlanReport = std::vector<ObjectReport>;
-
-PlanReport report_plan(const std::vector<PlannedObject>& plan);
-
-struct MergedPlans {
-  Index index;
-  // By name: a value's position in the index, and the rank that it is taken from.
-  std::map<std::string, std::pair<std::size_t, int>> value_sources;
-};
-
-// Throws unless the ranks agree on each tensor's dtype and shape, and their pieces cover it once.
-MergedPlans merge_plans(const std::vector<PlanReport>& reports);
 
 // Of an object's sharded state on one rank, since the mark.
 struct Change {

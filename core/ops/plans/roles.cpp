@@ -109,14 +109,14 @@ Roles assign_roles(const std::vector<std::vector<Summary>>& summaries,
   return roles;
 }
 
-Share take_share(const Object& object, const Role& role, int rank) {
+Share take_share(Object object, const Role& role, int rank) {
   std::set<std::uint32_t> shared{SK_SPREAD_SHARDED};
   std::set<std::uint32_t> own{SK_SPREAD_PRIVATE};
   if (role.writers.contains(rank)) shared.insert(SK_SPREAD_REPLICATED);
   if (role.own_replicas.contains(rank)) own.insert(SK_SPREAD_REPLICATED);
   if (role.lead == rank) shared.insert(SK_SPREAD_LOCAL);
   if (role.own_locals.contains(rank)) own.insert(SK_SPREAD_LOCAL);
-  Share share{object.only(shared), object.only(own)};
+  Share share{object.take(shared), object.take(own)};
 
   const std::uint32_t place = role.writers.count_below(rank);
   const std::uint32_t writers = role.writers.size();

@@ -50,7 +50,7 @@ struct Share {
   Object shared;
   Object own;
 };
-Share take_share(const Object& object, const Role& role, int rank);
+Share take_share(Object object, const Role& role, int rank);
 
 // The name of the value in a rank's own state that holds an object's layout.
 std::string layout_value_name(const std::string& object);

@@ -88,7 +88,7 @@ void Rounds::await_attachments(const std::string& path, const std::string& draft
 }
 
 Description Rounds::own_state(const Names& objects) {
-  Description state = call_ ? call_->state : describe_as_peer(objects);
+  Description state = call_ ? std::move(call_->state) : describe_as_peer(objects);
   served_ = call_ ? call_->samples : take_samples(state.objects);
   agent_.change([&](Board&) { request_->served = served_; });
   return state;

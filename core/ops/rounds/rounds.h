@@ -38,7 +38,7 @@ class Rounds {
   void await_attachments(const std::string& path, const std::string& draft, bool takes_orders);
 
   // What this rank gives of the objects: a caller what it brought, a peer its mark's moving state
-  // and all that only changes in a step.
+  // and all that only changes in a step. Only once.
   Description own_state(const Names& objects);
   // Once that is copied: this rank's report for `check_changes`.
   Changes report_changes(const State& copied) const;

@@ -3,35 +3,12 @@
 #include <algorithm>
 
 #include "io/file_copy.h"
-#include "ops/plans/plans.h"
+#include "ops/rounds/plan_rounds.h"
 #include "ops/rounds/replica_rounds.h"
 #include "ops/save/bundling.h"
 #include "system/threads.h"
 
 namespace shardkeep {
-namespace {
-
-void add_outgoing(const PlannedObject& planned, const JointPlan& joint,
-                  std::vector<OutgoingPiece>& outgoing) {
-  for (const HeldPiece& piece : planned.pieces) {
-    const Tensor& tensor = *piece.tensor;
-    if (joint.complete.contains(tensor.info.name)) continue;
-    outgoing.push_back({tensor.info.name, tensor.info.dtype, piece.view, tensor.frozen});
-  }
-  // No plan has a piece of an empty tensor, but other readers learn of it only from a file.
-  for (const Tensor& tensor : planned.object->tensors) {
-    if (tensor.info.bytes() > 0 || tensor.replica != 0) continue;
-    outgoing.push_back({tensor.info.name, tensor.info.dtype, whole_view(tensor), tensor.frozen});
-  }
-}
-
-// Its aliases go when the spreads are chosen.
-Object without_frozen(Object object) {
-  std::erase_if(object.tensors, [](const Tensor& tensor) { return tensor.frozen; });
-  return object;
-}
-
-}  // namespace
 
 void Save::run() {
   if (rounds_.spec().only_drains()) {
@@ -49,7 +26,7 @@ void Save::run() {
   Changes changes;
   {
     // 1. Roles: who writes what, and where.
-    const Description state = rounds_.own_state(rounds_.mark().objects);
+    Description state = rounds_.own_state(rounds_.mark().objects);
     const SaveSetup setup = rounds_.decide(
         summarize(state.objects), [&](auto all) { return stage(std::move(all), state.objects); });
     destination = setup.destination;
@@ -61,9 +38,9 @@ void Save::run() {
     }
 
     // 2. Copy this rank's pieces into the pool.
+    Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
     std::vector<DataFile> files = plan(state.objects, setup);
     if (rounds_.spec().is_bundle) bundled_ = share_bundle(rounds_, destination.staging, files);
-    Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
     writer_.emplace(
         pool, std::move(files),
         drain_ ? drain_->output_to(destination) : delivery_.output_to(destination, rounds_.rank()),
@@ -83,7 +60,10 @@ void Save::run() {
 }
 
 void Save::commit(const Destination& destination) {
-  if (rounds_.rank() == 0) delivery_.manifest.index = job_.plans.index();
+  if (rounds_.rank() == 0) {
+    delivery_.manifest.index = job_.plans.merged().index;
+    delivery_.manifest.tilings = job_.plans.merged().tilings;
+  }
   const WrittenFiles written = write();
   if (rounds_.spec().occasion != Occasion::kTrial) {
     job_.last_saved = {rounds_.spec().position, lacks_an_optimizer_ ? Path() : target_,
@@ -232,38 +212,32 @@ SaveSetup Save::stage(std::vector<StateReport> reports, const State& state) {
           orders_ ? orders_->plan() : JointPlan()};
 }
 
-std::vector<DataFile> Save::plan(const State& state, const SaveSetup& setup) {
+// Takes the tensors and values out of the state.
+std::vector<DataFile> Save::plan(State& state, const SaveSetup& setup) {
   State saved;
   std::vector<const Role*> roles;
-  for (const Object& object : state) {
+  for (Object& object : state) {
     const auto role = std::ranges::find(setup.roles.objects, object.name,
                                         [](const Role& one) { return one.info.name; });
     if (role == setup.roles.objects.end()) continue;
     roles.push_back(&*role);
-    saved.push_back(role->info.without_frozen ? without_frozen(object) : object);
+    if (role->info.without_frozen) std::erase_if(object.tensors, std::mem_fn(&Tensor::frozen));
+    saved.push_back(
+        object.take({SK_SPREAD_REPLICATED, SK_SPREAD_SHARDED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE}));
   }
   if (setup.finds_replicas)
     settle_replicas(rounds_, saved, job_.holders, job_.config.checks_replicas);
 
   State own;
-  std::vector<OutgoingPiece> outgoing;
   for (std::size_t i = 0; i < saved.size(); ++i) {
-    const Object& object = saved[i];
-    Share share = take_share(object, *roles[i], rounds_.rank());
+    const Strategy& strategy = job_.dispatcher.choose(saved[i]);
+    Share share = take_share(std::move(saved[i]), *roles[i], rounds_.rank());
     own.push_back(std::move(share.own));
     shares_.push_back(std::move(share.shared));
-    const Strategy& strategy = job_.dispatcher.choose(object);
     plan_.push_back({&shares_.back(), strategy.name(), strategy.plan_save(shares_.back())});
-    add_outgoing(plan_.back(), setup.joint, outgoing);
   }
-  plan_digest_ = digest(plan_);
-  auto& [known_digest, headers] = job_.last_headers;
-  Checksum basis;
-  basis.add_field(std::array{plan_digest_});
-  for (const std::string& name : setup.joint.complete) basis.add_field(name);
-  if (std::exchange(known_digest, basis.value()) != basis.value()) headers.clear();
-  std::vector<DataFile> files = lay_out_shared(outgoing, headers);
-  for (std::size_t i = headers.size(); i < files.size(); ++i) headers.push_back(files[i].header);
+  plan_digest_ = digest(plan_) ^ hash_of(to_wire(setup.joint.complete));
+  std::vector<DataFile> files = job_.file_plan.lay_out(plan_, setup.joint.complete, plan_digest_);
   for (DataFile& file : lay_out_own(own, rounds_.rank())) files.push_back(std::move(file));
   has_joint_files_ = !setup.joint.files.empty();
   std::ranges::move(plan_joint_files(setup.joint), std::back_inserter(files));
@@ -287,7 +261,7 @@ std::vector<DataFile> Save::plan_joint_files(const JointPlan& joint) const {
   return files;
 }
 
-// Whole plans are sent only if some rank's is not that of the last save.
+// Plans are merged only if some rank's is not that of the last save.
 void Save::agree_on_plans(const Changes& changes) {
   PlanCache& cache = job_.plans;
   std::vector<Changes> all_changes;
@@ -301,14 +275,16 @@ void Save::agree_on_plans(const Changes& changes) {
     check_changes(all_changes);
     return true;
   };
+  bool gives_values = cache.gives_values();
   if (!rounds_.decide(CopyReport{changes, cache.report(plan_, plan_digest_)}, are_all_cached)) {
-    rounds_.decide(report_plan(plan_), [&](const auto& all) {
-      // First, since ranks that disagree on a shape say more than that they have changed it.
-      cache.replace(merge_plans(all));
+    // Only now, since ranks that disagree on a shape say more than that they have changed it.
+    const auto keep = [&](MergedPlans merged) {
+      cache.replace(std::move(merged));
       check_changes(all_changes);
-    });
+    };
+    gives_values = decide_on_plans(rounds_, OwnPlan(plan_, job_.file_plan.parts()), keep).second;
   }
-  cache.agree(rounds_.id(), plan_, plan_digest_);
+  cache.agree(rounds_.id(), plan_, plan_digest_, gives_values);
 }
 
 void Save::attend() {

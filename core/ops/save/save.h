@@ -27,7 +27,7 @@ class Save {
   Path choose_target();
   StateReport summarize(const State& state) const;
   SaveSetup stage(std::vector<StateReport> reports, const State& state);
-  std::vector<DataFile> plan(const State& state, const SaveSetup& setup);
+  std::vector<DataFile> plan(State& state, const SaveSetup& setup);
   std::vector<DataFile> plan_joint_files(const JointPlan& joint) const;
   void attend();
   void agree_on_plans(const Changes& changes);

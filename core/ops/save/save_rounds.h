@@ -41,7 +41,7 @@ struct SaveSetup {
   SHARDKEEP_FIELDS(roles, destination, finds_replicas, joint)
 };
 
-// Unless all ranks have a cached plan, a round of PlanReports follows.
+// Unless all ranks have a cached plan, the rounds that merge the plans follow.
 struct CopyReport {
   Changes changes;
   std::optional<CachedPlan> plan;

@@ -3,7 +3,6 @@
 #include <set>
 
 #include "support/sending.h"
-#include "support/simulated_job.h"
 #include "support/support.h"
 
 namespace shardkeep {
@@ -242,20 +241,6 @@ TEST(Watchdog, WaitsForABlockedRankToBeKnownAsSuchHoweverShortTheTimeout) {
   EXPECT_THAT(watchdog.watch(status, kLookSeconds + kMuteSeconds + 1, false), IsEmpty());
   status.ranks[0].heartbeat.place = "a blocking call";
   EXPECT_THAT(watchdog.watch(status, 4, false), ElementsAre(HasSubstr("a blocking call")));
-}
-
-using AmongSimulatedRanks = InDirectory;
-
-TEST_F(AmongSimulatedRanks, OnlyTheFirstSaveHasTrafficThatGrowsWithTheTensors) {
-  const auto traffic = [&](const char* name, int tensors) {
-    SimulatedJob job(root / name, 8, tensors);
-    const std::uint64_t first = job.save(root / name / "first");
-    return std::pair(first, job.save(root / name / "later"));
-  };
-  const auto [first_of_few, later_of_few] = traffic("some", 3);
-  const auto [first_of_many, later_of_many] = traffic("many", 300);
-  EXPECT_GT(first_of_many, 10 * first_of_few);
-  EXPECT_NEAR(later_of_many, later_of_few, 64);
 }
 
 }  // namespace

@@ -80,6 +80,44 @@ TEST(Manifest, RefusesWhatNoSaveWrites) {
   EXPECT_THAT(refusal(R"("step")", R"("stop")"), HasSubstr("malformed"));
 }
 
+TEST(JsonCursor, AgreesWithTheParserOnWhateverByteIsAltered) {
+  const std::string text =
+      R"({"a": [0, 17, {"b\"\u00e9": "x\\"}, []], "c": {}, "d": "é", "e": [1.5, null]})";
+  const std::function<Json(JsonCursor&)> walk = [&](JsonCursor& json) {
+    Json found = json.is_at('{') ? Json::object() : Json::array();
+    if (json.is_at('{')) {
+      json.object([&](std::string_view key) { found[std::string(key)] = walk(json); });
+    } else if (json.is_at('[')) {
+      json.array([&] { found.push_back(walk(json)); });
+    } else {
+      found = json.is_at('"')   ? Json(json.string())
+              : json.is_at('0') ? Json(json.count("it"))
+                                : json.value();
+    }
+    return found;
+  };
+  const auto outcome = [](const std::function<Json()>& read) {
+    std::string shown = "refused";
+    message_of([&] { shown = read().dump(); });
+    return shown;
+  };
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    for (const char other : std::string_view("\"\\,:[]{} 0a\xff")) {
+      std::string altered = text;
+      altered[at] = other;
+      const auto by_cursor = [&] {
+        JsonCursor json(altered);
+        Json found = walk(json);
+        json.end();
+        return found;
+      };
+      if (altered.find("0.5") != std::string::npos) continue;  // which is no count
+      ASSERT_EQ(outcome(by_cursor), outcome([&] { return parse_json(altered, SK_ERROR_DAMAGED); }))
+          << altered;
+    }
+  }
+}
+
 class Safetensors : public InDirectory {
  protected:
   std::string refusal(const std::string& json, std::size_t data_bytes) {

@@ -1,165 +1,232 @@
-// A real keeper as rank 0, with its coordinator and its commit, among ranks that are only a socket
-// each. They answer a save's rounds as peers would, with one row of each tensor and a tiny file.
+// A job on many hosts, which reach rank 0 over TCP on loopback. The ranks of the first hosts are
+// real keepers on threads, and the other hosts are simulated. The parts of a job may be in
+// processes of their own, if those are forked after it is made.
 #pragma once
 
-#include <atomic>
-#include <cstring>
-#include <deque>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <numeric>
 
 #include "agent/cards.h"
 #include "keeper/keeper.h"
-#include "ops/rounds/round_types.h"
-#include "ops/save/save_rounds.h"
-#include "readiness/arrival.h"
 #include "shardkeep/abi.hpp"
 #include "state/abi_state.h"
 #include "store/posix/posix_store.h"
+#include "support/simulated_host.h"
 
 namespace shardkeep {
 
 class SimulatedJob {
  public:
-  SimulatedJob(const Path& directory, int ranks, int tensors)
-      : ranks_(ranks),
-        numbers_(tensors),
-        keeper_(
-            std::make_shared<PosixStore>(posix_file_system()),
-            [&] { return Config{.checkpoint_dir = directory}; }, trainer()) {
-    keeper_.track({"model"});
-  }
-  ~SimulatedJob() { keeper_.close("the simulation is over"); }
-  SimulatedJob(const SimulatedJob&) = delete;
-  SimulatedJob& operator=(const SimulatedJob&) = delete;
+  struct Layout {
+    int hosts = 1;
+    int ranks_on_each = 1;
+    int real_hosts = 1;
+    bool writes_headers = false;  // on the simulated hosts
 
-  // Returns the bytes that the other ranks sent and received for it, apart from heartbeats.
-  std::uint64_t save(const Path& path) {
-    traffic_ = 0;
-    const std::uint64_t goal = finished_ + ranks_ - 1;
-    keeper_.save({.path = path}).wait();
-    while (finished_ < goal) std::this_thread::yield();
-    return traffic_;
-  }
+    int ranks() const { return hosts * ranks_on_each; }
+    int real_ranks() const { return real_hosts * ranks_on_each; }
+  };
 
- private:
-  class Peer {
+  // One real rank. It has one row of each tensor, or as many as it is told.
+  class Rank {
    public:
-    Peer(SimulatedJob& job, const Address& address, int rank)
-        : job_(job), rank_(rank), loop_(SocketLoop::connect(address, rank)) {
-      loop_->abandon_unsent();
-      loop_->start("simulated", {[this](int, const Message& message) { answer(message); },
-                                 [loop = loop_.get()](double) {
-                                   loop->send(0, {Heartbeat{0, "simulated", true}});
-                                 },
-                                 [](int, const Error& error) { throw Error(error); }});
+    Rank(SimulatedJob& job, int number, const std::shared_ptr<Store>& store)
+        : number(number),
+          job_(job),
+          memory_(job.model_.bytes_of_a_row() * job.rows_of_real_ranks / sizeof(float)),
+          keeper(
+              store,
+              [&] {
+                return Config{
+                    .checkpoint_dir = job.directory_, .timeout_seconds = 600, .interface = "lo"};
+              },
+              trainer()) {
+      keeper.track({"model"});
     }
+
+    // Returns once the simulated ranks have heard of the commit too.
+    void save(const Path& path) {
+      keeper.save({.path = path}).wait();
+      const int goal = ++saves_ * (job_.layout_.ranks() - job_.layout_.real_ranks());
+      while (number == 0 && job_.shared_->tally.saves < goal)
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+    void load(const Path& path) {
+      const auto prepare = [](void* self, const sk_contents*, sk_state* state) -> sk_error* {
+        state->objects.push_back(static_cast<Rank*>(self)->part());
+        return nullptr;
+      };
+      sk_receiver receiver{sizeof(sk_receiver), 0, this, prepare};
+      receiver.begin_again = [](void*) -> sk_error* { return nullptr; };
+      keeper.load(path, std::nullopt, receiver);
+    }
+    std::vector<float>& memory() { return memory_; }
+    // Of the real ranks.
+    void barrier() const { ::pthread_barrier_wait(&job_.shared_->of_real_ranks); }
+
+    const int number;
 
    private:
-    enum class Round { kArrival, kRoles, kCachedPlan, kPlan, kCommit };
-
-    void answer(const Message& message) {
-      if (message.is<Welcome>()) loop_->send(0, message);
-      if (!message.is<NewRequest, RoundDecision>()) return;
-      job_.count(message);
-      request_ = message.request;
-      if (message.is<NewRequest>()) return report(Round::kArrival, Arrival());
-      if (round_ == Round::kArrival) {
-        const Summary summary{
-            {"model", SK_KIND_MODEL, "dtensor", "full_shard"}, false, 0, digest(Object())};
-        report(Round::kRoles, StateReport{{summary}});
-      } else if (round_ == Round::kRoles) {
-        staging_ = decode_payload<SaveSetup>(message.payload).destination.staging;
-        report(Round::kCachedPlan, CopyReport{.plan = plans_.report({}, 0)});
-      } else if (round_ == Round::kCachedPlan && !decode_payload<bool>(message.payload)) {
-        report(Round::kPlan, plan());
-      } else if (round_ != Round::kCommit) {
-        plans_.agree(request_, {}, 0);
-        report(Round::kCommit, WrittenFiles{write_file()});
-      } else {
-        ++job_.finished_;
-      }
+    Object part() {
+      const std::int64_t rows = job_.rows_of_real_ranks;
+      return job_.model_.part(number * rows, (number + 1) * rows,
+                              reinterpret_cast<std::byte*>(memory_.data()));
     }
 
-    PlanReport plan() const {
-      const Object model = job_.model_of(rank_);
-      PlannedObject planned{&model, "full_shard"};
-      for (const Tensor& one : model.tensors) planned.pieces.push_back({&one, one.views[0]});
-      return report_plan({planned});
-    }
-
-    FileRecord write_file() const {
-      FileRecord file{data_file_name(staging_.id, rank_, "data0"), 0, "xxh3:2d06800538d394c2"};
-      posix_file_system().create(staging_.directory / file.name);
-      return file;
-    }
-
-    void report(Round round, const auto& content) {
-      round_ = round;
-      const Message message{RoundReport{round == Round::kCommit}, request_,
-                            encode_payload(content)};
-      job_.count(message);
-      loop_->send(0, message);
+    Trainer trainer() {
+      auto table = make_sized<sk_trainer>();
+      table.rank = number;
+      table.ranks = job_.layout_.ranks();
+      table.context = this;
+      table.all_gather = [](void* context, const void* own, std::uint64_t bytes,
+                            void* all) -> sk_error* {
+        const Rank& self = *static_cast<Rank*>(context);
+        self.job_.all_gather(self, {static_cast<const char*>(own), bytes}, static_cast<char*>(all));
+        return nullptr;
+      };
+      table.describe = [](void* self, const sk_query* query, sk_state* state,
+                          std::uint64_t*) -> sk_error* {
+        if (query->object_count == 0) return nullptr;
+        const bool is_steady = (query->parts & SK_PART_STEADY) != 0;
+        state->objects.push_back(is_steady ? static_cast<Rank*>(self)->part()
+                                           : LargeModel{0}.part(0, 0));
+        return nullptr;
+      };
+      table.log = [](void*, std::uint32_t, const char*) {};
+      return Trainer(&table);
     }
 
     SimulatedJob& job_;
-    const int rank_;
-    std::uint64_t request_ = 0;
-    Round round_ = Round::kArrival;
-    FileSet staging_;
-    PlanCache plans_;
-    const std::unique_ptr<SocketLoop> loop_;
+    std::vector<float> memory_;
+    int saves_ = 0;
+
+   public:
+    Keeper keeper;
   };
 
-  void count(const Message& message) {
-    traffic_ += encode_head(message).size() + message.payload->size();
+  SimulatedJob(Path directory, Layout layout, LargeModel model)
+      : directory_(std::move(directory)),
+        layout_(layout),
+        model_(model),
+        shared_bytes_(sizeof(Shared) + layout.ranks() * kMostCardBytes),
+        shared_(new (::mmap(nullptr, shared_bytes_, PROT_READ | PROT_WRITE,
+                            MAP_SHARED | MAP_ANONYMOUS, -1, 0)) Shared) {
+    pthread_barrierattr_t among_processes;
+    ::pthread_barrierattr_init(&among_processes);
+    ::pthread_barrierattr_setpshared(&among_processes, PTHREAD_PROCESS_SHARED);
+    ::pthread_barrier_init(&shared_->of_real_ranks, &among_processes, layout.real_ranks());
+    for (int host = layout.real_hosts; host < layout.hosts; ++host)
+      keys_.push_back(KeyPair::make());
+  }
+  ~SimulatedJob() { ::munmap(shared_, shared_bytes_); }
+  SimulatedJob(const SimulatedJob&) = delete;
+  SimulatedJob& operator=(const SimulatedJob&) = delete;
+
+  using Script = std::function<void(Rank&)>;
+  using MakeStore = std::function<std::shared_ptr<Store>(int rank)>;
+
+  // All parts at once, on threads.
+  void run(const Script& script) {
+    const std::jthread simulated([&] { run_simulated_hosts(layout_.real_hosts, layout_.hosts); });
+    run_real_ranks(0, layout_.real_ranks(), script);
   }
 
-  Object model_of(int rank) {
-    Object model{"model", SK_KIND_MODEL, SK_OBJECT_SHARDED, "dtensor"};
-    for (std::size_t i = 0; i < numbers_.size(); ++i) {
-      const std::string name = fmt::format("model/layers.{}.attention.weight", i);
-      model.tensors.push_back({.info = make_tensor_info(name, "F32", {ranks_, 1}, SK_ERROR_CALL),
-                               .spread = SK_SPREAD_SHARDED,
-                               .views = {View::packed(reinterpret_cast<std::byte*>(&numbers_[i]),
-                                                      {{rank, 0}, {1, 1}}, sizeof(float))}});
+  // These two return at the job's end.
+  void run_real_ranks(int first, int end, const Script& script) {
+    std::vector<std::jthread> threads;
+    for (int number = first; number < end; ++number) {
+      threads.emplace_back([&, number] {
+        Rank rank(*this, number, make_store(number));
+        script(rank);
+        rank.barrier();
+        // Simulated ranks never close.
+        rank.keeper.close(layout_.real_hosts < layout_.hosts ? std::optional("it is over")
+                                                             : std::nullopt);
+        if (number == 0) shared_->stage = Stage::kOver;
+      });
     }
-    return model;
   }
 
-  // All ranks show rank 0's card, which has the coordinator's address after its length.
-  void start_peers(const std::string& card, char* cards) {
-    const std::string lead = decode_card(card).terms;
-    const auto terms = lead.empty() ? Terms() : from_wire<Terms>(lead);
-    for (int rank = 0; rank < ranks_; ++rank) {
-      card.copy(cards + rank * card.size(), card.size());
-      if (rank > 0 && !lead.empty())
-        peers_.emplace_back(*this, Address{terms.endpoint, terms.token}, rank);
+  void run_simulated_hosts(int first, int end) {
+    std::vector<std::vector<SimulatedPlan>> plans(end - first);
+    for (int rank = first * layout_.ranks_on_each; rank < end * layout_.ranks_on_each; ++rank) {
+      const bool is_anew = plans[0].empty() || layout_.writes_headers;
+      SimulatedPlan plan = is_anew ? SimulatedPlan(model_, rank, layout_.writes_headers)
+                                   : plans[0][0].moved_to(rank);
+      plans[rank / layout_.ranks_on_each - first].push_back(std::move(plan));
     }
+    if (first < end) await(Stage::kListening);
+    std::deque<SimulatedHost> hosts;
+    for (int host = first; host < end; ++host) {
+      auto [endpoint, token, key] = WireReader({shared_->address.data(), shared_->address.size()})
+                                        .next<std::array<std::string, 3>>();
+      hosts.emplace_back(Address{endpoint, token, key, keys_[host - layout_.real_hosts]},
+                         host * layout_.ranks_on_each, std::move(plans[host - first]),
+                         shared_->tally);
+    }
+    await(Stage::kOver);
   }
 
-  Trainer trainer() {
-    auto table = make_sized<sk_trainer>();
-    table.ranks = ranks_;
-    table.context = this;
-    table.all_gather = [](void* self, const void* mine, std::uint64_t bytes, void* all) {
-      static_cast<SimulatedJob*>(self)->start_peers({static_cast<const char*>(mine), bytes},
-                                                    static_cast<char*>(all));
-      return static_cast<sk_error*>(nullptr);
-    };
-    table.describe = [](void* self, const sk_query* query, sk_state* state, std::uint64_t*) {
-      const Object model = static_cast<SimulatedJob*>(self)->model_of(0);
-      state->objects.push_back((query->parts & SK_PART_STEADY) != 0 ? model : model.only({}));
-      return static_cast<sk_error*>(nullptr);
-    };
-    table.log = [](void*, std::uint32_t, const char*) {};
-    return Trainer(&table);
+  // Of the simulated hosts, since the last call.
+  std::uint64_t take_traffic() { return shared_->tally.bytes.exchange(0); }
+
+  std::int64_t rows_of_real_ranks = 1;
+  MakeStore make_store = [](int) { return std::make_shared<PosixStore>(posix_file_system()); };
+
+ private:
+  static constexpr std::size_t kMostCardBytes = 2048;
+  enum class Stage { kStarting, kListening, kOver };
+
+  // The cards follow it.
+  struct Shared {
+    pthread_barrier_t of_real_ranks;
+    std::atomic<Stage> stage = Stage::kStarting;
+    std::array<char, kMostCardBytes> address;
+    SimulatedHost::Tally tally;
+  };
+
+  void await(Stage stage) const {
+    while (shared_->stage < stage) std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
 
-  const int ranks_;
-  std::vector<float> numbers_;
-  std::atomic<std::uint64_t> traffic_ = 0;
-  std::atomic<std::uint64_t> finished_ = 0;
-  std::deque<Peer> peers_;
-  Keeper keeper_;
+  // It puts each rank on its host. The simulated ones show a card like rank 0's.
+  void all_gather(const Rank& rank, std::string_view own, char* all) {
+    char* const cards = reinterpret_cast<char*>(shared_ + 1);
+    const auto show = [&](int number, Card card) {
+      const int host = number / layout_.ranks_on_each;
+      card.host = host;
+      if (host >= layout_.real_hosts) card.public_key = keys_[host - layout_.real_hosts].public_key;
+      encode_card(card).copy(cards + number * own.size(), own.size());
+    };
+    Card card = decode_card(own);
+    show(rank.number, card);
+    if (rank.number == 0) {
+      note_address(card);
+      card.terms.clear();
+      for (int other = layout_.real_ranks(); other < layout_.ranks(); ++other) show(other, card);
+    }
+    rank.barrier();
+    std::copy_n(cards, layout_.ranks() * own.size(), all);
+    rank.barrier();
+  }
+
+  void note_address(const Card& of_rank_0) {
+    if (first_card_.terms.empty()) return void(first_card_ = of_rank_0);
+    const std::array address{of_rank_0.terms, from_wire<Terms>(first_card_.terms).token,
+                             first_card_.public_key};
+    to_wire(address).copy(shared_->address.data(), shared_->address.size());
+    shared_->stage = Stage::kListening;
+  }
+
+  const Path directory_;
+  const Layout layout_;
+  const LargeModel model_;
+  const std::size_t shared_bytes_;
+  Shared* const shared_;
+  std::vector<KeyPair> keys_;  // of the simulated hosts
+  Card first_card_;
 };
 
 }  // namespace shardkeep
