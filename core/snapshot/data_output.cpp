@@ -1,6 +1,7 @@
 #include "snapshot/data_output.h"
 
 #include "format/data_files.h"
+#include "format/file_check.h"
 #include "io/url.h"
 
 namespace shardkeep {
@@ -31,7 +32,7 @@ void DataOutput::begin(const std::string& part, bool is_own, std::uint64_t bytes
     // Not linked: it is small, and damage to a shared one would cost both checkpoints.
     record.rank = rank_;
   } else if (earlier_) {
-    earlier = earlier_->directory / data_file_name(earlier_->id, rank_, part);
+    earlier = earlier_path(part);
   }
   LinkingOutput::Matches matches;
   if (is_url(target_.directory)) {
@@ -44,7 +45,8 @@ void DataOutput::begin(const std::string& part, bool is_own, std::uint64_t bytes
 }
 
 LinkingOutput::Matches DataOutput::compare_with(const std::string& earlier_name) {
-  if (known_ == nullptr || !known_->contains(earlier_name)) return nullptr;
+  if (known_ == nullptr || !known_->contains(earlier_name) || known_->at(earlier_name).sums.empty())
+    return nullptr;
   return [&known = known_->at(earlier_name), &chunks = current_->chunks.value(),
           compared = std::ptrdiff_t{0}](const InputFile& earlier) mutable {
     const ChunkSums& sums = chunks.sums();
@@ -60,11 +62,16 @@ void DataOutput::append(std::span<const std::byte> run) {
   current_->output.value().append(run.data(), run.size());
 }
 
-void DataOutput::end() {
+std::string DataOutput::end() {
   std::unique_ptr<Current> file = std::move(current_);
   FileRecord& record = records_.back();
   record.checksum = file->sum.text();
-  if (!file->chunks) return file->output.value().finish();
+  std::string checksum = record.checksum;
+  if (file->is_frozen && known_ != nullptr) now_known_[record.name].checksum = checksum;
+  if (!file->chunks) {
+    file->output.value().finish();
+    return checksum;
+  }
   file->chunks->describe_header(record);
   record.chunks = data_file_name(target_.id, rank_, fmt::format("chunks{}", files_of_sums_));
   unwritten_bytes_ += (unwritten_sums_[record.name] = encode_sums(file->chunks->sums())).size();
@@ -73,6 +80,64 @@ void DataOutput::end() {
   endings_.push_back(
       std::async(std::launch::async, [file = std::move(file)] { file->output.value().finish(); }));
   if (unwritten_bytes_ >= kMostBytesOfSums) write_sums();
+  return checksum;
+}
+
+Path DataOutput::earlier_path(const std::string& part) const {
+  return earlier_.value().directory / data_file_name(earlier_->id, rank_, part);
+}
+
+// Null if it is gone. A link to a symbolic link would leave the new checkpoint's bytes outside it.
+std::unique_ptr<InputFile> DataOutput::open_earlier(const std::string& part) const {
+  std::unique_ptr<InputFile> input;
+  FirstFailure costs_only_a_write;
+  costs_only_a_write.attempt([&] {
+    const std::optional<FileStatus> status = files_->status(earlier_path(part));
+    if (status && !status->is_link) input = files_->open_known(earlier_path(part), *status);
+  });
+  return input;
+}
+
+std::string DataOutput::recall_checksum(const std::string& part, std::uint64_t bytes) const {
+  if (known_ == nullptr || !earlier_ || is_url(target_.directory)) return "";
+  const auto known = known_->find(earlier_path(part).filename());
+  const std::unique_ptr<InputFile> input = known != known_->end() ? open_earlier(part) : nullptr;
+  return input && input->size() == bytes && input->stamp() == known->second.stamp
+             ? known->second.checksum
+             : "";
+}
+
+bool DataOutput::reuse(const std::string& part, std::uint64_t bytes, const std::string& checksum,
+                       const std::function<void()>& on_progress) {
+  const FileRecord record{data_file_name(target_.id, rank_, part), bytes, checksum};
+  const Path path = target_.directory / record.name;
+  const std::unique_ptr<InputFile> input = open_earlier(part);
+  bool is_whole = false;
+  try {
+    is_whole = input && input->size() == bytes &&
+               checksum_of(*input, [&](std::uint64_t) { on_progress(); }) == checksum;
+  } catch (const Error& error) {
+    if (error.code() != SK_ERROR_IO) throw;
+  }
+  if (!is_whole) {
+    known_->erase(earlier_path(part).filename());
+    return false;
+  }
+  if (!input->link(path)) {
+    files_->remove(path);  // NFS can report a failure for a link that it made
+    begin(part, false, bytes, on_progress);
+    input->scan(0, bytes, [&](std::span<const std::byte> run) {
+      append(run);
+      on_progress();
+    });
+    if (end() == checksum) return true;
+    throw Error(SK_ERROR_IO, "{} has changed since it was written; check that disk",
+                earlier_path(part).string());
+  }
+  files_->sync_file(path);
+  records_.push_back(record);
+  now_known_[record.name].checksum = checksum;
+  return true;
 }
 
 void DataOutput::await_endings(std::size_t most_left) {

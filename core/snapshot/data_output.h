@@ -14,10 +14,11 @@
 
 namespace shardkeep {
 
-// A frozen file in a bucket, whose bytes would take as long to compare as to upload.
+// A frozen file that this job has written or loaded.
 struct KnownFile {
   FileStamp stamp{};
-  ChunkSums sums;
+  std::string checksum;
+  ChunkSums sums;  // in a bucket, where its bytes would take as long to compare as to upload
 };
 using KnownFiles = std::map<std::string, KnownFile>;  // by name
 
@@ -37,13 +38,23 @@ class DataOutput {
       const std::string& part, bool is_own, std::uint64_t bytes,
       std::function<void()> on_progress = [] {});
   void append(std::span<const std::byte> run);
-  void end();
+  // Returns its checksum.
+  std::string end();
+
+  // For a folder. That of the earlier file, if it is known, has that size and seems untouched.
+  std::string recall_checksum(const std::string& part, std::uint64_t bytes) const;
+  // In place of those three: takes the earlier file if its bytes have that checksum. If they do
+  // not, it is known no longer.
+  bool reuse(const std::string& part, std::uint64_t bytes, const std::string& checksum,
+             const std::function<void()>& on_progress);
+  Path earlier_path(const std::string& part) const;
 
   // The files are then durable.
   std::vector<FileRecord> finish();
 
  private:
   LinkingOutput::Matches compare_with(const std::string& earlier_name);
+  std::unique_ptr<InputFile> open_earlier(const std::string& part) const;
   void write_sums();
   void await_endings(std::size_t most_left);
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/thread.h"
+#include "snapshot/unchanged.h"
 #include "state/batches.h"
 #include "state/copy.h"
 
@@ -27,7 +28,7 @@ std::vector<const View*> strided_views_on_devices(const std::vector<DataFile>& f
   std::vector<const View*> views;
   for (const DataFile& file : files) {
     for (const View& view : file.views) {
-      if (is_strided_on_device(view)) views.push_back(&view);
+      if (is_strided_on_device(view) && file.known_checksum.empty()) views.push_back(&view);
     }
   }
   return views;
@@ -59,6 +60,10 @@ void Writer::copy(const Check& check) {
   Chunk chunk;
   try {
     for (const DataFile& file : data_) {
+      if (!file.known_checksum.empty()) {
+        copied_bytes_ += file.bytes;
+        continue;
+      }
       copy_view(view_of_bytes(file.header), chunk, check);
       for (const View& view : file.views) {
         copy_view(is_strided_on_device(view) ? OnHost(strided.next()).view() : view, chunk, check);
@@ -187,10 +192,15 @@ void Writer::push(Chunk& chunk) {
   if (may_write_) changed_.notify_all();
 }
 
-Writer::Chunk Writer::pop() {
+std::unique_lock<std::mutex> Writer::wait_until(const std::function<bool()>& condition) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return abandoned_ || (may_write_ && !queue_.empty()); });
+  changed_.wait(lock, [&] { return abandoned_ || condition(); });
   if (abandoned_) throw abandonment();
+  return lock;
+}
+
+Writer::Chunk Writer::pop() {
+  std::unique_lock lock = wait_until([&] { return may_write_ && !queue_.empty(); });
   Chunk chunk = std::move(queue_.front());
   queue_.pop_front();
   lock.unlock();
@@ -210,7 +220,14 @@ void Writer::pass_on(std::uint64_t bytes, Output& output) {
 }
 
 void Writer::write_file(const DataFile& file) {
-  if (file.runs.empty()) {
+  if (!file.known_checksum.empty()) {
+    wait_until([&] { return may_write_; });
+    deliver_unchanged(file, output_, [this] {
+      has_moved_ = true;
+      wait_until([] { return true; });
+    });
+    written_bytes_ += file.bytes;
+  } else if (file.runs.empty()) {
     output_.begin(file.part, file.own, file.bytes, [this] { has_moved_ = true; });
     pass_on(file.bytes, output_);
     output_.end();

@@ -74,6 +74,8 @@ class Writer {
   Pool::Block take_block(const Check& check);
   void check_progress();
   void push(Chunk& chunk);
+  // For the thread that writes. Throws once the writer is abandoned.
+  std::unique_lock<std::mutex> wait_until(const std::function<bool()>& condition);
   Chunk pop();
   template <typename Output>
   void pass_on(std::uint64_t bytes, Output& output);

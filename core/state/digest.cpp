@@ -112,6 +112,17 @@ std::map<Device*, std::vector<DeviceSpan>> spans_by_device(const Object& object)
 
 }  // namespace
 
+void add_views(Checksum& sum, const std::vector<View>& views, const std::function<void()>& attend) {
+  std::vector<const View*> all;
+  all.reserve(views.size());
+  for (const View& view : views) all.push_back(&view);
+  BatchedReader reader(std::move(all));
+  for (std::size_t i = 0; i < views.size(); ++i) {
+    attend();
+    add_elements(sum, reader.next());
+  }
+}
+
 std::uint64_t digest(const Object& object) {
   std::vector<const View*> views;
   for (const Tensor& tensor : object.tensors) {

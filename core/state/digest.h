@@ -6,9 +6,13 @@
 #include <map>
 #include <string>
 
+#include "base/checksum.h"
 #include "state/state.h"
 
 namespace shardkeep {
+
+// Adds their elements in row-major order, and calls `attend` now and then.
+void add_views(Checksum& sum, const std::vector<View>& views, const std::function<void()>& attend);
 
 // Of every name, shape and byte in the object, whatever its strides.
 std::uint64_t digest(const Object& object);

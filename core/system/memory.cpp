@@ -1,6 +1,7 @@
 #include "system/memory.h"
 
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -66,6 +67,12 @@ void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
   _mm_sfence();
 #endif
   std::memcpy(to + done, from + done, bytes - done);
+}
+
+bool copy_if_mapped(std::byte* to, const std::byte* from, std::size_t bytes) {
+  const iovec target{to, bytes};
+  const iovec source{const_cast<std::byte*>(from), bytes};
+  return ::process_vm_readv(::getpid(), &target, 1, &source, 1, 0) == static_cast<ssize_t>(bytes);
 }
 
 }  // namespace shardkeep

@@ -22,4 +22,7 @@ Blocks make_blocks(std::size_t bytes);
 // A memcpy whose result will not be read soon, so its cache lines need not be fetched or kept.
 void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
 
+// A memcpy from memory that may have been freed or unmapped since. False if it could not be read.
+bool copy_if_mapped(std::byte* to, const std::byte* from, std::size_t bytes);
+
 }  // namespace shardkeep

@@ -89,6 +89,7 @@ class Job {
 
   // For the one save that writes to the store at a time, on every rank.
   KnownFiles frozen_files;
+  KnownFiles local_frozen_files;  // likewise for the local tier
   // For the one save that runs at a time, on rank 0: the last request that drafted, and its target.
   std::pair<std::uint64_t, Path> last_drafted;
   // Likewise: what the last save has written, though it may have failed to commit.

@@ -36,19 +36,21 @@ bool hold_the_same_files(const std::vector<HeldReport>& reports) {
 }
 
 // Those that this rank would write again.
-KnownFiles find_frozen_files(Checkpoint& checkpoint, int rank) {
-  if (!checkpoint.is_read_by_range()) return {};
+KnownFiles find_frozen_files(Checkpoint& checkpoint, int rank, int ranks) {
+  const bool has_sums = checkpoint.is_read_by_range();
+  if (!has_sums && (is_url(checkpoint.path()) || checkpoint.manifest().ranks != ranks)) return {};
   std::vector<const FileRecord*> frozen;
   for (const FileRecord& file : checkpoint.manifest().files) {
     if (part_in(file.name, rank).starts_with(kFrozenPart)) frozen.push_back(&file);
   }
   KnownFiles known;
-  FirstFailure costs_only_an_upload;
-  costs_only_an_upload.attempt([&] {
-    std::vector<ChunkSums> sums = checkpoint.fetch_sums(frozen);
+  FirstFailure costs_only_a_write;
+  costs_only_a_write.attempt([&] {
+    std::vector<ChunkSums> sums =
+        has_sums ? checkpoint.fetch_sums(frozen) : std::vector<ChunkSums>(frozen.size());
     for (std::size_t i = 0; i < frozen.size(); ++i) {
       const FileStamp stamp = checkpoint.files().open(checkpoint.path() / frozen[i]->name)->stamp();
-      known[frozen[i]->name] = {stamp, std::move(sums[i])};
+      known[frozen[i]->name] = {stamp, frozen[i]->checksum, std::move(sums[i])};
     }
   });
   return known;
@@ -126,7 +128,7 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
       result.untracked.push_back(saved.name);
     }
     job_.set_latest({checkpoint->path(), checkpoint->manifest().id});
-    job_.frozen_files = find_frozen_files(*checkpoint, rounds_.rank());
+    job_.frozen_files = find_frozen_files(*checkpoint, rounds_.rank(), rounds_.ranks());
     result.left_over = find_left_over(job_, rounds_, *checkpoint);
   }
   rounds_.conclude();

@@ -33,7 +33,8 @@ Destination Drain::open(const Path& target) {
 
 DataOutput Drain::output_to(const Destination& local) {
   local_ = local;
-  return {tier_.begin(local_.staging), rounds_.rank(), local_.staging, local_.earlier};
+  return {tier_.begin(local_.staging), rounds_.rank(), local_.staging, local_.earlier,
+          &job_.local_frozen_files};
 }
 
 void Drain::commit_locally(const WrittenFiles& written) {

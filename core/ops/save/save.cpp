@@ -6,6 +6,7 @@
 #include "ops/rounds/plan_rounds.h"
 #include "ops/rounds/replica_rounds.h"
 #include "ops/save/bundling.h"
+#include "snapshot/unchanged.h"
 #include "system/threads.h"
 
 namespace shardkeep {
@@ -41,10 +42,10 @@ void Save::run() {
     Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
     std::vector<DataFile> files = plan(state.objects, setup);
     if (rounds_.spec().is_bundle) bundled_ = share_bundle(rounds_, destination.staging, files);
-    writer_.emplace(
-        pool, std::move(files),
-        drain_ ? drain_->output_to(destination) : delivery_.output_to(destination, rounds_.rank()),
-        job_.write_patience_seconds());
+    DataOutput output =
+        drain_ ? drain_->output_to(destination) : delivery_.output_to(destination, rounds_.rank());
+    find_unchanged(files, output, pool, [&] { rounds_.check(); });
+    writer_.emplace(pool, std::move(files), std::move(output), job_.write_patience_seconds());
     writer_->copy([&] { attend(); });
     changes = rounds_.report_changes(state.objects);
     rounds_.trainer().confirm(state);
