@@ -15,8 +15,12 @@ namespace {
 
 constexpr std::uint64_t kMaxFileBytes = 1 << 20;
 
-void check_best(const toml::table& root, const std::string& source) {
+void check_companions(const toml::table& root, const std::string& source) {
   const auto has = [&](const char* key) { return static_cast<bool>(root["checkpoint"][key]); };
+  if (root["checkpoint"]["local_only"].value_or(false) && !has("local_dir")) {
+    throw Error(SK_ERROR_CONFIG, "{}: local_only and local_dir go together under [checkpoint]",
+                source);
+  }
   if (has("keep_best") == has("metric") && has("metric") == has("best")) return;
   throw Error(SK_ERROR_CONFIG,
               "{}: keep_best, metric and best go together under [checkpoint], as in keep_best = 2, "
@@ -71,7 +75,7 @@ Config read_tables(const toml::table& root, const std::string& source, const Pat
       key->read(Setting(node, fmt::format("{}.{}", table, name), place_of(given), base), config);
     }
   }
-  check_best(root, source);
+  check_companions(root, source);
   if (config.strategy == kAutoStrategy && !config.options.empty()) {
     throw Error(SK_ERROR_CONFIG,
                 "{}: [strategy.options] sets '{}', but no strategy is named to take it; set name "

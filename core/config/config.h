@@ -49,6 +49,7 @@ struct Config {
   bool names_checkpoint_dir = false;
   Path local_dir;  // empty for none
   std::int64_t local_copies = 3;
+  bool is_local_only = false;
   Retention retention;
   Automatic automatic;
   bool verifies_hook_files = true;

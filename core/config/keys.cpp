@@ -115,6 +115,12 @@ constexpr std::array kKeys{
         [](const Setting& s, Config& c) {
           c.local_copies = s.integer(2, INT32_MAX, "a whole number from 2");
         }},
+    // Checkpoints stay in `local_dir`, each part on the host that wrote it. Only the job's last,
+    // and those that `keep_every_steps` or `keep_best` may keep, are copied to `dir`. Rank 0's
+    // value counts for all ranks.
+    // Default: false
+    Key{"checkpoint", "local_only",
+        [](const Setting& s, Config& c) { c.is_local_only = s.boolean(); }},
     // How many of the newest checkpoints are kept.
     // Default: all, or 1 beside another rule
     Key{"checkpoint", "keep",

@@ -102,6 +102,7 @@ class Keeper {
     Occasion occasion = Occasion::kCalled;
     bool as_of_mark = false;
     bool is_awaited = false;
+    bool ends_job = false;
     bool has_other_model = false;
     double least_timeout_seconds = 0;
   };

@@ -16,6 +16,7 @@ Saving Keeper::save(const SaveOptions& options) {
             .is_bundle = options.is_bundle,
             .least_number = options.least_number,
             .lazy = config.lazy && !options.attach,
+            .ends_job = unasked_.ends_job,
             .keep = options.keep,
             .occasion = unasked_.occasion,
             .least_timeout_seconds = unasked_.least_timeout_seconds};

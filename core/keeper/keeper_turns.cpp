@@ -39,7 +39,8 @@ void Keeper::save_if_due(std::uint32_t place, bool at_fence) {
     how.has_other_model = at_end && !agree(model_when_due_, sample_first_model());
   }
   how.occasion = due->is_kept ? Occasion::kDue : Occasion::kTrial;
-  how.is_awaited = due->is_trial || !due->stop.empty();
+  how.ends_job = !due->stop.empty();
+  how.is_awaited = due->is_trial || how.ends_job;
   const auto end_stop = [&](bool has_stopped) {
     if (due->stop.empty()) return;
     agent_->change([&](Board& board) { board.schedule.end_stop(has_stopped); });

@@ -40,6 +40,7 @@ struct Spec {
   Names sharded_objects;
   std::map<std::string, std::uint64_t> replicated;  // samples of the opener's view
   bool lazy = false;
+  bool ends_job = false;
   std::int64_t keep = 0;
   std::string spared;
   bool from_hook = false;
@@ -68,7 +69,7 @@ struct Spec {
 
   SHARDKEEP_FIELDS(kind, path, object, patterns, drafts, is_bundle, least_number, opener, position,
                    step, mark_index, at_explicit_mark, lacks_gate, counts, sharded_objects,
-                   replicated, lazy, keep, spared, from_hook, repeats, occasion,
+                   replicated, lazy, ends_job, keep, spared, from_hook, repeats, occasion,
                    least_timeout_seconds, spelled_path)
 };
 

@@ -116,14 +116,18 @@ bool Delivery::conclude(const WrittenFiles& written, const Destination& destinat
               name, *outcome.flaw));
     return false;
   }
-  const SaveReport report = rounds_.stop_stopwatch(outcome.bytes);
-  if (rounds_.rank() != rounds_.callers().front()) return true;
-  rounds_.trainer().log(
-      SK_LOG_INFO,
-      fmt::format("{} {} (step {}): {}, blocked for {:.3f} s, {:.3f} s in all",
-                  is_trial ? "tried" : "saved", target_.string(), rounds_.spec().step,
-                  show_bytes(report.bytes), report.blocked_seconds, report.total_seconds));
+  report(target_, outcome.bytes);
   return true;
+}
+
+void Delivery::report(const std::string& place, std::uint64_t bytes) {
+  const SaveReport timed = rounds_.stop_stopwatch(bytes);
+  if (rounds_.rank() != rounds_.callers().front()) return;
+  rounds_.trainer().log(SK_LOG_INFO,
+                        fmt::format("{} {} (step {}): {}, blocked for {:.3f} s, {:.3f} s in all",
+                                    rounds_.spec().occasion == Occasion::kTrial ? "tried" : "saved",
+                                    place, rounds_.spec().step, show_bytes(timed.bytes),
+                                    timed.blocked_seconds, timed.total_seconds));
 }
 
 CommitOutcome Delivery::decide_outcome(const WrittenFiles& written, const FileSet& staged) {

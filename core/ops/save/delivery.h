@@ -31,6 +31,9 @@ class Delivery {
   // The last round. Returns whether all went well, and otherwise qualifies the request's outcome.
   bool conclude(const WrittenFiles& written, const Destination& destination);
 
+  // Ends its timing, and logs it.
+  void report(const std::string& place, std::uint64_t bytes);
+
   // On rank 0. With an id, it has its place in the job's lineage too.
   Manifest manifest;
   bool is_repeat = false;  // for a caller that came too late for the last save

@@ -39,7 +39,8 @@ DataOutput Drain::output_to(const Destination& local) {
 
 void Drain::commit_locally(const WrittenFiles& written) {
   posix_file_system().sync_directory(local_.staging.directory);
-  rounds_.decide(written, [&](const auto& all) { commit_on_rank_0(all); });
+  bytes_that_stay_ =
+      rounds_.decide(written, [&](const auto& all) { return commit_on_rank_0(all); });
   tier_.note_committed(local_.staging);
   rounds_.note_committed_locally();
 }
@@ -60,7 +61,7 @@ void Drain::take_over() {
   deliver(files);
 }
 
-void Drain::commit_on_rank_0(const std::vector<WrittenFiles>& written) {
+std::optional<std::uint64_t> Drain::commit_on_rank_0(const std::vector<WrittenFiles>& written) {
   delivery_.serve({});
   Manifest& manifest = delivery_.manifest;
   for (const WrittenFiles& files : written) {
@@ -78,9 +79,16 @@ void Drain::commit_on_rank_0(const std::vector<WrittenFiles>& written) {
                            (!spared.empty() && local_.target == absolute_path(spared));
   may_be_skipped_ = !tier_.is_milestone(manifest.step, retention.every_steps) && !may_be_best;
   tier_.commit(local_.staging, manifest, !may_be_skipped_);
+  const bool stays = job_.config.is_local_only && may_be_skipped_ && !rounds_.spec().ends_job;
+  return stays ? std::optional(manifest.bytes()) : std::nullopt;
 }
 
 void Drain::deliver(const FilesByWriter& written) {
+  if (bytes_that_stay_) {
+    rounds_.conclude();
+    return delivery_.report(local_.target.filename().string() + " in checkpoint.local_dir",
+                            *bytes_that_stay_);
+  }
   const std::optional<Destination> far =
       rounds_.decide(Nothing(), [&](const auto&) { return open_unless_skipped(); });
   if (!far) {

@@ -31,7 +31,8 @@ class Drain {
   void take_over();
 
  private:
-  void commit_on_rank_0(const std::vector<WrittenFiles>& written);
+  // Returns its size if it is to stay in the tier.
+  std::optional<std::uint64_t> commit_on_rank_0(const std::vector<WrittenFiles>& written);
   std::optional<Destination> open_unless_skipped();
   WrittenFiles copy_files(int writer, const WrittenFiles& written, const Destination& far);
 
@@ -40,6 +41,7 @@ class Drain {
   Rounds& rounds_;
   Delivery& delivery_;
   Destination local_;
+  std::optional<std::uint64_t> bytes_that_stay_;
   bool is_first_ = false;        // of the job, on rank 0
   bool may_be_skipped_ = false;  // on rank 0
   Pool pool_{8 * kBlockBytes};   // the job's is for the saves that go on meanwhile
