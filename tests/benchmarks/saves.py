@@ -33,6 +33,8 @@ TITLES = {
     "DCP staged": "DCP `async_save`, tuned",
     "gather": "gather and `torch.save`",
     "raw": "raw",
+    "one caller": "Shardkeep, rank 0 calls",
+    "all callers": "Shardkeep, all ranks call",
 }
 
 
@@ -81,6 +83,22 @@ class Benchmark:
         figures = {("blocked", "raw"): figures["copy", "raw"]} | figures
         self._compare("`async_save`, trainer blocked", figures, "blocked", "raw", "DCP async")
         self._compare("`async_save`, training time lost", figures, "lost", "DCP async")
+
+    def loads(self):
+        warm, cold = self._run(trials.loads)[0]
+        self._compare("verified load, warm cache", warm, "load", "DCP", "raw", is_drawn=False)
+        self._compare("verified load, cold cache", cold, "load", "DCP", "raw", is_drawn=False)
+
+    def frozen(self):
+        small_pool = functools.partial(trials.frozen_base, pool_mib=SMALL_POOL_MIB)
+        figures = self._run(small_pool, adapter_rank=16)[0]
+        figures = {("blocked", "raw"): figures["copy", "raw"]} | figures
+        title = "blocked, a frozen base that exceeds the pool"
+        self._compare(title, figures, "blocked", "raw", is_drawn=False)
+
+    def callers(self):
+        figures = self._run(trials.callers)[0]
+        self._compare("blocked under DDP", figures, "blocked", "one caller", is_drawn=False)
 
     def reshard(self):
         with self._folder() as folder:
@@ -180,9 +198,10 @@ class Benchmark:
                 self._arguments.backend,
             )
 
-    def _compare(self, title, figures, measure, *peers):
+    def _compare(self, title, figures, measure, *peers, is_drawn=True):
         found = {who: seconds for (what, who), seconds in figures.items() if what == measure}
-        self.panels[title] = {TITLES[who].replace("`", ""): found[who] for who in found}
+        if is_drawn:
+            self.panels[title] = {TITLES[who].replace("`", ""): found[who] for who in found}
         rows = [
             [TITLES[who], spread(seconds)]
             + [f"{median(seconds) / median(found[peer]):.3f}" for peer in peers]
@@ -192,7 +211,19 @@ class Benchmark:
 
 
 def main():
-    parts = ["training", "rest", "dcp", "reshard", "lora", "scale", "engines", "layouts"]
+    parts = [
+        "training",
+        "rest",
+        "loads",
+        "dcp",
+        "reshard",
+        "lora",
+        "frozen",
+        "callers",
+        "scale",
+        "engines",
+        "layouts",
+    ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--only", nargs="+", choices=[*parts, "steps"], default=parts, help="scale ends with steps"

@@ -17,7 +17,7 @@ from contenders import (
     ShardkeepDcpAsync,
 )
 from hooks import HookClock
-from workload import Workload
+from workload import Replicated, Workload
 
 import shardkeep
 from ranks import peak_growth
@@ -84,6 +84,22 @@ class Trials:
                     pass
         self.figures["load", who].append(self.workload.time(lambda: contender.load(path)))
 
+    def load_cold(self, who, contender, path):
+        self.workload.forget()
+        evict(path)
+        self.figures["load", who].append(self.workload.time(lambda: contender.load(path)))
+        self.workload.check()
+
+    def block(self, who, save):
+        """Notes how long the slowest rank is in `save`, which gives None if it makes no call."""
+        self._prepare()
+        began = self.workload.start()
+        saving = save(self._path)
+        blocked = time.perf_counter() - began
+        if saving:
+            saving.result()
+        self._note("blocked", who, blocked)
+
     def _prepare(self):
         self.workload.advance()
         self.figures["copy", "raw"].append(self.workload.remember())
@@ -97,6 +113,59 @@ class Trials:
 
     def _note(self, measure, who, figure):
         self.figures[measure, who].append(self.workload.most(figure))
+
+
+def evict(folder):
+    """From the page cache."""
+    for file in folder.iterdir():
+        descriptor = os.open(file, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def loads(setting, folder, rounds):
+    """With the files in the page cache, and without."""
+    trials = Trials(setting, folder)
+    kinds = {"raw": Raw, "copy": Shardkeep, "DCP": Dcp}
+    contenders = {who: kind(trials.workload) for who, kind in kinds.items()}
+    trials.workload.remember()
+    for who, contender in contenders.items():
+        contender.save(folder / who).result()
+
+    def warm(who, contender):
+        trials.load(who, contender, folder / who)
+        trials.workload.check()
+
+    def cold(who, contender):
+        trials.load_cold(who, contender, folder / who)
+
+    in_cache = trials.take_turns(rounds, warm, contenders)
+    trials.figures.clear()
+    return in_cache, trials.take_turns(rounds, cold, contenders)
+
+
+def frozen_base(setting, folder, rounds, **checkpoint):
+    trials = Trials(setting, folder)
+    ours, peer = Shardkeep(trials.workload, **checkpoint), DcpAsync(trials.workload)
+
+    def one_round():
+        trials.block("copy", ours.save)
+        trials.load_cold("copy", ours, folder / "checkpoint")
+        trials.block("DCP async", lambda path: peer.save(path.with_name("dcp")))
+        evict(folder / "checkpoint")
+
+    return trials.repeat(rounds, one_round)
+
+
+def callers(setting, folder, rounds):
+    trials = Trials(setting, folder, Replicated)
+    ours, peer = Shardkeep(trials.workload), DcpAsync(trials.workload)
+    saves = {
+        "one caller": lambda path: ours.save(path) if dist.get_rank() == 0 else None,
+        "all callers": ours.save,
+        "DCP async": lambda path: peer.save(path.with_name("dcp")),
+    }
+    return trials.take_turns(rounds, trials.block, saves)
 
 
 def at_rest(setting, folder, rounds):

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 VOCABULARY, CONTEXT, HEADS = 50257, 1024, 12
 
@@ -153,6 +154,16 @@ class Workload:
     def settle(self):
         if self.on_gpu:
             torch.cuda.current_stream().synchronize()
+
+
+class Replicated(Workload):
+    """Under DDP."""
+
+    def _build(self, setting):
+        torch.manual_seed(0)
+        with torch.device(setting.device):
+            model = DistributedDataParallel(Gpt2(setting))
+        return model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
 def _local(tensor):
