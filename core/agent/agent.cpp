@@ -43,6 +43,8 @@ void Agent::connect(JobSetup& terms, const Config& config, Serve serve) {
   board_.progress.restart_marks({.baseline = first_counts_});
   board_.schedule = Schedule(config.automatic, trainer_.rank());
   loop_ = SocketLoop::connect(terms.address, trainer_.rank());
+  // A relay passes on only the latest.
+  if (relay_ == kNoRelay) loop_->set_tick_seconds(terms.heartbeat_seconds);
   probe_ = std::make_unique<TrainerProbe>(trainer_, collectives_, first_counts_,
                                           [this] { post({Stuck()}); });
   const auto on_fault = [this](int, const Error& error) {

@@ -158,6 +158,8 @@ JobSetup agree_on_terms(const Trainer& trainer, const Config& config,
   cards = {};
   cards = swap_cards(trainer, std::nullopt,
                      [&] { return listen_for_others(trainer, config, keys, terms); });
+  terms.heartbeat_seconds = heartbeat_seconds_among(keys.size() + 1);
+  if (terms.listener) terms.listener->set_tick_seconds(terms.heartbeat_seconds);
   if (terms.home.host == 0) return terms;
   terms.tcp_endpoint = cards[0].terms;
   const Address remote{terms.tcp_endpoint, first.token, first_key, terms.address.keys};

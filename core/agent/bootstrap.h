@@ -32,6 +32,7 @@ struct JobSetup {
   Path checkpoint_dir;  // rank 0's
   Path local_dir;       // likewise
   RankPaths home;
+  double heartbeat_seconds = kHeartbeatSeconds;
   RankSet ranks_on_host;
   std::vector<int> relays;  // as for Routes
   // For each rank, the lowest one that it can share memory with.

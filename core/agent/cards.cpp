@@ -9,6 +9,9 @@ namespace {
 
 // A longer card, with long paths or an error's message, takes a second all-gather.
 constexpr std::size_t kUsualCardBytes = 768;
+// A large job gathers only the lengths first, since each byte costs every rank one for each other.
+constexpr int kMostRanksOfSmallJob = 256;
+constexpr std::size_t kStartBytes = 32;
 constexpr std::size_t kMaxMessageBytes = PATH_MAX;
 
 struct CardStart {
@@ -23,7 +26,8 @@ std::vector<std::string> gather_cards(const Trainer& trainer, const std::string&
     padded.resize(bytes);
     return trainer.all_gather(padded);
   };
-  std::vector<std::string> all = gather(kUsualCardBytes);
+  std::vector<std::string> all =
+      gather(trainer.ranks() > kMostRanksOfSmallJob ? kStartBytes : kUsualCardBytes);
   const auto first = WireReader(all[0]).next<CardStart>();
   std::size_t longest = 0;
   for (int rank = 0; rank < std::ssize(all); ++rank) {
@@ -33,7 +37,7 @@ std::vector<std::string> gather_cards(const Trainer& trainer, const std::string&
     throw Error(SK_ERROR_RANKS, "rank 0 has Shardkeep {} but rank {} has {}; install one version",
                 first.version, rank, start.version);
   }
-  if (longest > kUsualCardBytes) all = gather(longest);
+  if (longest > all[0].size()) all = gather(longest);
   return all;
 }
 

@@ -37,7 +37,7 @@ class Coordinator {
   // Gives a rank up for good.
   void expel(int rank, const std::string& why);
 
-  // Call about every kHeartbeatSeconds, after receiving all that has come.
+  // Call at every heartbeat, after receiving all that has come.
   void tick(double elapsed_seconds);
 
   JobStatus status() const;

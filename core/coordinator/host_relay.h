@@ -26,7 +26,7 @@ class HostRelay {
   void receive_from_coordinator(const Message& message);
   // Gives a rank up for good.
   void expel(int rank, const std::string& why);
-  // Call about every kHeartbeatSeconds. Nothing is held back for longer.
+  // Call at every heartbeat. Nothing is held back for longer.
   void tick(double elapsed_seconds);
 
   // Its own rank has left, or rank 0 has, and it has passed that on.

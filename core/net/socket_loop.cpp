@@ -161,7 +161,7 @@ void SocketLoop::start(const char* thread_name, Handlers handlers) {
 void SocketLoop::post(Message message) {
   const std::lock_guard lock(mutex_);
   posted_.push_back(std::move(message));
-  wake();
+  if (posted_.size() == 1) wake();
 }
 
 bool SocketLoop::send(int rank, std::span<const Message> messages) {
@@ -185,7 +185,7 @@ void SocketLoop::run(const Handlers& handlers) {
   }
   std::optional<Authenticator>& authenticator = sockets_->authenticator;
   if (authenticator) items.push_back({authenticator->handle(), 0, ZMQ_POLLIN, 0});
-  const auto interval = std::chrono::ceil<std::chrono::milliseconds>(Seconds(kHeartbeatSeconds));
+  const auto interval = std::chrono::ceil<std::chrono::milliseconds>(Seconds(tick_seconds_));
   Clock::time_point last_tick = Clock::now();
   handlers.on_tick(0);
   while (send_posted()) {
@@ -193,12 +193,15 @@ void SocketLoop::run(const Handlers& handlers) {
         std::chrono::ceil<std::chrono::milliseconds>(last_tick + interval - Clock::now());
     // An error here is EINTR, after the process was stopped and continued.
     zmq_poll(items.data(), static_cast<int>(items.size()), std::max<long>(left.count(), 0));
+    if (eventfd_t ignored = 0; items.front().revents != 0)
+      ::eventfd_read(sockets_->wakeup, &ignored);
     if (authenticator && items.back().revents != 0) authenticator->answer_all();
     receive_all(handlers);
     const Clock::time_point now = Clock::now();
     if (now < last_tick + interval) continue;
     // A longer gap means that this process did not run, which says nothing about the others.
-    handlers.on_tick(std::min(Seconds(now - last_tick).count(), 4 * kHeartbeatSeconds));
+    handlers.on_tick(
+        std::min(Seconds(now - last_tick).count(), tick_seconds_ + 3 * kHeartbeatSeconds));
     last_tick = now;
   }
 }
@@ -235,8 +238,6 @@ bool SocketLoop::receive_packet(bool from_listener, const Handlers& handlers) {
 
 bool SocketLoop::send_posted() {
   std::unique_lock lock(mutex_);
-  eventfd_t ignored = 0;
-  ::eventfd_read(sockets_->wakeup, &ignored);
   const std::vector<Message> messages = std::exchange(posted_, {});
   const bool stopping = stopping_;
   lock.unlock();

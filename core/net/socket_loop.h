@@ -47,6 +47,9 @@ class SocketLoop {
   // Before `start`, for one that listens and is not rank 0's.
   void connect_to_rank_0(const Address& address, int rank);
 
+  // Before `start`.
+  void set_tick_seconds(double seconds) { tick_seconds_ = seconds; }
+
   void start(const char* thread_name, Handlers handlers);
 
   // From any thread, towards rank 0. Never blocks.
@@ -71,6 +74,7 @@ class SocketLoop {
   void wake() const;
 
   const std::unique_ptr<Sockets> sockets_;
+  double tick_seconds_ = kHeartbeatSeconds;
   std::mutex mutex_;
   std::vector<Message> posted_;
   bool stopping_ = false;

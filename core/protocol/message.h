@@ -2,6 +2,7 @@
 // protocol.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -77,5 +78,10 @@ Message decode_head(std::string_view bytes);
 // suspended as a whole does not wake to find all of its ranks dead.
 inline constexpr double kHeartbeatSeconds = 0.25;
 inline constexpr double kSilenceSeconds = 8;
+
+// They are rarer among many hosts, or they would take up most of a core of rank 0's.
+inline double heartbeat_seconds_among(std::size_t hosts) {
+  return std::clamp(static_cast<double>(hosts) / 512, kHeartbeatSeconds, 1.0);
+}
 
 }  // namespace shardkeep

@@ -1,5 +1,6 @@
 // What it takes to coordinate the saves, loads and gates of thousands of ranks. Its arguments are a
 // directory that is new, and the parts to run, if not all.
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
@@ -62,6 +63,7 @@ void in_processes(const std::vector<std::function<void()>>& parts) {
   std::fflush(stdout);
   for (const auto& part : parts) {
     if (::fork() != 0) continue;
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     part();
     std::fflush(stdout);
     ::_exit(0);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/thread.h"
 #include "format/file_check.h"
 #include "store/posix/attachments.h"
 
@@ -115,9 +116,11 @@ void commit_into_target(FileSystem& files, Staging& staging, Manifest& manifest,
 }  // namespace
 
 void commit(FileSystem& files, Staging& staging, Manifest& manifest, bool adds) {
-  for (const FileRecord& file : manifest.files) {
+  // Over a network, each takes a round trip.
+  const std::size_t helpers = std::min<std::size_t>(manifest.files.size() / 512, 31);
+  share_out(manifest.files, helpers, [&](const FileRecord& file) {
     check_written_size(files, staging.path() / file.name, file.bytes);
-  }
+  });
   write_whole_file(files, staging.path() / kReadmeName, kReadmeText);
   const Path& target = staging.target();
   manifest.attached.clear();

@@ -76,7 +76,8 @@ class SimulatedHost {
   };
 
   // There is a plan for each of its ranks, from the first on.
-  SimulatedHost(const Address& address, int first, std::vector<SimulatedPlan> plans, Tally& tally)
+  SimulatedHost(const Address& address, int first, std::vector<SimulatedPlan> plans, Tally& tally,
+                double heartbeat_seconds)
       : first_(first), tally_(tally), loop_(SocketLoop::connect(address, first)) {
     RankSet numbers;
     for (SimulatedPlan& plan : plans) {
@@ -102,6 +103,7 @@ class SimulatedHost {
       inbox_.clear();
     };
     loop_->abandon_unsent();
+    loop_->set_tick_seconds(heartbeat_seconds);
     loop_->start("simulated",
                  {on_message, on_tick, [](int, const Error& error) { throw Error(error); }});
   }
@@ -129,7 +131,7 @@ class SimulatedHost {
     if (message.is<NewRequest>()) {
       report(Round::kArrival, Arrival{.has_called = true});
     } else if (rank.round == Round::kArrival) {
-      const std::uint64_t of_nothing = digest(Object());
+      static const std::uint64_t of_nothing = digest(Object());
       report(Round::kRoles, StateReport{{{{"model", SK_KIND_MODEL, "dtensor", "full_shard"},
                                           false,
                                           of_nothing,

@@ -164,7 +164,7 @@ class SimulatedJob {
                                         .next<std::array<std::string, 3>>();
       hosts.emplace_back(Address{endpoint, token, key, keys_[host - layout_.real_hosts]},
                          host * layout_.ranks_on_each, std::move(plans[host - first]),
-                         shared_->tally);
+                         shared_->tally, heartbeat_seconds_among(layout_.hosts));
     }
     await(Stage::kOver);
   }
@@ -196,16 +196,25 @@ class SimulatedJob {
     char* const cards = reinterpret_cast<char*>(shared_ + 1);
     const auto show = [&](int number, Card card) {
       const int host = number / layout_.ranks_on_each;
-      card.host = host;
-      if (host >= layout_.real_hosts) card.public_key = keys_[host - layout_.real_hosts].public_key;
+      if (card.host != 0) card.host = host + 1;
+      if (host >= layout_.real_hosts && !card.public_key.empty())
+        card.public_key = keys_[host - layout_.real_hosts].public_key;
       encode_card(card).copy(cards + number * own.size(), own.size());
     };
-    Card card = decode_card(own);
-    show(rank.number, card);
-    if (rank.number == 0) {
-      note_address(card);
+    const int end = rank.number == 0 ? layout_.ranks() : 0;
+    Card card;
+    FirstFailure only_its_length;
+    bool is_whole = false;
+    only_its_length.attempt([&] { card = decode_card(own), is_whole = true; });
+    if (is_whole) {
+      show(rank.number, card);
+      if (rank.number == 0) note_address(card);
       card.terms.clear();
-      for (int other = layout_.real_ranks(); other < layout_.ranks(); ++other) show(other, card);
+      for (int other = layout_.real_ranks(); other < end; ++other) show(other, card);
+    } else {
+      own.copy(cards + rank.number * own.size(), own.size());
+      for (int other = layout_.real_ranks(); other < end; ++other)
+        own.copy(cards + other * own.size(), own.size());
     }
     rank.barrier();
     std::copy_n(cards, layout_.ranks() * own.size(), all);
