@@ -1,7 +1,7 @@
 #include "base/xxh3_avx2.h"
 
 // The default is too near for the small pages of a mapped file.
-#define XXH_PREFETCH_DIST 1024
+#define XXH_PREFETCH_DIST 4096
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 

@@ -61,8 +61,12 @@ class Window {
   }
 
  private:
-  // It walks every page, which takes as long as hashing them.
-  bool read_in() const { return ::madvise(start_, length_, MADV_POPULATE_READ) == 0; }
+  // It walks every page, which takes as long as hashing them. Huge ones make that, the read itself
+  // and the pass that follows quicker.
+  bool read_in() const {
+    ::madvise(start_, length_, MADV_HUGEPAGE);
+    return ::madvise(start_, length_, MADV_POPULATE_READ) == 0;
+  }
 
   bool is_cached() const {
     std::vector<unsigned char> pages((length_ - 1) / ::getpagesize() + 1);
