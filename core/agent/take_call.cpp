@@ -12,7 +12,7 @@ std::map<std::string, std::uint64_t> find_moved(const State& old_state, const St
   for (std::size_t i = 0; i < old_state.size(); ++i) {
     const Object& old_object = old_state[i];
     if (digest(old_object) == digest(new_state[i])) continue;
-    moved[old_object.name] = digest(old_object.only({SK_SPREAD_LOCAL}));
+    moved[old_object.name] = digest(old_object, SK_SPREAD_LOCAL);
   }
   return moved;
 }

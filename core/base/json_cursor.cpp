@@ -25,8 +25,21 @@ std::string_view JsonCursor::string() {
   const std::size_t start = at_;
   while (at_ < text_.size() && is_plain_in_json(text_[at_])) ++at_;
   if (at_ < text_.size() && text_[at_] == '"') return text_.substr(start, at_++ - start);
+  // JSON inside a string is long, and has no other escape than that of its quotes.
+  std::string& unescaped = unescaped_.emplace_back();
+  for (at_ = start; at_ + 1 < text_.size(); unescaped += text_[at_++]) {
+    if (text_[at_] == '"') {
+      ++at_;
+      return unescaped;
+    }
+    if (text_[at_] == '\\' && text_[at_ + 1] == '"') {
+      ++at_;
+    } else if (!is_plain_in_json(text_[at_])) {
+      break;
+    }
+  }
   at_ = start - 1;
-  return unescaped_.emplace_back(std::move(value().get_ref<std::string&>()));
+  return unescaped = std::move(value().get_ref<std::string&>());
 }
 
 std::int64_t JsonCursor::count(std::string_view what, std::int64_t most) {

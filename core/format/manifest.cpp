@@ -315,7 +315,8 @@ std::string encode_manifest(const Manifest& manifest) {
                   "it would have {} bytes; the limit is {}. Keep large state in tensors",
                   text.size(), kMaxManifestBytes);
     }
-    check_json_limits(text, SK_ERROR_CALL);
+    // Its values' depth has been checked, and each takes two bytes at least.
+    if (text.size() > 2 * kMaxJsonValues) check_json_limits(text, SK_ERROR_CALL);
     return text;
   } catch (const Json::exception& error) {
     throw Error(SK_ERROR_CALL, "{}: a name is not UTF-8 ({})", kManifestName, error.what());

@@ -102,16 +102,17 @@ void Keeper::track(const Names& objects) {
     if (std::count(names.begin(), names.end(), name) == 0) names.push_back(name);
   }
   // All that a save would refuse is refused now, not hours into the run.
-  const Description state = trainer().describe(kEveryPart, trainer().keep(), names);
+  Description state = trainer().describe(kEveryPart, trainer().keep(), names);
   job_->dispatcher.check_agreement(state.objects);
   agent_->timeline().add_devices_of(state.objects);
   job_->pin_for(state.objects, {SK_SPREAD_SHARDED, SK_SPREAD_LOCAL, SK_SPREAD_PRIVATE});
   State tracked;
   Names optimizers;
-  for (const Object& object : state.objects) {
-    job_->dispatcher.choose(object).plan_save(
-        object.only({SK_SPREAD_REPLICATED, SK_SPREAD_SHARDED, SK_SPREAD_LOCAL}));
+  const Samples now = digest_trainable_shapes(state.objects);
+  for (Object& object : state.objects) {
     for (const Value& value : object.values) parse_value(value);
+    job_->dispatcher.choose(object).plan_save(
+        object.take({SK_SPREAD_REPLICATED, SK_SPREAD_SHARDED, SK_SPREAD_LOCAL}));
     tracked.push_back(object.only({}));
     if (object.kind == SK_KIND_OPTIMIZER) optimizers.push_back(object.name);
   }
@@ -124,7 +125,6 @@ void Keeper::track(const Names& objects) {
   }
   if (job_->config.checks_replicas) {
     Samples shapes = trainable_shapes_ ? *trainable_shapes_ : Samples();
-    const Samples now = digest_trainable_shapes(state.objects);
     // Another model may have changed on this rank alone since all tracked it.
     for (const std::string& name : objects) shapes[name] = now.contains(name) ? now.at(name) : 0;
     trainable_shapes_ = std::make_shared<const Samples>(std::move(shapes));

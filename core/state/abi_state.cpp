@@ -189,8 +189,14 @@ State ask_for_destinations(const sk_receiver& receiver, const Index& index,
   if (objects.empty()) return {};
   std::map<std::string_view, std::vector<sk_tensor>> tensors;
   std::map<std::string_view, std::vector<sk_value>> values;
+  // Equal shapes get one address, so that a receiver need look at each only once.
+  std::set<std::reference_wrapper<const Shape>, std::less<Shape>> shapes;
+  for (const ObjectInfo& info : objects) tensors.try_emplace(info.name);
   for (const TensorInfo& info : index.tensors) {
-    tensors[object_of(info.name)].push_back(info_to_abi(info));
+    const auto of_object = tensors.find(object_of(info.name));
+    if (of_object == tensors.end()) continue;
+    of_object->second.push_back(info_to_abi(info));
+    of_object->second.back().shape = shapes.insert(info.shape).first->get().data();
   }
   for (const Alias& alias : index.aliases) {
     sk_tensor& tensor = tensors[object_of(alias.name)].emplace_back(make_sized<sk_tensor>());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -36,16 +37,28 @@ void add_some_elements(Checksum& sum, const View& view) {
   std::array<std::byte, kSampleBytes> sample{};
   const std::int64_t count = std::min(view.box.volume(), std::ssize(sample) / view.element_bytes);
   const std::int64_t last = view.box.volume() - count;
+  const bool is_packed = view.is_packed();
   for (const std::int64_t at : {std::int64_t{0}, last / 2, last}) {
-    read_elements(view, at, count, sample.data());
+    if (is_packed && count > 0) {
+      std::memcpy(sample.data(), view.data + at * view.element_bytes, count * view.element_bytes);
+    } else {
+      read_elements(view, at, count, sample.data());
+    }
     sum.add(sample.data(), sample.size());
   }
 }
 
+// Of what has that spread, if one is given.
 template <typename AddView>
-std::uint64_t digest_with(const Object& object, const AddView& add_view) {
+std::uint64_t digest_with(const Object& object, std::optional<std::uint32_t> spread,
+                          const AddView& add_view) {
   Checksum sum;
+  std::unordered_set<std::string_view> left_out;  // with their aliases
   for (const Tensor& tensor : object.tensors) {
+    if (tensor.spread != spread.value_or(tensor.spread)) {
+      if (!object.aliases.empty()) left_out.insert(tensor.info.name);
+      continue;
+    }
     sum.add_field(tensor.info.name);
     sum.add_field(tensor.info.dtype.name);
     sum.add_field(tensor.info.shape);
@@ -54,10 +67,12 @@ std::uint64_t digest_with(const Object& object, const AddView& add_view) {
     for (const View& view : tensor.views) add_view(sum, view);
   }
   for (const Alias& alias : object.aliases) {
+    if (left_out.contains(alias.target)) continue;
     sum.add_field(alias.name);
     sum.add_field(alias.target);
   }
   for (const Value& value : object.values) {
+    if (value.spread != spread.value_or(value.spread)) continue;
     sum.add_field(value.name);
     sum.add_field(value.json);
   }
@@ -123,13 +138,15 @@ void add_views(Checksum& sum, const std::vector<View>& views, const std::functio
   }
 }
 
-std::uint64_t digest(const Object& object) {
+std::uint64_t digest(const Object& object, std::optional<std::uint32_t> spread) {
   std::vector<const View*> views;
   for (const Tensor& tensor : object.tensors) {
+    if (tensor.spread != spread.value_or(tensor.spread)) continue;
     for (const View& view : tensor.views) views.push_back(&view);
   }
   BatchedReader reader(std::move(views));
-  return digest_with(object, [&](Checksum& sum, const View&) { add_elements(sum, reader.next()); });
+  return digest_with(object, spread,
+                     [&](Checksum& sum, const View&) { add_elements(sum, reader.next()); });
 }
 
 std::vector<std::uint64_t> digest_each(const std::vector<const Tensor*>& tensors, bool in_full) {
@@ -195,12 +212,11 @@ Samples sample_replicated(const State& state) {
   Samples samples;
   State on_devices;
   for (const Object& object : state) {
-    const Object replicated = object.only({SK_SPREAD_REPLICATED});
-    samples[object.name] = digest_with(replicated, add_some_elements);
+    samples[object.name] = digest_with(object, SK_SPREAD_REPLICATED, add_some_elements);
     Object& sampled = on_devices.emplace_back(Object{.name = object.name});
-    for (const Tensor& tensor : replicated.tensors) {
+    for (const Tensor& tensor : object.tensors) {
       for (const View& view : tensor.views) {
-        if (view.device == nullptr) continue;
+        if (view.device == nullptr || tensor.spread != SK_SPREAD_REPLICATED) continue;
         // What lies between the elements of a strided tensor may belong to another.
         const bool is_dense = extent_of(view) == static_cast<std::size_t>(view.bytes());
         sampled.spans.push_back(

@@ -182,6 +182,10 @@ void from_json(const Json& json, ObjectInfo& info) {
 }
 
 void append_index(std::string& text, const Index& index) {
+  // Enough for most manifests, which may be too large to be moved as they grow.
+  std::size_t bytes = 256 * index.tensors.size();
+  for (const Value& value : index.values) bytes += 128 + value.json.size();
+  text.reserve(text.size() + bytes);
   const auto begin_row = [&](const std::string& name, std::string_view next) {
     append_quoted(text += R"({"name":)", name);
     text += next;

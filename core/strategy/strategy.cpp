@@ -1,7 +1,7 @@
 #include "strategy/strategy.h"
 
 #include <exception>
-#include <map>
+#include <span>
 
 #include "shardkeep/abi.hpp"
 #include "state/abi_state.h"
@@ -28,6 +28,12 @@ void add_checked_piece(sk_plan& plan, std::uint64_t index, const std::int64_t* o
     throw Error(SK_ERROR_PLUGIN,
                 "it planned a piece of {} with no box; run `shardkeep check-plugin` on it",
                 tensor.info.name);
+  }
+  // Most often it is just what the rank holds.
+  if (const View* all = tensor.views.size() == 1 ? tensor.views.data() : nullptr;
+      all != nullptr && std::ranges::equal(all->box.offsets, std::span(offsets, ndim)) &&
+      std::ranges::equal(all->box.sizes, std::span(sizes, ndim)) && all->box.volume() > 0) {
+    return plan.pieces.push_back({&tensor, *all});
   }
   const Box box{Shape(offsets, offsets + ndim), Shape(sizes, sizes + ndim)};
   if (std::count(box.sizes.begin(), box.sizes.end(), 0) > 0) return;
@@ -101,12 +107,22 @@ std::vector<HeldPiece> Strategy::plan_save(const Object& object) const {
 
 std::vector<HeldPiece> Strategy::plan_load(const Object& object) const {
   std::vector<HeldPiece> pieces = plan(plugin_.hooks.plan_load, object);
-  std::map<const Tensor*, std::vector<OwnedBox>> boxes;
-  for (const HeldPiece& piece : pieces) boxes[piece.tensor].push_back({piece.view.box, "its plan"});
+  std::vector<const HeldPiece*> in_order;
+  in_order.reserve(pieces.size());
+  for (const HeldPiece& piece : pieces) in_order.push_back(&piece);
+  std::ranges::stable_sort(in_order, {}, &HeldPiece::tensor);
+  auto end = in_order.begin();
   for (const Tensor& tensor : object.tensors) {
+    const auto first = end;
+    while (end != in_order.end() && (*end)->tensor == &tensor) ++end;
     std::int64_t held = 0;
     for (const View& view : tensor.views) held += view.box.volume();
-    if (auto fault = find_coverage_fault(tensor.info.shape, held, std::move(boxes[&tensor]))) {
+    // Each piece lies within what is held.
+    if (end - first == 1 && (*first)->view.box.volume() == held) continue;
+    std::vector<OwnedBox> boxes;
+    for (const HeldPiece* piece : std::span(first, end))
+      boxes.push_back({piece->view.box, "its plan"});
+    if (auto fault = find_coverage_fault(tensor.info.shape, held, std::move(boxes))) {
       throw blame(Error(SK_ERROR_PLUGIN, "for {}, {}", tensor.info.name, *fault), object);
     }
   }
@@ -141,6 +157,7 @@ std::vector<HeldPiece> Strategy::plan(PlanHook hook, const Object& object) const
   holdings.tensor_count = tensors.size();
 
   sk_plan plan{object, {}, nullptr};
+  plan.pieces.reserve(tensors.size());
   try {
     throw_if_failed(hook(instance_, &holdings, &plan));
     if (plan.failure) std::rethrow_exception(plan.failure);

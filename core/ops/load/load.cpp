@@ -255,9 +255,9 @@ std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
   return chosen;
 }
 
-std::vector<HeldPiece> Load::match(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
+std::vector<WantedBox> Load::match(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
                                    const Origin& origin, std::deque<Object>& destinations) {
-  std::vector<HeldPiece> pieces;
+  std::vector<WantedBox> reads;
   // Models go first: where one does not match, its optimizer's complaint would say less.
   for (const bool models : {true, false}) {
     std::vector<ObjectInfo> offered = objects;
@@ -275,8 +275,9 @@ std::vector<HeldPiece> Load::match(TensorSource& checkpoint, const std::vector<O
       if (saved != offered.end())
         check_layout(checkpoint, *saved, origin.ranks, rounds_.ranks(), object);
       unheld[object.name] = check_match(checkpoint, object);
-      const std::vector<HeldPiece> planned = job_.dispatcher.choose(object).plan_load(object);
-      pieces.insert(pieces.end(), planned.begin(), planned.end());
+      for (HeldPiece& piece : job_.dispatcher.choose(object).plan_load(object)) {
+        reads.push_back({checkpoint.find(piece.tensor->info.name), std::move(piece.view)});
+      }
     }
     if (!models) continue;
     unheld =
@@ -285,7 +286,8 @@ std::vector<HeldPiece> Load::match(TensorSource& checkpoint, const std::vector<O
       check_only_shards_unheld(checkpoint, model, unheld[model.name]);
     rounds_.decide(sums, check_piece_sums);
   }
-  return pieces;
+  for (Object& object : destinations) object = object.only({});
+  return reads;
 }
 
 // Returns whether another job could still take them away in the middle of the reads.
@@ -346,17 +348,13 @@ std::optional<Spool> Load::make_spool(const TensorSource& checkpoint,
 void Load::restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
                    const Origin& origin) {
   std::deque<Object> destinations;
-  const std::vector<HeldPiece> pieces = match(checkpoint, objects, origin, destinations);
+  std::vector<WantedBox> reads = match(checkpoint, objects, origin, destinations);
   ProgressBar bar(job_.config.shows_progress && rounds_.rank() == 0);
   const std::string name = checkpoint.path().filename();
   const Fetcher::OnWait on_wait = [&](std::uint64_t fetched, std::uint64_t of) {
     rounds_.check();
     bar.show("downloading " + name, {fetched, of});
   };
-  std::vector<WantedBox> reads;
-  reads.reserve(pieces.size());
-  for (const HeldPiece& piece : pieces)
-    reads.push_back({checkpoint.find(piece.tensor->info.name), piece.view});
   const auto read_each = [&](const auto& read) {
     const std::string label = "loading " + name;
     WorkDone work;

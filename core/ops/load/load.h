@@ -68,7 +68,7 @@ class Load {
                                   const Fetcher::Room& room);
   void restore(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
                const Origin& origin);
-  std::vector<HeldPiece> match(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
+  std::vector<WantedBox> match(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
                                const Origin& origin, std::deque<Object>& destinations);
   void warn_of_other_ranks(const Checkpoint& checkpoint, const std::vector<ObjectInfo>& objects);
 

@@ -168,12 +168,12 @@ StateReport Save::summarize(const State& state) const {
     }
     summary.is_split = object.has(SK_OBJECT_SPLIT);
     if (rounds_.ranks() > 1 && !summary.is_split)
-      summary.local_digest = digest(object.only({SK_SPREAD_LOCAL}));
+      summary.local_digest = digest(object, SK_SPREAD_LOCAL);
     if (call == nullptr) continue;
     summary.moved = call->moved.contains(object.name);
     if (summary.moved) summary.local_digest_at_mark = call->moved.at(object.name);
     if (rounds_.callers().size() > 1) {
-      summary.replicated_digest = digest(object.only({SK_SPREAD_REPLICATED}));
+      summary.replicated_digest = digest(object, SK_SPREAD_REPLICATED);
     }
   }
   return {std::move(summaries), rounds_.metrics(), has_replicas_to_find(state)};
