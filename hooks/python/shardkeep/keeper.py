@@ -18,6 +18,7 @@ from shardkeep._ffi import dtypes
 from shardkeep._ffi.abi import Repair
 from shardkeep._ffi.urls import Url, is_url
 from shardkeep._gate import groups
+from shardkeep._runtime.garbage import without_collections
 from shardkeep._runtime.tracking import Tracking
 from shardkeep._sharding.groups import Groups
 from shardkeep._sharding.model import ShardedModel
@@ -83,7 +84,8 @@ class Keeper:
             raise RefusedError("track() needs objects by name, as in track(model=model)")
         for name in objects:
             check_object_name(name)
-        self._tracking.track(objects)
+        with without_collections():
+            self._tracking.track(objects)
 
     @property
     def step(self) -> int:
@@ -151,14 +153,16 @@ class Keeper:
 
         receiver = make_receiver(prepare, finish, begin_again)
         try:
-            self._core.load(path, loading.only, receiver)
+            with without_collections():
+                self._core.load(path, loading.only, receiver)
         except BaseException:
             restorations.clear()
             for undo in loading.undo:
                 undo()
             raise
         restorations.clear()
-        self._registry.note_weights()
+        with without_collections():
+            self._registry.note_weights()
         for action in loading.afterwards:
             action()
         for name, whole in self._wholes.items():

@@ -1,9 +1,8 @@
 """What this rank holds of one tracked object, on its way to core."""
 
-import functools
+import itertools
 import json
 from collections.abc import Callable, Collection, Hashable, Iterable
-from ctypes import c_int64
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +13,9 @@ from shardkeep._core.spans import Spans
 from shardkeep._engines.dtensor import piece_of
 from shardkeep._engines.pieces import Piece, Shard
 from shardkeep._ffi import abi, devices, dtypes
-from shardkeep._ffi.abi import Flag, Kind, Spread, array_of, lib, to_c
+from shardkeep._ffi.abi import Flag, Kind, Spread, lib, to_c
 from shardkeep._ffi.calls import check
+from shardkeep._ffi.tables import Tensors, Value, array_of_values
 from shardkeep.errors import RefusedError
 
 
@@ -26,9 +26,9 @@ class Description:
     distributed_type: str = "local"
     flags: int = 0
     layout: str = ""
-    tensors: list[abi.Tensor] = field(default_factory=list)
-    aliases: list[abi.Tensor] = field(default_factory=list)
-    values: list[abi.Value] = field(default_factory=list)
+    tensors: Tensors = field(default_factory=Tensors)
+    aliases: list[tuple[bytes, bytes]] = field(default_factory=list)  # with their targets
+    values: list[Value] = field(default_factory=list)
     # Keeps the tensors' memory valid, even if the script gives them new data.
     storages: list[torch.UntypedStorage] = field(default_factory=list)
     spans: Spans | None = None
@@ -66,10 +66,32 @@ class Description:
         local = local.detach()  # which an engine's forward cannot give other memory meanwhile
         if local.is_conj() or local.is_neg():
             local = local.resolve_conj().resolve_neg()
+        if not shard:
+            return self.add_plain(name, local, spread, frozen)
         self.storages.append(local.untyped_storage())
         for part in Piece(local, shard).parts():
-            self.tensors.append(_tensor_to_c(name, *part, spread, frozen))
+            _add_shard(self.tensors, name, part.local, part.shard or shard, frozen)
         return None
+
+    def add_plain(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        spread: Spread = Spread.REPLICATED,
+        frozen: bool = False,
+    ) -> None:
+        """For a whole tensor that is known to be dense, and to hold its values as they are."""
+        self.storages.append(tensor.untyped_storage())
+        self.tensors.add(
+            to_c(name),
+            dtypes.NAMES[tensor.dtype],
+            tensor.shape,
+            tensor.stride(),
+            tensor.data_ptr(),
+            devices.number_of(tensor),
+            spread,
+            abi.TENSOR_FROZEN if frozen else 0,
+        )
 
     def _add_subclass(self, name: str, piece: Piece, spread: Spread, frozen: bool) -> None:
         if (within := subclasses.unwrapped(piece.local)) is not piece.local:
@@ -86,7 +108,7 @@ class Description:
 
     def add_alias(self, name: str, target: str) -> None:
         for inner in self._inner_names.get(target, [""]):
-            self.aliases.append(abi.Tensor(name=to_c(name + inner), alias_of=to_c(target + inner)))
+            self.aliases.append((to_c(name + inner), to_c(target + inner)))
 
     def is_first(self, first_names: dict[Hashable, str], name: str, identity: Hashable) -> bool:
         """If the tensor was met under another name, adds this one as an alias."""
@@ -96,16 +118,16 @@ class Description:
         return first == name
 
     def add_value(self, name: str, encoded: Any, spread: Spread = Spread.REPLICATED) -> None:
-        self.values.append(abi.Value(spread=spread, name=to_c(name), json=_json(encoded).encode()))
+        self.values.append(Value(spread, to_c(name), _json(encoded).encode()))
 
     def watch(self, tensors: Iterable[torch.Tensor]) -> None:
         self.spans = Spans.of(list(tensors))
 
     def keep_only(self, spreads: Collection[Spread]) -> None:
-        self.tensors = [tensor for tensor in self.tensors if tensor.spread in spreads]
+        self.tensors.keep([spread in spreads for spread in self.tensors.spreads()])
         self.values = [value for value in self.values if value.spread in spreads]
-        names = {tensor.name for tensor in self.tensors}
-        self.aliases = [alias for alias in self.aliases if alias.alias_of in names]
+        names = set(self.tensors.names)
+        self.aliases = [(name, target) for name, target in self.aliases if target in names]
 
     def copy(self, storages: list[torch.UntypedStorage]) -> "Description":
         """One to add to, with no spans."""
@@ -119,7 +141,7 @@ class Description:
             self.distributed_type = other.distributed_type
         self.flags |= other.flags
         self.layout += other.layout
-        self.tensors += other.tensors
+        self.tensors.extend(other.tensors)
         self.aliases += other.aliases
         self.values += other.values
         self.storages += other.storages
@@ -128,17 +150,24 @@ class Description:
 
     def drop_repeats(self) -> None:
         """For a save: of a rank's entries under one name, all but shards count only once."""
-        self.tensors, self.values = _without_repeats(self.tensors), _without_repeats(self.values)
+        self.tensors.keep(_are_firsts(self.tensors.spreads(), self.tensors.names))
+        are_kept = _are_firsts(
+            [one.spread for one in self.values], [one.name for one in self.values]
+        )
+        self.values = list(itertools.compress(self.values, are_kept))
 
     def send(self, state: int) -> None:
         result = head_to_c(self.name, self.kind, self.distributed_type, self.layout, self.flags)
         result.names_hash = self.names_hash
         if self.spans:
             self.spans.fill(result)
-        if tensors := self.tensors + self.aliases:
-            result.tensors, result.tensor_count = _packed(tensors), len(tensors)
+        tensors = self.tensors.copy() if self.aliases else self.tensors
+        for name, target in self.aliases:
+            tensors.add_alias(name, target)
+        if tensors:
+            result.tensors, result.tensor_count = tensors.as_array(), len(tensors)
         if self.values:
-            result.values, result.value_count = _packed(self.values), len(self.values)
+            result.values, result.value_count = array_of_values(self.values), len(self.values)
         check(lib.sk_state_add(state, result))
 
 
@@ -154,51 +183,38 @@ def head_to_c(
     )
 
 
-def _without_repeats(entries: list[Any]) -> list[Any]:
-    firsts = {one.name: one for one in reversed(entries) if one.spread >= Spread.LOCAL}
-    return [one for one in entries if one.spread < Spread.LOCAL or firsts[one.name] is one]
+def _are_firsts(spreads: list[int], names: list[bytes]) -> list[bool]:
+    firsts: dict[bytes, int] = {}
+    return [
+        spread < Spread.LOCAL or firsts.setdefault(name, place) == place
+        for place, (spread, name) in enumerate(zip(spreads, names, strict=True))
+    ]
 
 
-_json = json.JSONEncoder(allow_nan=False).encode
+_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
-def _packed(structs: list[Any]) -> Any:
-    """An array of them. What they point to lives only as long as they do."""
-    return (type(structs[0]) * len(structs)).from_buffer_copy(b"".join(structs))
-
-
-@functools.lru_cache(maxsize=1024)
-def _extents(numbers: tuple[int, ...]) -> Any:
-    return array_of(c_int64, numbers)
-
-
-def _tensor_to_c(
-    name: str, local: torch.Tensor, shard: Shard | None, spread: Spread, frozen: bool
-) -> abi.Tensor:
-    shape = shard.shape if shard else local.shape
-    result = abi.Tensor(
-        flags=abi.TENSOR_FROZEN if frozen else 0,
-        name=to_c(name),
-        dtype=dtypes.NAMES[local.dtype],
-        spread=spread,
-        ndim=len(shape),
-        shape=_extents(shape),
-        strides=_extents(local.stride()),
-        data=local.data_ptr(),
-        device=devices.number_of(local),
+def _add_shard(
+    tensors: Tensors, name: str, local: torch.Tensor, shard: Shard, frozen: bool
+) -> None:
+    flags = abi.TENSOR_FROZEN if frozen else 0
+    flags |= abi.TENSOR_FIND_REPLICAS if shard.finds_replicas else 0
+    is_flat = shard.offsets is None
+    # An empty shard may have any number of dimensions.
+    sizes = local.shape if local.numel() else (0,) * len(shard.shape)
+    tensors.add(
+        to_c(name),
+        dtypes.NAMES[local.dtype],
+        shard.shape,
+        local.stride(),
+        local.data_ptr(),
+        devices.number_of(local),
+        Spread.SHARDED,
+        flags | (abi.TENSOR_FLAT if is_flat else 0),
+        (shard.offsets, None if is_flat else sizes),
+        (shard.flat_begin, local.numel()) if is_flat else (0, 0),
+        (shard.replica, shard.replicas),
     )
-    if shard is None:
-        return result
-    result.replica, result.replicas = shard.replica, shard.replicas
-    result.flags |= abi.TENSOR_FIND_REPLICAS if shard.finds_replicas else 0
-    if shard.offsets is None:
-        result.flags |= abi.TENSOR_FLAT
-        result.flat_begin, result.flat_count = shard.flat_begin, local.numel()
-    else:
-        result.offsets = _extents(shard.offsets)
-        # An empty shard may have any number of dimensions.
-        result.sizes = _extents(local.shape if local.numel() else (0,) * len(shape))
-    return result
 
 
 def check_storable(name: str, tensor: torch.Tensor) -> None:

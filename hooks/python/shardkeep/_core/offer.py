@@ -14,6 +14,7 @@ from shardkeep._engines.dtensor import local_of
 from shardkeep._ffi import abi, dtypes
 from shardkeep._ffi.abi import Flag, Kind, Repair, from_c
 from shardkeep._ffi.calls import callback, interrupt_poll
+from shardkeep._ffi.tables import read_numbers, read_texts
 from shardkeep._tree.instances import is_imported
 from shardkeep.errors import MismatchError
 
@@ -35,6 +36,17 @@ class Stored:
             and not (tensor.is_conj() or tensor.is_neg())
         )
 
+    def can_fill(self, plain: torch.Tensor) -> bool:
+        """As `fits`, for a tensor of no subclass, and only if a read can go straight into it."""
+        return (
+            plain.dtype is self.dtype
+            and plain.layout is torch.strided
+            and not (plain.is_nested or plain.is_conj() or plain.is_neg())
+            and plain.shape == self.shape
+            and plain.is_contiguous()
+            and (plain.is_cpu or plain.is_cuda)
+        )
+
     def allocate(self, beside: object = None) -> torch.Tensor:
         """On the GPU of `beside`, if that is a tensor on one."""
         device = beside.device if isinstance(beside, torch.Tensor) and beside.is_cuda else "cpu"
@@ -53,23 +65,15 @@ class Offer:
         self.step: int = contents.step
         self.ranks: int = contents.ranks
         self.id = from_c(contents.id)
-        self.tensors: dict[str, Stored] = {}
-        self.aliases: dict[str, str] = {}
-        for tensor in source.tensors[: source.tensor_count]:
-            if tensor.alias_of is None:
-                if tensor.dtype not in dtypes.DTYPES:
-                    raise MismatchError(
-                        f"{from_c(tensor.name)} is stored as {from_c(tensor.dtype)}, a dtype that "
-                        f"torch {torch.__version__} does not have. Load it with a newer torch"
-                    )
-                shape = tuple(tensor.shape[: tensor.ndim])
-                self.tensors[from_c(tensor.name)] = Stored(dtypes.DTYPES[tensor.dtype], shape)
-            else:
-                self.aliases[from_c(tensor.name)] = from_c(tensor.alias_of)
-        self.values: dict[str, Any] = {
-            from_c(value.name): json.loads(value.json)
-            for value in source.values[: source.value_count]
-        }
+        self.tensors, self.aliases = _read_tensors(source)
+        texts = read_texts(source.values, source.value_count, abi.Value.json)
+        self.values: dict[str, Any] = dict(
+            zip(
+                _read_names(source.values, source.value_count, abi.Value.name),
+                json.loads(b"[%b]" % b",".join(texts)),
+                strict=True,
+            )
+        )
         self._join_subclasses()
 
     def _join_subclasses(self) -> None:
@@ -123,6 +127,36 @@ class Offer:
         for name, tensor in tensors.items():
             destination.add_tensor(name, tensor)
         return destination, tensors | {a: tensors[b] for a, b in self.aliases.items()}
+
+
+def _read_names(first: Any, count: int, member: Any) -> list[str]:
+    return from_c(b"\0".join(read_texts(first, count, member))).split("\0") if count else []
+
+
+def _read_tensors(source: abi.Object) -> tuple[dict[str, Stored], dict[str, str]]:
+    """And the aliases. Core gives tensors of equal dtypes and shapes the same pointers to those."""
+    given, count = source.tensors, source.tensor_count
+    names = _read_names(given, count, abi.Tensor.name)
+    dtype_of, shape_of = (
+        read_numbers(given, count, one) for one in (abi.Tensor.dtype, abi.Tensor.shape)
+    )
+    tensors: dict[str, Stored] = {}
+    aliases: dict[str, str] = {}
+    kinds: dict[tuple[int, int], Stored] = {}
+    for place, kind in enumerate(zip(dtype_of, shape_of, strict=True)):
+        if kind not in kinds:
+            tensor = given[place]
+            if tensor.alias_of is not None:
+                aliases[names[place]] = from_c(tensor.alias_of)
+                continue
+            if tensor.dtype not in dtypes.DTYPES:
+                raise MismatchError(
+                    f"{names[place]} is stored as {from_c(tensor.dtype)}, a dtype that "
+                    f"torch {torch.__version__} does not have. Load it with a newer torch"
+                )
+            kinds[kind] = Stored(dtypes.DTYPES[tensor.dtype], tuple(tensor.shape[: tensor.ndim]))
+        tensors[names[place]] = kinds[kind]
+    return tensors, aliases
 
 
 def make_receiver(

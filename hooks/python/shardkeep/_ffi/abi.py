@@ -357,10 +357,13 @@ lib = _load_library()
 
 def to_c(text: str | os.PathLike[str]) -> bytes:
     """A name or a path as a C string, which would silently end at a NUL."""
-    if not isinstance(text, str | os.PathLike):
+    if isinstance(text, str):
+        encoded = text.encode("utf-8", _ESCAPE)
+    elif isinstance(text, os.PathLike):
+        encoded = os.fsencode(text)
+    else:
         raise RefusedError(f"expected a string or a path, not {text!r}")
-    encoded = os.fsencode(text) if isinstance(text, os.PathLike) else text.encode(errors=_ESCAPE)
-    if b"\0" in encoded:
+    if 0 in encoded:
         raise RefusedError(f"{text!r} has a NUL character in it; choose a name without one")
     return encoded
 

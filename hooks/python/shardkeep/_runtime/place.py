@@ -1,6 +1,5 @@
 """The line of the script that a thread is on."""
 
-import gc
 import os
 import site
 import sys
@@ -9,6 +8,7 @@ import traceback
 from types import FrameType
 
 from shardkeep._gate.calls import skip_interception
+from shardkeep._runtime.garbage import without_collections
 
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
@@ -34,10 +34,5 @@ def place_of(thread: int) -> str:
 
 def _frame_of(thread: int) -> FrameType | None:
     # Before Python 3.11.9, a collection in this call can deadlock the interpreter.
-    collects = gc.isenabled()
-    gc.disable()
-    try:
+    with without_collections():
         return sys._current_frames().get(thread)
-    finally:
-        if collects:
-            gc.enable()

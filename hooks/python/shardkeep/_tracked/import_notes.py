@@ -47,8 +47,10 @@ class Notes:
         return self.adapter or self.by_hooks
 
     def stored_name(self, offer: Offer, key: str) -> str:
-        parts = _ADAPTER_PARTS if self.adapter else ()
-        names = [f"{offer.name}/{one}" for one in (key, *(key.replace(p, "") for p in parts))]
+        if not self.adapter:
+            return f"{offer.name}/{key}"
+        keys = key, *(key.replace(part, "") for part in _ADAPTER_PARTS)
+        names = [f"{offer.name}/{one}" for one in keys]
         return next(filter(offer.find, names), names[0])
 
     def are_equal(self, first: str, second: str) -> bool:

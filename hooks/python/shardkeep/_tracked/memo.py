@@ -1,6 +1,7 @@
 """Descriptions that are used again while their tensors stay where they are."""
 
-from collections.abc import Callable, Hashable
+from array import array
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from operator import attrgetter
@@ -13,9 +14,9 @@ from shardkeep._core.description import Description
 from shardkeep._engines.dtensor import locals_of
 from shardkeep._tracked.changes.imprint import Imprint
 
-_OF_SHARD = (
-    attrgetter("shape", "dtype"),
-    Tensor.data_ptr,
+_FORM = (
+    attrgetter("shape"),
+    attrgetter("dtype"),
     Tensor.stride,
     Tensor.get_device,
     Tensor.is_conj,
@@ -59,7 +60,8 @@ class DescriptionMemo:
             if known and known.imprint and is_at_rest and known.imprint.fits(tensors):
                 return known.description.copy(storages)
             places = (
-                [list(map(read, shards)) for read in _OF_SHARD],
+                _forms_of(shards),
+                array("Q", map(Tensor.data_ptr, shards)),
                 list(map(getattr, tensors, repeat("_spec"), repeat(None))),
                 list(map(type, tensors)),
             )
@@ -72,3 +74,10 @@ class DescriptionMemo:
         imprint = Imprint.of(tensors, exact=True) if is_at_rest else None
         self._known[variant] = _Known(basis, places, description.copy([]), imprint)
         return description.copy(storages)
+
+
+def _forms_of(shards: Sequence[Tensor]) -> list[Hashable]:
+    """Equal ones are one object, since most tensors are like many others."""
+    first: dict[Hashable, Hashable] = {}
+    forms = zip(*(map(read, shards) for read in _FORM), strict=True)
+    return [first.setdefault(form, form) for form in forms]

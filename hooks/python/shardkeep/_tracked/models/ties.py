@@ -103,7 +103,9 @@ def _place_of(weight: Weight) -> tuple[int, int, int] | None:
         return None
     if not (local.numel() and local.data_ptr()):
         return None
-    last = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
-    # What lies between the elements of a strided tensor may belong to another.
-    elements = local.numel() if last + 1 == local.numel() else 1
+    elements = local.numel()
+    if not local.is_contiguous():
+        steps = zip(local.shape, local.stride(), strict=True)
+        # What lies between the elements of a strided tensor may belong to another.
+        elements = elements if sum((size - 1) * step for size, step in steps) + 1 == elements else 1
     return local.get_device(), local.data_ptr(), local.data_ptr() + elements * local.itemsize

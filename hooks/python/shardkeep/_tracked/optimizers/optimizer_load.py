@@ -104,6 +104,10 @@ class OptimizerLoad:
         if name not in offer.values:
             return dict
         suffix = optimizer_state.suffix_of(times, name)
+        if not (one.slots or suffix):
+            node = offer.values[name]
+            if plain := optimizer_state.place_plain(offer, destination, one.tensor, node, live):
+                return plain.copy
         place = (
             None if one.slots else optimizer_state.Placer(offer, destination, one.tensor, suffix)
         )

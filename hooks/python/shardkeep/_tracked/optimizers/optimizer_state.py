@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardkeep import _tree
 from shardkeep._core import subclasses
-from shardkeep._core.description import Description
+from shardkeep._core.description import Description, check_storable
 from shardkeep._core.offer import Offer, Stored
 from shardkeep._engines import declared, dtensor
 from shardkeep._engines.pieces import Piece, Stepped
@@ -163,6 +163,41 @@ def add_beside_shard(
     description.add_value(
         name, _tree.encode(state, name, sink, context, description.instances), Spread.LOCAL
     )
+
+
+def place_plain(
+    offer: Offer, destination: Description, parameter: torch.Tensor, node: Any, live: Any
+) -> dict[str, torch.Tensor] | None:
+    """The usual state, in a fraction of a Placer's time: plain tensors beside a plain weight.
+
+    For any other it gives None, and has added nothing.
+    """
+    if not (
+        type(node) is dict
+        and type(parameter) is torch.nn.Parameter
+        and parameter.is_contiguous()
+        and not (offer.aliases or declared.is_declared(parameter))
+    ):
+        return None
+    found = []
+    for key, item in node.items():
+        is_tensor = type(item) is dict and len(item) == 1 and key[:1] != "$"
+        stored = offer.tensors.get(name := item.get("$tensor", "")) if is_tensor else None
+        if stored is None or stored.outline:
+            return None
+        found.append((key, name, stored))
+    state, own = {}, live if isinstance(live, dict) else {}
+    for key, name, stored in found:
+        tensor = own.get(key)
+        if not (type(tensor) is torch.Tensor and stored.can_fill(tensor)):
+            follows = stored.shape and stored.shape == parameter.shape
+            tensor = (
+                torch.empty_like(parameter, dtype=stored.dtype) if follows else stored.allocate()
+            )
+            check_storable(name, tensor)
+        destination.add_plain(name, tensor)
+        state[key] = tensor
+    return state
 
 
 class Placer:

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from shardkeep._core.description import Description
-from shardkeep._ffi import abi
 
 # No name has a NUL in it.
 _BLANK = re.compile(rb'"\\u0000(\d+)"')
@@ -22,6 +21,5 @@ def fill_blanks(description: Description, states: list[dict[Any, Any]]) -> None:
         return b"%d" % states[int(blank[1])]["step"]
 
     description.values = [
-        abi.Value(spread=value.spread, name=value.name, json=_BLANK.sub(count, value.json))
-        for value in description.values
+        value._replace(json=_BLANK.sub(count, value.json)) for value in description.values
     ]
