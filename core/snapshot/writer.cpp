@@ -54,19 +54,22 @@ Writer::~Writer() {
   thread_.join();
 }
 
-void Writer::copy(const Check& check) {
+void Writer::copy(const Check& check, EarlyCopy early) {
+  early.keep_for(data_);
   if (pool_.is_pinned()) Device::drain_abandoned_copies();
   BatchedReader strided(strided_views_on_devices(data_));
-  Chunk chunk;
+  Chunk chunk;  // outlives the downloads into it
   try {
     for (const DataFile& file : data_) {
       if (!file.known_checksum.empty()) {
         copied_bytes_ += file.bytes;
         continue;
       }
-      copy_view(view_of_bytes(file.header), chunk, check);
+      Filling filling{file.part, early, chunk};
+      copy_view(view_of_bytes(file.header), filling, check);
       for (const View& view : file.views) {
-        copy_view(is_strided_on_device(view) ? OnHost(strided.next()).view() : view, chunk, check);
+        copy_view(is_strided_on_device(view) ? OnHost(strided.next()).view() : view, filling,
+                  check);
       }
       if (chunk.block) push(chunk);
     }
@@ -130,10 +133,12 @@ void Writer::check_progress() {
 }
 
 // A file's layout aligns every element, so none straddles two blocks.
-void Writer::copy_view(const View& view, Chunk& chunk, const Check& check) {
+void Writer::copy_view(const View& view, Filling& file, const Check& check) {
+  auto& [part, early, chunk, offset] = file;
   const bool is_packed = view.is_packed();
   const std::int64_t volume = view.box.volume();
   for (std::int64_t done = 0; done < volume;) {
+    if (!chunk.block) chunk = {early.take_block(part, offset), 0};
     if (!chunk.block) chunk = {take_block(check), 0};
     const auto room = static_cast<std::int64_t>(kBlockBytes - chunk.bytes);
     const std::int64_t count = std::min(volume - done, room / view.element_bytes);
@@ -143,11 +148,13 @@ void Writer::copy_view(const View& view, Chunk& chunk, const Check& check) {
       Driver& driver = (*devices_.insert(view.device).first)->driver();
       driver.download(driver.own_stream(), to, view.data + done * view.element_bytes, bytes);
     } else if (is_packed) {
-      copy_past_cache(to, view.data + done * view.element_bytes, bytes);
+      const std::byte* from = view.data + done * view.element_bytes;
+      if (!early.has(part, offset, {from, bytes})) copy_past_cache(to, from, bytes);
     } else {
       read_elements(view, done, count, to);
     }
     chunk.bytes += bytes;
+    offset += bytes;
     done += count;
     if (chunk.bytes == kBlockBytes) push(chunk);
   }

@@ -18,6 +18,7 @@
 #include "format/manifest.h"
 #include "io/files.h"
 #include "snapshot/data_output.h"
+#include "snapshot/early_copy.h"
 #include "snapshot/joint_output.h"
 #include "snapshot/pool.h"
 #include "store/store.h"
@@ -43,7 +44,7 @@ class Writer {
   // Copies the tensors into the pool, at the pace of the disk once the pool is full. Afterwards,
   // also if it throws, their memory is not needed, unless a device has missed its deadline: that
   // of the DeviceWatch under which the writer was made. For a device, the pool must be pinned.
-  void copy(const Check& check);
+  void copy(const Check& check, EarlyCopy early = {});
 
   // In place of that, for data that has only sizes: takes each file's bytes from one of these.
   void copy_files(Files& files, const std::vector<Path>& sources, const Check& check);
@@ -67,7 +68,15 @@ class Writer {
     Events filled;
   };
 
-  void copy_view(const View& view, Chunk& chunk, const Check& check);
+  // Of the file that is being copied.
+  struct Filling {
+    const std::string& part;
+    EarlyCopy& early;
+    Chunk& chunk;
+    std::uint64_t offset = 0;
+  };
+
+  void copy_view(const View& view, Filling& file, const Check& check);
   Events record_downloads() const;
   void finish_downloads();
   void start_writing();

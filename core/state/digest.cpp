@@ -15,6 +15,7 @@ namespace shardkeep {
 namespace {
 
 constexpr std::int64_t kScratchElements = 1 << 16;
+constexpr std::size_t kCachedBytes = 16 << 10;
 
 void add_elements(Checksum& sum, const View& view) {
   if (view.device != nullptr && view.is_packed()) {
@@ -138,15 +139,24 @@ void add_views(Checksum& sum, const std::vector<View>& views, const std::functio
   }
 }
 
-std::uint64_t digest(const Object& object, std::optional<std::uint32_t> spread) {
+std::uint64_t digest(const Object& object, std::optional<std::uint32_t> spread,
+                     const OnHashed& on_hashed) {
   std::vector<const View*> views;
   for (const Tensor& tensor : object.tensors) {
     if (tensor.spread != spread.value_or(tensor.spread)) continue;
     for (const View& view : tensor.views) views.push_back(&view);
   }
   BatchedReader reader(std::move(views));
-  return digest_with(object, spread,
-                     [&](Checksum& sum, const View&) { add_elements(sum, reader.next()); });
+  return digest_with(object, spread, [&](Checksum& sum, const View& given) {
+    const View& view = reader.next();
+    if (!on_hashed || given.device != nullptr || !view.is_packed()) return add_elements(sum, view);
+    for (std::span<const std::byte> rest(view.data, view.bytes()); !rest.empty();) {
+      const std::span run = rest.first(std::min(rest.size(), kCachedBytes));
+      sum.add(run.data(), run.size());
+      on_hashed(run);
+      rest = rest.subspan(run.size());
+    }
+  });
 }
 
 std::vector<std::uint64_t> digest_each(const std::vector<const Tensor*>& tensors, bool in_full) {

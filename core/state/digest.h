@@ -14,8 +14,12 @@ namespace shardkeep {
 // Adds their elements in row-major order, and calls `attend` now and then.
 void add_views(Checksum& sum, const std::vector<View>& views, const std::function<void()>& attend);
 
+// Gets each run of a packed tensor on the host, while that is still in the cache.
+using OnHashed = std::function<void(std::span<const std::byte>)>;
+
 // Of every name, shape and byte in the object, whatever its strides, or in what has that spread.
-std::uint64_t digest(const Object& object, std::optional<std::uint32_t> spread = std::nullopt);
+std::uint64_t digest(const Object& object, std::optional<std::uint32_t> spread = std::nullopt,
+                     const OnHashed& on_hashed = nullptr);
 
 // The same for each tensor, or else of a few bytes of it.
 std::vector<std::uint64_t> digest_each(const std::vector<const Tensor*>& tensors, bool in_full);

@@ -102,6 +102,7 @@ class Job {
   PlanCache plans;
   KnownHolders holders;
   FilePlan file_plan;
+  CopyPattern copy_pattern;  // of the last save that this rank called beside others
 
  private:
   Pool make_pool() const;

@@ -28,8 +28,12 @@ void Save::run() {
   {
     // 1. Roles: who writes what, and where.
     Description state = rounds_.own_state(rounds_.mark().objects);
-    const SaveSetup setup = rounds_.decide(
-        summarize(state.objects), [&](auto all) { return stage(std::move(all), state.objects); });
+    Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
+    const bool hashes = rounds_.call() != nullptr && rounds_.callers().size() > 1;
+    EarlyCopy early(hashes ? std::exchange(job_.copy_pattern, {}) : CopyPattern(), pool);
+    const SaveSetup setup = rounds_.decide(summarize(state.objects, early), [&](auto all) {
+      return stage(std::move(all), state.objects);
+    });
     destination = setup.destination;
     target_ = destination.target;
     for (const std::string& warning : setup.roles.warnings) {
@@ -39,14 +43,14 @@ void Save::run() {
     }
 
     // 2. Copy this rank's pieces into the pool.
-    Pool& pool = devices_of(state.objects).empty() ? job_.pool : job_.pinned_pool;
     std::vector<DataFile> files = plan(state.objects, setup);
     if (rounds_.spec().is_bundle) bundled_ = share_bundle(rounds_, destination.staging, files);
     DataOutput output =
         drain_ ? drain_->output_to(destination) : delivery_.output_to(destination, rounds_.rank());
     find_unchanged(files, output, pool, [&] { rounds_.check(); });
+    if (hashes && !pool.is_pinned()) job_.copy_pattern = CopyPattern(files);
     writer_.emplace(pool, std::move(files), std::move(output), job_.write_patience_seconds());
-    writer_->copy([&] { attend(); });
+    writer_->copy([&] { attend(); }, std::move(early));
     changes = rounds_.report_changes(state.objects);
     rounds_.trainer().confirm(state);
   }
@@ -147,7 +151,7 @@ Path Save::choose_target() {
   return target;
 }
 
-StateReport Save::summarize(const State& state) const {
+StateReport Save::summarize(const State& state, EarlyCopy& early) const {
   const Call* call = rounds_.call();
   const auto& steps = rounds_.spec().position.steps;
   std::vector<Summary> summaries;
@@ -173,7 +177,8 @@ StateReport Save::summarize(const State& state) const {
     summary.moved = call->moved.contains(object.name);
     if (summary.moved) summary.local_digest_at_mark = call->moved.at(object.name);
     if (rounds_.callers().size() > 1) {
-      summary.replicated_digest = digest(object, SK_SPREAD_REPLICATED);
+      summary.replicated_digest =
+          digest(object, SK_SPREAD_REPLICATED, [&](auto run) { early.offer(run); });
     }
   }
   return {std::move(summaries), rounds_.metrics(), has_replicas_to_find(state)};

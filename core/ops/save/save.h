@@ -25,7 +25,7 @@ class Save {
   bool is_made_already() const;
   void draft();
   Path choose_target();
-  StateReport summarize(const State& state) const;
+  StateReport summarize(const State& state, EarlyCopy& early) const;
   SaveSetup stage(std::vector<StateReport> reports, const State& state);
   std::vector<DataFile> plan(State& state, const SaveSetup& setup);
   std::vector<DataFile> plan_joint_files(const JointPlan& joint) const;
