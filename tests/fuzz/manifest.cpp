@@ -30,14 +30,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     if ((Path("/in") / path.c_str()).lexically_normal().string() != "/in/" + path) std::abort();
   }
 
-  std::string text;
-  try {
-    text = encode_manifest(manifest);
-  } catch (const Error& error) {
-    // A reader leaves more room for a value's nesting than a writer takes.
-    if (std::string_view(error.what()).find("nested more") == std::string_view::npos) throw;
-    return 0;
-  }
+  const std::string text = encode_manifest(manifest);
   if (encode_manifest(decode_manifest(text)) != text) std::abort();
   return 0;
 }

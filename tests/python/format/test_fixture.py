@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import shardkeep
-from native import FORMATS
+from native import FORMATS, ROOT
 from ranks import cli, manifest_of, run
 from test_format import assert_plain_values, plain_values
 from test_ordinary_state import assert_same_forms, comparable_values, tensors_in_every_form
@@ -70,6 +70,20 @@ def test_a_format_resumes(number, ranks, strategy):
         return job.held()
 
     assert_same(stitch(run(ranks, script)), EXPECTED)
+
+
+def test_the_fixture_of_tilings_is_read_by_them():
+    fixture = ROOT / "tests/fixtures/format-2-tilings"
+    assert any(len(run) == 7 for row in manifest_of(fixture)["tilings"] for run in row["runs"])
+    assert cli("verify", fixture).returncode == 0
+
+    def script(rank):
+        job = Job("full_shard", Sample)
+        with job.keeper() as keeper:
+            keeper.load(fixture)
+        return job.held()
+
+    assert_same(stitch(run(2, script)), EXPECTED)
 
 
 def test_the_values_that_format_2_has_added_are_read():

@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep
+from counting import Counting, step_in
 from frameworks import Script, load_under_saves, numbered
 from ranks import Signal, cli, error_of, launch, logged, names_in, peak_growth, run, wait_until
 from sandbox import Hosts, command, sandboxed
@@ -358,3 +359,76 @@ def test_keepers_share_a_fixed_port_with_each_other_and_with_workers_that_have_i
 
     sandboxed(lambda: run(3, script, place=Hosts(3, share_disk=True).placing(0, 1, 2)))
     assert len(list(Path().glob("out*/shardkeep.json"))) == 4
+
+
+def test_rank_0_has_one_connection_for_each_other_host():
+    def script(rank):
+        job = Job("full_shard")
+        with job.keeper(CONFIG | {"control": {"port": 4321}}) as keeper:
+            job.step()
+            if rank == 2:
+                keeper.save().wait()
+            connections = command("ss -Htn state established sport = :4321").splitlines()
+            dist.barrier()
+        return len(connections), logged
+
+    def story():
+        return run(3, script, place=Hosts(2, share_disk=True).placing(0, 1, 1))
+
+    assert sandboxed(story) == [(1, []), (0, []), (0, [])]
+    assert_near(shardkeep.read("disk/run"), twin(1))
+
+
+@pytest.mark.parametrize(("lost", "how"), [(1, "SIGKILL"), (2, "SIGKILL"), (1, "SIGSTOP")])
+def test_a_rank_that_is_lost_on_a_host_with_a_relay_is_named_on_all(lost, how):
+    def script(rank):
+        with contextlib.suppress(shardkeep.Error), Job("local").keeper(CONFIG) as keeper:
+            processes = [None] * 3
+            dist.all_gather_object(processes, os.getpid())
+            dist.barrier()
+            if rank == lost:
+                os.kill(os.getpid(), signal.Signals[how])
+            Path(f"said{rank}").write_text(error_of(lambda: keeper.save().wait()))
+            wait_until(lambda: len(list(Path().glob("said*"))) == 2)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(processes[lost], signal.SIGKILL)
+
+    sandboxed(lambda: launch(3, script, place=Hosts(2).placing(0, 1, 1)))
+    said = [path.read_text() for path in Path().glob("said*")]
+    assert [f"rank {lost} stopped answering" in one for one in said] == [True, True], said
+
+
+def test_checkpoints_that_stay_on_their_hosts_send_no_state_to_rank_0_until_the_last():
+    settings = {"dir": "disk/run", "local_dir": "disk/fast", "local_only": True}
+
+    def received_mib():
+        return json.loads(command("ip -j -s link show eth0"))[0]["stats64"]["rx"]["bytes"] / 2**20
+
+    def crash(rank):
+        with contextlib.suppress(ZeroDivisionError), Counting(24, **settings) as job:
+            for _ in range(3):
+                job.step()
+                assert job.keeper.save().wait().name == f"checkpoint-{job.keeper.step}"
+            received = received_mib()
+            dist.barrier()
+            raise ZeroDivisionError
+        return received
+
+    def go_on(rank):
+        with Counting(24, **settings) as job:
+            step = job.load()
+            for _ in range(2):
+                job.step()
+                job.keeper.save().wait()
+        return step
+
+    def story():
+        place = Hosts(2).placing(0, 1, 1)
+        assert run(3, crash, place=place)[0] < 1
+        assert not list(Path("disk0/run").glob("checkpoint*"))
+        assert len(list(Path("disk1/fast").glob("*/*/checkpoint-3/*data0*"))) == 2
+        return run(3, go_on, place=place)
+
+    assert sandboxed(story) == [3] * 3
+    assert names_in("disk0/run") == ["checkpoint-3", "checkpoint-5"]
+    assert step_in("disk0/run") == 5

@@ -1,6 +1,8 @@
 """Saves use cached descriptions and plans, which must follow whatever a script changes."""
 
+import contextlib
 import gc
+import os
 import weakref
 
 import pytest
@@ -8,7 +10,8 @@ import torch
 from torch import nn
 
 import shardkeep
-from ranks import run
+from counting import Counting
+from ranks import logged, run
 from training import Box, Job, assert_same, local, stitch, under
 
 
@@ -181,3 +184,52 @@ def test_modules_of_torchscript_are_saved_and_loaded():
     torch.testing.assert_close(
         its_optimizer.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_frozen_base_that_exceeds_the_pool_is_linked_only_while_its_file_is_whole(resumes):
+    def start():
+        return Counting(frozen_mib=16, dir="run", pool_mib=4)
+
+    def save(job):
+        job.step()
+        folder = job.keeper.save().wait()
+        assert torch.equal(shardkeep.read(folder)["model/base"], job.model.base)
+        return next(folder.glob("*frozen*"))
+
+    with contextlib.ExitStack() as stack:
+        job = stack.enter_context(start())
+        first = save(job)
+        if resumes:
+            job.keeper.close()
+            job = stack.enter_context(start())
+            job.load()
+        assert save(job).samefile(first)
+        before = first.stat()
+        with first.open("r+b") as file:
+            file.seek(before.st_size // 2)
+            file.write(b"rot")
+        os.utime(first, ns=(before.st_atime_ns, before.st_mtime_ns))
+        third = save(job)
+        assert not third.samefile(first)
+        job.model.base.data[-1] = 0
+        assert not save(job).samefile(third)
+
+
+def test_replicas_that_part_between_two_saves_on_all_ranks_are_saved_as_rank_0_has_them():
+    def script(rank):
+        model = nn.Module()
+        model.weight = nn.Parameter(torch.arange(2.0**20))
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=model)
+            for step in range(4):
+                model.weight.data += 1
+                model.weight.data[-77] += rank * (step == 3)
+                torch.distributed.barrier()
+                keeper.save(f"saved{step}").wait()
+        return logged
+
+    assert ["on rank 1 it differs" in one for one in run(2, script)[0]] == [True]
+    for step in range(4):
+        saved = shardkeep.read(f"saved{step}")["model/weight"]
+        assert torch.equal(saved, torch.arange(2.0**20) + step + 1)
