@@ -31,8 +31,9 @@ struct Tally {
   std::uint64_t own_bytes = 0;
 };
 
-std::map<std::string, Tally, std::less<>> tally_objects(const Path& path, const Manifest& manifest,
+std::map<std::string, Tally, std::less<>> tally_objects(const Checkpoint& checkpoint,
                                                         Names& warnings) {
+  const Manifest& manifest = checkpoint.manifest();
   std::map<std::string, Tally, std::less<>> tallies;
   for (const TensorInfo& info : manifest.index.tensors) {
     Tally& tally = tallies[std::string(object_of(info.name))];
@@ -42,7 +43,8 @@ std::map<std::string, Tally, std::less<>> tally_objects(const Path& path, const 
   for (const FileRecord& file : manifest.files) {
     if (!file.rank) continue;
     try {
-      for (const StoredPiece& piece : read_header(*metered_files().open(path / file.name)).pieces) {
+      const Header header = read_header(*checkpoint.files().open(checkpoint.path() / file.name));
+      for (const StoredPiece& piece : header.pieces) {
         tallies[std::string(object_of(key_of(piece.name)))].own_bytes += piece.bytes();
       }
     } catch (const Error& error) {
@@ -52,8 +54,9 @@ std::map<std::string, Tally, std::less<>> tally_objects(const Path& path, const 
   return tallies;
 }
 
-void add_objects(Inspection& report, const Path& path, const Manifest& manifest) {
-  auto tallies = tally_objects(path, manifest, report.warnings);
+void add_objects(Inspection& report, const Checkpoint& checkpoint) {
+  const Manifest& manifest = checkpoint.manifest();
+  auto tallies = tally_objects(checkpoint, report.warnings);
   Json entries = Json::array();
   std::vector<Names> rows{{"OBJECT", "KIND", "TYPE", "STRATEGY", "TENSORS", "SIZE", "NOTES"}};
   for (const ObjectInfo& object : manifest.objects) {
@@ -130,7 +133,8 @@ void add_sharing(Inspection& report, const Path& path, const Manifest& manifest)
   report.add_table("shared_with", std::move(entries), std::move(rows));
 }
 
-void add_checkpoint(Inspection& report, const Path& path, const Manifest& manifest) {
+void add_checkpoint(Inspection& report, const Checkpoint& checkpoint) {
+  const Manifest& manifest = checkpoint.manifest();
   report.json.update({{"format", "shardkeep"},
                       {"step", manifest.step},
                       {"ranks", manifest.ranks},
@@ -141,9 +145,9 @@ void add_checkpoint(Inspection& report, const Path& path, const Manifest& manife
   report.heading.push_back(fmt::format("step {}, saved {} by {}", manifest.step, manifest.created,
                                        show_count(manifest.ranks, "rank")));
   if (!manifest.metrics.empty()) report.heading.push_back(show_metrics(manifest.metrics));
-  add_objects(report, path, manifest);
+  add_objects(report, checkpoint);
   add_hook_files(report, manifest);
-  add_sharing(report, path, manifest);
+  add_sharing(report, checkpoint.path(), manifest);
 }
 
 void add_weight_set(Inspection& report, const WeightSet& set) {
@@ -188,8 +192,8 @@ int inspect_checkpoint(const Invocation& invocation) {
   Inspection report;
   const Source source(chosen_path(invocation), report.warnings);
   report.json["path"] = source.path().string();
-  source.manifest() != nullptr ? add_checkpoint(report, source.path(), *source.manifest())
-                               : add_weight_set(report, *source.weights());
+  source.checkpoint() != nullptr ? add_checkpoint(report, *source.checkpoint())
+                                 : add_weight_set(report, *source.weights());
   add_tensors(report, source, invocation);
   if (invocation.json) {
     report.json["warnings"] = report.warnings;

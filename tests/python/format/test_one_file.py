@@ -76,6 +76,7 @@ def test_the_safetensors_library_makes_a_folder_of_it():
     for name, content in safetensors.torch.load_file(FIXTURE).items():
         Path("folder", name).write_bytes(content.numpy().tobytes())
     assert_has_the_weights(under("model", shardkeep.read("folder")))
+    assert report("inspect", FIXTURE) | {"path": ""} == report("inspect", "folder") | {"path": ""}
 
 
 def test_an_import_of_it_and_any_other_file_are_refused():
