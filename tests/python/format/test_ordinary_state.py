@@ -93,6 +93,20 @@ def test_values_come_back_equal_and_of_their_types():
     assert repr(round_trip(**comparable_values())) == repr(comparable_values())
 
 
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_numpys_own_kinds_of_array_come_back():
+    arrays = {
+        "masked": np.ma.array([1.0, 9.0], mask=[False, True], fill_value=-1, hard_mask=True),
+        "unmasked": np.ma.array([1, 2]),
+        "matrix": np.matrix([[1, 2], [3, 4]]),
+        "records": np.rec.array([(1, 0.5)], [("step", "i8"), ("loss", "f4")]),
+    }
+    state = round_trip(**arrays, mean_of_nothing=np.ma.masked)
+    assert state.pop("mean_of_nothing").mask
+    assert repr(state) == repr(arrays)
+    assert state["masked"].hardmask
+
+
 def test_a_scripts_own_classes_come_back():
     history = History([1, 2])
     history.name = "loss"

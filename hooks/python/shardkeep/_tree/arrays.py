@@ -9,6 +9,8 @@ import torch
 
 from shardkeep._tree import leaves
 
+_VIEWS: dict[str, type] = {"matrix": np.matrix, "recarray": np.recarray}
+
 
 def to_npy(value: Any) -> str:
     """For an array that no tensor can stand for. It holds no objects."""
@@ -23,6 +25,22 @@ def from_npy(text: str) -> Any:
 
 def of_objects(items: list[Any], shape: list[int]) -> Any:
     return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def subclass_parts(array: Any) -> list[Any]:
+    """Empty unless it is of a class of NumPy's that behaves otherwise than a plain array."""
+    if isinstance(array, np.ma.MaskedArray):
+        masked: Any = np.ma.array(array)  # the constant `masked` has no fill value
+        return ["masked", masked.data, masked.mask, masked.fill_value, array.hardmask]
+    return [type(array).__name__, np.asarray(array)] if type(array) in _VIEWS.values() else []
+
+
+def subclass_of(name: str, data: Any, *rest: Any) -> Any:
+    if name in _VIEWS:
+        return data.view(_VIEWS[name])
+    mask, fill_value, is_hard = rest
+    mask = mask if isinstance(mask, np.ndarray) else np.ma.nomask
+    return np.ma.array(data, mask=mask, fill_value=fill_value, hard_mask=is_hard)
 
 
 def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -150,6 +150,8 @@ class _Encoder:
             return {tag: self.encode(write(value), name, depth)}
         if isinstance(value, torch.Tensor):
             return self._encode_any_tensor(value, name, depth)
+        if isinstance(value, np.ndarray) and (parts := arrays.subclass_parts(value)):
+            return {"$array_subclass": self.encode(parts, name, depth)}
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             return self._encode_numpy(value, name)
         if isinstance(value, np.dtype) and not value.hasobject:
@@ -329,6 +331,8 @@ class _Decoder:
         match tag:
             case "$array":
                 return self.source(content, None).numpy()
+            case "$array_subclass":
+                return arrays.subclass_of(*self.decode(content))
             case "$sparse":
                 parts = [self.source(part, None) for part in content]
                 return arrays.sparse_of(parts, node, self.is_final)
