@@ -284,6 +284,26 @@ def test_a_sharpness_aware_step_in_two_calls_counts_as_one():
     assert_same(resumed, unbroken)
 
 
+def test_a_schedule_free_optimizer_moves_no_weight_under_a_lazy_save():
+    def script(rank):
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+        optimizer = pytorch_optimizer.ScheduleFreeAdamW(model.parameters())
+        with shardkeep.Keeper({"checkpoint": {"snapshot": "lazy"}}) as keeper:
+            keeper.track(model=model, optimizer=optimizer)
+            for _ in range(4):
+                model(torch.randn(2, 512)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                optimizer.eval()
+                averages = {key: one.clone() for key, one in model.state_dict().items()}
+                saving = keeper.save()
+                optimizer.train()
+                assert_same(under("model", shardkeep.read(saving.wait())), averages)
+        assert "train" not in vars(optimizer)
+
+    run(1, script)
+
+
 def test_training_that_no_step_has_shown_is_warned_of(caplog):
     job = Job("local")
     with job.keeper() as keeper:

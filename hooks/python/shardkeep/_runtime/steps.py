@@ -25,6 +25,7 @@ class StepWatcher:
         optimizer: torch.optim.Optimizer,
         fence: Callable[[bool], None],
         end_step: Callable[[], None],
+        is_lazy: bool = False,
     ) -> None:
         _install_patches()
         self.optimizer = optimizer
@@ -38,9 +39,13 @@ class StepWatcher:
             optimizer.register_step_post_hook(self._after_step),
         ]
         self._is_in_step = False
-        self._phases: list[str] = []
+        # A schedule-free optimizer moves the weights in these two.
+        modes = ("train", "eval") if is_lazy else ()
+        self._phases = [one for one in modes if callable(getattr(type(optimizer), one, None))]
         if inner := _find_inner(optimizer):
             self._watch_inner(inner)
+        for name in self._phases:
+            setattr(optimizer, name, functools.partial(self._run_phase, getattr(optimizer, name)))
         _watchers.add(self)
 
     def detach(self) -> None:
@@ -87,18 +92,15 @@ class StepWatcher:
         def after(*arguments: Any) -> None:
             return None if self._is_in_step else self._after_step(*arguments)
 
-        def phase(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not (self._is_in_step or devices.is_capturing()):
-                self._fence(False)  # it may move weights that a lazy save is copying
-            return method(*args, **kwargs)
-
         self._hooks.append(inner.register_step_pre_hook(never_compiled(before)))
         self._hooks.append(inner.register_step_post_hook(never_compiled(after)))
-        outer = self.optimizer
-        methods = inspect.getmembers(type(outer), inspect.isfunction)
-        self._phases = [name for name, _ in methods if name.endswith("_step") and name[0] != "_"]
-        for name in self._phases:
-            setattr(outer, name, functools.partial(phase, getattr(outer, name)))
+        methods = inspect.getmembers(type(self.optimizer), inspect.isfunction)
+        self._phases += [name for name, _ in methods if name.endswith("_step") and name[0] != "_"]
+
+    def _run_phase(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (self._is_in_step or devices.is_capturing()):
+            self._fence(False)  # it may move weights that a lazy save is copying
+        return method(*args, **kwargs)
 
     @never_compiled
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:

@@ -118,7 +118,7 @@ class Tracking:
             self._watchers[name].append(
                 EngineStepWatcher(tracked.engine, fence, end_step)
                 if tracked.engine
-                else StepWatcher(tracked.optimizer, fence, end_step)
+                else StepWatcher(tracked.optimizer, fence, end_step, self.core.is_lazy)
             )
 
     def _fence_member(self, name: str, member: int, begins_step: bool) -> None:
