@@ -1,5 +1,6 @@
 """A checkpoint is a file wherever stock Lightning writes one, and scripts treat it as such."""
 
+import importlib.util
 import io
 import os
 import shutil
@@ -107,3 +108,14 @@ def test_in_a_bucket_it_is_one_object(bucket):
     (key,) = bucket.sizes()
     Path("downloaded").write_bytes(bucket.get(key))
     assert manifest_of("downloaded")["step"] == 4
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("s3fs"), reason="Lightning needs s3fs for a URL")
+def test_only_the_newest_stays_in_a_bucket_that_lightning_has_listed(bucket):
+    bucket.put("run/notes.txt", b"so that the listing is cached")
+
+    def rank_main(rank):
+        fit("single", callbacks=[ModelCheckpoint(bucket.run, "{epoch}")], max_epochs=3)
+
+    run(1, rank_main)
+    assert bucket.names() == ["epoch=2.ckpt", "notes.txt"]

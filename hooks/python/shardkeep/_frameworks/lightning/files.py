@@ -106,6 +106,13 @@ def _warn_of_stock(cause: str) -> None:
     )
 
 
+def forget_listings(path: str) -> None:
+    """fsspec's, by which ModelCheckpoint would take a new checkpoint for absent, and keep it."""
+    if "://" in path:
+        with contextlib.suppress(ImportError, ValueError):  # it has no client for that URL
+            fsspec.url_to_fs(path)[0].invalidate_cache(path)
+
+
 def is_in_the_way(path: str, one_file: bool) -> bool:
     """A checkpoint of another form, or a link, through which a save would replace its target."""
     place = Path(path)

@@ -109,6 +109,7 @@ class Session:
             saving = integration.save(hook, target, allow_gradients=True, one_file=one_file)
             if path is not None:  # Lightning goes on to link it, upload it or remove the last one
                 saving.wait()
+                files.forget_listings(path)
         finally:
             self.is_alone = False
             self._document.clear()
