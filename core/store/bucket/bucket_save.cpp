@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/thread.h"
+#include "format/bundle.h"
 #include "format/file_check.h"
 #include "io/file_copy.h"
 #include "io/url.h"
@@ -138,6 +139,17 @@ bool BucketSave::try_to_commit(Manifest& manifest, bool adds) {
   return is_committed_;
 }
 
+// MinIO lists nothing below the name of an object, so readers would go on taking that.
+void BucketSave::remove_file_of_its_name() {
+  const std::string name = target().filename();
+  if (!is_url(target()) || is_numbered_name(name)) return;
+  const std::optional<FileStatus> status = bucket_.status(target());
+  if (!status || status->is_directory) return;
+  if (!may_name_a_bundle(name) && !is_bundle(bucket_, target(), *status)) return;
+  bucket_.remove_file(target());
+  tree_ = bucket_.list_tree(target());
+}
+
 void BucketSave::commit(Manifest& manifest, bool adds) {
   begun_.get();
   manifest.attached.clear();
@@ -152,6 +164,7 @@ void BucketSave::commit(Manifest& manifest, bool adds) {
     manifest.attached = own;
     manifest.superseded.clear();
   }
+  remove_file_of_its_name();
   try {
     place_attachments(bucket_, target(), manifest, tree_);
   } catch (const Error& error) {

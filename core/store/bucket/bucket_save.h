@@ -36,6 +36,7 @@ class BucketSave final : public Transaction {
   void check_sizes(const Manifest& manifest);
   Names find_replaced(const std::optional<Manifest>& old);
   bool try_to_commit(Manifest& manifest, bool adds);
+  void remove_file_of_its_name();
 
   Bucket& bucket_;
   Unsettled& unsettled_;

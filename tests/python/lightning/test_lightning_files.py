@@ -92,6 +92,20 @@ def test_at_a_url_with_no_store_it_loads_with_a_warning():
     assert ["has no store for that URL" in one for one in logged] == [True]
 
 
+def test_in_a_bucket_a_file_and_a_folder_replace_each_other(bucket):
+    path = f"{bucket.url}/last.ckpt"
+
+    def rank_main(rank):
+        fabrics = {kind: make_fabric(kind) for kind in ("fsdp", "fsdp sharded")}
+        for step, kind in enumerate(["fsdp sharded", "fsdp", "fsdp sharded"]):
+            fabrics[kind].save(path, {"step": step})
+            assert fabrics[kind].load(path) == {"step": step}
+
+    bucket.put("last.ckpt", b"as stock code has saved it")
+    run(2, rank_main)
+    assert "last.ckpt" not in bucket.sizes()
+
+
 def test_in_a_bucket_it_is_one_object(bucket):
     path = f"{bucket.url}/saved.ckpt"
 
