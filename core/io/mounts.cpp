@@ -72,7 +72,10 @@ std::optional<BucketMount> find_bucket_mount(Path path) {
   static auto* const known = new std::map<dev_t, std::optional<BucketMount>>;
   static std::mutex mutex;
   struct stat info {};
-  while (::stat(path.c_str(), &info) != 0 && path.has_relative_path()) path = path.parent_path();
+  const auto is_directory = [&] {
+    return ::stat(path.c_str(), &info) == 0 && S_ISDIR(info.st_mode);
+  };
+  while (!is_directory() && path.has_relative_path()) path = path.parent_path();
   std::unique_lock lock(mutex);
   if (known->contains(info.st_dev)) return known->at(info.st_dev);
   lock.unlock();

@@ -43,7 +43,7 @@ def test_it_takes_saves_pruning_and_exports():
     )
     assert step_in("mount/run") == step_in("mount/last") == 4
     assert len(names_in("mount/last")) == len(names_in("mount/run/checkpoint-4"))
-    assert shardkeep.read("mount/one.ckpt")["model/weight"].shape == (1, 2)
+    assert shardkeep.read("mount/one.ckpt")["model/weight"].shape == (1, 3)
     weight = load_file("mount/export/model.safetensors")["weight"]
     assert torch.equal(weight, torch.arange(len(weight)).double() + 4)
 
@@ -53,3 +53,5 @@ if __name__ == "__main__":
         os.rename("mount", os.path.abspath("mount2"))
     for _ in range(2):
         run(2, job_on_the_mount)
+    # As after a restart, the first path that this job meets on the mount is a file.
+    run(2, lambda _: save_in_one_file("mount/one.ckpt", torch.nn.Linear(3, 1)))
