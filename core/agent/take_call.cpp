@@ -62,7 +62,7 @@ std::shared_ptr<Call> take_call(Agent& agent, const Mark& mark, const Names& obj
                 "track the optimizer that has replaced it",
                 object.name);
   }
-  spec.replicated = sample_replicated(call->state.objects);
+  spec.replicated = call->replicated = sample_replicated(call->state.objects);
   spec.lacks_gate =
       spec.kind != RequestKind::kRollCall && agent.collectives().are_unheld_on_a_gpu();
   // Without counts of collectives, the mark is all that there is to go by.

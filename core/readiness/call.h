@@ -18,6 +18,7 @@ struct Call {
   Stopwatch::Clock::time_point made_at = Stopwatch::Clock::now();
   Description state;
   Samples samples;
+  Samples replicated;
   Counts counts;  // since the baseline
   // The objects whose moving state is no longer the mark's, each with the digest that its local
   // state had there.

@@ -43,6 +43,7 @@ void Save::run() {
     }
 
     // 2. Copy this rank's pieces into the pool.
+    const State watched = watched_for_edits(state.objects);
     std::vector<DataFile> files = plan(state.objects, setup);
     if (rounds_.spec().is_bundle) bundled_ = share_bundle(rounds_, destination.staging, files);
     DataOutput output =
@@ -53,6 +54,7 @@ void Save::run() {
     writer_->copy([&] { attend(); }, std::move(early));
     changes = rounds_.report_changes(state.objects);
     rounds_.trainer().confirm(state);
+    warn_of_edits(watched);
   }
   rounds_.release();
 
@@ -62,6 +64,26 @@ void Save::run() {
 
   // 4. Write, and commit.
   commit(destination);
+}
+
+// A lazy caller's script runs during the copy, and no span watches what is replicated.
+State Save::watched_for_edits(const State& state) const {
+  State watched;
+  if (rounds_.call() == nullptr || !job_.config.lazy) return watched;
+  for (const Object& object : state) watched.push_back(object.only({SK_SPREAD_REPLICATED}));
+  return watched;
+}
+
+// Not an error, since a forward may make a change that it would make again, as with max_norm.
+void Save::warn_of_edits(const State& watched) const {
+  for (const auto& [object, sample] : sample_replicated(watched)) {
+    if (sample == rounds_.call()->replicated.at(object)) continue;
+    rounds_.trainer().log(
+        SK_LOG_WARNING,
+        fmt::format("{}: '{}' changed during the lazy copy, so a resume may not be exact. Leave it "
+                    "alone until the next step, or set checkpoint.snapshot = \"copy\"",
+                    target_.filename().string(), object));
+  }
 }
 
 void Save::commit(const Destination& destination) {

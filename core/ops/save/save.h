@@ -32,6 +32,8 @@ class Save {
   void attend();
   void agree_on_plans(const Changes& changes);
   WrittenFiles write();
+  State watched_for_edits(const State& state) const;
+  void warn_of_edits(const State& watched) const;
   void commit(const Destination& destination);
 
   Job& job_;

@@ -193,6 +193,25 @@ def test_a_lazy_caller_that_does_not_leave_its_shards_alone_is_told():
     assert all("changed while it was being copied" in text for text in run(2, script))
 
 
+@pytest.mark.parametrize("edits", [False, True])
+def test_a_lazy_caller_that_edits_its_replicated_weights_is_warned(edits):
+    changed = Signal()
+
+    def script(rank):
+        job = Job("ddp")
+        with job.keeper(LAZY) as keeper:
+            if rank == 1:
+                return changed.wait()
+            saving = keeper.save()
+            for parameter in job.model.parameters() if edits else ():
+                parameter.data.mul_(0.9)
+            changed.set()
+        saving.wait()
+        return ["'model' changed during the lazy copy" in one for one in logged]
+
+    assert run(2, script)[0] == [True] * edits
+
+
 def test_a_peers_buffers_that_were_the_callers_at_the_mark_follow_it():
     def script(rank):
         job = Job("ddp")
