@@ -178,6 +178,13 @@ sk_error* sk_keeper_remove(sk_keeper* keeper, const char* checkpoint) {
       [&] { (*required(keeper, "keeper"))->remove(required(checkpoint, "checkpoint")); });
 }
 
+sk_error* sk_keeper_takes_one_file(sk_keeper* keeper, const char* path, uint32_t* answer) {
+  return catch_errors([&] {
+    required(answer, "answer");
+    *answer = (*required(keeper, "keeper"))->takes_bundle(required(path, "path")) ? 1 : 0;
+  });
+}
+
 uint64_t sk_keeper_signals(const sk_keeper* keeper) {
   uint64_t signals = 0;
   for (const int signal : keeper->unchecked().config().automatic.signals)

@@ -68,6 +68,7 @@ class Keeper {
   void save_if_due(std::uint32_t place, bool at_fence = false);
   void claim(const std::optional<Path>& directory);
   void remove(const Path& checkpoint);
+  bool takes_bundle(const Path& path);
   void set_metric(const std::string& name, double value);
 
   Saving save(const SaveOptions& options);

@@ -162,6 +162,11 @@ void Keeper::remove(const Path& checkpoint) {
   }
 }
 
+bool Keeper::takes_bundle(const Path& path) {
+  const Entered entered(*this);
+  return job_->store->takes_bundle(absolute_path(job_->locate(path)));
+}
+
 const Path& Keeper::find(const std::optional<Path>& path, const std::string& needed) {
   const Entered entered(*this);
   const Path source = found_.original_of(path.value_or(job_->config.checkpoint_dir));

@@ -93,6 +93,8 @@ class Store {
   virtual std::unique_ptr<Transaction> begin_as(const Path& target, const std::string& id) = 0;
   // For one that is a bundle, which the ranks write as kStagedBundleName in a local directory.
   virtual std::unique_ptr<Transaction> begin_bundle(const Path& target) = 0;
+  // Whether a file there can be whole or absent, as a bundle must.
+  virtual bool takes_bundle(const Path& /*target*/) { return true; }
   // For a rank that has lost rank 0. From now on that transaction cannot commit,
   // unless the result is false: then its commit is under way.
   virtual bool revoke(const FileSet& uncommitted) = 0;

@@ -13,6 +13,14 @@ Store& AnyStore::to_write(const Path& path) {
   return (mount->renames_files ? with_renames_ : without_renames_).store;
 }
 
+std::unique_ptr<Transaction> AnyStore::begin_bundle(const Path& target) {
+  if (takes_bundle(target)) return to_write(target).begin_bundle(target);
+  throw Error(SK_ERROR_CALL,
+              "the mount of {} cannot rename a file, so a crash could leave a checkpoint in one "
+              "file cut short; save a folder, or give the bucket's URL",
+              target.string());
+}
+
 void AnyStore::check_path(const Path& path) {
   is_url(path) ? urls_.check_scheme(Url(path)) : check_local_path(path);
 }

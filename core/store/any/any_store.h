@@ -24,8 +24,9 @@ class AnyStore final : public Store, private Files {
   std::unique_ptr<Transaction> begin_as(const Path& target, const std::string& id) override {
     return to_write(target).begin_as(target, id);
   }
-  std::unique_ptr<Transaction> begin_bundle(const Path& target) override {
-    return to_write(target).begin_bundle(target);
+  std::unique_ptr<Transaction> begin_bundle(const Path& target) override;
+  bool takes_bundle(const Path& target) override {
+    return &to_write(target) != &without_renames_.store;
   }
   bool revoke(const FileSet& uncommitted) override {
     return to_write(uncommitted.directory).revoke(uncommitted);

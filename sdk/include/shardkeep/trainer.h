@@ -288,6 +288,10 @@ SK_EXPORT sk_error* sk_keeper_claim(sk_keeper* keeper, const char* directory);
  * ABI 1.1. */
 SK_EXPORT sk_error* sk_keeper_remove(sk_keeper* keeper, const char* checkpoint);
 
+/* Any rank: whether SK_SAVE_ONE_FILE works for that path, as it does on all but a mounted bucket
+ * that cannot rename a file. Since ABI 1.1. */
+SK_EXPORT sk_error* sk_keeper_takes_one_file(sk_keeper* keeper, const char* path, uint32_t* answer);
+
 /* Any rank: gives a number to the saves that follow, until the next step or load. The lowest rank's
  * counts. One that is not finite is left out. */
 SK_EXPORT sk_error* sk_keeper_set_metric(sk_keeper* keeper, const char* name, double value);

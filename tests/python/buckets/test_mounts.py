@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import shardkeep
 from counting import Counting, step_in
+from lightnings import make_fabric
 from native import ROOT, output_of
-from ranks import BUILD, logged, names_in, run
+from ranks import BUILD, error_of, logged, names_in, run
 from training import save_in_one_file
 
 
@@ -24,12 +24,20 @@ def job_on_the_mount(rank):
                 job.keeper.save("mount/last").wait()
                 job.keeper.export("model", "mount/export")
     assert logged == []
-    for value in (1, 2):
-        save_in_one_file("mount/one.ckpt", torch.nn.Linear(value, 1))
+    assert "cannot rename a file" in error_of(save_in_one_file, "mount/one", torch.nn.Linear(1, 1))
+
+
+def save_with_fabric(rank):
+    fabric = make_fabric("ddp")
+    for step in (1, 2):
+        fabric.save("mount/one.ckpt", {"step": step})
+    assert fabric.load("mount/one.ckpt") == {"step": 2}
+    assert ["are folders" in one for one in logged] == [True]
 
 
 def test_it_takes_saves_pruning_and_exports():
     Path("mount").mkdir()
+    torch.save({"step": 0}, "mount/one.ckpt")
     variables = os.environ | {
         "MOUNT": os.path.abspath("mount"),
         "LD_PRELOAD": str(BUILD / "test_preloads/libmount_rules.so"),
@@ -43,7 +51,7 @@ def test_it_takes_saves_pruning_and_exports():
     )
     assert step_in("mount/run") == step_in("mount/last") == 4
     assert len(names_in("mount/last")) == len(names_in("mount/run/checkpoint-4"))
-    assert shardkeep.read("mount/one.ckpt")["model/weight"].shape == (1, 3)
+    assert Path("mount/one.ckpt/shardkeep.json").exists()
     weight = load_file("mount/export/model.safetensors")["weight"]
     assert torch.equal(weight, torch.arange(len(weight)).double() + 4)
 
@@ -54,4 +62,4 @@ if __name__ == "__main__":
     for _ in range(2):
         run(2, job_on_the_mount)
     # As after a restart, the first path that this job meets on the mount is a file.
-    run(2, lambda _: save_in_one_file("mount/one.ckpt", torch.nn.Linear(3, 1)))
+    run(2, save_with_fabric)

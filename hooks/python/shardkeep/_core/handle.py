@@ -116,6 +116,11 @@ class Core:
     def remove(self, checkpoint: StrPath) -> None:
         check(lib.sk_keeper_remove(self._handle, path_to_c(checkpoint)))
 
+    def takes_one_file(self, path: StrPath) -> bool:
+        answer = c_uint32()
+        check(lib.sk_keeper_takes_one_file(self._handle, path_to_c(path), answer))
+        return bool(answer)
+
     def set_metric(self, name: str, value: float) -> None:
         check(lib.sk_keeper_set_metric(self._handle, to_c(name), value))
 

@@ -246,6 +246,17 @@ class Integration:
         """
         self._tracking.core.remove(checkpoint)
 
+    def takes_one_file(self, path: StrPath) -> bool:
+        """Whether `save` can make one file there. On a mounted bucket with no rename it cannot.
+
+        Args:
+            path: That of the checkpoint.
+
+        Example:
+            integration.save(hook, path, one_file=integration.takes_one_file(path))
+        """
+        return self._tracking.core.takes_one_file(path)
+
     def find(self, path: StrPath | None, needed: str | None = None) -> Path:
         """Verifies the checkpoint that `Keeper.load` would take. On all ranks.
 

@@ -307,6 +307,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sk_keeper_is_due": (c_uint32, _HANDLE),
     "sk_keeper_is_split": (c_uint32, _HANDLE, c_char_p),
     "sk_keeper_claim": (_ERROR, _HANDLE, c_char_p),
+    "sk_keeper_takes_one_file": (_ERROR, _HANDLE, c_char_p, POINTER(c_uint32)),
     "sk_keeper_remove": (_ERROR, _HANDLE, c_char_p),
     "sk_shelter_process": (None, c_uint64, c_int64),
     "sk_keeper_signals": (c_uint64, _HANDLE),

@@ -113,6 +113,22 @@ def forget_listings(path: str) -> None:
             fsspec.url_to_fs(path)[0].invalidate_cache(path)
 
 
+def make_way_for_folder(path: str, *, removes: bool) -> None:
+    """On a mount with no rename, where stock code too would begin by emptying its old file."""
+    _warn_of_folders(os.path.dirname(path))
+    if removes and os.path.isfile(path):
+        os.unlink(path)
+
+
+@functools.cache
+def _warn_of_folders(directory: str) -> None:
+    logger.warning(
+        "the checkpoints in %s are folders, since its mount cannot replace a file safely. Look for "
+        "them with os.path.exists, not isfile, or save to the bucket's URL",
+        directory,
+    )
+
+
 def is_in_the_way(path: str, one_file: bool) -> bool:
     """A checkpoint of another form, or a link, through which a save would replace its target."""
     place = Path(path)

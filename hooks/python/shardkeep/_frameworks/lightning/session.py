@@ -90,6 +90,9 @@ class Session:
         if path is not None:
             callers = integration.callers("the save")
             self.is_alone = not callers.are_all
+            if one_file and not integration.takes_one_file(path):
+                one_file = False
+                files.make_way_for_folder(path, removes=callers.is_lowest)
             target = files.beside(path) if files.is_in_the_way(path, one_file) else path
             if callers.are_all:  # a name may have a metric in it that differs between ranks
                 path, target = strategy.broadcast((path, target))
