@@ -5,6 +5,10 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test_plugins")
 shardkeep_add_strategy(row_by_row plugins/row_by_row.c)
 shardkeep_add_strategy(one_owner plugins/one_owner.c)
 shardkeep_add_strategy(faulty plugins/faulty.c)
+shardkeep_add_strategy(drifting plugins/drifting.cpp)
+shardkeep_add_strategy(lossy_owners plugins/lossy_owners.cpp)
+set_target_properties(drifting lossy_owners
+  PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test_strategies")
 # Tests build these two against an installed tree. Here they meet the warnings and clang-tidy.
 add_library(c_samples OBJECT ../samples/c/fit_cubic.c ../sdk/template/minimal.c)
 target_link_libraries(c_samples PRIVATE Shardkeep::sdk)

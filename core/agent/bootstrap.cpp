@@ -63,8 +63,10 @@ void check_alike(const Card& first, const Card& card, int rank) {
 
 void find_neighbours(const std::vector<Card>& cards, int own_rank, JobSetup& terms) {
   std::map<std::pair<std::uint64_t, std::uint64_t>, int> hosts;
+  std::map<std::uint64_t, std::uint32_t> numbers;
   for (int rank = 0; rank < std::ssize(cards); ++rank) {
     const Card& card = cards[rank];
+    terms.hosts.push_back(numbers.try_emplace(card.host, numbers.size()).first->second);
     terms.gate_hosts.push_back(hosts.try_emplace({card.host, card.memory}, rank).first->second);
     if (card.host == cards[own_rank].host) terms.ranks_on_host.add(rank);
   }

@@ -34,7 +34,8 @@ struct JobSetup {
   RankPaths home;
   double heartbeat_seconds = kHeartbeatSeconds;
   RankSet ranks_on_host;
-  std::vector<int> relays;  // as for Routes
+  std::vector<std::uint32_t> hosts;  // by rank; they count from 0
+  std::vector<int> relays;           // as for Routes
   // For each rank, the lowest one that it can share memory with.
   std::vector<int> gate_hosts;
   std::unique_ptr<SharedCounters> counters;  // if the trainer has gates

@@ -62,26 +62,34 @@ void ReplicaCheck::restart() {
   for (auto& [optimizer, counts] : counts_) counts = {.has_warned = counts.has_warned};
 }
 
+std::function<void()> ReplicaCheck::doubter() const {
+  return [doubts = doubts_] { ++*doubts; };
+}
+
 void ReplicaCheck::before_step(const Object& optimizer) {
   if (!is_on_) return;
   Counts& counts = counts_[optimizer.name];
   ++counts.fences;
-  if (std::ranges::count(kComparedSteps, counts.steps - counts.start + 1) > 0) {
+  const std::uint64_t doubts = *doubts_;
+  const bool is_in_doubt = std::exchange(counts.doubts, doubts) != doubts;
+  if (is_in_doubt || std::ranges::count(kComparedSteps, counts.steps - counts.start + 1) > 0) {
     Replicas replicas = sample(optimizer.name);
     replicas.number = restarts_ << 40 | counts.fences;
     const ReplicaVerdict verdict = agent_.compare(replicas);
     if (!verdict.conflict.empty()) throw conflict_error(verdict.conflict);
     if (!verdict.difference.empty()) {
-      throw Error(SK_ERROR_RANKS,
-                  "the weights that '{}' steps are not sharded, yet they or its state are not the "
-                  "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
-                  "in DDP or FSDP. If they are shards, make them DTensors or use declare_shard(), "
-                  "and if they are a pipeline's layers, give their global names with stage(). "
-                  "DDP leaves out a weight that is "
-                  "frozen when it wraps the model, so wrap it again after unfreezing one. If one "
-                  "rank's weights will do for all, as with local SGD or DDP's join(), set "
-                  "checkpoint.check_replicas = false",
-                  optimizer.name, verdict.difference);
+      throw Error(
+          SK_ERROR_RANKS,
+          "the weights that '{}' steps are not sharded, yet they or its state are not the "
+          "same on all ranks: {}. A checkpoint would have only one rank's. Wrap the model "
+          "in DDP or FSDP. If they are shards, make them DTensors or use declare_shard(), "
+          "and if they are a pipeline's layers, give their global names with stage(). "
+          "DDP leaves out a weight that is "
+          "frozen when it wraps the model, so wrap it again after unfreezing one. A strategy "
+          "that lets them differ must declare that. If one "
+          "rank's weights will do for all, as with local SGD or DDP's join(), set "
+          "checkpoint.check_replicas = false",
+          optimizer.name, verdict.difference);
     }
     if (!verdict.lacking.empty()) {
       const std::string lack =
@@ -132,7 +140,8 @@ Error conflict_error(const std::string& conflict) {
   return {SK_ERROR_RANKS,
           "{}. If each stage or rank numbers its layers or experts from 0, give their global names "
           "with stage() or declare_shard(). If they are replicas or tied weights, keep them in "
-          "sync; if one rank's will do for all, set checkpoint.check_replicas = false",
+          "sync, or have their strategy declare that they differ; if one rank's will do for all, "
+          "set checkpoint.check_replicas = false",
           conflict};
 }
 

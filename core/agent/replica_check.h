@@ -1,8 +1,11 @@
 // One rank's part in checking that the weights which are saved once are the same on all ranks.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <memory>
 #include <string>
 
 #include "agent/agent.h"
@@ -21,14 +24,17 @@ class ReplicaCheck {
   void note_tracked(const Names& optimizers);
   // After a load, the next steps are compared again.
   void restart();
+  // A call of the result has the next step compared too. It may outlive this.
+  std::function<void()> doubter() const;
   // At a fence. Throws if the weights differ. `optimizer` is as it was tracked.
   void before_step(const Object& optimizer);
 
  private:
   struct Counts {
     std::int64_t steps = 0;
-    std::int64_t start = 0;   // the step from which those that are compared are counted
-    std::int64_t fences = 0;  // also those of steps that were refused
+    std::int64_t start = 0;    // the step from which those that are compared are counted
+    std::int64_t fences = 0;   // also those of steps that were refused
+    std::uint64_t doubts = 0;  // that it has been compared for
     bool has_warned = false;
   };
 
@@ -40,6 +46,8 @@ class ReplicaCheck {
   std::int64_t tracks_ = 0;  // of which the coordinator was told
   std::int64_t restarts_ = 0;
   std::map<std::string, Counts> counts_;
+  const std::shared_ptr<std::atomic<std::uint64_t>> doubts_ =
+      std::make_shared<std::atomic<std::uint64_t>>();
 };
 
 // For ranks that hold one part of a tensor with different values.

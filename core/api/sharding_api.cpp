@@ -2,6 +2,8 @@
 #include "api/handles.h"
 #include "base/given.h"
 #include "shardkeep/sharding.h"
+#include "state/abi_state.h"
+#include "state/own_replicas.h"
 #include "training/sharding.h"
 
 using namespace shardkeep;
@@ -13,7 +15,7 @@ struct sk_sharding {
 namespace {
 
 template <typename Action>
-sk_error* with_sharding(sk_sharding* sharding, const Action& action) {
+sk_error* with_sharding(const sk_sharding* sharding, const Action& action) {
   return catch_errors([&] { action(*required(sharding, "sharding")->value); });
 }
 
@@ -96,4 +98,42 @@ sk_error* sk_sharding_begin_step(sk_sharding* sharding) {
 
 sk_error* sk_sharding_end_step(sk_sharding* sharding) {
   return with_sharding(sharding, [](Sharding& self) { self.end_step(); });
+}
+
+sk_error* sk_sharding_finish_step(sk_sharding* sharding, const uint64_t* parameters,
+                                  uint64_t count) {
+  return with_sharding(sharding, [&](Sharding& self) { self.finish_step(parameters, count); });
+}
+
+sk_error* sk_sharding_expect_steps(sk_sharding* sharding, const uint64_t* parameters,
+                                   uint64_t count) {
+  return with_sharding(sharding, [&](Sharding& self) { self.expect_steps(parameters, count); });
+}
+
+uint32_t sk_sharding_has_state(const sk_sharding* sharding) {
+  return sharding->value->has_state() ? 1 : 0;
+}
+
+sk_error* sk_sharding_describe_state(const sk_sharding* sharding, const char* name, uint32_t parts,
+                                     sk_state* state) {
+  return with_sharding(sharding, [&](const Sharding& self) {
+    if (model_of_strategy_state(required(name, "name")).empty()) {
+      throw Error(SK_ERROR_CALL, "a strategy's state is named as in '@strategy:model', not '{}'",
+                  name);
+    }
+    required(state, "state")->objects.push_back(self.state().describe(name, parts));
+  });
+}
+
+sk_error* sk_sharding_prepare_state(sk_sharding* sharding, const sk_object* offered,
+                                    sk_state* destinations) {
+  return with_sharding(sharding, [&](Sharding& self) {
+    required(destinations, "destinations")
+        ->objects.push_back(self.state().prepare_load(read_given(required(offered, "offered"))));
+  });
+}
+
+sk_error* sk_sharding_restore_state(sk_sharding* sharding) {
+  return with_sharding(sharding,
+                       [](Sharding& self) { self.restore_state(self.state().offered_steps()); });
 }

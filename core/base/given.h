@@ -35,6 +35,7 @@ SHARDKEEP_LEAST(sk_module, parent);
 SHARDKEEP_LEAST(sk_parameter, module);
 SHARDKEEP_LEAST(sk_activity, of_unit);
 SHARDKEEP_LEAST(sk_lender, allocate);
+SHARDKEEP_LEAST(sk_own_state, dtype);
 SHARDKEEP_LEAST(sk_plugin, plan_load);
 SHARDKEEP_LEAST(sk_store, end_upload);
 SHARDKEEP_LEAST(sk_entry, version);

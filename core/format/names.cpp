@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "state/own_replicas.h"
+
 namespace shardkeep {
 namespace {
 
@@ -76,6 +78,9 @@ bool may_name_a_bundle(std::string_view name) {
 std::string show_object(std::string_view name) {
   if (name == "@random") return "the RNG state";
   if (name == "@lightning_rank") return "the RNG state and the epoch's metrics";
+  if (const std::string_view model = model_of_strategy_state(name); !model.empty()) {
+    return fmt::format("the state of the strategy of '{}'", model);
+  }
   if (name == "@data") return "the dataloader's batches";
   return fmt::format("'{}'", name.substr(name.starts_with('@') ? 1 : 0));
 }

@@ -63,6 +63,7 @@ Keeper::Keeper(const std::shared_ptr<Store>& store, const std::function<Config()
     job_->tier.emplace(terms.local_dir, terms.checkpoint_dir, trainer.rank());
   job_->home = terms.home;
   job_->ranks_on_host = terms.ranks_on_host.size();
+  job_->hosts = terms.hosts;
   if (terms.listener && trainer.rank() != 0) {
     relay_ = std::make_unique<RelayThread>(std::move(terms.listener), terms.ranks_on_host);
   } else if (terms.listener) {
@@ -88,9 +89,12 @@ Keeper::~Keeper() {
 
 std::unique_ptr<Sharding> Keeper::shard(const sk_model& model, const sk_lender& lender) {
   const Entered entered(*this);
+  ShardingSetup setup{.rank = trainer().rank(),
+                      .hosts = job_->hosts,
+                      .tracks_strategy = (model.flags & SK_MODEL_TRACKS_STRATEGY) != 0,
+                      .on_silent_step = replica_check_->doubter()};
   return std::make_unique<Sharding>(job_->dispatcher.choose_to_shard(),
-                                    choose_units(model, job_->config), lender, trainer().rank(),
-                                    trainer().ranks());
+                                    choose_units(model, job_->config), lender, std::move(setup));
 }
 
 void Keeper::track(const Names& objects) {

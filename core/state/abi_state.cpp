@@ -65,8 +65,11 @@ Tensor tensor_from_abi(const sk_tensor& source, std::string name, bool is_split)
   tensor.frozen = (source.flags & SK_TENSOR_FROZEN) != 0;
   if (is_split && tensor.spread == SK_SPREAD_REPLICATED) tensor.spread = SK_SPREAD_SHARDED;
   const bool is_asked = (source.flags & SK_TENSOR_FIND_REPLICAS) != 0;
-  tensor.finds_replicas = is_split ? tensor.spread != SK_SPREAD_PRIVATE
-                                   : is_asked && tensor.spread == SK_SPREAD_SHARDED;
+  tensor.replicas_differ =
+      (source.flags & SK_TENSOR_REPLICAS_DIFFER) != 0 && tensor.spread == SK_SPREAD_SHARDED;
+  tensor.finds_replicas =
+      !tensor.replicas_differ && (is_split ? tensor.spread != SK_SPREAD_PRIVATE
+                                           : is_asked && tensor.spread == SK_SPREAD_SHARDED);
   tensor.replica = tensor.finds_replicas ? 0 : source.replica;
   tensor.replicas = tensor.finds_replicas ? 1 : std::max(source.replicas, 1U);
   if ((source.flags & SK_TENSOR_FLAT) != 0) tensor.flat = {source.flat_begin, source.flat_count};

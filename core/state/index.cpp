@@ -164,6 +164,7 @@ void to_json(Json& json, const ObjectInfo& info) {
   if (info.per_rank) json["per_rank"] = true;
   if (info.bound_to_layout) json["bound_to_layout"] = true;
   if (info.without_frozen) json["without_frozen"] = true;
+  if (info.replicas_differ) json["replicas_differ"] = true;
 }
 
 void from_json(const Json& json, ObjectInfo& info) {
@@ -179,6 +180,7 @@ void from_json(const Json& json, ObjectInfo& info) {
   info.per_rank = json.value("per_rank", false);
   info.bound_to_layout = json.value("bound_to_layout", false);
   info.without_frozen = json.value("without_frozen", false);
+  info.replicas_differ = json.value("replicas_differ", false);
 }
 
 void append_index(std::string& text, const Index& index) {

@@ -30,8 +30,9 @@ struct ObjectInfo {
   bool per_rank = false;
   bool bound_to_layout = false;
   bool without_frozen = false;
+  bool replicas_differ = false;  // of a strategy's state: in it, or in its model
   SHARDKEEP_FIELDS(name, kind, distributed_type, strategy, steps, per_rank, bound_to_layout,
-                   without_frozen)
+                   without_frozen, replicas_differ)
 };
 
 struct Index {

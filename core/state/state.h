@@ -81,6 +81,7 @@ struct Tensor {
     std::int64_t count = 0;
   };
   std::optional<FlatRange> flat;
+  bool replicas_differ = false;
 };
 
 struct Alias {

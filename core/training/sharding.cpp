@@ -3,39 +3,22 @@
 #include <algorithm>
 #include <optional>
 
-#include "shardkeep/abi.hpp"
+#include "base/given.h"
+#include "training/layouts.h"
 
 namespace shardkeep {
-namespace {
-
-sk_span part_of(const sk_span& span, std::int64_t offset, std::int64_t count) {
-  return span.buffer == 0 ? sk_span{} : sk_span{span.buffer, span.offset + offset, count};
-}
-
-void check_layout(const sk_layout& layout, const Flat& flat) {
-  const bool has_weights = layout.weights.buffer != 0 && layout.masters.buffer != 0 &&
-                           layout.weights.count >= flat.elements && layout.begin >= 0 &&
-                           layout.masters.count >= 0;
-  const bool has_gradients = layout.gradients.buffer != 0 && layout.master_gradients.buffer != 0 &&
-                             layout.gradients.count >= flat.elements &&
-                             layout.master_gradients.count == layout.masters.count;
-  if (has_weights && (has_gradients || !flat.trainable)) return;
-  throw Error(
-      SK_ERROR_PLUGIN,
-      "its layout of a unit of {} elements has a missing or short span; mend the plugin's lay_out",
-      flat.elements);
-}
-
-}  // namespace
 
 Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_lender& lender,
-                   int rank, int ranks)
+                   ShardingSetup setup)
     : strategy_(std::move(strategy)),
+      setup_(std::move(setup)),
       units_(std::move(units)),
       lender_(lender),
+      strategys_lender_(lender, setup_.rank, setup_.on_misuse),
       type_(own_distributed_type(strategy_->name())),
       training_(nullptr, strategy_->hooks().end_training),
-      placements_(units_.parameters.size()),
+      state_(type_),
+      steps_(units_.parameters.size()),
       progress_(units_.blocks.size()),
       written_(units_.parameters.size()),
       seen_(units_.parameters.size()),
@@ -48,14 +31,23 @@ Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_len
                   "it only saves and loads, and has no hooks that shard training; choose a "
                   "strategy that has, such as full_shard");
     }
-    auto setup = make_sized<sk_model_setup>();
-    setup.rank = static_cast<std::uint32_t>(rank);
-    setup.ranks = static_cast<std::uint32_t>(ranks);
-    setup.lender = &lender_;
+    const UnitDescriptions described(units_);
+    auto model = make_sized<sk_model_setup>();
+    model.rank = static_cast<std::uint32_t>(setup_.rank);
+    model.ranks = static_cast<std::uint32_t>(ranks());
+    model.lender = &strategys_lender_.table();
+    model.hosts = setup_.hosts.data();
+    model.units = described.all().data();
+    model.unit_count = described.all().size();
     sk_training* training = nullptr;
-    throw_if_failed(hooks.begin_training(strategy_->instance(), &setup, &training));
+    throw_if_failed(hooks.begin_training(strategy_->instance(), &model, &training));
     training_.reset(training);
-    place_all(ranks);
+    place_all(described.all());
+    if (has_state() && !setup_.tracks_strategy) {
+      throw Error(SK_ERROR_CONFIG,
+                  "it has state of its own or replicas that differ, which this trainer would not "
+                  "save; choose another strategy, or see SK_MODEL_TRACKS_STRATEGY");
+    }
   } catch (const Error& error) {
     throw error.within(fmt::format("strategy '{}'", strategy_->name()));
   }
@@ -66,64 +58,50 @@ Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_len
 
 // A unit's one owner has all of it, yet it is sharded. So the ranks agree on which units are cut,
 // and with a last flag on whether any of them has failed.
-void Sharding::place_all(int ranks) {
-  std::vector<sk_layout> layouts;
-  std::vector<std::uint8_t> flags(units_.flats.size() + 1);
+void Sharding::place_all(const std::vector<sk_unit>& units) {
+  std::vector<std::uint8_t> flags(units.size() + 1);
   std::optional<Error> failure;
   try {
-    for (const Flat& flat : units_.flats) {
-      const sk_layout layout = lay_out(flat);
+    for (std::size_t flat = 0; flat < units.size(); ++flat) {
+      sk_layout& layout = layouts_.emplace_back(make_sized<sk_layout>());
+      throw_if_failed(strategy_->hooks().lay_out(training_.get(), &units[flat], &layout));
+      adopt_layout(layout, flat, units_);
+      layout.offsets = nullptr;
       const bool has_all = layout.begin == 0 && layout.masters.count == layout.weights.count;
-      flags[layouts.size()] = has_all ? 0 : 1;
-      layouts.push_back(layout);
+      flags[flat] = has_all ? 0 : 1;
     }
+    list_state();
   } catch (const Error& error) {
     failure = error;
     flags.back() = 1;
   }
   // A trainer that makes no backward needs no `any`.
-  if (ranks > 1 && lender_.any != nullptr) {
+  if (ranks() > 1 && lender_.any != nullptr) {
     throw_if_failed(lender_.any(lender_.context, flags.data(), flags.size()));
   }
   if (flags.back() != 0) {
     throw failure.value_or(Error(
         SK_ERROR_PLUGIN, "it could not lay the model out on another rank; see that rank's error"));
   }
-  for (std::size_t i = 0; i < layouts.size(); ++i)
-    place(units_.flats[i], layouts[i], flags[i] == 0);
-}
-
-sk_layout Sharding::lay_out(const Flat& flat) {
-  const Block& block = units_.blocks[flat.block];
-  auto unit = make_sized<sk_unit>();
-  unit.flags = (flat.trainable ? SK_UNIT_TRAINABLE : 0) | (block.encloses ? SK_UNIT_ENCLOSES : 0);
-  unit.elements = flat.elements;
-  unit.master_dtype = flat.master_dtype.c_str();
-  unit.compute_dtype = flat.compute_dtype.c_str();
-  auto layout = make_sized<sk_layout>();
-  throw_if_failed(strategy_->hooks().lay_out(training_.get(), &unit, &layout));
-  check_layout(layout, flat);
-  return layout;
-}
-
-void Sharding::place(const Flat& flat, const sk_layout& layout, bool is_whole) {
-  is_whole_ = is_whole_ && is_whole;
-  const std::int64_t last = layout.begin + layout.masters.count;
-  for (const std::size_t i : flat.parameters) {
-    const auto& [name, _, offset, elements] = units_.parameters[i];
-    const std::int64_t begin = std::clamp(offset, layout.begin, last);
-    const std::int64_t count = std::clamp(offset + elements, layout.begin, last) - begin;
-    placements_[i] = {sizeof(sk_placement),
-                      is_whole ? 1U : 0U,
-                      units_.blocks[flat.block].module,
-                      part_of(layout.weights, offset, elements),
-                      part_of(layout.gradients, offset, elements),
-                      part_of(layout.masters, begin - layout.begin, count),
-                      part_of(layout.master_gradients, begin - layout.begin, count),
-                      count > 0 ? begin - offset : 0,
-                      layout.replica,
-                      layout.replicas};
+  placements_ = place_parameters(units_, layouts_, flags, setup_.rank, ranks());
+  for (const sk_placement& placement : placements_) {
+    is_whole_ = is_whole_ && placement.is_whole != 0;
+    if ((placement.flags & SK_PLACEMENT_REPLICAS_DIFFER) != 0) differing_ = &placement;
   }
+  state_.note_layout(placements_, ranks());
+}
+
+void Sharding::list_state() {
+  if (strategy_->hooks().list_state == nullptr) return;
+  const sk_own_state* first = nullptr;
+  std::uint64_t count = 0;
+  throw_if_failed(strategy_->hooks().list_state(training_.get(), &first, &count));
+  state_.adopt(read_given_array(first, count), units_, strategys_lender_);
+}
+
+bool Sharding::has_state() const {
+  const sk_plugin& hooks = strategy_->hooks();
+  return hooks.list_state != nullptr || hooks.finish_step != nullptr || differing_ != nullptr;
 }
 
 bool Sharding::is_accumulating() const {
@@ -316,8 +294,8 @@ void Sharding::finish_backward(std::uint8_t* used) {
   synchronizes_ = synchronizes_ && used != nullptr;
   notify(strategy_->hooks().after_pass);
   if (synchronizes_) {
-    throw_if_failed(lender_.any(lender_.context, written_.data(), written_.size()));
-    std::copy(written_.begin(), written_.end(), used);
+    find_used(used);
+    steps_.note_gradients();
   }
   if (synchronizes_ || used == nullptr) std::fill(written_.begin(), written_.end(), 0);
   in_backward_ = synchronizes_ = false;
@@ -327,16 +305,64 @@ void Sharding::finish_backward(std::uint8_t* used) {
   if (used == nullptr) end_step();
 }
 
+// Replicas that differ each have a row of flags. One of a single rank needs none, but all ranks
+// must still meet in every step, or they could not be saved at the step of the one that calls.
+void Sharding::find_used(std::uint8_t* used) {
+  const std::size_t rows = differing_ != nullptr ? differing_->replicas : 1;
+  const bool is_alone = differing_ != nullptr && differing_->averaged_ranks == 1;
+  std::vector<std::uint8_t> flags(is_alone ? 1 : rows * written_.size());
+  std::uint8_t* own = written_.data();
+  if (!is_alone) {
+    own = flags.data() + (differing_ != nullptr ? differing_->replica * written_.size() : 0);
+    std::ranges::copy(written_, own);
+  }
+  throw_if_failed(lender_.any(lender_.context, flags.data(), flags.size()));
+  std::copy_n(own, written_.size(), used);
+}
+
 void Sharding::begin_step() {
   if (is_accumulating()) {
     throw Error(SK_ERROR_CALL,
                 "the last backward before this step did not synchronize, so the step would miss "
                 "its gradients; make that one outside no_sync()");
   }
+  if (state_.steps() == 0 && !steps_.is_within_step()) notify(strategy_->hooks().reset_state);
   notify(strategy_->hooks().before_step);
 }
 
 void Sharding::end_step() { notify(strategy_->hooks().after_step); }
+
+void Sharding::finish_step(const std::uint64_t* parameters, std::uint64_t count) {
+  const int ended = steps_.note_stepped(checked(parameters, count));
+  for (int step = 0; step < ended; ++step) {
+    state_.set_steps(state_.steps() + 1);
+    notify(strategy_->hooks().finish_step);
+  }
+  if (ended == 0) return end_step();
+  const std::uint64_t collectives = strategys_lender_.collectives();
+  const bool was_silent = std::exchange(collectives_by_last_step_, collectives) == collectives;
+  if (was_silent && differing_ == nullptr && setup_.on_silent_step) setup_.on_silent_step();
+  const bool drops = !steps_.is_within_step() && !is_accumulating();
+  notify(strategy_->hooks().after_step, -1, -1, drops ? SK_EVENT_DROPS_GRADIENTS : 0);
+}
+
+void Sharding::expect_steps(const std::uint64_t* parameters, std::uint64_t count) {
+  steps_.expect(checked(parameters, count));
+}
+
+void Sharding::restore_state(std::int64_t steps) {
+  state_.set_steps(steps);
+  steps_.restart();
+}
+
+StepFinder::Parameters Sharding::checked(const std::uint64_t* parameters,
+                                         std::uint64_t count) const {
+  StepFinder::Parameters all(parameters != nullptr ? count : placements_.size());
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    all[i] = parameters != nullptr ? checked(parameters[i]) : i;
+  }
+  return all;
+}
 
 std::size_t Sharding::checked(std::size_t parameter) const {
   if (parameter < units_.parameters.size()) return parameter;
@@ -351,12 +377,13 @@ std::size_t Sharding::block_at(std::size_t module) const {
   return found->second;
 }
 
-void Sharding::notify(Hook hook, std::int64_t flat, std::int64_t next) {
+void Sharding::notify(Hook hook, std::int64_t flat, std::int64_t next, std::uint32_t flags) {
   if (hook == nullptr) return;
   auto event = make_sized<sk_event>();
   event.unit = flat;
   event.next = next;
-  event.flags = (records_ ? SK_EVENT_RECORDS : 0) | (in_backward_ ? SK_EVENT_BACKWARD : 0) |
+  event.step = state_.steps();
+  event.flags = flags | (records_ ? SK_EVENT_RECORDS : 0) | (in_backward_ ? SK_EVENT_BACKWARD : 0) |
                 (synchronizes_ ? SK_EVENT_SYNCHRONIZES : 0);
   try {
     throw_if_failed(hook(training_.get(), &event));

@@ -3,24 +3,43 @@
 // call.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "strategy/strategy.h"
+#include "training/checked_lender.h"
+#include "training/own_state.h"
+#include "training/step_finder.h"
 #include "training/units.h"
 
 namespace shardkeep {
 
+struct ShardingSetup {
+  int rank = 0;
+  std::vector<std::uint32_t> hosts;  // by rank
+  bool tracks_strategy = false;      // as SK_MODEL_TRACKS_STRATEGY
+  // Both are optional. The first is for a step in which the strategy has sent nothing between
+  // replicas that are meant to stay equal.
+  std::function<void()> on_silent_step;
+  CheckedLender::OnMisuse on_misuse;
+};
+
 // For one thread at a time.
 class Sharding {
  public:
-  Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_lender& lender, int rank,
-           int ranks);
+  Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_lender& lender,
+           ShardingSetup setup);
 
   const std::string& type() const { return type_; }
   const std::vector<sk_placement>& placements() const { return placements_; }
+  const Units& units() const { return units_; }
+  const std::vector<sk_layout>& layouts() const { return layouts_; }  // by flat
+  bool has_state() const;
+  const OwnState& state() const { return state_; }
+  OwnState& state() { return state_; }
   bool is_accumulating() const;
   sk_activity activity(std::size_t module) const;
 
@@ -34,6 +53,11 @@ class Sharding {
   void discard_gradient(std::size_t parameter) { written_[checked(parameter)] = 0; }
   void begin_step();
   void end_step();
+  // Null means all parameters.
+  void finish_step(const std::uint64_t* parameters, std::uint64_t count);
+  void expect_steps(const std::uint64_t* parameters, std::uint64_t count);
+  // After a load. With no steps, the strategy's state starts anew.
+  void restore_state(std::int64_t steps);
 
  private:
   using Hook = decltype(sk_plugin::before_forward);
@@ -54,12 +78,14 @@ class Sharding {
     std::size_t gradients = 0;
   };
 
-  void place_all(int ranks);
-  sk_layout lay_out(const Flat& flat);
-  void place(const Flat& flat, const sk_layout& layout, bool is_whole);
+  int ranks() const { return static_cast<int>(setup_.hosts.size()); }
+  void place_all(const std::vector<sk_unit>& units);
+  void list_state();
+  void find_used(std::uint8_t* used);
+  StepFinder::Parameters checked(const std::uint64_t* parameters, std::uint64_t count) const;
   std::size_t checked(std::size_t parameter) const;
   std::size_t block_at(std::size_t module) const;
-  void notify(Hook hook, std::int64_t flat = -1, std::int64_t next = -1);
+  void notify(Hook hook, std::int64_t flat = -1, std::int64_t next = -1, std::uint32_t flags = 0);
   void open(std::size_t block, bool prefetches);
   void close(std::size_t block);
   void sweep_forward_to(std::size_t block);
@@ -70,13 +96,21 @@ class Sharding {
   void leave_complete(bool all);
 
   const std::shared_ptr<Strategy> strategy_;
-  const Units units_;
+  const ShardingSetup setup_;
+  Units units_;
   const sk_lender lender_;
+  CheckedLender strategys_lender_;
   const std::string type_;
   std::unique_ptr<sk_training, void (*)(sk_training*)> training_;
+  std::vector<sk_layout> layouts_;
   std::vector<sk_placement> placements_;
   std::map<std::size_t, std::size_t> blocks_by_module_;
   bool is_whole_ = true;
+  const sk_placement* differing_ = nullptr;  // any whose replicas differ
+
+  OwnState state_;
+  StepFinder steps_;
+  std::uint64_t collectives_by_last_step_ = 0;
 
   std::vector<Progress> progress_;     // by block
   std::vector<std::uint8_t> written_;  // by parameter, since the last synchronization

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/given.h"
 #include "base/text.h"
+#include "state/state.h"
 
 namespace shardkeep {
 namespace {
@@ -17,8 +18,15 @@ constexpr std::int64_t kDefaultUnitSize = 4'000'000;
 // So that each parameter starts where vector instructions and GEMM kernels want it.
 constexpr std::int64_t kAlignment = 16;
 
-bool is_float(std::string_view dtype) {
-  return dtype == "F16" || dtype == "BF16" || dtype == "F32" || dtype == "F64";
+Shape shape_of(const sk_parameter& parameter) {
+  if (parameter.shape == nullptr) return {parameter.elements};
+  const Shape shape(parameter.shape, parameter.shape + parameter.ndim);
+  if (element_count(make_tensor_info(parameter.name, "U8", shape, SK_ERROR_CALL).shape) ==
+      parameter.elements) {
+    return shape;
+  }
+  throw Error(SK_ERROR_CALL, "{} has {} elements, which is not what its shape {} has",
+              parameter.name, parameter.elements, show_shape(shape));
 }
 
 void check_model(const std::vector<sk_module>& modules, const std::vector<sk_parameter>& given) {
@@ -97,6 +105,10 @@ Flat kind_of(const sk_parameter& parameter, const std::string& compute_dtype) {
 
 }  // namespace
 
+bool is_float(std::string_view dtype) {
+  return dtype == "F16" || dtype == "BF16" || dtype == "F32" || dtype == "F64";
+}
+
 Units choose_units(const sk_model& model, const Config& config) {
   const auto modules = read_given_array(model.modules, model.module_count);
   const auto parameters = read_given_array(model.parameters, model.parameter_count);
@@ -130,7 +142,8 @@ Units choose_units(const sk_model& model, const Config& config) {
       const std::int64_t elements = parameters[i].elements;
       // Padding between small ones would only leave ranks with nothing to hold.
       if (elements >= kAlignment * kAlignment) flat.elements += -flat.elements & (kAlignment - 1);
-      units.parameters[i] = {parameters[i].name, units.flats.size(), flat.elements, elements};
+      units.parameters[i] = {parameters[i].name, units.flats.size(), flat.elements, elements,
+                             shape_of(parameters[i])};
       flat.elements += elements;
     }
     units.blocks[flat.block].flats.push_back(units.flats.size());

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "config/config.h"
+#include "shardkeep/box.hpp"
 #include "shardkeep/sharding.h"
 
 namespace shardkeep {
@@ -33,6 +34,7 @@ struct PackedParameter {
   std::size_t flat = 0;
   std::int64_t offset = 0;
   std::int64_t elements = 0;
+  Shape shape;
 };
 
 // Blocks and flats are in the order of the modules, so the root's come first.
@@ -41,6 +43,9 @@ struct Units {
   std::vector<Flat> flats;
   std::vector<PackedParameter> parameters;
 };
+
+// Whether it is one of the dtypes to compute in.
+bool is_float(std::string_view dtype);
 
 Units choose_units(const sk_model& model, const Config& config);
 

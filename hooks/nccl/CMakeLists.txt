@@ -6,7 +6,7 @@ find_library(SHARDKEEP_NCCL_LIBRARY nccl HINTS "${CUDAToolkit_LIBRARY_DIR}" REQU
 enable_language(CXX)
 
 add_library(shardkeep_nccl STATIC EXCLUDE_FROM_ALL
-  src/convert.cu src/gates.cpp src/lender.cpp src/nccl.cpp)
+  src/elementwise.cu src/gates.cpp src/lender.cpp src/nccl.cpp)
 add_library(Shardkeep::nccl ALIAS shardkeep_nccl)
 set_target_properties(shardkeep_nccl PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_STANDARD 20)
 target_include_directories(shardkeep_nccl PUBLIC include)

@@ -1,4 +1,5 @@
 // Each rank writes the optimizer state that it owns, and a share of the replicated weights.
+#include "shardkeep/owner_sharding.hpp"
 #include "shardkeep/strategy.hpp"
 
 namespace shardkeep {
@@ -11,7 +12,9 @@ class Zero {
   static constexpr std::array kDistributedTypes{"zero_redundancy", "deepspeed_zero1",
                                                 "deepspeed_zero2", "deepspeed_zero3"};
 
-  explicit Zero(Options& options) : stage_(options.take_integer("stage", 1, kShardsWeights)) {}
+  explicit Zero(Options& options)
+      : stage_(options.take_integer("stage", 1, kShardsWeights)),
+        has_owners_(options.take_choice("split", {"elements", "parameters"}) == "parameters") {}
 
   std::vector<Piece> plan_save(const Holdings& holdings) const {
     if (stage_ && !fits(*stage_, holdings.distributed_type)) {
@@ -30,11 +33,13 @@ class Zero {
     return master_repairs(loaded) | SK_REPAIR_DROP_GATHERED;
   }
 
-  FlatSharding train(const sk_model_setup& setup) const {
+  std::unique_ptr<FlatSharding> train(const sk_model_setup& setup) const {
     const std::int64_t stage = stage_.value_or(kShardsGradients);
     const auto weights =
         stage == kShardsWeights ? WeightsStay::kWhileRunning : WeightsStay::kAlways;
-    return {setup, {.weights = weights, .keeps_whole_gradients = stage < kShardsGradients}};
+    const FlatPolicy policy{.weights = weights, .keeps_whole_gradients = stage < kShardsGradients};
+    if (has_owners_) return std::make_unique<OwnerSharding>(setup, policy);
+    return std::make_unique<FlatSharding>(setup, policy);
   }
 
  private:
@@ -47,6 +52,7 @@ class Zero {
   }
 
   std::optional<std::int64_t> stage_;  // unset: whatever the engine does
+  bool has_owners_;
 };
 
 }  // namespace

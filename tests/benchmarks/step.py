@@ -35,6 +35,7 @@ PEERS = {
     "zero 2": "torch ZeroRedundancyOptimizer",
     "shard_grad_op": "torch FSDP2, no reshard",
     "full_shard": "torch FSDP2",
+    "zero 3 parameters, Muon": "torch FSDP2, Muon",
 }
 
 
@@ -53,20 +54,27 @@ def build(name):
     else:
         strategy, *stage = name.split()
         options = {"stage": int(stage[0])} if stage else {}
+        options |= {"split": "parameters"} if "parameters" in name else {}
         keeper = shardkeep.Keeper({"strategy": {"name": strategy, "options": options}})
         keeper.shard(model, [GPT2Block])
     settings = {"lr": 1e-4, "fused": True}
+    weights = list(model.parameters())
     if "ZeroRedundancy" in name:
-        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
-    optimizer = torch.optim.AdamW(model.parameters(), **settings)
+        optimizers = [ZeroRedundancyOptimizer(weights, torch.optim.AdamW, **settings)]
+    elif "Muon" in name:
+        matrices = {one: None for one in model.transformer.h.parameters() if one.ndim == 2}
+        others = [one for one in weights if one not in matrices]
+        optimizers = [torch.optim.Muon(list(matrices), 1e-4), torch.optim.AdamW(others, **settings)]
+    else:
+        optimizers = [torch.optim.AdamW(weights, **settings)]
     if keeper:
-        keeper.track(model=model, optimizer=optimizer)
-    return model, optimizer
+        keeper.track(model=model, **{f"optimizer{n}": one for n, one in enumerate(optimizers)})
+    return model, optimizers
 
 
 def serve(name, rank, store, tokens, pipe):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-    model, optimizer = build(name)
+    model, optimizers = build(name)
     batch = torch.randint(50257, (1, tokens), generator=torch.Generator().manual_seed(rank))
     while pipe.recv():
         dist.barrier()
@@ -75,17 +83,19 @@ def serve(name, rank, store, tokens, pipe):
         loss = torch.nn.functional.cross_entropy(logits[0], batch[0].roll(-1))
         del logits
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        seconds = time.perf_counter() - started
+        backward_ended = time.perf_counter()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        ended = time.perf_counter()
         peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-        pipe.send((seconds, int(peak) / 1024, loss.item()))
+        pipe.send((ended - started, ended - backward_ended, int(peak) / 1024, loss.item()))
 
 
 class Job:
     def __init__(self, name, store, tokens):
         self.name, self.seconds, self.peak, self.loss = name, [], 0, None
-        self._pipes, self._ranks = [], []
+        self.optimizer_seconds, self._pipes, self._ranks = [], [], []
         fork = multiprocessing.get_context("fork")
         for rank in range(RANKS):
             ours, theirs = fork.Pipe()
@@ -99,8 +109,11 @@ class Job:
         for pipe in self._pipes:
             pipe.send(True)
         assert all(pipe.poll(DEADLINE) for pipe in self._pipes), f"{self.name} hangs"
-        seconds, peaks, losses = zip(*(pipe.recv() for pipe in self._pipes), strict=True)
+        seconds, of_optimizers, peaks, losses = zip(
+            *(pipe.recv() for pipe in self._pipes), strict=True
+        )
         self.seconds.append(max(seconds))
+        self.optimizer_seconds.append(max(of_optimizers))
         self.peak, self.loss = max(peaks), losses[0]
 
     def stop(self):
@@ -126,7 +139,8 @@ def compare(names, tokens, steps):
         ratio = median / statistics.median(peer.seconds[WARM_UP:])
         print(
             f"| {tokens} | {job.name} | {median:.2f} ({min(seconds):.2f} to {max(seconds):.2f}) "
-            f"| {ratio:.2f} | {job.peak:.0f} | {job.peak / peer.peak:.2f} |",
+            f"| {ratio:.2f} | {job.peak:.0f} | {job.peak / peer.peak:.2f} "
+            f"| {statistics.median(job.optimizer_seconds[WARM_UP:]):.2f} |",
             flush=True,
         )
 
@@ -137,8 +151,10 @@ def main():
     parser.add_argument("--tokens", nargs="+", type=int, default=[128, 1024], help="for each rank")
     parser.add_argument("--steps", type=int, default=7, help="that are timed")
     arguments = parser.parse_args()
-    print("| tokens | engine | step, s: median (range) | ratio | peak, MiB | ratio |")
-    print("|---|---|---|---|---|---|", flush=True)
+    print(
+        "| tokens | engine | step, s: median (range) | ratio | peak, MiB | ratio | optimizer, s |"
+    )
+    print("|---|---|---|---|---|---|---|", flush=True)
     for tokens in arguments.tokens:
         for ours in arguments.only:
             compare([PEERS[ours], ours], tokens, arguments.steps)

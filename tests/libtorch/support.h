@@ -17,7 +17,9 @@ namespace optim = torch::optim;
 using torch::Tensor;
 using Names = std::vector<std::string>;
 
-inline const Names kStrategies{"ddp", "zero 1", "zero 2", "zero 3", "shard_grad_op", "full_shard"};
+inline const Names kStrategies{
+    "ddp",           "zero 1",    "zero 2", "zero 3", "zero 1 parameters", "zero 3 parameters",
+    "shard_grad_op", "full_shard"};
 
 inline int rank() { return World::from_environment()->rank(); }
 inline int ranks() { return World::from_environment()->ranks(); }
@@ -27,7 +29,8 @@ inline void barrier() { World::from_environment()->group()->barrier()->wait(); }
 // With a directory of checkpoints for this test and strategy.
 inline Config config_for(const std::string& strategy, const std::string& more = "") {
   const std::size_t space = strategy.find(' ');
-  const std::string options = space == strategy.npos ? "" : R"("stage":)" + strategy.substr(space);
+  std::string options = space == strategy.npos ? "" : R"("stage":)" + strategy.substr(space, 2);
+  if (strategy.ends_with("parameters")) options += R"(, "split": "parameters")";
   return {.json =
               c10::str(R"({"strategy": {"name": ")", strategy.substr(0, space),
                        R"(", "options": {)", options, "}", more, R"(}, "checkpoint": {"dir": ")",
@@ -94,11 +97,18 @@ Model seeded(int seed = 0) {
   return Model();
 }
 
+inline Tensor batch_of(std::int64_t step) {
+  return torch::randn({12, 5}, at::detail::createCPUGenerator(step));
+}
+
+template <typename Model>
+Tensor loss_on(Model& model, const Tensor& x) {
+  return (model(x).to(at::kFloat) - x.sum(1, true).sin()).square().mean();
+}
+
 template <typename Model>
 Tensor loss_of(Model& model, std::int64_t step, bool alone = false) {
-  Tensor x = torch::randn({12, 5}, at::detail::createCPUGenerator(step));
-  if (!alone) x = x.chunk(ranks())[rank()];
-  return (model(x).to(at::kFloat) - x.sum(1, true).sin()).square().mean();
+  return loss_on(model, alone ? batch_of(step) : batch_of(step).chunk(ranks())[rank()]);
 }
 
 // Of each parameter once.

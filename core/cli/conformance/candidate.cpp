@@ -65,6 +65,9 @@ Candidate::Candidate(const PluginUnderTest& given) : subject(given) {
   watch<&sk_plugin::after_pass>(hooks, "after_pass");
   watch<&sk_plugin::before_step>(hooks, "before_step");
   watch<&sk_plugin::after_step>(hooks, "after_step");
+  watch<&sk_plugin::list_state>(hooks, "list_state");
+  watch<&sk_plugin::reset_state>(hooks, "reset_state");
+  watch<&sk_plugin::finish_step>(hooks, "finish_step");
 }
 
 Refusal Candidate::create(int ranks, Strategies& strategies) const {

@@ -5,6 +5,11 @@
 
 namespace shardkeep::conformance {
 
+inline Verdict no_step_hooks() { return {Outcome::kSkipped, "it only saves and loads"}; }
+
+// Enough for two syncs of a strategy that makes one in 50 steps, with a prime in the middle.
+inline constexpr int kStepsOfLongRun = 106;
+
 // entry_checks.cpp
 Verdict check_loading(const Candidate& candidate);
 Verdict check_exports(const Candidate& candidate);
@@ -26,6 +31,12 @@ Verdict check_skipped_units(const Candidate& candidate);
 Verdict check_repeated_units(const Candidate& candidate);
 Verdict check_evaluation(const Candidate& candidate);
 Verdict check_narrow_compute(const Candidate& candidate);
+Verdict check_hosts(const Candidate& candidate);
+Verdict check_tolerance(const Candidate& candidate);
+Verdict check_replicas(const Candidate& candidate);
+
+// resume_checks.cpp
 Verdict check_resume(const Candidate& candidate);
+Verdict check_own_state(const Candidate& candidate);
 
 }  // namespace shardkeep::conformance

@@ -33,7 +33,11 @@ std::vector<Check> checks_of_a_strategy() {
       Check{"repeated_units", on_candidate<check_repeated_units>},
       Check{"evaluation", on_candidate<check_evaluation>},
       Check{"narrow_compute", on_candidate<check_narrow_compute>},
+      Check{"hosts", on_candidate<check_hosts>},
+      Check{"tolerance", on_candidate<check_tolerance>},
+      Check{"replicas", on_candidate<check_replicas>},
       Check{"resume", on_candidate<check_resume>},
+      Check{"own_state", on_candidate<check_own_state>},
   };
 }
 

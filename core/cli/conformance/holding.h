@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -32,7 +33,11 @@ class Holding {
   Tensor& add_masters(const std::string& key, const Shape& shape, const sk_placement& placement);
 
   const Object& object() const { return object_; }
-  Bytes& room(std::size_t tensor) { return rooms_.at(tensor); }
+  // What it holds of a tensor that is whole or a flat range, from that element on.
+  std::span<std::byte> run(std::size_t tensor, std::int64_t begin, std::int64_t count) {
+    const std::int64_t width = object_.tensors.at(tensor).info.dtype.bytes;
+    return std::span(rooms_[tensor]).subspan(begin * width, count * width);
+  }
 
   // Copies in the parts that it holds.
   void fill(WholeTensors& tensors);

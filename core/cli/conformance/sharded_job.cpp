@@ -1,5 +1,6 @@
 #include "cli/conformance/sharded_job.h"
 
+#include "cli/conformance/isolation.h"
 #include "shardkeep/abi.hpp"
 
 namespace shardkeep::conformance {
@@ -15,8 +16,11 @@ Units units_of(const ToyModel& toy) {
   parameters.reserve(toy.parameters.size());
   for (const ToyParameter& one : toy.parameters) {
     const std::uint32_t flags = one.trainable ? SK_PARAMETER_TRAINABLE : 0;
+    static constexpr std::int64_t kOfScalar = 0;  // a null shape would mean one dimension
     parameters.push_back({sizeof(sk_parameter), flags, one.name.c_str(), "F32",
-                          element_count(one.shape), one.module});
+                          element_count(one.shape), one.module, nullptr,
+                          one.shape.empty() ? &kOfScalar : one.shape.data(),
+                          static_cast<std::uint32_t>(one.shape.size())});
   }
   auto model = make_sized<sk_model>();
   model.modules = modules.data();
@@ -29,20 +33,38 @@ Units units_of(const ToyModel& toy) {
 
 }  // namespace
 
-ShardedJob::ShardedJob(const Candidate& candidate, const ToyModel& model, int ranks)
-    : turns_(ranks), shardings_(ranks) {
-  for (int rank = 0; rank < ranks; ++rank) lenders_.emplace_back(turns_, meetings_, rank);
-  refusal_ = candidate.create(ranks, strategies_);
-  if (!refusal_) refusal_ = shard(model);
+std::vector<std::uint32_t> hosts_of_two(int ranks) {
+  std::vector<std::uint32_t> hosts(ranks);
+  for (int rank = 0; rank < ranks; ++rank) hosts[rank] = rank / 2;
+  return hosts;
 }
 
-Refusal ShardedJob::shard(const ToyModel& model) {
+ShardedJob::ShardedJob(const Candidate& candidate, const ToyModel& model,
+                       const std::vector<std::uint32_t>& hosts)
+    : references(hosts.size()),
+      turns_(static_cast<int>(hosts.size())),
+      shardings_(hosts.size()),
+      replicas_(hosts.size()) {
+  for (int rank = 0; rank < turns_.ranks(); ++rank) lenders_.emplace_back(turns_, meetings_, rank);
+  refusal_ = candidate.create(turns_.ranks(), strategies_);
+  if (!refusal_) refusal_ = shard(model, hosts);
+}
+
+Refusal ShardedJob::shard(const ToyModel& model, const std::vector<std::uint32_t>& hosts) {
   const Units units = units_of(model);
   std::vector<Error> refusals;
   turns_.run([&](int rank) {
+    const ShardingSetup setup{
+        .rank = rank, .hosts = hosts, .tracks_strategy = true, .on_misuse = [](const Error& error) {
+          fail_check(error.what());
+        }};
     const Refusal refusal = refusal_of([&] {
-      shardings_[rank] = std::make_unique<Sharding>(strategies_[rank], units,
-                                                    lenders_[rank].table(), rank, turns_.ranks());
+      shardings_[rank] =
+          std::make_unique<Sharding>(strategies_[rank], units, lenders_[rank].table(), setup);
+      for (const sk_placement& placement : shardings_[rank]->placements()) {
+        if ((placement.flags & SK_PLACEMENT_REPLICAS_DIFFER) != 0)
+          replicas_[rank] = placement.replica;
+      }
     });
     if (!refusal) return;
     refusals.push_back(*refusal);
@@ -54,10 +76,21 @@ Refusal ShardedJob::shard(const ToyModel& model) {
 
 void ShardedJob::run(const std::function<void(const ShardedRank&)>& script) {
   turns_.run([&](int rank) {
-    script({rank, turns_.ranks(), *strategies_[rank], *shardings_[rank], lenders_[rank].memory()});
+    script(rank_at(rank));
     shardings_[rank].reset();
     lenders_[rank].check_all_waited_for();
   });
+}
+
+void ShardedJob::meet() {
+  const int complete = (arrivals_++ / turns_.ranks() + 1) * turns_.ranks();
+  turns_.wait_until([&] { return arrivals_ >= complete; },
+                    "waits for the others to end their step");
+}
+
+ShardedRank ShardedJob::rank_at(int rank) {
+  return {rank, turns_.ranks(), *strategies_[rank], *shardings_[rank], lenders_[rank].memory(),
+          *this};
 }
 
 }  // namespace shardkeep::conformance

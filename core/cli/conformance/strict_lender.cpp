@@ -1,11 +1,37 @@
 #include "cli/conformance/strict_lender.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cli/conformance/isolation.h"
 #include "shardkeep/abi.hpp"
+#include "training/checked_lender.h"
 
 namespace shardkeep::conformance {
+namespace {
+
+// After each addition it rounds, as a ring does.
+Numbers sum_inputs(const Inputs& inputs, const std::string& dtype) {
+  Numbers sums(inputs.at(0)[0].size());
+  for (const auto& [place, input] : inputs) {
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = round_to(dtype, sums[i] + input[0][i]);
+  }
+  return sums;
+}
+
+Numbers join_inputs(const Inputs& inputs, int index) {
+  Numbers joined;
+  for (const auto& [place, input] : inputs) {
+    joined.insert(joined.end(), input[index].begin(), input[index].end());
+  }
+  return joined;
+}
+
+Numbers join_only_inputs(const Inputs& inputs) { return join_inputs(inputs, 0); }
+
+StrictMemory& memory_of(void* lender) { return static_cast<StrictLender*>(lender)->memory(); }
+
+}  // namespace
 
 StrictLender::StrictLender(Turns& turns, Meetings& meetings, int rank)
     : turns_(turns), meetings_(meetings), rank_(rank), groups_{{.size = turns.ranks()}} {}
@@ -28,6 +54,28 @@ sk_lender StrictLender::table() {
   lender.is_done = callback<&StrictLender::is_done>;
   lender.wait = callback<&StrictLender::wait>;
   lender.any = callback<&StrictLender::any>;
+  lender.broadcast = callback<&StrictLender::broadcast>;
+  lender.reduce = callback<&StrictLender::reduce>;
+  lender.all_gather_uneven = callback<&StrictLender::all_gather_uneven>;
+  lender.all_to_all = callback<&StrictLender::all_to_all>;
+  lender.scale = [](void* self, const sk_span* span, double factor) {
+    return catch_errors([&] { memory_of(self).scale(*span, factor); });
+  };
+  lender.add = [](void* self, const sk_span* to, const sk_span* from, double factor) {
+    return catch_errors([&] { memory_of(self).add(*to, *from, factor); });
+  };
+  lender.quantize = [](void* self, const sk_span* codes, const sk_span* scales,
+                       const sk_span* from) {
+    return catch_errors([&] { memory_of(self).quantize(*codes, *scales, *from); });
+  };
+  lender.dequantize = [](void* self, const sk_span* to, const sk_span* codes,
+                         const sk_span* scales) {
+    return catch_errors([&] { memory_of(self).dequantize(*to, *codes, *scales); });
+  };
+  // The checks read state through its spans, since floats stand for every dtype.
+  lender.locate = [](void*, const sk_span*, void**, std::uint32_t*) -> sk_error* {
+    return nullptr;
+  };
   return lender;
 }
 
@@ -63,13 +111,24 @@ void StrictLender::split(std::uint32_t size, std::uint32_t stride, std::uint64_t
 }
 
 void StrictLender::all_reduce(std::uint64_t group, const sk_span* summed, std::uint64_t* work) {
-  *work = start("an all_reduce", group, *summed, *summed, *summed);
+  *work = start({"an all_reduce",
+                 group,
+                 fmt::to_string(summed->count),
+                 *summed,
+                 {*summed},
+                 *summed,
+                 summing(*summed)});
 }
 
 void StrictLender::all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t* work) {
   const char* collective = "an all_gather";
-  *work = start(collective, group, *whole, own_part(group, *whole, collective), *whole);
-  works_.at(*work).sums = false;
+  *work = start({collective,
+                 group,
+                 fmt::to_string(whole->count),
+                 *whole,
+                 {own_part(group, *whole, collective)},
+                 *whole,
+                 join_only_inputs});
 }
 
 void StrictLender::reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
@@ -85,8 +144,67 @@ void StrictLender::reduce_scatter(std::uint64_t group, const sk_span* part, cons
   if (overlap(*part, *whole) && part->offset != own.offset) {
     fail_check("{} overlaps another rank's part of the whole", use);
   }
-  *work = start(collective, group, *whole, *whole, *part);
-  works_.at(*work).offset = own.offset - whole->offset;
+  const auto combine = [sum = summing(*whole), first = own.offset - whole->offset](auto& inputs) {
+    const Numbers sums = sum(inputs);
+    return Numbers(sums.begin() + first, sums.end());
+  };
+  *work =
+      start({collective, group, fmt::to_string(whole->count), *whole, {*whole}, *part, combine});
+}
+
+void StrictLender::broadcast(std::uint64_t group, const sk_span* span, std::uint32_t root,
+                             std::uint64_t* work) {
+  const auto combine = [root](const Inputs& inputs) {
+    return inputs.at(static_cast<int>(root))[0];
+  };
+  *work = start({"a broadcast",
+                 group,
+                 fmt::format("place {}'s {}", root, span->count),
+                 *span,
+                 {*span},
+                 *span,
+                 combine});
+}
+
+void StrictLender::reduce(std::uint64_t group, const sk_span* summed, std::uint32_t root,
+                          std::uint64_t* work) {
+  const bool is_root = place_in(group_at(group)) == static_cast<int>(root);
+  const Combine lose = [count = summed->count](const Inputs&) { return Numbers(count, NAN); };
+  *work = start({"a reduce",
+                 group,
+                 fmt::format("place {}'s {}", root, summed->count),
+                 *summed,
+                 {*summed},
+                 *summed,
+                 is_root ? summing(*summed) : lose});
+}
+
+void StrictLender::all_gather_uneven(std::uint64_t group, const sk_span* whole,
+                                     const std::int64_t* counts, std::uint64_t* work) {
+  const Group& ranks = group_at(group);
+  *work = start({"an all_gather_uneven",
+                 group,
+                 fmt::format("{}", fmt::join(counts, counts + ranks.size, " + ")),
+                 *whole,
+                 {parts_of(group, *whole, counts)[place_in(ranks)]},
+                 *whole,
+                 join_only_inputs});
+}
+
+void StrictLender::all_to_all(std::uint64_t group, const sk_span* to, const std::int64_t* to_counts,
+                              const sk_span* from, const std::int64_t* from_counts,
+                              std::uint64_t* work) {
+  const auto combine = [own = place_in(group_at(group)),
+                        wanted = parts_of(group, *to, to_counts)](const Inputs& inputs) {
+    for (const auto& [place, input] : inputs) {
+      if (std::ssize(input[own]) == wanted[place].count) continue;
+      fail_check("in an all_to_all it expects {} elements of place {}, which sends {}",
+                 wanted[place].count, place, input[own].size());
+    }
+    return join_inputs(inputs, own);
+  };
+  *work = start(
+      {"an all_to_all", group, "some", *from, parts_of(group, *from, from_counts), *to, combine});
 }
 
 void StrictLender::is_done(std::uint64_t work, std::uint32_t* done) {
@@ -97,16 +215,16 @@ void StrictLender::is_done(std::uint64_t work, std::uint32_t* done) {
 
 void StrictLender::wait(std::uint64_t work) {
   const Work waited = work_at(work);
-  Numbers result = finish(waited);
-  result.erase(result.begin(), result.begin() + waited.offset);
+  const Numbers result = waited.combine(finish(waited));
   works_.erase(work);
   memory_.release(work);
   memory_.write(waited.result, result, "the result of a collective");
 }
 
 void StrictLender::any(std::uint8_t* flags, std::uint64_t count) {
-  const Numbers sums =
-      finish(join(0, fmt::format("an any of {} flags", count), Numbers(flags, flags + count)));
+  const Work work =
+      join(0, fmt::format("an any of {} flags", count), {Numbers(flags, flags + count)});
+  const Numbers sums = sum_inputs(finish(work), "F32");
   std::transform(sums.begin(), sums.end(), flags, [](float sum) { return sum > 0 ? 1 : 0; });
 }
 
@@ -132,7 +250,25 @@ sk_span StrictLender::own_part(std::uint64_t group, const sk_span& whole, const 
   return {whole.buffer, whole.offset + count * place_in(ranks), count};
 }
 
-StrictLender::Work StrictLender::join(std::uint64_t group, const std::string& call, Numbers input) {
+std::vector<sk_span> StrictLender::parts_of(std::uint64_t group, const sk_span& whole,
+                                            const std::int64_t* counts) const {
+  const int size = group_at(group).size;
+  std::vector<sk_span> parts;
+  for (std::int64_t offset = whole.offset; std::ssize(parts) < size; offset += parts.back().count) {
+    const std::int64_t count = counts != nullptr ? counts[parts.size()] : whole.count / size;
+    parts.push_back({whole.buffer, offset, count});
+  }
+  return parts;
+}
+
+StrictLender::Combine StrictLender::summing(const sk_span& span) {
+  return [dtype = memory_.dtype_of(span, "the span of a sum")](const Inputs& inputs) {
+    return sum_inputs(inputs, dtype);
+  };
+}
+
+StrictLender::Work StrictLender::join(std::uint64_t group, const std::string& call,
+                                      std::vector<Numbers> input) {
   Group& ranks = groups_[group];
   const int place = place_in(ranks);
   const std::tuple key(group, rank_ - place * ranks.stride, ranks.started++);
@@ -146,33 +282,29 @@ StrictLender::Work StrictLender::join(std::uint64_t group, const std::string& ca
   return {&meeting, ranks.size};
 }
 
-std::uint64_t StrictLender::start(const char* collective, std::uint64_t group, const sk_span& whole,
-                                  const sk_span& input, const sk_span& result) {
-  group_at(group);
-  const std::string use = fmt::format("the span of {}", collective);
-  const std::string call = fmt::format("{} of {} {} in group {}", collective, whole.count,
-                                       memory_.dtype_of(whole, use), group);
-  const std::uint64_t work = ++works_started_;
-  works_[work] = join(group, call, memory_.read(input, use));
-  works_[work].result = result;
-  memory_.reserve(whole, work, collective);
-  memory_.reserve(result, work, collective);
-  return work;
+std::uint64_t StrictLender::start(const Call& call) {
+  group_at(call.group);
+  const std::string use = fmt::format("the span of {}", call.collective);
+  const std::string shown = fmt::format("{} of {} {} in group {}", call.collective, call.terms,
+                                        memory_.dtype_of(call.source, use), call.group);
+  memory_.check_usable(call.result, use);
+  std::vector<Numbers> input;
+  input.reserve(call.inputs.size());
+  for (const sk_span& span : call.inputs) input.push_back(memory_.read(span, use));
+  const std::uint64_t number = ++works_started_;
+  Work& work = works_[number] = join(call.group, shown, std::move(input));
+  work.combine = call.combine;
+  work.result = call.result;
+  memory_.reserve(call.source, number, call.collective);
+  memory_.reserve(call.result, number, call.collective);
+  return number;
 }
 
-Numbers StrictLender::finish(const Work& work) {
+const Inputs& StrictLender::finish(const Work& work) {
   if (!work.is_done()) {
     turns_.wait_until([&] { return work.is_done(); }, "waits for " + work.meeting->call);
   }
-  Numbers result;
-  for (const auto& [place, input] : work.meeting->inputs) {
-    if (work.sums && place > 0) {
-      std::transform(input.begin(), input.end(), result.begin(), result.begin(), std::plus<>());
-    } else {
-      result.insert(result.end(), input.begin(), input.end());
-    }
-  }
-  return result;
+  return work.meeting->inputs;
 }
 
 }  // namespace shardkeep::conformance

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <tuple>
@@ -13,11 +14,14 @@
 
 namespace shardkeep::conformance {
 
+// By place in the group. A rank gives one run of numbers, or in an all_to_all one for each place.
+using Inputs = std::map<int, std::vector<Numbers>>;
+
 // One collective, as far as its group's ranks have started it.
 struct PendingCollective {
   std::string call;  // all that the ranks must agree on
   int first_caller = 0;
-  std::map<int, Numbers> inputs;  // by place in the group
+  Inputs inputs;
 };
 
 // By group, the group's lowest rank, and how many collectives it had before. All ranks share them.
@@ -40,11 +44,24 @@ class StrictLender {
     int started = 0;
   };
 
+  // Gives this rank's result.
+  using Combine = std::function<Numbers(const Inputs&)>;
+
+  // What a rank brings to a collective. The spans are the lender's until it is over.
+  struct Call {
+    const char* collective;
+    std::uint64_t group;
+    std::string terms;  // that the ranks must agree on, beside the dtype
+    sk_span source;
+    std::vector<sk_span> inputs;
+    sk_span result;
+    Combine combine;
+  };
+
   struct Work {
     const PendingCollective* meeting = nullptr;
     int size = 1;
-    bool sums = true;         // or else lays the inputs end to end
-    std::int64_t offset = 0;  // of this rank's result, in that of the whole group
+    Combine combine;
     sk_span result{};
 
     bool is_done() const { return std::ssize(meeting->inputs) == size; }
@@ -61,6 +78,12 @@ class StrictLender {
   void all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t* work);
   void reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
                       std::uint64_t* work);
+  void broadcast(std::uint64_t group, const sk_span* span, std::uint32_t root, std::uint64_t* work);
+  void reduce(std::uint64_t group, const sk_span* summed, std::uint32_t root, std::uint64_t* work);
+  void all_gather_uneven(std::uint64_t group, const sk_span* whole, const std::int64_t* counts,
+                         std::uint64_t* work);
+  void all_to_all(std::uint64_t group, const sk_span* to, const std::int64_t* to_counts,
+                  const sk_span* from, const std::int64_t* from_counts, std::uint64_t* work);
   void is_done(std::uint64_t work, std::uint32_t* done);
   void wait(std::uint64_t work);
   void any(std::uint8_t* flags, std::uint64_t count);
@@ -69,10 +92,12 @@ class StrictLender {
   const Work& work_at(std::uint64_t work) const;
   int place_in(const Group& group) const { return rank_ / group.stride % group.size; }
   sk_span own_part(std::uint64_t group, const sk_span& whole, const char* collective);
-  Work join(std::uint64_t group, const std::string& call, Numbers input);
-  std::uint64_t start(const char* collective, std::uint64_t group, const sk_span& whole,
-                      const sk_span& input, const sk_span& result);
-  Numbers finish(const Work& work);
+  std::vector<sk_span> parts_of(std::uint64_t group, const sk_span& whole,
+                                const std::int64_t* counts) const;
+  Combine summing(const sk_span& span);
+  Work join(std::uint64_t group, const std::string& call, std::vector<Numbers> input);
+  std::uint64_t start(const Call& call);
+  const Inputs& finish(const Work& work);
 
   Turns& turns_;
   Meetings& meetings_;

@@ -5,23 +5,17 @@
 #include <limits>
 
 #include "cli/conformance/isolation.h"
+#include "numbers/floats.h"
 #include "shardkeep/box.hpp"
 #include "shardkeep/dtype.hpp"
+#include "training/checked_lender.h"
 
 namespace shardkeep::conformance {
 
 float round_to(std::string_view dtype, float value) {
-  if (dtype != "BF16" && dtype != "F16") return value;
-  const int significant_bits = dtype == "BF16" ? 8 : 11;
-  int exponent = 0;
-  const float fraction = std::frexp(value, &exponent);
-  return std::ldexp(std::nearbyint(std::ldexp(fraction, significant_bits)),
-                    exponent - significant_bits);
-}
-
-bool overlap(const sk_span& a, const sk_span& b) {
-  return a.buffer == b.buffer &&
-         std::max(a.offset, b.offset) < std::min(a.offset + a.count, b.offset + b.count);
+  if (dtype == "BF16") return from_bf16(to_bf16(value));
+  if (dtype == "F16") return from_fp16(to_fp16(value));
+  return dtype == "I8" ? std::clamp(std::trunc(value), -128.F, 127.F) : value;
 }
 
 std::uint64_t StrictMemory::allocate(const char* dtype, std::int64_t count) {
@@ -73,6 +67,47 @@ void StrictMemory::check_usable(const sk_span& span, const std::string& use) {
     fail_check("{} still belongs to {}, which has not been waited for", use,
                reservation.collective);
   }
+}
+
+void StrictMemory::scale(const sk_span& span, double factor) {
+  const std::string use = "the span that it scales";
+  Numbers numbers = read(span, use);
+  for (float& number : numbers) number *= static_cast<float>(factor);
+  write(span, numbers, use);
+}
+
+void StrictMemory::add(const sk_span& to, const sk_span& from, double factor) {
+  const std::string use = "the target of an addition";
+  const Numbers added = read(from, "the source of an addition");
+  Numbers sums = read(to, use);
+  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<float>(factor) * added[i];
+  write(to, sums, use);
+}
+
+void StrictMemory::quantize(const sk_span& codes, const sk_span& scales, const sk_span& from) {
+  Numbers numbers = read(from, "the span of quantized numbers");
+  Numbers steps(scales.count);
+  const auto step_of = [&](std::size_t i) -> float& {
+    return steps[i / (from.count / scales.count)];
+  };
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    const float step = std::abs(numbers[i]) / 127;
+    if (step > step_of(i) || std::isnan(step)) step_of(i) = step;
+  }
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    const float code = std::nearbyint(numbers[i] / step_of(i));
+    numbers[i] = std::isnan(code) ? 0 : code;
+  }
+  write(codes, numbers, "the span of codes");
+  write(scales, steps, "the span of scales");
+}
+
+void StrictMemory::dequantize(const sk_span& to, const sk_span& codes, const sk_span& scales) {
+  Numbers numbers = read(codes, "the span of codes");
+  const Numbers steps = read(scales, "the span of scales");
+  for (std::size_t i = 0; i < numbers.size(); ++i)
+    numbers[i] *= steps[i / (to.count / scales.count)];
+  write(to, numbers, "the span of quantized numbers");
 }
 
 void StrictMemory::reserve(const sk_span& span, std::uint64_t work, const char* collective) {

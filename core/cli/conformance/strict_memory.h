@@ -13,10 +13,8 @@ namespace shardkeep::conformance {
 // A strategy sees no bytes, so floats stand for every dtype. NaN is a value that was lost.
 using Numbers = std::vector<float>;
 
-// To the precision of a 16-bit float; any other dtype keeps the value.
+// To a 16-bit float or to I8; any other dtype keeps the value.
 float round_to(std::string_view dtype, float value);
-
-bool overlap(const sk_span& a, const sk_span& b);
 
 // `use` names the access in a failure, as in "the source of a copy".
 class StrictMemory {
@@ -29,6 +27,12 @@ class StrictMemory {
   void write(const sk_span& span, const Numbers& numbers, const std::string& use);
   // Fails unless the span could be read and written now.
   void check_usable(const sk_span& span, const std::string& use);
+
+  // The arithmetic of lender.h. Core has checked the arguments.
+  void scale(const sk_span& span, double factor);
+  void add(const sk_span& to, const sk_span& from, double factor);
+  void quantize(const sk_span& codes, const sk_span& scales, const sk_span& from);
+  void dequantize(const sk_span& to, const sk_span& codes, const sk_span& scales);
 
   // Until it is released, nothing may touch the span.
   void reserve(const sk_span& span, std::uint64_t work, const char* collective);

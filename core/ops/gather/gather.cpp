@@ -7,6 +7,7 @@
 #include "state/abi_state.h"
 #include "state/batches.h"
 #include "state/copy.h"
+#include "state/own_replicas.h"
 #include "state/patterns.h"
 
 namespace shardkeep {
@@ -123,6 +124,7 @@ void Gather::run() {
       KnownHolders holders;
       settle_replicas(rounds_, selected, holders, job_.config.checks_replicas);
     }
+    set_later_replicas_aside(selected[0]);
     // A rank's own copy of a split object's buffer would come on top of its first holder's.
     const bool is_split = selected[0].has(SK_OBJECT_SPLIT);
     const Object mine = is_split ? selected[0].only({SK_SPREAD_SHARDED}) : selected[0];

@@ -45,6 +45,7 @@ class Job {
   Pool pinned_pool;  // in its place, for a snapshot of which some is on a device
 
   RankPaths home;
+  std::vector<std::uint32_t> hosts;  // by rank
   std::optional<LocalTier> tier;
   std::shared_ptr<Claims> claims;  // on rank 0
 

@@ -9,11 +9,13 @@
 #include "ops/load/left_out.h"
 #include "ops/load/local_copy.h"
 #include "ops/load/match.h"
+#include "ops/load/strategy_states.h"
 #include "pretrained/pretrained.h"
 #include "reading/read.h"
 #include "state/abi_state.h"
 #include "state/batches.h"
 #include "state/copy.h"
+#include "state/own_replicas.h"
 
 namespace shardkeep {
 
@@ -107,8 +109,12 @@ Load::Result Load::run(const std::optional<Path>& path, const std::optional<Name
     read_on_all(rounds_, choice_, choice_.checkpoint->path(), [&] {
       if (receiver_.begin_again == nullptr) choice_.checkpoint->hold_all();
     });
-    if (std::exchange(has_offered, true)) begin_again(receiver_);
     const Manifest& manifest = choice_.checkpoint->manifest();
+    add_strategy_states(objects, tracked_, resumes || !only ? &manifest : nullptr);
+    own_replica_ = resumes_own_replicas(rounds_, *choice_.checkpoint, objects, tracked_, resumes)
+                       ? std::optional(find_own_replica(choice_.checkpoint->index()))
+                       : std::nullopt;
+    if (std::exchange(has_offered, true)) begin_again(receiver_);
     restore(*choice_.checkpoint, objects,
             {manifest.step, manifest.ranks, rounds_.rank() % manifest.ranks});
   });
@@ -172,7 +178,9 @@ bool Load::restore_pretrained(const std::optional<Path>& path, const std::option
   WeightSet set(job_.files, choose_weight_set(job_.files, located));
   set.require_sound();
   Pretrained source(std::move(set), wanted[0].name, job_.files);
-  restore(source, {{wanted[0].name, SK_KIND_MODEL, "pretrained"}}, {0, 1, 0});
+  std::vector<ObjectInfo> objects{{wanted[0].name, SK_KIND_MODEL, "pretrained"}};
+  add_strategy_states(objects, tracked_, nullptr);
+  restore(source, objects, {0, 1, 0});
   return true;
 }
 
@@ -233,6 +241,7 @@ std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
   std::vector<ObjectInfo> chosen;
   for (const Object& object : tracked_) {
     if (only && std::count(only->begin(), only->end(), object.name) == 0) continue;
+    if (!model_of_strategy_state(object.name).empty()) continue;
     const ObjectInfo* saved = checkpoint.manifest().find_object(object.name);
     if (saved != nullptr && saved->kind == object.kind) {
       chosen.push_back(*saved);
@@ -258,12 +267,15 @@ std::vector<ObjectInfo> Load::choose_objects(const Checkpoint& checkpoint,
 std::vector<WantedBox> Load::match(TensorSource& checkpoint, const std::vector<ObjectInfo>& objects,
                                    const Origin& origin, std::deque<Object>& destinations) {
   std::vector<WantedBox> reads;
+  std::optional<Index> with_own_replica;
+  if (own_replica_) with_own_replica.emplace(checkpoint.index()).merge(*own_replica_, true);
   // Models go first: where one does not match, its optimizer's complaint would say less.
   for (const bool models : {true, false}) {
     std::vector<ObjectInfo> offered = objects;
     std::erase_if(offered,
                   [&](const auto& info) { return (info.kind == SK_KIND_MODEL) != models; });
-    State wanted = ask_for_destinations(receiver_, checkpoint.index(), offered, origin);
+    const Index& index = with_own_replica ? *with_own_replica : checkpoint.index();
+    State wanted = ask_for_destinations(receiver_, index, offered, origin);
     rounds_.wait_for_devices_with(wanted);
     UnheldKeys unheld;
     PieceSums sums;
@@ -274,6 +286,13 @@ std::vector<WantedBox> Load::match(TensorSource& checkpoint, const std::vector<O
       const auto saved = std::ranges::find(offered, object.name, &ObjectInfo::name);
       if (saved != offered.end())
         check_layout(checkpoint, *saved, origin.ranks, rounds_.ranks(), object);
+      if (own_replica_) {
+        const Object own = redirect_to_own_replica(object, *own_replica_);
+        check_match(checkpoint, own);
+        for (const Tensor& tensor : own.tensors) {
+          reads.push_back({checkpoint.find(tensor.info.name), tensor.views[0]});
+        }
+      }
       unheld[object.name] = check_match(checkpoint, object);
       for (HeldPiece& piece : job_.dispatcher.choose(object).plan_load(object)) {
         reads.push_back({checkpoint.find(piece.tensor->info.name), std::move(piece.view)});

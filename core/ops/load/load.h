@@ -40,7 +40,7 @@ class Load {
     std::vector<FileSet> left_over;             // local copies that are yet to be drained
   };
 
-  // Only the names and kinds of `tracked` are read.
+  // No tensor or value of `tracked` is read.
   Load(Job& job, Rounds& rounds, const State& tracked, const sk_receiver& receiver)
       : job_(job), rounds_(rounds), tracked_(tracked), receiver_(receiver) {}
 
@@ -76,6 +76,7 @@ class Load {
   Rounds& rounds_;
   const State& tracked_;
   const sk_receiver& receiver_;
+  std::optional<Index> own_replica_;  // if each rank gets its own back
   bool overwritten_ = false;
   Choice choice_;  // may serve other ranks until the request is over
 };

@@ -132,17 +132,18 @@ void check_only_shards_unheld(const TensorSource& checkpoint, const Object& dest
   if (!lacking.empty()) refuse(checkpoint, destination.name, {}, lacking, {});
 }
 
+bool has_layout_of(const TensorSource& checkpoint, const Object& object) {
+  const std::string name = layout_value_name(object.name);
+  const std::string layout = Json(object.layout).dump();
+  return std::ranges::any_of(checkpoint.index().values, [&](const Value& value) {
+    return value.name == name && value.json == layout;
+  });
+}
+
 void check_layout(const TensorSource& checkpoint, const ObjectInfo& saved, int saved_by, int ranks,
                   const Object& destination) {
   if (!saved.bound_to_layout) return;
-  const std::string name = layout_value_name(destination.name);
-  const std::string layout = Json(destination.layout).dump();
-  const std::vector<Value>& values = checkpoint.index().values;
-  if (ranks == saved_by && std::any_of(values.begin(), values.end(), [&](const Value& value) {
-        return value.name == name && value.json == layout;
-      })) {
-    return;
-  }
+  if (ranks == saved_by && has_layout_of(checkpoint, destination)) return;
   throw Error(SK_ERROR_MISMATCH,
               "'{}' has sharded state that is not elementwise, so it was kept per rank and loads "
               "only on the layout that saved it ({} ranks, {}). Resume on that layout, or leave "

@@ -28,4 +28,7 @@ void check_only_shards_unheld(const TensorSource& checkpoint, const Object& dest
 void check_layout(const TensorSource& checkpoint, const ObjectInfo& saved, int saved_by, int ranks,
                   const Object& destination);
 
+// Whether this rank saved the object with the same `layout`.
+bool has_layout_of(const TensorSource& checkpoint, const Object& object);
+
 }  // namespace shardkeep

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "format/names.h"
+#include "state/own_replicas.h"
 
 namespace shardkeep {
 namespace {
@@ -130,7 +131,10 @@ Share take_share(Object object, const Role& role, int rank) {
     std::erase_if(share.shared.values,
                   [](const Value& value) { return value.spread == SK_SPREAD_REPLICATED; });
   }
-  if (role.info.bound_to_layout) {
+  const Object later = set_later_replicas_aside(share.shared);
+  std::ranges::copy(later.tensors, std::back_inserter(share.own.tensors));
+  std::ranges::copy(later.values, std::back_inserter(share.own.values));
+  if (role.info.bound_to_layout || role.info.replicas_differ) {
     share.own.values.push_back({layout_value_name(object.name), Json(object.layout).dump()});
   }
   return share;

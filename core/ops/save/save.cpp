@@ -7,6 +7,7 @@
 #include "ops/rounds/replica_rounds.h"
 #include "ops/save/bundling.h"
 #include "snapshot/unchanged.h"
+#include "state/own_replicas.h"
 #include "system/threads.h"
 
 namespace shardkeep {
@@ -186,7 +187,8 @@ StateReport Save::summarize(const State& state, EarlyCopy& early) const {
                     steps.contains(object.name) ? steps.at(object.name) : 0,
                     object.has(SK_OBJECT_PER_RANK),
                     object.has(SK_OBJECT_BOUND_TO_LAYOUT),
-                    object.has(SK_OBJECT_WITHOUT_FROZEN)};
+                    object.has(SK_OBJECT_WITHOUT_FROZEN),
+                    !model_of_strategy_state(object.name).empty() && !object.layout.empty()};
     summary.left_out = object.has(SK_OBJECT_LEFT_OUT);
     summary.frozen_changed = object.has(SK_OBJECT_FROZEN_CHANGED);
     if (const auto& shapes = rounds_.mark().trainable_shapes) {

@@ -41,6 +41,11 @@ void warn(const std::string& message);
 const char* dtype_name(at::ScalarType dtype, const std::string& owner);
 at::ScalarType dtype_named(std::string_view name);
 
+// As in sk_tensor.
+inline std::uint32_t device_number(const at::Tensor& tensor) {
+  return tensor.is_cuda() ? SK_CUDA_DEVICE(tensor.get_device()) : SK_HOST;
+}
+
 // Throws unless it is a dense tensor on the CPU or a GPU.
 void check_storable(const std::string& name, const at::Tensor& tensor);
 

@@ -9,13 +9,19 @@
 namespace shardkeep {
 namespace {
 
-// Null if this rank has all of every parameter.
+// Null if all ranks have the same gradients.
 Group group_that_shards(const std::vector<at::Tensor>& parameters) {
   for (const at::Tensor& parameter : parameters) {
     const auto placed = detail::find_sharded(parameter);
     if (placed && placed->master.shard) return placed->owner.group();
   }
   return nullptr;
+}
+
+// None if this rank has all of its replica's.
+std::optional<detail::Shard> slice_of(const at::Tensor& parameter) {
+  const auto placed = detail::find_sharded(parameter);
+  return placed && placed->owner.is_whole() ? std::nullopt : detail::piece_of(parameter).shard;
 }
 
 at::Tensor zero_beside(const std::vector<at::Tensor>& parameters, at::ScalarType dtype) {
@@ -52,22 +58,32 @@ double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm
                       double norm_type) {
   const bool is_max = std::isinf(norm_type);
   const auto join = [&](at::Tensor& total, const at::Tensor& part) {
-    total = is_max ? total.maximum(part) : total + part;
+    total.copy_(is_max ? total.maximum(part) : total + part);
   };
-  at::Tensor of_slices = zero_beside(parameters, at::kDouble);
+  // Replicas that train apart each have a norm of their own.
+  detail::Shard apart;
+  bool has_slices = false;
+  for (const at::Tensor& parameter : parameters) {
+    const std::optional<detail::Shard> shard = slice_of(parameter);
+    if (shard && shard->replicas_differ) apart = *shard;
+    has_slices = has_slices || (shard && detail::find_sharded(parameter));
+  }
+  const at::Tensor by_replica = zero_beside(parameters, at::kDouble).repeat(apart.replicas);
+  at::Tensor of_slices = by_replica.narrow(0, apart.replica, 1);
   at::Tensor of_wholes = zero_beside(parameters, at::kDouble);
   std::map<const void*, at::Tensor> grads;
   for (const at::Tensor& parameter : parameters) {
     const at::Tensor& grad = parameter.grad();
     if (!grad.defined() || grad.numel() == 0) continue;
     if (!grads.emplace(parameter.unsafeGetTensorImpl(), grad).second) continue;
-    const std::optional<detail::Shard> shard = detail::piece_of(parameter).shard;
+    const std::optional<detail::Shard> shard = slice_of(parameter);
+    const double copies = shard && !shard->replicas_differ ? shard->replicas : 1;
     const at::Tensor norm = at::linalg_vector_norm(values_of(grad), norm_type).to(at::kDouble);
-    join(shard ? of_slices : of_wholes,
-         is_max ? norm : norm.pow(norm_type) / (shard ? double(shard->replicas) : 1.0));
+    join(shard ? of_slices : of_wholes, is_max ? norm : norm.pow(norm_type) / copies);
   }
-  if (const Group group = group_that_shards(parameters)) {
-    detail::all_reduce_now(group, of_slices, is_max ? c10d::ReduceOp::MAX : c10d::ReduceOp::SUM);
+  if (has_slices) {
+    detail::all_reduce_now(group_that_shards(parameters), by_replica,
+                           is_max ? c10d::ReduceOp::MAX : c10d::ReduceOp::SUM);
   }
   join(of_wholes, of_slices);
   const double total = std::pow(of_wholes.item<double>(), is_max ? 1 : 1 / norm_type);

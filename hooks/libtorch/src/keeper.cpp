@@ -107,6 +107,9 @@ void Keeper::close() {
 void Keeper::shard_module(const std::shared_ptr<torch::nn::Module>& root,
                           const ShardOptions& options) {
   detail::ShardedModel::shard(handle_, world_, root, options);
+  // It may be tracked already.
+  if (!detail::find_strategy_states(trainer_->objects()).empty())
+    track_all(trainer_->objects(), {});
 }
 
 void Keeper::track(const std::string& name, const detail::ModulePointer& model) {
@@ -140,8 +143,7 @@ void Keeper::add(const std::string& name, std::shared_ptr<detail::Tracked> objec
   if (name.empty() || name.starts_with('@') || name.find('/') != std::string::npos) {
     throw Error("'" + name + "' cannot name a tracked object: use no '/' and no leading '@'");
   }
-  const detail::Objects before = trainer_->objects();
-  detail::Objects objects = before;
+  detail::Objects objects = trainer_->objects();
   objects[name] = std::move(object);
   detail::Generators generators{{"torch", at::detail::getDefaultCPUGenerator()}};
   if (world_->device().is_cuda()) {
@@ -149,17 +151,33 @@ void Keeper::add(const std::string& name, std::shared_ptr<detail::Tracked> objec
   }
   objects.try_emplace(kRandom,
                       std::make_shared<detail::TrackedGenerators>(generators, world_->rank()));
-  trainer_->set_objects(std::move(objects));
-  const std::array names{name.c_str(), kRandom};
-  sk_error* error = sk_keeper_track(handle_, names.data(), names.size());
+  track_all(std::move(objects), {name, kRandom});
+}
+
+void Keeper::track_all(detail::Objects objects, std::vector<std::string> added) {
+  for (const auto& [name, state] : detail::find_strategy_states(objects)) {
+    objects[name] = state;
+    added.push_back(name);
+  }
+  const detail::Objects before = trainer_->objects();
+  trainer_->set_objects(objects);
+  sk_error* error = sk_keeper_track(handle_, c_strings(added).data(), added.size());
   if (error != nullptr) trainer_->set_objects(before);
   check(error);
+  for (const auto& [name, object] : objects) {
+    const auto* tracked = dynamic_cast<const detail::TrackedOptimizer*>(object.get());
+    if (tracked == nullptr) continue;
+    for (const auto& [owner, indices] :
+         detail::by_owner(detail::parameters_of(*tracked->optimizer))) {
+      check(sk_sharding_expect_steps(owner->handle(), indices.data(), indices.size()));
+    }
+  }
 }
 
 at::Tensor Keeper::step(torch::optim::Optimizer& optimizer,
                         const std::function<at::Tensor()>& closure) {
-  const auto owners = detail::owners_of(detail::parameters_of(optimizer));
-  for (const auto& owner : owners) owner->begin_step();
+  const auto owners = detail::by_owner(detail::parameters_of(optimizer));
+  for (const auto& [owner, indices] : owners) owner->begin_step();
   const std::string name = name_of(trainer_->objects(), optimizer);
   // Until its closure has run, a peer waits for the caller's gradients with nothing changed.
   bool has_begun = !closure;
@@ -176,7 +194,7 @@ at::Tensor Keeper::step(torch::optim::Optimizer& optimizer,
   };
   at::Tensor loss = optimizer.step(closure ? fenced : nullptr);
   if (!has_begun) check(sk_keeper_fence(handle_, or_null(name)));
-  for (const auto& owner : owners) owner->note_new_masters();
+  for (const auto& [owner, indices] : owners) owner->finish_step(indices);
   end_step(name);
   return loss;
 }

@@ -5,8 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "convert.h"
-
 namespace shardkeep::nccl {
 namespace {
 
@@ -25,6 +23,7 @@ std::pair<ncclDataType_t, std::size_t> type_and_width(const std::string& dtype) 
   if (dtype == "BF16") return {ncclBfloat16, 2};
   if (dtype == "F16") return {ncclFloat16, 2};
   if (dtype == "F64") return {ncclFloat64, 8};
+  if (dtype == "I8") return {ncclInt8, 1};
   throw std::runtime_error("weights of dtype " + dtype + " cannot be sharded over NCCL");
 }
 
@@ -34,6 +33,30 @@ std::shared_ptr<CUevent_st> record(cudaStream_t stream) {
   std::shared_ptr<CUevent_st> event(made, cudaEventDestroy);
   check(cudaEventRecord(made, stream));
   return event;
+}
+
+// Null counts mean equal parts.
+std::vector<sk_span> parts_of(const sk_span& whole, const std::int64_t* counts, std::int64_t size) {
+  std::vector<sk_span> parts;
+  for (std::int64_t offset = whole.offset; std::ssize(parts) < size; offset += parts.back().count) {
+    const std::int64_t count = counts != nullptr ? counts[parts.size()] : whole.count / size;
+    parts.push_back({whole.buffer, offset, count});
+  }
+  return parts;
+}
+
+// NCCL starts what `queue` gives it all at once. A group that is left open would swallow later
+// calls.
+template <typename Queue>
+void as_one(const Queue& queue) {
+  check(ncclGroupStart());
+  try {
+    queue();
+  } catch (...) {
+    ncclGroupEnd();
+    throw;
+  }
+  check(ncclGroupEnd());
 }
 
 }  // namespace
@@ -94,12 +117,46 @@ void Lender::set_resident(std::uint64_t buffer, std::uint32_t resident) {
 void Lender::copy(const sk_span* to, const sk_span* from) {
   const std::size_t bytes = to->count * buffer_of(*to).width;
   if (from == nullptr) return check(cudaMemsetAsync(address(*to), 0, bytes, stream_));
-  const ncclDataType_t to_type = buffer_of(*to).type;
-  const ncclDataType_t from_type = buffer_of(*from).type;
   check(
-      to_type == from_type
+      buffer_of(*to).type == buffer_of(*from).type
           ? cudaMemcpyAsync(address(*to), address(*from), bytes, cudaMemcpyDeviceToDevice, stream_)
-          : convert(address(*to), to_type, address(*from), from_type, to->count, stream_));
+          : launch({Elementwise::Kind::kScaledCopy, to->count, numbers_of(*to), numbers_of(*from)},
+                   stream_));
+}
+
+void Lender::scale(const sk_span* span, double factor) {
+  const Numbers numbers = numbers_of(*span);
+  check(launch({Elementwise::Kind::kScaledCopy, span->count, numbers, numbers, factor}, stream_));
+}
+
+void Lender::add(const sk_span* to, const sk_span* from, double factor) {
+  check(launch({Elementwise::Kind::kAdd, to->count, numbers_of(*to), numbers_of(*from), factor},
+               stream_));
+}
+
+void Lender::quantize(const sk_span* codes, const sk_span* scales, const sk_span* from) {
+  if (scales->count == 0) return;
+  const std::int64_t block = from->count / scales->count;
+  check(launch({Elementwise::Kind::kFindScale, scales->count, numbers_of(*scales),
+                numbers_of(*from), 1, nullptr, block},
+               stream_));
+  check(launch({Elementwise::Kind::kQuantize, codes->count, numbers_of(*codes), numbers_of(*from),
+                1, reinterpret_cast<const float*>(address(*scales)), block},
+               stream_));
+}
+
+void Lender::dequantize(const sk_span* to, const sk_span* codes, const sk_span* scales) {
+  if (scales->count == 0) return;
+  check(launch({Elementwise::Kind::kDequantize, to->count, numbers_of(*to), numbers_of(*codes), 1,
+                reinterpret_cast<const float*>(address(*scales)), to->count / scales->count},
+               stream_));
+}
+
+void Lender::locate(const sk_span* span, void** data, std::uint32_t* device) {
+  int ordinal = 0;
+  check(ncclCommCuDevice(world_, &ordinal));
+  *data = address(*span);
+  *device = SK_CUDA_DEVICE(ordinal);
 }
 
 void Lender::split(std::uint32_t size, std::uint32_t stride, std::uint64_t* group) {
@@ -134,12 +191,59 @@ void Lender::all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t
 
 void Lender::reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
                             std::uint64_t* work) {
-  // A host far ahead of its GPU would never find a reduction done, and so free no gradients.
-  if (last_reduction_) check(cudaEventSynchronize(last_reduction_.get()));
-  last_reduction_ = record(stream_);
+  keep_pace(*whole);
   const Group& ranks = join(group, "reduce_scatter");
   check(ncclReduceScatter(address(*whole), address(*part), part->count, buffer_of(*whole).type,
                           ncclSum, ranks.communicator, ranks.stream));
+  *work = finish(ranks);
+}
+
+void Lender::broadcast(std::uint64_t group, const sk_span* span, std::uint32_t root,
+                       std::uint64_t* work) {
+  const Group& ranks = join(group, "broadcast");
+  check(ncclBroadcast(address(*span), address(*span), span->count, buffer_of(*span).type,
+                      static_cast<int>(root), ranks.communicator, ranks.stream));
+  *work = finish(ranks);
+}
+
+void Lender::reduce(std::uint64_t group, const sk_span* summed, std::uint32_t root,
+                    std::uint64_t* work) {
+  keep_pace(*summed);
+  const Group& ranks = join(group, "reduce");
+  check(ncclReduce(address(*summed), address(*summed), summed->count, buffer_of(*summed).type,
+                   ncclSum, static_cast<int>(root), ranks.communicator, ranks.stream));
+  *work = finish(ranks);
+}
+
+void Lender::all_gather_uneven(std::uint64_t group, const sk_span* whole,
+                               const std::int64_t* counts, std::uint64_t* work) {
+  const Group& ranks = join(group, "all_gather");
+  const std::vector<sk_span> parts = parts_of(*whole, counts, ranks.size);
+  as_one([&] {
+    for (int place = 0; place < ranks.size; ++place) {
+      const sk_span& part = parts[place];
+      check(ncclBroadcast(address(part), address(part), part.count, buffer_of(part).type, place,
+                          ranks.communicator, ranks.stream));
+    }
+  });
+  *work = finish(ranks);
+}
+
+void Lender::all_to_all(std::uint64_t group, const sk_span* to, const std::int64_t* to_counts,
+                        const sk_span* from, const std::int64_t* from_counts, std::uint64_t* work) {
+  keep_pace(*from);
+  const Group& ranks = join(group, "all_to_all");
+  const std::vector<sk_span> sent = parts_of(*from, from_counts, ranks.size);
+  const std::vector<sk_span> wanted = parts_of(*to, to_counts, ranks.size);
+  const ncclDataType_t type = buffer_of(*to).type;
+  as_one([&] {
+    for (int place = 0; place < ranks.size; ++place) {
+      check(ncclSend(address(sent[place]), sent[place].count, type, place, ranks.communicator,
+                     ranks.stream));
+      check(ncclRecv(address(wanted[place]), wanted[place].count, type, place, ranks.communicator,
+                     ranks.stream));
+    }
+  });
   *work = finish(ranks);
 }
 
@@ -165,6 +269,13 @@ Lender::Memory Lender::take_memory(std::size_t bytes) const {
   check(cudaMallocAsync(&memory, std::max<std::size_t>(bytes, 1), stream_));
   return {static_cast<std::byte*>(memory),
           [stream = stream_](std::byte* used) { cudaFreeAsync(used, stream); }};
+}
+
+// A host far ahead of its GPU would never find a reduction done, and so free no gradients.
+void Lender::keep_pace(const sk_span& reduced) {
+  if (std::exchange(last_reduced_, reduced.buffer) == reduced.buffer) return;
+  if (last_reduction_) check(cudaEventSynchronize(last_reduction_.get()));
+  last_reduction_ = record(stream_);
 }
 
 const Lender::Group& Lender::join(std::uint64_t group, const char* collective) const {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "elementwise.h"
 #include "gates.h"
 #include "shardkeep/lender.h"
 
@@ -35,6 +36,17 @@ class Lender {
   void is_done(std::uint64_t work, std::uint32_t* done);
   void wait(std::uint64_t work);
   void any(std::uint8_t* flags, std::uint64_t count);
+  void broadcast(std::uint64_t group, const sk_span* span, std::uint32_t root, std::uint64_t* work);
+  void reduce(std::uint64_t group, const sk_span* summed, std::uint32_t root, std::uint64_t* work);
+  void all_gather_uneven(std::uint64_t group, const sk_span* whole, const std::int64_t* counts,
+                         std::uint64_t* work);
+  void all_to_all(std::uint64_t group, const sk_span* to, const std::int64_t* to_counts,
+                  const sk_span* from, const std::int64_t* from_counts, std::uint64_t* work);
+  void scale(const sk_span* span, double factor);
+  void add(const sk_span* to, const sk_span* from, double factor);
+  void quantize(const sk_span* codes, const sk_span* scales, const sk_span* from);
+  void dequantize(const sk_span* to, const sk_span* codes, const sk_span* scales);
+  void locate(const sk_span* span, void** data, std::uint32_t* device);
 
  private:
   using Event = std::shared_ptr<CUevent_st>;
@@ -56,6 +68,8 @@ class Lender {
 
   Memory take_memory(std::size_t bytes) const;
   const Buffer& buffer_of(const sk_span& span) const { return buffers_.at(span.buffer - 1); }
+  Numbers numbers_of(const sk_span& span) const { return {address(span), buffer_of(span).type}; }
+  void keep_pace(const sk_span& reduced);
   // The group, past its gate, and with a stream that now follows the trainer's. A lender cannot
   // tell where a pass begins, so each collective stops there. That waits for ranks, but for no GPU.
   const Group& join(std::uint64_t group, const char* collective) const;
@@ -72,6 +86,7 @@ class Lender {
   std::map<std::uint64_t, Event> works_;
   std::uint64_t works_started_ = 0;
   Event last_reduction_;
+  std::uint64_t last_reduced_ = 0;  // a buffer
 };
 
 }  // namespace shardkeep::nccl

@@ -46,6 +46,15 @@ sk_error* sk_nccl_create(ncclComm_t communicator, cudaStream_t stream, sk_nccl**
     table.is_done = lent<&Lender::is_done>;
     table.wait = lent<&Lender::wait>;
     table.any = lent<&Lender::any>;
+    table.broadcast = lent<&Lender::broadcast>;
+    table.reduce = lent<&Lender::reduce>;
+    table.all_gather_uneven = lent<&Lender::all_gather_uneven>;
+    table.all_to_all = lent<&Lender::all_to_all>;
+    table.scale = lent<&Lender::scale>;
+    table.add = lent<&Lender::add>;
+    table.quantize = lent<&Lender::quantize>;
+    table.dequantize = lent<&Lender::dequantize>;
+    table.locate = lent<&Lender::locate>;
   });
 }
 

@@ -344,7 +344,9 @@ class Keeper:
         def is_chosen(module: nn.Module) -> bool:
             return isinstance(module, classes) or module in modules
 
-        ShardedModel(self._core, self._groups, model, is_chosen, unit_size or 0, compute)
+        sharded = ShardedModel(self._core, self._groups, model, is_chosen, unit_size or 0, compute)
+        if sharded.has_state and self._registry.models():
+            self._tracking.track({})  # in case this one is among them
         return model
 
     def close(self) -> None:

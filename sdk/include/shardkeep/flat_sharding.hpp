@@ -1,20 +1,18 @@
-// The step hooks that most strategies need: each rank of a group owns an equal run of every unit.
+// The step hooks that most strategies need: each rank of a group owns a run of every unit. They
+// choose when a unit is gathered, reduced and freed. To change how, override the virtual functions.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <utility>
 #include <vector>
 
 #include "shardkeep/abi.hpp"
+#include "shardkeep/lender.hpp"
 #include "shardkeep/plugin.h"
 
 namespace shardkeep {
-
-// A lender's error on its way up through a hook.
-struct LenderFailure {
-  sk_error* error;
-};
 
 enum class WeightsStay { kAlways, kUntilBackward, kWhileRunning };
 
@@ -23,43 +21,52 @@ struct FlatPolicy {
   std::uint32_t group_size = 0;
   WeightsStay weights = WeightsStay::kWhileRunning;
   bool keeps_whole_gradients = false;
+  // Each rank's run is a multiple of this many elements.
+  std::int64_t block = 1;
+  // Sums gradients only within each group. A finish_step of your own brings the groups together.
+  bool replicas_differ = false;
 };
 
 class FlatSharding {
  public:
   FlatSharding(const sk_model_setup& setup, FlatPolicy policy)
-      : lender_(read_sized(setup.lender)), policy_(policy) {
-    size_ = policy.group_size == 0 ? setup.ranks : policy.group_size;
-    place_ = setup.rank % size_;
-    replica_ = setup.rank / size_;
-    replicas_ = setup.ranks / size_;
+      : lender_(setup.lender),
+        size_(policy.group_size == 0 ? setup.ranks : policy.group_size),
+        place_(setup.rank % size_),
+        replica_(setup.rank / size_),
+        replicas_(setup.ranks / size_),
+        policy_(policy) {
     // Two groups, since a rank reduces a unit late if it cannot tell that its gradients are in.
-    if (size_ > 1) call(lender_.split, size_, 1U, &gathering_);
-    if (size_ > 1) call(lender_.split, size_, 1U, &reducing_);
-    if (replicas_ > 1) call(lender_.split, replicas_, size_, &replicating_);
+    if (size_ > 1) gathering_ = lender_.split(size_);
+    if (size_ > 1) reducing_ = lender_.split(size_);
+    if (replicas_ > 1) replicating_ = lender_.split(replicas_, size_);
   }
+  virtual ~FlatSharding() = default;
 
   sk_layout lay_out(const sk_unit& given) {
     Unit& unit = units_.emplace_back();
+    unit.number = units_.size() - 1;
     unit.trainable = (given.flags & SK_UNIT_TRAINABLE) != 0;
     unit.encloses = (given.flags & SK_UNIT_ENCLOSES) != 0;
     unit.stays = size_ == 1 || policy_.weights == WeightsStay::kAlways;
     // Sharding what stays whole, and has no optimizer state, would only add traffic.
-    unit.parts = unit.stays && !unit.trainable ? 1 : size_;
-    const std::int64_t run = (given.elements + unit.parts - 1) / unit.parts;
+    unit.is_cut = size_ > 1 && (unit.trainable || !unit.stays);
 
     sk_layout& layout = unit.layout = make_sized<sk_layout>();
-    layout.begin = unit.parts > 1 ? run * place_ : 0;
+    layout.flags = policy_.replicas_differ ? SK_LAYOUT_REPLICAS_DIFFER : 0;
     layout.replica = replica_;
     layout.replicas = replicas_;
-    layout.weights = allocate(given.compute_dtype, run * unit.parts);
+    const auto [whole, begin, run] = unit.is_cut ? cut(unit, given) : equal_runs(given, 0, 1);
+    layout.begin = begin;
+    layout.weights = lender_.allocate(given.compute_dtype, whole);
     const bool shares = unit.stays && std::strcmp(given.master_dtype, given.compute_dtype) == 0;
-    layout.masters = shares ? own_part(unit, layout.weights) : allocate(given.master_dtype, run);
+    layout.masters = shares ? sk_span{layout.weights.buffer, begin, run}
+                            : lender_.allocate(given.master_dtype, run);
     release_weights(unit);
     if (!unit.trainable) return layout;
-    layout.gradients = allocate(given.master_dtype, run * unit.parts);
-    layout.master_gradients =
-        keeps_gradients() ? own_part(unit, layout.gradients) : allocate(given.master_dtype, run);
+    layout.gradients = lender_.allocate(given.master_dtype, whole);
+    layout.master_gradients = keeps_gradients() ? own_part(unit, layout.gradients)
+                                                : lender_.allocate(given.master_dtype, run);
     release_gradients(unit);
     return layout;
   }
@@ -74,7 +81,7 @@ class FlatSharding {
   void before_backward(const sk_event& event) {
     gather_and_prefetch(event, Weights::kEmpty);
     const Unit& unit = units_.at(event.unit);
-    if (unit.trainable) call(lender_.set_resident, unit.layout.gradients.buffer, 1U);
+    if (unit.trainable) lender_.make_resident(unit.layout.gradients);
   }
 
   void after_backward(const sk_event& event) {
@@ -82,26 +89,24 @@ class FlatSharding {
     Unit& unit = units_.at(event.unit);
     if (synchronizes || frees_early()) release_weights(unit);
     if (!synchronizes || !unit.trainable) return;
-    const sk_layout& layout = unit.layout;
-    if (size_ > 1) {
-      call(lender_.reduce_scatter, reducing_, &layout.master_gradients, &layout.gradients,
-           &unit.reduction);
-    } else if (replicas_ > 1) {
-      call(lender_.all_reduce, replicating_, &layout.gradients, &unit.reduction);
+    if (unit.is_cut) {
+      lender_.make_resident(unit.layout.master_gradients);
+      unit.reduction = start_reduction(unit);
+    } else if (sums_replicas()) {
+      unit.reduction = {lender_.all_reduce(replicating_, unit.layout.gradients)};
     }
     // Waiting here could deadlock with a rank that needs a gather before it can reduce.
+    const auto is_done = [&](LentCalls::Work work) { return lender_.is_done(work); };
     for (Unit& earlier : units_) {
-      std::uint32_t done = 0;
-      if (earlier.reduction != 0) call(lender_.is_done, earlier.reduction, &done);
-      if (done != 0) finish_reduction(earlier);
+      if (std::ranges::all_of(earlier.reduction, is_done)) end_reduction(earlier);
     }
   }
 
   void after_pass(const sk_event& event) {
     const bool was_backward = (event.flags & SK_EVENT_BACKWARD) != 0;
-    if (was_backward && (event.flags & SK_EVENT_SYNCHRONIZES) != 0) return finish_reductions();
+    if (was_backward && (event.flags & SK_EVENT_SYNCHRONIZES) != 0) return end_reductions();
     for (Unit& unit : units_) {
-      finish_reduction(unit);
+      end_reduction(unit);
       if (!was_backward && (event.flags & SK_EVENT_RECORDS) == 0) release_weights(unit);
       if (unit.weights == Weights::kEmpty) continue;
       // Between the backwards of one step nothing changes the masters. After a forward anything
@@ -110,98 +115,147 @@ class FlatSharding {
     }
   }
 
-  void after_step(const sk_event& /*event*/) {
-    for (Unit& unit : units_) release_weights(unit);
+  void after_step(const sk_event& event) {
+    for (Unit& unit : units_) {
+      release_weights(unit);
+      if (unit.trainable && (event.flags & SK_EVENT_DROPS_GRADIENTS) != 0) {
+        lender_.free(unit.layout.master_gradients);
+      }
+    }
   }
 
- private:
+ protected:
+  using Works = std::vector<LentCalls::Work>;
+
   // Held weights are good for the backward of the forward that gathered them.
   enum class Weights { kEmpty, kHeld, kCurrent };
 
   struct Unit {
+    std::size_t number = 0;
     sk_layout layout{};
-    std::uint32_t parts = 1;
+    bool is_cut = false;
     bool trainable = false;
     bool encloses = false;
     bool stays = false;
     Weights weights = Weights::kEmpty;
-    std::uint64_t gather = 0;
-    std::uint64_t reduction = 0;
+    Works gather;
+    Works reduction;
   };
 
-  template <typename Function, typename... Arguments>
-  void call(Function function, Arguments... arguments) const {
-    if (sk_error* error = function(lender_.context, arguments...)) throw LenderFailure{error};
+  // Of a unit's elements with their padding: how many there are, and which this rank owns.
+  struct Cut {
+    std::int64_t whole = 0;
+    std::int64_t begin = 0;
+    std::int64_t count = 0;
+  };
+
+  // These five are only for units that are cut. This one may also set the layout's flags, offsets
+  // and tolerances.
+  virtual Cut cut(Unit& /*unit*/, const sk_unit& given) { return equal_runs(given, place_, size_); }
+
+  // Together they fill the weights, which are resident, from the masters. The second runs once the
+  // works have been waited for.
+  virtual Works start_gather(const Unit& unit) {
+    place_own_weights(unit);
+    return {lender_.all_gather(gathering_, unit.layout.weights)};
+  }
+  virtual void finish_gather(const Unit& /*unit*/) {}
+
+  // Likewise they sum the group's gradients into the master gradients.
+  virtual Works start_reduction(const Unit& unit) {
+    return {lender_.reduce_scatter(reducing_, unit.layout.master_gradients, unit.layout.gradients)};
+  }
+  virtual void finish_reduction(const Unit& /*unit*/) {}
+
+  // Of a span that has the whole unit.
+  static sk_span own_part(const Unit& unit, const sk_span& whole) {
+    return {whole.buffer, whole.offset + unit.layout.begin, unit.layout.masters.count};
   }
 
+  void place_own_weights(const Unit& unit) const {
+    const sk_span own = own_part(unit, unit.layout.weights);
+    if (own.buffer != unit.layout.masters.buffer) lender_.copy(own, unit.layout.masters);
+  }
+
+  const LentCalls lender_;
+  // This rank's group, its place in that, and likewise among the groups.
+  const std::uint32_t size_;
+  const std::uint32_t place_;
+  const std::uint32_t replica_;
+  const std::uint32_t replicas_;
+  // The first two are of this rank's group, and the third has one rank of each. Each is 0 if it
+  // would have one rank.
+  LentCalls::Group gathering_ = 0;
+  LentCalls::Group reducing_ = 0;
+  LentCalls::Group replicating_ = 0;
+
+ private:
   bool frees_early() const { return size_ > 1 && policy_.weights == WeightsStay::kWhileRunning; }
   bool keeps_gradients() const { return size_ == 1 || policy_.keeps_whole_gradients; }
+  bool sums_replicas() const { return replicas_ > 1 && !policy_.replicas_differ; }
 
-  sk_span allocate(const char* dtype, std::int64_t count) const {
-    sk_span span{0, 0, count};
-    call(lender_.allocate, dtype, count, &span.buffer);
-    return span;
+  Cut equal_runs(const sk_unit& given, std::int64_t place, std::int64_t parts) const {
+    const std::int64_t stripe = policy_.block * parts;
+    const std::int64_t run = (given.elements + stripe - 1) / stripe * policy_.block;
+    return {run * parts, run * place, run};
   }
 
-  static sk_span own_part(const Unit& unit, const sk_span& whole) {
-    return {whole.buffer, unit.layout.begin, whole.count / unit.parts};
-  }
-
-  void wait(std::uint64_t& work) const {
-    if (work != 0) call(lender_.wait, std::exchange(work, 0));
+  // Returns whether there were any.
+  bool wait(Works& works) const {
+    const Works started = std::exchange(works, {});
+    for (const LentCalls::Work work : started) lender_.wait(work);
+    return !started.empty();
   }
 
   // Gathers those that are no better than `stale`.
   void gather_and_prefetch(const sk_event& event, Weights stale) {
     for (const std::int64_t index : {event.unit, event.next}) {
-      if (index >= 0 && units_.at(index).weights <= stale) start_gather(units_[index]);
+      if (index >= 0 && units_.at(index).weights <= stale) begin_gather(units_[index]);
     }
-    wait(units_[event.unit].gather);
+    end_gather(units_[event.unit]);
   }
 
-  void start_gather(Unit& unit) {
-    const sk_layout& layout = unit.layout;
-    const sk_span own = own_part(unit, layout.weights);
-    if (!unit.stays) call(lender_.set_resident, own.buffer, 1U);
-    if (own.buffer != layout.masters.buffer) call(lender_.copy, &own, &layout.masters);
-    if (unit.parts > 1) call(lender_.all_gather, gathering_, &layout.weights, &unit.gather);
+  void begin_gather(Unit& unit) {
+    if (!unit.stays) lender_.make_resident(unit.layout.weights);
+    if (unit.is_cut) {
+      unit.gather = start_gather(unit);
+    } else {
+      place_own_weights(unit);
+    }
     unit.weights = Weights::kCurrent;
   }
 
+  void end_gather(Unit& unit) {
+    if (wait(unit.gather)) finish_gather(unit);
+  }
+
   void release_weights(Unit& unit) {
-    wait(unit.gather);
+    end_gather(unit);
     unit.weights = Weights::kEmpty;
-    if (!unit.stays) call(lender_.set_resident, unit.layout.weights.buffer, 0U);
+    if (!unit.stays) lender_.free(unit.layout.weights);
   }
 
   void release_gradients(const Unit& unit) const {
-    if (!keeps_gradients()) call(lender_.set_resident, unit.layout.gradients.buffer, 0U);
+    if (!keeps_gradients()) lender_.free(unit.layout.gradients);
   }
 
-  void finish_reduction(Unit& unit) {
-    if (unit.reduction == 0) return;
-    wait(unit.reduction);
+  void end_reduction(Unit& unit) {
+    if (!wait(unit.reduction)) return;
+    if (unit.is_cut) finish_reduction(unit);
     release_gradients(unit);
   }
 
-  void finish_reductions() {
+  void end_reductions() {
+    Works across;
     for (auto unit = units_.rbegin(); unit != units_.rend(); ++unit) {
-      finish_reduction(*unit);
-      if (!unit->trainable || size_ == 1 || replicas_ == 1) continue;
-      call(lender_.all_reduce, replicating_, &unit->layout.master_gradients, &unit->reduction);
+      end_reduction(*unit);
+      if (!unit->trainable || !unit->is_cut || !sums_replicas()) continue;
+      across.push_back(lender_.all_reduce(replicating_, unit->layout.master_gradients));
     }
-    for (Unit& unit : units_) wait(unit.reduction);
+    wait(across);
   }
 
-  const sk_lender lender_;
   const FlatPolicy policy_;
-  std::uint32_t size_ = 1;
-  std::uint32_t place_ = 0;
-  std::uint32_t replica_ = 0;
-  std::uint32_t replicas_ = 1;
-  std::uint64_t gathering_ = 0;
-  std::uint64_t reducing_ = 0;
-  std::uint64_t replicating_ = 0;
   std::vector<Unit> units_;
 };
 

@@ -80,13 +80,15 @@ typedef struct sk_loaded {
 /* A plugin's own state, for one model. */
 typedef struct sk_training sk_training;
 
-typedef struct sk_model_setup {
+/* One parameter, as it lies in its unit. Since ABI 1.1. */
+typedef struct sk_unit_parameter {
   uint32_t struct_size;
-  uint32_t rank;
-  uint32_t ranks;
-  uint32_t reserved;
-  const sk_lender* lender; /* valid until end_training */
-} sk_model_setup;
+  uint32_t ndim;
+  const char* name; /* in the model: "blocks.0.up.weight" */
+  const int64_t* shape;
+  int64_t offset; /* of its first element. There may be padding before it. */
+  int64_t elements;
+} sk_unit_parameter;
 
 enum {
   SK_UNIT_TRAINABLE = 1,
@@ -101,13 +103,39 @@ typedef struct sk_unit {
   int64_t elements;
   const char* master_dtype; /* also of the gradients */
   const char* compute_dtype;
+  const sk_unit_parameter* parameters; /* since ABI 1.1, in the order of their offsets */
+  uint64_t parameter_count;
 } sk_unit;
+
+typedef struct sk_model_setup {
+  uint32_t struct_size;
+  uint32_t rank;
+  uint32_t ranks;
+  uint32_t reserved;
+  const sk_lender* lender; /* valid until end_training */
+  /* Since ABI 1.1. For each rank, the number of its host. Hosts count from 0, by their lowest
+   * ranks. */
+  const uint32_t* hosts;
+  const sk_unit* units; /* all that lay_out will get, for a plan that spans them */
+  uint64_t unit_count;
+} sk_model_setup;
+
+/* Since ABI 1.1. */
+enum {
+  /* No rank's masters have only a part of a parameter. The optimizer then gets each in its shape,
+   * on the ranks that own it, and need not work element by element. */
+  SK_LAYOUT_WHOLE_PARAMETERS = 1,
+  /* Each replica trains by itself, until finish_step brings them together, and a save has each.
+   * Gradients are divided by, and summed over, the ranks of one replica. For all of a model's
+   * trainable units or none, with the same `replica` and `replicas`. */
+  SK_LAYOUT_REPLICAS_DIFFER = 2
+};
 
 /* Comes zeroed, with its size set. Spans may overlap, and reach past the unit's elements. A frozen
  * unit has no gradients. */
 typedef struct sk_layout {
   uint32_t struct_size;
-  uint32_t reserved;
+  uint32_t flags; /* SK_LAYOUT_* */
   /* The whole unit. Valid from before_forward to after_forward, and likewise in the backward. If
    * the masters are whole too, it stays valid throughout each pass. */
   sk_span weights;
@@ -121,12 +149,47 @@ typedef struct sk_layout {
   int64_t begin;
   uint32_t replica; /* as in sk_tensor */
   uint32_t replicas;
+  /* Since ABI 1.1. Optional: another offset for each parameter, the same on all ranks, which packs
+   * the unit anew. Valid until the next hook. */
+  const int64_t* offsets;
+  /* For a lossy strategy, below 1: how far a weight may be from its master, as a share of the
+   * unit's largest master. `shardkeep check-plugin` holds it to that. */
+  double weight_tolerance;
+  /* Likewise for a master gradient, as a share of the sum of each rank's largest gradient. */
+  double gradient_tolerance;
 } sk_layout;
+
+enum {
+  /* The ranks that hold the same part may have other values in it, and a save has each's. Without
+   * this a save fails if they do. */
+  SK_OWN_STATE_DIFFERS = 1
+};
+
+/* This rank's part of some state of the strategy's own, which is saved with the model. Only
+ * reset_state and finish_step may change it. Since ABI 1.1. */
+typedef struct sk_own_state {
+  uint32_t struct_size;
+  uint32_t flags;   /* SK_OWN_STATE_* */
+  const char* name; /* once for each unit */
+  /* With a unit, the state has a number for each of that one's elements. The span has those from
+   * `begin` on, the ranks' spans cover all, and a load cuts them anew. With -1 it is whole. */
+  int64_t unit;
+  int64_t begin;
+  sk_span span; /* which stays resident */
+  /* For a span with no buffer, such as a counter: its elements in the plugin's own memory. */
+  void* data;
+  const char* dtype;
+  uint32_t replica; /* with SK_OWN_STATE_DIFFERS: this rank's place among the part's holders */
+  uint32_t reserved;
+} sk_own_state;
 
 enum {
   SK_EVENT_RECORDS = 1, /* a backward may follow this forward */
   SK_EVENT_BACKWARD = 2,
-  SK_EVENT_SYNCHRONIZES = 4
+  SK_EVENT_SYNCHRONIZES = 4,
+  /* Since ABI 1.1, in after_step: `gradients` and `master_gradients` may be freed until the next
+   * backward. */
+  SK_EVENT_DROPS_GRADIENTS = 8
 };
 
 typedef struct sk_event {
@@ -134,6 +197,9 @@ typedef struct sk_event {
   uint32_t flags; /* SK_EVENT_* */
   int64_t unit;   /* -1 in a hook for the whole model */
   int64_t next;   /* the unit that this hook gets next, to prefetch; or -1 */
+  /* Since ABI 1.1: the training steps since reset_state, which in finish_step include that one. A
+   * resume restores the count for a plugin that has list_state or finish_step. */
+  int64_t step;
 } sk_event;
 
 /* The planning hooks are pure functions of their arguments, and may run on any thread, several at
@@ -177,6 +243,16 @@ typedef struct sk_plugin {
   sk_error* (*before_step)(sk_training* training, const sk_event* event);
   /* The masters have changed, by a step or a load. */
   sk_error* (*after_step)(sk_training* training, const sk_event* event);
+
+  /* Since ABI 1.1, and optional. After the last lay_out: gives an array of the strategy's own
+   * state, valid until the next hook. */
+  sk_error* (*list_state)(sk_training* training, const sk_own_state** states, uint64_t* count);
+  /* Gives that state its first values, and may read the masters. On all ranks, before the first
+   * step of a new model, or of one whose weights were loaded without the state. */
+  sk_error* (*reset_state)(sk_training* training, const sk_event* event);
+  /* Once for each training step, on all ranks: after its last optimizer, and before that one's
+   * after_step. No other hook may change the masters. */
+  sk_error* (*finish_step)(sk_training* training, const sk_event* event);
 } sk_plugin;
 
 /* The one function that a plugin exports. The result lives as long as the process. */

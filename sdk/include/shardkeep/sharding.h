@@ -40,11 +40,21 @@ typedef struct sk_parameter {
   /* Optional: where its values are now, by which a tie that sharding would part is refused. Since
    * ABI 1.1. */
   const void* data;
+  const int64_t* shape; /* likewise optional; without it, a strategy sees one dimension */
+  uint32_t ndim;
+  uint32_t reserved;
 } sk_parameter;
+
+enum {
+  /* The trainer calls sk_sharding_finish_step, follows the placements' flags and `averaged_ranks`,
+   * and tracks the strategy's state. Without this, a strategy that needs any of that is refused.
+   * Since ABI 1.1. */
+  SK_MODEL_TRACKS_STRATEGY = 1
+};
 
 typedef struct sk_model {
   uint32_t struct_size;
-  uint32_t reserved;
+  uint32_t flags; /* SK_MODEL_* */
   const sk_module* modules;
   uint64_t module_count;
   const sk_parameter* parameters;
@@ -53,6 +63,16 @@ typedef struct sk_model {
   int64_t unit_size;         /* a module with so many elements of its own becomes a unit */
   const char* compute_dtype; /* NULL: as configured */
 } sk_model;
+
+/* Since ABI 1.1. */
+enum {
+  /* A rank's masters are all of the parameter or none, so give them to the optimizer in their
+   * shape. Each owner's optimizer state is sharded state that it holds whole. */
+  SK_PLACEMENT_KEEPS_SHAPE = 1,
+  /* Describe the masters and their optimizer state as sharded, with SK_TENSOR_REPLICAS_DIFFER, also
+   * if they are whole. */
+  SK_PLACEMENT_REPLICAS_DIFFER = 2
+};
 
 /* Where one parameter lives. */
 typedef struct sk_placement {
@@ -66,6 +86,9 @@ typedef struct sk_placement {
   int64_t flat_begin;       /* of the masters, in the parameter */
   uint32_t replica;         /* as in sk_tensor */
   uint32_t replicas;
+  uint32_t flags; /* SK_PLACEMENT_*, since ABI 1.1 */
+  /* Likewise: the ranks that gradients are divided by. That is all, unless replicas differ. */
+  uint32_t averaged_ranks;
 } sk_placement;
 
 /* All ranks. Uses the named strategy, or full_shard. The lender's table is copied. The sharding may
@@ -134,6 +157,28 @@ SK_EXPORT sk_error* sk_sharding_activity(sk_sharding* sharding, uint64_t unit,
 /* Around an optimizer's step. Call the second also after any other change of the masters. */
 SK_EXPORT sk_error* sk_sharding_begin_step(sk_sharding* sharding);
 SK_EXPORT sk_error* sk_sharding_end_step(sk_sharding* sharding);
+
+/* Since ABI 1.1. In place of sk_sharding_end_step, after an optimizer has stepped these parameters
+ * and before sk_keeper_end_step. NULL means all. A training step is over once all that are known to
+ * have an optimizer are stepped. Then the strategy may change the masters, and may free the spans
+ * of gradients until the next backward, so ask for their addresses anew. */
+SK_EXPORT sk_error* sk_sharding_finish_step(sk_sharding* sharding, const uint64_t* parameters,
+                                            uint64_t count);
+/* For a model with several optimizers: says before the first step that these have one. */
+SK_EXPORT sk_error* sk_sharding_expect_steps(sk_sharding* sharding, const uint64_t* parameters,
+                                             uint64_t count);
+
+/* Since ABI 1.1. If the strategy has state, track an object named "@strategy:" and the model's
+ * name, and pass what you are asked of it on to the next three. For a further sharding in the same
+ * model, put a number before the colon. */
+SK_EXPORT uint32_t sk_sharding_has_state(const sk_sharding* sharding);
+/* From sk_trainer.describe, and so on any thread, beside the other calls. */
+SK_EXPORT sk_error* sk_sharding_describe_state(const sk_sharding* sharding, const char* name,
+                                               uint32_t parts, sk_state* state);
+/* From a load's `prepare` and `finish`. */
+SK_EXPORT sk_error* sk_sharding_prepare_state(sk_sharding* sharding, const sk_object* offered,
+                                              sk_state* destinations);
+SK_EXPORT sk_error* sk_sharding_restore_state(sk_sharding* sharding);
 
 #ifdef __cplusplus
 }

@@ -1,14 +1,17 @@
-// Writes a plugin's C table from a C++ class:
+// Writes a plugin's C table from a C++ class. All but the first two members may be left out:
 //
 //   struct Mine {
 //     static constexpr const char* kName = "mine";
 //     static constexpr const char* kSummary = "one line";
-//     static constexpr std::array kDistributedTypes{"ddp"};
-//     explicit Mine(shardkeep::Options& options);  // may be left out
+//     static constexpr std::array kDistributedTypes{"ddp"};  // of other engines, to save for
+//     explicit Mine(shardkeep::Options& options);
+//     // By default share_of_replicas, everything_held, and no repairs.
 //     std::vector<shardkeep::Piece> plan_save(const shardkeep::Holdings&) const;
 //     std::vector<shardkeep::Piece> plan_load(const shardkeep::Holdings&) const;
 //     std::uint32_t after_load(const sk_loaded&);
-//     // To shard training too. The result may be any class with FlatSharding's hooks.
+//     // To shard training. The result has `lay_out` and any of the step hooks, as FlatSharding
+//     // does, or is a std::unique_ptr to such a class. Its `list_state()` gives a reference to a
+//     // std::vector<sk_own_state>.
 //     shardkeep::FlatSharding train(const sk_model_setup&) const;
 //   };
 //   const sk_plugin* shardkeep_plugin_v1(const sk_host* host) {
@@ -22,61 +25,18 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <stdexcept>
-#include <string>
-#include <string_view>
 #include <type_traits>
 #include <vector>
 
 #include "shardkeep/abi.hpp"
 #include "shardkeep/flat_sharding.hpp"
+#include "shardkeep/lender.hpp"
+#include "shardkeep/options.hpp"
 #include "shardkeep/planning.hpp"
 #include "shardkeep/plugin.h"
 
 namespace shardkeep {
-
-// [strategy.options], borrowed for a strategy's constructor. One that it does not ask for is an
-// error.
-class Options {
- public:
-  explicit Options(const sk_strategy_setup& setup)
-      : unread_(read_sized_array(setup.options, setup.option_count)) {}
-
-  std::optional<sk_option> take(std::string_view key) {
-    known_ += (known_.empty() ? "" : ", ") + std::string(key);
-    const auto found = std::find_if(unread_.begin(), unread_.end(),
-                                    [&](const sk_option& option) { return option.key == key; });
-    if (found == unread_.end()) return std::nullopt;
-    const sk_option option = *found;
-    unread_.erase(found);
-    return option;
-  }
-
-  std::optional<std::int64_t> take_integer(std::string_view key, std::int64_t least,
-                                           std::int64_t most) {
-    const std::optional<sk_option> option = take(key);
-    if (!option) return std::nullopt;
-    if (option->type != SK_OPTION_INTEGER || option->integer < least || option->integer > most) {
-      throw std::invalid_argument("option '" + std::string(key) + "' must be a whole number from " +
-                                  std::to_string(least) + " to " + std::to_string(most));
-    }
-    return option->integer;
-  }
-
- private:
-  template <typename Strategy>
-  friend class Plugin;
-
-  void refuse_unread() const {
-    if (unread_.empty()) return;
-    throw std::invalid_argument("unknown option '" + std::string(unread_.front().key) +
-                                "'; it takes " + (known_.empty() ? "none" : known_));
-  }
-
-  std::vector<sk_option> unread_;
-  std::string known_;
-};
 
 template <typename Strategy>
 class Plugin {
@@ -84,10 +44,14 @@ class Plugin {
   static const sk_plugin* table(const sk_host* host) {
     host_ = read_sized(host);
     static const auto kTypes = [] {
-      std::array<const char*, Strategy::kDistributedTypes.size() + 1> types{};
-      std::copy(Strategy::kDistributedTypes.begin(), Strategy::kDistributedTypes.end(),
-                types.begin());
-      return types;
+      if constexpr (requires { Strategy::kDistributedTypes; }) {
+        std::array<const char*, Strategy::kDistributedTypes.size() + 1> types{};
+        std::copy(Strategy::kDistributedTypes.begin(), Strategy::kDistributedTypes.end(),
+                  types.begin());
+        return types;
+      } else {
+        return std::array<const char*, 1>{};
+      }
     }();
     static const sk_plugin kTable = [] {
       auto plugin = make_sized<sk_plugin>();
@@ -99,7 +63,9 @@ class Plugin {
       plugin.destroy = destroy;
       plugin.plan_save = plan_save;
       plugin.plan_load = plan_load;
-      plugin.after_load = after_load;
+      if constexpr (requires(Strategy & self, sk_loaded loaded) { self.after_load(loaded); }) {
+        plugin.after_load = after_load;
+      }
       if constexpr (requires(const Strategy& self, const sk_model_setup& setup) {
                       self.train(setup);
                     }) {
@@ -125,36 +91,62 @@ class Plugin {
     }
   }
 
-  template <typename Training, auto kHook>
-  static sk_error* step_hook(sk_training* self, const sk_event* event) {
-    return guard(SK_ERROR_PLUGIN,
-                 [&] { (reinterpret_cast<Training*>(self)->*kHook)(read_sized(event)); });
+  template <typename Result>
+  static auto& training_in(Result& result) {
+    if constexpr (requires { typename Result::element_type; }) {
+      return *result;
+    } else {
+      return result;
+    }
   }
 
-  template <typename Training>
+  template <typename Result, typename Action>
+  static sk_error* with_training(sk_training* self, const Action& action) {
+    return guard(SK_ERROR_PLUGIN, [&] { action(training_in(*reinterpret_cast<Result*>(self))); });
+  }
+
+  template <typename Result, auto kHook>
+  static sk_error* step_hook(sk_training* self, const sk_event* event) {
+    return with_training<Result>(self, [&](auto& one) { (one.*kHook)(read_sized(event)); });
+  }
+
+  template <typename Result>
   static void add_step_hooks(sk_plugin& plugin) {
+    using Training = std::remove_reference_t<decltype(training_in(std::declval<Result&>()))>;
     plugin.begin_training = [](const sk_strategy* self, const sk_model_setup* setup,
                                sk_training** result) {
       return guard(SK_ERROR_PLUGIN, [&] {
         const auto& strategy = *reinterpret_cast<const Strategy*>(self);
-        *result = reinterpret_cast<sk_training*>(new Training(strategy.train(read_sized(setup))));
+        *result = reinterpret_cast<sk_training*>(new Result(strategy.train(read_sized(setup))));
       });
     };
-    plugin.end_training = [](sk_training* self) { delete reinterpret_cast<Training*>(self); };
+    plugin.end_training = [](sk_training* self) { delete reinterpret_cast<Result*>(self); };
     plugin.lay_out = [](sk_training* self, const sk_unit* unit, sk_layout* layout) {
-      return guard(SK_ERROR_PLUGIN, [&] {
-        write_sized(reinterpret_cast<Training*>(self)->lay_out(read_sized(unit)), layout);
-      });
+      return with_training<Result>(
+          self, [&](Training& one) { write_sized(one.lay_out(read_sized(unit)), layout); });
     };
-    plugin.before_forward = step_hook<Training, &Training::before_forward>;
-    plugin.after_forward = step_hook<Training, &Training::after_forward>;
-    plugin.before_backward = step_hook<Training, &Training::before_backward>;
-    plugin.after_backward = step_hook<Training, &Training::after_backward>;
-    plugin.after_pass = step_hook<Training, &Training::after_pass>;
-    plugin.after_step = step_hook<Training, &Training::after_step>;
-    if constexpr (requires { &Training::before_step; }) {
-      plugin.before_step = step_hook<Training, &Training::before_step>;
+    if constexpr (requires { &Training::list_state; }) {
+      plugin.list_state = [](sk_training* self, const sk_own_state** first, std::uint64_t* count) {
+        return with_training<Result>(self, [&](Training& one) {
+          static_assert(std::is_reference_v<decltype(one.list_state())>, "keep the list alive");
+          const std::vector<sk_own_state>& states = one.list_state();
+          *first = states.data();
+          *count = states.size();
+        });
+      };
     }
+#define SHARDKEEP_ADD_HOOK(name) \
+  if constexpr (requires { &Training::name; }) plugin.name = step_hook<Result, &Training::name>
+    SHARDKEEP_ADD_HOOK(before_forward);
+    SHARDKEEP_ADD_HOOK(after_forward);
+    SHARDKEEP_ADD_HOOK(before_backward);
+    SHARDKEEP_ADD_HOOK(after_backward);
+    SHARDKEEP_ADD_HOOK(after_pass);
+    SHARDKEEP_ADD_HOOK(before_step);
+    SHARDKEEP_ADD_HOOK(after_step);
+    SHARDKEEP_ADD_HOOK(reset_state);
+    SHARDKEEP_ADD_HOOK(finish_step);
+#undef SHARDKEEP_ADD_HOOK
   }
 
   static void add(sk_plan* plan, const std::vector<Piece>& pieces) {
@@ -179,15 +171,27 @@ class Plugin {
 
   static void destroy(sk_strategy* self) { delete reinterpret_cast<Strategy*>(self); }
 
-  static sk_error* plan_save(const sk_strategy* self, const sk_holdings* holdings, sk_plan* plan) {
+  static sk_error* plan_save([[maybe_unused]] const sk_strategy* self, const sk_holdings* holdings,
+                             sk_plan* plan) {
     return guard(SK_ERROR_PLUGIN, [&] {
-      add(plan, reinterpret_cast<const Strategy*>(self)->plan_save(Holdings::from_abi(holdings)));
+      const Holdings held = Holdings::from_abi(holdings);
+      if constexpr (requires(Strategy & any) { any.plan_save(held); }) {
+        add(plan, reinterpret_cast<const Strategy*>(self)->plan_save(held));
+      } else {
+        add(plan, share_of_replicas(held));
+      }
     });
   }
 
-  static sk_error* plan_load(const sk_strategy* self, const sk_holdings* holdings, sk_plan* plan) {
+  static sk_error* plan_load([[maybe_unused]] const sk_strategy* self, const sk_holdings* holdings,
+                             sk_plan* plan) {
     return guard(SK_ERROR_PLUGIN, [&] {
-      add(plan, reinterpret_cast<const Strategy*>(self)->plan_load(Holdings::from_abi(holdings)));
+      const Holdings held = Holdings::from_abi(holdings);
+      if constexpr (requires(Strategy & any) { any.plan_load(held); }) {
+        add(plan, reinterpret_cast<const Strategy*>(self)->plan_load(held));
+      } else {
+        add(plan, everything_held(held));
+      }
     });
   }
 

@@ -61,7 +61,10 @@ enum {
   SK_TENSOR_FLAT = 2,
   /* Of a sharded tensor, in place of `replica` and `replicas`: core finds the ranks that hold this
    * same part, and fails a save if their values differ. Since ABI 1.1. */
-  SK_TENSOR_FIND_REPLICAS = 4
+  SK_TENSOR_FIND_REPLICAS = 4,
+  /* Of a sharded tensor: its replicas may differ, so each is saved. The first stands for all,
+   * except in a resume on the same layout. Since ABI 1.1. */
+  SK_TENSOR_REPLICAS_DIFFER = 8
 };
 
 #define SK_HOST 0U

@@ -11,6 +11,8 @@ from ranks import BUILD
 BUILT_IN = BUILD / "lib/shardkeep/plugins"
 OTHERS = BUILD / "test_plugins"
 FAULTY = OTHERS / "faulty.so"
+DRIFTING = BUILD / "test_strategies/drifting.so"
+LOSSY_OWNERS = BUILD / "test_strategies/lossy_owners.so"
 TRAINING_CHECKS = [
     "gradients",
     "accumulation",
@@ -20,6 +22,7 @@ TRAINING_CHECKS = [
     "narrow_compute",
     "resume",
 ]
+FURTHER_CHECKS = ["hosts", "tolerance", "replicas", "own_state"]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +32,7 @@ TRAINING_CHECKS = [
         ("zero", {"stage": 1}),
         ("zero", {"stage": 2}),
         ("zero", {"stage": 3}),
+        *(("zero", {"stage": stage, "split": "parameters"}) for stage in (1, 2, 3)),
         ("shard_grad_op", {}),
         ("full_shard", {}),
     ],
@@ -36,21 +40,28 @@ TRAINING_CHECKS = [
 def test_the_built_in_strategies_pass(name, options):
     passed = assert_passes_all(BUILT_IN / f"{name}.so", **options)
     assert [passed[check] for check in TRAINING_CHECKS] == ["4 cases"] * len(TRAINING_CHECKS)
+    assert [passed[check] for check in FURTHER_CHECKS] == [
+        *("11 cases", "it declares none, and is exact"),
+        *("equal for 106 steps on 4 ranks", "it has none"),
+    ]
     assert ("is sharded, but type 'local'" in passed["coverage"]) == (name == "ddp")
 
 
 def test_a_strategy_may_refuse_some_numbers_of_ranks():
     hybrid = BUILD / "installed/plugins/hybrid_shard.so"
-    assert assert_passes_all(hybrid)["gradients"].startswith("2 cases; it refused 2")
+    passed = assert_passes_all(hybrid)
+    assert passed["gradients"].startswith("3 cases; it refused 1")
+    assert "on hosts 0, 1, 0: each host needs as many ranks" in passed["hosts"]
     failed = check_plugin(hybrid, "--only", "gradients", group_size=5)["failed"]
-    assert failed["gradients"].startswith("it refused every case, such as 1 rank: group_size 5")
+    assert failed["gradients"].startswith("it refused every case, such as 1 rank: groups of 5")
     assert_passes_all(hybrid, "--only", "gradients", "--ranks", "6", group_size=3)
 
 
 def test_a_strategy_that_only_saves_and_loads_skips_the_training_checks():
     outcomes = check_plugin(OTHERS / "row_by_row.so")
     assert outcomes["failed"] == {}
-    assert outcomes["skipped"] == dict.fromkeys(TRAINING_CHECKS, "it only saves and loads")
+    checks = TRAINING_CHECKS + FURTHER_CHECKS
+    assert outcomes["skipped"] == dict.fromkeys(checks, "it only saves and loads")
 
 
 def test_the_faulty_plugin_passes_without_a_fault():
@@ -98,6 +109,71 @@ FAULTS = {
 def test_a_broken_plugin_fails_with_the_reason(fault):
     check, reason = FAULTS[fault]
     failed = check_plugin(FAULTY, "--only", check, fault=fault)["failed"]
+    assert list(failed) == [check]
+    assert re.search(reason, failed[check])
+
+
+def test_those_with_state_owners_and_losses_pass_without_a_fault():
+    assert assert_passes_all(DRIFTING, "--ranks", "2,3")["replicas"].startswith("3 train apart")
+    assert_passes_all(DRIFTING, "--ranks", "3", "--only", "replicas", fault="none_but_late")
+    assert_passes_all(LOSSY_OWNERS, "--ranks", "2,3")
+
+
+FAULTS_OF_STATE = {
+    "undeclared": ("gradients", "master gradient of .* where the reference has"),
+    "late": ("replicas", "step 21: the master gradient of"),
+    "mixed": ("gradients", "must let replicas differ in all trainable units or none"),
+    "own_step": ("replicas", "step 5: .* differs between ranks 0 and 1, but it has not declared"),
+    "hidden_counter": ("own_state", "resumed after step 53: .* list_state must have all"),
+    "hidden_average": ("own_state", "resumed after step 53: .* list_state must have all"),
+    "no_reset": ("own_state", "of the weights alone: .* reset_state must set all of its state"),
+    "undeclared_state": ("resume", "both hold .*/drift/.*, which it has not declared"),
+    "gap": ("resume", "for @strategy:model/average/.*, the pieces leave a gap"),
+    "early": ("gradients", "step 2: its state drift/.* has changed outside finish_step"),
+    "frees": ("gradients", r"it frees buffer \d+, which has state of its own"),
+    "twice": ("gradients", "its state 'average/embedding' is listed twice"),
+    "no_dtype": ("gradients", "its state 'counter' has neither a buffer, nor data with a dtype"),
+}
+FAULTS_OF_OWNERS = {
+    "cuts": ("coverage", "its layout promises whole parameters, but cuts"),
+    "overlaps": ("gradients", "its layout puts .* over another parameter"),
+    "equal_hosts": ("hosts", "ranks on hosts 0, 1, 0, .* 3 ranks cannot be split into groups of 2"),
+    "undeclared": ("gradients", "master gradient .* a lossy strategy must declare its tolerance"),
+    "lossy_weights": ("gradients", "whole weight .* a lossy strategy must declare its tolerance"),
+    "understated": ("tolerance", "master gradient .* beyond its tolerance of 0.0001"),
+    "coarse_weights": ("tolerance", "whole weight .* beyond its tolerance of 0.001"),
+    "fixed_point": ("tolerance", "numbers of about 0.0039.* beyond its tolerance of 0.0078"),
+    "any_tolerance": ("tolerance", "has a tolerance of 1, which is not from 0 to below 1"),
+    "reads_others": ("gradients", "master gradient of .* was lost .* in a reduce to another rank"),
+    "no_such_root": ("gradients", "the root 2 is no place in a group of 2"),
+    "own_root": ("gradients", "a reduce of place 1's 12 F32 .* a reduce of place 0's"),
+    "short_counts": ("gradients", "has 12 elements, which its 2 parts do not add up to"),
+    "own_counts": ("gradients", r"all_gather_uneven of 0 \+ 12 F32 .* of 12 \+ 0 F32"),
+    "exchange_in_place": ("gradients", "the target of an all_to_all overlaps its source"),
+    "unexpected": ("gradients", "it expects 12 elements of place 0, which sends 0"),
+    "scales_codes": ("gradients", "the span that it scales is I8, which is no float"),
+    "adds_in_place": (
+        "gradients",
+        "it adds 12 elements to 12, which must be as many and lie apart",
+    ),
+    "adds_too_far": ("gradients", "the source of an addition is out of range"),
+    "unequal_blocks": ("gradients", "a scale of F32 for each equal block, not 12 I8 and 5 F32"),
+    "freed_codes": ("gradients", r"the span of codes is in buffer \d+, which is not resident"),
+}
+
+
+@pytest.mark.parametrize(
+    ("plugin", "fault", "check", "reason"),
+    [
+        pytest.param(plugin, fault, *found, id=f"{plugin.stem} {fault}")
+        for plugin, faults in ((DRIFTING, FAULTS_OF_STATE), (LOSSY_OWNERS, FAULTS_OF_OWNERS))
+        for fault, found in faults.items()
+    ],
+)
+def test_a_mistake_in_state_layout_or_arithmetic_fails_with_the_reason(
+    plugin, fault, check, reason
+):
+    failed = check_plugin(plugin, "--only", check, "--ranks", "2,3", fault=fault)["failed"]
     assert list(failed) == [check]
     assert re.search(reason, failed[check])
 

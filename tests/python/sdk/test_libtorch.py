@@ -63,6 +63,11 @@ def test_the_cpp_suite(suite, ranks):
     run_cpp(ranks, f"{suite}.*")
 
 
+@pytest.mark.parametrize("ranks", leaving_to_soak([1, 3, 4], 1, 3))
+def test_strategies_with_owners_state_or_losses(ranks):
+    run_cpp(ranks, "Strategies.*:Training.TheLenderPassesTheSuite")
+
+
 def test_the_habits_that_pythons_driver_is_held_to():
     run_cpp(2, "Habits.*")
 

@@ -10,13 +10,12 @@ import torch.distributed as dist
 import shardkeep
 from native import ROOT
 from ranks import error_of, run
-from sharded import Block, Net, assert_matches, config_for
+from sharded import STRATEGIES, Block, Net, assert_matches, config_for
 from training import seeded
 
 HABITS = re.findall(
     r"^([^#:\n]+): (.*?)(?: -> (.*))?$", (ROOT / "tests/libtorch/habits.txt").read_text(), re.M
 )
-STRATEGIES = ["ddp", "zero 1", "zero 2", "zero 3", "shard_grad_op", "full_shard"]
 
 
 class Ordered(Net):

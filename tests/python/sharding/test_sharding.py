@@ -15,11 +15,20 @@ from frameworks import Script, make_accelerator
 from frameworks import twin as accelerate_twin
 from native import TEMPLATE, build_plugin
 from ranks import BUILD, error_of, logged, peak_growth, run
-from sharded import Block, Net, assert_matches, config_for, loss_of, make_optimizer, train
+from sharded import (
+    SAMPLES,
+    STRATEGIES,
+    Block,
+    Net,
+    assert_matches,
+    config_for,
+    loss_of,
+    make_optimizer,
+    train,
+)
 from training import assert_near, assert_same, seeded, under
 
-STRATEGIES = ["ddp", "zero 1", "zero 2", "zero 3", "shard_grad_op", "full_shard"]
-SOME = ["ddp", "zero 1", "shard_grad_op", "full_shard"]
+SOME = ["ddp", "zero 1", "zero 2 parameters", "shard_grad_op", "full_shard"]
 
 
 class Checkpointed(Net):
@@ -247,6 +256,31 @@ def test_a_model_too_large_for_one_rank_is_built_unit_by_unit_or_on_the_meta_dev
     assert_same(under("model", shardkeep.read("checkpoints")), whole.state_dict())
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "zero 1", "zero 2 parameters", "full_shard"])
+def test_the_gradients_memory_goes_at_zero_grad_and_not_before(strategy):
+    """The model has 64 MiB."""
+
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+
+    def rank_main(rank):
+        with shardkeep.Keeper(config_for(strategy)) as keeper:
+            model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(4)))
+            optimizer = torch.optim.SGD(keeper.shard(model, [nn.Linear]).parameters())
+            model(torch.ones(2048)).sum().backward()
+            optimizer.step()
+            kept = [(one.grad, one.grad.sum()) for one in model.parameters()]
+            optimizer.zero_grad()
+            model(torch.randn(2048)).sum().backward()
+            optimizer.step()
+            assert all(gradient.sum() == total for gradient, total in kept)
+            before = resident()
+            optimizer.zero_grad()
+            return before - resident()
+
+    assert min(run(2, rank_main)) > (63 if strategy in ("ddp", "zero 1") else 31)
+
+
 def test_a_freed_weight_can_be_touched_and_misuse_is_named():
     def rank_main(rank):
         with shardkeep.Keeper() as keeper:
@@ -316,7 +350,7 @@ def test_accelerator_shards_with_the_strategy_that_the_configuration_names(strat
 
 
 def test_a_third_partys_strategy_trains():
-    config = {"plugin_dirs": [BUILD / "installed/plugins"]}
+    config = {"plugin_dirs": [SAMPLES], "options": {"group_size": 2}}
     options = {"micro_batches": 2, "clip": (0.5, 2.0)}
     norms, weights = sharded_run("hybrid_shard", 4, Awkward, config=config, **options)
     assert norms == pytest.approx(twin(Awkward, **options)[0], rel=1e-4)
@@ -324,7 +358,7 @@ def test_a_third_partys_strategy_trains():
 
     def uneven(rank):
         with shardkeep.Keeper(config_for("hybrid_shard", **config)) as keeper:
-            assert "group_size 2 does not divide 3 ranks" in error_of(keeper.shard, Net())
+            assert "groups of 2 do not divide 3 ranks" in error_of(keeper.shard, Net())
 
     run(3, uneven)
 

@@ -6,13 +6,29 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ranks import BUILD
+
 BATCH = 12
+SAMPLES = BUILD / "installed/plugins"
+STRATEGIES = [
+    *("ddp", "zero 1", "zero 2", "zero 3", "zero 1 parameters", "zero 3 parameters"),
+    *("shard_grad_op", "full_shard"),
+]
 
 
 def config_for(strategy, **more):
-    name, *stage = strategy.split()
-    options = {"stage": int(stage[0])} if stage else {}
+    name, *values = strategy.split()
+    options = dict(zip(("stage", "split"), [*map(int, values[:1]), *values[1:]], strict=False))
     return {"strategy": {"name": name, "options": options, **more}}
+
+
+def sample_config(name, **options):
+    return config_for(name, plugin_dirs=[SAMPLES], options=options)
+
+
+def own_config(name, **options):
+    """For a plugin of the tests' own."""
+    return config_for(name, plugin_dirs=[BUILD / "test_strategies"], options=options)
 
 
 class Block(nn.Module):

@@ -14,6 +14,7 @@ namespace shardkeep::detail {
 namespace {
 
 constexpr std::size_t kHugePage = 2 << 20;
+constexpr int kLargestCode = 127;
 
 // Each live model has a set of groups of its own, since ranks that skip units interleave the
 // collectives of two models differently. A set goes to a later model once no rank uses it.
@@ -65,6 +66,11 @@ c10::intrusive_ptr<c10d::Work> start_all_reduce(const Group& group, at::Tensor t
   return group->allreduce(tensors, options);
 }
 
+// Empty means equal parts.
+std::vector<std::int64_t> counts_in(const std::int64_t* counts, const Group& group) {
+  return {counts, counts != nullptr ? counts + group->getSize() : nullptr};
+}
+
 }  // namespace
 
 void broadcast_from_first(const Group& group, const at::Tensor& tensor) {
@@ -97,6 +103,15 @@ sk_lender Lender::table() {
   lender.is_done = callback<Lender, &Lender::is_done>;
   lender.wait = callback<Lender, &Lender::wait>;
   lender.any = callback<Lender, &Lender::any>;
+  lender.broadcast = callback<Lender, &Lender::broadcast>;
+  lender.reduce = callback<Lender, &Lender::reduce>;
+  lender.all_gather_uneven = callback<Lender, &Lender::all_gather_uneven>;
+  lender.all_to_all = callback<Lender, &Lender::all_to_all>;
+  lender.scale = callback<Lender, &Lender::scale>;
+  lender.add = callback<Lender, &Lender::add>;
+  lender.quantize = callback<Lender, &Lender::quantize>;
+  lender.dequantize = callback<Lender, &Lender::dequantize>;
+  lender.locate = callback<Lender, &Lender::locate>;
   return lender;
 }
 
@@ -118,6 +133,20 @@ void Lender::guard(const sk_span& span, const at::Tensor& weight) {
   buffer.guarded.push_back(weight);
   if (buffer.is_freed) shift_version(weight, 1);
   frees_weights_ = frees_weights_ || buffer.is_freed;
+}
+
+void Lender::hand_over_gradients(const std::vector<sk_placement>& placements) {
+  std::set<std::uint64_t> fixed{0};
+  for (const sk_placement& one : placements) fixed.insert({one.weights.buffer, one.masters.buffer});
+  for (const sk_placement& one : placements) {
+    if (fixed.contains(one.master_gradients.buffer)) continue;
+    Buffer& buffer = buffers_.at(one.master_gradients.buffer - 1);
+    buffer.handed_count = buffer.memory.numel();
+  }
+}
+
+bool Lender::has(const sk_span& span, const at::Tensor& tensor) const {
+  return tensor.is_alias_of(buffers_.at(span.buffer - 1).memory);
 }
 
 void Lender::connect() {
@@ -150,9 +179,11 @@ void Lender::allocate(const char* dtype, std::int64_t count, std::uint64_t* buff
 }
 
 void Lender::set_resident(std::uint64_t buffer, std::uint32_t resident) {
-  auto& [memory, guarded, is_freed] = buffers_.at(buffer - 1);
+  auto& [memory, guarded, is_freed, handed_count] = buffers_.at(buffer - 1);
   if (std::exchange(is_freed, resident == 0) == (resident == 0)) return;
-  if (memory.is_cuda()) {
+  if (handed_count) {
+    memory = is_freed ? memory.new_empty({0}) : make_memory(memory.scalar_type(), *handed_count);
+  } else if (memory.is_cuda()) {
     // The caching allocator lends it to the next unit with no wait.
     const c10::DeviceGuard on_its_device(memory.device());
     const c10::Storage& storage = memory.storage();
@@ -167,6 +198,34 @@ void Lender::set_resident(std::uint64_t buffer, std::uint32_t resident) {
 
 void Lender::copy(const sk_span* to, const sk_span* from) {
   from != nullptr ? view(*to).copy_(view(*from)) : view(*to).zero_();
+}
+
+void Lender::scale(const sk_span* span, double factor) { view(*span).mul_(factor); }
+
+// Between two narrow tensors, libtorch would round the factor too.
+void Lender::add(const sk_span* to, const sk_span* from, double factor) {
+  const at::Tensor added = view(*from);
+  view(*to).add_(added.to(at::promote_types(added.scalar_type(), at::kFloat)), factor);
+}
+
+void Lender::quantize(const sk_span* codes, const sk_span* scales, const sk_span* from) {
+  if (scales->count == 0) return;
+  const at::Tensor blocks = view(*from).view({scales->count, -1}).to(at::kFloat);
+  const at::Tensor found = view(*scales).copy_(blocks.abs().amax(1)).div_(kLargestCode);
+  const at::Tensor steps = (blocks / found.unsqueeze(1)).round_().nan_to_num_(0);
+  view(*codes).copy_(steps.clamp_(-kLargestCode, kLargestCode).view(-1));
+}
+
+// Every float holds the codes exactly, so this takes no second copy.
+void Lender::dequantize(const sk_span* to, const sk_span* codes, const sk_span* scales) {
+  if (scales->count == 0) return;
+  view(*to).copy_(view(*codes)).view({scales->count, -1}).mul_(view(*scales).unsqueeze(1));
+}
+
+void Lender::locate(const sk_span* span, void** data, std::uint32_t* device) {
+  const at::Tensor located = view(*span);
+  *data = located.data_ptr();
+  *device = device_number(located);
 }
 
 void Lender::split(std::uint32_t size, std::uint32_t stride, std::uint64_t* group) {
@@ -197,7 +256,7 @@ void Lender::all_gather(std::uint64_t group, const sk_span* whole, std::uint64_t
 void Lender::reduce_scatter(std::uint64_t group, const sk_span* part, const sk_span* whole,
                             std::uint64_t* work) {
   const Group& ranks = group_at(group);
-  keep_pace();
+  keep_pace(*whole);
   if (!is_gloo(ranks)) {
     at::Tensor result = view(*part);
     at::Tensor given = view(*whole);
@@ -222,6 +281,47 @@ void Lender::reduce_scatter(std::uint64_t group, const sk_span* part, const sk_s
     size > 1 ? at::add_out(result, given[place], received[0]) : result.copy_(given[0]);
     for (int other = 1; other < size - 1; ++other) result.add_(received[other]);
   };
+}
+
+void Lender::broadcast(std::uint64_t group, const sk_span* span, std::uint32_t root,
+                       std::uint64_t* work) {
+  const Group& ranks = group_at(group);
+  Work& started = start(work);
+  if (span->count == 0) return;
+  started.parts = {start_broadcast(ranks, bytes_of(view(*span)), static_cast<int>(root))};
+}
+
+void Lender::reduce(std::uint64_t group, const sk_span* summed, std::uint32_t root,
+                    std::uint64_t* work) {
+  const Group& ranks = group_at(group);
+  keep_pace(*summed);
+  std::vector<at::Tensor> tensors{view(*summed)};
+  c10d::ReduceOptions options;
+  options.rootRank = root;
+  Work& started = start(work);
+  if (summed->count > 0) started.parts = {ranks->reduce(tensors, options)};
+}
+
+void Lender::all_gather_uneven(std::uint64_t group, const sk_span* whole,
+                               const std::int64_t* counts, std::uint64_t* work) {
+  const Group& ranks = group_at(group);
+  const std::vector<at::Tensor> parts = view(*whole).split_with_sizes(counts_in(counts, ranks));
+  Work& started = start(work);
+  for (int place = 0; place < ranks->getSize(); ++place) {
+    if (counts[place] > 0)
+      started.parts.push_back(start_broadcast(ranks, bytes_of(parts[place]), place));
+  }
+}
+
+void Lender::all_to_all(std::uint64_t group, const sk_span* to, const std::int64_t* to_counts,
+                        const sk_span* from, const std::int64_t* from_counts, std::uint64_t* work) {
+  const Group& ranks = group_at(group);
+  keep_pace(*from);
+  at::Tensor incoming = view(*to);
+  at::Tensor outgoing = view(*from);
+  std::vector<std::int64_t> wanted = counts_in(to_counts, ranks);
+  std::vector<std::int64_t> sent = counts_in(from_counts, ranks);
+  start(work).parts = {ranks->alltoall_base(incoming, outgoing, wanted, sent)};
 }
 
 void Lender::is_done(std::uint64_t work, std::uint32_t* done) {
@@ -250,8 +350,9 @@ at::Tensor Lender::make_memory(at::ScalarType dtype, std::int64_t count) const {
 }
 
 // A host far ahead of its GPU would never find a reduction done, and so free no gradients.
-void Lender::keep_pace() {
+void Lender::keep_pace(const sk_span& reduced) {
   if (!world_->device().is_cuda()) return;
+  if (std::exchange(last_reduced_, reduced.buffer) == reduced.buffer) return;
   if (last_reduction_) last_reduction_->synchronize();
   last_reduction_.emplace(at::kCUDA).record(
       c10::impl::VirtualGuardImpl(at::kCUDA).getStream(world_->device()));

@@ -68,17 +68,20 @@ sk_model Outline::to_c(const ShardOptions& options) {
     c_modules_.push_back({sizeof(sk_module), flags, one.class_name.c_str(), one.parent});
   }
   c_parameters_.clear();
+  c_shapes_.clear();
   for (const auto& [name, tensor, module, keeps_dtype] : parameters) {
     const std::uint32_t flags = (tensor.requires_grad() ? SK_PARAMETER_TRAINABLE : 0) |
                                 (keeps_dtype ? SK_PARAMETER_KEEPS_DTYPE : 0);
     const bool has_values = !tensor.is_meta() && tensor.numel() > 0;
     if (has_values) check_storable(name, tensor);
+    const c10::DimVector& shape = c_shapes_.emplace_back(piece_of(tensor).shape());
     c_parameters_.push_back({sizeof(sk_parameter), flags, name.c_str(),
-                             dtype_name(tensor.scalar_type(), name),
-                             c10::multiply_integers(piece_of(tensor).shape()), module,
-                             has_values ? tensor.const_data_ptr() : nullptr});
+                             dtype_name(tensor.scalar_type(), name), c10::multiply_integers(shape),
+                             module, has_values ? tensor.const_data_ptr() : nullptr, shape.data(),
+                             static_cast<std::uint32_t>(shape.size())});
   }
   auto model = make_sized<sk_model>();
+  model.flags = SK_MODEL_TRACKS_STRATEGY;
   model.modules = c_modules_.data();
   model.module_count = c_modules_.size();
   model.parameters = c_parameters_.data();

@@ -3,6 +3,7 @@
 
 #include <torch/nn/module.h>
 
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -42,6 +43,7 @@ class Outline {
   std::map<const void*, std::size_t> numbers_;  // of modules and of parameters
   std::vector<sk_module> c_modules_;
   std::vector<sk_parameter> c_parameters_;
+  std::deque<c10::DimVector> c_shapes_;
 };
 
 }  // namespace shardkeep::detail

@@ -61,12 +61,19 @@ std::shared_ptr<ShardedParameter> find_sharded(const at::Tensor& parameter) {
 
 std::set<std::shared_ptr<ShardedModel>> owners_of(const std::vector<at::Tensor>& parameters) {
   std::set<std::shared_ptr<ShardedModel>> owners;
+  for (const auto& [owner, indices] : by_owner(parameters)) owners.insert(owner);
+  return owners;
+}
+
+std::map<std::shared_ptr<ShardedModel>, std::vector<std::uint64_t>> by_owner(
+    const std::vector<at::Tensor>& parameters) {
+  std::map<std::shared_ptr<ShardedModel>, std::vector<std::uint64_t>> found;
   for (const at::Tensor& parameter : parameters) {
     if (const auto sharded = find_sharded(parameter)) {
-      owners.insert(sharded->owner.shared_from_this());
+      found[sharded->owner.shared_from_this()].push_back(sharded->index);
     }
   }
-  return owners;
+  return found;
 }
 
 Piece piece_of(const at::Tensor& parameter) {
@@ -134,22 +141,26 @@ void ShardedModel::refuse_part_of_another(const Outline& outline) {
 
 void ShardedModel::place(Outline& outline) {
   std::vector<Piece> before;
+  std::vector<sk_placement> placed;
   for (const Outline::Parameter& one : outline.parameters) {
     before.push_back(piece_of(one.tensor));
     const std::shared_ptr<ShardedParameter> earlier = find_sharded(one.tensor);
     is_filled_ = is_filled_ && (earlier ? earlier->owner.is_filled_ : !one.tensor.is_meta());
-    is_whole_ = is_whole_ && sk_sharding_placement(handle_.get(), before.size() - 1)->is_whole;
+    placed.push_back(*sk_sharding_placement(handle_.get(), placed.size()));
+    is_whole_ = is_whole_ && placed.back().is_whole;
+    replicas_differ_ |= (placed.back().flags & SK_PLACEMENT_REPLICAS_DIFFER) != 0;
   }
+  lender_.hand_over_gradients(placed);
   // Parts that were sharded before now go, each with the last of its parameters.
   for (const Outline::Module& one : outline.modules) {
     if (one.unit) one.unit->model_.reset();
   }
   units_[0] = {};
   for (std::size_t i = 0; i < before.size(); ++i) {
-    const sk_placement& placement = *sk_sharding_placement(handle_.get(), i);
+    const sk_placement& placement = placed[i];
     const Outline::Parameter& given = outline.parameters[i];
     ShardedParameter& one = parameters_.emplace_back(
-        *this, given.name, given.tensor, std::exchange(before[i], {}), placement, lender_);
+        *this, i, given.name, given.tensor, std::exchange(before[i], {}), placement, lender_);
     units_[is_whole_ ? 0 : placement.unit].push_back(&one);
     if (at::isReducedFloatingType(one.whole.scalar_type())) narrow_dtype_ = one.whole.scalar_type();
     if (one.is_trainable) watch_gradient(i);
@@ -157,7 +168,7 @@ void ShardedModel::place(Outline& outline) {
     placements().by_tensor[one.parameter.unsafeGetTensorImpl()] =
         std::shared_ptr<ShardedParameter>(shared_from_this(), &one);
   }
-  for (const auto& [number, placed] : units_) {
+  for (const auto& [number, members] : units_) {
     outline.modules[number].unit->model_ = shared_from_this();
     outline.modules[number].unit->number_ = number;
   }
@@ -212,7 +223,8 @@ void ShardedModel::begin_pass(const Tensors& inputs) {
   }
   for (ShardedParameter& one : parameters_) one.follow_program();
   const std::shared_ptr<torch::nn::Module> root = root_.lock();
-  if (at::GradMode::is_enabled() && root && root->is_training() && !is_accumulating()) {
+  if (at::GradMode::is_enabled() && root && root->is_training() && !replicas_differ_ &&
+      !is_accumulating()) {
     share_buffers();
   }
   for (at::Tensor* input : inputs) {
@@ -304,7 +316,7 @@ void ShardedModel::on_gradient(std::size_t index) {
   if (!parameters_[index].whole.grad().defined()) return;
   std::uint32_t adds = 0;
   check(sk_sharding_begin_gradient(handle_.get(), index, &adds));
-  parameters_[index].take_gradient(adds != 0, 1.0 / group()->getSize());
+  parameters_[index].take_gradient(adds != 0);
   check(sk_sharding_end_gradient(handle_.get(), index));
 }
 
@@ -330,14 +342,17 @@ void ShardedModel::recover() {
 }
 
 void ShardedModel::discard_gradient(const ShardedParameter& parameter) {
-  const auto is_it = [&](const ShardedParameter& one) { return &one == &parameter; };
-  const auto found = std::find_if(parameters_.begin(), parameters_.end(), is_it);
-  check(sk_sharding_discard_gradient(handle_.get(), found - parameters_.begin()));
+  check(sk_sharding_discard_gradient(handle_.get(), parameter.index));
 }
 
 void ShardedModel::begin_step() {
   recover();
   check(sk_sharding_begin_step(handle_.get()));
+}
+
+void ShardedModel::finish_step(const std::vector<std::uint64_t>& indices) {
+  is_filled_ = true;
+  check(sk_sharding_finish_step(handle_.get(), indices.data(), indices.size()));
 }
 
 void ShardedModel::note_new_masters() {

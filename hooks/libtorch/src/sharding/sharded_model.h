@@ -18,6 +18,9 @@ namespace shardkeep::detail {
 // Null for a tensor that no strategy has placed. Any thread may ask.
 std::shared_ptr<ShardedParameter> find_sharded(const at::Tensor& parameter);
 std::set<std::shared_ptr<ShardedModel>> owners_of(const std::vector<at::Tensor>& parameters);
+// The same, each with the indices of its own among them.
+std::map<std::shared_ptr<ShardedModel>, std::vector<std::uint64_t>> by_owner(
+    const std::vector<at::Tensor>& parameters);
 // What this rank holds of any parameter.
 Piece piece_of(const at::Tensor& parameter);
 
@@ -33,6 +36,8 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   ShardedModel& operator=(const ShardedModel&) = delete;
 
   const Group& group() const { return lender_.world().group(); }
+  sk_sharding* handle() const { return handle_.get(); }
+  bool is_whole() const { return is_whole_; }
   std::string distributed_type() const { return sk_sharding_type(handle_.get()); }
   bool is_accumulating() const { return sk_sharding_is_accumulating(handle_.get()) != 0; }
 
@@ -43,6 +48,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   void recover();
   void discard_gradient(const ShardedParameter& parameter);
   void begin_step();
+  void finish_step(const std::vector<std::uint64_t>& indices);
   void note_new_masters();
 
   bool synchronizes = true;
@@ -69,6 +75,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   std::optional<at::ScalarType> narrow_dtype_;
   bool is_whole_ = true;
   bool is_filled_ = true;
+  bool replicas_differ_ = false;
 };
 
 }  // namespace shardkeep::detail

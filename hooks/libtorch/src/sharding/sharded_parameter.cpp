@@ -32,20 +32,26 @@ at::Tensor as_on_first_rank(const Piece& piece, const World& world) {
 
 }  // namespace
 
-ShardedParameter::ShardedParameter(ShardedModel& owner, std::string name, at::Tensor parameter,
-                                   const Piece& before, const sk_placement& placement,
-                                   Lender& lender)
+ShardedParameter::ShardedParameter(ShardedModel& owner, std::size_t index, std::string name,
+                                   at::Tensor parameter, const Piece& before,
+                                   const sk_placement& placement, Lender& lender)
     : owner(owner),
+      index(index),
       name(std::move(name)),
       parameter(std::move(parameter)),
-      is_trainable(this->parameter.requires_grad()) {
-  const std::vector<std::int64_t> shape = before.shape().vec();
-  const auto own_part = [&](const sk_span& span) {
-    return placement.is_whole ? lender.view(span).view(shape).variable_data() : lender.view(span);
-  };
+      is_trainable(this->parameter.requires_grad()),
+      placement_(placement),
+      lender_(lender),
+      shape_(before.shape().vec()) {
   master.local = own_part(placement.masters);
-  if (!placement.is_whole) {
-    master.shard = {shape, placement.flat_begin, placement.replica, placement.replicas};
+  const bool differs = (placement.flags & SK_PLACEMENT_REPLICAS_DIFFER) != 0;
+  if (!placement.is_whole || differs) {
+    master.shard = {.shape = shape_,
+                    .begin = placement.flat_begin,
+                    .replica = placement.replica,
+                    .replicas = std::max(placement.replicas, 1U),
+                    .has_owners = (placement.flags & SK_PLACEMENT_KEEPS_SHAPE) != 0,
+                    .replicas_differ = differs};
   }
   if (!before.local.is_meta()) {
     master.local.copy_(master.cut(as_on_first_rank(before, lender.world())));
@@ -55,12 +61,22 @@ ShardedParameter::ShardedParameter(ShardedModel& owner, std::string name, at::Te
   // glibc keeps the pages of freed tensors, and does not reuse them for the next aligned one.
   if (master.local.nbytes() >= kLargeBytes) ::malloc_trim(0);
 
-  whole = lender.shaped(placement.weights, shape).variable_data();
+  whole = lender.shaped(placement.weights, shape_).variable_data();
   lender.guard(placement.weights, whole);
   if (!is_trainable) return;
   to_whole_ = torch::autograd::impl::gradient_edge(whole.requires_grad_());
-  gradient_ = lender.shaped(placement.gradients, shape);
-  mean_ = own_part(placement.master_gradients);
+}
+
+// Another owner's weight keeps its number of dimensions, by which programs choose groups.
+at::Tensor ShardedParameter::own_part(const sk_span& span) const {
+  at::Tensor run = lender_.view(span);
+  if ((placement_.flags & SK_PLACEMENT_KEEPS_SHAPE) == 0) return run;
+  std::vector<std::int64_t> shape = shape_;
+  if (span.count < placement_.weights.count) {
+    shape.resize(std::max<std::size_t>(shape.size(), 1));
+    shape[0] = 0;
+  }
+  return run.view(shape).variable_data();
 }
 
 void ShardedParameter::show_whole() {
@@ -77,7 +93,8 @@ void ShardedParameter::show_master() {
 }
 
 bool ShardedParameter::has_changed_copy() const {
-  return whole._version() != shown_version_ && (master.shard || !whole.is_alias_of(master.local));
+  return whole._version() != shown_version_ &&
+         (!placement_.is_whole || !whole.is_alias_of(master.local));
 }
 
 void ShardedParameter::follow_program() {
@@ -95,24 +112,30 @@ void ShardedParameter::follow_program() {
 
 void ShardedParameter::set_gradient_aside() {
   at::Tensor& grad = parameter.mutable_grad();
-  if (is_trainable && grad.defined() && grad.is_alias_of(mean_)) grad = grad.clone();
+  if (is_trainable && grad.defined() && lender_.has(placement_.master_gradients, grad))
+    grad = grad.clone();
 }
 
-void ShardedParameter::take_gradient(bool adds, double share) {
+void ShardedParameter::take_gradient(bool adds) {
   at::Tensor grad = std::exchange(whole.mutable_grad(), {}).detach();
   for (const auto& hook : torch::autograd::impl::hooks(parameter)) grad = (*hook)({grad})[0];
+  at::Tensor target = lender_.view(placement_.gradients).view(shape_);
+  const double share = 1.0 / placement_.averaged_ranks;
   if (adds) {
-    gradient_.add_(grad, share);
-  } else if (grad.dtype() == gradient_.dtype() && !grad.is_sparse()) {
-    at::mul_out(gradient_, grad, share);
+    target.add_(grad, share);
+  } else if (grad.dtype() == target.dtype() && !grad.is_sparse()) {
+    at::mul_out(target, grad, share);
   } else {
-    gradient_.zero_().add_(grad, share);
+    target.zero_().add_(grad, share);
   }
 }
 
+// Another owner's weight gets none, so that optimizers pass over it.
 void ShardedParameter::publish_gradient() {
+  if (master.is_elsewhere()) return;
   at::Tensor& grad = parameter.mutable_grad();
-  grad = grad.defined() ? grad.add_(mean_) : mean_.variable_data();
+  const at::Tensor mean = own_part(placement_.master_gradients);
+  grad = grad.defined() ? grad.add_(mean) : mean;
 }
 
 }  // namespace shardkeep::detail

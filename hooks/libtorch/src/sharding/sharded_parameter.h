@@ -17,8 +17,8 @@ class ShardedModel;
 class ShardedParameter {
  public:
   // `before` is what the parameter holds now. All ranks, which get the values of rank 0.
-  ShardedParameter(ShardedModel& owner, std::string name, at::Tensor parameter, const Piece& before,
-                   const sk_placement& placement, Lender& lender);
+  ShardedParameter(ShardedModel& owner, std::size_t index, std::string name, at::Tensor parameter,
+                   const Piece& before, const sk_placement& placement, Lender& lender);
 
   void show_whole();
   void show_master();
@@ -29,10 +29,11 @@ class ShardedParameter {
 
   // One that the program has not cleared lies where this backward will write.
   void set_gradient_aside();
-  void take_gradient(bool adds, double share);
+  void take_gradient(bool adds);
   void publish_gradient();
 
   ShardedModel& owner;
+  const std::size_t index;  // among the owner's
   const std::string name;
   const at::Tensor parameter;
   const bool is_trainable;
@@ -41,9 +42,12 @@ class ShardedParameter {
   at::Tensor whole;
 
  private:
+  at::Tensor own_part(const sk_span& span) const;
+
+  const sk_placement placement_;
+  Lender& lender_;
+  const std::vector<std::int64_t> shape_;
   torch::autograd::Edge to_whole_;
-  at::Tensor gradient_;
-  at::Tensor mean_;
   bool shows_whole_ = false;
   std::int64_t shown_version_ = 0;
 };

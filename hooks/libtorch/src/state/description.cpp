@@ -8,10 +8,6 @@
 namespace shardkeep::detail {
 namespace {
 
-std::uint32_t device_number(const at::Tensor& tensor) {
-  return tensor.is_cuda() ? SK_CUDA_DEVICE(tensor.get_device()) : SK_HOST;
-}
-
 at::Tensor view_of_box(at::Tensor local, const ShardBox& box) {
   while (local.dim() < std::ssize(box.sizes)) local = local.unsqueeze(0);
   for (std::int64_t d = 0; d < local.dim(); ++d) {
@@ -59,6 +55,7 @@ void Description::set_split() {
 }
 
 void Description::send(sk_state* state) const {
+  if (by_core) return by_core(state);
   std::vector<sk_tensor> tensors;
   for (const auto& [tensor_name, piece, spread, frozen] : tensors_) {
     sk_tensor& tensor = tensors.emplace_back(make_sized<sk_tensor>());
@@ -78,11 +75,16 @@ void Description::send(sk_state* state) const {
       tensor.sizes = piece.shard->boxes[0].sizes.data();
       continue;
     }
+    tensor.replica = piece.shard->replica;
+    tensor.replicas = piece.shard->replicas;
+    if (tensor.replicas > 1) {
+      tensor.flags |=
+          piece.shard->replicas_differ ? SK_TENSOR_REPLICAS_DIFFER : SK_TENSOR_FIND_REPLICAS;
+    }
+    if (piece.has_owners() && !piece.is_elsewhere()) continue;
     tensor.flags |= SK_TENSOR_FLAT;
     tensor.flat_begin = piece.shard->begin;
     tensor.flat_count = piece.local.numel();
-    tensor.replica = piece.shard->replica;
-    tensor.replicas = piece.shard->replicas;
   }
   for (const auto& [alias, target] : aliases_) {
     sk_tensor& tensor = tensors.emplace_back(make_sized<sk_tensor>());
@@ -132,7 +134,11 @@ bool Stored::fits(const at::Tensor& tensor) const {
 }
 
 Offer::Offer(const sk_object& source, std::uint32_t source_rank)
-    : name(source.name), kind(source.kind), flags(source.flags), source_rank(source_rank) {
+    : source(source),
+      name(source.name),
+      kind(source.kind),
+      flags(source.flags),
+      source_rank(source_rank) {
   for (const sk_tensor& one : read_sized_array(source.tensors, source.tensor_count)) {
     if (one.alias_of != nullptr) {
       aliases[one.name] = one.alias_of;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -35,6 +36,8 @@ class Description {
   std::string distributed_type = "local";
   std::uint32_t flags = 0;
   std::uint64_t kept_bytes = 0;
+  std::function<void(sk_state*)>
+      by_core;  // for an object that core describes, in place of all else
 
  private:
   struct Held {
@@ -74,6 +77,7 @@ struct Offer {
   const Stored& tensor(const std::string& tensor) const;
   const Json& value(const std::string& value) const;
 
+  sk_object source;  // valid until the destination is sent
   std::string name;
   std::uint32_t kind;
   std::uint32_t flags;

@@ -45,6 +45,23 @@ class TrackedModel : public Tracked {
   const std::shared_ptr<torch::nn::Module> module;
 };
 
+class ShardedModel;
+
+// What a strategy keeps for a model that it shards. Core knows it, so this only passes calls on.
+class TrackedStrategy : public Tracked {
+ public:
+  explicit TrackedStrategy(std::shared_ptr<ShardedModel> owner) : owner_(std::move(owner)) {}
+
+  Description describe(const Query& query) const override;
+  Restoration prepare_load(const Offer& offer, const Objects& objects) override;
+
+ private:
+  const std::shared_ptr<ShardedModel> owner_;
+};
+
+// Each goes with the first of these models that has it.
+Objects find_strategy_states(const Objects& objects);
+
 // Taken from the caller.
 class TrackedFields : public Tracked {
  public:

@@ -25,6 +25,20 @@ void note_sharding(Description& description, const std::vector<at::Tensor>& para
   }
 }
 
+// For an optimizer that does not work element by element. LBFGS takes all weights as one vector.
+void refuse_unless_owned(const std::string& name, const std::string& kind,
+                         const std::vector<at::Tensor>& parameters, bool is_part) {
+  const bool has_slices = std::ranges::any_of(parameters, [](const at::Tensor& one) {
+    const Piece piece = piece_of(one);
+    return piece.shard && !piece.has_owners();
+  });
+  if (!is_part && !has_slices && kind != "LBFGS") return;
+  throw Error("'" + name + "' is " + kind + ", which needs whole weights; use it " +
+              (is_part           ? "without declare_shard()"
+               : kind == "LBFGS" ? "with the strategy ddp"
+                                 : "with the strategy ddp, or zero and split = \"parameters\""));
+}
+
 // Tells a rank's further parameters of one name from its first.
 std::string suffix_of(std::map<std::string, int>& times, const std::string& name) {
   const int time = ++times[name];
@@ -175,8 +189,7 @@ Description TrackedOptimizer::describe(const Query& query) const {
   const bool is_part = is_part_of_split(query.objects);
   if (is_part) description.set_split();
   if ((description.flags & SK_OBJECT_SHARDED) != 0 && !format_.is_elementwise) {
-    throw Error("'" + query.name + "' is " + format_.name + ", which needs whole weights; use it " +
-                (is_part ? "without declare_shard()" : "with the strategy ddp"));
+    refuse_unless_owned(query.name, format_.name, parameters, is_part);
   }
   const Keys keys =
       query.wants(SK_PART_STEADY | SK_PART_STEPPED) ? find_keys(query.objects) : Keys();
@@ -185,7 +198,9 @@ Description TrackedOptimizer::describe(const Query& query) const {
     const std::shared_ptr<ShardedParameter> placed = find_sharded(parameter);
     const bool is_sharded = is_part || (placed && placed->master.shard);
     // Any weight of a split model may have replicas, which core finds and compares.
-    if ((is_part || !is_sharded) && query.wants(SK_PART_STEPPED)) {
+    const bool is_repeated = placed && placed->master.shard && placed->master.shard->replicas > 1 &&
+                             !placed->master.shard->replicas_differ;
+    if ((is_part || is_repeated || !is_sharded) && query.wants(SK_PART_STEPPED)) {
       description.add(c10::str(query.name, "/", keys.at(identity(parameter))), piece_of(parameter),
                       SK_SPREAD_REPLICATED);
     }
@@ -199,6 +214,7 @@ Description TrackedOptimizer::describe(const Query& query) const {
     const std::string& key = keys.at(identity(parameter));
     const std::string name = c10::str(query.name, "/", key);
     if (is_unnamed(key)) description.add(name, piece_of(parameter), SK_SPREAD_REPLICATED);
+    if (placed && placed->master.is_elsewhere() && placed->whole.numel() > 0) continue;
     // Each declared part counts its own steps, since an expert may get no gradient.
     const std::string suffix = suffix_of(times, name);
     const std::uint32_t spread = !suffix.empty()             ? SK_SPREAD_PRIVATE
@@ -223,6 +239,11 @@ Json TrackedOptimizer::describe_state(Description& description, const std::strin
                                       const at::Tensor& parameter) const {
   const Piece weight = piece_of(parameter);
   const auto sink = [&](const std::string& tensor_name, const at::Tensor& tensor) {
+    if (weight.has_owners()) {
+      Piece whole{tensor, weight.shard};
+      whole.shard->shape = tensor.sizes().vec();
+      return description.add(tensor_name, whole, SK_SPREAD_SHARDED);
+    }
     if (weight.shard && tensor.sizes() != weight.local.sizes()) {
       throw Error(tensor_name + " does not have a number for each element of its weight's slice" +
                   (weight.is_declared() ? ", as declare_shard() needs"
@@ -307,7 +328,9 @@ void TrackedOptimizer::restore_state(Restoration& restoration, const Offer& offe
   void* const key = parameter.unsafeGetTensorImpl();
   const std::string own = offer.values.contains(name + suffix) ? name + suffix : name;
   const Json stored = offer.values.contains(own) ? offer.value(own) : Json::object();
-  if (std::all_of(stored.begin(), stored.end(), [](const Json& one) { return one.is_null(); })) {
+  const Piece weight = piece_of(parameter);
+  if (weight.is_elsewhere() ||
+      std::all_of(stored.begin(), stored.end(), [](const Json& one) { return one.is_null(); })) {
     return restoration.then([this, key] { optimizer->state().erase(key); });
   }
   const auto state =
@@ -327,7 +350,6 @@ void TrackedOptimizer::restore_state(Restoration& restoration, const Offer& offe
                     "; leave the optimizer out of the load",
                 SK_ERROR_MISMATCH);
   }
-  const Piece weight = piece_of(parameter);
   const auto slice = [&](const Stored& whole, const at::Tensor& live) {
     const Stored part{whole.dtype, weight.local.sizes().vec()};
     if (part.fits(live)) return Piece{live, weight.shard};
@@ -335,7 +357,8 @@ void TrackedOptimizer::restore_state(Restoration& restoration, const Offer& offe
     if (fresh.is_declared()) fresh.local.zero_();  // its boxes may leave padding
     return fresh;
   };
-  restoration.restore(fields, stored, name, offer, weight.shard ? slice : Restoration::Placer());
+  const bool is_sliced = weight.shard && !weight.has_owners();
+  restoration.restore(fields, stored, name, offer, is_sliced ? slice : Restoration::Placer());
   restoration.then([this, key, state, tensors, like = weight.local] {
     for (at::Tensor* tensor : tensors) {
       if (tensor->defined() && tensor->is_floating_point()) *tensor = tensor->to(like);

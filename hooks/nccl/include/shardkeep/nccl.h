@@ -29,7 +29,7 @@ sk_error* sk_nccl_all_gather(sk_nccl* nccl, const void* mine, uint64_t bytes, vo
  * collectives need gates too: see shardkeep/gate.h. */
 sk_error* sk_nccl_use_gates(sk_nccl* nccl, sk_keeper* keeper, const char* name, double seconds);
 
-/* For sk_keeper_shard. Its buffers may be F64, F32, F16 or BF16. */
+/* For sk_keeper_shard. Its buffers may be F64, F32, F16, BF16 or I8. */
 const sk_lender* sk_nccl_lender(const sk_nccl* nccl);
 
 /* Where a placement's span is on the GPU. A buffer moves each time that it becomes resident, so ask

@@ -19,7 +19,7 @@ PRIVATE_NAMES = {
             Module._load_from_state_dict Module._save_to_state_dict ._buffers ._forward_hooks
             ._forward_pre_hooks ._load_state_dict_post_hooks ._load_state_dict_pre_hooks ._modules
             ._non_persistent_buffers_set ._parameters ._state_dict_hooks ._state_dict_pre_hooks""",
-        "torch.optim.optimizer": "._optimizer_step_pre_hooks",
+        "torch.optim.optimizer": "._optimizer_step_post_hooks ._optimizer_step_pre_hooks",
         "torch.utils._pytree": "tree_map_only",
         "torch.distributed.tensor._api": "._local_tensor ._spec",
         "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",

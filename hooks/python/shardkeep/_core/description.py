@@ -197,8 +197,7 @@ _json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 def _add_shard(
     tensors: Tensors, name: str, local: torch.Tensor, shard: Shard, frozen: bool
 ) -> None:
-    flags = abi.TENSOR_FROZEN if frozen else 0
-    flags |= abi.TENSOR_FIND_REPLICAS if shard.finds_replicas else 0
+    flags = (abi.TENSOR_FROZEN if frozen else 0) | _replica_flags(shard)
     is_flat = shard.offsets is None
     # An empty shard may have any number of dimensions.
     sizes = local.shape if local.numel() else (0,) * len(shard.shape)
@@ -215,6 +214,16 @@ def _add_shard(
         (shard.flat_begin, local.numel()) if is_flat else (0, 0),
         (shard.replica, shard.replicas),
     )
+
+
+def place_among_replicas(tensor: abi.Tensor, shard: Shard) -> None:
+    tensor.replica, tensor.replicas = shard.replica, shard.replicas
+    tensor.flags |= _replica_flags(shard)
+
+
+def _replica_flags(shard: Shard) -> int:
+    finds = abi.TENSOR_FIND_REPLICAS if shard.finds_replicas else 0
+    return finds | (abi.TENSOR_REPLICAS_DIFFER if shard.replicas_differ else 0)
 
 
 def check_storable(name: str, tensor: torch.Tensor) -> None:

@@ -57,6 +57,7 @@ class Stored:
 
 class Offer:
     def __init__(self, source: abi.Object, contents: abi.Contents) -> None:
+        self.source = source  # valid until the destination is sent
         self.name = from_c(source.name)
         self.kind = Kind(source.kind)
         self.flags = Flag(source.flags)

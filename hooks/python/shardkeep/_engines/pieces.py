@@ -37,6 +37,7 @@ class Shard:
         finds_replicas: In place of those two, has Shardkeep find the ranks that hold the same
             part, and compare their values.
         boxes: With `offsets`, all of its boxes, if the local tensor is not just one.
+        replicas_differ: For a strategy that lets its replicas train apart, so that each is saved.
 
     Example:
         Shard((8, 4), offsets=(2 * rank, 0))
@@ -49,6 +50,7 @@ class Shard:
     replicas: int = 1
     finds_replicas: bool = False
     boxes: tuple[Box, ...] = ()
+    replicas_differ: bool = False
 
 
 class Piece(NamedTuple):
@@ -148,8 +150,11 @@ class Slot:
     @property
     def leads(self) -> bool:
         """Whether this rank speaks for the weight, in what is not cut into elements."""
-        is_empty = 0 in self.shape
-        return self.shard is None or is_empty or (self.count > 0 and self.shard.flat_begin == 0)
+        if self.shard is None or 0 in self.shape:
+            return True
+        # The ranks of such a replica read only their own files.
+        is_apart = self.shard.replicas_differ and self.shard.replica > 0
+        return self.count > 0 and (self.shard.flat_begin == 0 or is_apart)
 
     def piece(self, flat: torch.Tensor) -> Piece:
         """The weight's part of a tensor that is packed in this way.

@@ -1,12 +1,14 @@
 """shardkeep/lender.h and shardkeep/sharding.h, for ctypes."""
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int64, c_uint32, c_uint64, c_void_p
 
-from shardkeep._ffi.abi import Sized, declare, lib
+from shardkeep._ffi.abi import Object, Sized, declare, lib
 
 MODULE_CHOSEN, MODULE_NO_FORWARD = 1, 2
 PARAMETER_TRAINABLE, PARAMETER_KEEPS_DTYPE = 1, 2
+MODEL_TRACKS_STRATEGY = 1
+PLACEMENT_KEEPS_SHAPE, PLACEMENT_REPLICAS_DIFFER = 1, 2
 FORWARD_RECORDS, FORWARD_INPUT_GRADIENTS = 1, 2
 BACKWARD_SYNCHRONIZES, BACKWARD_OF_OLD_FORWARD, BACKWARD_IN_REVERSE = 1, 2, 4
 
@@ -17,7 +19,7 @@ class Span(ctypes.Structure):
     _fields_ = (("buffer", c_uint64), ("offset", c_int64), ("count", c_int64))
 
 
-_SPAN, _RESULT = POINTER(Span), POINTER(c_uint64)
+_SPAN, _RESULT, _COUNTS = POINTER(Span), POINTER(c_uint64), POINTER(c_int64)
 LENDER_CALLBACKS = {
     name: CFUNCTYPE(_ERROR, _CONTEXT, *arguments)
     for name, arguments in {
@@ -31,6 +33,15 @@ LENDER_CALLBACKS = {
         "is_done": (c_uint64, POINTER(c_uint32)),
         "wait": (c_uint64,),
         "any": (c_void_p, c_uint64),
+        "broadcast": (c_uint64, _SPAN, c_uint32, _RESULT),
+        "reduce": (c_uint64, _SPAN, c_uint32, _RESULT),
+        "all_gather_uneven": (c_uint64, _SPAN, _COUNTS, _RESULT),
+        "all_to_all": (c_uint64, _SPAN, _COUNTS, _SPAN, _COUNTS, _RESULT),
+        "scale": (_SPAN, c_double),
+        "add": (_SPAN, _SPAN, c_double),
+        "quantize": (_SPAN, _SPAN, _SPAN),
+        "dequantize": (_SPAN, _SPAN, _SPAN),
+        "locate": (_SPAN, POINTER(c_void_p), POINTER(c_uint32)),
     }.items()
 }
 
@@ -51,12 +62,15 @@ class Parameter(Sized):
         ("elements", c_int64),
         ("module", c_uint64),
         ("data", c_void_p),
+        ("shape", POINTER(c_int64)),
+        ("ndim", c_uint32),
+        ("reserved", c_uint32),
     )
 
 
 class Model(Sized):
     _fields_ = (
-        ("reserved", c_uint32),
+        ("flags", c_uint32),
         ("modules", POINTER(Module)),
         ("module_count", c_uint64),
         ("parameters", POINTER(Parameter)),
@@ -77,6 +91,8 @@ class Placement(Sized):
         ("flat_begin", c_int64),
         ("replica", c_uint32),
         ("replicas", c_uint32),
+        ("flags", c_uint32),
+        ("averaged_ranks", c_uint32),
     )
 
 
@@ -108,5 +124,11 @@ declare(
         "sk_sharding_activity": (_ERROR, _HANDLE, c_uint64, POINTER(Activity)),
         "sk_sharding_begin_step": (_ERROR, _HANDLE),
         "sk_sharding_end_step": (_ERROR, _HANDLE),
+        "sk_sharding_finish_step": (_ERROR, _HANDLE, POINTER(c_uint64), c_uint64),
+        "sk_sharding_expect_steps": (_ERROR, _HANDLE, POINTER(c_uint64), c_uint64),
+        "sk_sharding_has_state": (c_uint32, _HANDLE),
+        "sk_sharding_describe_state": (_ERROR, _HANDLE, c_char_p, c_uint32, c_void_p),
+        "sk_sharding_prepare_state": (_ERROR, _HANDLE, POINTER(Object), c_void_p),
+        "sk_sharding_restore_state": (_ERROR, _HANDLE),
     },
 )

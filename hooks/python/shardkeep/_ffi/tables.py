@@ -108,6 +108,10 @@ class Tensors:
         """Nothing can be added while that lives."""
         return (abi.Tensor * len(self)).from_buffer(self._records)
 
+    def at(self, place: int) -> abi.Tensor:
+        """To change it. Nothing can be added while that lives."""
+        return abi.Tensor.from_buffer(self._records, place * _TENSOR.size)
+
     def _address_of(self, extents: Extents | None) -> int:
         if extents not in self._addresses:
             self._pointed_to.append(array_of(ctypes.c_int64, extents or ()))

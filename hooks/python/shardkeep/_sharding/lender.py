@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from shardkeep._compat import process_group
-from shardkeep._ffi import dtypes, sharding_abi
+from shardkeep._ffi import devices, dtypes, sharding_abi
 from shardkeep._ffi.calls import callback
-from shardkeep._sharding import memory
+from shardkeep._sharding import arithmetic, memory
 from shardkeep._sharding.groups import Groups
 from shardkeep.errors import RefusedError
 
@@ -35,6 +35,7 @@ class Lender:
         self._groups: list[Any] = []
         self._works: dict[int, _Work] = {}
         self._last_reduction: Any = None
+        self._last_reduced = 0  # a buffer
         self._numbers = itertools.count(1)
         self.table = sharding_abi.Lender(
             **{
@@ -50,18 +51,26 @@ class Lender:
         )
         return view.data
 
+    def has(self, span: sharding_abi.Span, tensor: torch.Tensor) -> bool:
+        """Whether the tensor lies in the span's buffer."""
+        own = self._buffers[span.buffer - 1].tensor
+        return own.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+
     @contextlib.contextmanager
-    def placing(self, placement: sharding_abi.Placement) -> Iterator[memory.Buffer]:
-        """Gives the buffer of the weights. torch makes no view of memory that is not there."""
-        spans = [span for span in (placement.weights, placement.gradients) if span.buffer]
-        buffers = [self._buffers[span.buffer - 1] for span in spans]
-        freed = [buffer for buffer in buffers if buffer.is_freed]
-        self.frees_weights = self.frees_weights or buffers[0].is_freed
-        for buffer in freed:
-            buffer.set_freed(False)
-        yield buffers[0]
-        for buffer in freed:
-            buffer.set_freed(True)
+    def placing(self, weights: sharding_abi.Span) -> Iterator[memory.Buffer]:
+        """Gives their buffer. torch makes no view of memory that is not there."""
+        buffer = self._buffers[weights.buffer - 1]
+        was_freed = buffer.is_freed
+        self.frees_weights = self.frees_weights or was_freed
+        buffer.set_freed(False)
+        yield buffer
+        buffer.set_freed(was_freed)
+
+    def hand_over_gradients(self, placements: list[sharding_abi.Placement]) -> None:
+        """Their buffers may move from now on, unless they have weights in them too."""
+        fixed = {span.buffer for one in placements for span in (one.weights, one.masters)}
+        for number in {one.master_gradients.buffer for one in placements} - fixed - {0}:
+            self._buffers[number - 1] = memory.HandedBuffer(self._buffers[number - 1])
 
     def connect(self) -> None:
         """On all ranks. Not at once, since a model that is built unit by unit would make hundreds
@@ -82,6 +91,22 @@ class Lender:
 
     def _copy(self, to: Any, source: Any) -> None:
         self.view(to[0]).copy_(self.view(source[0])) if source else self.view(to[0]).zero_()
+
+    def _scale(self, span: Any, factor: float) -> None:
+        self.view(span[0]).mul_(factor)
+
+    def _add(self, to: Any, source: Any, factor: float) -> None:
+        arithmetic.add(self.view(to[0]), self.view(source[0]), factor)
+
+    def _quantize(self, *spans: Any) -> None:
+        arithmetic.quantize(*(self.view(span[0]) for span in spans))
+
+    def _dequantize(self, *spans: Any) -> None:
+        arithmetic.dequantize(*(self.view(span[0]) for span in spans))
+
+    def _locate(self, span: Any, data: Any, device: Any) -> None:
+        view = self.view(span[0])
+        data[0], device[0] = view.data_ptr(), devices.number_of(view)
 
     def _split(self, size: int, stride: int, group: Any) -> None:
         if size < 1 or stride < 1 or self.ranks % (size * stride):
@@ -104,23 +129,46 @@ class Lender:
         parts = self.view(whole[0]).view(torch.uint8).view(ranks.size(), -1)
         if _is_gloo(ranks, self.device):
             # Its own goes through a temporary of the whole size.
-            works = [ranks.broadcast(part, place) for place, part in enumerate(parts)]
+            works = _broadcast_each(ranks, enumerate(parts))
         else:
             works = [dist.all_gather_into_tensor(parts.view(-1), parts[ranks.rank()], ranks, True)]
         self._start(work, _Work(works))
 
+    def _all_gather_uneven(self, group: int, whole: Any, counts: Any, work: Any) -> None:
+        ranks = self._group(group)
+        parts = self.view(whole[0]).split(counts[: ranks.size()])
+        self._start(work, _Work(_broadcast_each(ranks, enumerate(parts))))
+
+    def _broadcast(self, group: int, span: Any, root: int, work: Any) -> None:
+        self._start(work, _Work(_broadcast_each(self._group(group), [(root, self.view(span[0]))])))
+
+    def _reduce(self, group: int, summed: Any, root: int, work: Any) -> None:
+        ranks, given = self._group(group), self.view(summed[0])
+        self._keep_pace(summed[0])
+        self._start(work, _Work([ranks.reduce(given, root)] if len(given) else []))
+
+    def _all_to_all(
+        self, group: int, to: Any, to_counts: Any, source: Any, source_counts: Any, work: Any
+    ) -> None:
+        ranks = self._group(group)
+        counts = (one[: ranks.size()] if one else [] for one in (to_counts, source_counts))
+        self._keep_pace(source[0])
+        started = ranks.alltoall_base(self.view(to[0]), self.view(source[0]), *counts)
+        self._start(work, _Work([started]))
+
     def _reduce_scatter(self, group: int, part: Any, whole: Any, work: Any) -> None:
         ranks, result, given = self._group(group), self.view(part[0]), self.view(whole[0])
-        self._keep_pace()
+        self._keep_pace(whole[0])
         if _is_gloo(ranks, self.device):
             self._start(work, self._exchange_and_add(ranks, result, given))
         else:
             started = dist.reduce_scatter_tensor(result, given, group=ranks, async_op=True)
             self._start(work, _Work([started]))
 
-    def _keep_pace(self) -> None:
+    def _keep_pace(self, reduced: sharding_abi.Span) -> None:
         """A host far ahead of its GPU would find no reduction done, and free no gradients."""
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and reduced.buffer != self._last_reduced:
+            self._last_reduced = reduced.buffer
             if self._last_reduction:
                 self._last_reduction.synchronize()
             self._last_reduction = torch.cuda.current_stream(self.device).record_event()
@@ -167,6 +215,11 @@ class Lender:
     def _start(self, number: Any, work: _Work) -> None:
         number[0] = next(self._numbers)
         self._works[number[0]] = work
+
+
+def _broadcast_each(group: Any, parts: Iterable[tuple[int, torch.Tensor]]) -> list[Any]:
+    """Each from its place."""
+    return [group.broadcast(one.view(torch.uint8), place) for place, one in parts if len(one)]
 
 
 def _is_gloo(group: Any, device: torch.device) -> bool:

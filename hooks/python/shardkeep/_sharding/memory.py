@@ -63,6 +63,23 @@ class ResizedBuffer(Buffer):
         self.tensor.untyped_storage().resize_(self.tensor.nbytes if is_resident else 0)
 
 
+class HandedBuffer(Buffer):
+    """One whose views the script gets as gradients. Freeing it leaves its memory to those, until
+    zero_grad() drops them, and it then takes up new memory."""
+
+    def __init__(self, first: Buffer) -> None:
+        super().__init__()
+        self.tensor, self.is_freed = first.tensor, first.is_freed
+        self._count = len(first.tensor)
+
+    def _set_resident(self, is_resident: bool) -> None:
+        dtype, device = self.tensor.dtype, self.tensor.device
+        if is_resident:
+            self.tensor = allocate(dtype, self._count, device).tensor
+        else:
+            self.tensor = torch.empty(0, dtype=dtype, device=device)
+
+
 def allocate(dtype: torch.dtype, count: int, device: torch.device) -> Buffer:
     with torch.inference_mode(False):
         if device.type == "cpu":

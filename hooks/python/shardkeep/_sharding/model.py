@@ -11,8 +11,9 @@ from torch import nn
 
 from shardkeep._core.handle import Core
 from shardkeep._engines.own import own_weight
+from shardkeep._engines.pieces import Shard
 from shardkeep._ffi import sharding_abi
-from shardkeep._ffi.abi import lib
+from shardkeep._ffi.abi import array_of, lib, to_c
 from shardkeep._ffi.calls import check
 from shardkeep._sharding import optimizers
 from shardkeep._sharding.groups import Groups
@@ -54,16 +55,19 @@ class ShardedModel:
         for one in earlier:
             one.detach()
         self._root = root
+        self.has_state = bool(lib.sk_sharding_has_state(self._handle))
+        count = len(outline.entries)
+        placements = [lib.sk_sharding_placement(self._handle, i)[0] for i in range(count)]
+        self._lender.hand_over_gradients(placements)
         self._parameters = [
-            ShardedParameter(
-                self, entry, lib.sk_sharding_placement(self._handle, i)[0], self._lender
-            )
+            ShardedParameter(self, i, entry, placements[i], self._lender)
             for i, entry in enumerate(outline.entries)
         ]
-        self._is_whole = not any(one.weight.is_sharded() for one in self._parameters)
+        self.is_whole = all(one.is_whole for one in placements)
+        self.replicas_differ = any(one.weight.replicas_differ for one in self._parameters)
         self._by_unit: dict[int, list[ShardedParameter]] = {0: []}
         for one in self._parameters:
-            self._by_unit.setdefault(0 if self._is_whole else one.unit, []).append(one)
+            self._by_unit.setdefault(0 if self.is_whole else one.unit, []).append(one)
         self.units = [outline.modules[one.unit] for one in self._parameters]
         self._is_filled = all(one.is_filled for one in self._parameters) and all(
             one._is_filled for one in earlier
@@ -82,20 +86,40 @@ class ShardedModel:
     def is_accumulating(self) -> bool:
         return bool(lib.sk_sharding_is_accumulating(self._handle))
 
-    def gradient_slices(self) -> dict[int, int]:
-        """By the identity of a gradient that is a slice: how many ranks have that same part."""
-        slices = ((one.master.grad, one.weight.slot.shard) for one in self._parameters)
-        return {id(grad): shard.replicas for grad, shard in slices if shard and grad is not None}
+    def gradient_slices(self) -> dict[int, Shard]:
+        """By their identities, the gradients of which other ranks have other parts."""
+        parameters = () if self.is_whole else self._parameters
+        slices = ((one.master.grad, one.weight.slot.shard) for one in parameters)
+        return {id(grad): shard for grad, shard in slices if shard and grad is not None}
 
-    def wholes_of(self, masters: list[torch.Tensor]) -> list[nn.Parameter]:
-        return [whole for index in self._find(masters) for whole in self._parameters[index].wholes]
+    def wholes_of(self, indices: list[int]) -> list[nn.Parameter]:
+        return [whole for index in indices for whole in self._parameters[index].wholes]
 
-    def discard_gradients(self, masters: list[torch.Tensor]) -> None:
-        for index in self._find(masters):
+    def discard_gradients(self, indices: list[int]) -> None:
+        for index in indices:
             check(lib.sk_sharding_discard_gradient(self._handle, index))
+
+    def expect_steps(self, indices: list[int]) -> None:
+        given = array_of(ctypes.c_uint64, indices)
+        check(lib.sk_sharding_expect_steps(self._handle, given, len(indices)))
 
     def begin_step(self) -> None:
         check(lib.sk_sharding_begin_step(self._handle))
+
+    def finish_step(self, indices: list[int]) -> None:
+        self._is_filled = True
+        given = array_of(ctypes.c_uint64, indices)
+        check(lib.sk_sharding_finish_step(self._handle, given, len(indices)))
+
+    def describe_state(self, name: str, parts: int, state: int) -> None:
+        check(lib.sk_sharding_describe_state(self._handle, to_c(name), parts, state))
+
+    def prepare_state(self, offered: Any, destinations: int) -> None:
+        check(lib.sk_sharding_prepare_state(self._handle, offered, destinations))
+
+    def restore_state(self) -> None:
+        if self.has_state:
+            check(lib.sk_sharding_restore_state(self._handle))
 
     def note_new_masters(self) -> None:
         self._is_filled = True
@@ -115,6 +139,7 @@ class ShardedModel:
         for hook in self._hooks:
             hook.remove()
         del self._root.no_sync
+        self.has_state = False
         optimizers.models.discard(self)
         self._destroy()
         self._lender.let_go()
@@ -125,10 +150,6 @@ class ShardedModel:
         now = sharding_abi.Activity()
         check(lib.sk_sharding_activity(self._handle, unit, now))
         return now
-
-    def _find(self, masters: list[torch.Tensor]) -> list[int]:
-        wanted = set(map(id, masters))
-        return [index for index, one in enumerate(self._parameters) if id(one.master) in wanted]
 
     def _attach(self, modules: list[nn.Module]) -> list[Any]:
         def eager(method: Any, *bound: Any) -> Any:
@@ -148,7 +169,7 @@ class ShardedModel:
                 hooks += [whole.register_post_accumulate_grad_hook(take) for whole in one.wholes]
                 refuse = eager(_refuse_use_outside, one.name)
                 hooks.append(one.master.register_post_accumulate_grad_hook(refuse))
-        if not self._is_whole:
+        if not self.is_whole:
             holders = (module for module in modules if module._parameters)
             hooks += [module.register_state_dict_pre_hook(_refuse_state_dict) for module in holders]
         return hooks
@@ -162,7 +183,7 @@ class ShardedModel:
             inputs = self._begin_pass(inputs)
         records = torch.is_grad_enabled()
         watched: list[Any] = []
-        if records and not self._is_whole:
+        if records and not self.is_whole:
             *inputs, watched = with_own_views(inputs[0], inputs[1], self._lender.device)
         flags = (
             sharding_abi.FORWARD_RECORDS * records
@@ -183,7 +204,8 @@ class ShardedModel:
             )
         for one in self._parameters:
             one.follow_script()
-        if torch.is_grad_enabled() and self._root.training and not self.is_accumulating():
+        trains_together = self._root.training and not self.replicas_differ
+        if torch.is_grad_enabled() and trains_together and not self.is_accumulating():
             self._share_buffers(persistent_only=True)
         if self.compute_dtype is None:
             return inputs
@@ -245,8 +267,7 @@ class ShardedModel:
         if whole.grad is not None:
             adds = ctypes.c_uint32()
             check(lib.sk_sharding_begin_gradient(self._handle, index, adds))
-            share = 1 / self._lender.ranks
-            if self._parameters[index].take_gradient(whole, bool(adds.value), share):
+            if self._parameters[index].take_gradient(whole, bool(adds.value)):
                 check(lib.sk_sharding_end_gradient(self._handle, index))
 
     def _after_backward(self, unit: int, due_in: set[int], _gradients: Any) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from ctypes import c_int64
 from dataclasses import dataclass, field
 
 import torch
@@ -80,10 +81,13 @@ class Outline:
                 elements=torch.Size(entry.shape).numel(),
                 module=numbers[self._paths[tuple(entry.path)]],
                 data=entry.address,
+                shape=array_of(c_int64, entry.shape or (0,)),  # never NULL
+                ndim=len(entry.shape),
             )
             for entry in self.entries
         ]
         return sharding_abi.Model(
+            flags=sharding_abi.MODEL_TRACKS_STRATEGY,
             modules=array_of(sharding_abi.Module, modules),
             module_count=len(modules),
             parameters=array_of(sharding_abi.Parameter, parameters),

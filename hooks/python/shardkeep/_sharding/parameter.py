@@ -21,15 +21,21 @@ class ShardedParameter:
     """
 
     def __init__(
-        self, owner: Owner, entry: Entry, placement: sharding_abi.Placement, lender: Lender
+        self,
+        owner: Owner,
+        index: int,
+        entry: Entry,
+        placement: sharding_abi.Placement,
+        lender: Lender,
     ) -> None:
         self.name, self.master = entry.name, entry.parameter
         self._places = list(dict.fromkeys(entry.places))
+        self._placement, self._lender = placement, lender
         self.unit: int = placement.unit
-        shape, count = entry.shape, placement.masters.count
-        shard = Shard(shape, None, placement.flat_begin, placement.replica, placement.replicas)
-        slot = Slot(id(self.master), shape, 0, count, None if placement.is_whole else shard)
-        self._own = slot.piece(lender.view(placement.masters)).local.data
+        self._shape = shape = entry.shape
+        slot = Slot(id(self.master), shape, 0, placement.masters.count, _shard_of(placement, shape))
+        self._own_shape = _own_shape(placement, shape)
+        self._own = self._own_part(placement.masters)
         self.is_filled = not self.master.is_meta
         if self.is_filled:
             self._own.copy_(
@@ -44,22 +50,19 @@ class ShardedParameter:
             )
 
         self.is_trainable = self.master.requires_grad
-        with lender.placing(placement) as weights:
+        with lender.placing(placement.weights) as weights:
             # One for each place of a tied weight, or autograd holds two gradients and their sum.
             self.wholes = [
                 nn.Parameter(lender.view(placement.weights).view(shape).data, self.is_trainable)
                 for _ in self._places
             ]
             weights.guard([*self.wholes])
-            if self.is_trainable:
-                self._gradient = lender.view(placement.gradients).view(shape)
-                self._mean = slot.piece(lender.view(placement.master_gradients)).local.data
         self._is_master = (
             placement.is_whole and placement.weights.buffer == placement.masters.buffer
         )
         self._shown_version = 0
         self._awaited = len(self.wholes)
-        self.weight = OwnWeight(owner, self.master, slot)
+        self.weight = OwnWeight(owner, index, self.master, slot)
         for parameter in (self.master, *self.wholes):
             parameter._shardkeep_weight = self.weight  # type: ignore[attr-defined]
 
@@ -101,33 +104,61 @@ class ShardedParameter:
     def begin_backward(self) -> None:
         self._awaited = len(self.wholes)
         # A gradient that the script has not cleared lies where this backward will write.
-        grad = self.master.grad
-        if self.is_trainable and grad is not None and grad.data_ptr() == self._mean.data_ptr():
+        grad, span = self.master.grad, self._placement.master_gradients
+        if self.is_trainable and grad is not None and self._lender.has(span, grad):
             self.master.grad = grad.clone()
 
-    def take_gradient(self, whole: torch.Tensor, adds: bool, share: float) -> bool:
+    def take_gradient(self, whole: torch.Tensor, adds: bool) -> bool:
         """Returns whether all places have had theirs."""
         grad, whole.grad = whole.grad, None
         assert grad is not None
         for hook in list((self.master._backward_hooks or {}).values()):
             grad = grad if (changed := hook(grad)) is None else changed
+        target = self._lender.view(self._placement.gradients).view(self._shape)
+        share = 1 / self._placement.averaged_ranks
         if adds:
-            self._gradient.add_(grad, alpha=share)
-        elif grad.dtype == self._gradient.dtype and not grad.is_sparse:
-            torch.mul(grad.detach(), share, out=self._gradient)
+            target.add_(grad, alpha=share)
+        elif grad.dtype == target.dtype and not grad.is_sparse:
+            torch.mul(grad.detach(), share, out=target)
         else:
-            self._gradient.zero_().add_(grad, alpha=share)
+            target.zero_().add_(grad, alpha=share)
         self._awaited -= 1
         return self._awaited <= 0
 
     def publish_gradient(self) -> None:
+        mean = self._own_part(self._placement.master_gradients)
         if self.master.grad is None:
-            self.master.grad = self._mean.detach()
+            self.master.grad = mean
         else:
-            self.master.grad.add_(self._mean)
+            self.master.grad.add_(mean)
+
+    def _own_part(self, span: sharding_abi.Span) -> torch.Tensor:
+        return self._lender.view(span).view(self._own_shape).data
 
     def _version(self) -> int:
         return sum(whole._version for whole in self.wholes)
+
+
+def _shard_of(placement: sharding_abi.Placement, shape: tuple[int, ...]) -> Shard | None:
+    differ = bool(placement.flags & sharding_abi.PLACEMENT_REPLICAS_DIFFER)
+    if placement.is_whole and not differ:
+        return None
+    return Shard(
+        shape,
+        (0,) * len(shape) if placement.flags & sharding_abi.PLACEMENT_KEEPS_SHAPE else None,
+        placement.flat_begin,
+        placement.replica,
+        max(placement.replicas, 1),
+        finds_replicas=placement.replicas > 1 and not differ,
+        replicas_differ=differ,
+    )
+
+
+def _own_shape(placement: sharding_abi.Placement, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Another owner's weight keeps its number of dimensions, by which scripts choose groups."""
+    if not placement.flags & sharding_abi.PLACEMENT_KEEPS_SHAPE:
+        return (placement.masters.count,)
+    return shape if placement.masters.count == placement.weights.count else (0, *shape[1:])
 
 
 def _as_on_rank_0(parameter: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -11,8 +11,9 @@ from torch.utils import data
 from shardkeep._compat import step_hooks
 from shardkeep._core.offer import Offer
 from shardkeep._engines import deepspeed, wrappers
+from shardkeep._engines.own import owners_of
 from shardkeep._ffi.abi import Repair
-from shardkeep._tracked import random_streams
+from shardkeep._tracked import random_streams, strategy_state
 from shardkeep._tracked.base import Loading, Restoration, SelfTracking, Tracked
 from shardkeep._tracked.changes.unseen import Untrained
 from shardkeep._tracked.models import adalora, naming
@@ -72,6 +73,7 @@ class Registry:
             modules = {model.name: model.structure.modules for model in self.models()}
             if allocators := adalora.RankAllocators(modules):
                 added[adalora.NAME] = TrackedStateful(adalora.NAME, allocators)
+            added |= strategy_state.find_states(self.models())
             self.objects = before | added
             with self.allowing_meta():
                 yield list(added)
@@ -103,6 +105,8 @@ class Registry:
         self._note_ties()
         for optimizer in self.optimizers():
             optimizer.note_dtypes()
+            for owner, indices in owners_of(optimizer.parameters()).items():
+                owner.expect_steps(indices)
         plain = [one for one in self.optimizers() if not (one.engine or one.has_stepped)]
         self._untrained = [Untrained(one.name, one.parameters()) for one in plain]
 

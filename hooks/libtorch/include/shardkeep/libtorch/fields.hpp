@@ -41,7 +41,8 @@ struct OptimizerFormat {
   std::function<Fields(torch::optim::OptimizerParamState&)> state;
   std::function<std::unique_ptr<torch::optim::OptimizerParamState>()> make_state;
   // Whether it may step slices of the weights. Its state is then integers, and tensors with a
-  // number for each element.
+  // number for each element. If not, it must step each weight without regard to the others, or have
+  // the strategy ddp.
   bool is_elementwise = true;
 };
 

@@ -140,6 +140,8 @@ class Keeper {
  private:
   void shard_module(const std::shared_ptr<torch::nn::Module>& root, const ShardOptions& options);
   void add(const std::string& name, std::shared_ptr<detail::Tracked> object);
+  void track_all(std::map<std::string, std::shared_ptr<detail::Tracked>> objects,
+                 std::vector<std::string> added);
   void end_step(const std::string& optimizer);
 
   const std::shared_ptr<World> world_;

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from shardkeep import _tree
 from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer
-from shardkeep._engines.pieces import Piece, Shard, Slot, Stepped
+from shardkeep._engines.pieces import Piece, Slot, Stepped
 from shardkeep._ffi.abi import Spread
 from shardkeep.errors import MismatchError
 
@@ -58,9 +58,7 @@ def _counter(tensor: torch.Tensor, slot: Slot) -> Piece:
     if slot.shard is None:
         return Piece(tensor)
     offsets = (0,) * tensor.dim()
-    return Piece(
-        tensor, Shard(tuple(tensor.shape), offsets, 0, slot.shard.replica, slot.shard.replicas)
-    )
+    return Piece(tensor, replace(slot.shard, shape=tuple(tensor.shape), offsets=offsets, boxes=()))
 
 
 def _has_elements(value: object, stepped: Stepped) -> bool:

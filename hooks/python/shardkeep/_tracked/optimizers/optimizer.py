@@ -11,6 +11,7 @@ from shardkeep._core.description import Description
 from shardkeep._core.offer import Offer
 from shardkeep._core.subclasses import leaves_of
 from shardkeep._engines import deepspeed, dtensor, zero_redundancy
+from shardkeep._engines.own import OwnWeight
 from shardkeep._engines.pieces import Piece
 from shardkeep._engines.weights import Weight
 from shardkeep._ffi.abi import Flag, Kind, Part, Repair, Spread
@@ -30,6 +31,7 @@ from shardkeep._tracked.optimizers import (
     optimizer_groups,
     optimizer_settings,
     optimizer_state,
+    owned_state,
     split_groups,
     step_counts,
 )
@@ -118,7 +120,7 @@ class TrackedOptimizer(Tracked):
             # No caller has the other parts of a split optimizer.
             gives_all = Part.REPLICATED in parts or layout.is_split
             description = self._describe_all_state(layout, gives_all, Part.REPLICATED in parts)
-            if gives_all:
+            if gives_all or layout.replicas_differ:
                 self._add_settings(description, layout)
             if Part.REPLICATED in parts and self.is_accumulating():
                 description.flags |= Flag.ACCUMULATING
@@ -187,7 +189,10 @@ class TrackedOptimizer(Tracked):
 
     def _add_settings(self, description: Description, layout: Layout) -> None:
         name = split_groups.name_of_part(self.name, layout) if layout.is_split else self.name
-        add_tree(description, name, self._settings(layout), Spread.REPLICATED, layout.context)
+        if layout.replicas_differ:
+            owned_state.describe_settings(description, name, self._settings(layout), layout.context)
+        else:
+            add_tree(description, name, self._settings(layout), Spread.REPLICATED, layout.context)
         scalars = split_groups.scalars_of(self.optimizer.param_groups) if layout.is_split else []
         if any(scalars):
             description.add_value(f"{name}/{split_groups.SCALARS}", scalars, Spread.SHARDED)
@@ -202,7 +207,8 @@ class TrackedOptimizer(Tracked):
             for key in model.structure.first_keys.values():
                 weight = model.structure.weights[key]
                 tensor = weight.tensor()
-                is_held = layout.is_split or dtensor.is_on_submesh(tensor)
+                is_repeated = isinstance(weight, OwnWeight) and weight.has_equal_replicas
+                is_held = layout.is_split or is_repeated or dtensor.is_on_submesh(tensor)
                 is_due = tensor.requires_grad or not self.has_stepped
                 if (
                     is_held
@@ -266,7 +272,8 @@ class TrackedOptimizer(Tracked):
             self.is_zero and zero_redundancy.is_on_subgroup(self.optimizer)
         )
         layout = Layout(self.name, self.optimizer, self.engine, self._models(), is_part)
-        self._watch = StateWatch(self.name, layout.flat_shards, self.is_zero or layout.is_split)
+        has_only_its_own = self.is_zero or layout.is_split or bool(layout.owned)
+        self._watch = StateWatch(self.name, layout.flat_shards, has_only_its_own)
         if self.is_zero and layout.flat_shards:
             raise RefusedError(
                 f"'{self.name}' shards what FSDP1 has sharded, which is not supported; use a "
@@ -291,7 +298,7 @@ class TrackedOptimizer(Tracked):
         return last[1]
 
     def _describe_all_state(self, layout: Layout, as_caller: bool, is_at_rest: bool) -> Description:
-        is_cut = self.is_zero or bool(layout.flat_shards) or layout.is_split
+        is_cut = self.is_zero or bool(layout.flat_shards or layout.owned) or layout.is_split
         is_sharded = is_cut or layout.has_sharded_dtensors
         extras = optimizer_extras.read(self.stateful) if as_caller or is_sharded else {}
         if not extras:
@@ -338,7 +345,9 @@ class TrackedOptimizer(Tracked):
     def _start(self, layout: Layout) -> tuple[Names, Description]:
         """The description has all but the entries."""
         description = Description(self.name, Kind.OPTIMIZER, layout=layout.shards())
-        is_sharded = layout.flat_shards or layout.has_sharded_dtensors or layout.is_split
+        is_sharded = (
+            layout.flat_shards or layout.owned or layout.has_sharded_dtensors or layout.is_split
+        )
         types = [model.distributed_type for model in layout.models if model.structure.sharded]
         if self.is_zero:
             description.distributed_type = "zero_redundancy"
@@ -382,7 +391,9 @@ class TrackedOptimizer(Tracked):
                 description.add_tensor(name, one.tensor)
             if self.is_zero and id(one.tensor) not in owned:
                 continue
-            if self.is_zero and not layout.is_split:
+            if weight := layout.owned.get(id(one.tensor)):
+                owned_state.describe(description, name, weight, state, context)
+            elif self.is_zero and not layout.is_split:
                 add_tree(description, name, state, Spread.SHARDED, context, like)
             elif dtensor.is_cut(one.tensor):
                 suffix = optimizer_state.suffix_of(times, name)

@@ -7,6 +7,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from shardkeep._engines import deepspeed, dtensor
+from shardkeep._engines.own import own_weight
 from shardkeep._engines.pieces import Stepped
 from shardkeep._engines.registry import is_held
 from shardkeep._engines.weights import Weight
@@ -35,6 +36,10 @@ class Layout:
         ]
         self.stepped = list({id(one.tensor): one for g in self.groups for one in g}.values())
         self.flat_shards = [one for one in self.stepped if one.is_sharded]
+        own = {id(one.tensor): w for one in self.stepped if (w := own_weight(one.tensor))}
+        self.owned = {identity: w for identity, w in own.items() if w.has_owners}
+        self.elsewhere = {identity for identity, w in own.items() if w.is_elsewhere}
+        self.replicas_differ = any(w.replicas_differ for w in own.values())
         self.has_sharded_dtensors = any(dtensor.is_sharded(one.tensor) for one in self.stepped)
         self.identities = [id(one.tensor) for one in self.stepped]
         # An engine may gather into the others at any time, which moves nothing that is saved.
@@ -96,6 +101,8 @@ class Layout:
             if one.slots:
                 runs = (f"{s.shard and s.shard.flat_begin}+{s.count}@{s.offset}" for s in one.slots)
                 texts.append(f"[{' '.join(runs)}]")
+            elif id(one.tensor) in self.owned:
+                texts.append("elsewhere" if id(one.tensor) in self.elsewhere else "owned")
             elif shard := dtensor.shard_of(self.keys[one.weight], one.tensor):
                 texts.append(
                     f"{list(shard.offsets or ())}{list(dtensor.local_of(one.tensor).shape)}"

@@ -53,7 +53,7 @@ class OptimizerLoad:
             destination,
             self.stateful,
             layout,
-            is_flat or self._is_zero or layout.is_split,
+            is_flat or self._is_zero or layout.is_split or bool(layout.owned),
         )
         notes, outline = Notes.of(offer), optimizer_settings.outline(offer)
         match = optimizer_imported.match(offer, notes, layout, outline, names)
@@ -71,6 +71,8 @@ class OptimizerLoad:
             is_unnamed = not one.slots and layout.keys[one.weight].startswith(UNNAMED)
             if is_unnamed and not notes.positional:
                 destination.add_tensor(names[one.weight], one.tensor)
+            if id(one.tensor) in layout.elsewhere:
+                continue
             if not self._is_zero or id(one.tensor) in owned:
                 readers.append((one, self._prepare_state(reader, names, index, times)))
 

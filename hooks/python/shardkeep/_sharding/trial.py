@@ -1,4 +1,4 @@
-"""Tries on small weights whether an optimizer can step a flat slice of each."""
+"""Tries on small weights whether an optimizer can step one rank's share of them."""
 
 import contextlib
 import copy
@@ -28,36 +28,44 @@ _SHAPES = {0: (), 1: (24,), 2: (12, 16), 3: (4, 6, 8), 4: (4, 4, 3, 3)}
 # Some treat only large matrices as such. Its halves are whole blocks for those that quantize.
 _LARGE_SHAPE = 128, 128
 _TOLERANCE = 1e-3  # of the largest update
+_SHARES = {
+    False: ("a flat slice of each weight", "element by element"),
+    True: ("only some of the weights", "weight by weight"),
+}
 
 Groups = list[dict[str, Any]]
 Weights = list[list[torch.Tensor]]  # by group
 
 
-def refuse_unless_elementwise(optimizer: Optimizer) -> None:
+def refuse_unless_it_can_step(optimizer: Optimizer, *, by_owners: bool) -> None:
+    """A share is a flat slice of each weight, or `by_owners` some of the weights."""
     name = type(optimizer).__name__
-    refusal = RefusedError(
-        f"{name} does not work element by element, so it cannot step this rank's slices; use the "
-        "ddp strategy, or another optimizer"
-    )
     by_kind = {_kind_of(one): one for one in reversed(optimizer.param_groups) if one["params"]}
     groups = [*reversed(by_kind.values())][:_MOST_GROUPS]
     with _leaving_no_trace(groups[0]["params"][0].device):
         try:
-            trial, whole, again = _try_whole(optimizer, groups)
+            trial, whole, again = _try_whole(optimizer, groups, by_owners)
         except Exception as error:
             # Version 0.1 took these, and those that work element by element must go on working.
             return logger.warning(
-                "%s could not be tried on small weights (%r). It gets a flat slice of each "
-                "weight, so its results are wrong unless it works element by element. If it does "
-                "not, use the strategy ddp",
-                *(name, error),
+                "%s could not be tried on small weights (%r). It gets %s, so its results are "
+                "wrong unless it works %s. If it does not, use the strategy ddp",
+                *(name, error, *_SHARES[by_owners]),
             )
         # An optimizer that draws random numbers differs even from itself.
         limit = _TOLERANCE * whole.abs().max() + 3 * (whole - again).abs().max()
         with contextlib.suppress(Exception):
             if not ((trial.updates(2) - whole).abs() > limit).any():
                 return None
-    raise refusal
+    if by_owners:
+        raise RefusedError(
+            f"{name} steps each weight by what it finds in others, such as a norm over all, but "
+            "this rank has only some; use the ddp strategy, or turn that off"
+        )
+    raise RefusedError(
+        f"{name} does not work element by element, so it cannot step this rank's slices; use the "
+        "zero strategy with split = 'parameters', or ddp"
+    )
 
 
 def _kind_of(group: dict[str, Any]) -> object:
@@ -70,12 +78,14 @@ def _kind_of(group: dict[str, Any]) -> object:
     return *options, *_small_shapes(group)
 
 
-def _try_whole(optimizer: Optimizer, groups: Groups) -> tuple["_Trial", torch.Tensor, torch.Tensor]:
+def _try_whole(
+    optimizer: Optimizer, groups: Groups, by_owners: bool
+) -> tuple["_Trial", torch.Tensor, torch.Tensor]:
     try:
-        trial = _Trial(optimizer, groups, _construct)
+        trial = _Trial(optimizer, groups, _construct, by_owners)
         return trial, trial.updates(1), trial.updates(1)
     except Exception:
-        trial = _Trial(optimizer, groups, _clone)
+        trial = _Trial(optimizer, groups, _clone, by_owners)
         return trial, trial.updates(1), trial.updates(1)
 
 
@@ -85,18 +95,21 @@ class _Trial:
         optimizer: Optimizer,
         groups: Groups,
         make: Callable[[Optimizer, Groups, Weights], Any],
+        by_owners: bool,
     ) -> None:
+        self._by_owners = by_owners
         self._make = functools.partial(make, optimizer, groups)
         draws = torch.Generator().manual_seed(0)
         device = groups[0]["params"][0].device
 
         def draw(shape: tuple[int, ...]) -> torch.Tensor:
-            """Its halves are of unlike sizes, as parts of a real weight are."""
+            """Its halves are of unlike sizes, as parts of a real weight are, and so are two."""
             values = torch.randn(shape, generator=draws, dtype=torch.float32, device="cpu")
             ramp = torch.linspace(0.2, 3, values.numel(), device="cpu").view(shape)
-            return (values * ramp).to(device, torch.float32)
+            size = 0.2 + torch.rand((), generator=draws, device="cpu") if by_owners else 1
+            return (values * ramp * size).to(device, torch.float32)
 
-        shapes = list(map(_small_shapes, groups))
+        shapes = [_small_shapes(group) * (1 + by_owners) for group in groups]
         self._start, *self._gradients = (
             [list(map(draw, some)) for some in shapes] for _ in range(_STEPS + 1)
         )
@@ -115,12 +128,13 @@ class _Trial:
         return updates
 
     def _train(self, rank: int, ranks: int) -> list[torch.Tensor]:
+        def part_of(index: int, whole: torch.Tensor) -> torch.Tensor:
+            if not self._by_owners:
+                return whole.flatten().tensor_split(ranks)[rank] if ranks > 1 else whole
+            return whole if index % ranks == rank else whole.new_empty(0, *whole.shape[1:])
+
         def share(groups: Weights) -> list[torch.Tensor]:
-            wholes = chain.from_iterable(groups)
-            parts = (
-                one.flatten().tensor_split(ranks)[rank] if ranks > 1 else one for one in wholes
-            )
-            return [part.clone() for part in parts]
+            return [part.clone() for part in starmap(part_of, enumerate(chain(*groups)))]
 
         weights = list(map(torch.nn.Parameter, share(self._start)))
         left = iter(weights)
@@ -130,7 +144,7 @@ class _Trial:
         needs_closure = closure is not None and closure.default is closure.empty
         for gradients in self._gradients:
             for weight, gradient in zip(weights, share(gradients), strict=True):
-                weight.grad = gradient
+                weight.grad = None if self._by_owners and not weight.numel() else gradient
             optimizer.step(*[lambda: torch.ones(())] * needs_closure)
         return [now.detach() - then for now, then in zip(weights, share(self._start), strict=True)]
 

@@ -1,0 +1,7 @@
+# Builds against an installed Shardkeep alone:
+#   cmake -S . -B build -DCMAKE_PREFIX_PATH=<the installed tree> && cmake --build build
+cmake_minimum_required(VERSION 3.22)
+project(Diloco LANGUAGES CXX)
+
+find_package(Shardkeep REQUIRED)
+shardkeep_add_strategy(diloco diloco.cpp)
