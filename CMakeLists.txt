@@ -39,7 +39,7 @@ add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(plugins)
 add_subdirectory(hooks/python/native)
-install(DIRECTORY hooks/libtorch hooks/nccl DESTINATION share/shardkeep)
+install(DIRECTORY hooks/libtorch hooks/nccl samples/diloco DESTINATION share/shardkeep)
 install(FILES LICENSE NOTICE DESTINATION share/doc/shardkeep)
 
 add_dependencies(shardkeep_product shardkeep shardkeep_cli shardkeep_python

@@ -14,6 +14,8 @@
 
 enum { SAVE_EVERY = 100, GATE_SECONDS = 600 };
 
+static const char kStrategysState[] = "@strategy:model";
+
 typedef struct {
   int rank, ranks, gpu;
   cudaStream_t stream;
@@ -75,12 +77,14 @@ static sk_error* add_object(const Fit* fit, const char* name, uint32_t parts, sk
   static const int64_t shape[] = {TERMS};
   const sk_placement* placement = fit->placement;
   const int is_model = strcmp(name, "model") == 0;
+  const int differs = (placement->flags & SK_PLACEMENT_REPLICAS_DIFFER) != 0;
+  const int is_replicated = placement->is_whole && !differs;
   const sk_tensor tensor = {
       .struct_size = sizeof tensor,
-      .flags = SK_TENSOR_FLAT,
+      .flags = SK_TENSOR_FLAT | (differs ? SK_TENSOR_REPLICAS_DIFFER : 0),
       .name = "model/weights",
       .dtype = "F32",
-      .spread = placement->is_whole ? SK_SPREAD_REPLICATED : SK_SPREAD_SHARDED,
+      .spread = is_replicated ? SK_SPREAD_REPLICATED : SK_SPREAD_SHARDED,
       .ndim = 1,
       .shape = shape,
       .flat_begin = placement->flat_begin,
@@ -89,7 +93,7 @@ static sk_error* add_object(const Fit* fit, const char* name, uint32_t parts, sk
       .replicas = placement->replicas,
       .data = sk_nccl_address(fit->nccl, &placement->masters),
       .device = SK_CUDA_DEVICE(fit->gpu)};
-  const uint32_t part = placement->is_whole ? SK_PART_REPLICATED : SK_PART_STEADY;
+  const uint32_t part = is_replicated ? SK_PART_REPLICATED : SK_PART_STEADY;
   const sk_object object = {.struct_size = sizeof object,
                             .kind = is_model ? SK_KIND_MODEL : SK_KIND_OPTIMIZER,
                             .name = name,
@@ -103,15 +107,29 @@ static sk_error* describe(void* fit, const sk_query* query, sk_state* state, uin
   (void)token;
   sk_error* error = NULL;
   for (uint64_t i = 0; !error && i < query->object_count; ++i) {
-    error = add_object(fit, query->objects[i], query->parts, state);
+    const char* name = query->objects[i];
+    error = strcmp(name, kStrategysState) == 0
+                ? sk_sharding_describe_state(((Fit*)fit)->sharding, name, query->parts, state)
+                : add_object(fit, name, query->parts, state);
   }
   return error;
 }
 
 static sk_error* prepare(void* fit, const sk_contents* contents, sk_state* destinations) {
-  /* A load offers the model first and on its own. */
-  if (contents->objects->kind != SK_KIND_MODEL) return NULL;
+  /* A load offers the model first and on its own, and the strategy's state last. */
+  const sk_object* last = &contents->objects[contents->object_count - 1];
+  if (strcmp(last->name, kStrategysState) == 0) {
+    return sk_sharding_prepare_state(((Fit*)fit)->sharding, last, destinations);
+  }
+  if (last->kind != SK_KIND_MODEL) return NULL;
   return add_object(fit, "model", SK_PART_REPLICATED | SK_PART_STEADY, destinations);
+}
+
+static sk_error* finish(void* fit, const char* name, uint32_t repairs) {
+  (void)repairs;
+  sk_sharding* sharding = ((Fit*)fit)->sharding;
+  return strcmp(name, kStrategysState) == 0 ? sk_sharding_restore_state(sharding)
+                                            : sk_sharding_end_step(sharding);
 }
 
 static void shard(sk_keeper* keeper, Fit* fit) {
@@ -122,6 +140,7 @@ static void shard(sk_keeper* keeper, Fit* fit) {
                                 .dtype = "F32",
                                 .elements = TERMS};
   const sk_model model = {.struct_size = sizeof model,
+                          .flags = SK_MODEL_TRACKS_STRATEGY,
                           .modules = &root,
                           .module_count = 1,
                           .parameters = &weights,
@@ -142,7 +161,7 @@ static void train_step(sk_keeper* keeper, const Fit* fit, int64_t step, float* e
   uint8_t used = 0;
   check(sk_sharding_begin_backward(fit->sharding, 0, SK_BACKWARD_SYNCHRONIZES));
   check(sk_sharding_begin_gradient(fit->sharding, 0, &adds));
-  backward(error, x, 1.0F / (float)fit->ranks, sk_nccl_address(fit->nccl, &placement->gradients),
+  backward(error, x, 1.0F / (float)placement->averaged_ranks, sk_nccl_address(fit->nccl, &placement->gradients),
            fit->stream);
   check(sk_sharding_finish_backward(fit->sharding, &used));
 
@@ -152,18 +171,18 @@ static void train_step(sk_keeper* keeper, const Fit* fit, int64_t step, float* e
           sk_nccl_address(fit->nccl, &placement->master_gradients), placement->masters.count,
           fit->stream);
   check_cuda(cudaGetLastError());
-  check(sk_sharding_end_step(fit->sharding));
+  check(sk_sharding_finish_step(fit->sharding, NULL, 0));
   check(sk_keeper_end_step(keeper, "optimizer"));
   check(sk_keeper_mark(keeper));
 }
 
 static void train(sk_keeper* keeper, Fit* fit, int64_t last_step) {
-  static const char* const names[] = {"model", "optimizer"};
-  const sk_receiver receiver = {.struct_size = sizeof receiver, .context = fit, .prepare = prepare};
+  static const char* const names[] = {"model", "optimizer", kStrategysState};
+  const sk_receiver receiver = {.struct_size = sizeof receiver, .context = fit, .prepare = prepare, .finish = finish};
   int64_t step = 0;
   void* error = NULL;
   check_cuda(cudaMalloc(&error, sizeof(float)));
-  check(sk_keeper_track(keeper, names, 2));
+  check(sk_keeper_track(keeper, names, sk_sharding_has_state(fit->sharding) ? 3 : 2));
   check(sk_keeper_load(keeper, NULL, NULL, 0, &receiver));
   check(sk_keeper_step(keeper, &step));
   if (fit->rank == 0) printf("starting after step %" PRId64 "\n", step);

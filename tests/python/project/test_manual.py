@@ -48,8 +48,10 @@ def test_no_block_is_of_a_language_that_nothing_checks():
     languages = [language for page in PAGES for language, _, _ in blocks_of(page)]
     checked = {"bash", "c", "cmake", "console", "cpp", "python", "sh", "text", "toml", "yaml"}
     assert set(languages) == checked
-    # tests/installed builds these.
-    assert (languages.count("c"), languages.count("cpp")) == (1, 2)
+    # tests/installed builds these, and the sample that the others are taken from.
+    sample = (ROOT / "samples/diloco/diloco.cpp").read_text()
+    excerpts = [one for one in blocks("cpp") if one.values[0] in sample]
+    assert (languages.count("c"), languages.count("cpp") - len(excerpts)) == (1, 2)
 
 
 @pytest.mark.parametrize("code", blocks("python"))

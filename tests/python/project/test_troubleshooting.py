@@ -14,9 +14,9 @@ SAYS = r"(?:SK_ERROR_\w+|SK_LOG_WARNING),\s*|warnings\.(?:push|emplace)_back\(\s
 NOT_FOR_THE_PAGE = re.compile(
     r"core/(api|base|cli/(arguments|conformance|engine_config|commands/supervise|sources/imported)|pretrained/weight"
     r"|format/(manifest|safetensors|tilings)|gate/gate|net/auth|ops/rounds/file_server|readiness/request"
-    r"|reading/(checkpoint|file_index|piece_table)|state/(abi_state|conversion|index|state)|strategy/registry"
+    r"|reading/(checkpoint|file_index|piece_table)|state/(abi_state|conversion|index|own_replicas|state)|strategy/registry"
     r"|io/shared_library|bucket/(store_plugin|upload)|reading/fetcher|export/ordered_output"
-    r"|training/units|trainer/(trainer|collectives)|coordinator/(gate_relay|routes))"
+    r"|training/(units|checked_lender)|trainer/(trainer|collectives)|coordinator/(gate_relay|routes))"
 )
 
 

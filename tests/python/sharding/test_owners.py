@@ -208,6 +208,7 @@ def test_an_optimizer_that_joins_weights_is_refused():
                 torch.optim.LBFGS(weights),
                 pytorch_optimizer.Prodigy(weights),
                 pytorch_optimizer.Lamb(weights, pre_norm=True),
+                pytorch_optimizer.AdamS(weights),
                 Clipping(weights, 0.5),
             ):
                 assert "by what it finds in others" in error_of(optimizer.step, torch.ones)

@@ -109,7 +109,7 @@ def test_a_sample_passes_the_checks(name, options):
 
 def test_int8_is_held_to_a_tolerance_that_it_comes_near():
     passed = assert_passes_all(SAMPLES / "int8_shard.so")
-    assert passed["tolerance"].startswith("its errors reach 0.0039 in weights and 0.003")
+    assert passed["tolerance"].startswith("its errors reach 0.0039 in weights and 0.002")
     assert check_plugin(SAMPLES / "diloco.so", "--only", "tolerance")["passed"]["tolerance"] == (
         "it declares none, and is exact"
     )

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardkeep._compat import heap
 from shardkeep._core.handle import Core
 from shardkeep._engines.own import own_weight
 from shardkeep._engines.pieces import Shard
@@ -22,6 +23,9 @@ from shardkeep._sharding.nested import map_tensors, needing_gradients, tensors_i
 from shardkeep._sharding.outline import Outline
 from shardkeep._sharding.parameter import ShardedParameter
 from shardkeep.errors import MismatchError, RefusedError
+
+# For a smaller model, taking memory from the system again would show in the time of a step.
+_TRIMMED_BYTES = 256 << 20
 
 
 class ShardedModel:
@@ -74,6 +78,8 @@ class ShardedModel:
         )
         narrow = {one.wholes[0].dtype for one in self._parameters} & {torch.float16, torch.bfloat16}
         self.compute_dtype = narrow.pop() if narrow else None
+        is_large = sum(one.wholes[0].nbytes for one in self._parameters) >= _TRIMMED_BYTES
+        self._trims = is_large and self._lender.frees_weights and self._lender.device.type == "cpu"
         self._synchronizes = True
         self._hooks = self._attach(outline.modules)
         self._share_buffers(persistent_only=False)
@@ -230,6 +236,9 @@ class ShardedModel:
             for one in self._by_unit[unit]:
                 one.show_master()
         check(lib.sk_sharding_end_forward(self._handle, unit))
+        # The peak is near. Gathered weights are mapped apart, so they fill no holes in the heap.
+        if self._trims and unit == 0 and not now.in_backward and torch.is_grad_enabled():
+            heap.trim()
         if changed and output is not None:
             raise RefusedError(
                 f"the forward has changed {changed[0]} in place, as Embedding's max_norm does, but "

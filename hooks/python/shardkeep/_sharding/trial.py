@@ -27,7 +27,8 @@ _MOST_GROUPS = 16
 _SHAPES = {0: (), 1: (24,), 2: (12, 16), 3: (4, 6, 8), 4: (4, 4, 3, 3)}
 # Some treat only large matrices as such. Its halves are whole blocks for those that quantize.
 _LARGE_SHAPE = 128, 128
-_TOLERANCE = 1e-3  # of the largest update
+# Of the largest update, by whether weights have owners. Those do just what one process does.
+_TOLERANCES = {False: 1e-3, True: 1e-5}
 _SHARES = {
     False: ("a flat slice of each weight", "element by element"),
     True: ("only some of the weights", "weight by weight"),
@@ -53,7 +54,7 @@ def refuse_unless_it_can_step(optimizer: Optimizer, *, by_owners: bool) -> None:
                 *(name, error, *_SHARES[by_owners]),
             )
         # An optimizer that draws random numbers differs even from itself.
-        limit = _TOLERANCE * whole.abs().max() + 3 * (whole - again).abs().max()
+        limit = _TOLERANCES[by_owners] * whole.abs().max() + 3 * (whole - again).abs().max()
         with contextlib.suppress(Exception):
             if not ((trial.updates(2) - whole).abs() > limit).any():
                 return None
@@ -113,6 +114,10 @@ class _Trial:
         self._start, *self._gradients = (
             [list(map(draw, some)) for some in shapes] for _ in range(_STEPS + 1)
         )
+        # Those that estimate their rate from all weights, as Prodigy does, need a steady slope.
+        for gradients in self._gradients if by_owners else ():
+            for weight, gradient in zip(chain(*self._start), chain(*gradients), strict=True):
+                gradient += 2 * weight
         # As before a norm, where optimizers such as AdamP do otherwise.
         for weight, gradient in zip(chain(*self._start), chain(*self._gradients[0]), strict=True):
             if weight.dim() > 1:
