@@ -214,6 +214,9 @@ def test_an_optimizer_that_joins_weights_is_refused():
                 assert "by what it finds in others" in error_of(optimizer.step, torch.ones)
             for kind in (pytorch_optimizer.SOAP, pytorch_optimizer.LARS, pytorch_optimizer.AdamP):
                 kind(weights).step()
+            by_kind = ([one for one in weights if one.ndim == ndim] for ndim in (1, 2))
+            groups = [{"params": some, "use_muon": some[0].ndim == 2} for some in by_kind]
+            pytorch_optimizer.Muon(groups).step()
         assert logged == []
 
     run(2, rank_main)

@@ -14,9 +14,12 @@ from shardkeep._engines.weights import Getter, Weight
 class Owner(Protocol):
     distributed_type: str
     compute_dtype: torch.dtype | None  # if it is a narrow one
+    is_whole: bool  # each rank has all of its replica's masters
     has_state: bool  # of the strategy's own
 
     def is_accumulating(self) -> bool: ...
+
+    def begin_step(self) -> None: ...
 
     def note_new_masters(self) -> None: ...
 

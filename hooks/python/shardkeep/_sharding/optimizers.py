@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.optim import optimizer as hooks
 
 from shardkeep._compat.patching import patch
-from shardkeep._engines.own import own_weight, owners_of
+from shardkeep._engines.own import OwnWeight, own_weight, owners_of
 from shardkeep._sharding.trial import refuse_unless_it_can_step
 from shardkeep.errors import RefusedError
 
@@ -34,7 +34,6 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     weights = list(filter(None, map(own_weight, _parameters_of(optimizer))))
     if not weights:
         return None
-    owners = list(dict.fromkeys(weight.owner for weight in weights))
     is_lbfgs = isinstance(optimizer, torch.optim.LBFGS)
     if is_lbfgs and any(weight.replicas_differ for weight in weights):
         raise RefusedError(
@@ -44,8 +43,8 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if optimizer not in _tried:
         _try(optimizer, weights)
     _hook_end_of_step(optimizer)
-    for owner in owners:
-        owner.begin_step()  # type: ignore[attr-defined]
+    for owner in dict.fromkeys(weight.owner for weight in weights):
+        owner.begin_step()
     if is_lbfgs and dist.is_initialized():
         return args[:1], {"closure": functools.partial(_mean_loss, *args[1:], **kwargs)}
     if absent := [weight.tensor() for weight in weights if weight.is_elsewhere]:
@@ -53,7 +52,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
-def _try(optimizer: Any, weights: list[Any]) -> None:
+def _try(optimizer: Any, weights: list[OwnWeight]) -> None:
     if cut := [one for one in weights if one.is_sharded() and not one.owner.is_whole]:
         refuse_unless_it_can_step(optimizer, by_owners=all(one.has_owners for one in cut))
         _tried.add(optimizer)
