@@ -79,20 +79,19 @@ static sk_error* add_object(const Fit* fit, const char* name, uint32_t parts, sk
   const int is_model = strcmp(name, "model") == 0;
   const int differs = (placement->flags & SK_PLACEMENT_REPLICAS_DIFFER) != 0;
   const int is_replicated = placement->is_whole && !differs;
-  const sk_tensor tensor = {
-      .struct_size = sizeof tensor,
-      .flags = SK_TENSOR_FLAT | (differs ? SK_TENSOR_REPLICAS_DIFFER : 0),
-      .name = "model/weights",
-      .dtype = "F32",
-      .spread = is_replicated ? SK_SPREAD_REPLICATED : SK_SPREAD_SHARDED,
-      .ndim = 1,
-      .shape = shape,
-      .flat_begin = placement->flat_begin,
-      .flat_count = placement->masters.count,
-      .replica = placement->replica,
-      .replicas = placement->replicas,
-      .data = sk_nccl_address(fit->nccl, &placement->masters),
-      .device = SK_CUDA_DEVICE(fit->gpu)};
+  const sk_tensor tensor = {.struct_size = sizeof tensor,
+                            .flags = SK_TENSOR_FLAT | (differs ? SK_TENSOR_REPLICAS_DIFFER : 0),
+                            .name = "model/weights",
+                            .dtype = "F32",
+                            .spread = is_replicated ? SK_SPREAD_REPLICATED : SK_SPREAD_SHARDED,
+                            .ndim = 1,
+                            .shape = shape,
+                            .flat_begin = placement->flat_begin,
+                            .flat_count = placement->masters.count,
+                            .replica = placement->replica,
+                            .replicas = placement->replicas,
+                            .data = sk_nccl_address(fit->nccl, &placement->masters),
+                            .device = SK_CUDA_DEVICE(fit->gpu)};
   const uint32_t part = is_replicated ? SK_PART_REPLICATED : SK_PART_STEADY;
   const sk_object object = {.struct_size = sizeof object,
                             .kind = is_model ? SK_KIND_MODEL : SK_KIND_OPTIMIZER,
@@ -161,8 +160,8 @@ static void train_step(sk_keeper* keeper, const Fit* fit, int64_t step, float* e
   uint8_t used = 0;
   check(sk_sharding_begin_backward(fit->sharding, 0, SK_BACKWARD_SYNCHRONIZES));
   check(sk_sharding_begin_gradient(fit->sharding, 0, &adds));
-  backward(error, x, 1.0F / (float)placement->averaged_ranks, sk_nccl_address(fit->nccl, &placement->gradients),
-           fit->stream);
+  backward(error, x, 1.0F / (float)placement->averaged_ranks,
+           sk_nccl_address(fit->nccl, &placement->gradients), fit->stream);
   check(sk_sharding_finish_backward(fit->sharding, &used));
 
   check(sk_sharding_begin_step(fit->sharding));
@@ -178,7 +177,8 @@ static void train_step(sk_keeper* keeper, const Fit* fit, int64_t step, float* e
 
 static void train(sk_keeper* keeper, Fit* fit, int64_t last_step) {
   static const char* const names[] = {"model", "optimizer", kStrategysState};
-  const sk_receiver receiver = {.struct_size = sizeof receiver, .context = fit, .prepare = prepare, .finish = finish};
+  const sk_receiver receiver = {
+      .struct_size = sizeof receiver, .context = fit, .prepare = prepare, .finish = finish};
   int64_t step = 0;
   void* error = NULL;
   check_cuda(cudaMalloc(&error, sizeof(float)));

@@ -27,8 +27,8 @@ std::string show(const sk_model_setup& setup) {
 
 class Training : public OwnerSharding {
  public:
-  Training(const sk_model_setup& setup, std::string fault)
-      : OwnerSharding(setup, {}), fault_(std::move(fault)) {
+  Training(const sk_model_setup& setup, shardkeep::FlatPolicy policy, std::string fault)
+      : OwnerSharding(setup, policy), fault_(std::move(fault)) {
     if (fault_ == "reports") throw std::runtime_error(show(setup));
     // As if every host had as many ranks as the last rank's.
     const std::uint32_t last = setup.hosts[setup.ranks - 1];
@@ -117,10 +117,13 @@ struct LossyOwners {
 
   explicit LossyOwners(shardkeep::Options& options) {
     if (const auto option = options.take("fault")) fault = option->text;
+    policy.group_size = options.take_integer("group_size", 1, 8).value_or(0);
+    policy.replicas_differ = options.take_boolean("apart").value_or(false);
   }
 
-  Training train(const sk_model_setup& setup) const { return {setup, fault}; }
+  Training train(const sk_model_setup& setup) const { return {setup, policy, fault}; }
 
+  shardkeep::FlatPolicy policy;
   std::string fault;
 };
 

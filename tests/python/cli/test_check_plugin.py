@@ -117,6 +117,7 @@ def test_those_with_state_owners_and_losses_pass_without_a_fault():
     assert assert_passes_all(DRIFTING, "--ranks", "2,3")["replicas"].startswith("3 train apart")
     assert_passes_all(DRIFTING, "--ranks", "3", "--only", "replicas", fault="none_but_late")
     assert_passes_all(LOSSY_OWNERS, "--ranks", "2,3")
+    assert_passes_all(LOSSY_OWNERS, "--ranks", "2,4", group_size=2, apart=True)
 
 
 FAULTS_OF_STATE = {

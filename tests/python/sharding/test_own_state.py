@@ -139,6 +139,7 @@ def test_replicas_that_are_sharded_match_it_too():
 
 
 LAZY = {"checkpoint": {"snapshot": "lazy"}}
+OWNERS_APART = own_config("lossy_owners", group_size=2, apart=True)
 RESUMES = {
     "between two syncs": (3, diloco(), 6, one_optimizer),
     "at a sync": (2, diloco(), 8, one_optimizer),
@@ -146,6 +147,13 @@ RESUMES = {
     "from a lazy snapshot": (2, diloco() | LAZY, 7, one_optimizer),
     "with estimates in the groups": (2, diloco(), 6, estimating),
     "with sharded replicas": (4, diloco(group_size=2), 6, one_optimizer),
+    "with owners in each replica": (4, OWNERS_APART, 6, two_optimizers),
+    "with owners in equal replicas": (
+        4,
+        own_config("lossy_owners", group_size=2),
+        6,
+        two_optimizers,
+    ),
     "with each kind of state": (3, own_config("drifting"), 7, one_optimizer),
 }
 
@@ -238,6 +246,30 @@ def test_the_state_is_saved_unasked_and_for_a_model_that_was_tracked_first():
     def rank_main(rank):
         unbroken = leg(None, 11)
         assert_same(leg("checkpoints/checkpoint-4", 11), unbroken)
+
+    run(2, rank_main)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_parts_that_are_sharded_apart_resume_from_before_the_first_step_and_after(is_joined):
+    def leg(path):
+        with shardkeep.Keeper(diloco() | {"checkpoint": {"keep": 9}}) as keeper:
+            model = seeded(lambda: nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 1)), seed=bool(path))
+            for part in model:
+                keeper.shard(part)
+            keeper.track(model=model, optimizer=(optimizer := make_optimizer(model)))
+            if is_joined:
+                keeper.shard(model)
+            for step in range(keeper.load(path), 10):
+                if step in (0, 6) and not path and dist.get_rank() == 1:
+                    keeper.save()
+                local_step(model, [optimizer], step, dist.get_rank(), 2)
+            return model.state_dict()
+
+    def rank_main(rank):
+        unbroken = leg(None)
+        for step in (0, 6):
+            assert_same(leg(f"checkpoints/checkpoint-{step}"), unbroken)
 
     run(2, rank_main)
 

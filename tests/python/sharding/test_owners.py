@@ -174,6 +174,28 @@ def test_each_weight_has_one_owner_and_the_owners_are_balanced(ranks):
     assert max(sizes) < 1.01 * min(sizes)
 
 
+def test_a_model_with_owners_is_built_in_parts_gathered_exported_and_loaded_on_the_meta_device():
+    whole = seeded(Scaled)
+
+    def rank_main(rank):
+        with shardkeep.Keeper(config_for("zero 3 parameters")) as keeper:
+            model = seeded(Scaled)
+            for block in model.blocks:
+                keeper.shard(block)
+            keeper.track(model=keeper.shard(model))
+            if rank == 1:
+                assert_same(keeper.gather("model").state_dict(), whole.state_dict())
+                keeper.export("model", "exported")
+        with shardkeep.Keeper(config_for("zero 2 parameters")) as keeper:
+            with torch.device("meta"):
+                model = Scaled()
+            keeper.track(model=keeper.shard(model, [Block]))
+            keeper.load("exported")
+            assert torch.equal(model(torch.ones(5)), whole(torch.ones(5)))
+
+    run(3, rank_main)
+
+
 def test_a_rank_that_owns_nothing_still_clips_scales_and_steps_with_a_closure():
     def train_one(model, alone):
         optimizer, scaler = torch.optim.Adafactor(model.parameters()), torch.amp.GradScaler("cpu")

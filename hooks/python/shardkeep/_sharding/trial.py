@@ -110,7 +110,10 @@ class _Trial:
             size = 0.2 + torch.rand((), generator=draws, device="cpu") if by_owners else 1
             return (values * ramp * size).to(device, torch.float32)
 
-        shapes = [_small_shapes(group) * (1 + by_owners) for group in groups]
+        shapes = list(map(_small_shapes, groups))
+        # Each owner needs a weight. Those of one shape may be stepped in a batch, and round apart.
+        for some in shapes if by_owners else ():
+            some += [(2 * shape[0], *shape[1:]) if shape else shape for shape in some]
         self._start, *self._gradients = (
             [list(map(draw, some)) for some in shapes] for _ in range(_STEPS + 1)
         )
