@@ -54,7 +54,7 @@ class Lender:
     def has(self, span: sharding_abi.Span, tensor: torch.Tensor) -> bool:
         """Whether the tensor lies in the span's buffer."""
         own = self._buffers[span.buffer - 1].tensor
-        return own.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+        return bool(own.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr())
 
     @contextlib.contextmanager
     def placing(self, weights: sharding_abi.Span) -> Iterator[memory.Buffer]:
@@ -151,7 +151,9 @@ class Lender:
         self, group: int, to: Any, to_counts: Any, source: Any, source_counts: Any, work: Any
     ) -> None:
         ranks = self._group(group)
-        counts = (one[: ranks.size()] if one else [] for one in (to_counts, source_counts))
+        counts: list[list[int]] = [
+            one[: ranks.size()] if one else [] for one in (to_counts, source_counts)
+        ]
         self._keep_pace(source[0])
         started = ranks.alltoall_base(self.view(to[0]), self.view(source[0]), *counts)
         self._start(work, _Work([started]))
