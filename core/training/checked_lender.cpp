@@ -176,9 +176,10 @@ void CheckedLender::check_dequantize(const sk_span* numbers, const sk_span* code
 }
 
 const std::string& CheckedLender::dtype_of(const sk_span* span, const std::string& use) const {
-  const auto found = span != nullptr ? buffers_.find(span->buffer) : buffers_.end();
-  if (found == buffers_.end()) throw Error(SK_ERROR_PLUGIN, "{} is in no buffer", use);
-  const Buffer& buffer = found->second;
+  if (span == nullptr || !buffers_.contains(span->buffer)) {
+    throw Error(SK_ERROR_PLUGIN, "{} is in no buffer", use);
+  }
+  const Buffer& buffer = buffers_.at(span->buffer);
   if (!contains(Box::whole({buffer.count}), {{span->offset}, {span->count}})) {
     throw Error(SK_ERROR_PLUGIN, "{} is out of range: {} elements from {} on, in a buffer of {}",
                 use, span->count, span->offset, buffer.count);
