@@ -5,7 +5,8 @@
 namespace {
 
 std::int64_t ranks_on_each_host(const sk_model_setup& setup) {
-  const std::int64_t size = std::count(setup.hosts, setup.hosts + setup.ranks, 0);
+  const std::int64_t size =
+      1 + std::count(setup.hosts + 1, setup.hosts + setup.ranks, *setup.hosts);
   for (std::uint32_t rank = 0; rank < setup.ranks; ++rank) {
     if (setup.hosts[rank] == rank / size) continue;
     throw std::invalid_argument("each host needs as many ranks, in a row; or set group_size");
