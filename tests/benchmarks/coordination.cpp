@@ -112,12 +112,15 @@ void measure_saves(const Path& directory, const SimulatedJob::Layout& layout,
     if (rank.number != 0) return;
     const Taken first = saves.front();
     saves.erase(saves.begin());
-    fmt::print(
-        "| {} | {} | {} | {} | {:.2f} | {:.2f} | {:.2f} | {} | {} | {:.2f} | {} | {:.0f} |\n",
-        layout.ranks(), layout.hosts, layout.real_ranks(), has_equal_layers ? 5 : 1000,
-        first.seconds, first.processor_seconds, traffic.front() / 1e6,
-        spread(saves, &Taken::seconds), spread(saves, &Taken::processor_seconds),
-        traffic.back() / 1e6, count_sockets(), peak_megabytes());
+    // Only simulated hosts count theirs.
+    const auto show = [](std::uint64_t bytes) {
+      return bytes > 0 ? fmt::format("{:.2f}", bytes / 1e6) : "";
+    };
+    fmt::print("| {} | {} | {} | {} | {:.2f} | {:.2f} | {} | {} | {} | {} | {} | {:.0f} |\n",
+               layout.ranks(), layout.hosts, layout.real_ranks(), has_equal_layers ? 5 : 1000,
+               first.seconds, first.processor_seconds, show(traffic.front()),
+               spread(saves, &Taken::seconds), spread(saves, &Taken::processor_seconds),
+               show(traffic.back()), count_sockets(), peak_megabytes());
     const Manifest manifest =
         read_manifest(posix_file_system(), directory / std::to_string(kLaterSaves));
     if (manifest.index.tensors.size() != 1000 || std::ssize(manifest.files) != layout.ranks()) {
