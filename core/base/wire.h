@@ -59,9 +59,9 @@ class WireWriter {
       if (value) put(*value);
     } else if constexpr (kIsA<Value, std::variant>) {
       put_number(value.index());
-      std::visit([this](const auto& held) { put(held); }, value);
+      std::visit([&](const auto& held) { put(held); }, value);
     } else if constexpr (requires { std::tuple_size<Value>::value; }) {
-      std::apply([this](const auto&... members) { (put(members), ...); }, value);
+      std::apply([&](const auto&... members) { (put(members), ...); }, value);
     } else if constexpr (std::ranges::range<Value>) {
       put_number(value.size());
       for (const typename Value::value_type& item : value) put(item);
@@ -112,7 +112,7 @@ class WireReader {
     } else if constexpr (kIsA<Value, std::variant>) {
       get_alternative(take_number(), value);
     } else if constexpr (requires { std::tuple_size<Value>::value; }) {
-      std::apply([this](auto&... members) { (get(members), ...); }, value);
+      std::apply([&](auto&... members) { (get(members), ...); }, value);
     } else if constexpr (std::ranges::range<Value>) {
       get_items(value);
     }

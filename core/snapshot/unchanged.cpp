@@ -39,8 +39,8 @@ void find_unchanged(std::vector<DataFile>& files, const DataOutput& output, Pool
     if (sum.text() == known) file.known_checksum = known;
   }
   // Or the files after them would wait in the pool while those are verified.
-  std::ranges::stable_partition(files,
-                                [](const DataFile& file) { return file.known_checksum.empty(); });
+  std::stable_partition(files.begin(), files.end(),
+                        [](const DataFile& file) { return file.known_checksum.empty(); });
 }
 
 void deliver_unchanged(const DataFile& file, DataOutput& output,
