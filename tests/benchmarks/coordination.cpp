@@ -39,6 +39,7 @@ Taken time_of(const std::function<void()>& action) {
 
 std::string spread(const std::vector<Taken>& all, double Taken::*which) {
   std::vector<double> figures;
+  figures.reserve(all.size());
   for (const Taken& one : all) figures.push_back(one.*which);
   std::ranges::sort(figures);
   return fmt::format("{:.3f} ({:.3f} to {:.3f})", figures[figures.size() / 2], figures.front(),

@@ -67,8 +67,8 @@ TEST_F(LargeJob, NoSaveHasTrafficThatGrowsWithTheTensors) {
   const std::vector<std::uint64_t> few = traffic("some", 9);
   const std::vector<std::uint64_t> many = traffic("many", 270);
   EXPECT_GT(few.at(0), few.at(1));
-  EXPECT_NEAR(many.at(0), few.at(0), few.at(0) / 10);
-  EXPECT_NEAR(many.at(1), few.at(1), few.at(1) / 10);
+  EXPECT_NEAR(many.at(0), few.at(0), few.at(0) * 0.1);
+  EXPECT_NEAR(many.at(1), few.at(1), few.at(1) * 0.1);
   const Manifest manifest = read_manifest(files, root / "many/later");
   EXPECT_EQ(manifest.files.size(), 12);
   EXPECT_EQ(manifest.tilings.size(), 5);  // as many as there are shapes

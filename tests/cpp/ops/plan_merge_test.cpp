@@ -33,6 +33,7 @@ class MergingPlans : public ::testing::Test {
     }
     const bool is_in_turn = dice.one_in(2);
     std::vector<Held> cut;
+    cut.reserve(cells.size());
     for (const Box& cell : cells) {
       cut.push_back(
           {0, static_cast<int>(is_in_turn ? cut.size() % kRanks : dice.roll(0, kRanks - 1)), cell});
@@ -145,6 +146,7 @@ TEST(Tilings, ThatLieOutsideTheirTensorsOrRanksAreDamage) {
 
 TEST(Shares, AreEvenThoughOneRankWroteAll) {
   std::vector<FileRecord> files;
+  files.reserve(4);
   for (int part = 0; part < 4; ++part) {
     files.push_back(
         {data_file_name(std::string(kIdDigits, 'a'), 0, fmt::format("data{}", part)), 512 << 20});
