@@ -59,7 +59,8 @@ def script(rank):
     job, readings = Job("local"), []
     sharded = wrap(nn.Linear(3, 3), "full_shard")
     with job.keeper({"checkpoint": {"keep": 2}}, sharded=sharded) as keeper:
-        for saves in (20, SAVES):
+        # Each of ZeroMQ's queues takes a spare block of 16 kB after its first 256 frames.
+        for saves in (100, SAVES):
             for index in range(saves):
                 job.step()
                 keeper.mark()
