@@ -20,7 +20,7 @@ constexpr std::int64_t kAlignment = 16;
 
 Shape shape_of(const sk_parameter& parameter) {
   if (parameter.shape == nullptr) return {parameter.elements};
-  const Shape shape(parameter.shape, parameter.shape + parameter.ndim);
+  Shape shape(parameter.shape, parameter.shape + parameter.ndim);
   if (element_count(make_tensor_info(parameter.name, "U8", shape, SK_ERROR_CALL).shape) ==
       parameter.elements) {
     return shape;

@@ -84,6 +84,7 @@ TensorMap plain_diloco(int steps, int local_steps) {
                              optim::SGDOptions(0.7).momentum(0.9).nesterov(true));
   std::vector<Net> replicas;
   std::vector<std::shared_ptr<optim::AdamW>> optimizers;
+  optimizers.reserve(ranks());
   for (int replica = 0; replica < ranks(); ++replica) {
     optimizers.push_back(make_optimizer(*replicas.emplace_back(seeded<Net>())));
   }

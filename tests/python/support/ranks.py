@@ -18,7 +18,6 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import safetensors.numpy
 import torch
 import torch.distributed as dist
 
@@ -232,7 +231,9 @@ def names_in(directory="checkpoints"):
 
 def manifest_of(path):
     if Path(path).is_file():
-        return json.loads(safetensors.numpy.load_file(path)["shardkeep.json"].tobytes())
+        from safetensors.numpy import load_file  # the job of the package tests has only torch
+
+        return json.loads(load_file(path)["shardkeep.json"].tobytes())
     return json.loads(Path(path, "shardkeep.json").read_text())
 
 
