@@ -30,9 +30,7 @@ class HookClock:
         if engine:
             self._arounds.append(self._inside)
         else:
-            # As before the gate, the clock warms itself up.
-            for _ in range(2):
-                optimizer.register_step_pre_hook(functools.partial(self._stop, "training"))
+            optimizer.register_step_pre_hook(self._start)
             optimizer.register_step_post_hook(self._start_after_step)
         wrap(gate, "wait", self._around_wait)
         if not c10d.HAS_HOOKS:
