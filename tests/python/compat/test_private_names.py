@@ -16,6 +16,7 @@ from shardkeep._compat.private_names import PRIVATE_NAMES
 from training import Job
 
 OF_FRAMEWORKS = {"Accelerator", "DeepSpeed", "from_pretrained", "from_pretrained's renaming"}
+OF_FRAMEWORKS |= {"save hooks"}
 OF_FRAMEWORKS |= {feature for feature in PRIVATE_NAMES if feature.startswith("Trainer")}
 OF_LIGHTNING = {name for name in (*PRIVATE_NAMES, *PATCHES) if "lightning" in name.lower()}
 

@@ -13,7 +13,7 @@ from shardkeep._compat.patching import wrap
 def _run_fsdp2(collectives):
     torch = collectives.torch
     if torch.__version__ < "2.9":
-        _average(torch.distributed)
+        collectives.dist = _Averaging(torch.distributed)
     if torch.__version__ < "2.8":  # whose HSDP insists on an event
         torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
     if torch.__version__ >= "2.7":
@@ -32,18 +32,26 @@ def _run_fsdp2(collectives):
     wrap(torch, "split_with_sizes_copy", copy_out)
 
 
-def _average(dist):
-    """Asked for an average, Gloo's reduce-scatter gives the sum, and its all-reduce fails."""
+class _Averaging:
+    """Asked for an average, Gloo's reduce-scatter gives the sum, and its all-reduce fails.
 
-    def reduce(original, *args, **kwargs):
-        if kwargs.get("op") != dist.ReduceOp.AVG:
+    Only FSDP2 gets this for torch.distributed, whose own functions the compiler must recognize.
+    """
+
+    def __init__(self, dist):
+        self._dist = dist
+        wrap(self, "reduce_scatter_tensor", self._reduce)
+        wrap(self, "all_reduce", self._reduce)
+
+    def __getattr__(self, name):
+        return getattr(self._dist, name)
+
+    def _reduce(self, original, *args, **kwargs):
+        if kwargs.get("op") != self.ReduceOp.AVG:
             return original(*args, **kwargs)
-        original(*args, **kwargs | {"op": dist.ReduceOp.SUM})
-        (args[0] if args else kwargs["output"]).div_(dist.get_world_size(kwargs.get("group")))
+        original(*args, **kwargs | {"op": self.ReduceOp.SUM})
+        (args[0] if args else kwargs["output"]).div_(self.get_world_size(kwargs.get("group")))
         return None
-
-    wrap(dist, "reduce_scatter_tensor", reduce)
-    wrap(dist, "all_reduce", reduce)
 
 
 def _wait_for_all_transfers(schedules):
