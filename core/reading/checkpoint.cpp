@@ -6,11 +6,8 @@
 
 #include "base/error.h"
 #include "base/thread.h"
-#include "format/bundle.h"
 #include "format/data_files.h"
-#include "format/file_check.h"
 #include "io/url.h"
-#include "reading/shares.h"
 #include "reading/verified_input.h"
 #include "state/copy.h"
 
@@ -62,122 +59,6 @@ Checkpoint::Checkpoint(Files& files, Path path, Manifest manifest)
   }
 }
 
-std::unique_ptr<Checkpoint> Checkpoint::hold(Store& store, const Path& path, bool anchors,
-                                             Extent extent) {
-  Files& files = store.files();
-  // It costs two requests, so a reader that is quick enough takes none.
-  std::shared_ptr<void> lease = anchors && has_been_overtaken() ? store.lease(path) : nullptr;
-  // In a bucket, one request then tells of all its files.
-  std::unique_ptr<Files> listed = is_url(path) ? store.snapshot(path, false) : nullptr;
-  Files& first = listed ? *listed : files;
-  const std::optional<FileStatus> before = first.status(path / kManifestName);
-  std::unique_ptr<Checkpoint> checkpoint = before ? nullptr : hold_bundle(store, path, anchors);
-  if (checkpoint) return checkpoint;
-  try {
-    checkpoint.reset(new Checkpoint(files, path, read_manifest(first, path)));
-  } catch (const Error&) {
-    const bool is_gone = !before && !Catalog(files).look_at(path);
-    if (is_gone || files.status(path / kManifestName) != before) throw taken_away(path);
-    throw;
-  }
-  checkpoint->arrived_ns_ = before.value_or(FileStatus()).changed_ns;
-  checkpoint->lease_ = std::move(lease);
-  checkpoint->snapshot_ = std::move(listed);
-  // Data files have its id in their names, so they cannot be another's.
-  if (checkpoint->snapshot_ && checkpoint->manifest_.attached.empty() && checkpoint->hold_files()) {
-    return checkpoint;
-  }
-  checkpoint->held_.reset();
-  checkpoint->snapshot_ = store.snapshot(path, true);
-  checkpoint->hold_files(is_url(path) ? Extent::kAll : extent);
-  // Otherwise a file that is missing, or has a hook's name, would say nothing of this checkpoint.
-  if (!checkpoint->is_current()) throw taken_away(path);
-  if (!anchors) return checkpoint;
-  if (!checkpoint->holds_all_ && !checkpoint->held_->open(path / kManifestName)->outlasts_removal())
-    checkpoint->hold_all();
-  checkpoint->held_->anchor(store);
-  return checkpoint;
-}
-
-// Null if that is none.
-std::unique_ptr<Checkpoint> Checkpoint::hold_bundle(Store& store, const Path& path, bool anchors) {
-  std::unique_ptr<Bundle> bundle = Bundle::find(store.files(), path);
-  if (!bundle) return nullptr;
-  std::unique_ptr<Checkpoint> checkpoint(
-      new Checkpoint(store.files(), path, read_manifest(*bundle, path)));
-  checkpoint->arrived_ns_ = bundle->status(path / kManifestName).value_or(FileStatus()).changed_ns;
-  const std::array whole{&bundle->whole()};
-  checkpoint->snapshot_ = std::move(bundle);
-  checkpoint->hold_files();
-  if (anchors) checkpoint->held_->keep(store.anchor(path, whole));
-  return checkpoint;
-}
-
-// Returns whether it has found every data file that it has looked for.
-bool Checkpoint::hold_files(Extent extent) {
-  held_ = std::make_unique<HeldFiles>(snapshot_ ? *snapshot_ : files_, path_);
-  held_->make_room(manifest_.joint.size() + 1);
-  held_->hold(kManifestName);
-  // These have pieces of every rank.
-  for (const JointFile& file : manifest_.joint) hold_attachment(file.path);
-  const bool has_all = extent == Extent::kAsNeeded || hold_rest();
-  Checksum sum;
-  for (const auto& [name, stamp] : held_->stamps()) sum.add(&stamp, sizeof stamp);
-  stamp_ = sum.value();
-  return has_all;
-}
-
-bool Checkpoint::hold_rest() {
-  holds_all_ = true;
-  held_->make_room(manifest_.files.size() + manifest_.attached.size());
-  bool has_all = true;
-  for (const FileRecord& file : manifest_.files) has_all = held_->hold(file.name) && has_all;
-  for (const Attachment& file : manifest_.attached) {
-    if (file.is_regular()) hold_attachment(file.path);
-  }
-  return has_all;
-}
-
-// In the order in which a commit moves it.
-void Checkpoint::hold_attachment(const std::string& path) {
-  if (!held_->hold(pending_name(manifest_.id) + '/' + path)) held_->hold(path);
-}
-
-void Checkpoint::hold_all() {
-  if (!held_ || holds_all_) return;
-  hold_rest();
-  if (!is_current()) throw taken_away(path_);
-}
-
-// Some rank has verified them.
-void Checkpoint::hold_each(const FileRecords& files) {
-  if (!held_ || holds_all_) return;
-  held_->make_room(files.size());
-  for (const FileRecord* file : files) {
-    if (held_->hold(file->name)) continue;
-    if (files_.status(path_ / file->name)) files_.open(path_ / file->name);  // which says why
-    throw taken_away(path_);
-  }
-}
-
-HeldFiles::Stamps Checkpoint::hold_files_of(const std::vector<WantedBox>& reads) {
-  if (!held_ || is_url(path_)) return {};
-  hold_each(find_files(reads));
-  HeldFiles::Stamps stamps = held_->stamps();
-  for (auto& [name, its] : stamps) name ^= stamp();  // another copy has other files
-  return stamps;
-}
-
-bool Checkpoint::is_current() const { return find_commit(files_, path_, manifest_.id).has_value(); }
-
-void Checkpoint::check_unchanged() const {
-  if (held_) held_->check_unchanged();
-}
-
-void Checkpoint::check_present() const {
-  if (held_) held_->check_present();
-}
-
 std::string Checkpoint::place_of(const Attachment& file) const {
   const std::string pending = pending_name(manifest_.id) + '/' + file.path;
   return find_listed(files(), path_, pending) ? pending : file.path;
@@ -190,24 +71,6 @@ const std::vector<FileRecord>& Checkpoint::joint_files() const {
     joint_files_.push_back({place_of(file), file.bytes, file.checksum});
   }
   return joint_files_;
-}
-
-std::vector<FileRecord> Checkpoint::all_data_files() const {
-  std::vector<FileRecord> records = manifest_.files;
-  std::ranges::copy(joint_files(), std::back_inserter(records));
-  return records;
-}
-
-Names Checkpoint::check_sizes(bool with_attachments) const {
-  Names problems;
-  const auto check = [&](const std::string& name, std::uint64_t bytes) {
-    if (auto problem = find_wrong_size(files(), path_, name, bytes)) problems.push_back(*problem);
-  };
-  for (const FileRecord& file : all_data_files()) check(file.name, file.bytes);
-  for (const Attachment& file : manifest_.attached) {
-    if (with_attachments && file.is_regular()) check(place_of(file), file.bytes);
-  }
-  return problems;
 }
 
 std::vector<ChunkSums> Checkpoint::fetch_sums(const std::vector<const FileRecord*>& files) {
@@ -248,10 +111,6 @@ std::vector<Header> Checkpoint::read_headers(const std::vector<const FileRecord*
   return headers;
 }
 
-Names Checkpoint::check_files(int share, int shares, const OnChunk& on_chunk) {
-  return check_share_of(all_data_files(), share, shares, on_chunk);
-}
-
 Names Checkpoint::check_files_of(const std::vector<WantedBox>& reads, std::optional<int> rank) {
   read_headers_of(reads);
   std::set<std::string_view> touched;
@@ -265,71 +124,6 @@ Names Checkpoint::check_files_of(const std::vector<WantedBox>& reads, std::optio
     return !touched.contains(file.name) && !(rank && file.rank == rank);
   });
   return check_share_of(records, 0, 1, {});
-}
-
-Names Checkpoint::check_attachments(int share, int shares, const OnChunk& on_chunk) {
-  std::vector<FileRecord> others;
-  for (const Attachment& file : manifest_.attached) {
-    if (!file.is_regular() || std::ranges::count(manifest_.joint, file.path, &JointFile::path) > 0)
-      continue;
-    others.push_back({file.path, file.bytes, file.checksum});
-  }
-  return check_share_of(others, share, shares, on_chunk, true);
-}
-
-Names Checkpoint::check_share_of(const std::vector<FileRecord>& records, int share, int shares,
-                                 const OnChunk& on_chunk, bool are_attached) {
-  const std::vector<int> dealt = deal_files(records, manifest_.ranks, shares);
-  std::vector<FileRecord> own;
-  for (std::size_t i = 0; i < records.size(); ++i) {
-    if (dealt[i] == share) own.push_back(records[i]);
-  }
-  const bool holds_more = held_ && !holds_all_ && !own.empty();
-  if (holds_more) held_->make_room(own.size());
-  for (FileRecord& file : own) {
-    if (holds_more) are_attached ? hold_attachment(file.name) : void(held_->hold(file.name));
-    if (are_attached) file.name = place_of({file.name});
-  }
-  Names problems;
-  for (const FileRecord& file : own) {
-    auto problem = find_damage(files(), path_, {file.name, file.bytes, file.checksum}, on_chunk);
-    if (problem) problems.push_back(std::move(*problem));
-  }
-  if (problems.empty()) return problems;
-  check_unchanged();
-  if (holds_more && !is_current()) throw taken_away(path_);
-  return problems;
-}
-
-Names Checkpoint::verify() {
-  Names problems = check_files(0, 1);
-  const bool has_sound_data = problems.empty();
-  for (std::string& problem : check_attachments(0, 1)) problems.push_back(std::move(problem));
-  if (!has_sound_data) return problems;
-  for (const auto& [rank, files] : files_of_rank_) {
-    try {
-      Index index;
-      rank ? void(read_own(*rank, index)) : check_tilings(*read_shared(Extent::kAll));
-    } catch (const Error& error) {
-      if (error.code() != SK_ERROR_DAMAGED) throw;
-      problems.emplace_back(error.what());
-    }
-  }
-  return problems;
-}
-
-void Checkpoint::check_tilings(const PieceTable& shared) const {
-  if (manifest_.tilings.empty()) return;
-  const FileIndex index(manifest_);
-  for (const TensorInfo& tensor : manifest_.index.tensors) {
-    for (const auto& [file, piece] : shared.pieces_of(tensor)) {
-      FileRecords found;
-      index.find(tensor, piece.box, found);
-      if (found.contains(file) || piece.bytes() == 0 || !is_data_file_name(file->name)) continue;
-      throw Error(SK_ERROR_DAMAGED, "the tilings do not say that {} has a piece of {}", file->name,
-                  tensor.name);
-    }
-  }
 }
 
 std::unique_ptr<PieceTable> Checkpoint::read_shared(Extent extent) const {
