@@ -196,7 +196,8 @@ void sk_keeper_settings(const sk_keeper* keeper, sk_settings* settings) {
   const Config& config = keeper->unchecked().config();
   settings->flags = (config.automatic.is_on() ? SK_SETTING_SAVES_UNASKED : 0) |
                     (config.lazy ? SK_SETTING_LAZY : 0) |
-                    (config.writes_joint_files.value_or(false) ? SK_SETTING_JOINT_FILES : 0);
+                    (config.writes_joint_files.value_or(false) ? SK_SETTING_JOINT_FILES : 0) |
+                    (config.rereads_streams ? SK_SETTING_REREAD_STREAMS : 0);
   settings->pool_bytes = static_cast<std::uint64_t>(config.pool_mib) << 20;
 }
 

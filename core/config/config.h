@@ -56,6 +56,7 @@ struct Config {
   std::optional<bool> writes_joint_files;  // only for a stock Trainer, unless it is set
   std::optional<bool> trusts_fsync;        // by the kind of mount, unless it is set
   bool checks_replicas = true;
+  bool rereads_streams = true;
   bool lazy = false;
   bool asynchronous = false;
   std::int64_t pool_mib = 0;  // for a share of the memory that is available

@@ -185,6 +185,11 @@ constexpr std::array kKeys{
     // Default: by the kind of mount
     Key{"checkpoint", "trust_fsync",
         [](const Setting& s, Config& c) { c.trusts_fsync = s.boolean(); }},
+    // Whether a resume reads an iterable dataset again from the start of its pass if its own state
+    // lacks something, such as a shuffle buffer. With `false` it goes on at once, but not exactly.
+    // Default: `true`
+    Key{"checkpoint", "reread_streams",
+        [](const Setting& s, Config& c) { c.rereads_streams = s.boolean(); }},
     // Whether Shardkeep refuses weights, or shards of them, that differ between the ranks that hold
     // them. Set it to `false` if one rank's will do for all, as with local SGD.
     // Default: `true`

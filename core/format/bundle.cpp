@@ -1,5 +1,6 @@
 #include "format/bundle.h"
 
+#include "format/chunks.h"
 #include "format/file_check.h"
 #include "io/forwarding.h"
 
@@ -16,13 +17,14 @@ constexpr const char* kBundleReadme =
     "This file is a training checkpoint in Shardkeep's format: see `shardkeep inspect FILE`. Each "
     "tensor has the bytes of a file. shardkeep.json lists the others, which are safetensors.";
 
+constexpr const char* kSumsPart = "sums";
+
 struct BundleLayout {
   std::string header;
   std::vector<std::uint64_t> offsets;  // of the data files, and then of the manifest
 };
 
-// The header keeps room for the longest manifest, whose size is not known while ranks write.
-BundleLayout lay_out_bundle(std::span<const FileRecord> files, std::uint64_t manifest_bytes) {
+Header list_members(std::span<const FileRecord> files, std::uint64_t manifest_bytes) {
   Header header{.metadata = {{kBundleKey, kBundleReadme}}};
   const auto add = [&](const std::string& name, std::uint64_t bytes) {
     const TensorInfo info =
@@ -34,10 +36,23 @@ BundleLayout lay_out_bundle(std::span<const FileRecord> files, std::uint64_t man
     // safetensors allows no gap.
     add(fmt::format("padding-{}", header.pieces.size() / 2), -file.bytes % kMemberAlignment);
   }
-  add(kManifestName, kMaxManifestBytes);
-  const std::size_t room = encode_header(header).size();
-  header.pieces.pop_back();
   add(kManifestName, manifest_bytes);
+  return header;
+}
+
+// For the longest manifest and file of sums, whose sizes are not known while ranks write.
+std::size_t find_room_for_header(std::span<const FileRecord> files) {
+  std::vector<FileRecord> most(files.begin(), files.end());
+  if (!most.empty() && part_in(most.back().name, 0) == kSumsPart) most.pop_back();
+  const std::uint64_t with_most_padding = kMaxHeaderBytes / kMemberAlignment * kMemberAlignment + 1;
+  most.push_back({data_file_name(std::string(kIdDigits, '0'), 0, kSumsPart), with_most_padding});
+  Header longest = list_members(most, kMaxManifestBytes);
+  return encode_header(longest).size();
+}
+
+BundleLayout lay_out_bundle(std::span<const FileRecord> files, std::uint64_t manifest_bytes) {
+  Header header = list_members(files, manifest_bytes);
+  const std::size_t room = find_room_for_header(files);
   BundleLayout layout{encode_header(header, room)};
   for (std::size_t i = 0; i < header.pieces.size(); i += 2) {
     layout.offsets.push_back(header.pieces[i].offset);
@@ -110,6 +125,24 @@ void finish_bundle(Files& files, const Path& path, const Manifest& manifest) {
   output->write(offsets.back(), text.data(), text.size());
   output->write(0, header.data(), header.size());
   output->finish();
+}
+
+void add_sums_to_bundle(Files& files, const Path& path, Manifest& manifest) {
+  if (manifest.files.empty() || manifest.bytes() > kMostSummedBytes) return;
+  const std::vector<std::uint64_t> offsets = lay_out_bundle(manifest.files, 0).offsets;
+  const std::string name = data_file_name(manifest.id, 0, kSumsPart);
+  const std::unique_ptr<InputFile> input = files.open(path);
+  Metadata sums;
+  for (std::size_t i = 0; i < manifest.files.size(); ++i) {
+    FileRecord& file = manifest.files[i];
+    sums[file.name] = encode_sums(sum_chunks(*input, offsets[i], file));
+    file.chunks = name;
+  }
+  const FileOfSums holder(name, std::move(sums));
+  const std::unique_ptr<OutputFile> output = files.create_jointly(path);
+  output->write(offsets.back(), holder.content.data(), holder.content.size());
+  output->finish();
+  manifest.files.push_back(holder.record);
 }
 
 bool is_bundle(Files& files, const Path& path, const FileStatus& status) {

@@ -29,6 +29,9 @@ void move_into_bundle(std::span<DataFile> files, const Path& staging,
 // the content durable.
 void finish_bundle(Files& files, const Path& path, const Manifest& manifest);
 
+// Before that, for a bucket: adds the checksums of their chunks, to the bundle and the manifest.
+void add_sums_to_bundle(Files& files, const Path& path, Manifest& manifest);
+
 // By its first bytes, so it may be damaged.
 bool is_bundle(Files& files, const Path& path, const FileStatus& status);
 

@@ -60,6 +60,22 @@ std::string encode_sums(const ChunkSums& sums) {
   return fmt::format("{:016x}", fmt::join(sums, ""));
 }
 
+FileOfSums::FileOfSums(std::string name, Metadata sums) {
+  Header header{.metadata = std::move(sums)};
+  add_sharding_info(header);
+  content = encode_header(header);
+  Checksum sum;
+  sum.add(content);
+  record = {std::move(name), content.size(), sum.text()};
+}
+
+ChunkSums sum_chunks(InputFile& input, std::uint64_t offset, FileRecord& file) {
+  ChunkSummer summer(file.bytes);
+  input.scan(offset, file.bytes, [&](std::span<const std::byte> run) { summer.add(run); });
+  summer.describe_header(file);
+  return summer.sums();
+}
+
 ChunkSums decode_sums(const Metadata& metadata, const FileRecord& file) {
   const auto found = metadata.find(file.name);
   const std::uint64_t count = (file.bytes + kChunkBytes - 1) / kChunkBytes;

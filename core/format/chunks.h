@@ -40,6 +40,21 @@ class ChunkSummer {
 
 // For the metadata of the file that has them, under the name of the file that they are of.
 std::string encode_sums(const ChunkSums& sums);
+
+struct FileOfSums {
+  // `sums` has those texts.
+  FileOfSums(std::string name, Metadata sums);
+
+  std::string content;
+  FileRecord record;
+};
+
+// Of the files that one file of sums can be for, whose header has a limit.
+inline constexpr std::uint64_t kMostSummedBytes = kMaxHeaderBytes / 32 * kChunkBytes;
+
+// For a file that several ranks have written. It also describes the header in `file`.
+ChunkSums sum_chunks(InputFile& input, std::uint64_t offset, FileRecord& file);
+
 // These throw an Error with SK_ERROR_DAMAGED that names the file.
 ChunkSums decode_sums(const Metadata& metadata, const FileRecord& file);
 // `bytes` begin at a chunk's start, and end at a chunk's end.

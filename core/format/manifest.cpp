@@ -111,11 +111,13 @@ Json encode_joint_file(const JointFile& file) {
   for (const auto& [tensor, begin, count, offset] : file.ranges) {
     ranges.push_back({tensor, begin, count, offset});
   }
-  return {{"path", file.path}, {"bytes", file.bytes}, {"ranges", std::move(ranges)}};
+  Json json{{"path", file.path}, {"bytes", file.bytes}, {"ranges", std::move(ranges)}};
+  if (!file.chunks.empty()) json["chunks"] = file.chunks;
+  return json;
 }
 
 JointFile decode_joint_file(const Json& json) {
-  JointFile file{json.at("path")};
+  JointFile file{.path = json.at("path"), .chunks = json.value("chunks", "")};
   file.bytes = to_count(json.at("bytes"), "a file's size", kMaxCount);
   for (const Json& row : json.at("ranges")) {
     const auto count = [&](int at) { return to_count(row.at(at), "a range's extent", kMaxCount); };

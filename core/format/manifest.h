@@ -60,7 +60,8 @@ struct JointFile {
   std::string path;
   std::uint64_t bytes = 0;
   std::vector<Range> ranges;
-  SHARDKEEP_FIELDS(path, bytes, ranges)
+  std::string chunks;  // as of a FileRecord
+  SHARDKEEP_FIELDS(path, bytes, ranges, chunks)
 };
 
 using Metrics = std::map<std::string, double>;

@@ -51,7 +51,11 @@ Checkpoint::Checkpoint(Files& files, Path path, Manifest manifest)
   files_of_rank_.try_emplace(std::nullopt);
   std::set<std::string_view> of_sums;
   for (const FileRecord& file : manifest_.files) of_sums.insert(file.chunks);
-  is_read_by_range_ = is_url(path_) && manifest_.joint.empty();
+  is_read_by_range_ = is_url(path_);
+  for (const JointFile& file : manifest_.joint) {
+    of_sums.insert(file.chunks);
+    is_read_by_range_ = is_read_by_range_ && !file.chunks.empty();
+  }
   for (const FileRecord& file : manifest_.files) {
     if (of_sums.contains(file.name)) continue;
     files_of_rank_[file.rank].push_back(&file);
@@ -68,7 +72,8 @@ const std::vector<FileRecord>& Checkpoint::joint_files() const {
   for (std::size_t i = joint_files_.size(); i < manifest_.joint.size(); ++i) {
     const Attachment& file =
         *std::ranges::find(manifest_.attached, manifest_.joint[i].path, &Attachment::path);
-    joint_files_.push_back({place_of(file), file.bytes, file.checksum});
+    joint_files_.push_back(
+        {place_of(file), file.bytes, file.checksum, std::nullopt, manifest_.joint[i].chunks});
   }
   return joint_files_;
 }
@@ -84,6 +89,11 @@ std::vector<ChunkSums> Checkpoint::fetch_sums(const std::vector<const FileRecord
   }
   Metadata all;
   for (Header& header : read_headers(holders)) all.merge(header.metadata);
+  // A joint file may not be in its place yet.
+  for (std::size_t i = 0; i < joint_files_.size(); ++i) {
+    auto of_it = all.extract(manifest_.joint[i].path);
+    if (of_it) all[joint_files_[i].name] = std::move(of_it.mapped());
+  }
   std::vector<ChunkSums> sums;
   sums.reserve(files.size());
   for (const FileRecord* file : files) {
@@ -191,6 +201,8 @@ void Checkpoint::open(std::optional<int> rank, bool prefer_own, Extent extent) {
   if (extent == Extent::kAll)
     std::ranges::copy(files_of_rank_.at(std::nullopt), std::back_inserter(needed));
   hold_each({needed.begin(), needed.end()});
+
+  for (const FileRecord& file : joint_files()) needed.push_back(&file);
 
   own_.reset();
   std::vector<std::function<void()>> reads{[&] { shared_ = read_shared(extent); }};

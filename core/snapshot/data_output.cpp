@@ -149,13 +149,9 @@ void DataOutput::await_endings(std::size_t most_left) {
 }
 
 void DataOutput::write_sums() {
-  Header header{.metadata = std::exchange(unwritten_sums_, {})};
-  add_sharding_info(header);
-  const std::string content = encode_header(header);
-  Checksum sum;
-  sum.add(content);
-  records_.push_back({records_.back().chunks, content.size(), sum.text()});
-  write_whole_file(*files_, target_.directory / records_.back().name, content);
+  const FileOfSums file(records_.back().chunks, std::exchange(unwritten_sums_, {}));
+  records_.push_back(file.record);
+  write_whole_file(*files_, target_.directory / file.record.name, file.content);
   unwritten_bytes_ = 0;
   ++files_of_sums_;
 }

@@ -30,7 +30,9 @@ class DataOutput {
   DataOutput(Files& files, int rank, FileSet target, std::optional<FileSet> earlier = std::nullopt,
              KnownFiles* known = nullptr);
 
-  Files& files() const { return *files_; }
+  // Joint files lie in a draft, which need not be in the store.
+  Files& joint_files() const { return *joint_files_; }
+  void write_jointly_to(Files& files) { joint_files_ = &files; }
   const FileSet& target() const { return target_; }
 
   // One file after another. A long call tells `on_progress` as it goes.
@@ -59,6 +61,7 @@ class DataOutput {
   void await_endings(std::size_t most_left);
 
   Files* files_;
+  Files* joint_files_ = files_;
   int rank_;
   FileSet target_;
   std::optional<FileSet> earlier_;

@@ -54,7 +54,8 @@ Writer::~Writer() {
   thread_.join();
 }
 
-void Writer::copy(const Check& check, EarlyCopy early) {
+void Writer::copy(const Check& check, EarlyCopy early, std::size_t helpers) {
+  host_copies_ = HostCopies(helpers);
   early.keep_for(data_);
   if (pool_.is_pinned()) Device::drain_abandoned_copies();
   BatchedReader strided(strided_views_on_devices(data_));
@@ -73,9 +74,11 @@ void Writer::copy(const Check& check, EarlyCopy early) {
       }
       if (chunk.block) push(chunk);
     }
+    queue_filled();
   } catch (...) {
     FirstFailure less_telling;
     less_telling.attempt([&] { finish_downloads(); });
+    filled_.clear();
     throw;
   }
   finish_downloads();
@@ -149,7 +152,7 @@ void Writer::copy_view(const View& view, Filling& file, const Check& check) {
       driver.download(driver.own_stream(), to, view.data + done * view.element_bytes, bytes);
     } else if (is_packed) {
       const std::byte* from = view.data + done * view.element_bytes;
-      if (!early.has(part, offset, {from, bytes})) copy_past_cache(to, from, bytes);
+      if (!early.has(part, offset, {from, bytes})) host_copies_.add(to, {from, bytes});
     } else {
       read_elements(view, done, count, to);
     }
@@ -184,6 +187,7 @@ Pool::Block Writer::take_block(const Check& check) {
   for (std::chrono::milliseconds patience{0};; patience = kCheckInterval) {
     check();
     if (Pool::Block block = pool_.take(patience)) return block;
+    queue_filled();
     start_writing();
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
@@ -194,8 +198,15 @@ Pool::Block Writer::take_block(const Check& check) {
 void Writer::push(Chunk& chunk) {
   chunk.filled = record_downloads();
   copied_bytes_ += chunk.bytes;
+  filled_.push_back(std::exchange(chunk, {}));
+  if (host_copies_.are_enough()) queue_filled();
+}
+
+void Writer::queue_filled() {
+  host_copies_.finish();
   const std::lock_guard lock(mutex_);
-  queue_.push_back(std::exchange(chunk, {}));
+  std::ranges::move(filled_, std::back_inserter(queue_));
+  filled_.clear();
   if (may_write_) changed_.notify_all();
 }
 
@@ -239,7 +250,7 @@ void Writer::write_file(const DataFile& file) {
     pass_on(file.bytes, output_);
     output_.end();
   } else {
-    JointOutput& joint = joint_.emplace_back(output_.files(), file.part, file.runs);
+    JointOutput& joint = joint_.emplace_back(output_.joint_files(), file.part, file.runs);
     pass_on(file.bytes, joint);
     joint.finish();
   }

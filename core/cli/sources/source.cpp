@@ -140,7 +140,9 @@ void Source::open(std::set<std::string> tensors) {
   }
   const auto is_wanted = [&](const JointFile::Range& one) { return tensors.contains(one.tensor); };
   for (std::size_t i = 0; i < checkpoint_->manifest().joint.size(); ++i) {
-    if (std::ranges::none_of(checkpoint_->manifest().joint[i].ranges, is_wanted)) continue;
+    if (checkpoint_->is_read_by_range() ||
+        std::ranges::none_of(checkpoint_->manifest().joint[i].ranges, is_wanted))
+      continue;
     bytes += needed.emplace_back(&checkpoint_->joint_files()[i])->bytes;
   }
   const Progress progress("verifying", bytes);

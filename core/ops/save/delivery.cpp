@@ -196,6 +196,7 @@ CommitOutcome Delivery::commit_checkpoint(const std::vector<WrittenFiles>& writt
       job_.lineage.place(manifest, target_.parent_path(), *beside);
     }
     transaction_->commit(manifest, is_repeat);
+    outcome.bytes = manifest.bytes();  // a store may have added checksums
   } catch (...) {
     outcome.flaw = current_error().what();
     if (!transaction_->has_committed()) {

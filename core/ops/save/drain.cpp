@@ -1,8 +1,22 @@
 #include "ops/save/drain.h"
 
+#include "format/file_check.h"
 #include "ops/save/left_over.h"
 
 namespace shardkeep {
+namespace {
+
+// The far commit takes new checksums of a draft, and these files have the only copy of their
+// weights.
+void check_joint_files(const Manifest& manifest, const Path& draft) {
+  for (const Attachment& file : manifest.attached) {
+    if (std::ranges::count(manifest.joint, file.path, &JointFile::path) == 0) continue;
+    if (!find_damage(posix_file_system(), draft, {file.path, file.bytes, file.checksum})) continue;
+    throw Error(SK_ERROR_IO, "{} has changed since it was written; check that disk", file.path);
+  }
+}
+
+}  // namespace
 
 // A repeat adds to the files of the save before it, which must therefore be in place.
 bool Drain::is_for(const Job& job, const Spec& spec) {
@@ -112,9 +126,10 @@ std::optional<Destination> Drain::open_unless_skipped() {
   const Destination far = delivery_.open(local_.target);
   if (const Path draft = tier_.draft_of(local_.staging); posix_file_system().status(draft)) {
     using Options = std::filesystem::copy_options;
-    std::filesystem::copy(draft.parent_path(),
-                          delivery_.begin(far.target).make_draft().parent_path(),
+    const Path copy = delivery_.begin(far.target).make_draft();
+    std::filesystem::copy(draft.parent_path(), copy.parent_path(),
                           Options::recursive | Options::copy_symlinks);
+    check_joint_files(delivery_.manifest, copy);
   }
   delivery_.serve({far.staging.directory}, far.earlier.value_or(FileSet()).directory);
   return far;

@@ -56,9 +56,9 @@ void Orders::take(const Path& path, const Json& order, const State& state, Roles
     throw Error(SK_ERROR_CALL, "{} is to have '{}', which the save leaves out", path.string(),
                 name);
   }
-  role->info.without_frozen = false;
+  const Object& object = *std::ranges::find(state, name, &Object::name);
   Index index;
-  index.add(*std::ranges::find(state, name, &Object::name));
+  index.add(object);
   const ExportFolder folder = plan_export(index, name, order.value("submodule", "")).at(0);
   std::map<std::string_view, const Conversion*> sources;
   for (const auto& [info, source] : folder.tensors) sources[info.name] = &source;
@@ -85,8 +85,11 @@ void Orders::take(const Path& path, const Json& order, const State& state, Roles
       elements_[tensor->name] = element_count(tensor->shape);
     }
   }
-  // Without one, a server would also load the data files that lie beside it.
-  if (headers.size() > 1 || !path.has_parent_path()) {
+  for (const Tensor& tensor : object.tensors) {
+    if (tensor.frozen && elements_.contains(tensor.info.name)) role->info.without_frozen = false;
+  }
+  // Without one, a server would also load the data files that lie beside a model's.
+  if (headers.size() > 1 || !(path.has_parent_path() || order.value("is_adapter", false))) {
     indexes_[path.parent_path() / index_file_name(stem)] =
         encode_index(file_of_key, names, tensor_bytes);
   }

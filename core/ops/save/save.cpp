@@ -49,10 +49,15 @@ void Save::run() {
     if (rounds_.spec().is_bundle) bundled_ = share_bundle(rounds_, destination.staging, files);
     DataOutput output =
         drain_ ? drain_->output_to(destination) : delivery_.output_to(destination, rounds_.rank());
+    if (has_joint_files_) {
+      const bool sees_draft = can_see(job_.files, setup.joint.draft);
+      output.write_jointly_to(sees_draft ? job_.files : delivery_.files_of_rank_0());
+    }
     find_unchanged(files, output, pool, [&] { rounds_.check(); });
     if (hashes && !pool.is_pinned()) job_.copy_pattern = CopyPattern(files);
     writer_.emplace(pool, std::move(files), std::move(output), job_.write_patience_seconds());
-    writer_->copy([&] { attend(); }, std::move(early));
+    const std::size_t helpers = job_.config.lazy ? 0 : count_spare_cores(job_.ranks_on_host);
+    writer_->copy([&] { attend(); }, std::move(early), helpers);
     changes = rounds_.report_changes(state.objects);
     rounds_.trainer().confirm(state);
     warn_of_edits(watched);
@@ -139,14 +144,10 @@ bool Save::is_made_already() const {
 void Save::draft() {
   const DraftPaths paths = rounds_.decide(Nothing(), [&](const auto&) {
     const Path target = choose_target();
-    if (drain_) return DraftPaths{target, drain_->make_draft(target)};
-    Transaction& transaction = delivery_.begin(target);
-    const Path draft = transaction.make_draft();
-    // The draft for a bucket lies elsewhere, on rank 0's own disk.
-    takes_orders_ = is_within(draft, transaction.files().directory) && rounds_.call() != nullptr &&
-                    job_.config.writes_joint_files.value_or(true) &&
+    takes_orders_ = rounds_.call() != nullptr && job_.config.writes_joint_files.value_or(true) &&
                     job_.config.verifies_hook_files && !rounds_.spec().is_bundle;
-    return DraftPaths{target, draft};
+    return DraftPaths{target,
+                      drain_ ? drain_->make_draft(target) : delivery_.begin(target).make_draft()};
   });
   target_ = paths.target;
   Path own = draft_ = paths.draft;

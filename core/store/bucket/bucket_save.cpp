@@ -4,6 +4,7 @@
 
 #include "base/thread.h"
 #include "format/bundle.h"
+#include "format/chunks.h"
 #include "format/file_check.h"
 #include "io/file_copy.h"
 #include "io/url.h"
@@ -89,6 +90,19 @@ void BucketSave::upload_attachments(Manifest& manifest) {
   }
 }
 
+// So that a rank can fetch its own ranges of them.
+void BucketSave::upload_sums_of_joint_files(Manifest& manifest) {
+  for (JointFile& joint : manifest.joint) {
+    if (joint.bytes > kMostSummedBytes) continue;
+    FileRecord file{joint.path, joint.bytes};
+    const ChunkSums sums = sum_chunks(*posix_file_system().open(draft() / file.name), 0, file);
+    joint.chunks = data_file_name(files_.id, 0, fmt::format("sums{}", manifest.files.size()));
+    const FileOfSums holder(joint.chunks, {{joint.path, encode_sums(sums)}});
+    write_whole_file(bucket_, target() / joint.chunks, holder.content);
+    manifest.files.push_back(holder.record);
+  }
+}
+
 void BucketSave::check_sizes(const Manifest& manifest) {
   for (const FileRecord& file : manifest.files) {
     if (tree_.contains(file.name) && tree_.at(file.name).size == file.bytes) continue;
@@ -155,6 +169,7 @@ void BucketSave::commit(Manifest& manifest, bool adds) {
   manifest.attached.clear();
   manifest.superseded.clear();
   if (drafts_) upload_attachments(manifest);
+  if (is_url(target())) upload_sums_of_joint_files(manifest);
   const std::vector<Attachment> own = manifest.attached;
   for (int attempt = 1; !try_to_commit(manifest, adds); ++attempt) {
     if (attempt == kCommitAttempts) {

@@ -33,6 +33,7 @@ class BucketSave final : public Transaction {
   Path draft() const { return drafts_->path() / kDraftParent / target().filename(); }
   void write_marker();
   void upload_attachments(Manifest& manifest);
+  void upload_sums_of_joint_files(Manifest& manifest);
   void check_sizes(const Manifest& manifest);
   Names find_replaced(const std::optional<Manifest>& old);
   bool try_to_commit(Manifest& manifest, bool adds);

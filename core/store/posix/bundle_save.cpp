@@ -44,6 +44,7 @@ void BundleSave::commit(Manifest& manifest, bool /*adds*/) {
       Catalog(stored_).look_at(target_, {.finds_lost_manifests = false});
   if (old) inherit(Manifest{*old}, manifest, false);
   const Path staged = scratch_.path() / kStagedBundleName;
+  if (is_url(target_)) add_sums_to_bundle(local_, staged, manifest);
   finish_bundle(local_, staged, manifest);
   publish(staged);
 }

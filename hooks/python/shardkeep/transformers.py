@@ -428,7 +428,7 @@ class Trainer(transformers.Trainer):
             if not self._prepared.integration.is_joint(weights):
                 folders.index_single_file(weights)
         # As upstream does, on the understanding that the script loads the same base again.
-        if self._saved_only_trainable_adapters(directory):
+        if is_writer and self._saved_only_trainable_adapters(directory):
             omissions["model"] = Omit.FROZEN_WEIGHTS
         return omissions
 
@@ -436,6 +436,8 @@ class Trainer(transformers.Trainer):
         """PEFT also saves some frozen weights, such as a second adapter or grown embeddings."""
         tracked, saved = self._prepared.model(self.model), 0
         for path in Path(directory).rglob("adapter_model.safetensors"):
+            if self._prepared.integration.is_joint(path):
+                return True  # core keeps the frozen weights if that file is to have any
             with safetensors.safe_open(path, "pt") as file:
                 saved += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
         return tracked is not None and 0 < saved <= tracked.count_trainable()

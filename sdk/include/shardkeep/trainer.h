@@ -264,7 +264,12 @@ SK_EXPORT uint32_t sk_keeper_is_due(const sk_keeper* keeper);
 /* The signals on which the job saves and stops, with bit N for signal N. */
 SK_EXPORT uint64_t sk_keeper_signals(const sk_keeper* keeper);
 
-enum { SK_SETTING_SAVES_UNASKED = 1, SK_SETTING_LAZY = 2, SK_SETTING_JOINT_FILES = 4 };
+enum {
+  SK_SETTING_SAVES_UNASKED = 1,
+  SK_SETTING_LAZY = 2,
+  SK_SETTING_JOINT_FILES = 4,
+  SK_SETTING_REREAD_STREAMS = 8
+};
 
 /* What an adapter needs of the configuration. Since ABI 1.1. */
 typedef struct sk_settings {
@@ -322,8 +327,9 @@ typedef struct sk_callers {
 enum {
   /* For `attach`: in the place of a model's safetensors file, this rank may leave an order. That is
    * a file with SK_ORDER_START and then {"object": name, "max_file_bytes": size}, and perhaps a
-   * "submodule". All ranks then write the file as an export would have it, and the checkpoint has
-   * those weights nowhere else. The object's layout must keep each tensor's elements in order. */
+   * "submodule", or "is_adapter": true for a file that gets no index. All ranks then write the file
+   * as an export would have it, and the checkpoint has those weights nowhere else. The object's
+   * layout must keep each tensor's elements in order. */
   SK_CALLERS_MAY_ORDER = 1
 };
 #define SK_ORDER_START "Shardkeep writes these weights after the save hook.\n"

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 import shardkeep
 from counting import Counting
 from native import ROOT, attempt, output_of
 from ranks import BUILD, error_of, logged, peak_growth, run
+from training import save_in_one_file, seeded
 
 
 def save_steps(bucket, ranks, mib, steps):
@@ -34,6 +35,27 @@ def test_another_layout_fetches_each_byte_once(bucket, pool_mib):
         assert is_right
         assert growth < min(max(pool_mib, 32), 60) + 16
     assert 1 <= bucket.proxy.fetched.value / (120 << 20) < 1.01
+
+
+def test_a_checkpoint_in_one_file_is_fetched_once_and_verified(bucket):
+    def script(rank):
+        save_in_one_file(url, seeded(make, 0))
+        with shardkeep.Keeper() as keeper:
+            keeper.track(model=(model := seeded(make, 1)))
+            keeper.load(url)
+        return model.weight.equal(seeded(make, 0).weight)
+
+    url, make = f"{bucket.url}/one.ckpt", lambda: torch.nn.Linear(2048, 2048)
+    assert run(2, script) == [True] * 2
+    content = bytearray(bucket.get("one.ckpt"))
+    bucket.proxy.heal()
+    assert shardkeep.read(url)["model/weight"].equal(seeded(make, 0).weight)
+    assert 0.99 < bucket.proxy.fetched.value / len(content) < 1.05
+    assert output_of(BUILD / "bin/shardkeep", "verify", url)
+    assert load(bytes(content))
+    content[len(content) // 3] ^= 1
+    bucket.put("one.ckpt", bytes(content))
+    assert "was altered" in error_of(shardkeep.read, url)
 
 
 @pytest.mark.parametrize(

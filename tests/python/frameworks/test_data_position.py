@@ -2,6 +2,7 @@
 
 import random
 import re
+from pathlib import Path
 
 import datasets
 import pytest
@@ -391,3 +392,35 @@ def test_a_pass_that_python_collects_during_the_next_leaves_its_place_alone():
 
     run(1, saving)
     assert run(1, resuming) == [[2, 3]]
+
+
+@pytest.mark.parametrize("rereads", [True, False])
+def test_a_shuffle_buffer_is_exact_however_far_the_stream_has_gone(rereads):
+    def start():
+        accelerator = make_accelerator("local", dataloader_config=STATEFUL)
+        stream = datasets.IterableDataset.from_generator(lambda: ({"i": i} for i in range(20_000)))
+        loader = data.DataLoader(stream.shuffle(seed=1, buffer_size=50))
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+        return accelerator, *accelerator.prepare(optimizer, loader)
+
+    def unbroken(rank):
+        accelerator, optimizer, loader = start()
+        batches = iter(loader)
+        for _ in range(10_010):
+            next(batches)
+        optimizer.step()
+        accelerator.save_state("saved")
+        return [next(batches)["i"].item() for _ in range(60)]
+
+    def resumed(rank):
+        accelerator, _, loader = start()
+        accelerator.load_state("saved")
+        batches = iter(loader)
+        return [next(batches)["i"].item() for _ in range(60)], logged
+
+    (expected,) = run(1, unbroken)
+    Path("shardkeep.toml").write_text("" if rereads else "[checkpoint]\nreread_streams = false\n")
+    ((seen, (warning,)),) = run(1, resumed)
+    assert (seen == expected) == rereads
+    assert ("is read again up to batch 10010" if rereads else "in its shuffle buffer") in warning
+    assert min(seen) > 9_000

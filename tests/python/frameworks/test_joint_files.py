@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import diffusers
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from sandbox import Hosts, sandboxed
 from shardkeep._core.handle import Core
 from shardkeep.extend import Integration
 from shardkeep.transformers import Trainer
-from trainers import TOKENS, losses_of, make_trainer, untied_gpt, weights_in
+from trainers import TOKENS, forbid_gathers, losses_of, make_trainer, untied_gpt, weights_in
 from training import assert_same, seeded, under
 
 FILE = "model.safetensors"
@@ -45,10 +46,6 @@ def joint_in(folder):
 def weights_in_data_files(folder):
     files = Path(folder).glob("shardkeep-*.safetensors")
     return [key for file in files for key in load_file(file) if key.startswith("model/")]
-
-
-def forbid_gathers():
-    Core.gather = lambda *_: pytest.fail("the weights were gathered")
 
 
 def language_loss(model, step):
@@ -108,6 +105,45 @@ def test_a_trainer_stores_its_weights_once_and_gathers_none(kind):
     assert index["weight_map"] == dict.fromkeys(load_file(folder / FILE), FILE)
     assert cli("export", folder, "exported").returncode == 0
     assert_same(weights_in("exported"), weights_in("final"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "second"),
+    [
+        *(("ddp", None), ("fsdp2", None), ("fsdp2", "other"), ("deepspeed 3", None)),
+        pytest.param("fsdp1 full_shard", None, marks=pytest.mark.variant),
+    ],
+)
+def test_an_adapter_is_stored_once_and_its_base_not_at_all(kind, second):
+    def adapted():
+        options = {"r": 3, "target_modules": ["c_attn"], "fan_in_fan_out": True}
+        config = peft.LoraConfig(**options, modules_to_save=["ln_f"])
+        model = peft.get_peft_model(seeded(untied_gpt), config)
+        if second:
+            model.add_adapter(second, peft.LoraConfig(**options))
+        return model
+
+    def script(resumed):
+        gather = Core.gather
+        if not second:
+            forbid_gathers()
+        trainer = make_trainer(kind, model=adapted, seed=bool(resumed))
+        trainer.train(resume_from_checkpoint=resumed)
+        Core.gather = gather
+        trainer.save_model("final")
+        return losses_of(trainer)
+
+    losses = run(2, lambda _: script(None))
+    folder, adapter = Path("run/checkpoint-3"), "adapter_model.safetensors"
+    assert joint_in(folder) == ([] if second else [adapter])
+    assert any("lora" in key for key in weights_in_data_files(folder)) == bool(second)
+    assert any("wte" in name for name in shardkeep.read(folder)) == bool(second)
+    assert not list(folder.glob("*.index.json"))
+    for name in (adapter, "README.md"):
+        assert (folder / name).read_bytes() == Path("final", name).read_bytes()
+    configs = [peft.PeftConfig.from_pretrained(one) for one in (folder, "final")]
+    assert configs[0] == configs[1]
+    assert run(2, lambda _: script("run/checkpoint-1")) == losses
 
 
 def save_sharded(make, dim, folder="saved", config=None, **options):

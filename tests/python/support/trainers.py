@@ -3,12 +3,14 @@
 import os
 
 import datasets
+import pytest
 import torch
 import transformers
 
 from ages import IS_NEWEST, is_older
 from engines import deepspeed_config
 from frameworks import pretend_to_have_gpus, tiny_gpt, tiny_tokenizer
+from shardkeep._core.handle import Core
 from shardkeep.transformers import Trainer
 from training import seeded
 
@@ -94,3 +96,7 @@ def losses_of(trainer):
 
 def weights_in(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+def forbid_gathers():
+    Core.gather = lambda *_: pytest.fail("the weights were gathered")

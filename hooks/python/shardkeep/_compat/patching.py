@@ -76,6 +76,7 @@ PATCHES = {
     "save hooks": [
         "transformers.modeling_utils:PreTrainedModel.save_pretrained",
         "diffusers.models.modeling_utils:ModelMixin.save_pretrained",
+        "peft.peft_model:PeftModel.save_pretrained",
     ],
     "casts": ["torch.nn:Module._apply", "torch.distributed.fsdp:FSDPModule._apply"],
     "Accelerator": [

@@ -73,6 +73,7 @@ class Core:
         self.saves_unasked = bool(settings.flags & abi.SETTING_SAVES_UNASKED)
         self.is_lazy = bool(settings.flags & abi.SETTING_LAZY)
         self.wants_joint_files = bool(settings.flags & abi.SETTING_JOINT_FILES)
+        self.rereads_streams = bool(settings.flags & abi.SETTING_REREAD_STREAMS)
         self.pool_bytes: int | None = settings.pool_bytes or None
 
     def names_a_strategy(self) -> bool:

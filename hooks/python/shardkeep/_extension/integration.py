@@ -71,6 +71,11 @@ class Progress:
         """Whether this rank has gradients that no step has used yet."""
         return self._tracking.registry.is_accumulating()
 
+    @property
+    def rereads_streams(self) -> bool:
+        """The value of `checkpoint.reread_streams`, for what restores a position in the data."""
+        return self._tracking.core.rereads_streams
+
     def end_step(self) -> None:
         """Makes a save that is due. It does nothing on a thread that does not train.
 

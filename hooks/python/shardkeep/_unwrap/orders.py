@@ -21,7 +21,7 @@ from shardkeep._compat.patching import patch
 from shardkeep._engines.dtensor import locals_of
 from shardkeep._ffi.abi import ORDER_START
 from shardkeep._tracked.changes.samples import samples_of, signature_of
-from shardkeep._tracked.export.configs import library_of
+from shardkeep._tracked.export import adapters
 from shardkeep._unwrap.model import WholeModel
 from shardkeep.errors import RefusedError
 
@@ -30,7 +30,9 @@ Result = TypeVar("Result")
 _METHODS = {
     "transformers": "transformers.modeling_utils:PreTrainedModel.save_pretrained",
     "diffusers": "diffusers.models.modeling_utils:ModelMixin.save_pretrained",
+    "peft": "peft.peft_model:PeftModel.save_pretrained",
 }
+_ONE_FILE_BYTES = 1 << 52
 
 _current: ContextVar["Orders | None"] = ContextVar("orders", default=None)
 
@@ -76,7 +78,10 @@ class Orders:
         is_plain = is_plain and self._is_unchanged(whole)
         if not (is_plain and layout and layout.is_written_from_pieces):
             return False
+        if layout.adapted and not adapters.is_one_file_of_peft(module, layout.folders[0]):
+            return False
         order = {"object": layout.object, "submodule": path, "max_file_bytes": max_file_bytes}
+        order["is_adapter"] = bool(layout.adapted)
         file = folder / f"{layout.folders[0].weights}.safetensors"
         if not _leave(file, ORDER_START + json.dumps(order)):
             return False
@@ -84,6 +89,8 @@ class Orders:
         self._ordered.add(whole)
         for name, text in layout.folders[0].configs.items():
             (folder / name).write_text(text, "utf-8")
+        if layout.adapted:
+            module.create_or_update_model_card(str(folder))  # type: ignore[operator]
         return True
 
     def _is_unchanged(self, whole: WholeModel) -> bool:
@@ -117,15 +124,18 @@ def _glance(whole: WholeModel) -> object:
 
 def _read_request(module: Any, args: Any, kwargs: Any) -> tuple[Path, int] | None:
     """The folder and the size of a file, if all else is as by default."""
-    method, known = type(module).save_pretrained, _METHODS.get(library_of(module) or "")
-    if f"{method.__module__}:{method.__qualname__}" != known or vars(module).get("hf_quantizer"):
+    method = type(module).save_pretrained
+    is_known = f"{method.__module__}:{method.__qualname__}" in _METHODS.values()
+    if not is_known or vars(module).get("hf_quantizer"):
         return None
     signature = inspect.signature(method)
     given = signature.bind(module, *args, **kwargs).arguments
     given |= given.pop("kwargs", {})
     defaults = {name: one.default for name, one in signature.parameters.items()}
-    defaults |= {"safe_serialization": True, "save_function": given.get("save_function")}
-    size = given.pop("max_shard_size", defaults.get("max_shard_size"))
+    defaults |= {"safe_serialization": True, "state_dict": None}
+    defaults["save_function"] = given.get("save_function")
+    size = defaults.get("max_shard_size", _ONE_FILE_BYTES)
+    size = given.pop("max_shard_size", size) if "max_shard_size" in defaults else size
     if match := re.fullmatch(r"(\d+)([KMG])B", str(size)):
         size = int(match[1]) * 1000 ** " KMG".index(match[2])
     folder, _ = given.pop("save_directory", None), given.pop("self", None)

@@ -44,6 +44,9 @@ class Loop(Protocol):
     def accumulation(self) -> int:
         """The batches for each step."""
 
+    def rereads_streams(self) -> bool:
+        """Whether a resume reads a stream again if its own state lacks something."""
+
     def steps_left_in_epoch(self, batches: int) -> int | None:
         """By the script's own reckoning, for an epoch of that many. None if it goes by ours."""
 
@@ -226,7 +229,9 @@ class Position:
         current.start["sampler"] = self._sampler.state_dict()
         if "start" not in pending:
             current.loader = loader
-        elif not current.replay(pending, skipped, self._feedback.restore):
+        elif not current.replay(
+            pending, skipped, self._feedback.restore, self._loop.rereads_streams()
+        ):
             logger.warning(
                 "an iterable dataset begins with other samples than the one that was saved after "
                 "batch %d, so that position is not used. If it is the same data, give it the "

@@ -90,6 +90,9 @@ class Positions:
     def accumulation(self) -> int:
         return int(self.trainers_accumulation or self._accelerator.gradient_accumulation_steps)
 
+    def rereads_streams(self) -> bool:
+        return not self.progress or self.progress.rereads_streams
+
     def steps_left_in_epoch(self, batches: int) -> int | None:
         if self.trainers_accumulation or not self.progress:
             return None

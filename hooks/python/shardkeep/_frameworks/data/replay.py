@@ -22,8 +22,7 @@ FeedBack = Callable[[State | None], None]
 Iterate = Callable[[Any], Generator[Any, None, None]]
 
 END = object()
-# A stream whose state lacks something is read again, unless that would take too long.
-_MOST_REREAD_BATCHES = 10_000
+_QUIETLY_REREAD_BATCHES = 10_000
 
 
 def drop_iterator(loader: Any) -> None:
@@ -110,14 +109,21 @@ class Pass:
             self._batches.close()
             self.loader.end()
 
-    def replay(self, state: State, batches: int, feed_back: FeedBack) -> bool:
+    def replay(self, state: State, batches: int, feed_back: FeedBack, rereads: bool) -> bool:
         """Draws the saved order, and goes on after that many batches.
 
         It loads the last few again, for what they fetch ahead. False for another stream.
+        If it `rereads`, a stream whose own state lacks something is read from its start.
         """
         own, dataset = self._choose_own_place(state, batches), self.loader.dataset
+        if own and loaders.has_shuffle_buffer(self.loader):
+            if rereads:
+                _announce_reread(batches)
+            else:
+                _warn_of_lost_buffer(batches)
+            return self._replay_from(None if rereads else own, state, batches, feed_back)
         is_checked = own and own[0] and state.get("resumption") and _is_exact(state, batches)
-        if not is_checked or loaders.has_shuffle_buffer(self.loader):
+        if not is_checked:
             return self._replay_from(own, state, batches, feed_back)
         # A state may lack what the stream has drawn at random, which reading it again draws too.
         fresh = copy.deepcopy(dataset.state_dict())
@@ -125,7 +131,9 @@ class Pass:
             return False
         if self._goes_on_as_in(state["resumption"]):
             return True
-        for place in (None, own) if batches <= _MOST_REREAD_BATCHES else ():
+        if rereads:
+            _announce_reread(batches)
+        for place in (None, own) if rereads else ():
             self.close()
             self._batches = self._workers = None
             dataset.load_state_dict(copy.deepcopy(fresh))
@@ -238,19 +246,7 @@ class Pass:
     def _choose_own_place(self, state: State, batches: int) -> tuple[int, State] | None:
         own: tuple[int, State] | None = state.get("own_place")
         is_usable = self._keeps_own_place and state.get("num_workers") == self.loader.num_workers
-        if not (own and is_usable and own[0] <= max(batches - self._reloaded, 0)):
-            return None
-        if not loaders.has_shuffle_buffer(self.loader):
-            return own
-        if batches <= _MOST_REREAD_BATCHES:
-            return None
-        logger.warning(
-            "an iterable dataset goes on after batch %d without the samples that were in its "
-            "shuffle buffer. Without use_stateful_dataloader it is read again up to there, and "
-            "resumes exactly",
-            batches,
-        )
-        return own
+        return own if own and is_usable and own[0] <= max(batches - self._reloaded, 0) else None
 
     def _choose_unloaded(self, state: State, batches: int, is_exact: bool) -> int:
         """How many batches are passed over without loading them."""
@@ -274,6 +270,24 @@ class Pass:
         # Its workers have their seeds and their first indices already.
         self.start |= {"process": early.process, "first_order": early.order}
         self.start["generators"] |= early.generators
+
+
+def _announce_reread(batches: int) -> None:
+    if batches > _QUIETLY_REREAD_BATCHES:
+        logger.warning(
+            "an iterable dataset is read again up to batch %d, since its state lacks something, "
+            "such as a shuffle buffer. To go on at once, though not exactly, set "
+            "checkpoint.reread_streams = false",
+            batches,
+        )
+
+
+def _warn_of_lost_buffer(batches: int) -> None:
+    logger.warning(
+        "an iterable dataset goes on after batch %d without the samples that were in its shuffle "
+        "buffer. For an exact resume, leave out checkpoint.reread_streams",
+        batches,
+    )
 
 
 def _is_exact(state: State, batches: int) -> bool:

@@ -81,6 +81,12 @@ def switches_of(model: Any) -> dict[str, list[str]]:
     return {"active": list(active() if callable(active) else active), "merged": sorted(merged)}
 
 
+def is_one_file_of_peft(model: nn.Module, folder: Folder) -> bool:
+    """Whether PeftModel.save_pretrained writes just that folder's, and in no subfolder."""
+    is_alone = list(configs_of(model)) == ["default"]
+    return is_alone and _is_wrapped(model) and folder.weights == "adapter_model"
+
+
 def _is_wrapped(model: nn.Module) -> bool:
     return isinstance(model, sys.modules["peft"].PeftModel)
 

@@ -58,9 +58,9 @@ class Layout:
 
     @functools.cached_property
     def is_written_from_pieces(self) -> bool:
-        """Whether it is one whole model, each of whose tensors is one run of a stored one."""
+        """Whether it is one model or adapter, each of whose tensors is one run of a stored one."""
         return (
-            not (self.refusal or self.caveat or self.adapted or self.computations)
+            not (self.refusal or self.caveat or self.computations)
             and len(self.folders) == 1
             and all(keeps_order(source) for _, source in self.folders[0].tensors)
         )

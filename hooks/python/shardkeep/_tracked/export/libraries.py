@@ -42,8 +42,9 @@ class LayoutFinder:
         """None for a model that is exported as it is stored, and whose modules are too."""
         if self._parts is None or self._parts[0] is not structure:
             self._parts = structure, _find_parts(structure), is_any_custom(structure.modules)
-            found = (configs.library_of(structure.by_prefix[one]) for one in self._parts[1])
-            self.libraries = set(filter(None, found))
+            models = [structure.by_prefix[one] for one in self._parts[1]]
+            self.libraries = set(filter(None, map(configs.library_of, models)))
+            self.libraries |= {"peft" for one in models if adapters.configs_of(one)}
         _, parts, is_custom = self._parts
         root = _AVERAGED_PREFIX if isinstance(structure.modules[0], AveragedModel) else ""
         if not (root or parts or is_custom):
