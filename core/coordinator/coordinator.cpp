@@ -80,6 +80,8 @@ void Coordinator::tick(double elapsed_seconds) {
   const RankSet missed = send_(RankSet::below(static_cast<int>(peers_.size())), {StillHere()});
   for (int rank = 0; rank < std::ssize(peers_); ++rank)
     peers_[rank].connected = !missed.contains(rank);
+  for (int rank = 0; rank < std::ssize(peers_); ++rank)
+    peers_[rank].is_lost_alone = is_lost(rank) && blame(rank) == rank;
   welcome();
   // Not for one that is only silent: it may wake, and save.
   gates_.set_lifted(std::any_of(peers_.begin(), peers_.end(),
@@ -352,7 +354,7 @@ bool Coordinator::is_lost(int rank) const {
 // The ranks of a host fall silent with its relay, though not all in the same tick.
 int Coordinator::blame(int lost) const {
   const int relay = peers_[lost].relay;
-  if (relay == kNoRelay || peers_[lost].left) return lost;
+  if (relay == kNoRelay || peers_[lost].left || peers_[lost].is_lost_alone) return lost;
   return is_lost(relay) || now_ - peers_[relay].heard_at >= kSilenceSeconds / 2 ? relay : lost;
 }
 

@@ -48,6 +48,7 @@ class Coordinator {
     bool has_arrived = false;
     bool is_welcomed = false;  // and has said so
     bool connected = true;
+    bool is_lost_alone = false;  // while its relay still answered
     bool dropped = false;
     bool released = false;
     bool closing = false;

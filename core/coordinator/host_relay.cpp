@@ -35,12 +35,21 @@ void HostRelay::receive_from_rank(int rank, Message message) {
     has_failure_ = has_failure_ || !failure.empty();
     is_over_ = rank == ranks_.front();
     for (std::size_t i = 1; is_over_ && i < ranks_.size(); ++i) {
-      send_down_(ranks_[i], {Farewell{describe_departure(rank, failure)}});
+      send_down_(ranks_[i], {Farewell{explain_departure(failure)}});
     }
   }
   const bool waits = may_hold(message);
   hold(rank, std::move(message));
   if (!waits) flush();
+}
+
+// A rank closes before its host's others only once another is lost or stuck, which is the cause.
+std::string HostRelay::explain_departure(const std::string& failure) const {
+  if (failure.empty() && dismissal_)
+    return fmt::format("rank {} has closed its keeper, and {}", ranks_.front(), *dismissal_);
+  if (failure.empty() && silent_seconds_ >= kSilenceSeconds / 2)
+    return fmt::format("rank 0 stopped answering {:.0f} s ago", silent_seconds_);
+  return describe_departure(ranks_.front(), failure);
 }
 
 // What the coordinator acts on only once every rank has sent it waits for the host's last.
@@ -91,6 +100,8 @@ void HostRelay::receive_from_coordinator(const Message& message) {
       return count.first.first + kRequestsCounted < latest_request_;
     });
   }
+  if (message.is<Dismissal>() && message.ranks.contains(ranks_.front()))
+    dismissal_ = message.as<Dismissal>().warning;
   for (const int rank : message.ranks.list()) {
     if (!send_down_(rank, message)) disconnected_.add(rank);
   }

@@ -35,6 +35,7 @@ class HostRelay {
   bool has_last_words() const { return has_failure_ && silent_seconds_ < kSilenceSeconds; }
 
  private:
+  std::string explain_departure(const std::string& failure) const;
   bool may_hold(const Message& message);
   void hold(int rank, Message message);
   void flush();
@@ -57,6 +58,7 @@ class HostRelay {
   bool has_asked_to_open_ = false;
   std::map<int, Message> opens_;
 
+  std::optional<std::string> dismissal_;  // the warning with which its own rank was let go
   double silent_seconds_ = 0;
   bool has_failure_ = false;
   bool is_over_ = false;

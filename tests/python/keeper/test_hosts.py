@@ -26,6 +26,7 @@ from trainers import losses_of, make_trainer
 from training import Job, Lora, assert_near, assert_same, stitch, twin
 
 CONFIG = {"checkpoint": {"dir": "disk/run"}}
+LOCAL_ONLY = {"dir": "disk/run", "local_dir": "disk/fast", "local_only": True}
 
 
 def train_and_save(rank):
@@ -398,14 +399,32 @@ def test_a_rank_that_is_lost_on_a_host_with_a_relay_is_named_on_all(lost, how):
     assert [f"rank {lost} stopped answering" in one for one in said] == [True, True], said
 
 
-def test_checkpoints_that_stay_on_their_hosts_send_no_state_to_rank_0_until_the_last():
-    settings = {"dir": "disk/run", "local_dir": "disk/fast", "local_only": True}
+@pytest.mark.parametrize("lost", [0, 3])
+def test_a_lost_rank_is_named_though_a_hosts_lowest_has_closed_since(lost):
+    def script(rank):
+        with Counting(dir="disk/run") as job:
+            job.step()
+            Path(f"stepped{rank}").touch()
+            if rank == lost:
+                wait_until(lambda: len(list(Path().glob("stepped*"))) == 4)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if rank in (0, 2):
+                wait_until(Path("closed").exists)
+                Path(f"said{rank}").write_text(error_of(lambda: job.keeper.save().wait()))
+        if rank == 1:
+            Path("closed").touch()
 
+    sandboxed(lambda: launch(4, script, place=Hosts(2).placing(0, 1, 1, 1)))
+    for rank in {0, 2} - {lost}:
+        assert f"rank {lost} stopped answering" in Path(f"said{rank}").read_text()
+
+
+def test_checkpoints_that_stay_on_their_hosts_send_no_state_to_rank_0_until_the_last():
     def received_mib():
         return json.loads(command("ip -j -s link show eth0"))[0]["stats64"]["rx"]["bytes"] / 2**20
 
     def crash(rank):
-        with contextlib.suppress(ZeroDivisionError), Counting(24, **settings) as job:
+        with contextlib.suppress(ZeroDivisionError), Counting(24, **LOCAL_ONLY) as job:
             for _ in range(3):
                 job.step()
                 assert job.keeper.save().wait().name == f"checkpoint-{job.keeper.step}"
@@ -415,7 +434,7 @@ def test_checkpoints_that_stay_on_their_hosts_send_no_state_to_rank_0_until_the_
         return received
 
     def go_on(rank):
-        with Counting(24, **settings) as job:
+        with Counting(24, **LOCAL_ONLY) as job:
             step = job.load()
             for _ in range(2):
                 job.step()
