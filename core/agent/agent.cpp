@@ -179,7 +179,7 @@ std::optional<Message> Agent::await_decision(const Request& request) {
 
 bool Agent::has_lost_coordinator() {
   const Lock lock(mutex_);
-  return coordinator_lost_.has_value();
+  return coordinator_lost_ && !is_relay_lost_;
 }
 
 void Agent::stop_reading(const Error& cause) {

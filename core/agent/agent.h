@@ -80,6 +80,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   std::optional<Error> await_verdict(const Request& request);
   // For one that has failed only here: waits briefly for rank 0's decision, or a verdict.
   std::optional<Message> await_decision(const Request& request);
+  // Not if only this host's relay is lost, since rank 0 then goes on.
   bool has_lost_coordinator();
 
   // For a trainer that stops waiting: fails the requests that may still read this rank, and waits
@@ -124,7 +125,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   void abandon_schedule(const std::string& why);
   void watch_devices();
   void on_tick(double elapsed_seconds);
-  void lose_coordinator(const std::string& why);
+  void lose_coordinator(const std::string& why, bool is_the_relays_fault = false);
   bool fail_locked(Request& request, const Error& error);
   void post_locked(Message message);
   std::string activity() const;
@@ -148,6 +149,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   double relay_silent_seconds_ = 0;
   bool coordinator_left_ = false;
   std::optional<std::string> coordinator_lost_;  // why; cleared if a silent one speaks again
+  bool is_relay_lost_ = false;                   // which is then the reason
   bool dismissed_ = false;
   bool is_unneeded_ = false;
   bool leaving_ = false;

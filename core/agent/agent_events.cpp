@@ -41,7 +41,8 @@ void Agent::on_message(const Message& message) {
         },
         [&](const Farewell& farewell) {
           coordinator_left_ = true;
-          lose_coordinator(farewell.failure);
+          // What a relay only passes on says whom it is for.
+          lose_coordinator(farewell.failure, relay_ != kNoRelay && message.ranks.empty());
         },
         [&](const auto&) { board.receive(message); });
   });
@@ -106,7 +107,7 @@ void Agent::on_tick(double elapsed_seconds) {
       if (is_news && speaks_for_rank_0_ && probe_) {
         probe_->warn(why + ", so the job can neither save nor, most likely, advance");
       }
-      lose_coordinator(why);
+      lose_coordinator(why, is_the_relays);
     }
     Heartbeat heartbeat{board.progress.step(), activity(),
                         board.activity.blocked || board.activity.at_fence};
@@ -135,8 +136,9 @@ void Agent::abandon_schedule(const std::string& why) {
                [signal] { SignalCatcher::give_back(*signal); });
 }
 
-void Agent::lose_coordinator(const std::string& why) {
+void Agent::lose_coordinator(const std::string& why, bool is_the_relays_fault) {
   coordinator_lost_ = why;
+  is_relay_lost_ = is_the_relays_fault;
   if (Gate* gate = collectives_.find_gate()) gate->set_coordinator_lost(true);
   board_.fail_unfinished(Error(SK_ERROR_RANKS, "{}", why));
   abandon_schedule(why);

@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ import shardkeep
 from counting import Counting, step_in
 from frameworks import Script, load_under_saves, numbered
 from ranks import Signal, cli, error_of, launch, logged, names_in, peak_growth, run, wait_until
-from sandbox import Hosts, command, sandboxed
+from sandbox import Hosts, command, enter_own_mounts, sandboxed
 from trainers import losses_of, make_trainer
 from training import Job, Lora, assert_near, assert_same, stitch, twin
 
@@ -417,6 +418,35 @@ def test_a_lost_rank_is_named_though_a_hosts_lowest_has_closed_since(lost):
     sandboxed(lambda: launch(4, script, place=Hosts(2).placing(0, 1, 1, 1)))
     for rank in {0, 2} - {lost}:
         assert f"rank {lost} stopped answering" in Path(f"said{rank}").read_text()
+
+
+def test_a_save_outlasts_a_hosts_lowest_rank_once_that_host_has_written_its_part():
+    def script(rank):
+        if rank == 3:
+            command("mount --bind disk2 disk")  # so it writes through rank 0, and slowly
+        with contextlib.suppress(ZeroDivisionError), Counting(12, dir="disk/run") as job:
+            job.step()
+            saving = job.keeper.save()
+            if rank == 1:
+                wait_until(lambda: len(list(Path("disk/run").rglob("*data0*"))) == 4)
+                time.sleep(1)
+                raise ZeroDivisionError
+            return error_of(saving.wait) if rank == 2 else saving.wait().name
+
+    def story():
+        hosts = Hosts(3, share_disk=True)
+        hosts.throttle(2, 3)
+
+        def place(rank):
+            hosts.enter([0, 1, 1, 2][rank])
+            enter_own_mounts()
+
+        return run(4, script, place=place)
+
+    said = sandboxed(story)
+    assert said[0] == said[3] == "checkpoint-1"
+    assert "may or may not have been saved: rank 1 left on an error" in said[2]
+    assert step_in("disk/run") == 1
 
 
 def test_checkpoints_that_stay_on_their_hosts_send_no_state_to_rank_0_until_the_last():

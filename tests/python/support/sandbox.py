@@ -36,6 +36,10 @@ def _enter_namespaces():
     command("ip link set lo up")
 
 
+def enter_own_mounts():
+    _call(_libc.unshare, _NEW_MOUNTS)
+
+
 def _enter_network():
     _call(_libc.unshare, _NEW_NETWORK)
     command("ip link set lo up")
@@ -102,7 +106,7 @@ class Hosts:
             _call(_libc.setns, network.fileno(), _NEW_NETWORK)
         os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
         if not self.share_disk:
-            _call(_libc.unshare, _NEW_MOUNTS)
+            enter_own_mounts()
             command(f"mount --bind disk{host} disk")
             Path("disk/tmp").mkdir(exist_ok=True)
             os.environ["TMPDIR"] = os.path.abspath("disk/tmp")
