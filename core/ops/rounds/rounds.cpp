@@ -200,6 +200,10 @@ void Rounds::wait_in_line(std::int64_t most_draining) {
   });
 }
 
+bool Rounds::is_closing() const {
+  return agent_.inspect([](const Board& board) { return board.activity.done_training; });
+}
+
 void Rounds::note_committed_locally() {
   agent_.change([&](Board& board) {
     request_->is_committed_locally = true;

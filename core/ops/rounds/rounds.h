@@ -75,6 +75,8 @@ class Rounds {
   // Waits for the saves that are before this one in line, but for so many that are committed
   // locally.
   void wait_in_line(std::int64_t most_draining = 0);
+  // Whether this rank's script is over, though it still serves the calls of others.
+  bool is_closing() const;
   // Lets the next save begin.
   void note_committed_locally();
   // Waits for all saves before this one, or if it `may_be_skipped`, for a later local commit.

@@ -77,9 +77,12 @@ std::optional<std::uint64_t> Drain::commit_on_rank_0(const std::vector<WrittenFi
   const std::string& spared = rounds_.spec().spared;
   const bool may_be_best = manifest.metrics.contains(retention.metric) ||
                            (!spared.empty() && local_.target == absolute_path(spared));
-  may_be_skipped_ = !tier_.is_milestone(manifest.step, retention.every_steps) && !may_be_best;
+  // Rank 0 looks for an undelivered copy as it begins to close, and others may save after that.
+  const bool may_be_last = rounds_.spec().ends_job || rounds_.is_closing();
+  may_be_skipped_ =
+      !tier_.is_milestone(manifest.step, retention.every_steps) && !may_be_best && !may_be_last;
   tier_.commit(local_.staging, manifest, !may_be_skipped_);
-  const bool stays = job_.config.is_local_only && may_be_skipped_ && !rounds_.spec().ends_job;
+  const bool stays = job_.config.is_local_only && may_be_skipped_;
   return stays ? std::optional(manifest.bytes()) : std::nullopt;
 }
 

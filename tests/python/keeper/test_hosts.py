@@ -481,3 +481,18 @@ def test_checkpoints_that_stay_on_their_hosts_send_no_state_to_rank_0_until_the_
     assert sandboxed(story) == [3] * 3
     assert names_in("disk0/run") == ["checkpoint-3", "checkpoint-5"]
     assert step_in("disk0/run") == 5
+
+
+@pytest.mark.parametrize("delay", [0, 0.5])
+def test_the_last_checkpoint_leaves_its_hosts_though_rank_0_closes_before_it_is_saved(delay):
+    def script(rank):
+        with Counting(**LOCAL_ONLY) as job:
+            job.step()
+            job.keeper.save().wait()
+            job.step()
+            if rank == 2:
+                time.sleep(delay)
+                job.keeper.save()
+
+    sandboxed(lambda: run(3, script, place=Hosts(2).placing(0, 1, 1)))
+    assert step_in("disk0/run") == 2
