@@ -121,6 +121,38 @@ std::vector<SpreadCopy> spread_copies(const std::vector<SeenCopies>& all,
   return copies;
 }
 
+// The latest copy that is ahead of the run's directory, if no host has its manifest. Only its name
+// then tells how late it is.
+std::optional<std::string> find_copy_without_manifest(Job& job,
+                                                      const std::vector<SeenCopies>& all) {
+  const auto is_before = [](const std::string& a, const std::string& b) {
+    return a.size() != b.size() ? a.size() < b.size() : a < b;
+  };
+  std::map<std::string, bool, decltype(is_before)> has_manifest;
+  for (const Listing& one : job.catalog.list(job.config.checkpoint_dir)) {
+    const std::string name = one.path.filename();
+    if (is_numbered_name(name)) has_manifest[name] = true;
+  }
+  for (const SeenCopies& seen : all) {
+    for (const SeenCopy& copy : seen.copies) has_manifest[copy.path.filename()] |= copy.clock > 0;
+  }
+  if (has_manifest.empty() || has_manifest.rbegin()->second) return std::nullopt;
+  return has_manifest.rbegin()->first;
+}
+
+void warn_of_lost_copy(const Job& job, const Rounds& rounds, const std::string& name,
+                       const std::string& damage) {
+  rounds.trainer().log(
+      SK_LOG_WARNING,
+      fmt::format("the hosts no longer have all of {} in checkpoint.local_dir ({}), so it is not "
+                  "loaded from there. {}",
+                  name, damage,
+                  job.config.is_local_only
+                      ? "Unless checkpoint.dir has it, this job's first save removes the rest. To "
+                        "resume from it, restart before that on the hosts that saved it"
+                      : "No action is needed"));
+}
+
 // A name that nobody holds is missing for rank 0.
 std::string find_own_damage(const Rounds& rounds, const SpreadCopy& copy, const Manifest& manifest,
                             const OnChunk& on_chunk) {
@@ -179,6 +211,10 @@ bool choose_local_copy(Job& job, Rounds& rounds, const std::optional<Path>& path
         std::erase_if(found, [&](const SpreadCopy& one) {
           return is_one_of_run && one.path.filename() != asked.filename();
         });
+        if (found.empty() && job.config.is_local_only && asked == run) {
+          if (const std::optional<std::string> name = find_copy_without_manifest(job, all))
+            warn_of_lost_copy(job, rounds, *name, fmt::format("{} is missing", kManifestName));
+        }
         return found;
       });
   for (const SpreadCopy& copy : copies) {
@@ -188,12 +224,7 @@ bool choose_local_copy(Job& job, Rounds& rounds, const std::optional<Path>& path
       choice.is_named = is_one_of_run;
       return true;
     }
-    if (rounds.rank() != 0) continue;
-    rounds.trainer().log(
-        SK_LOG_WARNING,
-        fmt::format("the hosts no longer have all of {} in checkpoint.local_dir ({}), "
-                    "so it is not loaded from there. No action is needed",
-                    copy.path.filename().string(), damage));
+    if (rounds.rank() == 0) warn_of_lost_copy(job, rounds, copy.path.filename(), damage);
   }
   choice.clear();
   return false;

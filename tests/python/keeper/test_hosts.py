@@ -496,3 +496,27 @@ def test_the_last_checkpoint_leaves_its_hosts_though_rank_0_closes_before_it_is_
 
     sandboxed(lambda: run(3, script, place=Hosts(2).placing(0, 1, 1)))
     assert step_in("disk0/run") == 2
+
+
+@pytest.mark.parametrize("hosts", [(0, 2), (2, 1)])
+def test_a_restart_says_what_is_lost_with_a_host_whose_part_stayed_there(hosts):
+    def crash(rank):
+        with contextlib.suppress(ZeroDivisionError), Counting(**LOCAL_ONLY) as job:
+            job.step()
+            job.keeper.save().wait()
+            dist.barrier()
+            raise ZeroDivisionError
+
+    def load(rank):
+        with Counting(**LOCAL_ONLY) as job:
+            return job.keeper.load(), logged
+
+    def story():
+        cluster = Hosts(3)
+        run(2, crash, place=cluster.placing(0, 1))
+        return run(2, load, place=cluster.placing(*hosts))
+
+    step, [warning] = sandboxed(story)[0]
+    assert step == 0
+    assert "no longer have all of checkpoint-1" in warning
+    assert "restart before that on the hosts that saved it" in warning
