@@ -1,6 +1,7 @@
-// A host whose ranks have no threads, so that a machine can hold thousands. Its connection and its
-// relay are the product's. Its ranks all call for each save, and answer its rounds with what the
-// product's code makes of their plans. Their files are left sparse.
+// A host whose ranks have no threads, so that a machine can hold thousands. Its connection, its
+// relay, and its ranks' plans and messages are the product's. Agent and Save are not, since they
+// block a thread: `answer` follows the rounds of a save that all ranks call, and the real rank 0
+// fails the save if it strays from them. The files are left sparse.
 #pragma once
 
 #include <atomic>
