@@ -16,6 +16,8 @@ constexpr std::size_t kMostRuns = 32;
 // on one rank alone.
 constexpr std::chrono::seconds kFirstTrackPatience{5};
 constexpr std::chrono::seconds kTrackPatience{1};
+// A device reuses the memory of old samples, so those of a model that is no longer trained must go.
+constexpr int kMarksPerSample = 100;
 
 }  // namespace
 
@@ -59,11 +61,36 @@ void ReplicaCheck::note_tracked(const Names& optimizers) {
 
 void ReplicaCheck::restart() {
   ++restarts_;
+  sampled_->clear();
   for (auto& [optimizer, counts] : counts_) counts = {.has_warned = counts.has_warned};
 }
 
 std::function<void()> ReplicaCheck::doubter() const {
   return [doubts = doubts_] { ++*doubts; };
+}
+
+std::function<void(std::int64_t, const std::vector<Span>&)> ReplicaCheck::sampler() {
+  if (!is_on_) return nullptr;
+  return [this, model = models_++, alive = std::weak_ptr(sampled_)](
+             std::int64_t step, const std::vector<Span>& masters) {
+    const std::shared_ptr sampled = alive.lock();
+    if (!sampled) return;
+    State state(1);
+    state[0].name = fmt::format("{}@{}", model, step);
+    state[0].spans = masters;
+    (*sampled)[model] = {
+        Sampling(state, [&](Device& device) { return agent_.trainer().current_stream(device); })};
+  };
+}
+
+std::vector<Sampling> ReplicaCheck::recent_samples() {
+  std::erase_if(*sampled_, [](const auto& one) { return one.second.marks >= kMarksPerSample; });
+  std::vector<Sampling> recent;
+  for (auto& [model, sampled] : *sampled_) {
+    ++sampled.marks;
+    recent.push_back(sampled.sampling);
+  }
+  return recent;
 }
 
 void ReplicaCheck::before_step(const Object& optimizer) {
@@ -134,6 +161,20 @@ Replicas ReplicaCheck::sample(const std::string& optimizer) {
     replicas.parts[std::string(key_of(show_part(*parts[i])))] = digests[i];
   }
   return replicas;
+}
+
+void check_equal_masters(const std::vector<Samples>& by_rank) {
+  std::vector<int> others;
+  for (int rank = 1; rank < std::ssize(by_rank); ++rank) {
+    if (!agree(by_rank[0], by_rank[rank])) others.push_back(rank);
+  }
+  if (others.empty()) return;
+  throw Error(SK_ERROR_RANKS,
+              "the strategy keeps weights whole on every rank, yet on {} they are not the same as "
+              "on rank 0. A checkpoint would have only one rank's. A strategy that lets them "
+              "differ must declare that, and a script must change them on all ranks alike. If one "
+              "rank's weights will do for all, set checkpoint.check_replicas = false",
+              list_ranks(others));
 }
 
 Error conflict_error(const std::string& conflict) {

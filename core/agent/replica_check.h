@@ -26,6 +26,11 @@ class ReplicaCheck {
   void restart();
   // A call of the result has the next step compared too. It may outlive this.
   std::function<void()> doubter() const;
+  // For a model that a strategy shards. A call of the result samples masters that must be equal on
+  // all ranks at that step, and a save compares those. It may outlive this, and may be empty.
+  std::function<void(std::int64_t step, const std::vector<Span>& masters)> sampler();
+  // For a new mark: each model's last sample, under a name that has the step in it.
+  std::vector<Sampling> recent_samples();
   // At a fence. Throws if the weights differ. `optimizer` is as it was tracked.
   void before_step(const Object& optimizer);
 
@@ -38,6 +43,12 @@ class ReplicaCheck {
     bool has_warned = false;
   };
 
+  struct Sampled {
+    Sampling sampling;
+    int marks = 0;  // since then
+  };
+  using SampledByModel = std::map<int, Sampled>;
+
   Replicas sample(const std::string& optimizer);
 
   Agent& agent_;
@@ -48,7 +59,12 @@ class ReplicaCheck {
   std::map<std::string, Counts> counts_;
   const std::shared_ptr<std::atomic<std::uint64_t>> doubts_ =
       std::make_shared<std::atomic<std::uint64_t>>();
+  int models_ = 0;
+  const std::shared_ptr<SampledByModel> sampled_ = std::make_shared<SampledByModel>();
 };
+
+// Throws if two ranks' samples from `sampler` differ.
+void check_equal_masters(const std::vector<Samples>& by_rank);
 
 // For ranks that hold one part of a tensor with different values.
 Error conflict_error(const std::string& conflict);

@@ -92,7 +92,8 @@ std::unique_ptr<Sharding> Keeper::shard(const sk_model& model, const sk_lender& 
   ShardingSetup setup{.rank = trainer().rank(),
                       .hosts = job_->hosts,
                       .tracks_strategy = (model.flags & SK_MODEL_TRACKS_STRATEGY) != 0,
-                      .on_silent_step = replica_check_->doubter()};
+                      .on_silent_step = replica_check_->doubter(),
+                      .on_equal_masters = replica_check_->sampler()};
   return std::make_unique<Sharding>(job_->dispatcher.choose_to_shard(),
                                     choose_units(model, job_->config), lender, std::move(setup));
 }
@@ -304,7 +305,7 @@ void Keeper::check_tracked(const std::string& object) const {
               list_names(names));
 }
 
-Mark Keeper::make_mark(Names objects) const {
+Mark Keeper::make_mark(Names objects) {
   Mark mark{.objects = std::move(objects), .kept = trainer().keep()};
   const Description watched = trainer().describe(SK_PART_WATCH, nullptr, mark.objects);
   agent_->timeline().add_devices_of(watched.objects);
@@ -315,6 +316,7 @@ Mark Keeper::make_mark(Names objects) const {
   mark.reached = agent_->timeline().record_mark();
   mark.writes = count_writes(watched.objects);
   mark.trainable_shapes = trainable_shapes_;
+  mark.equal_masters = replica_check_->recent_samples();
   return mark;
 }
 
@@ -351,6 +353,7 @@ void Keeper::leave(const std::string& failure) {
   agent_->leave(failure);
   if (job_->claims) dispose_of(std::move(job_->claims));
   found_ = {};
+  replica_check_.reset();  // so that a model which trains on no longer calls the trainer back
   if (coordinator_) coordinator_->wait_for_farewell();
   coordinator_.reset();
   if (relay_) relay_->wait_for_farewell();

@@ -111,7 +111,7 @@ class Keeper {
   const Trainer& trainer() const { return agent_->trainer(); }
   Names tracked_names() const;
   void check_tracked(const std::string& object) const;
-  Mark make_mark(Names objects) const;
+  Mark make_mark(Names objects);
   void wait_until_unread();
   void note_load(const Load::Result& result);
   std::shared_ptr<Call> prepare_call(Spec& spec, const Names& objects);

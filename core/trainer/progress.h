@@ -21,7 +21,8 @@ struct Mark {
   Names objects;  // that were tracked
   Token kept;
   Sampling samples;
-  Events reached;  // by the devices
+  std::vector<Sampling> equal_masters;  // which a save compares between the ranks
+  Events reached;                       // by the devices
   Writes writes;
   std::shared_ptr<const Samples> trainable_shapes;  // if they are compared
   // The counts at the last step or load. Every rank passes those at the same place, which is not

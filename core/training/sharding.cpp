@@ -43,6 +43,7 @@ Sharding::Sharding(std::shared_ptr<Strategy> strategy, Units units, const sk_len
     throw_if_failed(hooks.begin_training(strategy_->instance(), &model, &training));
     training_.reset(training);
     place_all(described.all());
+    locate_equal_masters();
     if (has_state() && !setup_.tracks_strategy) {
       throw Error(SK_ERROR_CONFIG,
                   "it has state of its own or replicas that differ, which this trainer would not "
@@ -97,6 +98,25 @@ void Sharding::list_state() {
   std::uint64_t count = 0;
   throw_if_failed(strategy_->hooks().list_state(training_.get(), &first, &count));
   state_.adopt(read_given_array(first, count), units_, strategys_lender_);
+}
+
+// A save itself compares the replicas of a shard.
+void Sharding::locate_equal_masters() {
+  if (!setup_.on_equal_masters || lender_.locate == nullptr || differing_ != nullptr) return;
+  for (std::size_t i = 0; i < placements_.size(); ++i) {
+    const sk_span& masters = placements_[i].masters;
+    const Flat& flat = units_.flats[units_.parameters[i].flat];
+    if (placements_[i].is_whole == 0 || !flat.trainable || masters.count == 0) continue;
+    void* data = nullptr;
+    std::uint32_t device = SK_HOST;
+    throw_if_failed(lender_.locate(lender_.context, &masters, &data, &device));
+    const std::uint64_t bytes = masters.count * find_dtype(flat.master_dtype)->bytes;
+    equal_masters_.push_back({static_cast<const std::byte*>(data), bytes, Device::find(device)});
+  }
+}
+
+void Sharding::show_equal_masters() const {
+  if (!equal_masters_.empty()) setup_.on_equal_masters(state_.steps(), equal_masters_);
 }
 
 bool Sharding::has_state() const {
@@ -326,8 +346,13 @@ void Sharding::begin_step() {
                 "the last backward before this step did not synchronize, so the step would miss "
                 "its gradients; make that one outside no_sync()");
   }
-  if (state_.steps() == 0 && !steps_.is_within_step()) notify(strategy_->hooks().reset_state);
-  notify(strategy_->hooks().before_step);
+  const sk_plugin& hooks = strategy_->hooks();
+  if (!steps_.is_within_step()) {
+    if (state_.steps() == 0) notify(hooks.reset_state);
+    // Not after the step, since a script may let the ranks step apart and then bring them together.
+    if (hooks.finish_step == nullptr) show_equal_masters();
+  }
+  notify(hooks.before_step);
 }
 
 void Sharding::end_step() { notify(strategy_->hooks().after_step); }
@@ -339,6 +364,7 @@ void Sharding::finish_step(const std::uint64_t* parameters, std::uint64_t count)
     notify(strategy_->hooks().finish_step);
   }
   if (ended == 0) return end_step();
+  if (strategy_->hooks().finish_step != nullptr) show_equal_masters();
   const std::uint64_t collectives = strategys_lender_.collectives();
   const bool was_silent = std::exchange(collectives_by_last_step_, collectives) == collectives;
   if (was_silent && differing_ == nullptr && setup_.on_silent_step) setup_.on_silent_step();

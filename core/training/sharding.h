@@ -21,9 +21,11 @@ struct ShardingSetup {
   int rank = 0;
   std::vector<std::uint32_t> hosts;  // by rank
   bool tracks_strategy = false;      // as SK_MODEL_TRACKS_STRATEGY
-  // Both are optional. The first is for a step in which the strategy has sent nothing between
+  // All three are optional. The first is for a step in which the strategy has sent nothing between
   // replicas that are meant to stay equal.
   std::function<void()> on_silent_step;
+  // Once a step, with the trained masters that every rank has whole, when they must be equal.
+  std::function<void(std::int64_t step, const std::vector<Span>& masters)> on_equal_masters;
   CheckedLender::OnMisuse on_misuse;
 };
 
@@ -81,6 +83,8 @@ class Sharding {
   int ranks() const { return static_cast<int>(setup_.hosts.size()); }
   void place_all(const std::vector<sk_unit>& units);
   void list_state();
+  void locate_equal_masters();
+  void show_equal_masters() const;
   void find_used(std::uint8_t* used);
   StepFinder::Parameters checked(const std::uint64_t* parameters, std::uint64_t count) const;
   std::size_t checked(std::size_t parameter) const;
@@ -111,6 +115,7 @@ class Sharding {
   OwnState state_;
   StepFinder steps_;
   std::uint64_t collectives_by_last_step_ = 0;
+  std::vector<Span> equal_masters_;
 
   std::vector<Progress> progress_;     // by block
   std::vector<std::uint8_t> written_;  // by parameter, since the last synchronization

@@ -8,7 +8,7 @@ namespace {
 using shardkeep::FlatSharding;
 
 constexpr std::int64_t kPeriod = 5;
-// With the faults `late` and `none_but_late`, all ranks share these steps.
+// With the faults `late`, `busy_and_late` and `none_but_late`, all ranks share these steps.
 constexpr std::int64_t kSharedSteps = 20;
 
 class Training : public FlatSharding {
@@ -26,7 +26,7 @@ class Training : public FlatSharding {
   sk_layout lay_out(const sk_unit& unit) {
     sk_layout layout = FlatSharding::lay_out(unit);
     const std::int64_t number = std::ssize(parts_);
-    if (fault_ == "undeclared" || fault_ == "late" || (fault_ == "mixed" && number == 0)) {
+    if (fault_ == "undeclared" || is_late() || (fault_ == "mixed" && number == 0)) {
       layout.flags = 0;
     }
     const auto allocate = [&] { return lender_.allocate(unit.master_dtype, unit.elements); };
@@ -60,11 +60,13 @@ class Training : public FlatSharding {
     if (fault_ == "frees") lender_.free(part.drift);
     if (!is_shared(event.step)) return;
     lender_.wait(lender_.all_reduce(all_, gradients));
-    if (fault_ != "late") lender_.scale(gradients, 1.0 / replicas_);
+    if (!is_late()) lender_.scale(gradients, 1.0 / replicas_);
   }
 
   void finish_step(const sk_event& event) {
     const bool meets = ++counter_ % kPeriod == 0 && !is_shared(event.step - 1);
+    if (fault_ == "busy_and_late")
+      lender_.wait(lender_.all_reduce(all_, lender_.allocate("F32", 1)));
     for (const auto& [layout, average, drift] : parts_) {
       if (layout.gradients.buffer == 0) continue;
       lender_.add(drift, layout.master_gradients, -0.01);
@@ -85,6 +87,8 @@ class Training : public FlatSharding {
     sk_span average;
     sk_span drift;
   };
+
+  bool is_late() const { return fault_ == "late" || fault_ == "busy_and_late"; }
 
   bool is_shared(std::int64_t step) const {
     return fault_.ends_with("late") && step < kSharedSteps;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "agent/replica_check.h"
 #include "io/file_copy.h"
 #include "ops/rounds/plan_rounds.h"
 #include "ops/rounds/replica_rounds.h"
@@ -205,16 +206,22 @@ StateReport Save::summarize(const State& state, EarlyCopy& early) const {
           digest(object, SK_SPREAD_REPLICATED, [&](auto run) { early.offer(run); });
     }
   }
-  return {std::move(summaries), rounds_.metrics(), has_replicas_to_find(state)};
+  Samples equal_masters;
+  for (const Sampling& one : rounds_.mark().equal_masters) equal_masters.merge(one.get());
+  return {std::move(summaries), rounds_.metrics(), has_replicas_to_find(state),
+          std::move(equal_masters)};
 }
 
 SaveSetup Save::stage(std::vector<StateReport> reports, const State& state) {
   Manifest& manifest = delivery_.manifest;
   std::vector<std::vector<Summary>> summaries;
+  std::vector<Samples> equal_masters;
   for (StateReport& report : reports) {
+    equal_masters.push_back(std::move(report.equal_masters));
     summaries.push_back(std::move(report.objects));
     manifest.metrics.merge(report.metrics);
   }
+  check_equal_masters(equal_masters);
   Roles roles = assign_roles(summaries, rounds_.callers());
   const std::string& metric = job_.config.retention.metric;
   if (!metric.empty() && !manifest.metrics.empty() && !manifest.metrics.contains(metric)) {

@@ -22,7 +22,8 @@ struct StateReport {
   std::vector<Summary> objects;
   Metrics metrics;
   bool finds_replicas = false;
-  SHARDKEEP_FIELDS(objects, metrics, finds_replicas)
+  Samples equal_masters;
+  SHARDKEEP_FIELDS(objects, metrics, finds_replicas, equal_masters)
 };
 
 // Where all ranks write their files.

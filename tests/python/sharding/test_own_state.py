@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 import shardkeep
+import stand_in
 from frameworks import Script, make_accelerator
+from native import needs_stand_in
 from ranks import cli, error_of, launch, logged, run
 from sharded import (
     BATCH,
@@ -340,6 +342,60 @@ def test_replicas_that_differ_undeclared_are_an_error(fault, step, message):
         assert outcome.value[0] == step
         assert re.search(message, outcome.value[1])
     assert not list(Path().glob("checkpoints/checkpoint-*"))
+
+
+@pytest.mark.parametrize(
+    ("callers", "on_gpus"),
+    [((0,), False), ((0, 1), False), pytest.param((1,), True, marks=needs_stand_in)],
+)
+def test_a_save_refuses_replicas_that_part_late_though_they_still_send_something(callers, on_gpus):
+    def rank_main(rank):
+        with shardkeep.Keeper(own_config("drifting", fault="busy_and_late")) as keeper:
+            model = keeper.shard(Net(), [Block])
+            keeper.track(model=model, optimizer=(optimizer := make_optimizer(model)))
+            train(model, optimizer, range(20))
+            keeper.save().wait()
+            train(model, optimizer, [20])
+            return error_of(lambda: keeper.save().wait()) if rank in callers else None
+
+    errors = run(2, rank_main, place=stand_in.gpus() if on_gpus else None)
+    assert all("on rank 1 they are not the same as on rank 0" in errors[one] for one in callers)
+    assert [one.name for one in Path().glob("checkpoints/checkpoint-*")] == ["checkpoint-20"]
+
+
+@pytest.mark.parametrize("checks", [True, False])
+def test_under_ddp_a_save_refuses_only_weights_that_a_step_began_with_apart(checks):
+    def rank_main(rank):
+        config = config_for("ddp") | {"checkpoint": {"check_replicas": checks}}
+        with shardkeep.Keeper(config) as keeper:
+            model = keeper.shard(Net(), [Block])
+            keeper.track(model=model, optimizer=(optimizer := make_optimizer(model)))
+            bias = model.head.bias.detach()
+
+            def save():
+                return keeper.save().wait() if rank == 0 else None
+
+            train(model, optimizer, range(17))
+            save()
+            dist.barrier()
+            keeper.load()
+            # They step apart, and the script brings them together.
+            optimizer.param_groups[0]["lr"] *= 1 + rank
+            for step in range(17, 34):
+                train(model, optimizer, [step])
+                for weight in model.parameters():
+                    dist.broadcast(weight.detach(), 0)
+            save()
+            bias += rank
+            train(model, optimizer, [34])
+            error = error_of(save) if checks and rank == 0 else save()
+            keeper.load("checkpoints/checkpoint-34")
+            save()
+        train(model, optimizer, [34])
+        return error
+
+    error = run(2, rank_main)[0]
+    assert not checks or "a script must change them on all ranks alike" in error
 
 
 def test_so_are_replicas_of_a_shard():
