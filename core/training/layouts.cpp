@@ -120,6 +120,20 @@ std::pair<std::int64_t, std::int64_t> part_in_run(const PackedParameter& paramet
   return {first, within(parameter.offset + parameter.elements) - first};
 }
 
+std::vector<sk_span> find_padding(const Units& units, std::size_t flat, const sk_span& gradients) {
+  std::set<std::pair<std::int64_t, std::int64_t>> runs{{gradients.count, 0}};
+  for (const std::size_t i : units.flats[flat].parameters) {
+    runs.emplace(units.parameters[i].offset, units.parameters[i].elements);
+  }
+  std::vector<sk_span> padding;
+  std::int64_t end = 0;
+  for (const auto& [offset, elements] : runs) {
+    if (offset > end) padding.push_back(part_of(gradients, end, offset - end));
+    end = offset + elements;
+  }
+  return padding;
+}
+
 std::vector<sk_placement> place_parameters(const Units& units, std::vector<sk_layout> layouts,
                                            const std::vector<std::uint8_t>& are_cut, int rank,
                                            int ranks) {

@@ -32,6 +32,9 @@ void adopt_layout(const sk_layout& layout, std::size_t flat, Units& units);
 std::pair<std::int64_t, std::int64_t> part_in_run(const PackedParameter& parameter,
                                                   std::int64_t begin, std::int64_t count);
 
+// The runs of a unit's gradients that are no parameter's.
+std::vector<sk_span> find_padding(const Units& units, std::size_t flat, const sk_span& gradients);
+
 // `are_cut` says of each flat whether any rank lacks some of its masters.
 std::vector<sk_placement> place_parameters(const Units& units, std::vector<sk_layout> layouts,
                                            const std::vector<std::uint8_t>& are_cut, int rank,

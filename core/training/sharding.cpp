@@ -299,13 +299,22 @@ void Sharding::leave_complete(bool all) {
     while (unentered_ > block) enter_one(--unentered_);
     const std::vector<std::size_t>& flats = units_.blocks[block].flats;
     for (auto flat = flats.rbegin(); flat != flats.rend(); ++flat) {
-      for (const std::size_t parameter : units_.flats[*flat].parameters) {
-        if (!synchronizes_ || !units_.flats[*flat].trainable || written_[parameter] != 0) continue;
-        throw_if_failed(lender_.copy(lender_.context, &placements_[parameter].gradients, nullptr));
-      }
+      if (synchronizes_ && units_.flats[*flat].trainable) zero_unwritten_gradients(*flat);
       notify(strategy_->hooks().after_backward, static_cast<std::int64_t>(*flat));
     }
   }
+}
+
+void Sharding::zero_unwritten_gradients(std::size_t flat) {
+  const auto zero = [&](const sk_span& span) {
+    throw_if_failed(lender_.copy(lender_.context, &span, nullptr));
+  };
+  for (const std::size_t parameter : units_.flats[flat].parameters) {
+    if (written_[parameter] == 0) zero(placements_[parameter].gradients);
+  }
+  // An exact sum keeps the elements apart, but a block's scale would take in what the padding has.
+  if (layouts_[flat].gradient_tolerance == 0) return;
+  std::ranges::for_each(find_padding(units_, flat, layouts_[flat].gradients), zero);
 }
 
 void Sharding::finish_backward(std::uint8_t* used) {

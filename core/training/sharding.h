@@ -98,6 +98,7 @@ class Sharding {
   bool is_skipped(std::size_t block) const;
   bool is_complete(std::size_t block) const;
   void leave_complete(bool all);
+  void zero_unwritten_gradients(std::size_t flat);
 
   const std::shared_ptr<Strategy> strategy_;
   const ShardingSetup setup_;

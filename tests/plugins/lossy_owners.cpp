@@ -51,16 +51,24 @@ class Training : public OwnerSharding {
   }
 
   void finish_gather(const Unit& unit) override {
-    const sk_span& weights = unit.layout.weights;
-    if (!fault_.ends_with("weights") || weights.count == 0) return;
-    const sk_span codes = lender_.allocate("I8", weights.count);
+    if (fault_.ends_with("weights")) round_to_int8(unit.layout.weights);
+  }
+
+  // As one block, with the padding in it.
+  void round_to_int8(const sk_span& span) const {
+    if (span.count == 0) return;
+    const sk_span codes = lender_.allocate("I8", span.count);
     const sk_span scale = lender_.allocate("F32", 1);
-    lender_.quantize(codes, scale, weights);
-    lender_.dequantize(weights, codes, scale);
+    lender_.quantize(codes, scale, span);
+    lender_.dequantize(span, codes, scale);
   }
 
   Works start_reduction(const Unit& unit) override {
     const sk_span& gradients = unit.layout.gradients;
+    if (fault_ == "none_but_int8") {
+      round_to_int8(gradients);
+      return OwnerSharding::start_reduction(unit);
+    }
     // Steps of 1/4096 do for gradients of about 1, and not for small ones.
     const bool is_fixed = fault_ == "fixed_point";
     const sk_span narrow = lender_.allocate(is_fixed ? "F16" : "BF16", gradients.count);

@@ -120,6 +120,10 @@ def test_those_with_state_owners_and_losses_pass_without_a_fault():
     assert_passes_all(LOSSY_OWNERS, "--ranks", "2,4", group_size=2, apart=True)
 
 
+def test_gradients_may_be_quantized_by_blocks_that_have_padding_in_them():
+    assert_passes_all(LOSSY_OWNERS, "--ranks", "2,3", fault="none_but_int8")
+
+
 FAULTS_OF_STATE = {
     "undeclared": ("gradients", "master gradient of .* where the reference has"),
     "late": ("replicas", "step 21: the master gradient of"),
