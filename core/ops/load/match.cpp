@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "export/export_plan.h"
 #include "ops/plans/roles.h"
+#include "state/own_replicas.h"
 
 namespace shardkeep {
 namespace {
@@ -70,10 +71,16 @@ Names find_misfits(const TensorSource& checkpoint, const Object& destination) {
   if (!missing.empty()) problems.push_back("Missing from the checkpoint: " + list_names(missing));
   if (!unexpected.empty()) problems.push_back("Only in the checkpoint: " + list_names(unexpected));
   if (!misfits.empty()) problems.push_back("Different: " + list_names(misfits));
-  throw Error(SK_ERROR_MISMATCH,
-              "{} does not match {}. {}. Build it as the saving job did, or leave it out with "
-              "keeper.load(only=[...])",
-              show_object(object), checkpoint.path().string(), fmt::join(problems, ". "));
+  const std::string_view model = model_of_strategy_state(object);
+  const std::string advice =
+      model.empty()
+          ? "Build it as the saving job did, or leave it out with keeper.load(only=[...])"
+          : fmt::format(
+                "Give the strategy the options and the trainable weights that it had "
+                "in the saving job, or start its state anew with keeper.load(only=[\"{}\"])",
+                model);
+  throw Error(SK_ERROR_MISMATCH, "{} does not match {}. {}. {}", show_object(object),
+              checkpoint.path().string(), fmt::join(problems, ". "), advice);
 }
 
 }  // namespace

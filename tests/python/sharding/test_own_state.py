@@ -233,6 +233,21 @@ def test_a_load_of_the_weights_alone_starts_the_state_anew(source):
     assert_matches(weights, plain.train_to(9)[0])
 
 
+def test_state_that_the_checkpoint_lacks_is_refused_with_advice_that_works():
+    def rank_main(rank):
+        go_on(diloco(), 3, rank, [3])
+        with shardkeep.Keeper(diloco()) as keeper:
+            model = keeper.shard(Branching().requires_grad_(), [Block])
+            keeper.track(model=model, optimizer0=make_optimizer(model))
+            dist.barrier()
+            error = error_of(keeper.load, only=["model", "optimizer0"])
+            keeper.load(only=["model"])
+            return error
+
+    for error in run(2, rank_main):
+        assert 'start its state anew with keeper.load(only=["model"])' in error
+
+
 def test_the_state_is_saved_unasked_and_for_a_model_that_was_tracked_first():
     config = diloco() | {"checkpoint": {"every_steps": 4, "keep": 9}}
 
