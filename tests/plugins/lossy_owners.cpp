@@ -28,7 +28,7 @@ std::string show(const sk_model_setup& setup) {
 class Training : public OwnerSharding {
  public:
   Training(const sk_model_setup& setup, shardkeep::FlatPolicy policy, std::string fault)
-      : OwnerSharding(setup, policy), fault_(std::move(fault)) {
+      : OwnerSharding(setup, policy), fault_(std::move(fault)), block_(policy.block) {
     if (fault_ == "reports") throw std::runtime_error(show(setup));
     // As if every host had as many ranks as the last rank's.
     const std::uint32_t last = setup.hosts[setup.ranks - 1];
@@ -39,6 +39,8 @@ class Training : public OwnerSharding {
  private:
   Cut cut(Unit& unit, const sk_unit& given) override {
     Cut runs = OwnerSharding::cut(unit, given);
+    if (runs.begin % block_ != 0 || runs.count % block_ != 0)
+      throw std::logic_error("a block is cut");
     offsets_.assign(given.parameter_count, 0);
     if (fault_ == "overlaps") unit.layout.offsets = offsets_.data();
     if (fault_ == "cuts" && runs.count > 1) runs.count = 1;
@@ -116,6 +118,7 @@ class Training : public OwnerSharding {
   }
 
   const std::string fault_;
+  const std::int64_t block_;
   LentCalls::Counts offsets_;
 };
 
@@ -126,6 +129,7 @@ struct LossyOwners {
   explicit LossyOwners(shardkeep::Options& options) {
     if (const auto option = options.take("fault")) fault = option->text;
     policy.group_size = options.take_integer("group_size", 1, 8).value_or(0);
+    policy.block = options.take_integer("block", 1, 128).value_or(1);
     policy.replicas_differ = options.take_boolean("apart").value_or(false);
   }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -28,8 +29,9 @@ class OwnerSharding : public FlatSharding {
             .push_back({u, i, parameters[i].elements});
       }
     }
-    deal(std::move(trained));
-    deal(std::move(frozen));
+    const std::int64_t block = std::lcm(kAlignment, policy.block);
+    deal(std::move(trained), block);
+    deal(std::move(frozen), block);
   }
 
  protected:
@@ -84,8 +86,8 @@ class OwnerSharding : public FlatSharding {
     std::uint32_t owner = 0;
   };
 
-  // The largest first, each to the rank that has the least so far.
-  void deal(std::vector<Dealt> parameters) {
+  // The largest first, each to the rank that has the least so far. Each starts a block.
+  void deal(std::vector<Dealt> parameters, std::int64_t block) {
     std::ranges::stable_sort(parameters, std::greater(), &Dealt::elements);
     LentCalls::Counts loads(size_);
     for (Dealt& one : parameters) {
@@ -93,7 +95,7 @@ class OwnerSharding : public FlatSharding {
       loads[one.owner] += one.elements;
       Plan& plan = plans_[one.unit];
       plan.offsets[one.index] = plan.counts[one.owner];
-      plan.counts[one.owner] += (one.elements + kAlignment - 1) / kAlignment * kAlignment;
+      plan.counts[one.owner] += (one.elements + block - 1) / block * block;
     }
     for (const Dealt& one : parameters) {
       plans_[one.unit].offsets[one.index] += plans_[one.unit].begin_of(one.owner);

@@ -124,6 +124,11 @@ def test_gradients_may_be_quantized_by_blocks_that_have_padding_in_them():
     assert_passes_all(LOSSY_OWNERS, "--ranks", "2,3", fault="none_but_int8")
 
 
+def test_an_owners_run_is_a_multiple_of_the_block_too():
+    passed = assert_passes_all(LOSSY_OWNERS, "--ranks", "2,3", "--only", "gradients", block=24)
+    assert passed["gradients"] == "2 cases"
+
+
 FAULTS_OF_STATE = {
     "undeclared": ("gradients", "master gradient of .* where the reference has"),
     "late": ("replicas", "step 21: the master gradient of"),
