@@ -28,7 +28,7 @@ std::string show(const sk_model_setup& setup) {
 class Training : public OwnerSharding {
  public:
   Training(const sk_model_setup& setup, shardkeep::FlatPolicy policy, std::string fault)
-      : OwnerSharding(setup, policy), fault_(std::move(fault)) {
+      : OwnerSharding(setup, policy), fault_(std::move(fault)), block_(policy.block) {
     if (fault_ == "reports") throw std::runtime_error(show(setup));
     // As if every host had as many ranks as the last rank's.
     const std::uint32_t last = setup.hosts[setup.ranks - 1];
@@ -39,6 +39,8 @@ class Training : public OwnerSharding {
  private:
   Cut cut(Unit& unit, const sk_unit& given) override {
     Cut runs = OwnerSharding::cut(unit, given);
+    if (runs.begin % block_ != 0 || runs.count % block_ != 0)
+      throw std::logic_error("a block is cut");
     offsets_.assign(given.parameter_count, 0);
     if (fault_ == "overlaps") unit.layout.offsets = offsets_.data();
     if (fault_ == "cuts" && runs.count > 1) runs.count = 1;
@@ -51,16 +53,24 @@ class Training : public OwnerSharding {
   }
 
   void finish_gather(const Unit& unit) override {
-    const sk_span& weights = unit.layout.weights;
-    if (!fault_.ends_with("weights") || weights.count == 0) return;
-    const sk_span codes = lender_.allocate("I8", weights.count);
+    if (fault_.ends_with("weights")) round_to_int8(unit.layout.weights);
+  }
+
+  // As one block, with the padding in it.
+  void round_to_int8(const sk_span& span) const {
+    if (span.count == 0) return;
+    const sk_span codes = lender_.allocate("I8", span.count);
     const sk_span scale = lender_.allocate("F32", 1);
-    lender_.quantize(codes, scale, weights);
-    lender_.dequantize(weights, codes, scale);
+    lender_.quantize(codes, scale, span);
+    lender_.dequantize(span, codes, scale);
   }
 
   Works start_reduction(const Unit& unit) override {
     const sk_span& gradients = unit.layout.gradients;
+    if (fault_ == "none_but_int8") {
+      round_to_int8(gradients);
+      return OwnerSharding::start_reduction(unit);
+    }
     // Steps of 1/4096 do for gradients of about 1, and not for small ones.
     const bool is_fixed = fault_ == "fixed_point";
     const sk_span narrow = lender_.allocate(is_fixed ? "F16" : "BF16", gradients.count);
@@ -108,6 +118,7 @@ class Training : public OwnerSharding {
   }
 
   const std::string fault_;
+  const std::int64_t block_;
   LentCalls::Counts offsets_;
 };
 
@@ -118,6 +129,7 @@ struct LossyOwners {
   explicit LossyOwners(shardkeep::Options& options) {
     if (const auto option = options.take("fault")) fault = option->text;
     policy.group_size = options.take_integer("group_size", 1, 8).value_or(0);
+    policy.block = options.take_integer("block", 1, 128).value_or(1);
     policy.replicas_differ = options.take_boolean("apart").value_or(false);
   }
 

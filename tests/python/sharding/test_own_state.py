@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 import shardkeep
+import stand_in
 from frameworks import Script, make_accelerator
+from native import needs_stand_in
 from ranks import cli, error_of, launch, logged, run
 from sharded import (
     BATCH,
@@ -231,6 +233,21 @@ def test_a_load_of_the_weights_alone_starts_the_state_anew(source):
     assert_matches(weights, plain.train_to(9)[0])
 
 
+def test_state_that_the_checkpoint_lacks_is_refused_with_advice_that_works():
+    def rank_main(rank):
+        go_on(diloco(), 3, rank, [3])
+        with shardkeep.Keeper(diloco()) as keeper:
+            model = keeper.shard(Branching().requires_grad_(), [Block])
+            keeper.track(model=model, optimizer0=make_optimizer(model))
+            dist.barrier()
+            error = error_of(keeper.load, only=["model", "optimizer0"])
+            keeper.load(only=["model"])
+            return error
+
+    for error in run(2, rank_main):
+        assert 'start its state anew with keeper.load(only=["model"])' in error
+
+
 def test_the_state_is_saved_unasked_and_for_a_model_that_was_tracked_first():
     config = diloco() | {"checkpoint": {"every_steps": 4, "keep": 9}}
 
@@ -340,6 +357,60 @@ def test_replicas_that_differ_undeclared_are_an_error(fault, step, message):
         assert outcome.value[0] == step
         assert re.search(message, outcome.value[1])
     assert not list(Path().glob("checkpoints/checkpoint-*"))
+
+
+@pytest.mark.parametrize(
+    ("callers", "on_gpus"),
+    [((0,), False), ((0, 1), False), pytest.param((1,), True, marks=needs_stand_in)],
+)
+def test_a_save_refuses_replicas_that_part_late_though_they_still_send_something(callers, on_gpus):
+    def rank_main(rank):
+        with shardkeep.Keeper(own_config("drifting", fault="busy_and_late")) as keeper:
+            model = keeper.shard(Net(), [Block])
+            keeper.track(model=model, optimizer=(optimizer := make_optimizer(model)))
+            train(model, optimizer, range(20))
+            keeper.save().wait()
+            train(model, optimizer, [20])
+            return error_of(lambda: keeper.save().wait()) if rank in callers else None
+
+    errors = run(2, rank_main, place=stand_in.gpus() if on_gpus else None)
+    assert all("on rank 1 they are not the same as on rank 0" in errors[one] for one in callers)
+    assert [one.name for one in Path().glob("checkpoints/checkpoint-*")] == ["checkpoint-20"]
+
+
+@pytest.mark.parametrize("checks", [True, False])
+def test_under_ddp_a_save_refuses_only_weights_that_a_step_began_with_apart(checks):
+    def rank_main(rank):
+        config = config_for("ddp") | {"checkpoint": {"check_replicas": checks}}
+        with shardkeep.Keeper(config) as keeper:
+            model = keeper.shard(Net(), [Block])
+            keeper.track(model=model, optimizer=(optimizer := make_optimizer(model)))
+            bias = model.head.bias.detach()
+
+            def save():
+                return keeper.save().wait() if rank == 0 else None
+
+            train(model, optimizer, range(17))
+            save()
+            dist.barrier()
+            keeper.load()
+            # They step apart, and the script brings them together.
+            optimizer.param_groups[0]["lr"] *= 1 + rank
+            for step in range(17, 34):
+                train(model, optimizer, [step])
+                for weight in model.parameters():
+                    dist.broadcast(weight.detach(), 0)
+            save()
+            bias += rank
+            train(model, optimizer, [34])
+            error = error_of(save) if checks and rank == 0 else save()
+            keeper.load("checkpoints/checkpoint-34")
+            save()
+        train(model, optimizer, [34])
+        return error
+
+    error = run(2, rank_main)[0]
+    assert not checks or "a script must change them on all ranks alike" in error
 
 
 def test_so_are_replicas_of_a_shard():
