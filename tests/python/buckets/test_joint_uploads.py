@@ -76,19 +76,19 @@ def test_they_are_read_by_range_while_a_crash_has_left_them_pending(bucket):
 def test_ranks_on_other_hosts_write_to_the_local_copy_and_resume_from_it():
     def main():
         hosts = Hosts(2)
-        losses = run(2, lambda _: train("run", max_steps=2), place=hosts.placing(0, 1))
-        shutil.copytree("run/checkpoint-2", "first")
+        losses = run(2, lambda _: train("run"), place=hosts.placing(0, 1))
+        shutil.copytree("run/checkpoint-3", "first")
         # As if the job had died before its first drain.
         shutil.rmtree("run")
         next(Path("disk0/fast").glob("*/drained")).unlink()
-        again = run(2, lambda _: train("run", True, max_steps=2), place=hosts.placing(1, 0))
+        again = run(2, lambda _: train("run", True), place=hosts.placing(1, 0))
         return losses, again
 
     Path("shardkeep.toml").write_text('[checkpoint]\ndir = "run"\nlocal_dir = "disk/fast"\n')
     losses, again = sandboxed(main)
     assert again == losses
-    assert [one["path"] for one in manifest_of("run/checkpoint-2")["joint"]] == [FILE]
-    assert_same(under("model", shardkeep.read("run/checkpoint-2")), weights_in("first"))
+    assert [one["path"] for one in manifest_of("run/checkpoint-3")["joint"]] == [FILE]
+    assert_same(under("model", shardkeep.read("run/checkpoint-3")), weights_in("first"))
 
 
 def test_weights_that_rot_in_the_local_copy_are_not_drained(bucket):
