@@ -54,8 +54,7 @@ Writer::~Writer() {
   thread_.join();
 }
 
-void Writer::copy(const Check& check, EarlyCopy early, std::size_t helpers) {
-  host_copies_ = HostCopies(helpers);
+void Writer::copy(const Check& check, EarlyCopy early) {
   early.keep_for(data_);
   if (pool_.is_pinned()) Device::drain_abandoned_copies();
   BatchedReader strided(strided_views_on_devices(data_));
@@ -74,11 +73,9 @@ void Writer::copy(const Check& check, EarlyCopy early, std::size_t helpers) {
       }
       if (chunk.block) push(chunk);
     }
-    queue_filled();
   } catch (...) {
     FirstFailure less_telling;
     less_telling.attempt([&] { finish_downloads(); });
-    filled_.clear();
     throw;
   }
   finish_downloads();
@@ -152,7 +149,7 @@ void Writer::copy_view(const View& view, Filling& file, const Check& check) {
       driver.download(driver.own_stream(), to, view.data + done * view.element_bytes, bytes);
     } else if (is_packed) {
       const std::byte* from = view.data + done * view.element_bytes;
-      if (!early.has(part, offset, {from, bytes})) host_copies_.add(to, {from, bytes});
+      if (!early.has(part, offset, {from, bytes})) copy_past_cache(to, from, bytes);
     } else {
       read_elements(view, done, count, to);
     }
@@ -187,7 +184,6 @@ Pool::Block Writer::take_block(const Check& check) {
   for (std::chrono::milliseconds patience{0};; patience = kCheckInterval) {
     check();
     if (Pool::Block block = pool_.take(patience)) return block;
-    queue_filled();
     start_writing();
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
@@ -198,15 +194,8 @@ Pool::Block Writer::take_block(const Check& check) {
 void Writer::push(Chunk& chunk) {
   chunk.filled = record_downloads();
   copied_bytes_ += chunk.bytes;
-  filled_.push_back(std::exchange(chunk, {}));
-  if (host_copies_.are_enough()) queue_filled();
-}
-
-void Writer::queue_filled() {
-  host_copies_.finish();
   const std::lock_guard lock(mutex_);
-  std::ranges::move(filled_, std::back_inserter(queue_));
-  filled_.clear();
+  queue_.push_back(std::exchange(chunk, {}));
   if (may_write_) changed_.notify_all();
 }
 

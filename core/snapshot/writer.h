@@ -19,7 +19,6 @@
 #include "io/files.h"
 #include "snapshot/data_output.h"
 #include "snapshot/early_copy.h"
-#include "snapshot/host_copies.h"
 #include "snapshot/joint_output.h"
 #include "snapshot/pool.h"
 #include "store/store.h"
@@ -45,8 +44,7 @@ class Writer {
   // Copies the tensors into the pool, at the pace of the disk once the pool is full. Afterwards,
   // also if it throws, their memory is not needed, unless a device has missed its deadline: that
   // of the DeviceWatch under which the writer was made. For a device, the pool must be pinned.
-  // So many `helpers` share the copying of what is on the host.
-  void copy(const Check& check, EarlyCopy early = {}, std::size_t helpers = 0);
+  void copy(const Check& check, EarlyCopy early = {});
 
   // In place of that, for data that has only sizes: takes each file's bytes from one of these.
   void copy_files(Files& files, const std::vector<Path>& sources, const Check& check);
@@ -85,7 +83,6 @@ class Writer {
   Pool::Block take_block(const Check& check);
   void check_progress();
   void push(Chunk& chunk);
-  void queue_filled();
   // For the thread that writes. Throws once the writer is abandoned.
   std::unique_lock<std::mutex> wait_until(const std::function<bool()>& condition);
   Chunk pop();
@@ -103,8 +100,6 @@ class Writer {
   std::set<Device*> devices_;  // that have been asked for a copy
   DeviceWatch watch_;          // over the thread that writes
 
-  HostCopies host_copies_;
-  std::vector<Chunk> filled_;  // once those are made
   std::uint64_t copied_bytes_ = 0;
   std::atomic<std::uint64_t> written_bytes_ = 0;
   std::atomic<bool> has_moved_ = false;

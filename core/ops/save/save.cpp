@@ -57,8 +57,7 @@ void Save::run() {
     find_unchanged(files, output, pool, [&] { rounds_.check(); });
     if (hashes && !pool.is_pinned()) job_.copy_pattern = CopyPattern(files);
     writer_.emplace(pool, std::move(files), std::move(output), job_.write_patience_seconds());
-    const std::size_t helpers = job_.config.lazy ? 0 : count_spare_cores(job_.ranks_on_host);
-    writer_->copy([&] { attend(); }, std::move(early), helpers);
+    writer_->copy([&] { attend(); }, std::move(early));
     changes = rounds_.report_changes(state.objects);
     rounds_.trainer().confirm(state);
     warn_of_edits(watched);

@@ -35,14 +35,13 @@ class CopyingEarly : public InDirectory {
     EXPECT_EQ(digest(model, std::nullopt, [&](auto run) { early.offer(run); }), digest(model));
     after_hash();
     Writer writer(*pool, std::move(data), {files, 0, {root, random_token(kIdDigits)}});
-    writer.copy([] {}, std::move(early), helpers);
+    writer.copy([] {}, std::move(early));
     return {read_whole_file(files, root / writer.finish([] {}).at(0).name, UINT32_MAX), expected};
   }
 
   std::vector<std::vector<std::int64_t>> tensors{counting(0, kCount), counting(7, kCount)};
   std::optional<Pool> pool{std::in_place, 8 * kBlockBytes};
   CopyPattern pattern;
-  std::size_t helpers = 0;
 };
 
 TEST_F(CopyingEarly, TakesTheSameShareAgainWhileItIsHashed) {
@@ -58,7 +57,6 @@ TEST_F(CopyingEarly, IsMendedWhereTheShareOrTheMemoryIsAnother) {
   Dice dice;
   for (int trial = 0; trial < trials(20); ++trial) {
     if (dice.one_in(4)) pool.emplace(dice.roll(2, 8) * kBlockBytes);
-    helpers = dice.roll(0, 3);
     if (dice.one_in(3)) std::swap(tensors[0], tensors[1]);
     for (auto& one : tensors) std::iota(one.begin(), one.end(), dice.roll(0, 1 << 30));
     const auto [written, expected] = save(share(1000 * dice.roll(1, 2), kCount / dice.roll(2, 3)));
