@@ -27,7 +27,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block, GPT2Config, GPT2LM
 import shardkeep
 
 RANKS = 2
-WARM_UP = 2
+WARM_UP = 4  # until then the heap still grows
 DEADLINE = 600
 PEERS = {
     "ddp": "torch DDP",

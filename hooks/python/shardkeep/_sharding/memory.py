@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 
 import torch
 
+from shardkeep._compat import heap
 from shardkeep._compat.older_torch import set_version_counters
 
 _HUGE_PAGE = 2 << 20
@@ -74,10 +75,14 @@ class HandedBuffer(Buffer):
 
     def _set_resident(self, is_resident: bool) -> None:
         dtype, device = self.tensor.dtype, self.tensor.device
-        if is_resident:
-            self.tensor = allocate(dtype, self._count, device).tensor
-        else:
+        size = self._count * dtype.itemsize
+        if not is_resident:
             self.tensor = torch.empty(0, dtype=dtype, device=device)
+        elif device.type == "cpu" and (size < _HUGE_PAGE or heap.has_room_for(size)):
+            # A long forward leaves holes in the heap, which cost no page faults.
+            self.tensor = ResizedBuffer(dtype, self._count, device).tensor
+        else:
+            self.tensor = allocate(dtype, self._count, device).tensor
 
 
 def allocate(dtype: torch.dtype, count: int, device: torch.device) -> Buffer:
