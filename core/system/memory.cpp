@@ -11,7 +11,7 @@
 #include "base/error.h"
 
 #ifdef __x86_64__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 namespace shardkeep {
@@ -20,6 +20,23 @@ namespace {
 [[noreturn]] void fail_to_map() {
   throw Error(SK_ERROR_INTERNAL, "no memory for the snapshot; lower checkpoint.pool_mib");
 }
+
+#ifdef __x86_64__
+[[gnu::target("avx2")]] void stream_with_avx2(std::byte* to, const std::byte* from,
+                                              std::size_t bytes) {
+  constexpr std::size_t kLine = 64;
+  std::size_t done = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine);
+  std::memcpy(to, from, done);
+  for (; done + kLine <= bytes; done += kLine) {
+    const auto* source = reinterpret_cast<const __m256i*>(from + done);
+    auto* target = reinterpret_cast<__m256i*>(to + done);
+    _mm256_stream_si256(target, _mm256_loadu_si256(source));
+    _mm256_stream_si256(target + 1, _mm256_loadu_si256(source + 1));
+  }
+  _mm_sfence();
+  std::memcpy(to + done, from + done, bytes - done);
+}
+#endif
 
 }  // namespace
 
@@ -53,20 +70,10 @@ Blocks make_blocks(std::size_t bytes) {
 
 // The C library does this only for copies that are larger than a block.
 void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
-  std::size_t done = 0;
 #ifdef __x86_64__
-  constexpr std::size_t kLine = 64;
-  done = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine);
-  std::memcpy(to, from, done);
-  for (; done + kLine <= bytes; done += kLine) {
-    const auto* source = reinterpret_cast<const __m128i*>(from + done);
-    auto* target = reinterpret_cast<__m128i*>(to + done);
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
-  }
-  _mm_sfence();
+  if (__builtin_cpu_supports("avx2")) return stream_with_avx2(to, from, bytes);
 #endif
-  std::memcpy(to + done, from + done, bytes - done);
+  std::memcpy(to, from, bytes);
 }
 
 bool copy_if_mapped(std::byte* to, const std::byte* from, std::size_t bytes) {

@@ -39,8 +39,8 @@ def locals_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def is_sharded(tensor: torch.Tensor) -> bool:
     if (is_declared := declared.is_declared(tensor)) or not isinstance(tensor, DTensor):
         return is_declared
-    is_everywhere = _has_all_ranks(root_of(tensor.device_mesh))
-    return not (is_everywhere and all(one.is_replicate() for one in tensor.placements))
+    is_replicated = set(map(type, tensor.placements)) <= {dt.Replicate}
+    return not (is_replicated and _has_all_ranks(root_of(tensor.device_mesh)))
 
 
 def is_cut(tensor: torch.Tensor) -> bool:
@@ -101,8 +101,8 @@ def sizes_of_shards(tensor: DTensor) -> set[int]:
 
 def _has_all_ranks(mesh: DeviceMesh) -> bool:
     global _world_size
-    if dist.is_initialized():
-        _world_size = dist.get_world_size()
+    if (world := dist.group.WORLD) is not None:
+        _world_size = world.size()
     return math.prod(_shape_of(mesh)) >= _world_size
 
 
