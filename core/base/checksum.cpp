@@ -26,7 +26,12 @@ void Checksum::add(const void* data, std::size_t bytes) {
 
 std::uint64_t Checksum::value() const { return XXH3_64bits_digest(&state_->xxh3); }
 
-std::uint64_t hash_of(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+std::uint64_t hash_of(std::string_view bytes) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return xxh3_with_avx2(bytes.data(), bytes.size());
+#endif
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
 
 std::string Checksum::text() const { return fmt::format("xxh3:{:016x}", value()); }
 

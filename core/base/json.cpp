@@ -140,9 +140,9 @@ void check_distinct_keys(std::span<std::string_view> keys, std::uint32_t code) {
 }
 
 std::size_t end_of_json_string(std::string_view text, std::size_t start) {
-  for (std::size_t at = start + 1; at < text.size(); ++at) {
-    if (text[at] == '"') return at;
-    if (text[at] == '\\') ++at;
+  for (std::size_t at = start; (at = text.find('"', at + 1)) != std::string_view::npos;) {
+    const std::size_t backslashes = at - 1 - text.find_last_not_of('\\', at - 1);
+    if (backslashes % 2 == 0) return at;
   }
   return text.size();
 }

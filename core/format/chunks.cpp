@@ -93,10 +93,10 @@ ChunkSums decode_sums(const Metadata& metadata, const FileRecord& file) {
 
 void check_chunks(const FileRecord& file, const ChunkSums& sums, std::uint64_t offset,
                   std::span<const std::byte> bytes) {
-  for (std::size_t at = 0; at < bytes.size(); at += kChunkBytes) {
-    Checksum sum;
-    sum.add(bytes.data() + at, std::min(kChunkBytes, bytes.size() - at));
-    if (sum.value() != sums.at((offset + at) / kChunkBytes)) throw alteration(file);
+  const std::string_view all(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  for (std::size_t at = 0; at < all.size(); at += kChunkBytes) {
+    if (hash_of(all.substr(at, kChunkBytes)) != sums.at((offset + at) / kChunkBytes))
+      throw alteration(file);
   }
 }
 

@@ -53,11 +53,13 @@ class DescriptionMemo:
         """
         known = self._known.get(variant)
         known = known if known and known.basis == basis else None
+        # First, since its loop brings the tensors into the cache many at a time.
+        fits = known and known.imprint and is_at_rest and known.imprint.fits(tensors)
         shards = locals_of(tensors)
         try:
             with torch._C.DisableTorchFunction():  # whose check takes longer than the read
                 storages = list(map(Tensor.untyped_storage, shards))
-            if known and known.imprint and is_at_rest and known.imprint.fits(tensors):
+            if known and fits:
                 return known.description.copy(storages)
             places = (
                 _forms_of(shards),

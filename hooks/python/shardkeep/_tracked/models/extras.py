@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parameter import is_lazy
 
 from shardkeep._engines import fsdp2, wrappers
@@ -20,7 +19,7 @@ from shardkeep._tracked.models.structure import ModelStructure
 from shardkeep.errors import RefusedError
 
 EXTRA_STATE = "_extra_state"
-_METHODS = {"state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state"}
+_METHODS = attrgetter("state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state")
 _HOOKS = attrgetter(
     "_state_dict_pre_hooks",
     "_state_dict_hooks",
@@ -138,8 +137,7 @@ class Extras:
 
 
 def is_any_custom(modules: list[nn.Module]) -> bool:
-    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
-    if any(vars(kind).keys() & _METHODS for kind in classes - {nn.Module, FSDPModule}):
+    if set(map(_METHODS, set(map(type, modules)))) - {_METHODS(nn.Module)}:
         return True
     registries = filter(None, chain.from_iterable(map(_HOOKS, modules)))
     hooks = list(chain.from_iterable(map(dict.values, registries)))
