@@ -69,7 +69,10 @@ class Lender:
     def hand_over_gradients(self, placements: list[sharding_abi.Placement]) -> None:
         """Their buffers may move from now on, unless they have weights in them too."""
         fixed = {span.buffer for one in placements for span in (one.weights, one.masters)}
-        for number in {one.master_gradients.buffer for one in placements} - fixed - {0}:
+        moving = {one.master_gradients.buffer for one in placements}
+        if self.device.type == "cpu":  # so that a unit's whole gradients can use the heap too
+            moving |= {one.gradients.buffer for one in placements}
+        for number in moving - fixed - {0}:
             self._buffers[number - 1] = memory.HandedBuffer(self._buffers[number - 1])
 
     def connect(self) -> None:
