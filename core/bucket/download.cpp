@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::uint64_t kLeastWindowBytes = 64 << 10;
 constexpr std::uint64_t kMostWindowBytes = 16 << 20;
+constexpr std::uint64_t kMostRequestBytes = 64 << 20;
 constexpr std::uint64_t kWindowRequestBytes = 2 << 20;
 constexpr std::size_t kMostWindows = 6;
 
@@ -34,7 +35,7 @@ class Downloads::Input final : public InputFile {
 
   void fetch(std::uint64_t offset, void* data, std::size_t bytes) override {
     check_within(offset, bytes);
-    fetch_in_parts(offset, static_cast<std::byte*>(data), bytes, kMostWindowBytes);
+    fetch_in_parts(offset, static_cast<std::byte*>(data), bytes, kMostRequestBytes);
   }
 
   void scan(std::uint64_t offset, std::uint64_t bytes, const Visit& visit) override {

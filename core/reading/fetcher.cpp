@@ -12,10 +12,18 @@ constexpr std::uint64_t kLeastSegmentBytes = 8 << 20;
 constexpr std::uint64_t kLeastRoom = 4 * kLeastSegmentBytes;
 constexpr std::size_t kFetchingThreads = 16;
 
-// Larger requests cost the server less, but each thread needs room for one.
-std::uint64_t choose_segment_bytes(const Fetcher::Room& room) {
-  const std::uint64_t larger = 2 * kLeastSegmentBytes;
-  return room.bytes >= kFetchingThreads * larger ? larger : kLeastSegmentBytes;
+// Larger requests cost the server less, but each thread needs one, and room for it.
+std::uint64_t choose_segment_bytes(const std::vector<Fetcher::Source>& sources,
+                                   std::uint64_t room) {
+  constexpr std::uint64_t kMostMultiple = 8;
+  std::uint64_t wanted = 0;
+  for (const Fetcher::Source& source : sources) {
+    for (const auto& [first, last] : source.ranges) wanted += last - first;
+  }
+  const std::uint64_t least_wave = kFetchingThreads * kLeastSegmentBytes;
+  const std::uint64_t multiple =
+      std::min((wanted + least_wave - 1) / least_wave, room / least_wave);
+  return std::clamp<std::uint64_t>(multiple, 1, kMostMultiple) * kLeastSegmentBytes;
 }
 
 }  // namespace
@@ -47,7 +55,7 @@ class Fetcher::Input final : public InputFile {
 Fetcher::Fetcher(std::vector<Source> sources, const Room& room, OnWait on_wait)
     : sources_(std::move(sources)),
       on_wait_(std::move(on_wait)),
-      segment_bytes_(choose_segment_bytes(room)) {
+      segment_bytes_(choose_segment_bytes(sources_, room.bytes)) {
   for (std::size_t source = 0; source < sources_.size(); ++source) cut(source);
   lay_out_ring(room);
   try {

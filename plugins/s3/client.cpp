@@ -26,7 +26,7 @@ namespace {
 
 constexpr std::uint16_t kMostThreads = 4;
 constexpr std::uint32_t kConnections = 32;
-constexpr std::uint64_t kLargestRead = 16 << 20;     // which then takes one request
+constexpr std::uint64_t kLargestRead = 64 << 20;     // which then takes one request
 constexpr std::size_t kSocketCallBytes = 256 << 10;  // by default 16 KiB, which costs more calls
 constexpr int kOwnAttempts = 4;
 constexpr int kTimeoutsPerRequest = 5;

@@ -68,7 +68,7 @@ typedef struct sk_store {
    * It may stop after `enough` entries, if that is not 0. A missing bucket is an error. */
   sk_error* (*list)(sk_bucket* bucket, const char* prefix, uint32_t recurses, uint64_t enough,
                     sk_entries* found);
-  /* Reads from 1 byte to 16 MiB, all within the object. Fails with SK_ERROR_ABSENT if the key no
+  /* Reads from 1 byte to 64 MiB, all within the object. Fails with SK_ERROR_ABSENT if the key no
    * longer has that version. */
   sk_error* (*read)(sk_bucket* bucket, const char* key, const char* version, uint64_t offset,
                     void* data, uint64_t bytes);

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load
 
 import shardkeep
+from native import ROOT
 from ranks import cli, error_of, logged, manifest_of, run
 from sandbox import Hosts, sandboxed
 from trainers import forbid_gathers, losses_of, make_trainer, weights_in
@@ -108,3 +109,15 @@ def test_weights_that_rot_in_the_local_copy_are_not_drained(bucket):
     bucket.proxy.holds_data.value = True
     assert all(f"{FILE} has changed since it was written" in error for error in run(2, script))
     assert not bucket.sizes("run/checkpoint-2/shardkeep.json")
+
+
+def test_the_fixture_of_a_joint_file_with_chunks_loads_by_ranges(bucket):
+    """It is a Trainer's first checkpoint of two ranks, from a bucket."""
+    fixture = ROOT / "tests/fixtures/format-2-joint-chunks"
+    for file in fixture.iterdir():
+        bucket.put(f"one/{file.name}", file.read_bytes())
+    weights = load((fixture / FILE).read_bytes())
+    for place in (fixture, f"{bucket.url}/one"):
+        assert_same(under("model", shardkeep.read(place)), weights)
+    bucket.damage("one/", "sums", 200)
+    assert "was altered" in error_of(shardkeep.read, f"{bucket.url}/one")

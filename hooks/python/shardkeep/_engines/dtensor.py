@@ -83,6 +83,12 @@ def _placed_shard(name: str, tensor: DTensor) -> Shard:
     return shard
 
 
+def are_cut_alike(one: Any, other: DTensor) -> bool:
+    """For DTensors of one shape. It is quicker than finding the shard again."""
+    is_placed_alike = one.device_mesh is other.device_mesh and one.placements == other.placements
+    return bool(is_placed_alike and one._local_tensor.shape == other._local_tensor.shape)
+
+
 def piece_of(name: str, tensor: torch.Tensor) -> Piece:
     return Piece(local_of(tensor), shard_of(name, tensor))
 

@@ -256,6 +256,9 @@ class Placer:
             )
         if like is parameter and isinstance(like, DTensor):
             declared.pass_on(declared.declaration_of(like), tensor)
+            if self._shard and dtensor.are_cut_alike(tensor, like):
+                self._destination.add_piece(name, Piece(dtensor.local_of(tensor), self._shard))
+                return tensor
         self._destination.add_piece(
             name, Piece(tensor, shard) if shard else dtensor.piece_of(name, tensor)
         )
