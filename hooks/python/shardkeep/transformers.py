@@ -391,11 +391,16 @@ class Trainer(transformers.Trainer):
 
         folder = self._folder_of(self.state.global_step, trial)
         keep, spared = self.args.save_total_limit, self.state.best_model_checkpoint
-        is_stock = not folder_readers.extends(self, *_WRITE_IN_A_CHECKPOINT)
-        self._saving = self._prepared.save(
-            attach, folder, keep=keep, spared=spared, writes_jointly=is_stock
+        is_read = folder_readers.may_follow_a_save(self)
+        # Callbacks often save an adapter again, which must then not be its only copy.
+        is_joint = not (
+            folder_readers.extends(self, *_WRITE_IN_A_CHECKPOINT)
+            or (is_read and hasattr(bare_module(self.model), "peft_config"))
         )
-        if self.args.push_to_hub or folder_readers.may_follow_a_save(self):
+        self._saving = self._prepared.save(
+            attach, folder, keep=keep, spared=spared, writes_jointly=is_joint
+        )
+        if self.args.push_to_hub or is_read:
             self._saving.wait(local=not self.args.push_to_hub)
 
     # The checkpoint has these. A subclass that extends one still gets to add its files.

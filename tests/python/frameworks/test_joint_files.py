@@ -117,7 +117,8 @@ def test_a_trainer_stores_its_weights_once_and_gathers_none(kind):
 def test_an_adapter_is_stored_once_and_its_base_not_at_all(kind, second):
     def adapted():
         options = {"r": 3, "target_modules": ["c_attn"], "fan_in_fan_out": True}
-        config = peft.LoraConfig(**options, modules_to_save=["ln_f"])
+        patterns = {"h.0.attn.c_attn": 64, "c_attn": 2}  # the first that matches applies
+        config = peft.LoraConfig(**options, modules_to_save=["ln_f"], alpha_pattern=patterns)
         model = peft.get_peft_model(seeded(untied_gpt), config)
         if second:
             model.add_adapter(second, peft.LoraConfig(**options))
@@ -139,11 +140,39 @@ def test_an_adapter_is_stored_once_and_its_base_not_at_all(kind, second):
     assert any("lora" in key for key in weights_in_data_files(folder)) == bool(second)
     assert any("wte" in name for name in shardkeep.read(folder)) == bool(second)
     assert not list(folder.glob("*.index.json"))
-    for name in (adapter, "README.md"):
+    for name in (adapter, "adapter_config.json", "README.md"):
         assert (folder / name).read_bytes() == Path("final", name).read_bytes()
-    configs = [peft.PeftConfig.from_pretrained(one) for one in (folder, "final")]
-    assert configs[0] == configs[1]
     assert run(2, lambda _: script("run/checkpoint-1")) == losses
+
+
+@pytest.mark.parametrize("doubt", ["a callback", "a base on the Hub"])
+def test_peft_writes_an_adapter_itself_where_its_file_may_be_another(doubt):
+    class SavingAgain(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            model.save_pretrained(f"run/checkpoint-{state.global_step}")
+
+    def adapted():
+        base = seeded(untied_gpt)
+        if doubt == "a base on the Hub":
+            base.name_or_path = "someone/base"
+            peft.utils.save_and_load.check_file_exists_on_hf_hub = lambda *_, **__: True
+            type(base.config).from_pretrained = lambda _: transformers.GPT2Config(vocab_size=20)
+        config = peft.LoraConfig(r=3, target_modules=["c_attn"], fan_in_fan_out=True)
+        return peft.get_peft_model(base, config)
+
+    def script(resumed):
+        callbacks = [SavingAgain()] if doubt == "a callback" else []
+        trainer = make_trainer("local", model=adapted, callbacks=callbacks)
+        trainer.train(resume_from_checkpoint=resumed)
+        return losses_of(trainer)
+
+    losses = run(1, lambda _: script(None))
+    assert not joint_in("run/checkpoint-3")
+    keys = load_file("run/checkpoint-3/adapter_model.safetensors")
+    assert any("wte" in key for key in keys) == (doubt != "a callback")
+    exported = cli("export", "run/checkpoint-3", "out")
+    assert ("lack the embeddings" in exported.stderr) == (doubt != "a callback")
+    assert run(1, lambda _: script("run/checkpoint-1")) == losses
 
 
 def save_sharded(make, dim, folder="saved", config=None, **options):

@@ -1,9 +1,12 @@
 """The folders that PEFT, or diffusers, would save of a model's adapters."""
 
+import copy
 import functools
 import json
 import os
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -51,7 +54,7 @@ def find_folders(model: nn.Module, prefix: str, code: SavingCode) -> list[Folder
 def _texts_of(model: Any, adapter: str) -> dict[str, str]:
     """transformers saves an adapter that it has added in a way of its own."""
     if configs.library_of(model) == "transformers" and vars(model).get("_hf_peft_config_loaded"):
-        text = _to_json(model.peft_config[adapter].to_dict()) + "\n"
+        text = _as_peft_writes(model.peft_config[adapter])
         return {"adapter_config.json": text} | configs.generation_texts_of(model)
     return {"adapter_config.json": _config_text(model, adapter)}
 
@@ -108,6 +111,14 @@ def _as_peft_saves(adapter: str, model: Any) -> dict[str, Any]:
     return state
 
 
+def find_unknown_base(model: Any) -> str | None:
+    """The name of one of which only the Hub could tell whether its embeddings have grown."""
+    names = (one.base_model_name_or_path for one in configs_of(model).values())
+    has_vocabulary = hasattr(getattr(model, "config", None), "vocab_size")
+    unknown = (one for one in names if one and not os.path.isabs(one) and not _local_folder(one))
+    return next(unknown, None) if has_vocabulary else None
+
+
 def _local_folder(base: str | None) -> str | None:
     """PEFT reads the base's config to see if the embeddings have grown, and would ask the Hub."""
     import huggingface_hub
@@ -122,23 +133,25 @@ def _local_folder(base: str | None) -> str | None:
 
 
 def _config_text(model: Any, adapter: str) -> str:
-    config = model.peft_config[adapter]
-    members = config.to_dict() | {"inference_mode": True}
-    base = _base_of(model)
+    config, base = copy.copy(model.peft_config[adapter]), _base_of(model)
     # An older PEFT writes "" for a base that has no name.
     unnamed = (
         "" if "" in (one.base_model_name_or_path for one in model.peft_config.values()) else None
     )
-    members["base_model_name_or_path"] = (
-        members["base_model_name_or_path"] or vars(base).get("name_or_path") or unnamed
+    config.inference_mode = True
+    config.base_model_name_or_path = (
+        config.base_model_name_or_path or vars(base).get("name_or_path") or unnamed
     )
-    if config.task_type is None:
-        kind = wrappers.bare_class(base)
-        members["auto_mapping"] = {
-            "base_model_class": kind.__name__,
-            "parent_library": kind.__module__,
-        }
-    return _to_json(members) + "\n"
+    kind = wrappers.bare_class(base)
+    mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    return _as_peft_writes(config, mapping if config.task_type is None else None)
+
+
+def _as_peft_writes(config: Any, auto_mapping: dict[str, str] | None = None) -> str:
+    """With its own code, since the order of some members decides which pattern applies."""
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder, auto_mapping_dict=auto_mapping)
+        return Path(folder, "adapter_config.json").read_text("utf-8")
 
 
 def _to_json(members: dict[str, Any]) -> str:

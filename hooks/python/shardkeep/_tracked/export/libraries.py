@@ -88,6 +88,12 @@ class LayoutFinder:
             if outside or misfits.is_our_wrong_call(error):
                 return self._as_stored(structure, prefix, error)
             layout.refusal = str(error) or repr(error)
+        if base := adapters.find_unknown_base(model):
+            layout.needs_whole_weights = not structure.is_split
+            layout.caveat = (
+                f"the job's default cache had no config of {base}, so these files lack the "
+                "embeddings if the job had resized them. keeper.export() in the job asks the Hub"
+            )
         if _has_own_saving(model) and not structure.is_split:
             layout.needs_whole_weights = True
             layout.caveat = (
