@@ -26,6 +26,7 @@ from sharded import (
     make_optimizer,
     train,
 )
+from shardkeep._compat import heap
 from training import assert_near, assert_same, seeded, under
 
 SOME = ["ddp", "zero 1", "zero 2 parameters", "shard_grad_op", "full_shard"]
@@ -261,6 +262,7 @@ def test_the_gradients_memory_goes_at_zero_grad_and_not_before(strategy):
     """The model has 64 MiB."""
 
     def resident():
+        heap.trim()  # what is free there is for the next forward
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
 
     def rank_main(rank):
