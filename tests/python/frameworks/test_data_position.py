@@ -394,6 +394,7 @@ def test_a_pass_that_python_collects_during_the_next_leaves_its_place_alone():
     assert run(1, resuming) == [[2, 3]]
 
 
+@since("datasets", "3.6", "state that is true within a shard")
 @pytest.mark.parametrize("rereads", [True, False])
 def test_a_shuffle_buffer_is_exact_however_far_the_stream_has_gone(rereads):
     def start():
