@@ -44,7 +44,8 @@ class LayoutFinder:
             self._parts = structure, _find_parts(structure), is_any_custom(structure.modules)
             models = [structure.by_prefix[one] for one in self._parts[1]]
             self.libraries = set(filter(None, map(configs.library_of, models)))
-            self.libraries |= {"peft" for one in models if adapters.configs_of(one)}
+            if "peft" in sys.modules and any(map(adapters.configs_of, models)):
+                self.libraries.add("peft")
         _, parts, is_custom = self._parts
         root = _AVERAGED_PREFIX if isinstance(structure.modules[0], AveragedModel) else ""
         if not (root or parts or is_custom):
@@ -79,6 +80,12 @@ class LayoutFinder:
             if adapters.configs_of(model):
                 layout.adapted = adapters.describe_base(model, prefix, _dtype_of(structure, prefix))
                 layout.folders = adapters.find_folders(model, prefix, code)
+            if base := adapters.find_unknown_base(model):
+                layout.needs_whole_weights = not structure.is_split
+                layout.caveat = (
+                    f"the job's default cache had no config of {base}, so these files lack "
+                    "the embeddings if the job had resized them. To be sure, call keeper.export()"
+                )
             if not layout.folders:
                 folder = self._find_folder(structure, prefix, code, is_custom)
                 layout.folders = [folder] if folder.configs or folder.tensors or prefix else []
@@ -88,12 +95,6 @@ class LayoutFinder:
             if outside or misfits.is_our_wrong_call(error):
                 return self._as_stored(structure, prefix, error)
             layout.refusal = str(error) or repr(error)
-        if base := adapters.find_unknown_base(model):
-            layout.needs_whole_weights = not structure.is_split
-            layout.caveat = (
-                f"the job's default cache had no config of {base}, so these files lack the "
-                "embeddings if the job had resized them. keeper.export() in the job asks the Hub"
-            )
         if _has_own_saving(model) and not structure.is_split:
             layout.needs_whole_weights = True
             layout.caveat = (
