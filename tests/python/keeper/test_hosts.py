@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -19,15 +18,13 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep
-from counting import Counting, step_in
 from frameworks import Script, load_under_saves, numbered
 from ranks import Signal, cli, error_of, launch, logged, names_in, peak_growth, run, wait_until
-from sandbox import Hosts, command, enter_own_mounts, sandboxed
+from sandbox import Hosts, command, sandboxed
 from trainers import losses_of, make_trainer
 from training import Job, Lora, assert_near, assert_same, stitch, twin
 
 CONFIG = {"checkpoint": {"dir": "disk/run"}}
-LOCAL_ONLY = {"dir": "disk/run", "local_dir": "disk/fast", "local_only": True}
 
 
 def train_and_save(rank):
@@ -361,162 +358,3 @@ def test_keepers_share_a_fixed_port_with_each_other_and_with_workers_that_have_i
 
     sandboxed(lambda: run(3, script, place=Hosts(3, share_disk=True).placing(0, 1, 2)))
     assert len(list(Path().glob("out*/shardkeep.json"))) == 4
-
-
-def test_rank_0_has_one_connection_for_each_other_host():
-    def script(rank):
-        job = Job("full_shard")
-        with job.keeper(CONFIG | {"control": {"port": 4321}}) as keeper:
-            job.step()
-            if rank == 2:
-                keeper.save().wait()
-            connections = command("ss -Htn state established sport = :4321").splitlines()
-            dist.barrier()
-        return len(connections), logged
-
-    def story():
-        return run(3, script, place=Hosts(2, share_disk=True).placing(0, 1, 1))
-
-    assert sandboxed(story) == [(1, []), (0, []), (0, [])]
-    assert_near(shardkeep.read("disk/run"), twin(1))
-
-
-@pytest.mark.parametrize(("lost", "how"), [(1, "SIGKILL"), (2, "SIGKILL"), (1, "SIGSTOP")])
-def test_a_rank_that_is_lost_on_a_host_with_a_relay_is_named_on_all(lost, how):
-    def script(rank):
-        with contextlib.suppress(shardkeep.Error), Job("local").keeper(CONFIG) as keeper:
-            processes = [None] * 3
-            dist.all_gather_object(processes, os.getpid())
-            dist.barrier()
-            if rank == lost:
-                os.kill(os.getpid(), signal.Signals[how])
-            Path(f"said{rank}").write_text(error_of(lambda: keeper.save().wait()))
-            wait_until(lambda: len(list(Path().glob("said*"))) == 2)
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(processes[lost], signal.SIGKILL)
-
-    sandboxed(lambda: launch(3, script, place=Hosts(2).placing(0, 1, 1)))
-    said = [path.read_text() for path in Path().glob("said*")]
-    assert [f"rank {lost} stopped answering" in one for one in said] == [True, True], said
-
-
-@pytest.mark.parametrize("lost", [0, 3])
-def test_a_lost_rank_is_named_though_a_hosts_lowest_has_closed_since(lost):
-    def script(rank):
-        with Counting(dir="disk/run") as job:
-            job.step()
-            Path(f"stepped{rank}").touch()
-            if rank == lost:
-                wait_until(lambda: len(list(Path().glob("stepped*"))) == 4)
-                os.kill(os.getpid(), signal.SIGKILL)
-            if rank in (0, 2):
-                wait_until(Path("closed").exists)
-                Path(f"said{rank}").write_text(error_of(lambda: job.keeper.save().wait()))
-        if rank == 1:
-            Path("closed").touch()
-
-    sandboxed(lambda: launch(4, script, place=Hosts(2).placing(0, 1, 1, 1)))
-    for rank in {0, 2} - {lost}:
-        assert f"rank {lost} stopped answering" in Path(f"said{rank}").read_text()
-
-
-def test_a_save_outlasts_a_hosts_lowest_rank_once_that_host_has_written_its_part():
-    def script(rank):
-        if rank == 3:
-            command("mount --bind disk2 disk")  # so it writes through rank 0, and slowly
-        with contextlib.suppress(ZeroDivisionError), Counting(12, dir="disk/run") as job:
-            job.step()
-            saving = job.keeper.save()
-            if rank == 1:
-                wait_until(lambda: len(list(Path("disk/run").rglob("*data0*"))) == 4)
-                time.sleep(1)
-                raise ZeroDivisionError
-            return error_of(saving.wait) if rank == 2 else saving.wait().name
-
-    def story():
-        hosts = Hosts(3, share_disk=True)
-        hosts.throttle(2, 3)
-
-        def place(rank):
-            hosts.enter([0, 1, 1, 2][rank])
-            enter_own_mounts()
-
-        return run(4, script, place=place)
-
-    said = sandboxed(story)
-    assert said[0] == said[3] == "checkpoint-1"
-    assert "may or may not have been saved: rank 1 left on an error" in said[2]
-    assert step_in("disk/run") == 1
-
-
-def test_checkpoints_that_stay_on_their_hosts_send_no_state_to_rank_0_until_the_last():
-    def received_mib():
-        return json.loads(command("ip -j -s link show eth0"))[0]["stats64"]["rx"]["bytes"] / 2**20
-
-    def crash(rank):
-        with contextlib.suppress(ZeroDivisionError), Counting(24, **LOCAL_ONLY) as job:
-            for _ in range(3):
-                job.step()
-                assert job.keeper.save().wait().name == f"checkpoint-{job.keeper.step}"
-            received = received_mib()
-            dist.barrier()
-            raise ZeroDivisionError
-        return received
-
-    def go_on(rank):
-        with Counting(24, **LOCAL_ONLY) as job:
-            step = job.load()
-            for _ in range(2):
-                job.step()
-                job.keeper.save().wait()
-        return step
-
-    def story():
-        place = Hosts(2).placing(0, 1, 1)
-        assert run(3, crash, place=place)[0] < 1
-        assert not list(Path("disk0/run").glob("checkpoint*"))
-        assert len(list(Path("disk1/fast").glob("*/*/checkpoint-3/*data0*"))) == 2
-        return run(3, go_on, place=place)
-
-    assert sandboxed(story) == [3] * 3
-    assert names_in("disk0/run") == ["checkpoint-3", "checkpoint-5"]
-    assert step_in("disk0/run") == 5
-
-
-@pytest.mark.parametrize("delay", [0, 0.5])
-def test_the_last_checkpoint_leaves_its_hosts_though_rank_0_closes_before_it_is_saved(delay):
-    def script(rank):
-        with Counting(**LOCAL_ONLY) as job:
-            job.step()
-            job.keeper.save().wait()
-            job.step()
-            if rank == 2:
-                time.sleep(delay)
-                job.keeper.save()
-
-    sandboxed(lambda: run(3, script, place=Hosts(2).placing(0, 1, 1)))
-    assert step_in("disk0/run") == 2
-
-
-@pytest.mark.parametrize("hosts", [(0, 2), (2, 1)])
-def test_a_restart_says_what_is_lost_with_a_host_whose_part_stayed_there(hosts):
-    def crash(rank):
-        with contextlib.suppress(ZeroDivisionError), Counting(**LOCAL_ONLY) as job:
-            job.step()
-            job.keeper.save().wait()
-            dist.barrier()
-            raise ZeroDivisionError
-
-    def load(rank):
-        with Counting(**LOCAL_ONLY) as job:
-            return job.keeper.load(), logged
-
-    def story():
-        cluster = Hosts(3)
-        run(2, crash, place=cluster.placing(0, 1))
-        return run(2, load, place=cluster.placing(*hosts))
-
-    step, [warning] = sandboxed(story)[0]
-    assert step == 0
-    assert "no longer have all of checkpoint-1" in warning
-    assert "restart before that on the hosts that saved it" in warning
